@@ -1,0 +1,5 @@
+//! Block formats, and how one op runs on one device.
+
+#![allow(unsafe_code)]
+
+pub mod formats;

@@ -1,0 +1,3 @@
+//! What a model is: files in; graph, weights, tokenizer and template out.
+
+pub mod graph;

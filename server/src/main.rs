@@ -1,0 +1,3 @@
+//! The `tallow` command.
+
+fn main() {}
