@@ -1,1 +1,4 @@
 //! Tallow.
+
+pub mod output;
+pub mod sample;

@@ -1,0 +1,141 @@
+//! From a row of logits to the next token.
+//!
+//! Nothing is sorted. Top-k and min-p each come down to a floor under the logits. Top-p is met by rejection: draw a
+//! token, and if the likelier ones already add up to p, raise the floor above it and draw again. Each round is a
+//! fair draw from a superset of the nucleus, so the token that is accepted is a fair draw from the nucleus.
+
+mod penalties;
+mod scan;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use penalties::Penalties;
+use scan::Row;
+pub use settings::Sampling;
+
+/// At or below this temperature only the likeliest token has a chance, and dividing by it could overflow.
+const COLDEST: f32 = 1e-6;
+/// Tokens this far below the likeliest, in units of the temperature, weigh under 10⁻¹³ each and are left out.
+const NEGLIGIBLE: f32 = 30.0;
+
+/// One stream's sampler. It keeps buffers but no history, so a stream may be recomputed or rewound freely.
+pub struct Sampler {
+    temperature: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    seed: u64,
+    penalties: Penalties,
+    peaks: Vec<f32>,
+    scratch: Vec<f32>,
+}
+
+impl Sampler {
+    /// A sampler for settings that passed [`Sampling::validate`].
+    pub fn new(sampling: &Sampling) -> Self {
+        Self {
+            temperature: sampling.temperature.unwrap_or(0.8),
+            top_k: sampling.top_k.unwrap_or(40),
+            top_p: sampling.top_p.unwrap_or(0.95),
+            min_p: sampling.min_p.unwrap_or(0.0),
+            seed: sampling.seed.unwrap_or_else(rand::random),
+            penalties: Penalties::new(sampling),
+            peaks: Vec::new(),
+            scratch: Vec::new(),
+        }
+    }
+
+    /// Picks the token that follows `tokens`, of which the first `prompt_len` are the prompt.
+    ///
+    /// On return `logits` are the model's own again, ready for [`logprobs`].
+    pub fn pick(&mut self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) -> u32 {
+        self.penalties.apply(logits, tokens, prompt_len);
+        let token = self.choose(logits, tokens.len());
+        self.penalties.restore(logits);
+        token
+    }
+
+    fn choose(&mut self, logits: &[f32], position: usize) -> u32 {
+        let row = Row::new(logits, &mut self.peaks);
+        if self.temperature <= COLDEST || self.top_k == 1 || self.top_p == 0.0 || !row.max.is_finite() {
+            return row.best();
+        }
+        let inverse = self.temperature.recip();
+        let mut floor = (row.max - NEGLIGIBLE * self.temperature).max(f32::MIN);
+        if (1..logits.len()).contains(&self.top_k) {
+            floor = row.kth_largest(self.top_k, floor, &mut self.scratch);
+        }
+        let min_p_floor = row.max + self.temperature * self.min_p.ln();
+        let masses = &mut self.scratch;
+        let mut weigh_from = floor.max(min_p_floor);
+        let mut mass = weigh(&row, weigh_from, inverse, masses);
+        // Top-p is a share of what top-k keeps, before min-p cuts it further.
+        let whole = if self.top_p < 1.0 && min_p_floor > floor { row.mass(floor, inverse) } else { mass };
+        let nucleus = whole * f64::from(self.top_p);
+
+        let mut state = mix(mix(self.seed) ^ position as u64);
+        loop {
+            state = mix(state);
+            let uniform = (state >> 11) as f64 / (1u64 << 53) as f64;
+            let (block, rest) = land(masses.iter().copied().enumerate(), uniform * mass);
+            let weights = row.block(block, weigh_from).map(|(token, logit)| (token, row.weight(logit, inverse)));
+            let (token, _) = land(weights, rest);
+            if mass <= nucleus {
+                return token;
+            }
+            weigh_from = logits[token as usize].next_up();
+            mass = weigh(&row, weigh_from, inverse, masses);
+            if mass < nucleus {
+                return token;
+            }
+        }
+    }
+}
+
+/// Notes the mass of each block from `floor` up, and returns their sum.
+fn weigh(row: &Row, floor: f32, inverse_temperature: f32, masses: &mut Vec<f32>) -> f64 {
+    masses.clear();
+    masses.extend(row.masses(floor, inverse_temperature));
+    masses.iter().copied().map(f64::from).sum()
+}
+
+/// Lays the weights end to end, and finds the item under `point` and how far into it that is. A point that rounding
+/// has put past the end falls on the last item that has any weight.
+fn land<T: Default>(weights: impl Iterator<Item = (T, f32)>, mut point: f64) -> (T, f64) {
+    let mut found = Default::default();
+    for (item, weight) in weights.filter(|&(_, weight)| weight > 0.0) {
+        found = (item, point);
+        point -= f64::from(weight);
+        if point < 0.0 {
+            break;
+        }
+    }
+    found
+}
+
+/// One step of SplitMix64. It is written out so that no update of a dependency changes what a seed gives.
+fn mix(state: u64) -> u64 {
+    let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
+/// The log-probability of `token`, and the `top_n` likeliest tokens with theirs, likeliest first.
+///
+/// Every value is finite, so that JSON can carry it: an impossible token gets `f32::MIN`.
+pub fn logprobs(logits: &[f32], token: u32, top_n: usize) -> (f32, Vec<(u32, f32)>) {
+    let mut peaks = Vec::new();
+    let row = Row::new(logits, &mut peaks);
+    let log_mass = row.mass(f32::MIN, 1.0).ln();
+    let logprob = |logit: f32| ((f64::from(logit) - f64::from(row.max) - log_mass) as f32).max(f32::MIN).min(0.0);
+    let mut top = Vec::new();
+    if top_n > 0 {
+        top.extend(row.reaching(row.kth_largest(top_n, f32::NEG_INFINITY, &mut Vec::new())));
+        top.sort_by(|a, b| b.1.total_cmp(&a.1));
+        top.truncate(top_n);
+        top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+    }
+    (logits.get(token as usize).map_or(f32::MIN, |&logit| logprob(logit)), top)
+}

@@ -1,0 +1,71 @@
+//! Logit bias and penalties, which touch only the tokens that they name.
+
+use super::Sampling;
+
+pub(super) struct Penalties {
+    bias: Vec<(u32, f32)>,
+    repeat: f32,
+    repeat_last_n: usize,
+    presence: f32,
+    frequency: f32,
+    /// One count per token of the vocabulary, once a penalty needs them. All zero between calls.
+    counts: Vec<u32>,
+    /// The logits that were overwritten, oldest first.
+    undo: Vec<(usize, f32)>,
+}
+
+impl Penalties {
+    pub fn new(sampling: &Sampling) -> Self {
+        Self {
+            bias: sampling.logit_bias.clone(),
+            repeat: sampling.repeat_penalty.unwrap_or(1.0),
+            repeat_last_n: sampling.repeat_last_n.unwrap_or(64),
+            presence: sampling.presence_penalty.unwrap_or(0.0),
+            frequency: sampling.frequency_penalty.unwrap_or(0.0),
+            counts: Vec::new(),
+            undo: Vec::new(),
+        }
+    }
+
+    pub fn apply(&mut self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
+        for &(token, bias) in &self.bias {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                self.undo.push((token as usize, *logit));
+                *logit += bias;
+            }
+        }
+        let Self { repeat, presence, frequency, .. } = *self;
+        if repeat != 1.0 {
+            let recent = &tokens[tokens.len().saturating_sub(self.repeat_last_n)..];
+            self.change(logits, recent, |logit, _| if logit > 0.0 { logit / repeat } else { logit * repeat });
+        }
+        if presence != 0.0 || frequency != 0.0 {
+            let answer = tokens.get(prompt_len..).unwrap_or_default();
+            self.change(logits, answer, |logit, count| logit - presence - frequency * count as f32);
+        }
+    }
+
+    /// Gives `logits` back the values that they had before [`Self::apply`].
+    pub fn restore(&mut self, logits: &mut [f32]) {
+        for (token, logit) in self.undo.drain(..).rev() {
+            logits[token] = logit;
+        }
+    }
+
+    /// Rewrites the logit of each distinct token, given how often it occurs.
+    fn change(&mut self, logits: &mut [f32], tokens: &[u32], rule: impl Fn(f32, u32) -> f32) {
+        let vocabulary = logits.len();
+        self.counts.resize(vocabulary, 0);
+        let tokens = tokens.iter().map(|&token| token as usize).filter(|&token| token < vocabulary);
+        for token in tokens.clone() {
+            self.counts[token] += 1;
+        }
+        for token in tokens {
+            let count = std::mem::take(&mut self.counts[token]);
+            if count > 0 {
+                self.undo.push((token, logits[token]));
+                logits[token] = rule(logits[token], count);
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What a caller may choose about sampling.
+
+/// How the next token is chosen.
+///
+/// A field that is unset comes from the model's options, else from the model's own generation config, else from the
+/// default named here. The steps run in this order: logit bias, penalties, temperature, top-k, top-p, min-p.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Divides the logits; 0 always takes the likeliest token. Default 0.8.
+    pub temperature: Option<f32>,
+    /// Keeps this many of the likeliest tokens; 0 keeps all. Default 40.
+    pub top_k: Option<usize>,
+    /// Keeps the fewest tokens whose probabilities add up to this; 1 keeps all. Default 0.95.
+    pub top_p: Option<f32>,
+    /// Drops tokens less likely than this fraction of the likeliest. Default 0.
+    pub min_p: Option<f32>,
+    /// Divides the positive logits, and multiplies the negative ones, of recent tokens. Default 1.
+    pub repeat_penalty: Option<f32>,
+    /// How many tokens of the prompt and answer count as recent for `repeat_penalty`. Default 64.
+    pub repeat_last_n: Option<usize>,
+    /// Subtracted from the logit of each token that is already in the answer. Default 0.
+    pub presence_penalty: Option<f32>,
+    /// Subtracted from a token's logit for each time that it is in the answer. Default 0.
+    pub frequency_penalty: Option<f32>,
+    /// Token ids, and what to add to their logits. Negative infinity bans a token.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Makes the answer repeatable. Random by default.
+    pub seed: Option<u64>,
+}
+
+impl Sampling {
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Self {
+        Self { temperature: Some(0.0), ..Self::default() }
+    }
+
+    /// Fills every unset field from `fallback`.
+    pub(crate) fn or(self, fallback: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(fallback.temperature),
+            top_k: self.top_k.or(fallback.top_k),
+            top_p: self.top_p.or(fallback.top_p),
+            min_p: self.min_p.or(fallback.min_p),
+            repeat_penalty: self.repeat_penalty.or(fallback.repeat_penalty),
+            repeat_last_n: self.repeat_last_n.or(fallback.repeat_last_n),
+            presence_penalty: self.presence_penalty.or(fallback.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(fallback.frequency_penalty),
+            logit_bias: if self.logit_bias.is_empty() { fallback.logit_bias.clone() } else { self.logit_bias },
+            seed: self.seed.or(fallback.seed),
+        }
+    }
+
+    /// Says which field, if any, is out of range for a vocabulary of `vocabulary` tokens.
+    pub(crate) fn validate(&self, vocabulary: usize) -> Result<(), String> {
+        let check = |name: &str, value: Option<f32>, wanted: &str, holds: fn(f32) -> bool| match value {
+            Some(value) if !(value.is_finite() && holds(value)) => {
+                Err(format!("{name} is {value}, but must be {wanted}."))
+            }
+            _ => Ok(()),
+        };
+        let fraction = |value| (0.0..=1.0).contains(&value);
+        check("temperature", self.temperature, "a finite number, 0 or more", |value| value >= 0.0)?;
+        check("top_p", self.top_p, "between 0 and 1", fraction)?;
+        check("min_p", self.min_p, "between 0 and 1", fraction)?;
+        check("repeat_penalty", self.repeat_penalty, "a finite number above 0 (1 turns it off)", |value| value > 0.0)?;
+        check("presence_penalty", self.presence_penalty, "a finite number", |_| true)?;
+        check("frequency_penalty", self.frequency_penalty, "a finite number", |_| true)?;
+        for &(token, bias) in &self.logit_bias {
+            if token as usize >= vocabulary {
+                return Err(format!("logit_bias names token {token}, but the vocabulary has {vocabulary} tokens."));
+            }
+            if bias.is_nan() {
+                return Err(format!("logit_bias for token {token} is NaN, but must be a number."));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_field_wins_even_when_it_is_zero() {
+        let request = Sampling { temperature: Some(0.0), ..Sampling::default() };
+        let flags = Sampling { temperature: Some(0.5), top_k: Some(0), ..Sampling::default() };
+        let model = Sampling { top_k: Some(20), top_p: Some(0.8), logit_bias: vec![(1, 2.0)], ..Sampling::default() };
+        let expected = Sampling { temperature: Some(0.0), top_k: Some(0), ..model.clone() };
+        assert_eq!(request.or(&flags).or(&model), expected);
+    }
+
+    #[test]
+    fn a_value_out_of_range_is_named() {
+        let none = Sampling::default;
+        for (sampling, words) in [
+            (Sampling { temperature: Some(-1.0), ..none() }, "temperature is -1"),
+            (Sampling { temperature: Some(f32::INFINITY), ..none() }, "temperature is inf"),
+            (Sampling { top_p: Some(1.5), ..none() }, "top_p is 1.5"),
+            (Sampling { min_p: Some(-0.5), ..none() }, "min_p is -0.5"),
+            (Sampling { repeat_penalty: Some(0.0), ..none() }, "repeat_penalty is 0"),
+            (Sampling { presence_penalty: Some(f32::NAN), ..none() }, "presence_penalty is NaN"),
+            (Sampling { frequency_penalty: Some(f32::NAN), ..none() }, "frequency_penalty is NaN"),
+            (Sampling { logit_bias: vec![(10, 1.0)], ..none() }, "token 10, but the vocabulary has 10"),
+            (Sampling { logit_bias: vec![(9, f32::NAN)], ..none() }, "token 9 is NaN"),
+        ] {
+            let message = sampling.validate(10).unwrap_err();
+            assert!(message.contains(words), "{message}");
+        }
+        let edges = Sampling { top_p: Some(0.0), logit_bias: vec![(9, f32::NEG_INFINITY)], ..Sampling::greedy() };
+        assert_eq!(edges.validate(10), Ok(()));
+    }
+}

@@ -1,0 +1,163 @@
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::*;
+
+/// Every filter off, so that a test turns on only what it is about.
+fn plain() -> Sampling {
+    Sampling { temperature: Some(1.0), top_k: Some(0), top_p: Some(1.0), seed: Some(7), ..Sampling::default() }
+}
+
+/// Mostly unlikely tokens with a few likely ones, in a row whose length is no multiple of a block.
+fn random_logits(seed: u64, len: usize) -> Vec<f32> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut logits: Vec<f32> = (0..len).map(|_| rng.random::<f32>().powi(12) * 9.0 - rng.random::<f32>()).collect();
+    logits[len - 1] = 8.5;
+    logits
+}
+
+/// The textbook way: sort, cut by top-k, top-p and min-p in turn, and normalize.
+fn textbook(logits: &[f32], temperature: f64, top_k: usize, top_p: f64, min_p: f64) -> Vec<f64> {
+    let mut kept: Vec<(usize, f64)> = logits.iter().map(|&l| (f64::from(l) / temperature).exp()).enumerate().collect();
+    kept.sort_by(|a, b| b.1.total_cmp(&a.1));
+    kept.truncate(if top_k == 0 { logits.len() } else { top_k });
+    let sum = |kept: &[(usize, f64)]| kept.iter().map(|entry| entry.1).sum::<f64>();
+    let enough = (1..kept.len()).find(|&n| sum(&kept[..n]) >= top_p * sum(&kept));
+    kept.truncate(enough.unwrap_or(logits.len()));
+    let best = kept[0].1;
+    kept.retain(|entry| entry.1 >= min_p * best);
+    let mut probabilities = vec![0.0; logits.len()];
+    kept.iter().for_each(|&(token, weight)| probabilities[token] = weight / sum(&kept));
+    probabilities
+}
+
+#[test]
+fn draws_follow_the_textbook_distribution() {
+    const DRAWS: usize = 20_000;
+    let history = vec![0; DRAWS];
+    let cases = [
+        (1.0, 0, 1.0, 0.0),
+        (0.5, 3, 1.0, 0.0),
+        (2.0, 40, 0.6, 0.0),
+        (1.5, 0, 0.3, 0.0),
+        (1.0, 0, 1.0, 0.2),
+        (3.0, 0, 0.2, 0.3),
+        (3.0, 0, 0.4, 0.4),
+        (0.8, 5000, 0.9, 0.05),
+    ];
+    for (case, (temperature, top_k, top_p, min_p)) in cases.into_iter().enumerate() {
+        let mut logits = random_logits(case as u64, 777);
+        let expected = textbook(&logits, temperature.into(), top_k, top_p.into(), min_p.into());
+        let (temperature, top_k, top_p, min_p) = (Some(temperature), Some(top_k), Some(top_p), Some(min_p));
+        let mut sampler = Sampler::new(&Sampling { temperature, top_k, top_p, min_p, ..plain() });
+        let mut counts = vec![0.0; logits.len()];
+        for position in 0..DRAWS {
+            counts[sampler.pick(&mut logits, &history[..position], 0) as usize] += 1.0;
+        }
+        for (token, (count, probability)) in counts.into_iter().zip(expected).enumerate() {
+            let mean = probability * DRAWS as f64;
+            let allowed = if mean == 0.0 { 0.0 } else { 4.5 * mean.sqrt() + 3.0 };
+            assert!((count - mean).abs() <= allowed, "case {case}: token {token} came {count} times, not {mean}");
+        }
+    }
+}
+
+#[test]
+fn a_draw_depends_on_seed_and_position_alone() {
+    let mut logits = vec![0.0; 1000];
+    let history = [0; 50];
+    let mut draws = |seed, backwards: bool| {
+        let mut sampler = Sampler::new(&Sampling { seed, ..plain() });
+        let mut tokens = [0; 50];
+        for step in 0..50 {
+            let position = if backwards { 49 - step } else { step };
+            tokens[position] = sampler.pick(&mut logits, &history[..position], 0);
+        }
+        tokens
+    };
+    assert_eq!(draws(Some(1), false), draws(Some(1), true));
+    assert_ne!(draws(Some(1), false), draws(Some(2), false));
+    assert_ne!(draws(None, false), draws(None, false));
+}
+
+#[test]
+fn every_way_of_asking_for_the_best_token_takes_the_first_of_a_tie() {
+    let mut logits = vec![1.0; 300];
+    (logits[140], logits[299]) = (2.0, 2.0);
+    for seed in 0..20 {
+        let plain = || Sampling { seed: Some(seed), ..plain() };
+        for sampling in [
+            Sampling::greedy(),
+            Sampling { temperature: Some(1e-40), ..plain() },
+            Sampling { top_k: Some(1), ..plain() },
+            Sampling { top_p: Some(0.0), ..plain() },
+        ] {
+            assert_eq!(Sampler::new(&sampling).pick(&mut logits, &[], 0), 140);
+        }
+    }
+}
+
+#[test]
+fn penalties_count_the_right_tokens_and_leave_no_trace() {
+    let mut penalties = Penalties::new(&Sampling {
+        repeat_penalty: Some(2.0),
+        repeat_last_n: Some(5),
+        presence_penalty: Some(0.5),
+        frequency_penalty: Some(0.25),
+        logit_bias: vec![(3, 2.0), (5, f32::NEG_INFINITY)],
+        ..plain()
+    });
+    let original = [4.0, 4.0, -4.0, 4.0, 4.0, 4.0];
+    let mut logits = original;
+    for _ in 0..2 {
+        penalties.apply(&mut logits, &[0, 1, 2, 3, 3, 4], 3);
+        assert_eq!(logits, [4.0, 2.0, -8.0, 2.0, 1.25, f32::NEG_INFINITY]);
+        penalties.restore(&mut logits);
+        assert_eq!(logits, original);
+    }
+}
+
+#[test]
+fn a_bias_steers_the_pick_but_not_the_logits() {
+    let mut logits = [3.0, 1.0, 2.0];
+    let sampling = Sampling { logit_bias: vec![(0, f32::NEG_INFINITY)], ..Sampling::greedy() };
+    assert_eq!(Sampler::new(&sampling).pick(&mut logits, &[], 0), 2);
+    assert_eq!(logits, [3.0, 1.0, 2.0]);
+}
+
+#[test]
+fn extreme_logits_and_settings_still_give_a_possible_token() {
+    let values = [f32::NAN, f32::NEG_INFINITY, f32::MIN, -0.0, 0.0, 1.0, f32::MAX, f32::INFINITY];
+    let mut rng = StdRng::seed_from_u64(0);
+    for seed in 0..5000 {
+        let kinds = rng.random_range(1..=values.len());
+        let mut logits: Vec<f32> = (0..rng.random_range(1..200)).map(|_| values[rng.random_range(0..kinds)]).collect();
+        let sampling = Sampling {
+            temperature: Some([0.0, 1e-5, 1.0, f32::MAX][rng.random_range(0..4)]),
+            top_k: Some([0, 2, usize::MAX][rng.random_range(0..3)]),
+            top_p: Some([1e-40, 0.5, 1.0][rng.random_range(0..3)]),
+            min_p: Some([0.0, 0.5, 1.0][rng.random_range(0..3)]),
+            seed: Some(seed),
+            ..plain()
+        };
+        let token = Sampler::new(&sampling).pick(&mut logits, &[], 0);
+        let possible = |logit: &f32| *logit > f32::NEG_INFINITY;
+        assert_eq!(possible(&logits[token as usize]), logits.iter().any(possible), "{sampling:?} {logits:?}");
+        let (logprob, top) = logprobs(&logits, token, 3);
+        assert!(logprob.is_finite() && top.iter().all(|entry| entry.1.is_finite()));
+    }
+}
+
+#[test]
+fn logprobs_match_a_softmax_in_f64() {
+    let logits = random_logits(1, 49_153);
+    let log_sum = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+    let mut order: Vec<u32> = (0..logits.len() as u32).collect();
+    order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    for top_n in [0, 5, 1000, 60_000] {
+        let (logprob, top) = logprobs(&logits, 17, top_n);
+        assert!(top.iter().map(|entry| &entry.0).eq(order.iter().take(top_n)));
+        for (token, logprob) in top.into_iter().chain([(17, logprob)]) {
+            assert!((f64::from(logprob) - (f64::from(logits[token as usize]) - log_sum)).abs() < 1.2e-6);
+        }
+    }
+}
