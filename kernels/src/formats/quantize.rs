@@ -1,6 +1,8 @@
 //! Encoding `f32` rows, for models that are quantized on load. Candle searches the block scales.
 
-use candle_core::quantized::k_quants::{BlockQ4_0, BlockQ4K, BlockQ5_0, BlockQ6K, BlockQ8_0, GgmlType};
+use candle_core::quantized::k_quants::{
+    BlockQ4_0, BlockQ4K, BlockQ5_0, BlockQ5_1, BlockQ5K, BlockQ6K, BlockQ8_0, GgmlType,
+};
 use half::{bf16, f16};
 
 use super::Format;
@@ -19,8 +21,10 @@ pub fn quantize(format: Format, values: &[f32], out: &mut Vec<u8>) -> Result<(),
         Format::BF16 => out.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
         Format::Q4_0 => blocks::<BlockQ4_0>(format, values, out),
         Format::Q5_0 => blocks::<BlockQ5_0>(format, values, out),
+        Format::Q5_1 => blocks::<BlockQ5_1>(format, values, out),
         Format::Q8_0 => blocks::<BlockQ8_0>(format, values, out),
         Format::Q4_K => blocks::<BlockQ4K>(format, values, out),
+        Format::Q5_K => blocks::<BlockQ5K>(format, values, out),
         Format::Q6_K => blocks::<BlockQ6K>(format, values, out),
         _ => return Err(CannotQuantize(format)),
     }

@@ -1,0 +1,34 @@
+//! Llama 2 and 3, SmolLM2 and Mistral.
+
+use crate::blocks::{Bias, Builder, Config, Decoder, Name};
+use crate::error::Result;
+use crate::graph::{Graph, Pairing};
+
+const SLIDING_WINDOW: Name = Name("attention.sliding_window", "sliding_window");
+
+pub(super) fn build(builder: Builder) -> Result<Graph> {
+    let config = builder.config;
+    let mut decoder = Decoder::read(config)?;
+    if config.is_gguf {
+        // The converter reorders the rows of Q and K.
+        decoder.pairing = Pairing::Adjacent;
+    }
+    if config.metadata.get("attention_bias")? == Some(true) {
+        (decoder.qkv_bias, decoder.attention_output_bias) = (Bias::Required, Bias::Required);
+    }
+    if config.metadata.get("mlp_bias")? == Some(true) {
+        decoder.feed_forward_bias = Bias::Required;
+    }
+    let span = sliding_window(config)?;
+    decoder.build(builder, |_| span)
+}
+
+fn sliding_window(config: Config) -> Result<Option<usize>> {
+    let span = match (config.is_gguf, config.architecture) {
+        // transformers' Llama ignores the setting, and its Mistral has a window unless the setting is null.
+        (false, "llama") => None,
+        (false, _) if config.metadata.value(SLIDING_WINDOW.1).is_none() => Some(4096),
+        _ => config.get(SLIDING_WINDOW)?,
+    };
+    Ok(span.filter(|&span| span > 0))
+}

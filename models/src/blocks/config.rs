@@ -1,0 +1,57 @@
+//! A model's hyperparameters, read alike from a GGUF header and from `config.json`.
+
+use std::fmt::Display;
+
+use crate::error::{Error, Result};
+use crate::source::{FromValue, Metadata};
+
+/// Bounds every size, so that a product of two cannot overflow.
+const MAX_SIZE: usize = 1 << 30;
+
+/// What GGUF and transformers call one setting or tensor, in that order.
+#[derive(Clone, Copy)]
+pub(crate) struct Name(pub &'static str, pub &'static str);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Config<'a> {
+    pub metadata: &'a Metadata,
+    /// GGUF's `general.architecture`, which begins its keys, or transformers' `model_type`.
+    pub architecture: &'a str,
+    pub is_gguf: bool,
+}
+
+impl<'a> Config<'a> {
+    pub fn key(&self, name: Name) -> String {
+        if self.is_gguf { format!("{}.{}", self.architecture, name.0) } else { name.1.to_owned() }
+    }
+
+    pub fn get<T: FromValue<'a>>(&self, name: Name) -> Result<Option<T>> {
+        self.metadata.get(&self.key(name))
+    }
+
+    /// A count or width. `absent` is the value that the file's format defines for a missing key, if it has one.
+    pub fn size(&self, name: Name, absent: Option<usize>) -> Result<usize> {
+        self.checked(&self.key(name), absent, |size| (1..=MAX_SIZE).contains(size))
+    }
+
+    /// A number above zero.
+    pub fn positive(&self, key: &str, absent: Option<f32>) -> Result<f32> {
+        self.checked(key, absent, |&number| number > 0.0)
+    }
+
+    fn checked<T>(&self, key: &str, absent: Option<T>, valid: impl Fn(&T) -> bool) -> Result<T>
+    where
+        T: FromValue<'a> + Display,
+    {
+        let value = self.metadata.get(key)?.or(absent).map_or_else(|| self.metadata.require(key), Ok)?;
+        if valid(&value) { Ok(value) } else { Err(self.corrupt(format_args!("{key} cannot be {value}"))) }
+    }
+
+    pub fn corrupt(&self, cause: impl Display) -> Error {
+        Error::corrupt(self.metadata.path(), cause)
+    }
+
+    pub fn unsupported(&self, what: impl Display, way_out: impl Display) -> Error {
+        Error::unsupported(self.metadata.path(), what, way_out)
+    }
+}

@@ -1,0 +1,94 @@
+//! The rotary frequencies, with the model's scaling folded in.
+
+use std::f64::consts::TAU;
+
+use super::{Builder, Config, Name};
+use crate::error::{Error, Result, quoted};
+use crate::graph::{Pairing, Rope};
+
+/// What transformers and GGUF both take a missing base to be.
+const DEFAULT_BASE: f32 = 10_000.0;
+
+/// GGUF stores Llama 3's scaling as one divisor for each pair.
+const DIVISORS: Name = Name("rope_freqs", "");
+
+pub(super) fn read(builder: &mut Builder, head_width: usize, pairing: Pairing) -> Result<Rope> {
+    let config = builder.config;
+    let frequencies = if config.is_gguf { from_gguf(builder, head_width)? } else { from_json(config, head_width)? };
+    let frequencies: Vec<f32> = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+    if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
+        return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
+    }
+    Ok(Rope { pairing, frequencies })
+}
+
+fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Result<impl Iterator<Item = f64> + use<>> {
+    if !rotated.is_multiple_of(2) || rotated > head_width {
+        return Err(config.corrupt(format_args!("RoPE cannot turn {rotated} elements of a head of {head_width}")));
+    }
+    Ok((0..rotated / 2).map(move |pair| f64::from(base).powf(-2.0 * pair as f64 / rotated as f64)))
+}
+
+fn unsupported(config: Config, kind: &str) -> Error {
+    let way_out = "Use a version of the model with no RoPE scaling, or with the linear or llama3 kind.";
+    config.unsupported(format_args!("RoPE scaling of type {}", quoted(kind)), way_out)
+}
+
+fn from_gguf(builder: &mut Builder, head_width: usize) -> Result<Vec<f64>> {
+    let config = builder.config;
+    let name = |key| Name(key, "");
+    let base = config.positive(&config.key(name("rope.freq_base")), Some(DEFAULT_BASE))?;
+    let rotated = config.size(name("rope.dimension_count"), Some(head_width))?;
+    let frequencies = unscaled(config, base, rotated, head_width)?;
+    let factor = match config.get(name("rope.scaling.type"))? {
+        Some("none") => None,
+        None | Some("linear") => config.get(name("rope.scaling.factor"))?.or(config.get(name("rope.scale_linear"))?),
+        Some(other) => return Err(unsupported(config, other)),
+    };
+    // GGUF writes 0 for no factor.
+    let factor = f64::from(factor.filter(|&factor: &f32| factor != 0.0).unwrap_or(1.0));
+    let divisors = match builder.shape(DIVISORS, "weight") {
+        Some(_) => builder.constants(DIVISORS, rotated / 2)?,
+        None => vec![1.0; rotated / 2],
+    };
+    Ok(frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect())
+}
+
+fn from_json(config: Config, head_width: usize) -> Result<Vec<f64>> {
+    let settings = config.metadata;
+    // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
+    let old = settings.keys().any(|key| key.starts_with("rope_scaling."));
+    let key = |field: &str| format!("{}.{field}", if old { "rope_scaling" } else { "rope_parameters" });
+    let number = |field: &str| config.positive(&key(field), None).map(f64::from);
+
+    for key in [key("partial_rotary_factor"), "partial_rotary_factor".to_owned()] {
+        if settings.get::<f32>(&key)?.is_some_and(|share| share != 1.0) {
+            return Err(config.unsupported(format_args!("{key} in this architecture"), "Use another model."));
+        }
+    }
+    let outer_base = settings.get("rope_theta")?.or(settings.get("rope_parameters.rope_theta")?);
+    let base = config.positive(&key("rope_theta"), outer_base.or(Some(DEFAULT_BASE)))?;
+    let frequencies = unscaled(config, base, head_width, head_width)?;
+    match settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?) {
+        None if settings.get::<f32>(&key("factor"))?.is_some() => {
+            Err(config.corrupt(format_args!("it has {} but no {}", key("factor"), key("rope_type"))))
+        }
+        None | Some("default") => Ok(frequencies.collect()),
+        Some("linear") => {
+            let factor = number("factor")?;
+            Ok(frequencies.map(|frequency| frequency / factor).collect())
+        }
+        Some("llama3") => {
+            let (factor, window) = (number("factor")?, number("original_max_position_embeddings")?);
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            // A pair that turns under `low` times in the original window slows by `factor`, one that turns over
+            // `high` times is kept, and those between blend.
+            let scale = |frequency: f64| {
+                let kept = ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            };
+            Ok(frequencies.map(scale).collect())
+        }
+        Some(other) => Err(unsupported(config, other)),
+    }
+}

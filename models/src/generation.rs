@@ -1,0 +1,49 @@
+//! The sampling that a model's publisher recommends.
+
+use crate::error::Result;
+use crate::source::{Metadata, Source};
+
+/// From `generation_config.json` or GGUF's `general.sampling.*`. `None` where the model says nothing.
+#[allow(missing_docs)]
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generation {
+    /// 0 if the model asks not to be sampled.
+    pub temperature: Option<f32>,
+    /// 0 for no limit.
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+    /// How many tokens the penalty looks back; -1 for all.
+    pub repeat_last_n: Option<i64>,
+}
+
+impl Generation {
+    pub(crate) fn read(source: &Source) -> Result<Generation> {
+        if let Some(settings) = source.gguf() {
+            return Generation::under(settings, "general.sampling.", "temp", "penalty_repeat");
+        }
+        let path = source.path().join("generation_config.json");
+        if !path.exists() {
+            return Ok(Generation::default());
+        }
+        let settings = Metadata::read_json(&path)?;
+        let mut generation = Generation::under(&settings, "", "temperature", "repetition_penalty")?;
+        if settings.get("do_sample")? == Some(false) {
+            generation.temperature = Some(0.0);
+        }
+        Ok(generation)
+    }
+
+    fn under(settings: &Metadata, prefix: &str, temperature: &str, repeat_penalty: &str) -> Result<Generation> {
+        let key = |name: &str| format!("{prefix}{name}");
+        Ok(Generation {
+            temperature: settings.get(&key(temperature))?,
+            top_k: settings.get::<i64>(&key("top_k"))?.map(|count| count.try_into().unwrap_or(0)),
+            top_p: settings.get(&key("top_p"))?,
+            min_p: settings.get(&key("min_p"))?,
+            repeat_penalty: settings.get(&key(repeat_penalty))?,
+            repeat_last_n: settings.get(&key("penalty_last_n"))?,
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Which format each matrix runs in when a model is converted on load.
+
+use std::fmt;
+use std::str::FromStr;
+
+use tallow_kernels::formats::Format;
+
+use crate::error::{Error, quoted};
+
+/// The precision that a model's matrices are converted to as they load. Norms and biases stay `f32`.
+#[allow(non_camel_case_types)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Quant {
+    /// 32-bit floats.
+    F32,
+    /// 16-bit floats.
+    F16,
+    /// 16-bit floats with the range of 32-bit ones.
+    BF16,
+    /// 8.5 bits a weight.
+    Q8_0,
+    /// 4.5 bits a weight, and more in the output matrix.
+    Q4_0,
+    /// llama.cpp's mix of Q4_K and Q6_K, about 4.9 bits a weight.
+    Q4_K_M,
+}
+
+/// What a matrix does, as far as a mix cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Gives the logits, be it the embedding table too.
+    Output,
+    /// Attention's value projection.
+    Value,
+    /// The feed-forward block's last projection.
+    Down,
+    Other,
+}
+
+impl Quant {
+    const ALL: [Quant; 6] = [Quant::F32, Quant::F16, Quant::BF16, Quant::Q8_0, Quant::Q4_0, Quant::Q4_K_M];
+
+    /// The format that llama-quantize gives a matrix with rows of `cols`, in `layer` of `layers`.
+    pub(crate) fn format(self, role: Role, cols: usize, layer: usize, layers: usize) -> Format {
+        let eighth = layers / 8;
+        let sensitive = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
+        let choices: &[Format] = match (self, role) {
+            (Quant::F32, _) => &[Format::F32],
+            (Quant::F16, _) => &[Format::F16],
+            (Quant::BF16, _) => &[Format::BF16],
+            (Quant::Q8_0, _) => &[Format::Q8_0],
+            (Quant::Q4_0 | Quant::Q4_K_M, Role::Output) => &[Format::Q6_K, Format::Q8_0],
+            (Quant::Q4_0, _) => &[Format::Q4_0],
+            (Quant::Q4_K_M, Role::Value | Role::Down) if sensitive => &[Format::Q6_K, Format::Q8_0],
+            // The 70B models: eight heads share each value head, so the extra bit costs little.
+            (Quant::Q4_K_M, Role::Value) if layers == 80 => &[Format::Q5_K, Format::Q5_1],
+            (Quant::Q4_K_M, _) => &[Format::Q4_K, Format::Q5_0],
+        };
+        choices.iter().copied().find(|format| cols.is_multiple_of(format.block_len())).unwrap_or(Format::F16)
+    }
+}
+
+impl fmt::Display for Quant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl FromStr for Quant {
+    type Err = Error;
+
+    /// Reads a variant's name in any case.
+    fn from_str(name: &str) -> Result<Quant, Error> {
+        Quant::ALL.into_iter().find(|quant| quant.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names = Quant::ALL.map(|quant| quant.to_string().to_lowercase()).join(", ");
+            Error::Unsupported(format!("cannot quantize to {} on load. Choose one of {names}.", quoted(name)))
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Typed settings by key, from a GGUF header or a JSON file.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+
+/// One setting. Every width of integer and float is held in the widest.
+#[allow(missing_docs)]
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    Integers(Vec<i64>),
+    Floats(Vec<f32>),
+    Texts(Vec<String>),
+    /// A list of lists or of mixed kinds, which no model needs.
+    Other,
+}
+
+/// A type that a setting can be read as.
+pub trait FromValue<'a>: Sized {
+    /// The type in a message's words.
+    const EXPECTED: &'static str;
+
+    /// The setting, if it is of this type and in its range.
+    fn from_value(value: &'a Value) -> Option<Self>;
+}
+
+macro_rules! from_value {
+    ($($type:ty, $expected:literal, { $($pattern:pat => $result:expr),+ })+) => {$(
+        impl<'a> FromValue<'a> for $type {
+            const EXPECTED: &'static str = $expected;
+
+            fn from_value(value: &'a Value) -> Option<Self> {
+                match value {
+                    $($pattern => $result,)+
+                    _ => None,
+                }
+            }
+        }
+    )+};
+}
+
+from_value! {
+    bool, "true or false", { Value::Bool(flag) => Some(*flag) }
+    u32, "an unsigned 32-bit integer", { Value::Integer(number) => (*number).try_into().ok() }
+    usize, "an unsigned integer", { Value::Integer(number) => (*number).try_into().ok() }
+    i64, "an integer", { Value::Integer(number) => (*number).try_into().ok() }
+    f32, "a finite number", {
+        Value::Float(number) => Some(*number as f32).filter(|number| number.is_finite()),
+        Value::Integer(number) => Some(*number as f32)
+    }
+    &'a str, "a string", { Value::Text(text) => Some(text) }
+    &'a [i64], "a list of integers", { Value::Integers(list) => Some(list) }
+    &'a [f32], "a list of floats", { Value::Floats(list) => Some(list) }
+    &'a [String], "a list of strings", { Value::Texts(list) => Some(list) }
+}
+
+/// The settings of one file.
+#[derive(Debug)]
+pub struct Metadata {
+    path: PathBuf,
+    values: HashMap<String, Value>,
+}
+
+impl Metadata {
+    /// Settings whose errors will name `path`.
+    pub fn new(path: &Path, values: HashMap<String, Value>) -> Metadata {
+        Metadata { path: path.to_owned(), values }
+    }
+
+    /// Reads a JSON object. The keys of nested objects are joined by dots, as GGUF's are.
+    pub fn read_json(path: &Path) -> Result<Metadata> {
+        let mut values = HashMap::new();
+        flatten("", super::read_json(path)?, &mut values);
+        Ok(Metadata::new(path, values))
+    }
+
+    /// The file that these came from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Every key, in no order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
+    /// A setting of whatever type.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.values.get(key)
+    }
+
+    /// A setting that may be absent or null. One of another type is an error.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        let wrong = || Error::corrupt(&self.path, format_args!("{key} is not {}", T::EXPECTED));
+        match self.value(key) {
+            None | Some(Value::Null) => Ok(None),
+            Some(value) => T::from_value(value).map(Some).ok_or_else(wrong),
+        }
+    }
+
+    /// A setting that must be there.
+    pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| Error::corrupt(&self.path, format_args!("it has no {key}")))
+    }
+}
+
+fn flatten(prefix: &str, object: serde_json::Map<String, serde_json::Value>, out: &mut HashMap<String, Value>) {
+    use serde_json::Value as Json;
+    for (key, json) in object {
+        let value = match json {
+            Json::Object(inner) => {
+                flatten(&format!("{prefix}{key}."), inner, out);
+                Value::Other
+            }
+            Json::Null => Value::Null,
+            Json::Bool(flag) => Value::Bool(flag),
+            Json::Number(number) => {
+                number.as_i128().map(Value::Integer).or(number.as_f64().map(Value::Float)).unwrap_or(Value::Other)
+            }
+            Json::String(text) => Value::Text(text),
+            Json::Array(items) => {
+                fn each<T>(items: &[Json], read: impl Fn(&Json) -> Option<T>) -> Option<Vec<T>> {
+                    items.iter().map(read).collect()
+                }
+                (each(&items, Json::as_i64).map(Value::Integers))
+                    .or_else(|| each(&items, |item| Some(item.as_f64()? as f32)).map(Value::Floats))
+                    .or_else(|| each(&items, |item| Some(item.as_str()?.to_owned())).map(Value::Texts))
+                    .unwrap_or(Value::Other)
+            }
+        };
+        out.insert(format!("{prefix}{key}"), value);
+    }
+}

@@ -1,0 +1,97 @@
+//! A model's files: finding them, and reading their headers.
+
+mod file;
+pub mod gguf;
+mod locate;
+mod metadata;
+mod safetensors;
+mod tensors;
+
+use std::path::{Component, Path, PathBuf};
+
+pub use file::{read_json, read_text};
+pub use locate::{Download, Location, locate};
+pub use metadata::{FromValue, Metadata, Value};
+pub(crate) use tensors::{Tensor, Tensors};
+
+use crate::error::{Error, Result};
+
+/// A GGUF file (the first, if it has shards) or a transformers folder.
+#[derive(Debug)]
+pub struct Source {
+    path: PathBuf,
+    header: Option<gguf::Header>,
+}
+
+impl Source {
+    /// Reads a GGUF file's header, or checks that a folder is a model's. The weights need not be there.
+    pub fn open(path: &Path) -> Result<Source> {
+        let header = if path.is_dir() {
+            check_folder(path)?;
+            None
+        } else {
+            let header = gguf::Header::read(path)?;
+            header.check_first()?;
+            Some(header)
+        };
+        Ok(Source { path: path.to_owned(), header })
+    }
+
+    /// The file or folder, as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The header's settings, if this is a GGUF file.
+    pub fn gguf(&self) -> Option<&Metadata> {
+        self.header.as_ref().map(|header| &header.metadata)
+    }
+
+    /// The folder, if this is a transformers model.
+    pub fn folder(&self) -> Option<&Path> {
+        self.header.is_none().then_some(&self.path)
+    }
+
+    /// The file's name without shard number and extension, or the folder's name; `owner/name` in a hub cache.
+    pub fn name(&self) -> String {
+        // A file's link is not followed: in a hub cache it leads to a hash.
+        let folder = self.folder().and_then(|folder| folder.canonicalize().ok());
+        let mut names = folder.as_ref().unwrap_or(&self.path).iter().rev().map(|name| name.to_string_lossy());
+        let own = names.next().unwrap_or_default();
+        if self.header.is_some() {
+            return gguf::Shard::parse(&own).map_or(own.trim_end_matches(".gguf"), |shard| shard.stem).to_owned();
+        }
+        let above = names.next().filter(|name| name == "snapshots").and_then(|_| names.next()).unwrap_or_default();
+        above.strip_prefix("models--").map_or(own.to_string(), |repository| repository.replacen("--", "/", 1))
+    }
+
+    /// Reads the header of every shard, and checks that each tensor is whole.
+    pub(crate) fn tensors(&self) -> Result<Tensors> {
+        self.header.as_ref().map_or_else(|| safetensors::tensors(&self.path), gguf::Header::tensors)
+    }
+}
+
+fn check_folder(folder: &Path) -> Result<()> {
+    if ["config.json", "tokenizer.json"].iter().any(|name| folder.join(name).exists()) {
+        return Ok(());
+    }
+    let paths = folder.read_dir().map_err(|cause| Error::io(folder, cause))?.flatten().map(|entry| entry.path());
+    let way_out = match paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")).min() {
+        Some(file) => format!("Give a GGUF file in it, such as {}.", file.display()),
+        None => "Give a GGUF file, a transformers folder or a hub name.".to_owned(),
+    };
+    Err(Error::NotFound(format!("{} is not a model: it has no config.json. {way_out}", folder.display())))
+}
+
+fn check_shard_exists(shard: &Path) -> Result<()> {
+    if shard.exists() {
+        return Ok(());
+    }
+    Err(Error::NotFound(format!("shard {} is missing. Download it to the same folder as the others.", shard.display())))
+}
+
+/// Whether joining `name` to a folder stays directly inside that folder, on any system.
+fn is_file_name(name: &str) -> bool {
+    let plain = !name.contains(|c: char| c.is_control() || matches!(c, '/' | '\\' | ':'));
+    plain && matches!(Path::new(name).components().next(), Some(Component::Normal(_)))
+}
