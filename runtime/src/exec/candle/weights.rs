@@ -1,0 +1,71 @@
+//! Loading the graph's weights as Candle tensors.
+
+use std::collections::BTreeSet;
+
+use candle_core::Device;
+use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
+use tallow_kernels::formats::{Format, quantize};
+use tallow_models::graph::{Graph, Weight};
+
+use super::failed;
+use crate::Error;
+use crate::exec::ReadRows;
+
+/// The format that Candle runs a weight in, by both names.
+fn held_as(format: Format) -> (Format, GgmlDType) {
+    match format {
+        // Candle multiplies like types only, and activations are f32.
+        Format::F32 | Format::F16 | Format::BF16 => (Format::F32, GgmlDType::F32),
+        Format::Q4_0 => (format, GgmlDType::Q4_0),
+        Format::Q4_1 => (format, GgmlDType::Q4_1),
+        Format::Q5_0 => (format, GgmlDType::Q5_0),
+        Format::Q5_1 => (format, GgmlDType::Q5_1),
+        Format::Q2_K => (format, GgmlDType::Q2K),
+        Format::Q3_K => (format, GgmlDType::Q3K),
+        Format::Q4_K => (format, GgmlDType::Q4K),
+        Format::Q5_K => (format, GgmlDType::Q5K),
+        Format::Q6_K => (format, GgmlDType::Q6K),
+        // Q8_0 itself, and the formats that Candle lacks: beside their four bits, its rounding is small.
+        _ => (Format::Q8_0, GgmlDType::Q8_0),
+    }
+}
+
+/// The memory that the weights take on this executor.
+pub(crate) fn weights_bytes(graph: &Graph) -> usize {
+    let bytes = |weight: &Weight| {
+        let format = held_as(weight.format).0;
+        // On some CPUs Candle keeps a repacked copy of these beside the original.
+        let copies = if matches!(format, Format::Q4_K | Format::Q6_K | Format::Q8_0) { 2 } else { 1 };
+        copies * weight.rows * format.bytes(weight.cols)
+    };
+    graph.weights.iter().map(bytes).sum()
+}
+
+pub(super) fn load(graph: &Graph, read_rows: &ReadRows, device: &Device) -> Result<Vec<QMatMul>, Error> {
+    let formats: BTreeSet<_> = graph.weights.iter().map(|weight| (weight.format, held_as(weight.format).0)).collect();
+    for (from, to) in formats.into_iter().filter(|(from, to)| from != to) {
+        tracing::info!("Candle cannot run {from} weights, so they are converted to {to} on load");
+    }
+    graph.weights.iter().map(|weight| load_one(weight, read_rows, device)).collect()
+}
+
+fn load_one(weight: &Weight, read_rows: &ReadRows, device: &Device) -> Result<QMatMul, Error> {
+    let (format, dtype) = held_as(weight.format);
+    let mut bytes = Vec::new();
+    read_rows(weight, 0..weight.rows, &mut bytes)?;
+    if format != weight.format {
+        let (stored, mut values) = (std::mem::take(&mut bytes), vec![0.0; weight.cols]);
+        for row in stored.chunks_exact(weight.format.bytes(weight.cols)) {
+            weight.format.dequantize(row, &mut values);
+            quantize(format, &values, &mut bytes).map_err(|cause| Error::Unsupported(cause.to_string()))?;
+        }
+    }
+    // Candle casts the bytes to its blocks, so they must be aligned as those are.
+    let words: Vec<u32> = bytemuck::pod_collect_to_vec(&bytes);
+    let aligned = &bytemuck::cast_slice(&words)[..bytes.len()];
+    drop(bytes);
+    QStorage::from_data(aligned.into(), device, dtype)
+        .and_then(|storage| QTensor::new(storage, (weight.rows, weight.cols)))
+        .and_then(QMatMul::from_qtensor)
+        .map_err(failed)
+}
