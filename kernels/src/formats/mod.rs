@@ -57,6 +57,11 @@ impl Format {
         TABLE.iter().map(|row| row.0)
     }
 
+    /// The reverse of `as usize`, which lets a format be a const generic.
+    pub(crate) const fn at(index: usize) -> Format {
+        TABLE[index].0
+    }
+
     /// The format that a GGUF tensor type id names.
     pub fn from_gguf_id(id: u32) -> Option<Format> {
         TABLE.iter().find(|row| row.1 == id).map(|row| row.0)
@@ -97,7 +102,8 @@ impl Format {
             Format::BF16 => each(bytes, out, |raw| f32::from_bits(u32::from(bf16::from_le_bytes(raw).to_bits()) << 16)),
             _ => {
                 let (mut block, coding) = (Block::new(), Coding::of(self));
-                for (raw, values) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len())) {
+                for (raw, values) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len()))
+                {
                     block.parse(self, raw);
                     block.decode(&coding, values);
                 }

@@ -1,0 +1,324 @@
+//! Causal attention over KV pages, with the rotation and the write of new keys fused in.
+//!
+//! Keys fall into *segments* of 256 at fixed positions. A query gets a softmax over each segment alone, and these
+//! *partials* merge from the first to the last. So it does not matter who computed a segment, or with which other
+//! queries. Keys and values are always read back from their page.
+
+mod pages;
+mod plain;
+mod schedule;
+#[cfg(test)]
+mod tests;
+mod tiled;
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+pub use pages::{MAX_WIDTH, PAGE_TOKENS, Pages, Rotation, Shape};
+pub use schedule::{Run, Schedule};
+
+use super::fma::{DEPTH, STRIDE};
+use super::isa::{LANES, Simd, vectorized};
+use super::math::exp2;
+use super::memory::{Disjoint, at_mut};
+use super::{Isa, Kernels, Team, Variant};
+use schedule::{Placed, Task};
+
+/// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is 64 KiB.
+pub type Attend = fn(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]);
+
+/// The first is the default.
+pub const VARIANTS: &[Variant<Attend>] = &[
+    Variant { name: "tiled", exact: true, kernel: tiled::attend },
+    Variant { name: "plain", exact: true, kernel: plain::attend },
+];
+
+/// Keys in a segment.
+pub const SEGMENT: usize = DEPTH;
+
+/// The most rows in a task.
+const ROWS: usize = 48;
+
+/// A partial is the greatest score (−∞ if the row sees no key), the sum of the weights `2^(score − greatest)`, and
+/// from this index on the weighted sum of the values.
+pub const VALUES: usize = LANES;
+
+/// Some queries and one segment of one KV head.
+pub struct Segment<'a> {
+    /// The layout of a block.
+    pub shape: Shape,
+    /// The head's block of each of the segment's pages. Those past the last key are empty.
+    pub blocks: [&'a [u16]; SEGMENT / PAGE_TOKENS],
+    /// For each row, the keys that it sees.
+    pub visible: &'a [Range<usize>],
+    queries: &'a [f32],
+    /// The block that is likely to be needed next.
+    next: *const u16,
+}
+
+impl Segment<'_> {
+    /// A row's query, rotated, and scaled so that its product with a key is a power of 2.
+    pub fn query(&self, row: usize) -> &[f32] {
+        &self.queries[row * STRIDE..][..self.shape.key_width]
+    }
+
+    /// Floats in a partial.
+    pub fn partial_len(&self) -> usize {
+        partial_len(&self.shape)
+    }
+}
+
+fn partial_len(shape: &Shape) -> usize {
+    VALUES + shape.padded_value_width()
+}
+
+/// Floats in the slab of a stream of `window` tokens.
+pub fn slab_len(shape: &Shape, group: usize, window: usize) -> usize {
+    window.div_ceil(SEGMENT) * shape.heads * group * partial_len(shape)
+}
+
+/// One layer's operands: a row per token, of every head in turn.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Layer<'a> {
+    pub index: usize,
+    pub q: &'a [f32],
+    pub k: &'a [f32],
+    pub v: &'a [f32],
+    pub scale: f32,
+    /// The most keys that a token sees, its own included.
+    pub span: Option<usize>,
+    /// If given, only these ascending tokens need an output. All are stored.
+    pub wanted: Option<&'a [usize]>,
+}
+
+/// The memory that a layer's tasks share, apart from the pages. Its buffers are kept from step to step.
+#[derive(Default)]
+pub struct Slabs {
+    slabs: Vec<Vec<f32>>,
+    /// Addresses of the schedule's pages and of its runs' slabs, good only during one layer.
+    pages: Vec<Address<u16>>,
+    partials: Vec<Address<f32>>,
+}
+
+struct Address<T>(*mut T);
+
+// SAFETY: an address is only used by `Work`, which says who may touch what.
+unsafe impl<T> Sync for Address<T> {}
+// SAFETY: as above.
+unsafe impl<T> Send for Address<T> {}
+
+impl Slabs {
+    /// Makes slab `index` hold `len` floats: see [`slab_len`].
+    pub fn resize(&mut self, index: usize, len: usize) {
+        self.slabs.resize_with(self.slabs.len().max(index + 1), Vec::new);
+        if self.slabs[index].len() != len {
+            self.slabs[index] = vec![0.0; len];
+        }
+    }
+}
+
+impl Kernels {
+    /// Rotates and stores a layer's keys and values, and writes each token's attention to `out`.
+    pub fn attention(
+        &self,
+        team: &Team,
+        pages: &mut Pages,
+        slabs: &mut Slabs,
+        schedule: &Schedule,
+        layer: Layer,
+        out: &mut [f32],
+    ) {
+        let (shape, group) = (pages.shape, schedule.group);
+        let heads = schedule.tokens * shape.heads;
+        assert!(layer.index < shape.layers && schedule.tasks.iter().all(|task| task.head < shape.heads));
+        assert!(layer.q.len() == heads * group * shape.key_width && out.len() == heads * group * shape.value_width);
+        slabs.pages.clear();
+        slabs.pages.extend(schedule.table.iter().map(|&page| Address(pages.address(page))));
+        slabs.partials.clear();
+        for run in &schedule.runs {
+            let slab = &mut slabs.slabs[run.slab];
+            assert!(slab.len() >= slab_len(&shape, group, run.position + run.len), "a run outgrew its slab");
+            slabs.partials.push(Address(slab.as_mut_ptr()));
+        }
+        let work =
+            Work { kernels: self, shape, rotation: &pages.rotation, slabs, schedule, layer, out: Disjoint::new(out) };
+        team.run(schedule.stores.len(), |index, _| {
+            let store = &schedule.stores[index];
+            vectorized!(self.isa, |simd| work.store(simd, &schedule.runs[store.run], store.head, store.tokens.clone()));
+        });
+        team.run_with_scratch(schedule.tasks.len(), |index, scratch| {
+            vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
+        });
+        team.run(schedule.merges.len() * shape.heads, |index, _| {
+            vectorized!(self.isa, |simd| work.gather(simd, schedule.merges[index / shape.heads], index % shape.heads));
+        });
+    }
+}
+
+/// One layer in progress. The pages and slabs are borrowed for as long as it lives.
+struct Work<'a> {
+    kernels: &'a Kernels,
+    shape: Shape,
+    rotation: &'a Rotation,
+    slabs: &'a Slabs,
+    schedule: &'a Schedule,
+    layer: Layer<'a>,
+    out: Disjoint<'a, f32>,
+}
+
+impl Work<'_> {
+    /// A head's block of the page at `index` in a run's table.
+    #[inline(always)]
+    fn block(&self, run: &Placed, head: usize, index: usize) -> *mut [u16] {
+        let (page, len) = (&self.slabs.pages[run.table + index], self.shape.block_len());
+        std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
+    }
+
+    /// The partials of a head's rows for one segment, in a run's slab.
+    #[inline(always)]
+    fn partials(&self, run: usize, head: usize, segment: usize) -> *mut [f32] {
+        let len = self.schedule.group * partial_len(&self.shape);
+        let start = self.slabs.partials[run].0.wrapping_add((segment * self.shape.heads + head) * len);
+        std::ptr::slice_from_raw_parts_mut(start, len)
+    }
+
+    #[inline(always)]
+    fn turns(&self, token: usize) -> &[f32] {
+        let len = 2 * self.rotation.frequencies.len();
+        &self.schedule.turns[token * len..][..len]
+    }
+
+    /// A row's index among all the query heads of the batch.
+    #[inline(always)]
+    fn query_head(&self, run: &Placed, head: usize, row: usize) -> usize {
+        let group = self.schedule.group;
+        ((run.token + row / group) * self.shape.heads + head) * group + row % group
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&self, simd: S, run: &Placed, head: usize, tokens: Range<usize>) {
+        let Shape { heads, key_width, value_width, .. } = self.shape;
+        // SAFETY: the schedule gives a block that is written to one task, and no other reads it meanwhile.
+        let block = unsafe { &mut *self.block(run, head, (run.position + tokens.start) / PAGE_TOKENS) };
+        let key = &mut [0.0; MAX_WIDTH][..key_width];
+        for token in tokens {
+            let index = (run.token + token) * heads + head;
+            key.copy_from_slice(&self.layer.k[index * key_width..][..key_width]);
+            self.rotation.apply(key, self.turns(run.token + token));
+            let value = &self.layer.v[index * value_width..][..value_width];
+            self.shape.write(simd, block, (run.position + token) % PAGE_TOKENS, key, value);
+        }
+    }
+
+    #[inline(always)]
+    fn attend<S: Simd>(&self, simd: S, task: &Task, scratch: &mut [f32]) {
+        let (run, group, width) = (&self.schedule.runs[task.run], self.schedule.group, self.shape.key_width);
+        if task.stores {
+            self.store(simd, run, task.head, 0..1);
+        }
+        let tokens = task.rows.start / group..task.rows.end.div_ceil(group);
+        if !self.is_wanted(run.token + tokens.start..run.token + tokens.end) {
+            return;
+        }
+        let (rows, len) = (task.rows.len(), partial_len(&self.shape));
+        let (queries, scratch) = scratch.split_at_mut(rows * STRIDE);
+        let (merged, scratch) = scratch.split_at_mut(rows * len);
+        let (partials, scratch) = scratch.split_at_mut(rows * len);
+        for (row, query) in task.rows.clone().zip(queries.chunks_exact_mut(STRIDE)) {
+            let (from, scale) =
+                (&self.layer.q[self.query_head(run, task.head, row) * width..], self.layer.scale * LOG2_E);
+            query[..width].iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+            self.rotation.apply(&mut query[..width], self.turns(run.token + row / group));
+        }
+        merged.chunks_exact_mut(len).for_each(clear);
+
+        let pages = (run.position + tokens.end).div_ceil(PAGE_TOKENS);
+        for index in task.segments.clone() {
+            let (start, first_page) = (index * SEGMENT, index * SEGMENT / PAGE_TOKENS);
+            let mut visible = [const { 0..0 }; ROWS];
+            for (row, visible) in task.rows.clone().zip(&mut visible) {
+                let end = run.position + row / group + 1;
+                let first = self.layer.span.map_or(0, |span| end.saturating_sub(span));
+                *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
+            }
+            let mut blocks = [&[][..]; SEGMENT / PAGE_TOKENS];
+            for (page, block) in (first_page..pages).zip(&mut blocks) {
+                // SAFETY: only a task that stores writes a block now, and only it has that block's segment.
+                *block = unsafe { &*self.block(run, task.head, page) };
+            }
+            let next = match first_page + blocks.len() {
+                page if page < pages => self.block(run, task.head, page),
+                _ => self.block(run, task.head + 1, 0),
+            };
+            let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries, next: next.cast() };
+            if task.partial {
+                // SAFETY: the slab is long enough, and this run's alone; this head and segment are this task's.
+                let partials = unsafe { &mut *self.partials(task.run, task.head, index) };
+                return (self.kernels.attention.kernel)(self.kernels.isa, &segment, partials, scratch);
+            }
+            (self.kernels.attention.kernel)(self.kernels.isa, &segment, partials, scratch);
+            for (merged, partial) in merged.chunks_exact_mut(len).zip(partials.chunks_exact(len)) {
+                merge(simd, merged, partial);
+            }
+        }
+        for (row, merged) in task.rows.clone().zip(merged.chunks_exact(len)) {
+            self.finish(self.query_head(run, task.head, row), merged);
+        }
+    }
+
+    /// Merges the partials that a run's tasks left in its slab.
+    #[inline(always)]
+    fn gather<S: Simd>(&self, simd: S, index: usize, head: usize) {
+        let (run, len) = (&self.schedule.runs[index], partial_len(&self.shape));
+        if !self.is_wanted(run.token..run.token + 1) {
+            return;
+        }
+        let merged = &mut [0.0; VALUES + MAX_WIDTH][..len];
+        for row in 0..self.schedule.group {
+            clear(merged);
+            for segment in 0..=run.position / SEGMENT {
+                // SAFETY: the slab is long enough, and the tasks that wrote it are done.
+                let partials = unsafe { &*self.partials(index, head, segment) };
+                merge(simd, merged, &partials[row * len..][..len]);
+            }
+            self.finish(self.query_head(run, head, row), merged);
+        }
+    }
+
+    fn is_wanted(&self, tokens: Range<usize>) -> bool {
+        self.layer.wanted.is_none_or(|wanted| {
+            wanted.get(wanted.partition_point(|&token| token < tokens.start)).is_some_and(|&token| token < tokens.end)
+        })
+    }
+
+    #[inline(always)]
+    fn finish(&self, query_head: usize, merged: &[f32]) {
+        let (width, scale) = (self.shape.value_width, 1.0 / merged[1]);
+        // SAFETY: each query head is finished by one task.
+        let out = unsafe { self.out.part(query_head * width, width) };
+        out.iter_mut().zip(&merged[VALUES..]).for_each(|(out, value)| *out = value * scale);
+    }
+}
+
+/// Makes the partial of no keys.
+#[inline(always)]
+fn clear(partial: &mut [f32]) {
+    partial.fill(0.0);
+    partial[0] = f32::NEG_INFINITY;
+}
+
+#[inline(always)]
+fn merge<S: Simd>(simd: S, merged: &mut [f32], partial: &[f32]) {
+    if partial[0] == f32::NEG_INFINITY {
+        return;
+    }
+    let most = merged[0].max(partial[0]);
+    let (old, new) = (exp2(simd, simd.splat(merged[0] - most)), exp2(simd, simd.splat(partial[0] - most)));
+    // The sum of the weights scales as the values do.
+    for (index, lanes) in partial.as_chunks().0.iter().enumerate() {
+        let merged = at_mut(merged, index * LANES);
+        simd.store(simd.fma(simd.load(lanes), new, simd.mul(simd.load(merged), old)), merged);
+    }
+    merged[0] = most;
+}

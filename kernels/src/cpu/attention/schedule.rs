@@ -1,0 +1,135 @@
+//! One step's attention cut into tasks. It is worked out once and serves every layer.
+
+use std::ops::Range;
+
+use super::{PAGE_TOKENS, Pages, ROWS, SEGMENT};
+
+/// The consecutive tokens that one stream adds to a batch.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    /// Which of the slabs holds its partial results.
+    pub slab: usize,
+    /// The position of its first token.
+    pub position: usize,
+    /// Its tokens.
+    pub len: usize,
+    /// Its page table.
+    pub pages: &'a [u32],
+}
+
+/// A run, with its places in the batch and in the schedule's table.
+pub(super) struct Placed {
+    pub slab: usize,
+    pub position: usize,
+    pub len: usize,
+    pub token: usize,
+    pub table: usize,
+}
+
+/// Some of a run's queries against one KV head. A *row* is a query head of a token: `token × group + head`.
+pub(super) struct Task {
+    pub run: usize,
+    pub head: usize,
+    pub rows: Range<usize>,
+    pub segments: Range<usize>,
+    /// Whether it first stores the run's one token, which no other task sees.
+    pub stores: bool,
+    /// Whether other tasks have the other segments, so that its result goes to the slab.
+    pub partial: bool,
+}
+
+/// Writing some of a run's tokens, all in one page, for one KV head.
+pub(super) struct Store {
+    pub run: usize,
+    pub head: usize,
+    pub tokens: Range<usize>,
+}
+
+/// Its buffers are kept from step to step.
+#[derive(Default)]
+pub struct Schedule {
+    pub(super) group: usize,
+    pub(super) tokens: usize,
+    pub(super) runs: Vec<Placed>,
+    /// The runs' page tables, end to end.
+    pub(super) table: Vec<u32>,
+    /// For each token, the cosines and then the sines of its rotation.
+    pub(super) turns: Vec<f32>,
+    pub(super) stores: Vec<Store>,
+    pub(super) tasks: Vec<Task>,
+    /// The runs whose tasks are partial.
+    pub(super) merges: Vec<usize>,
+    /// Scratch for finding a page or slab that two runs claim.
+    claimed: Vec<usize>,
+}
+
+impl Schedule {
+    /// Plans a batch of `runs`, with `group` query heads for each KV head.
+    ///
+    /// # Panics
+    /// If two runs have one slab, or a page that one writes is in the table a second time.
+    pub fn plan<'a>(&mut self, pages: &Pages, group: usize, runs: impl IntoIterator<Item = Run<'a>>) {
+        let Schedule { runs: placed, table, turns, stores, tasks, merges, .. } = self;
+        placed.clear();
+        table.clear();
+        turns.clear();
+        stores.clear();
+        tasks.clear();
+        merges.clear();
+        let mut token = 0;
+        for (run, Run { slab, position, len, pages: ids }) in runs.into_iter().enumerate() {
+            let end = position + len;
+            placed.push(Placed { slab, position, len, token, table: table.len() });
+            table.extend(&ids[..end.div_ceil(PAGE_TOKENS)]);
+            token += len;
+            for position in position..end {
+                // The angle is rounded to f32 first, as it is in training.
+                let angles = pages.rotation.frequencies.iter().map(|frequency| frequency * position as f32);
+                turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            }
+            let heads = 0..pages.shape.heads;
+            if len == 1 && group <= ROWS {
+                // One token has too few heads to occupy a team, so its segments are shared out too.
+                let count = end.div_ceil(SEGMENT);
+                merges.extend((count > 1).then_some(run));
+                for (head, segment) in heads.flat_map(|head| (0..count).map(move |segment| (head, segment))) {
+                    let (stores, partial) = (segment + 1 == count, count > 1);
+                    tasks.push(Task { run, head, rows: 0..group, segments: segment..segment + 1, stores, partial });
+                }
+                continue;
+            }
+            for page in position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
+                let tokens =
+                    (page * PAGE_TOKENS).max(position) - position..((page + 1) * PAGE_TOKENS).min(end) - position;
+                stores.extend(heads.clone().map(|head| Store { run, head, tokens: tokens.clone() }));
+            }
+            for (head, row) in heads.flat_map(|head| (0..len * group).step_by(ROWS).map(move |row| (head, row))) {
+                let rows = row..(row + ROWS).min(len * group);
+                let segments = 0..(position + rows.end.div_ceil(group)).div_ceil(SEGMENT);
+                tasks.push(Task { run, head, rows, segments, stores: false, partial: false });
+            }
+        }
+        (self.group, self.tokens) = (group, token);
+        if !self.is_disjoint() {
+            *self = Schedule::default();
+            panic!("two runs of a batch share a slab, or a page that one of them writes");
+        }
+    }
+
+    /// What makes it sound for tasks to write pages and slabs at once.
+    fn is_disjoint(&mut self) -> bool {
+        let Schedule { runs, table, claimed, .. } = self;
+        claimed.clear();
+        claimed.extend(runs.iter().map(|run| run.slab));
+        claimed.sort_unstable();
+        let slabs_differ = claimed.windows(2).all(|pair| pair[0] != pair[1]);
+        claimed.clear();
+        for run in runs.iter().filter(|run| run.len > 0) {
+            let written = run.position / PAGE_TOKENS..(run.position + run.len).div_ceil(PAGE_TOKENS);
+            claimed.extend(table[run.table..][written].iter().map(|&page| page as usize));
+        }
+        claimed.sort_unstable();
+        let uses = table.iter().filter(|&&page| claimed.binary_search(&(page as usize)).is_ok()).count();
+        slabs_differ && uses == claimed.len() && claimed.windows(2).all(|pair| pair[0] != pair[1])
+    }
+}

@@ -1,0 +1,185 @@
+//! Every variant, on every instruction set, against the textbook formula in `f64`.
+
+use half::f16;
+
+use super::super::testing::{assert_close, bits, on_every_isa, values};
+use super::*;
+
+/// One stream's inputs, for the second of two layers.
+struct Case {
+    shape: Shape,
+    rotation: Rotation,
+    group: usize,
+    span: Option<usize>,
+    tokens: usize,
+    q: Vec<f32>,
+    k: Vec<f32>,
+    v: Vec<f32>,
+}
+
+const SCALE: f32 = 0.3;
+
+impl Case {
+    fn new(
+        heads: usize,
+        group: usize,
+        widths: (usize, usize),
+        pairs: usize,
+        span: Option<usize>,
+        tokens: usize,
+    ) -> Case {
+        let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
+        Case {
+            shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1 },
+            rotation: Rotation { adjacent: group % 2 == 1, frequencies },
+            q: values(1, tokens * heads * group * widths.0, 2.0),
+            k: values(2, tokens * heads * widths.0, 2.0),
+            v: values(3, tokens * heads * widths.1, 1.0),
+            group,
+            span,
+            tokens,
+        }
+    }
+
+    fn all() -> [Case; 4] {
+        [
+            Case::new(2, 3, (16, 16), 8, None, 530),
+            Case::new(1, 2, (24, 40), 5, Some(70), 330),
+            Case::new(3, 1, (64, 64), 32, None, 70),
+            Case::new(1, 50, (8, 8), 4, None, 9),
+        ]
+    }
+
+    fn out_len(&self) -> usize {
+        self.q.len() / self.shape.key_width * self.shape.value_width
+    }
+
+    /// A pool full of the greatest f16, which would show if a key that is not visible counted.
+    fn pool(&self) -> Pages {
+        let mut pages = Pages::new(self.shape, self.rotation.clone());
+        pages.grow(64).unwrap();
+        let stale = f16::MAX.to_le_bytes().repeat(self.shape.page_bytes() / 2);
+        (0..64).for_each(|page| pages.import(page, &stale));
+        pages
+    }
+
+    /// Two streams of these tokens, in shuffled pages, `chunk` tokens a step. Writes the second one's outputs.
+    fn run(&self, kernels: Kernels, team: &Team, chunk: usize, out: &mut [f32]) -> Pages {
+        let (mut pages, mut slabs, mut schedule) = (self.pool(), Slabs::default(), Schedule::default());
+        let tables = [0, 1].map(table);
+        (0..2).for_each(|slab| slabs.resize(slab, slab_len(&self.shape, self.group, self.tokens)));
+        for position in (0..self.tokens).step_by(chunk) {
+            let len = chunk.min(self.tokens - position);
+            let rows = |width: usize| position * width / self.tokens..(position + len) * width / self.tokens;
+            let [q, k, v] = [&self.q, &self.k, &self.v].map(|all| all[rows(all.len())].repeat(2));
+            schedule.plan(&pages, self.group, (0..2).map(|slab| Run { slab, position, len, pages: &tables[slab] }));
+            let out = &mut out[rows(self.out_len())];
+            let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
+            let layer = Layer { index: 1, q: &q, k: &k, v: &v, scale: SCALE, span: self.span, wanted: Some(&wanted) };
+            kernels.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut both);
+            out.copy_from_slice(&both[out.len()..]);
+        }
+        pages
+    }
+
+    fn rotated(&self, head: &[f32], position: usize) -> Vec<f64> {
+        let (mut out, pairs): (Vec<f64>, _) =
+            (head.iter().map(|&x| x.into()).collect(), self.rotation.frequencies.len());
+        for (pair, frequency) in self.rotation.frequencies.iter().enumerate() {
+            let (a, b) = if self.rotation.adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+            let (sin, cos) = f64::from(frequency * position as f32).sin_cos();
+            (out[a], out[b]) = (out[a] * cos - out[b] * sin, out[a] * sin + out[b] * cos);
+        }
+        out
+    }
+
+    fn expected(&self) -> Vec<f64> {
+        let Shape { heads, key_width, value_width, .. } = self.shape;
+        let half = |x: f64| f16::from_f64(x).to_f64();
+        let keys = self.k.chunks(key_width).enumerate();
+        let keys: Vec<Vec<f64>> =
+            keys.map(|(index, key)| self.rotated(key, index / heads).into_iter().map(half).collect()).collect();
+        let mut out = Vec::new();
+        for (index, query) in self.q.chunks(key_width).enumerate() {
+            let (token, head) = (index / (heads * self.group), index / self.group % heads);
+            let query = self.rotated(query, token);
+            let seen = (0..=token).rev().take(self.span.unwrap_or(usize::MAX)).map(|key| key * heads + head);
+            let score = |key: usize| query.iter().zip(&keys[key]).map(|(q, k)| q * k).sum::<f64>() * f64::from(SCALE);
+            let weights: Vec<(usize, f64)> = seen.map(|key| (key, score(key).exp())).collect();
+            let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+            out.extend((0..value_width).map(|element| {
+                let value = |key: usize| half(self.v[key * value_width + element].into());
+                weights.iter().map(|&(key, weight)| weight / total * value(key)).sum::<f64>()
+            }));
+        }
+        out
+    }
+}
+
+fn table(stream: u32) -> Vec<u32> {
+    (0..20).map(|index| index * 7 % 20 * 2 + stream).collect()
+}
+
+#[test]
+fn every_variant_matches_the_formula() {
+    for case in Case::all() {
+        let expected = case.expected();
+        for attention in VARIANTS {
+            let out = on_every_isa(expected.len(), |kernels, team, out| {
+                case.run(Kernels { attention, ..kernels }, team, 200, out);
+            });
+            // A key that lies between two halves may round either way.
+            assert_close(&out, expected.iter().copied(), if attention.exact { 5e-4 } else { 2e-2 });
+        }
+    }
+}
+
+#[test]
+fn a_token_gets_the_same_bits_in_any_chunk() {
+    for (case, attention) in Case::all().iter().flat_map(|case| VARIANTS.iter().map(move |variant| (case, variant))) {
+        for isa in Isa::available().into_iter().filter(|_| attention.exact) {
+            let in_chunks = |chunk, threads| {
+                let mut out = vec![f32::NAN; case.out_len()];
+                case.run(Kernels { attention, ..Kernels::new(isa) }, &Team::new(threads), chunk, &mut out);
+                out
+            };
+            let whole = in_chunks(case.tokens, 1);
+            for chunk in [1, 37] {
+                assert!(bits(&in_chunks(chunk, 2)) == bits(&whole), "{} on {isa}, chunks of {chunk}", attention.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn copied_tokens_export_with_their_keys_turned() {
+    for case in &Case::all()[..3] {
+        let Shape { heads, key_width, value_width, .. } = case.shape;
+        let mut pages = case.run(Kernels::new(Isa::best()), &Team::new(1), 100, &mut vec![0.0; case.out_len()]);
+        for shift in [0, -30] {
+            // Tokens 35 to 44 go to the start of a free page, in two pieces, and on through an export.
+            pages.copy((table(0)[1], 7), (60, 4), 6, shift);
+            pages.copy((table(0)[1], 3), (60, 0), 4, shift);
+            let (mut first, mut bytes) = (Vec::new(), Vec::new());
+            pages.export(60, 10, &mut first);
+            pages.import(61, &first);
+            pages.export(61, 10, &mut bytes);
+            let all: Vec<f32> = bytes.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32()).collect();
+            assert_eq!(all.len(), 10 * 2 * heads * (key_width + value_width));
+            for (token, layer) in (35..).zip(all.chunks(heads * (key_width + value_width)).skip(1).step_by(2)) {
+                let keys = case.k.chunks(key_width).skip(token * heads).take(heads);
+                let keys = keys.flat_map(|key| case.rotated(key, token.strict_add_signed(shift)));
+                let values = case.v[token * heads * value_width..][..heads * value_width].iter().map(|&v| f64::from(v));
+                assert_close(layer, keys.chain(values), 2e-3);
+            }
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "a page that one of them writes")]
+fn a_batch_may_not_read_a_page_that_another_run_writes() {
+    let runs =
+        [Run { slab: 0, position: 5, len: 1, pages: &[3] }, Run { slab: 1, position: 40, len: 1, pages: &[3, 4] }];
+    Schedule::default().plan(&Case::all()[0].pool(), 3, runs);
+}

@@ -1,0 +1,129 @@
+//! The float tile that float matmuls and both products of attention share.
+//!
+//! ```text
+//! weights [k][32 columns]   x [row][STRIDE]   out[row][column] += Σ x[row][k] × weights[k][column]
+//! ```
+//!
+//! Each output takes one fused multiply-add per `k`, in the order of `k`, so the shape of a tile changes no bit.
+
+use super::isa::{LANES, Simd, unroll};
+use super::memory::{at, at_mut, prefetch};
+
+/// Columns in a row of weights.
+pub(crate) const COLUMNS: usize = 2 * LANES;
+
+/// The most values of `k` in one call.
+pub(crate) const DEPTH: usize = 256;
+
+/// Floats from one row of `x` to the next. The padding spreads a tile's rows over the cache's sets.
+pub(crate) const STRIDE: usize = DEPTH + LANES;
+
+/// How weights are stored.
+pub(crate) trait Element: 'static {
+    const BYTES: usize;
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::F;
+}
+
+impl Element for f32 {
+    const BYTES: usize = 4;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::F {
+        simd.with_bits(simd.load_words(at(bytes, 0)))
+    }
+}
+
+impl Element for half::f16 {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::F {
+        simd.load_f16(at(bytes, 0))
+    }
+}
+
+impl Element for half::bf16 {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::F {
+        simd.load_bf16(at(bytes, 0))
+    }
+}
+
+/// The rows of the largest tile.
+pub(crate) const fn tile_rows<S: Simd>() -> usize {
+    if S::ROOMY { 12 } else { 6 }
+}
+
+/// One product. Row `r` of `x` starts at `r × STRIDE`, and that of the output at `r × out_stride`.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a> {
+    pub weights: &'a [u8],
+    pub x: &'a [f32],
+    pub rows: usize,
+    pub out_stride: usize,
+    /// Whether the sums start from zero rather than from the output.
+    pub fresh: bool,
+    /// Weights that are needed soon, fetched at the pace at which these are read.
+    pub next: *const u8,
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd, E: Element>(&self, simd: S, out: &mut [f32]) {
+        let mut row = 0;
+        while row < self.rows {
+            row += match self.rows - row {
+                12.. if const { S::ROOMY } => self.tile::<S, E, 2, 12>(simd, row, 0, out),
+                6.. if const { S::ROOMY } => self.tile::<S, E, 2, 6>(simd, row, 0, out),
+                6.. if const { !S::ROOMY } => {
+                    self.tile::<S, E, 1, 6>(simd, row, 0, out);
+                    self.tile::<S, E, 1, 6>(simd, row, 1, out)
+                }
+                3.. => self.tile::<S, E, 2, 3>(simd, row, 0, out),
+                2 => self.tile::<S, E, 2, 2>(simd, row, 0, out),
+                _ => self.tile::<S, E, 2, 1>(simd, row, 0, out),
+            };
+        }
+    }
+
+    /// `T` rows by `P` vectors of columns. Returns `T`.
+    #[inline(always)]
+    fn tile<S: Simd, E: Element, const P: usize, const T: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        vector: usize,
+        out: &mut [f32],
+    ) -> usize {
+        let line = COLUMNS * E::BYTES;
+        let depth = self.weights.len() / line;
+        assert!(depth <= DEPTH);
+        let x = &self.x[row * STRIDE..][..(T - 1) * STRIDE + depth];
+        let place = |t: usize, p: usize| (row + t) * self.out_stride + (vector + p) * LANES;
+        let mut sums = [[simd.splat(0.0); P]; T];
+        if !self.fresh {
+            for (t, sums) in sums.iter_mut().enumerate() {
+                unroll!(p < P => { sums[p] = simd.load(at(out, place(t, p))) });
+            }
+        }
+        for (k, weights) in self.weights.chunks_exact(line).enumerate() {
+            if vector == 0 {
+                unroll!(part < E::BYTES / 2 => { prefetch(self.next, k * line + part * 64) });
+            }
+            unroll!(p < P => {
+                let weights = E::load(simd, &weights[(vector + p) * LANES * E::BYTES..]);
+                for (t, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
+                    let input = unsafe { *x.get_unchecked(t * STRIDE + k) };
+                    sums[p] = simd.fma(weights, simd.splat(input), sums[p]);
+                }
+            });
+        }
+        for (t, sums) in sums.iter().enumerate() {
+            unroll!(p < P => { simd.store(sums[p], at_mut(out, place(t, p))) });
+        }
+        T
+    }
+}

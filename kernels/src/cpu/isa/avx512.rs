@@ -1,0 +1,84 @@
+//! AVX-512 with VNNI. A vector is one register, and `vpdpbusd` serves narrow and wide codes alike.
+
+use std::arch::x86_64::*;
+
+use super::avx2::{Avx2, fold, intrinsics, pair_sums};
+use super::{LANES, Simd};
+
+/// Proof that the processor has these instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Avx512> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().and(present.then_some(Avx512(())))
+    }
+}
+
+type F = __m512;
+type I = __m512i;
+
+impl Simd for Avx512 {
+    type F = F;
+    type I = I;
+
+    const ROOMY: bool = true;
+
+    fn name(self) -> &'static str {
+        "avx512"
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` exists only where the processor has these.
+        unsafe { enabled(work) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> F = _mm512_set1_ps(value);
+        fn load(values: &[f32; LANES]) -> F = _mm512_loadu_ps(values.as_ptr());
+        fn store(a: F, values: &mut [f32; LANES]) = _mm512_storeu_ps(values.as_mut_ptr(), a);
+        fn load_f16(bytes: &[u8; 32]) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast()));
+        fn load_bf16(bytes: &[u8; 32]) -> F =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes.as_ptr().cast()))));
+        fn store_f16(a: F, bits: &mut [u16; LANES]) =
+            _mm256_storeu_si256(bits.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+        fn add(a: F, b: F) -> F = _mm512_add_ps(a, b);
+        fn sub(a: F, b: F) -> F = _mm512_sub_ps(a, b);
+        fn mul(a: F, b: F) -> F = _mm512_mul_ps(a, b);
+        fn div(a: F, b: F) -> F = _mm512_div_ps(a, b);
+        fn fma(a: F, b: F, c: F) -> F = _mm512_fmadd_ps(a, b, c);
+        fn max(a: F, b: F) -> F = _mm512_max_ps(a, b);
+        fn min(a: F, b: F) -> F = _mm512_min_ps(a, b);
+        fn sum(a: F) -> f32 = fold!(_mm_add_ps, _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
+        fn greatest(a: F) -> f32 =
+            fold!(_mm_max_ps, _mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
+        fn float(a: I) -> F = _mm512_cvtepi32_ps(a);
+        fn round(a: F) -> I = _mm512_cvtps_epi32(a);
+        fn bits(a: F) -> I = _mm512_castps_si512(a);
+        fn with_bits(a: I) -> F = _mm512_castsi512_ps(a);
+        fn splat_word(value: i32) -> I = _mm512_set1_epi32(value);
+        fn load_words(bytes: &[u8; 64]) -> I = _mm512_loadu_si512(bytes.as_ptr().cast());
+        fn store_words(a: I, bytes: &mut [u8; 64]) = _mm512_storeu_si512(bytes.as_mut_ptr().cast(), a);
+        fn load_bytes(bytes: &[u8; LANES]) -> I = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn store_bytes(a: I, bytes: &mut [u8; LANES]) = _mm_storeu_si128(bytes.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
+        fn add_words(a: I, b: I) -> I = _mm512_add_epi32(a, b);
+        fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
+        fn or(a: I, b: I) -> I = _mm512_or_si512(a, b);
+        fn shl(a: I, bits: usize) -> I = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
+        fn shr(a: I, bits: usize) -> I = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
+        fn lookup(table: &[u8; 16], a: I) -> I =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a);
+        fn pair_sums(a: I) -> [i32; 2] = pair_sums(_mm512_castsi512_si256(a), _mm512_extracti64x4_epi64::<1>(a));
+        fn dot(sums: I, codes: I, inputs: I) -> I = _mm512_dpbusd_epi32(sums, codes, inputs);
+    }
+}

@@ -1,0 +1,192 @@
+//! The instruction sets, behind one trait that every op is written over.
+//!
+//! A vector always has 16 lanes: one AVX-512 register, two AVX2 registers or an array. So weights are packed the same
+//! way for all of them, sums have the same order, and all give the same bits.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod scalar;
+
+use std::fmt;
+
+/// Lanes in a vector.
+pub(crate) const LANES: usize = 16;
+
+/// An instruction set that this processor has: there is no other way to get the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(pub(crate) Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    Scalar(scalar::Scalar),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`] value of `$isa`.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa.0 {
+            $crate::cpu::isa::Level::Scalar($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Level::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Level::Avx512($simd) => $body,
+        }
+    };
+}
+
+/// Like [`with_simd`], and compiles `$body` for that instruction set.
+macro_rules! vectorized {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        $crate::cpu::isa::with_simd!($isa, |$simd| $simd.vectorize(
+            #[inline(always)]
+            || $body
+        ))
+    };
+}
+
+/// Repeats `$body` for each `$index` below `$count`, at most 8, so that what depends on the index is a constant.
+macro_rules! unroll {
+    ($index:ident < $count:expr => $body:block) => {
+        unroll!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        }
+    )*}};
+}
+
+pub(crate) use {unroll, vectorized, with_simd};
+
+impl Isa {
+    /// Those that this processor has, the fastest last.
+    pub fn available() -> Vec<Isa> {
+        let levels = [
+            Some(Level::Scalar(scalar::Scalar)),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512),
+        ];
+        levels.into_iter().flatten().map(Isa).collect()
+    }
+
+    /// The fastest that this processor has.
+    pub fn best() -> Isa {
+        Isa::available().pop().expect("scalar code runs anywhere")
+    }
+
+    /// `scalar`, `avx2` or `avx512`.
+    pub fn name(self) -> &'static str {
+        with_simd!(self, |simd| simd.name())
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Vector operations. Code that uses them must be `#[inline(always)]` all the way up to [`Simd::vectorize`].
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    /// 16 floats.
+    type F: Copy;
+    /// 16 words, or 64 bytes.
+    type I: Copy;
+
+    /// Whether 32 vectors fit in registers, rather than 8. It decides the shape of tiles.
+    const ROOMY: bool;
+    /// The multiplications that a vector of *wide* codes takes: those that use all 8 bits.
+    const WIDE_PARTS: usize = 1;
+
+    fn name(self) -> &'static str;
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, values: &[f32; LANES]) -> Self::F;
+    fn store(self, a: Self::F, values: &mut [f32; LANES]);
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+    fn store_f16(self, a: Self::F, bits: &mut [u16; LANES]);
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a × b + c`, rounded once.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `a` where it is greater, else `b`.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a` where it is less, else `b`.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Adds the upper half of the lanes to the lower, until one is left.
+    fn sum(self, a: Self::F) -> f32;
+    /// The greatest lane, found in the order of [`Simd::sum`].
+    fn greatest(self, a: Self::F) -> f32;
+
+    fn float(self, a: Self::I) -> Self::F;
+    /// To the nearest, ties to even.
+    fn round(self, a: Self::F) -> Self::I;
+    fn bits(self, a: Self::F) -> Self::I;
+    fn with_bits(self, a: Self::I) -> Self::F;
+
+    fn splat_word(self, value: i32) -> Self::I;
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::I;
+    fn store_words(self, a: Self::I, bytes: &mut [u8; 4 * LANES]);
+    /// Each byte becomes a lane.
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::I;
+    /// Each lane, which is within ±127, becomes a byte.
+    fn store_bytes(self, a: Self::I, bytes: &mut [u8; LANES]);
+    fn add_words(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shl(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr(self, a: Self::I, bits: usize) -> Self::I;
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn lookup(self, table: &[u8; 16], a: Self::I) -> Self::I;
+    /// The sum of lanes 0 and 1 of every four, and that of lanes 2 and 3.
+    fn pair_sums(self, a: Self::I) -> [i32; 2];
+
+    /// Adds to each lane of `sums` the products of its four unsigned `codes` and four signed `inputs`.
+    ///
+    /// A lane may be two wrapping 16-bit sums, of the first two products and of the last two. So codes must be below
+    /// 128, and each of those sums must end within 16 bits.
+    fn dot(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
+
+    /// The lane from which [`Simd::dot`] goes on as if it had come to these two sums.
+    #[inline(always)]
+    fn seed(self, sums: [i32; 2]) -> i32 {
+        sums[0].wrapping_add(sums[1])
+    }
+
+    /// The value of each lane that [`Simd::dot`] summed.
+    #[inline(always)]
+    fn total(self, sums: Self::I) -> Self::I {
+        sums
+    }
+
+    /// One of the operands of [`Simd::dot_wide`] that `codes` make.
+    #[inline(always)]
+    fn wide_part(self, codes: Self::I, _part: usize) -> Self::I {
+        codes
+    }
+
+    /// Stores 16 inputs for [`Simd::dot_wide`]: of each four, a word per part.
+    #[inline(always)]
+    fn store_wide(self, a: Self::I, bytes: &mut [u8]) {
+        self.store_bytes(a, super::memory::at_mut(bytes, 0));
+    }
+
+    /// [`Simd::dot`] for one part of wide codes, into plain 32-bit sums.
+    #[inline(always)]
+    fn dot_wide(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I {
+        self.dot(sums, codes, inputs)
+    }
+}

@@ -1,0 +1,71 @@
+//! The kernel of F32, F16 and BF16. A strip is `[column][32 rows]`, in the file's element type.
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use super::super::Isa;
+use super::super::fma::{Element, Product};
+use super::super::isa::{Simd, with_simd};
+use super::input::{CHUNK, Input, Prepared};
+use super::{Kernel, STRIP};
+use crate::formats::Format;
+
+/// How far ahead of their use weights are fetched, in bytes.
+const AHEAD: usize = 2048;
+
+pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
+    with_simd!(isa, |simd| match format {
+        Format::F32 => Some(Box::new(Float::<_, f32> { simd, format, cols, element: PhantomData })),
+        Format::F16 => Some(Box::new(Float::<_, f16> { simd, format, cols, element: PhantomData })),
+        Format::BF16 => Some(Box::new(Float::<_, bf16> { simd, format, cols, element: PhantomData })),
+        _ => None,
+    })
+}
+
+struct Float<S, E> {
+    simd: S,
+    format: Format,
+    cols: usize,
+    element: PhantomData<fn() -> E>,
+}
+
+impl<S: Simd, E: Element> Kernel for Float<S, E> {
+    fn strip_bytes(&self) -> usize {
+        STRIP * self.cols * E::BYTES
+    }
+
+    fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+        for (chunk, strip) in strip.chunks_mut(CHUNK * STRIP * E::BYTES).enumerate() {
+            for (row, raw) in rows.chunks_exact(self.cols * E::BYTES).enumerate() {
+                let values = raw[chunk * CHUNK * E::BYTES..].chunks_exact(E::BYTES);
+                for (column, value) in strip.chunks_exact_mut(STRIP * E::BYTES).zip(values) {
+                    column[row * E::BYTES..][..E::BYTES].copy_from_slice(value);
+                }
+            }
+        }
+    }
+
+    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]) {
+        for (column, out) in strip.chunks_exact(STRIP * E::BYTES).zip(out.chunks_exact_mut(1)) {
+            self.format.dequantize(&column[row * E::BYTES..][..E::BYTES], out);
+        }
+    }
+
+    fn input(&self) -> Input {
+        Input::Floats
+    }
+
+    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], _: &mut [f32]) {
+        self.simd.vectorize(
+            #[inline(always)]
+            || {
+                for (chunk, weights) in strip.chunks(CHUNK * STRIP * E::BYTES).enumerate() {
+                    let (x, next) = (bytemuck::cast_slice(x.chunk(chunk)), weights.as_ptr().wrapping_add(AHEAD));
+                    let product = Product { weights, x, rows: out.len(), out_stride: STRIP, fresh: false, next };
+                    product.run::<S, E>(self.simd, out.as_flattened_mut());
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,227 @@
+//! `x · weightᵀ`, a *strip* of 32 weight rows at a time.
+//!
+//! This file shares the strips out and applies what is fused after the product. A [`Kernel`] packs and multiplies one.
+
+mod float;
+mod input;
+mod packed;
+mod plain;
+mod planes;
+mod quantized;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+pub use input::{CHUNK, Input, Prepared};
+
+use super::isa::{LANES, Simd, vectorized};
+use super::math::{self, load_some, store_some};
+use super::memory::{Disjoint, at};
+use super::{Isa, Kernels, Team, Variant};
+use crate::formats::Format;
+
+/// Makes a variant's kernel for rows of `cols` values, or declines the format, which then gets the default.
+pub type Bind = fn(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>>;
+
+/// The first is the default.
+pub const VARIANTS: &[Variant<Bind>] = &[
+    Variant { name: "tiled", exact: true, kernel: tiled },
+    Variant { name: "direct", exact: true, kernel: quantized::direct },
+    Variant { name: "plain", exact: true, kernel: plain::bind },
+];
+
+fn tiled(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
+    float::bind(isa, format, cols).or_else(|| quantized::bind(isa, format, cols))
+}
+
+/// Weight rows in a strip.
+pub const STRIP: usize = 32;
+
+/// The most tokens that a kernel gets at once.
+const BLOCK: usize = 512;
+
+/// The most products of one input that run together.
+pub const MAX_PRODUCTS: usize = 3;
+
+/// How one format is packed and multiplied.
+pub trait Kernel: Send + Sync {
+    /// Bytes in a packed strip.
+    fn strip_bytes(&self) -> usize;
+
+    /// Packs up to [`STRIP`] rows, as a GGUF file stores them, into a zeroed strip.
+    fn pack(&self, rows: &[u8], strip: &mut [u8]);
+
+    /// Decodes one row of a strip, for a table of embeddings.
+    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]);
+
+    /// The form in which it wants the activations.
+    fn input(&self) -> Input;
+
+    /// Adds each token's products to its row of `out`, which starts as zeros. `scratch` is 128 KiB.
+    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
+}
+
+/// A matrix's shape and the kernel that packs and multiplies it.
+pub struct Layout {
+    kernel: Box<dyn Kernel>,
+    rows: usize,
+    cols: usize,
+}
+
+impl Layout {
+    /// Bytes in a packed strip.
+    pub fn strip_bytes(&self) -> usize {
+        self.kernel.strip_bytes()
+    }
+
+    /// Bytes in the packed matrix.
+    pub fn bytes(&self) -> usize {
+        self.rows.div_ceil(STRIP) * self.strip_bytes()
+    }
+
+    /// See [`Kernel::pack`].
+    pub fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+        self.kernel.pack(rows, strip);
+    }
+
+    /// Bytes that [`Kernels::matmul`] needs to prepare `tokens` for all of `layouts`.
+    pub fn prepared_bytes<'a>(layouts: impl IntoIterator<Item = &'a Layout>, tokens: usize) -> usize {
+        let mut seen = Vec::new();
+        let bytes = |layout: &Layout| {
+            let input = layout.kernel.input();
+            let new = !seen.contains(&input);
+            seen.push(input);
+            if new { input.bytes(layout.cols, tokens) } else { 0 }
+        };
+        layouts.into_iter().map(bytes).sum()
+    }
+}
+
+/// Packed weights.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    /// How they were packed.
+    pub layout: &'a Layout,
+    /// The strips, end to end.
+    pub data: &'a [u8],
+}
+
+impl Matrix<'_> {
+    fn strip(&self, index: usize) -> &[u8] {
+        let bytes = self.layout.strip_bytes();
+        &self.data[index * bytes..][..bytes]
+    }
+}
+
+/// `out = x · weightᵀ + bias`; then `silu(out) × (x · upᵀ)`; then `+ residual`.
+#[allow(missing_docs)]
+pub struct Product<'a> {
+    pub weight: Matrix<'a>,
+    pub bias: Option<&'a [f32]>,
+    pub up: Option<Matrix<'a>>,
+    pub residual: Option<&'a [f32]>,
+    pub out: &'a mut [f32],
+}
+
+/// A product as its tasks see it.
+struct Shared<'a> {
+    weight: Matrix<'a>,
+    bias: Option<&'a [f32]>,
+    up: Option<Matrix<'a>>,
+    residual: Option<&'a [f32]>,
+    out: Disjoint<'a, f32>,
+    tasks: std::ops::Range<usize>,
+}
+
+impl Kernels {
+    /// How a matrix of this format and shape runs.
+    pub fn layout(&self, format: Format, rows: usize, cols: usize) -> Layout {
+        assert!(cols > 0 && cols.is_multiple_of(format.block_len()));
+        let kernel = (self.matmul.kernel)(self.isa, format, cols).or_else(|| tiled(self.isa, format, cols));
+        Layout { kernel: kernel.expect("the default variant takes every format"), rows, cols }
+    }
+
+    /// Writes each token's row of `table`.
+    pub fn embed(&self, team: &Team, table: Matrix, tokens: &[u32], out: &mut [f32]) {
+        assert_eq!(out.len(), tokens.len() * table.layout.cols);
+        team.for_chunks(out, table.layout.cols, |index, out| {
+            let row = tokens[index] as usize;
+            table.layout.kernel.row(table.strip(row / STRIP), row % STRIP, out);
+        });
+    }
+
+    /// Runs up to [`MAX_PRODUCTS`] products of `x`, whose rows are `cols` long. `space` is aligned for `f32`, and
+    /// holds [`Layout::prepared_bytes`].
+    pub fn matmul<'a>(
+        &self,
+        team: &Team,
+        x: &[f32],
+        cols: usize,
+        mut space: &mut [u8],
+        products: impl IntoIterator<Item = Product<'a>>,
+    ) {
+        let tokens = x.len() / cols;
+        let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_PRODUCTS] = Default::default();
+        let mut shared: [Option<Shared>; MAX_PRODUCTS] = Default::default();
+        let mut tasks = 0;
+        for (index, Product { weight, bias, up, residual, out }) in products.into_iter().enumerate() {
+            for matrix in std::iter::once(weight).chain(up) {
+                assert!(matrix.layout.cols == cols && out.len() == tokens * matrix.layout.rows);
+                let input = matrix.layout.kernel.input();
+                if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.0 == input)) {
+                    let bytes = space.split_off_mut(..input.bytes(cols, tokens)).expect("space holds the inputs");
+                    *free = Some((input, input.prepare(self.isa, team, x, cols, bytes)));
+                }
+            }
+            let first = tasks;
+            tasks += weight.layout.rows.div_ceil(STRIP);
+            shared[index] = Some(Shared { weight, bias, up, residual, out: Disjoint::new(out), tasks: first..tasks });
+        }
+        team.run_with_scratch(tasks, |task, scratch| {
+            let product = shared.iter().flatten().find(|product| product.tasks.contains(&task)).expect("it has one");
+            let strip = task - product.tasks.start;
+            let (sums, scratch) = scratch.split_at_mut(2 * BLOCK * STRIP);
+            for first in (0..tokens).step_by(BLOCK) {
+                let len = BLOCK.min(tokens - first);
+                let (sums, ups) = sums.as_chunks_mut().0[..2 * len].split_at_mut(len);
+                for (matrix, out) in [(Some(product.weight), &mut *sums), (product.up, &mut *ups)] {
+                    let Some(matrix) = matrix else { continue };
+                    let kernel = &matrix.layout.kernel;
+                    let input = kernel.input();
+                    let (_, x) = inputs.iter().flatten().find(|seen| seen.0 == input).expect("it was prepared");
+                    out.fill([0.0; STRIP]);
+                    kernel.multiply(matrix.strip(strip), x.tokens(first, len), out, scratch);
+                }
+                vectorized!(self.isa, |simd| product.finish(simd, strip, first, sums, ups));
+            }
+        });
+    }
+}
+
+impl Shared<'_> {
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
+        let rows = self.weight.layout.rows;
+        for (token, (sums, ups)) in (first..).zip(sums.iter().zip(ups)) {
+            for lane in [0, LANES] {
+                let row = strip * STRIP + lane;
+                if row >= rows {
+                    break;
+                }
+                let (place, len) = (token * rows + row, LANES.min(rows - row));
+                let mut value = simd.load(at(sums, lane));
+                if let Some(bias) = self.bias {
+                    value = simd.add(value, load_some(simd, &bias[row..], 0.0));
+                }
+                if self.up.is_some() {
+                    value = math::swiglu(simd, value, simd.load(at(ups, lane)));
+                }
+                if let Some(residual) = self.residual {
+                    value = simd.add(value, load_some(simd, &residual[place..], 0.0));
+                }
+                // SAFETY: these rows belong to this strip, which is one task's.
+                store_some(simd, value, unsafe { self.out.part(place, len) });
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! How a strip of a quantized matrix lies in memory. It is as large as in the file (IQ4_XS: 1.5% larger).
+//!
+//! ```text
+//! strip   [chunk of 256 columns][panel of 16 rows]
+//! panel   [d of each block][dmin of each block][group scales and minimums][codes of each 32 columns]
+//! codes   8 vectors as planes; lane r of vector j holds columns 4j..4j+4 of row r
+//! ```
+//!
+//! A lane is a row throughout, so a product needs no sum across lanes.
+
+use super::super::isa::{LANES, Simd, unroll};
+use super::super::memory::at;
+use super::STRIP;
+use super::input::{CHUNK, GROUP};
+use super::planes::Planes;
+use crate::formats::{Block, Coding, Format, ScaleKind};
+
+/// Panels in a strip.
+pub(super) const PANELS: usize = STRIP / LANES;
+
+/// Groups in a whole chunk.
+pub(super) const GROUPS: usize = CHUNK / GROUP;
+
+/// A quantized format, as a type, so that its layout is constant.
+pub(super) struct Packed<const FORMAT: usize>;
+
+/// A panel's chunk decodes as `scale × (code − OFFSET) − min`, with one of each per group, or per half of one.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Factors {
+    pub scales: [[f32; LANES]; 2 * GROUPS],
+    pub mins: [[f32; LANES]; 2 * GROUPS],
+}
+
+impl<const FORMAT: usize> Packed<FORMAT> {
+    const FORMAT: Format = Format::at(FORMAT);
+    pub const CODING: Coding = Coding::of(Self::FORMAT);
+    /// Scales in a group.
+    pub const HALVES: usize = GROUP / Self::CODING.group;
+    /// Five-bit codes are centred even where the format does not centre them, to keep their sums within 16 bits.
+    pub const OFFSET: i32 = if Self::CODING.bits == 5 { 16 } else { Self::CODING.zero };
+    /// Whether a code, once looked up, can reach 128.
+    pub const WIDE: bool = Self::CODING.zero == 128;
+    pub const CODES: Planes = Planes { bits: Self::CODING.bits, count: GROUP / 4 };
+    const TERMS: usize = 1 + Self::CODING.has_min as usize;
+    /// A block's group scales, then its minimums.
+    const FIELDS: Planes = Planes { bits: Self::CODING.field_bits, count: Self::CODING.groups() * Self::TERMS / 4 };
+    const D_BYTES: usize = if matches!(Self::CODING.d, ScaleKind::F16) { 2 } else { 1 };
+
+    const fn blocks(groups: usize) -> usize {
+        groups * GROUP / Self::CODING.len
+    }
+
+    /// Where the fields start in a panel's chunk of `groups`.
+    const fn fields_at(groups: usize) -> usize {
+        Self::blocks(groups) * Self::TERMS * Self::D_BYTES * LANES
+    }
+
+    pub const fn codes_at(groups: usize) -> usize {
+        Self::fields_at(groups) + Self::FIELDS.bytes()
+    }
+
+    pub const fn panel_bytes(groups: usize) -> usize {
+        Self::codes_at(groups) + groups * Self::CODES.bytes()
+    }
+
+    pub fn strip_bytes(cols: usize) -> usize {
+        let rest = cols % CHUNK / GROUP;
+        PANELS * (cols / CHUNK * Self::panel_bytes(GROUPS) + if rest > 0 { Self::panel_bytes(rest) } else { 0 })
+    }
+
+    /// The groups in a chunk, and the bytes of a strip that one of its panels takes.
+    #[inline(always)]
+    pub fn locate(cols: usize, chunk: usize, panel: usize) -> (usize, std::ops::Range<usize>) {
+        let groups = GROUPS.min(cols / GROUP - chunk * GROUPS);
+        let start = chunk * PANELS * Self::panel_bytes(GROUPS) + panel * Self::panel_bytes(groups);
+        (groups, start..start + Self::panel_bytes(groups))
+    }
+
+    /// Where a lane's `d` (term 0) or `dmin` (term 1) is.
+    const fn d_at(groups: usize, term: usize, block: usize, lane: usize) -> usize {
+        ((term * Self::blocks(groups) + block) * LANES + lane) * Self::D_BYTES
+    }
+
+    #[inline(always)]
+    pub fn pack(cols: usize, rows: &[u8], strip: &mut [u8]) {
+        let (coding, format) = (Self::CODING, Self::FORMAT);
+        let mut block = Block::new();
+        for chunk in 0..cols.div_ceil(CHUNK) {
+            for (row, raw) in rows.chunks_exact(format.bytes(cols)).enumerate() {
+                let ((groups, range), lane) = (Self::locate(cols, chunk, row / LANES), row % LANES);
+                let (head, codes) = strip[range].split_at_mut(Self::codes_at(groups));
+                let blocks = raw[format.bytes(chunk * CHUNK)..].chunks_exact(format.block_bytes());
+                let codes = codes.chunks_exact_mut(coding.len / GROUP * Self::CODES.bytes());
+                for (index, (raw, codes)) in blocks.zip(codes).enumerate() {
+                    block.parse(format, raw);
+                    for (term, d) in [block.d, block.dmin][..Self::TERMS].iter().enumerate() {
+                        head[Self::d_at(groups, term, index, lane)..][..Self::D_BYTES]
+                            .copy_from_slice(&d.to_le_bytes()[..Self::D_BYTES]);
+                    }
+                    if coding.field_bits > 0 {
+                        let mut fields = [0; 32];
+                        fields[..16].copy_from_slice(&block.scales);
+                        fields[coding.groups()..][..16].copy_from_slice(&block.mins);
+                        Self::FIELDS.write(&fields, lane, &mut head[Self::fields_at(groups)..]);
+                    }
+                    for (from, to) in block.codes.chunks_exact(GROUP).zip(codes.chunks_exact_mut(Self::CODES.bytes())) {
+                        Self::CODES.write(from, lane, to);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The reverse of `pack` for one row, decoded.
+    pub fn row(strip: &[u8], row: usize, out: &mut [f32]) {
+        let (coding, cols, lane) = (Self::CODING, out.len(), row % LANES);
+        let mut block = Block::new();
+        for (chunk, out) in out.chunks_mut(CHUNK).enumerate() {
+            let (groups, range) = Self::locate(cols, chunk, row / LANES);
+            let (head, codes) = strip[range].split_at(Self::codes_at(groups));
+            let codes = codes.chunks_exact(coding.len / GROUP * Self::CODES.bytes());
+            for (index, (out, codes)) in out.chunks_exact_mut(coding.len).zip(codes).enumerate() {
+                for (term, d) in [&mut block.d, &mut block.dmin].into_iter().enumerate().take(Self::TERMS) {
+                    let bytes = &head[Self::d_at(groups, term, index, lane)..][..Self::D_BYTES];
+                    *d = bytes.iter().rev().fold(0, |d, &byte| d << 8 | u16::from(byte));
+                }
+                let fields = block.scales.as_chunks_mut().0[..coding.groups() / 4].iter_mut();
+                for (word, fields) in fields.chain(block.mins.as_chunks_mut().0).enumerate().take(Self::FIELDS.count) {
+                    *fields = Self::FIELDS.word(&head[Self::fields_at(groups)..], word, lane);
+                }
+                for (to, from) in block.codes.chunks_exact_mut(GROUP).zip(codes.chunks_exact(Self::CODES.bytes())) {
+                    for (word, to) in to.as_chunks_mut().0.iter_mut().enumerate() {
+                        *to = Self::CODES.word(from, word, lane);
+                    }
+                }
+                block.decode(&coding, out);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn d<S: Simd>(simd: S, panel: &[u8], groups: usize, term: usize, block: usize) -> S::F {
+        let place = Self::d_at(groups, term, block, 0);
+        match Self::CODING.d {
+            ScaleKind::F16 => simd.load_f16(at(panel, place)),
+            ScaleKind::Exponent => {
+                simd.mul(simd.with_bits(simd.shl(simd.load_bytes(at(panel, place)), 23)), simd.splat(0.5))
+            }
+        }
+    }
+
+    /// Works out the scales and minimums of a panel's chunk.
+    #[inline(always)]
+    pub fn factors<S: Simd>(simd: S, panel: &[u8], groups: usize, out: &mut Factors) {
+        if const { Self::CODING.field_bits == 0 } {
+            for group in 0..groups.min(GROUPS) {
+                let min = Self::d(simd, panel, groups, Self::TERMS - 1, group);
+                Self::set(simd, Self::d(simd, panel, groups, 0, group), min, group, out);
+            }
+            return;
+        }
+        let panel = &panel[..Self::codes_at(GROUPS)];
+        let (d, dmin) = (Self::d(simd, panel, GROUPS, 0, 0), Self::d(simd, panel, GROUPS, Self::TERMS - 1, 0));
+        let (fields, words) = (&panel[Self::fields_at(GROUPS)..], Self::CODING.groups() / 4);
+        unroll!(word < Self::CODING.groups() / 4 => {
+            let scales = Self::FIELDS.vector(simd, fields, word);
+            let mins = Self::FIELDS.vector(simd, fields, (Self::TERMS - 1) * words + word);
+            unroll!(byte < 4 => {
+                let scale = simd.and(simd.shr(scales, 8 * byte), simd.splat_word(255));
+                let scale = simd.float(simd.add_words(scale, simd.splat_word(-Self::CODING.scale_zero)));
+                let min = simd.float(simd.and(simd.shr(mins, 8 * byte), simd.splat_word(255)));
+                Self::set(simd, simd.mul(d, scale), simd.mul(dmin, min), 4 * word + byte, out);
+            });
+        });
+    }
+
+    #[inline(always)]
+    fn set<S: Simd>(simd: S, scale: S::F, mut min: S::F, index: usize, out: &mut Factors) {
+        simd.store(scale, &mut out.scales[index]);
+        if const { Self::CODING.has_min } {
+            if const { Self::OFFSET != 0 } {
+                min = simd.fma(scale, simd.splat(-Self::OFFSET as f32), min);
+            }
+            simd.store(min, &mut out.mins[index]);
+        }
+    }
+
+    /// Vector `index` of a group's codes, looked up.
+    #[inline(always)]
+    pub fn levels<S: Simd>(simd: S, group: &[u8], index: usize) -> S::I {
+        let codes = Self::CODES.vector(simd, group, index);
+        match const { &Self::CODING.levels } {
+            Some(levels) => simd.lookup(levels, codes),
+            None => codes,
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! The kernel of the block formats.
+//!
+//! A few tokens unpack the codes in registers as they go. Many unpack a chunk once, without loss, into scratch that
+//! stays in the first-level cache while all of them pass.
+
+use super::super::Isa;
+use super::super::isa::{Simd, unroll, with_simd};
+use super::super::memory::{at_mut, prefetch};
+use super::input::{CHUNK, Input, Prepared};
+use super::packed::{Factors, GROUPS, PANELS, Packed};
+use super::planes::VECTOR;
+use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
+use super::{Kernel, STRIP};
+use crate::formats::Format;
+
+/// The fewest tokens for which unpacking to scratch pays.
+const MANY: usize = 12;
+
+/// How far ahead of their use weights are fetched, in bytes.
+const AHEAD: usize = 2048;
+
+pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
+    with_simd!(isa, |simd| bind_with(simd, format, cols, MANY))
+}
+
+/// The variant that never unpacks to scratch.
+pub(super) fn direct(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
+    with_simd!(isa, |simd| bind_with(simd, format, cols, usize::MAX))
+}
+
+fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, many: usize) -> Option<Box<dyn Kernel>> {
+    /// Formats that are alike once unpacked share the code of the first of them.
+    macro_rules! formats {
+        ($($like:ident: $($format:ident)*;)*) => {
+            match format {
+                $($(Format::$format => Some(Box::new(
+                    Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> { simd, cols, many }
+                )),)*)*
+                _ => None,
+            }
+        };
+    }
+    formats! {
+        Q4_0: Q4_0 Q5_0 MXFP4;
+        Q4_K: Q4_K Q4_1;
+        Q5_K: Q5_K Q5_1;
+        Q8_0: Q8_0 IQ4_NL IQ4_XS;
+        Q6_K: Q6_K Q3_K;
+        Q2_K: Q2_K;
+    }
+}
+
+struct Quantized<S, const FORMAT: usize, const LIKE: usize> {
+    simd: S,
+    cols: usize,
+    many: usize,
+}
+
+impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FORMAT, LIKE> {
+    fn strip_bytes(&self) -> usize {
+        Packed::<FORMAT>::strip_bytes(self.cols)
+    }
+
+    fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+        self.simd.vectorize(
+            #[inline(always)]
+            || Packed::<FORMAT>::pack(self.cols, rows, strip),
+        );
+    }
+
+    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]) {
+        Packed::<FORMAT>::row(strip, row, out);
+    }
+
+    fn input(&self) -> Input {
+        Input::Bytes {
+            halves: Packed::<FORMAT>::HALVES == 2,
+            offset: Packed::<FORMAT>::OFFSET,
+            wide_parts: if Packed::<FORMAT>::WIDE { S::WIDE_PARTS } else { 0 },
+        }
+    }
+
+    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
+        let (factors, codes) = scratch.split_at_mut(size_of::<[Factors; PANELS]>() / 4);
+        let factors: &mut [Factors; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(factors));
+        if out.len() < self.many {
+            return self.simd.vectorize(
+                #[inline(always)]
+                || self.in_registers(strip, x, out, &mut factors[0]),
+            );
+        }
+        let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
+        for chunk in 0..self.cols.div_ceil(CHUNK) {
+            let groups = self.simd.vectorize(
+                #[inline(always)]
+                || self.unpack(strip, chunk, codes, factors),
+            );
+            unpacked::<S, LIKE>(self.simd, codes, factors, groups, x.chunk(chunk), out);
+        }
+    }
+}
+
+impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE> {
+    #[inline(always)]
+    fn in_registers(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], factors: &mut Factors) {
+        let simd = self.simd;
+        for chunk in 0..self.cols.div_ceil(CHUNK) {
+            for first in 0..PANELS {
+                let (groups, range) = Packed::<FORMAT>::locate(self.cols, chunk, first);
+                let packed = &strip[range];
+                Packed::<FORMAT>::factors(simd, packed, groups, factors);
+                let panels = [Panel { codes: &packed[Packed::<FORMAT>::codes_at(groups)..], factors }];
+                let next = packed.as_ptr().wrapping_add(AHEAD);
+                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk), next }.run(out);
+            }
+        }
+    }
+
+    /// Returns the groups in the chunk.
+    #[inline(always)]
+    fn unpack(&self, strip: &[u8], chunk: usize, codes: &mut [u8], factors: &mut [Factors; PANELS]) -> usize {
+        let (simd, from, to) = (self.simd, Packed::<FORMAT>::CODES.bytes(), unpacked_bytes::<S, FORMAT>());
+        for (panel, (factors, codes)) in factors.iter_mut().zip(codes.chunks_exact_mut(GROUPS * to)).enumerate() {
+            let (groups, range) = Packed::<FORMAT>::locate(self.cols, chunk, panel);
+            let packed = &strip[range];
+            Packed::<FORMAT>::factors(simd, packed, groups, factors);
+            let packed = packed[Packed::<FORMAT>::codes_at(groups)..].chunks_exact(from);
+            for (group, codes) in packed.zip(codes.chunks_exact_mut(to)) {
+                for line in 0..from / 64 + 1 {
+                    prefetch(group.as_ptr(), PANELS * Packed::<FORMAT>::panel_bytes(GROUPS) + 64 * line);
+                }
+                unroll!(index < 8 => {
+                    unroll!(part < parts::<S, FORMAT>() => {
+                        let step = index * parts::<S, FORMAT>() + part;
+                        simd.store_words(operand::<S, FORMAT>(simd, group, index, part), at_mut(codes, step * VECTOR));
+                    });
+                });
+            }
+        }
+        Packed::<FORMAT>::locate(self.cols, chunk, 0).0
+    }
+}
+
+/// Multiplies an unpacked chunk.
+#[inline(never)]
+fn unpacked<S: Simd, const FORMAT: usize>(
+    simd: S,
+    codes: &[u8],
+    factors: &[Factors; PANELS],
+    groups: usize,
+    x: &[u8],
+    out: &mut [[f32; STRIP]],
+) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let (len, next) = (GROUPS * unpacked_bytes::<S, FORMAT>(), std::ptr::null());
+            let panels = [0, 1].map(|panel| Panel { codes: &codes[panel * len..][..len], factors: &factors[panel] });
+            if const { S::ROOMY } {
+                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x, next }.run(out);
+            } else {
+                // A few tokens at a time, so that the second panel finds their inputs in the cache.
+                let pitch = x.len() / out.len();
+                for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
+                    for (first, panel) in panels.into_iter().enumerate() {
+                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x, next }.run(out);
+                    }
+                }
+            }
+        },
+    );
+}

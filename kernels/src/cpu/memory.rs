@@ -1,0 +1,93 @@
+//! Large buffers, and sharing one among a run's tasks.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use memmap2::MmapMut;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed bytes on transparent huge pages where the system has them. They take memory only once written.
+pub struct Buffer {
+    map: MmapMut,
+    start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    /// Maps `len` bytes.
+    pub fn new(len: usize) -> io::Result<Buffer> {
+        let map = MmapMut::map_anon(len.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?)?;
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        // A kernel without huge pages refuses, and small ones work too.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, start, len);
+        Ok(Buffer { map, start, len })
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.map[self.start..][..self.len]
+    }
+}
+
+/// A slice of which each task writes its own parts.
+pub(crate) struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it only hands out `&mut [T]`, which may go to any thread.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(items: &'a mut [T]) -> Self {
+        Disjoint { start: items.as_mut_ptr(), len: items.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part in use may overlap this one.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn part(&self, at: usize, len: usize) -> &mut [T] {
+        assert!(at <= self.len && len <= self.len - at);
+        // SAFETY: in bounds as just checked, and exclusive by the caller's word.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(at), len) }
+    }
+}
+
+/// The `N` items from `index` on.
+#[inline(always)]
+pub(crate) fn at<T, const N: usize>(items: &[T], index: usize) -> &[T; N] {
+    items[index..index + N].try_into().expect("the length is N")
+}
+
+/// The `N` items from `index` on.
+#[inline(always)]
+pub(crate) fn at_mut<T, const N: usize>(items: &mut [T], index: usize) -> &mut [T; N] {
+    (&mut items[index..index + N]).try_into().expect("the length is N")
+}
+
+/// Asks for the cache line `offset` bytes from `base`, which need not be mapped.
+#[inline(always)]
+pub(crate) fn prefetch<T>(base: *const T, offset: usize) {
+    let address = base.cast::<i8>().wrapping_add(offset);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address)
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

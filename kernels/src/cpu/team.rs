@@ -1,0 +1,303 @@
+//! The threads that compute a step. The one that calls [`Team::run`] is a member, so no step is handed over.
+//!
+//! Each thread owns a contiguous range of a run's tasks, which keeps its reads of memory sequential, and takes from
+//! the far end of another's once its own is done. A run ends when its *tasks* are done, not when every thread has
+//! checked in: a barrier would make each op wait for a thread that the system has descheduled.
+
+use std::any::Any;
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::memory::Disjoint;
+
+/// Bytes of working memory that each thread has for its task.
+pub const SCRATCH_BYTES: usize = 256 << 10;
+
+/// Looks at a flag before a waiting thread starts to offer its core to others.
+const SPINS: usize = 200;
+
+/// How long a worker waits awake. It spans the sampling between two steps.
+const AWAKE: Duration = Duration::from_millis(2);
+
+type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
+
+/// Two cache lines, since processors fetch them in pairs.
+#[repr(align(128))]
+#[derive(Default)]
+struct Apart<T>(T);
+
+#[derive(Default)]
+struct Member {
+    /// The tasks left: the next in the low half, the end in the high half.
+    range: AtomicU64,
+    asleep: AtomicBool,
+}
+
+struct Run {
+    job: UnsafeCell<Option<*const Job<'static>>>,
+    unfinished: AtomicUsize,
+    failed: AtomicBool,
+}
+
+struct Shared {
+    members: Box<[Apart<Member>]>,
+    run: Apart<Run>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    closing: AtomicBool,
+}
+
+// SAFETY: `job` points to a `Sync` closure. It is written only while no task is out, and read only by a task's holder.
+unsafe impl Sync for Run {}
+// SAFETY: as above.
+unsafe impl Send for Run {}
+
+#[repr(align(4096))]
+struct Scratch([f32; SCRATCH_BYTES / 4]);
+
+/// When one thread worked on one run.
+#[derive(Clone, Copy, Debug)]
+pub struct Shift {
+    /// The thread's index in its team.
+    pub thread: usize,
+    /// When it began its first task.
+    pub start: Instant,
+    /// When it ended its last.
+    pub end: Instant,
+}
+
+/// A fixed set of compute threads, asleep when idle and joined on drop.
+pub struct Team {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    scratch: Box<[UnsafeCell<std::mem::MaybeUninit<Scratch>>]>,
+    shifts: Cell<Option<Vec<Shift>>>,
+    /// One run at a time, and none inside another: a job is `Sync`, so it cannot hold the team.
+    not_sync: PhantomData<Cell<()>>,
+}
+
+impl Team {
+    /// A team of `threads`, the caller included. It is smaller if the system refuses to start that many.
+    pub fn new(threads: usize) -> Team {
+        let threads = threads.max(1);
+        let shared = Arc::new(Shared {
+            members: (0..threads).map(|_| Apart::default()).collect(),
+            run: Apart(Run { job: None.into(), unfinished: 0.into(), failed: false.into() }),
+            panic: None.into(),
+            closing: false.into(),
+        });
+        let workers: Vec<_> = (1..threads)
+            .map_while(|index| {
+                let shared = shared.clone();
+                thread::Builder::new().name(format!("tallow-{index}")).spawn(move || shared.serve(index)).ok()
+            })
+            .collect();
+        // SAFETY: any bytes are a valid `MaybeUninit`.
+        let scratch = unsafe { Box::new_zeroed_slice(workers.len() + 1).assume_init() };
+        Team { shared, workers, scratch, shifts: None.into(), not_sync: PhantomData }
+    }
+
+    /// Threads in the team.
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `job(task, thread)` once for each task below `tasks`. A panic in one is raised here, after the others.
+    pub fn run(&self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
+        let Some(mut shifts) = self.shifts.take() else { return self.share(tasks, &job) };
+        let open: Vec<Apart<Mutex<Option<Shift>>>> = (0..self.threads()).map(|_| Apart::default()).collect();
+        self.share(tasks, &|task, thread| {
+            let start = Instant::now();
+            job(task, thread);
+            let mut shift = open[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
+            shift.get_or_insert(Shift { thread, start, end: start }).end = Instant::now();
+        });
+        shifts.extend(open.into_iter().filter_map(|shift| shift.0.into_inner().ok()?));
+        self.shifts.set(Some(shifts));
+    }
+
+    /// Calls `job(index, item)` for each item.
+    pub fn for_each<T: Send>(&self, items: &mut [T], job: impl Fn(usize, &mut T) + Sync) {
+        self.for_chunks(items, 1, |index, item| job(index, &mut item[0]));
+    }
+
+    /// Calls `job(index, chunk)` for each `len` items; the last chunk may be short.
+    pub fn for_chunks<T: Send>(&self, items: &mut [T], len: usize, job: impl Fn(usize, &mut [T]) + Sync) {
+        let (total, items) = (items.len(), Disjoint::new(items));
+        self.run(total.div_ceil(len), |task, _| {
+            // SAFETY: each task runs once, and has its own chunk.
+            job(task, unsafe { items.part(task * len, len.min(total - task * len)) })
+        });
+    }
+
+    /// Calls `job(task, scratch)` with [`SCRATCH_BYTES`] of the thread's own, aligned to a cache line.
+    pub(crate) fn run_with_scratch(&self, tasks: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
+        // SAFETY: the scratch began as zeros, and only this method, which cannot be running already, refers to it.
+        let all = unsafe {
+            std::slice::from_raw_parts_mut(UnsafeCell::raw_get(self.scratch.as_ptr()).cast::<Scratch>(), self.threads())
+        };
+        let all = Disjoint::new(all);
+        // SAFETY: a thread runs one task at a time.
+        self.run(tasks, |task, thread| job(task, unsafe { &mut all.part(thread, 1)[0].0 }));
+    }
+
+    /// Does `work`, and tells when each thread was busy with it.
+    pub fn watch<R>(&self, work: impl FnOnce() -> R) -> (R, Vec<Shift>) {
+        self.shifts.set(Some(Vec::new()));
+        let result = work();
+        (result, self.shifts.take().unwrap_or_default())
+    }
+
+    fn share(&self, tasks: usize, job: &Job) {
+        let threads = self.threads().min(tasks);
+        if threads <= 1 {
+            return (0..tasks).for_each(|task| job(task, 0));
+        }
+        assert!(u32::try_from(tasks).is_ok());
+        let Shared { members, run: Apart(run), panic, .. } = &*self.shared;
+        // SAFETY: no task is out, so nothing reads `job`; and the closure outlives its use, since this call returns
+        // only after the last task.
+        unsafe { *run.job.get() = Some(std::mem::transmute::<*const Job, *const Job<'static>>(job)) };
+        run.unfinished.store(tasks, Relaxed);
+        let bound = |thread: usize| (tasks * thread).div_ceil(threads) as u64;
+        for thread in (0..threads).rev() {
+            let member = &members[thread].0;
+            member.range.store(bound(thread) | bound(thread + 1) << 32, SeqCst);
+            if member.asleep.load(SeqCst) {
+                self.workers[thread - 1].thread().unpark();
+            }
+        }
+        self.shared.work(0);
+        let finished = || run.unfinished.load(Acquire) == 0;
+        while !spin_until(finished) {
+            thread::yield_now();
+        }
+        if run.failed.load(Relaxed) {
+            run.failed.store(false, Relaxed);
+            let payload = panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+            resume_unwind(payload.expect("a failed task leaves its panic"));
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // Tasks' panics are caught, so there is none to pass on.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Member {
+    fn has_tasks(&self) -> bool {
+        let range = self.range.load(SeqCst);
+        (range as u32) < (range >> 32) as u32
+    }
+
+    fn take(&self, first: bool) -> Option<usize> {
+        let shrink = |range: u64| {
+            ((range as u32) < (range >> 32) as u32).then(|| if first { range + 1 } else { range - (1 << 32) })
+        };
+        let range = self.range.fetch_update(Acquire, Relaxed, shrink).ok()?;
+        Some(if first { range as u32 as usize } else { (range >> 32) as usize - 1 })
+    }
+}
+
+impl Shared {
+    fn serve(&self, thread: usize) {
+        let member = &self.members[thread].0;
+        while !self.closing.load(SeqCst) {
+            let since = Instant::now();
+            while !spin_until(|| member.has_tasks()) && since.elapsed() < AWAKE {
+                thread::yield_now();
+            }
+            if member.has_tasks() {
+                self.work(thread);
+                continue;
+            }
+            member.asleep.store(true, SeqCst);
+            if !member.has_tasks() && !self.closing.load(SeqCst) {
+                thread::park();
+            }
+            member.asleep.store(false, SeqCst);
+        }
+    }
+
+    fn work(&self, thread: usize) {
+        let run = &self.run.0;
+        let mut done = 0;
+        for owner in (thread..self.members.len()).chain(0..thread) {
+            while let Some(task) = self.members[owner].0.take(owner == thread) {
+                // SAFETY: the job was set before the ranges, and stays until `unfinished` has counted this task.
+                let job = unsafe { &*(*run.job.get()).expect("a task has a job") };
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(task, thread))) {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+                    run.failed.store(true, Relaxed);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            run.unfinished.fetch_sub(done, Release);
+        }
+    }
+}
+
+fn spin_until(ready: impl Fn() -> bool) -> bool {
+    (0..SPINS).any(|_| {
+        ready() || {
+            std::hint::spin_loop();
+            false
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once_with_any_number_of_threads() {
+        for threads in [1, 2, 5] {
+            let team = Team::new(threads);
+            for tasks in (0..40).cycle().take(2000) {
+                let mut counts = vec![0; tasks];
+                team.for_each(&mut counts, |index, count| *count += index + 1);
+                assert!(counts.into_iter().eq(1..=tasks));
+            }
+        }
+    }
+
+    #[test]
+    fn a_sleeping_worker_wakes_for_a_run() {
+        let team = Team::new(2);
+        while !team.shared.members[1].0.asleep.load(SeqCst) {
+            thread::yield_now();
+        }
+        let both = std::sync::Barrier::new(2);
+        let ((), shifts) = team.watch(|| {
+            team.run(2, |_, _| {
+                both.wait();
+            })
+        });
+        assert_eq!(shifts.iter().map(|shift| shift.thread).collect::<Vec<_>>(), [0, 1]);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_team_goes_on() {
+        let team = Team::new(3);
+        let failure = catch_unwind(AssertUnwindSafe(|| team.run(9, |task, _| assert!(task != 7, "seven"))));
+        assert_eq!(failure.unwrap_err().downcast_ref(), Some(&"seven"));
+        let sum = AtomicUsize::new(0);
+        team.run(9, |task, _| _ = sum.fetch_add(task, Relaxed));
+        assert_eq!(sum.into_inner(), 36);
+    }
+}
