@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Have transformers run tiny random models, and write their recipes and logprobs to tests/fixtures/tiny.
+
+    pip install torch transformers
+    tests/oracles/tiny_models.py
+
+No weight is stored: each is a function of its tensor's name and its index, which tests/src/fixtures.rs computes too.
+"""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from logprobs import continuation
+
+OUT = Path(__file__).parent.parent / "fixtures" / "tiny"
+VOCABULARY = 320
+PROMPT_TOKENS = 100
+
+COMMON: dict[str, Any] = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# An original window of 64 puts pairs in each of the scaling's three bands.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen2-48": (
+        "qwen2",
+        {"num_hidden_layers": 48, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}},
+    ),
+    "qwen2-sliding": (
+        "qwen2",
+        {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    ),
+    "llama3": ("llama", {"hidden_size": 128, "num_key_value_heads": 1, "rope_parameters": LLAMA3_ROPE}),
+    "llama-biased": (
+        "llama",
+        {
+            "num_key_value_heads": 4,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0},
+        },
+    ),
+    "mistral": ("mistral", {"head_dim": 32, "sliding_window": 24}),
+    "llama-1": ("llama", {"num_hidden_layers": 1, "tie_word_embeddings": True}),
+}
+
+
+def uniform(name: str, count: int) -> np.ndarray:
+    """SplitMix64 from the start of the name's SHA-256, as multiples of 2^-23 in [-1, 1)."""
+    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state += np.uint64(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return (state >> np.uint64(40)).astype(np.float32) / np.float32(1 << 23) - np.float32(1)
+
+
+def weight(name: str, shape: list[int]) -> np.ndarray:
+    """Matrices keep their input's size. Norms and biases are random too, so that ignoring one shows."""
+    values = uniform(name, int(np.prod(shape))).reshape(shape)
+    if len(shape) == 2:
+        return values * np.sqrt(np.float32(3) / np.float32(shape[1]))
+    return values / np.float32(8) if name.endswith("bias") else values / np.float32(2) + np.float32(1)
+
+
+def make_tokenizer() -> str:
+    """Byte-level BPE with ChatML's control tokens as ids 0 to 2, and a few merges."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([(OUT.parents[2] / "LICENSE-MIT").read_text().lower()], trainer)
+    assert tokenizer.get_vocab_size() == VOCABULARY
+    return str(tokenizer.to_str())
+
+
+def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
+    config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(torch.from_numpy(weight(name, list(parameter.shape))))
+        shapes[re.sub(r"\.\d+\.", ".N.", name)] = list(parameter.shape)
+    # Take the first prompt on whose greedy continuation rounding cannot change a pick.
+    for seed in range(100):
+        prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
+        case = continuation(model, prompt, stride=9, steps=8)
+        if all(top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]):
+            return {"config": json.loads(config.to_json_string()), "shapes": shapes, "case": case}
+    raise SystemExit(f"every prompt of {model_type} ends in a near tie")
+
+
+def main() -> None:
+    (OUT / "tokenizer.json").write_text(make_tokenizer() + "\n")
+    for name, (model_type, settings) in MODELS.items():
+        (OUT / f"{name}.json").write_text(json.dumps(make_recipe(model_type, settings)) + "\n")
+
+
+if __name__ == "__main__":
+    main()

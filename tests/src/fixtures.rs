@@ -1,0 +1,143 @@
+//! Tiny random models, remade from the recipes that `tests/oracles/tiny_models.py` writes.
+//!
+//! | Name | What it has |
+//! |---|---|
+//! | `qwen2-48` | 48 layers, Q, K and V biases, tied output |
+//! | `qwen2-sliding` | A window of 40 in two of its three layers |
+//! | `llama3` | Llama 3's RoPE scaling, one KV head, untied output |
+//! | `llama-biased` | Linear RoPE scaling, and a bias on every projection |
+//! | `mistral` | A window of 24, and heads wider than its width implies |
+//! | `llama-1` | One layer |
+//!
+//! All have a window of 8,192, ChatML, and a byte-level vocabulary of 320 in which `<|im_end|>` (2) ends the turn.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::{Dtype, TensorView};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+/// Every tiny model.
+pub const NAMES: [&str; 6] = ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "llama-1"];
+
+/// Their chat template.
+pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+                            {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/// The five likeliest tokens in one place, with their logprobs.
+pub type Top = Vec<(u32, f32)>;
+
+/// What transformers computed for one prompt.
+#[derive(Deserialize)]
+pub struct Case {
+    /// Token ids.
+    pub prompt: Vec<u32>,
+    /// For some indices into the prompt, what the model expected there.
+    pub scored: Vec<(usize, Top)>,
+    /// What it expected at each step of the greedy continuation.
+    pub generated: Vec<Top>,
+}
+
+/// A tensor's shape and values.
+pub type Tensor = (Vec<usize>, Vec<f32>);
+
+/// A tiny model. A test may change it before writing it out.
+#[derive(Deserialize)]
+pub struct Recipe {
+    /// Its `config.json`.
+    pub config: Value,
+    /// What transformers computed with it.
+    pub case: Case,
+    /// By tensor name, with `N` for the layer.
+    shapes: BTreeMap<String, Vec<usize>>,
+}
+
+impl Recipe {
+    /// One of [`NAMES`].
+    pub fn of(name: &str) -> Recipe {
+        read(&format!("tiny/{name}.json"))
+    }
+
+    /// Its weights, by transformers' names.
+    pub fn tensors(&self) -> BTreeMap<String, Tensor> {
+        let layers = 0..self.config["num_hidden_layers"].as_u64().unwrap();
+        let names = layers.flat_map(|layer| {
+            self.shapes.iter().map(move |(name, shape)| (name.replace(".N.", &format!(".{layer}.")), shape))
+        });
+        names.map(|(name, shape)| (name.clone(), (shape.clone(), weight(&name, shape)))).collect()
+    }
+
+    /// Writes it into `folder` as transformers would, with its weights in this many files.
+    pub fn write(&self, folder: &Path, shards: usize) {
+        let write = |name: &str, json: &Value| fs::write(folder.join(name), format!("{json:#}\n")).unwrap();
+        write("config.json", &self.config);
+        write("tokenizer.json", &read("tiny/tokenizer.json"));
+        let settings = json!({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE});
+        write("tokenizer_config.json", &settings);
+
+        let (tensors, mut index) = (self.tensors(), BTreeMap::new());
+        for shard in 0..shards {
+            let file = match shards {
+                1 => "model.safetensors".to_owned(),
+                _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
+            };
+            let views = tensors.iter().skip(shard).step_by(shards).map(|(name, (shape, values))| {
+                index.insert(name, file.clone());
+                (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+            });
+            fs::write(folder.join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
+        }
+        if shards > 1 {
+            write("model.safetensors.index.json", &json!({"weight_map": index}));
+        }
+    }
+}
+
+/// The folder of a tiny model, which is called `name`. Tests share it, so none may change it.
+pub fn model(name: &str) -> PathBuf {
+    // The hash keeps a folder that an earlier recipe made from being used.
+    let inputs = [&format!("tiny/{name}.json"), "tiny/tokenizer.json"].map(read::<Value>);
+    let hash = seed(&format!("{inputs:?}{}", include_str!("fixtures.rs")));
+    let parent = std::env::current_exe().unwrap().with_file_name(format!("tiny-{hash:016x}"));
+    let folder = parent.join(name);
+    if !folder.exists() {
+        fs::create_dir_all(&parent).unwrap();
+        let draft = tempfile::tempdir_in(&parent).unwrap();
+        Recipe::of(name).write(draft.path(), 1);
+        // Another test may have got there first.
+        assert!(fs::rename(draft.path(), &folder).is_ok() || folder.exists());
+    }
+    folder
+}
+
+/// A JSON file under `tests/fixtures`.
+pub fn read<T: DeserializeOwned>(name: &str) -> T {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name);
+    serde_json::from_slice(&fs::read(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()))).unwrap()
+}
+
+fn seed(text: &str) -> u64 {
+    u64::from_le_bytes(*Sha256::digest(text).first_chunk().unwrap())
+}
+
+/// The same numbers, bit for bit, as the oracle script's function of this name.
+fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
+    let seed = seed(name);
+    let value = |index: usize| {
+        let mut state = (index as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(seed);
+        for (shift, factor) in [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)] {
+            state = (state ^ (state >> shift)).wrapping_mul(factor);
+        }
+        let uniform = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
+        match shape {
+            [_, cols] => uniform * (3.0 / *cols as f32).sqrt(),
+            _ if name.ends_with("bias") => uniform / 8.0,
+            _ => uniform / 2.0 + 1.0,
+        }
+    };
+    (1..=shape.iter().product()).map(value).collect()
+}
