@@ -22,6 +22,9 @@ pub enum Error {
     /// The hub could not be reached, refused, or sent the wrong bytes.
     #[error("{0}")]
     Download(String),
+    /// The chat template is missing or broken, or it refused a conversation.
+    #[error("{0}")]
+    Template(String),
     /// The system refused to read or write a file.
     #[error("cannot use {}: {cause}", path.display())]
     Io {

@@ -1,0 +1,28 @@
+//! Where a transformers folder keeps its chat template.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::{error::Result, source::read_text, text::tokenizer::folder::optional_json};
+
+/// The first of `chat_template.jinja`, the entry in `tokenizer_config.json`, and a processor's `chat_template.json`.
+pub fn in_folder(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
+    let file = folder.join("chat_template.jinja");
+    if file.exists() {
+        return read_text(&file).map(Some);
+    }
+    match entry(tokenizer_config) {
+        None => Ok(entry(&optional_json(&folder.join("chat_template.json"))?.into())),
+        found => Ok(found),
+    }
+}
+
+/// An entry is a template, or a list of named ones of which chats use the default.
+fn entry(config: &Value) -> Option<String> {
+    let template = match &config["chat_template"] {
+        Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
+        single => single,
+    };
+    template.as_str().map(str::to_owned)
+}

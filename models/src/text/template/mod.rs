@@ -1,0 +1,97 @@
+//! A Jinja chat template, run as transformers runs it.
+
+pub mod find;
+mod python;
+
+use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
+use regex_automata::meta::Regex;
+
+use super::Message;
+
+const NAME: &str = "chat template";
+/// Instructions that one rendering may take, so that a template that loops without end is an error and not a hang.
+const FUEL: u64 = 5_000_000;
+const FUEL_PER_MESSAGE: u64 = 20_000;
+
+/// Why a template gave no prompt.
+#[derive(Debug)]
+pub enum Failure {
+    /// It called `raise_exception` with these words.
+    Refused(String),
+    /// It does not parse, or it went wrong.
+    Broken(String),
+}
+
+impl From<minijinja::Error> for Failure {
+    fn from(error: minijinja::Error) -> Self {
+        let first: &dyn std::error::Error = &error;
+        let mut causes = std::iter::successors(Some(first), |cause| cause.source());
+        match causes.find_map(|cause| cause.downcast_ref::<python::Raised>()) {
+            Some(raised) => Self::Refused(raised.0.clone()),
+            None if error.kind() == ErrorKind::OutOfFuel => Self::Broken("it takes too many steps".to_owned()),
+            None => Self::Broken(error.to_string()),
+        }
+    }
+}
+
+pub struct Template {
+    environment: Environment<'static>,
+}
+
+impl Template {
+    /// `tokens` are the variables that spell special tokens, such as `bos_token`. An error says what does not parse.
+    pub fn new(source: &str, tokens: &[(String, String)]) -> Result<Self, String> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.map_err(|error| error.to_string())?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        python::install(&mut environment);
+        for (name, spelling) in tokens {
+            environment.add_global(name.clone(), spelling.as_str());
+        }
+        environment.add_template_owned(NAME, prepare(source)).map_err(|error| error.to_string())?;
+        Ok(Self { environment })
+    }
+
+    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Failure> {
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
+        let fields =
+            |message: &Message| [("role", message.role.as_str().into()), ("content", Value::from(&*message.content))];
+        let messages: Vec<Value> = messages.iter().map(fields).map(Value::from_pairs).collect();
+        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+        Ok(environment.get_template(NAME)?.render(variables)?)
+    }
+
+    /// Renders up to the end of the last message's text, leaving out whatever would close its turn.
+    pub fn render_open(&self, messages: &[Message], marker: &str) -> Result<String, Failure> {
+        let mut messages = messages.to_vec();
+        if let Some(last) = messages.last_mut() {
+            last.content.extend([marker, " "]);
+        }
+        let prompt = self.render(&messages, false)?;
+        match prompt.rsplit_once(marker) {
+            Some((open, rest)) if rest.starts_with(' ') => Ok(open.to_owned()),
+            // The template trims messages, so the model has never seen one that ends in white space.
+            Some((open, _)) => Ok(open.trim_end_matches(python::is_space).to_owned()),
+            None => Err(Failure::Refused("it leaves out the last message, so that cannot be continued".to_owned())),
+        }
+    }
+}
+
+/// Jinja reads every kind of line break as `\n`. A `generation` block only marks text for training, so it becomes a
+/// block that does nothing and treats white space the same.
+fn prepare(source: &str) -> String {
+    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    if !source.contains("endgeneration") {
+        return source;
+    }
+    let tags = Regex::new(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}").expect("the expression is valid");
+    let (mut prepared, mut done) = (String::new(), 0);
+    for tag in tags.find_iter(&source) {
+        prepared += &source[done..tag.start()];
+        prepared += &source[tag.range()].replace("endgeneration", "endwith").replace("generation", "with");
+        done = tag.end();
+    }
+    prepared + &source[done..]
+}

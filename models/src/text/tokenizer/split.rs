@@ -1,0 +1,70 @@
+//! Cuts text into words by a tokenizer's regular expression, without backtracking.
+//!
+//! A backtracking engine gives up on a long enough word, and the words after it would be tokenized wrongly. The one
+//! construct in these expressions that seems to need one is the alternative `\s+(?!\S)`: white space, less its last
+//! character if something follows. It equals the two alternatives `\s+\z` and `\s+\s`, where the second gives its
+//! last character back, and those a finite automaton can run.
+
+use regex_automata::{Anchored, Input, PatternID, meta::Regex};
+
+use crate::error::quoted;
+
+const SPACE_BEFORE_WORD: &str = r"|\s+(?!\S)";
+
+pub struct Splitter {
+    regex: Regex,
+    /// The alternative that matches one character too many.
+    overshoots: Option<PatternID>,
+    /// Whether the text between matches makes words too.
+    keep_gaps: bool,
+}
+
+impl Splitter {
+    /// An error names what is not supported.
+    pub fn new(expression: &str, keep_gaps: bool) -> Result<Self, String> {
+        // This dialect would read a possessive `?+` as a repetition. What follows it never overlaps its class.
+        let plain = expression.replace("]?+", "]?");
+        let (patterns, overshoots) = match plain.split_once(SPACE_BEFORE_WORD) {
+            Some((before, after)) if after.is_empty() || after.starts_with('|') => {
+                let patterns = [before, r"\s+\z", r"\s+\s"].into_iter().chain(after.strip_prefix('|'));
+                (patterns.collect(), Some(PatternID::must(2)))
+            }
+            _ => (vec![plain.as_str()], None),
+        };
+        // The lazy automaton does all the work; the other engines would only slow down loading.
+        let config = Regex::config().dfa(false).onepass(false).backtrack(false).auto_prefilter(false);
+        let regex = Regex::builder().configure(config).build_many(&patterns);
+        let regex = regex.map_err(|_| format!("the splitting expression {}", quoted(expression)))?;
+        Ok(Self { regex, overshoots, keep_gaps })
+    }
+
+    /// Passes on each word and where it starts. A word is never empty.
+    pub fn split(&self, text: &str, mut visit: impl FnMut(usize, &str)) {
+        let mut emit = |start: usize, end: usize, wanted: bool| {
+            if wanted && start < end {
+                visit(start, &text[start..end]);
+            }
+        };
+        let (mut done, mut from) = (0, 0);
+        while let Some((start, end)) = self.find(text, from) {
+            emit(done, start, self.keep_gaps);
+            emit(start, end, true);
+            done = end;
+            from = if end > start { end } else { text.ceil_char_boundary(end + 1) };
+        }
+        emit(done, text.len(), self.keep_gaps);
+    }
+
+    fn find(&self, text: &str, from: usize) -> Option<(usize, usize)> {
+        if from == text.len() {
+            return None;
+        }
+        // A word nearly always starts where the last one ended, which spares the backward search for its start.
+        let input = Input::new(text).range(from..);
+        let (start, end, pattern) = match self.regex.search_half(&input.clone().anchored(Anchored::Yes)) {
+            Some(found) => (from, found.offset(), found.pattern()),
+            None => self.regex.search(&input).map(|found| (found.start(), found.end(), found.pattern()))?,
+        };
+        Some((start, if Some(pattern) == self.overshoots { text.floor_char_boundary(end - 1) } else { end }))
+    }
+}

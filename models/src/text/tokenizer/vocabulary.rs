@@ -1,0 +1,150 @@
+//! Every token's spelling, bytes and kind.
+
+use hashbrown::HashTable;
+
+/// SentencePiece's stand-in for a space.
+pub const SPACE_MARK: char = '▁';
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Made by merging.
+    Normal,
+    /// One byte of a character that has no token, spelled like `<0x0A>`.
+    Byte,
+    /// Matched whole wherever its spelling occurs.
+    Added,
+    /// Structure, not text: matched only where the caller asks for it.
+    Control,
+    /// Padding, which stands for nothing.
+    Unused,
+}
+
+/// How spellings stand for bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Alphabet {
+    /// One printable character for each byte, as in GPT-2.
+    Bytes,
+    /// Characters are themselves, except for [`SPACE_MARK`].
+    Characters,
+}
+
+/// A token as a file describes it.
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    pub spelling: &'a str,
+    pub kind: Kind,
+    /// Whether a match swallows the white space before and after it.
+    pub strips: (bool, bool),
+}
+
+impl<'a> Entry<'a> {
+    pub fn new(spelling: &'a str, kind: Kind) -> Self {
+        Self { spelling, kind, strips: (false, false) }
+    }
+}
+
+/// Many short byte strings in one allocation.
+struct Packed {
+    bytes: Vec<u8>,
+    bounds: Vec<usize>,
+}
+
+impl Packed {
+    fn new(entries: &[Entry], write: impl Fn(&Entry, &mut Vec<u8>)) -> Self {
+        let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
+        bounds.extend(entries.iter().map(|entry| {
+            write(entry, &mut bytes);
+            bytes.len()
+        }));
+        Self { bytes, bounds }
+    }
+
+    fn get(&self, id: u32) -> &[u8] {
+        let id = id as usize;
+        self.bounds.get(id + 1).map_or(&[], |&end| &self.bytes[self.bounds[id]..end])
+    }
+}
+
+pub struct Vocabulary {
+    spellings: Packed,
+    bytes: Packed,
+    kinds: Vec<Kind>,
+    /// The tokens that merging may make, by spelling. No control token is among them, so no text can turn into one.
+    index: HashTable<u32>,
+    hasher: ahash::RandomState,
+}
+
+impl Vocabulary {
+    pub fn new(entries: &[Entry], alphabet: Alphabet) -> Self {
+        let spellings = Packed::new(entries, |entry, out| out.extend_from_slice(entry.spelling.as_bytes()));
+        let hasher = ahash::RandomState::new();
+        let mut index = HashTable::with_capacity(entries.len());
+        for (id, _) in (0..).zip(entries).filter(|(_, entry)| matches!(entry.kind, Kind::Normal | Kind::Added)) {
+            let hash = |&id: &u32| hasher.hash_one(spellings.get(id));
+            index.entry(hash(&id), |&other| spellings.get(other) == spellings.get(id), hash).insert(id);
+        }
+        let bytes = Packed::new(entries, |entry, out| decode(entry, alphabet, out));
+        Self { spellings, bytes, kinds: entries.iter().map(|entry| entry.kind).collect(), index, hasher }
+    }
+
+    pub fn len(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn kind(&self, id: u32) -> Kind {
+        self.kinds.get(id as usize).copied().unwrap_or(Kind::Unused)
+    }
+
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.bytes.get(id)
+    }
+
+    /// The token of ordinary text that has this spelling.
+    pub fn find(&self, spelling: &[u8]) -> Option<u32> {
+        self.index.find(self.hasher.hash_one(spelling), |&id| self.spellings.get(id) == spelling).copied()
+    }
+}
+
+fn decode(entry: &Entry, alphabet: Alphabet, out: &mut Vec<u8>) {
+    let push = |out: &mut Vec<u8>, c: char| out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes());
+    match (entry.kind, alphabet) {
+        (Kind::Unused, _) => {}
+        (Kind::Byte, _) => out.extend(spelled_byte(entry.spelling)),
+        (Kind::Control, _) | (Kind::Added, Alphabet::Bytes) => out.extend_from_slice(entry.spelling.as_bytes()),
+        (Kind::Normal, Alphabet::Bytes) => entry.spelling.chars().for_each(|c| match byte_of(c) {
+            Some(byte) => out.push(byte),
+            None => push(out, c),
+        }),
+        (_, Alphabet::Characters) => {
+            entry.spelling.chars().for_each(|c| push(out, if c == SPACE_MARK { ' ' } else { c }));
+        }
+    }
+}
+
+/// The byte that a spelling like `<0x0A>` names.
+pub fn spelled_byte(spelling: &str) -> Option<u8> {
+    let digits = spelling.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
+/// The character for a byte in [`Alphabet::Bytes`]: itself if it prints, else the next free one from U+0100.
+pub fn char_of(byte: u8) -> char {
+    let code = u32::from(byte);
+    let code = match byte {
+        0..=0x20 => 0x100 + code,
+        0x7f..=0xa0 => 0x121 + code - 0x7f,
+        0xad => 0x143,
+        _ => code,
+    };
+    char::from_u32(code).unwrap_or_default()
+}
+
+fn byte_of(c: char) -> Option<u8> {
+    match u32::from(c) {
+        code @ 0..=0xff => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}
