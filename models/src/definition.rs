@@ -42,18 +42,13 @@ impl Definition {
     pub fn read(source: &Source, quant: Option<Quant>) -> Result<Definition> {
         let json;
         let config = match source.gguf() {
-            Some(metadata) => {
-                Config { metadata, architecture: metadata.require("general.architecture")?, is_gguf: true }
-            }
+            Some(metadata) => Config::new(metadata, true)?,
             None => {
                 json = Metadata::read_json(&source.path().join("config.json"))?;
-                Config { metadata: &json, architecture: json.require("model_type")?, is_gguf: false }
+                Config::new(&json, false)?
             }
         };
         let build = arch::find(config)?;
-        if config.metadata.keys().any(|key| key.starts_with("quantization_config.")) {
-            return Err(config.unsupported("quantized safetensors", "Use the model's unquantized or GGUF files."));
-        }
         let tensors = source.tensors()?;
         if tensors.names().next().is_none() {
             let path = source.path().display();

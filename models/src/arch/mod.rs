@@ -12,7 +12,11 @@ type Build = fn(Builder) -> Result<Graph>;
 /// By GGUF's `general.architecture` or transformers' `model_type`.
 const TABLE: &[(&str, Build)] = &[("llama", llama::build), ("mistral", llama::build), ("qwen2", qwen2::build)];
 
+/// Needs no weights, so a model that cannot run is refused before they are downloaded.
 pub(crate) fn find(config: Config) -> Result<Build> {
+    if config.metadata.keys().any(|key| key.starts_with("quantization_config.")) {
+        return Err(config.unsupported("quantized safetensors", "Use the model's unquantized or GGUF files."));
+    }
     if let Some((_, build)) = TABLE.iter().find(|(name, _)| *name == config.architecture) {
         return Ok(*build);
     }

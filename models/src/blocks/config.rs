@@ -21,6 +21,11 @@ pub(crate) struct Config<'a> {
 }
 
 impl<'a> Config<'a> {
+    pub fn new(metadata: &'a Metadata, is_gguf: bool) -> Result<Config<'a>> {
+        let architecture = metadata.require(if is_gguf { "general.architecture" } else { "model_type" })?;
+        Ok(Config { metadata, architecture, is_gguf })
+    }
+
     pub fn key(&self, name: Name) -> String {
         if self.is_gguf { format!("{}.{}", self.architecture, name.0) } else { name.1.to_owned() }
     }

@@ -1,5 +1,7 @@
 //! From what the user typed to files on this machine.
 
+use std::fmt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use crate::Quant;
@@ -26,9 +28,75 @@ pub struct Location {
     pub quant: Option<Quant>,
 }
 
-/// Finds a GGUF file or transformers folder.
-pub fn locate(model: &str, _progress: &dyn Fn(Download)) -> Result<Location> {
+/// Finds a GGUF file or transformers folder. If no such path exists, `owner/name[:quant]` is taken from the hub's cache,
+/// and downloaded to it first if need be.
+pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
     let path = Path::new(model);
-    path.metadata().map_err(|cause| Error::io(path, cause))?;
-    Ok(Location { path: path.to_owned(), quant: None })
+    match (path.metadata(), HubName::parse(model)) {
+        (Ok(_), _) => Ok(Location { path: path.to_owned(), quant: None }),
+        (Err(_), Some(name)) => from_hub(&name, progress),
+        (Err(cause), None) if cause.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
+            "{model} does not exist. Give a GGUF file, a transformers folder, or a hub name as owner/name[:quant]."
+        ))),
+        (Err(cause), None) => Err(Error::io(path, cause)),
+    }
+}
+
+#[cfg(feature = "hub")]
+fn from_hub(name: &HubName, progress: &dyn Fn(Download)) -> Result<Location> {
+    super::hub::Hub::new(|key| std::env::var_os(key))?.locate(name, progress)
+}
+
+#[cfg(not(feature = "hub"))]
+fn from_hub(name: &HubName, _: &dyn Fn(Download)) -> Result<Location> {
+    Err(Error::NotFound(format!("{name} does not exist here, and downloads need Tallow's `hub` feature.")))
+}
+
+/// `owner/name[:tag]`, whose parts are safe in a path and in a URL.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct HubName<'a> {
+    pub repository: &'a str,
+    pub tag: Option<&'a str>,
+}
+
+impl HubName<'_> {
+    pub fn parse(model: &str) -> Option<HubName<'_>> {
+        let address = model.strip_prefix("https://").unwrap_or(model);
+        let hosted = ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host));
+        let name = hosted.unwrap_or(model);
+        let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
+        let plain = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        };
+        let (owner, own) = repository.split_once('/')?;
+        // The cache's folder names use `--` for the slash, and `models/x.gguf` is far likelier a mistyped path.
+        let ambiguous = repository.contains("--") || hosted.is_none() && own.ends_with(".gguf");
+        (plain(owner) && plain(own) && tag.is_none_or(plain) && !ambiguous)
+            .then_some(HubName { repository, tag: tag.filter(|tag| *tag != "latest") })
+    }
+}
+
+impl fmt::Display for HubName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.repository)?;
+        self.tag.map_or(Ok(()), |tag| write!(f, ":{tag}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hub_names_are_told_from_paths() {
+        let parts = |model| HubName::parse(model).map(|name| (name.repository, name.tag));
+        assert_eq!(parts("a/b-1.5B:Q4_K_M"), Some(("a/b-1.5B", Some("Q4_K_M"))));
+        assert_eq!(parts("hf.co/a/b.gguf:latest"), Some(("a/b.gguf", None)));
+        assert_eq!(parts("https://huggingface.co/a/b"), Some(("a/b", None)));
+        for path in ["", "a", "./a", "../a", "a/..", "/a/b", "a/b/c", "a/b.gguf", "a/b?x", "a--b/c", "a/b:", "a/b:../c"]
+        {
+            assert_eq!(parts(path), None, "{path}");
+        }
+    }
 }

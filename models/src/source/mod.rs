@@ -2,6 +2,8 @@
 
 mod file;
 pub mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
 mod locate;
 mod metadata;
 mod safetensors;

@@ -1,0 +1,102 @@
+//! Which of a repository's files a name means. The same rules read the hub's listing and a cached snapshot.
+
+use std::path::Path;
+
+use crate::arch;
+use crate::blocks::Config;
+use crate::error::{Error, Result, quoted};
+use crate::source::gguf::Shard;
+use crate::source::locate::HubName;
+use crate::source::safetensors::{INDEX, SINGLE, shard_names};
+use crate::source::{Location, Metadata};
+
+/// What a name without a tag means, best first.
+const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
+
+/// The small files of a transformers model that are read if they are there.
+const COMPANIONS: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+/// Has `fetch` bring into `snapshot` those of `files` that the model needs.
+pub(super) fn choose(
+    name: &HubName,
+    snapshot: &Path,
+    files: &[String],
+    fetch: &dyn Fn(&str) -> Result<()>,
+) -> Result<Location> {
+    let has = |file: &str| files.iter().any(|listed| listed == file);
+    let fetch_all = |wanted: &[String]| match wanted.iter().find(|file| !has(file)) {
+        Some(file) => Err(Error::NotFound(format!("{name} lacks the shard {}. Use another model.", quoted(file)))),
+        None => wanted.iter().try_for_each(|file| fetch(file)),
+    };
+    let models = gguf_models(files);
+    let has_safetensors = has("config.json") && (has(SINGLE) || has(INDEX));
+    let tagged = |tag: &str| models.iter().find(|file| has_tag(file, tag));
+    let gguf = match name.tag {
+        Some(tag) => tagged(tag),
+        None => {
+            let only = models.first().filter(|_| models.len() == 1 && !has_safetensors);
+            DEFAULT_TAGS.into_iter().find_map(tagged).or(only)
+        }
+    };
+    if let Some(&first) = gguf {
+        // No listing is long enough for more shards than this, so a wild count costs nothing.
+        let shards = |shard: Shard| (1..=shard.count.clamp(1, files.len() + 1)).map(|n| shard.sibling(n)).collect();
+        fetch_all(&Shard::parse(first).map_or(vec![first.to_owned()], shards))?;
+        return Ok(Location { path: snapshot.join(first), quant: None });
+    }
+    if !has_safetensors {
+        return Err(nothing_matches(name, &models));
+    }
+    let quant = name.tag.map(str::parse).transpose()?;
+    fetch("config.json")?;
+    arch::find(Config::new(&Metadata::read_json(&snapshot.join("config.json"))?, false)?)?;
+    // The weights come last, so a snapshot that has them is whole.
+    COMPANIONS.into_iter().filter(|file| has(file)).try_for_each(fetch)?;
+    if has(SINGLE) {
+        fetch(SINGLE)?;
+    } else {
+        fetch(INDEX)?;
+        fetch_all(&Vec::from_iter(shard_names(&snapshot.join(INDEX))?))?;
+    }
+    Ok(Location { path: snapshot.to_owned(), quant })
+}
+
+/// The GGUF files that begin a model. The shortest name comes first: the plain release, and one file before shards.
+fn gguf_models(files: &[String]) -> Vec<&str> {
+    let begins_model = |file: &&str| {
+        let own = file.rsplit('/').next().unwrap_or(file).to_lowercase();
+        let helper = own.contains("mmproj") || own.contains("projector") || own.starts_with("imatrix");
+        file.ends_with(".gguf") && !helper && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
+    };
+    let mut models: Vec<_> = files.iter().map(String::as_str).filter(begins_model).collect();
+    models.sort_by_key(|file| (file.len(), *file));
+    models
+}
+
+/// Whether `tag` is a whole part of the name: `Q4_K` is not in `x-Q4_K_M.gguf`, nor `F16` in `x-BF16.gguf`.
+fn has_tag(file: &str, tag: &str) -> bool {
+    let (file, tag) = (format!("/{}/", file.to_lowercase()), tag.to_lowercase());
+    file.match_indices(&tag).any(|(at, _)| {
+        file[..at].ends_with(['-', '.', '_', '/']) && file[at + tag.len()..].starts_with(['-', '.', '/'])
+    })
+}
+
+fn nothing_matches(name: &HubName, models: &[&str]) -> Error {
+    let repository = name.repository;
+    if models.is_empty() {
+        return Error::Unsupported(format!("{repository} holds no GGUF or safetensors model. Use one that does."));
+    }
+    let files: Vec<_> = models.iter().take(40).map(|file| quoted(file)).collect();
+    Error::NotFound(format!(
+        "{repository} has no {} file. Write {repository}:QUANT for one of {}.",
+        name.tag.unwrap_or(DEFAULT_TAGS[0]),
+        files.join(", ")
+    ))
+}

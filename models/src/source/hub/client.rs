@@ -1,0 +1,233 @@
+//! The hub's HTTP API, for one repository.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::{Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
+use ureq::{Agent, Body};
+
+use crate::error::{Error, Result, quoted};
+use crate::source::is_file_name;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a start may wait for the hub when a cached copy would do.
+const HURRIED_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_REDIRECTS: usize = 10;
+const MAX_PAGES: usize = 100;
+
+/// The files at the head of `main`, by path. Every path stays inside a folder that it is joined to.
+pub(super) struct Listing {
+    pub commit: String,
+    pub files: BTreeMap<String, RemoteFile>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct RemoteFile {
+    #[serde(rename = "type")]
+    kind: String,
+    pub path: String,
+    #[serde(default)]
+    pub size: u64,
+    oid: String,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    oid: String,
+}
+
+impl RemoteFile {
+    /// The SHA-256 of a large file, or git's SHA-1 of a small one. The hub masks those of a gated model.
+    pub fn hash(&self) -> Option<&str> {
+        let (hash, digits) = self.lfs.as_ref().map_or((&self.oid, 40), |lfs| (&lfs.oid, 64));
+        is_hash(hash, digits).then_some(hash)
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.lfs.is_some()
+    }
+}
+
+/// Why a request failed.
+pub(super) enum Failure {
+    /// Trying again may help.
+    Passing(Error),
+    Lasting(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        Failure::Lasting(error)
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Error {
+        let (Failure::Passing(error) | Failure::Lasting(error)) = failure;
+        error
+    }
+}
+
+pub(super) struct Client<'a> {
+    agent: Agent,
+    endpoint: &'a str,
+    token: Option<&'a str>,
+    pub repository: &'a str,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str) -> Result<Client<'a>> {
+        if !origin(endpoint).is_some_and(|origin| origin.starts_with("http")) {
+            let shown = quoted(endpoint);
+            return Err(Error::Download(format!("HF_ENDPOINT is {shown}. Make it an http:// or https:// address.")));
+        }
+        let tls = TlsConfig::builder()
+            .provider(TlsProvider::Rustls)
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls_graviola::default_provider()));
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .https_only(endpoint.starts_with("https:"))
+            .user_agent(concat!("tallow/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_resolve(Some(CONNECT_TIMEOUT))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_read(Some(SILENCE_TIMEOUT));
+        Ok(Client { agent: config.build().into(), endpoint, token, repository })
+    }
+
+    /// With `hurried`, a slow hub counts as unreachable.
+    pub fn list(&self, hurried: bool) -> Result<Listing> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let api = format!("{}/api/models/{}", self.endpoint, self.repository);
+        let timeout = hurried.then_some(HURRIED_TIMEOUT);
+        let commit = self.json::<Revision>(self.get(format!("{api}/revision/main"), 0, timeout)?)?.sha;
+        if !is_hash(&commit, 40) {
+            return Err(self.senseless(format_args!("{} is not a commit", quoted(&commit))));
+        }
+        let (mut files, mut query) = (BTreeMap::new(), "recursive=true".to_owned());
+        for _ in 0..MAX_PAGES {
+            let response = self.get(format!("{api}/tree/{commit}?{query}"), 0, timeout)?;
+            let next = next_query(&response);
+            let page = self.json::<Vec<RemoteFile>>(response)?.into_iter();
+            let usable = page.filter(|file| file.kind == "file" && file.path.split('/').all(is_file_name));
+            files.extend(usable.map(|file| (file.path.clone(), file)));
+            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            query = next;
+        }
+        Err(self.senseless("its list of files has no end"))
+    }
+
+    /// Asks for a file from byte `start` on. A server may send all of it instead, with status 200.
+    pub fn open(&self, commit: &str, path: &str, start: u64) -> Result<Response<Body>, Failure> {
+        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"/-._".contains(&byte) {
+            true => char::from(byte).to_string(),
+            false => format!("%{byte:02X}"),
+        };
+        let path: String = path.bytes().map(escape).collect();
+        self.get(format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository), start, None)
+    }
+
+    pub fn refused(&self) -> Error {
+        let way_out = if self.token.is_some() { "check that HF_TOKEN may read it" } else { "set HF_TOKEN" };
+        Error::NotFound(format!(
+            "{} is neither a path here nor a model that the hub will give. Check the name. \
+             If the model is private or gated, accept its terms and {way_out}.",
+            self.repository
+        ))
+    }
+
+    pub fn unreachable(&self, cause: impl Display) -> Failure {
+        Failure::Passing(Error::Download(format!(
+            "cannot download {} from {}: {cause}. Check the network and try again.",
+            self.repository,
+            self.host()
+        )))
+    }
+
+    /// Follows redirects itself, because ureq would pass the token on to another port of the same host.
+    fn get(&self, mut url: String, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
+        for _ in 0..MAX_REDIRECTS {
+            if url.starts_with("https:") && !cpu_can_do_tls() {
+                let cause = "this CPU lacks instructions that Tallow's TLS needs (AES, and on x86 AVX2 and ADX)";
+                let way_out = format!("Run `hf download {}`, whose cache Tallow reads.", self.repository);
+                return Err(Error::Download(format!("{cause}. {way_out}")).into());
+            }
+            let mut request = self.agent.get(&url).config().timeout_global(timeout).build();
+            if let Some(token) = self.token.filter(|_| origin(&url) == origin(self.endpoint)) {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            if start > 0 {
+                request = request.header("Range", format!("bytes={start}-"));
+            }
+            let response = request.call().map_err(|cause| self.unreachable(cause))?;
+            match (response.status().as_u16(), header(&response, "location")) {
+                (200 | 206, _) => return Ok(response),
+                (301..=308, Some(path)) if path.starts_with('/') => url = origin(&url).unwrap_or_default() + path,
+                (301..=308, Some(address)) => url = address.to_owned(),
+                (401 | 403 | 404, _) => return Err(self.refused().into()),
+                _ => return Err(self.unreachable(format_args!("it answered {}", response.status()))),
+            }
+        }
+        Err(self.senseless("its redirects have no end").into())
+    }
+
+    fn json<T: DeserializeOwned>(&self, mut response: Response<Body>) -> Result<T> {
+        let bytes = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(cause))?;
+        serde_json::from_slice(&bytes).map_err(|cause| self.senseless(quoted(&cause.to_string())))
+    }
+
+    fn senseless(&self, cause: impl Display) -> Error {
+        let host = self.host();
+        Error::Download(format!("{host} did not answer as the hub does: {cause}. Check HF_ENDPOINT and any proxy."))
+    }
+
+    /// The endpoint, without any password in it.
+    fn host(&self) -> &str {
+        self.endpoint.rsplit('@').next().unwrap_or(self.endpoint)
+    }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Only the query is taken from the link to the next page: a mirror passes on links to the hub itself.
+fn next_query(response: &Response<Body>) -> Option<String> {
+    let link = header(response, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(link.split_once('?')?.1.split_once('>')?.0.to_owned())
+}
+
+/// `scheme://host[:port]`.
+fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    Some(format!("{}://{}", uri.scheme()?, uri.authority()?))
+}
+
+fn is_hash(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// graviola panics on a CPU without these.
+#[cfg(target_arch = "x86_64")]
+fn cpu_can_do_tls() -> bool {
+    use std::arch::is_x86_feature_detected as has;
+    has!("aes") && has!("pclmulqdq") && has!("bmi1") && has!("adx") && has!("avx") && has!("avx2")
+}
+
+#[cfg(target_arch = "aarch64")]
+fn cpu_can_do_tls() -> bool {
+    use std::arch::is_aarch64_feature_detected as has;
+    has!("neon") && has!("aes") && has!("pmull") && has!("sha2")
+}

@@ -1,0 +1,261 @@
+use std::cell::RefCell;
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use super::mock::{Mock, content, sha256};
+use super::*;
+use crate::Quant;
+
+const MODEL: &str = "m-Q4_K_M.gguf";
+
+/// A mock hub, and a user with an empty `HF_HOME`.
+struct World {
+    mock: Mock,
+    home: TempDir,
+}
+
+impl World {
+    fn new(files: &[&str]) -> World {
+        World { mock: Mock::serving(files), home: TempDir::new().unwrap() }
+    }
+
+    fn hub(&self, extra: &[(&str, &str)]) -> Hub {
+        let usual = [("HF_ENDPOINT", &*self.mock.url), ("HF_HOME", self.home.path().to_str().unwrap())];
+        Hub::new(|key| extra.iter().chain(&usual).find(|pair| pair.0 == key).map(|pair| pair.1.into())).unwrap()
+    }
+
+    fn locate_with(&self, name: &str, env: &[(&str, &str)]) -> Result<Location> {
+        self.hub(env).locate(&HubName::parse(name).unwrap(), &|_| {})
+    }
+
+    fn locate(&self, name: &str) -> Result<Location> {
+        self.locate_with(name, &[])
+    }
+
+    /// What `owner/name` now holds.
+    fn read(&self) -> Vec<u8> {
+        fs::read(self.locate("owner/name").unwrap().path).unwrap()
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--owner--name").join(path)
+    }
+
+    fn downloaded(&self) -> Vec<String> {
+        self.mock.downloads().into_iter().map(|(file, _)| file).collect()
+    }
+
+    fn starts(&self) -> Vec<usize> {
+        self.mock.downloads().into_iter().map(|(_, start)| start).collect()
+    }
+}
+
+#[track_caller]
+fn assert_fails(result: Result<Location>, words: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+#[test]
+fn a_download_lands_in_the_standard_layout_and_happens_once() {
+    let world = World::new(&["config.json", "model.safetensors", "pytorch_model.bin", "tokenizer.json"]);
+    let location = world.locate("owner/name:q4_k_m").unwrap();
+    let commit = "a".repeat(40);
+    assert_eq!(location, Location { path: world.cached("snapshots").join(&commit), quant: Some(Quant::Q4_K_M) });
+    assert_eq!(world.downloaded(), ["config.json", "tokenizer.json", "model.safetensors"]);
+    assert_eq!(fs::read_to_string(world.cached("refs/main")).unwrap(), commit);
+    assert_eq!(crate::source::Source::open(&location.path).unwrap().name(), "owner/name");
+    // The second is what `git hash-object` prints.
+    let blobs = [
+        ("model.safetensors", &*sha256(&content("model.safetensors"))),
+        ("config.json", "230d5f4da0da586aad26ead694ea67cd15bd6df1"),
+    ];
+    for (file, hash) in blobs {
+        assert_eq!(fs::read_link(location.path.join(file)).unwrap(), Path::new("../../blobs").join(hash));
+        assert_eq!(fs::read(location.path.join(file)).unwrap(), content(file));
+    }
+    assert_eq!(world.locate("owner/name").unwrap(), Location { quant: None, ..location });
+    assert_eq!(world.downloaded(), [""; 0]);
+    assert_fails(world.locate("owner/name:Q3_K_S"), "Choose one of f32, f16");
+}
+
+#[test]
+fn a_tag_picks_one_gguf_model_with_its_shards_and_never_a_projector() {
+    let shards = ["Q8_0/my #1-Q8_0-00001-of-00002.gguf", "Q8_0/my #1-Q8_0-00002-of-00002.gguf"];
+    let others = ["m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_0_4_4.gguf", MODEL, "m-Q6_K-00001-of-00002.gguf"];
+    let world = World::new(&[&shards[..], &others].concat());
+    for (name, files) in [("owner/name", &[MODEL][..]), ("owner/name:q8_0", &shards), ("owner/name:bf16", &others[..1])]
+    {
+        assert_eq!(fs::read(world.locate(name).unwrap().path).unwrap(), content(files[0]));
+        assert_eq!(world.downloaded(), files);
+    }
+    for tag in ["F16", "Q4_0", "Q4_K"] {
+        assert_fails(world.locate(&format!("owner/name:{tag}")), "for one of \"m-BF16.gguf\", \"m-Q4_K_M.gguf\"");
+    }
+    assert_fails(world.locate("owner/name:Q6_K"), "lacks the shard \"m-Q6_K-00002-of-00002.gguf\"");
+    assert_eq!(world.downloaded(), [""; 0]);
+    assert_fails(World::new(&["mmproj-F16.gguf"]).locate("owner/name"), "holds no GGUF or safetensors model");
+    assert_eq!(World::new(&["mmproj-F16.gguf", "only.gguf"]).read(), content("only.gguf"));
+}
+
+#[test]
+fn sharded_safetensors_follow_their_index() {
+    let world = World::new(&["config.json", "a.safetensors", "b.safetensors", "consolidated.safetensors"]);
+    let index = br#"{"weight_map": {"x": "b.safetensors", "y": "a.safetensors", "z": "a.safetensors"}}"#;
+    world.mock.state().files.insert("model.safetensors.index.json".into(), index.to_vec());
+    world.locate("owner/name").unwrap();
+    assert_eq!(world.downloaded(), ["config.json", "model.safetensors.index.json", "a.safetensors", "b.safetensors"]);
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_before_its_weights_are_fetched() {
+    let world = World::new(&["model.safetensors"]);
+    world.mock.state().files.insert("config.json".into(), br#"{"model_type": "mamba"}"#.to_vec());
+    assert_fails(world.locate("owner/name"), "the architecture \"mamba\"");
+    assert_eq!(world.downloaded(), ["config.json"]);
+}
+
+#[test]
+fn a_broken_download_resumes_in_the_next_run() {
+    let world = World::new(&[MODEL]);
+    world.mock.state().stop_at = Some(400);
+    assert_fails(world.locate("owner/name"), "broke off at byte 400 of 1,000");
+    assert_fails(world.locate_with("owner/name", &[("HF_HUB_OFFLINE", "1")]), "HF_HUB_OFFLINE");
+    assert_eq!(world.starts(), [0, 400, 400, 400]);
+
+    world.mock.state().stop_at = None;
+    let reports = RefCell::new(Vec::new());
+    let report =
+        |download: Download| reports.borrow_mut().push((download.file.to_owned(), download.done, download.total));
+    let location = world.hub(&[]).locate(&HubName::parse("owner/name").unwrap(), &report).unwrap();
+    assert_eq!((fs::read(location.path).unwrap(), world.starts()), (content(MODEL), vec![400]));
+    let reports = reports.into_inner();
+    assert_eq!([&reports[0], reports.last().unwrap()], [&(MODEL.into(), 400, 1000), &(MODEL.into(), 1000, 1000)]);
+}
+
+#[test]
+fn a_download_outlasts_a_connection_that_keeps_dropping() {
+    let world = World::new(&[MODEL]);
+    world.mock.state().bytes_per_answer = Some(220);
+    assert_eq!((world.read(), world.starts()), (content(MODEL), vec![0, 220, 440, 660, 880]));
+}
+
+#[test]
+fn a_useless_partial_file_is_replaced() {
+    for (partial, ignore_range, starts) in [(300, true, &[300][..]), (300, false, &[300, 0]), (2000, false, &[0])] {
+        let world = World::new(&[MODEL]);
+        world.mock.state().ignore_range = ignore_range;
+        fs::create_dir_all(world.cached("blobs")).unwrap();
+        fs::write(world.cached(&format!("blobs/{}.incomplete", sha256(&content(MODEL)))), vec![0; partial]).unwrap();
+        assert_eq!((world.read(), &world.starts()[..]), (content(MODEL), starts));
+    }
+}
+
+#[test]
+fn a_file_with_the_wrong_hash_is_not_kept() {
+    for files in [&[MODEL][..], &["config.json", "model.safetensors"]] {
+        let world = World::new(files);
+        world.mock.state().flip_a_bit = true;
+        assert_fails(world.locate("owner/name"), &format!("{:?} of owner/name arrived damaged", files[0]));
+        assert_eq!(cache::files_in(&world.cached("")), [""; 0]);
+    }
+}
+
+#[test]
+fn a_cached_file_that_was_cut_or_lost_is_fetched_again() {
+    let world = World::new(&[MODEL]);
+    let blob = world.locate("owner/name").unwrap().path.canonicalize().unwrap();
+    fs::write(&blob, "cut").unwrap();
+    assert_eq!(world.read(), content(MODEL));
+    fs::remove_file(&blob).unwrap();
+    assert_eq!(world.read(), content(MODEL));
+}
+
+#[test]
+fn the_cached_copy_serves_when_the_hub_does_not() {
+    let world = World::new(&[MODEL, "m-Q8_0.gguf"]);
+    let old = world.locate("owner/name").unwrap();
+    world.mock.state().commit = "b".repeat(40);
+    let new = world.locate("owner/name:Q8_0").unwrap();
+    for (status, words) in [(0, "cannot download owner/name"), (503, "answered 503"), (401, "set HF_TOKEN")] {
+        world.mock.state().status = Some(status);
+        assert_eq!(world.locate("owner/name:Q4_K_M").unwrap(), old);
+        assert_eq!(world.locate("owner/name:Q8_0").unwrap(), new);
+        assert_fails(world.locate("owner/name:F16"), words);
+    }
+    world.mock.state().requests.clear();
+    assert_eq!(world.locate_with("owner/name:Q8_0", &[("HF_HUB_OFFLINE", "True")]).unwrap(), new);
+    assert!(world.mock.state().requests.is_empty());
+}
+
+#[test]
+fn a_new_commit_fetches_only_what_changed() {
+    let world = World::new(&["config.json", "model.safetensors", "tokenizer.json"]);
+    world.locate("owner/name").unwrap();
+    world.mock.downloads();
+    world.mock.state().commit = "b".repeat(40);
+    world.mock.state().files.insert("tokenizer.json".into(), b"{}".to_vec());
+    let location = world.locate("owner/name").unwrap();
+    assert_eq!(world.downloaded(), ["tokenizer.json"]);
+    assert_eq!(fs::read(location.path.join("tokenizer.json")).unwrap(), b"{}");
+    assert_eq!(world.locate_with("owner/name", &[("HF_HUB_OFFLINE", "1")]).unwrap(), location);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_nowhere_else() {
+    let (world, storage) = (World::new(&[MODEL, "m-Q8_0.gguf"]), Mock::serving(&[MODEL]));
+    let tokens = |mock: &Mock| {
+        let mut tokens: Vec<_> = mock.state().requests.drain(..).map(|request| request.authorization).collect();
+        tokens.dedup();
+        tokens
+    };
+    fs::write(world.home.path().join("token"), "stored\r\n").unwrap();
+    world.mock.state().redirect = Some(storage.url.clone());
+    world.locate_with("owner/name", &[("HF_TOKEN", "given")]).unwrap();
+    assert_eq!((tokens(&world.mock), tokens(&storage)), (vec![Some("Bearer given".into())], vec![None]));
+
+    world.mock.state().redirect = Some(String::new());
+    world.locate_with("owner/name:Q8_0", &[("HF_TOKEN", "")]).unwrap();
+    assert_eq!(tokens(&world.mock), [Some("Bearer stored".into())]);
+}
+
+#[test]
+fn names_from_the_hub_stay_inside_the_cache() {
+    let outside = TempDir::new().unwrap();
+    let absolute = format!("{}/m-Q4_K_M.gguf", outside.path().display());
+    let world = World::new(&["../../../../m-Q4_K_M.gguf", &absolute, "..\\m-Q4_K_M.gguf"]);
+    assert_fails(world.locate("owner/name"), "holds no GGUF");
+
+    world.mock.state().files.insert(MODEL.into(), content(MODEL));
+    world.mock.state().false_hash = Some("../../../blob");
+    assert_fails(world.locate("owner/name"), "gated");
+    world.mock.state().commit = "../../../commit".into();
+    assert_fails(world.locate("owner/name"), "is not a commit");
+    assert_eq!([cache::files_in(world.home.path()), cache::files_in(outside.path())].concat(), [""; 0]);
+}
+
+#[test]
+fn callers_that_want_one_file_at_once_download_it_once() {
+    let world = World::new(&[MODEL]);
+    // Each broken answer makes the downloader pause, so the others surely arrive meanwhile.
+    world.mock.state().bytes_per_answer = Some(500);
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_eq!(world.read(), content(MODEL)));
+        }
+    });
+    assert_eq!(world.starts(), [0, 500]);
+}
+
+#[test]
+fn the_cache_is_where_the_environment_says() {
+    let world = World::new(&[]);
+    let cache = |env| world.hub(env).cache;
+    assert_eq!(cache(&[("HF_HUB_CACHE", "/c"), ("HF_HOME", "/h")]), Path::new("/c"));
+    assert_eq!(cache(&[("HF_HOME", "/h"), ("XDG_CACHE_HOME", "/x")]), Path::new("/h/hub"));
+    assert_eq!(cache(&[("HF_HOME", ""), ("XDG_CACHE_HOME", "/x")]), Path::new("/x/huggingface/hub"));
+    assert_eq!(cache(&[("HF_HOME", "~/h")]), std::env::home_dir().unwrap().join("h/hub"));
+    assert_fails(world.locate_with("owner/name", &[("HF_ENDPOINT", "no scheme")]), "HF_ENDPOINT is \"no scheme\"");
+}
