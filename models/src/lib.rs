@@ -4,14 +4,11 @@ mod arch;
 mod blocks;
 mod definition;
 mod error;
-mod fingerprint;
-mod generation;
 pub mod graph;
 mod quant;
 pub mod source;
 pub mod text;
 
-pub use definition::Definition;
+pub use definition::{Definition, Generation};
 pub use error::{Error, Result};
-pub use generation::Generation;
 pub use quant::Quant;

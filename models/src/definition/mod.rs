@@ -1,5 +1,10 @@
 //! A model as an executor needs it: its graph, and its weights on request.
 
+mod fingerprint;
+mod generation;
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -9,7 +14,8 @@ use crate::blocks::{Builder, Config, Name};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Weight};
 use crate::source::{Metadata, Source, Tensor, Tensors};
-use crate::{Generation, Quant, arch, fingerprint};
+use crate::{Quant, arch};
+pub use generation::Generation;
 
 const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
 
