@@ -1,4 +1,50 @@
-//! Tallow.
+//! A pure-Rust inference runtime for language models.
+//!
+//! ```no_run
+//! use tallow::{Message, Model, Options, Request};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", Options::default())?;
+//! for event in model.generate(Request::chat([Message::user("Why is the sky blue?")]))? {
+//!     print!("{}", event?.text());
+//! }
+//! # Ok::<(), tallow::Error>(())
+//! ```
+//!
+//! A [`Model`] is a handle: clone it, and requests from any thread or task are batched together. The library touches
+//! no global thread pool, signal or standard stream, and logs through `tracing`.
 
-pub mod output;
-pub mod sample;
+mod engine;
+mod error;
+mod event;
+mod exec;
+mod host;
+mod kv;
+mod model;
+mod options;
+mod output;
+mod plan;
+mod request;
+mod sample;
+mod scheduler;
+mod snapshot;
+mod stream;
+mod tokenizer;
+
+pub use error::{Error, Result};
+pub use event::{Event, Finish, Summary, Token};
+pub use model::{Info, Model, SlotFile};
+pub use options::{Device, Options, Progress};
+pub use plan::Plan;
+pub use request::{Prompt, Request};
+pub use sample::Sampling;
+pub use snapshot::{Histogram, Slot, Snapshot};
+pub use stream::Stream;
+pub use tallow_models::Quant;
+pub use tallow_models::source::Download;
+pub use tallow_models::text::{Chat, Message, Role};
+pub use tokenizer::Tokenizer;
+
+/// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.
+pub fn read_text(path: impl AsRef<std::path::Path>) -> Result<String> {
+    Ok(tallow_models::source::read_text(path.as_ref())?)
+}

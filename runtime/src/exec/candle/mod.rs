@@ -19,7 +19,7 @@ use pages::Pages;
 pub(crate) use weights::weights_bytes;
 
 /// Rows of logits computed at a time, since each is as long as the vocabulary.
-const LOGIT_ROWS: usize = 64;
+pub(super) const LOGIT_ROWS: usize = 64;
 
 pub(crate) struct CandleExecutor {
     graph: Graph,

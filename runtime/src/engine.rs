@@ -1,0 +1,120 @@
+//! The thread that steps every loaded model in turn, as the leader of the compute team.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use tallow_kernels::cpu::Team;
+
+use crate::kv::Budget;
+use crate::scheduler::{Pace, Scheduler, Work};
+use crate::{Error, Result};
+
+/// How often the engine looks whether a reader has caught up, when nothing else is left to do.
+const POLL: Duration = Duration::from_millis(10);
+
+enum Command {
+    Attach(u64, Box<Scheduler>),
+    Submit(u64, Work),
+    Detach(u64),
+    Stop,
+}
+
+/// Dropping it ends its threads.
+pub(crate) struct Engine {
+    commands: flume::Sender<Command>,
+    thread: Option<JoinHandle<()>>,
+    attached: AtomicU64,
+    pub budget: Arc<Budget>,
+}
+
+impl Engine {
+    pub fn start(team: Team, kv_bytes: u64) -> Result<Arc<Engine>> {
+        let (commands, inbox) = flume::unbounded();
+        let thread = thread::Builder::new().name("tallow-engine".into()).spawn(move || run(&team, &inbox));
+        let thread = thread.map_err(|error| Error::Engine(format!("cannot start the engine's thread: {error}.")))?;
+        Ok(Arc::new(Engine { commands, thread: Some(thread), attached: 0.into(), budget: Budget::new(kv_bytes) }))
+    }
+
+    pub fn attach(self: Arc<Self>, scheduler: Scheduler) -> Attached {
+        let id = self.attached.fetch_add(1, Ordering::Relaxed);
+        self.send(Command::Attach(id, Box::new(scheduler)));
+        Attached { engine: self, id }
+    }
+
+    /// If the thread is gone, the command is dropped, and whoever waits for its reply sees that.
+    fn send(&self, command: Command) {
+        self.commands.send(command).ok();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.send(Command::Stop);
+        // Waking a reader can drop its task, and with it the last handle, on the engine's own thread.
+        if let Some(thread) = self.thread.take().filter(|thread| thread.thread().id() != thread::current().id()) {
+            thread.join().ok();
+        }
+    }
+}
+
+/// A model's place on the engine. Dropping it frees the model's weights and pages.
+pub(crate) struct Attached {
+    engine: Arc<Engine>,
+    id: u64,
+}
+
+impl Attached {
+    pub fn submit(&self, work: Work) {
+        self.engine.send(Command::Submit(self.id, work));
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.engine.send(Command::Detach(self.id));
+    }
+}
+
+fn run(team: &Team, inbox: &flume::Receiver<Command>) {
+    let mut models: Vec<(u64, Box<Scheduler>)> = Vec::new();
+    let mut pace = Pace::Idle;
+    loop {
+        let first = match pace {
+            Pace::Idle => Some(inbox.recv().unwrap_or(Command::Stop)),
+            Pace::Waiting => inbox.recv_timeout(POLL).ok(),
+            Pace::Busy => None,
+        };
+        for command in first.into_iter().chain(inbox.try_iter()) {
+            match command {
+                Command::Attach(id, scheduler) => models.push((id, scheduler)),
+                Command::Submit(id, work) => {
+                    if let Some((_, scheduler)) = models.iter_mut().find(|model| model.0 == id) {
+                        scheduler.submit(work);
+                    }
+                }
+                Command::Detach(id) => models.retain(|model| model.0 != id),
+                Command::Stop => return,
+            }
+        }
+        pace = models.iter_mut().map(|(_, scheduler)| turn(scheduler, team)).max().unwrap_or(Pace::Idle);
+    }
+}
+
+/// A failed step is the scheduler's to handle. This catches a panic in the scheduler itself.
+fn turn(scheduler: &mut Scheduler, team: &Team) -> Pace {
+    contain(|| Ok(scheduler.turn(team))).unwrap_or_else(|error| {
+        scheduler.reset(&error);
+        Pace::Busy
+    })
+}
+
+/// Turns a panic into an error.
+pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Engine(format!("the engine hit an internal fault: {}", message.unwrap_or("a panic"))))
+    })
+}

@@ -1,0 +1,79 @@
+//! What comes back from a request.
+
+use std::time::Duration;
+
+/// One piece of an answer. Scored tokens come first, then generated ones, then `Done`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A prompt token that [`Request::score_from`](crate::Request::score_from) asked about. It has a logprob and no
+    /// text.
+    Scored(Token),
+    /// A generated token.
+    Token(Token),
+    /// The last event.
+    Done(Summary),
+}
+
+impl Event {
+    /// The text that this event adds to the answer.
+    pub fn text(&self) -> &str {
+        match self {
+            Event::Token(token) => &token.text,
+            Event::Scored(_) | Event::Done(_) => "",
+        }
+    }
+}
+
+/// A token, and what the model thought of it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// The text that it makes safe to show. Part of a character, or what may begin a stop string, comes with a later
+    /// token; the last token brings all that is left. Control tokens have no text.
+    pub text: String,
+    /// Whether this is the token with which the model ended its turn.
+    pub ends_turn: bool,
+    /// The model's own logprob, before any sampling setting, if the request asked for it.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens in this place as `(id, logprob)`, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model ended its turn.
+    EndOfTurn,
+    /// This stop string came up.
+    Stop(String),
+    /// The token limit was reached, or the window is full.
+    Length,
+}
+
+/// How a request went.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Why it ended.
+    pub finish: Finish,
+    /// Tokens in the whole prompt, cached ones included.
+    pub prompt_tokens: usize,
+    /// Prompt tokens that came from the cache.
+    pub cached_tokens: usize,
+    /// Tokens generated, the one that ended the turn included.
+    pub generated_tokens: usize,
+    /// The window that it ran in.
+    pub window: usize,
+    /// The slot that it ran in.
+    pub slot: usize,
+    /// The wait for a slot.
+    pub queue_time: Duration,
+    /// From getting a slot to the first token.
+    pub prompt_time: Duration,
+    /// From the first token to the last.
+    pub generation_time: Duration,
+}

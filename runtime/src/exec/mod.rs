@@ -1,0 +1,68 @@
+//! What the engine asks of a device: hold weights and KV pages, and walk the graph over a batch.
+
+mod candle;
+mod device;
+
+pub(crate) use device::{Footprint, footprint, load, token_bytes};
+use tallow_kernels::cpu::Team;
+use tallow_models::graph::Weight;
+
+/// Tokens in a KV page. A page holds them for every layer.
+pub(crate) const PAGE_TOKENS: usize = tallow_kernels::cpu::PAGE_TOKENS;
+
+/// An index into the executor's pool of pages.
+pub(crate) type PageId = u32;
+
+/// Appends a range of a weight's rows to the buffer, in the weight's format. Called from many threads.
+pub(crate) type ReadRows<'a> =
+    dyn Fn(&Weight, std::ops::Range<usize>, &mut Vec<u8>) -> Result<(), crate::Error> + Sync + 'a;
+
+/// The consecutive tokens that one stream adds to a batch.
+pub(crate) struct Run<'a> {
+    pub slot: usize,
+    /// The position of its first token. The pages hold all earlier ones.
+    pub position: usize,
+    pub len: usize,
+    /// The stream's page table, long enough for `position + len` tokens. No other run writes the pages that this one
+    /// writes.
+    pub pages: &'a [PageId],
+}
+
+/// One step's work.
+pub(crate) struct Batch<'a> {
+    /// The tokens of each run in turn: at most the batch size.
+    pub tokens: &'a [u32],
+    pub runs: &'a [Run<'a>],
+    /// Ascending indices into `tokens` of those whose logits are wanted.
+    pub wanted: &'a [usize],
+}
+
+/// A token's seat in the pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub page: PageId,
+    pub offset: usize,
+}
+
+pub(crate) trait Executor: Send {
+    /// Gives `slot` its slab of the arena, sized for a stream of `window` tokens. Called at each admission.
+    fn seat(&mut self, slot: usize, window: usize) -> Result<(), crate::Error>;
+
+    /// Makes pages `0..pages` usable. A page takes memory once it is written.
+    fn grow(&mut self, pages: usize) -> Result<(), crate::Error>;
+
+    /// Stores the batch's keys and values, and hands `sink` the wanted logits in order, some rows at a time: the index
+    /// into `wanted` of the first, and the rows end to end. `team` is idle while `sink` runs.
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32]))
+    -> Result<(), crate::Error>;
+
+    /// Copies `len` tokens from one page to another, turning their keys by `shift` positions. Exact if that is 0.
+    fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<(), crate::Error>;
+
+    /// Appends a page's first `len` tokens to `out` in the layout that all executors share: for each token, for each
+    /// layer, every head's key and then every head's value, as little-endian f16.
+    fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), crate::Error>;
+
+    /// The reverse of [`Executor::export`].
+    fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<(), crate::Error>;
+}

@@ -1,0 +1,52 @@
+//! What this machine, and the limits set on this process, allow.
+
+use std::collections::HashSet;
+use std::fs::read_to_string;
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+/// Bytes that this process can still take without swapping or being killed.
+pub(crate) fn available_memory() -> u64 {
+    let Ok(mut system) = System::new() else { return u64::MAX };
+    system.refresh_memory();
+    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    // A cgroup's own "free" counts the page cache as used, although the kernel gives that back on demand.
+    let cgroup = own.or_else(|| system.cgroup_limits()).map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    // Zero means a platform that does not tell, which is no reason to refuse every model.
+    let machine = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    machine.into_iter().chain(cgroup).min().unwrap_or(u64::MAX)
+}
+
+/// The physical cores that affinity and the cgroup quota allow. A second thread on a core only shares its vector units.
+pub(crate) fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
+    let cores = read_to_string("/proc/thread-self/status").ok().and_then(|status| cores_allowed(&status, siblings));
+    cores.or_else(|| System::physical_core_count().ok()).map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+/// Counts the cores behind the CPUs that a Linux `status` file allows. `siblings` is the same for CPUs of one core.
+fn cores_allowed(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Option<usize> {
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+    let mut cores = HashSet::new();
+    for range in list.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cores.extend((first.parse().ok()?..=last.parse().ok()?).filter_map(&siblings));
+    }
+    Some(cores.len()).filter(|&count| count > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_allowed_cpus_of_one_core_count_once() {
+        let siblings = |cpu: usize| Some(format!("{},{}", cpu % 8, cpu % 8 + 8));
+        let count = |list: &str| cores_allowed(&format!("Name:\tx\nCpus_allowed_list:\t{list}\n"), siblings);
+        assert_eq!([count("0-15"), count("0-1,8-9"), count("3,11,12"), count("?")], [Some(8), Some(2), Some(2), None]);
+    }
+}

@@ -1,0 +1,184 @@
+//! A slot's state as a file. Version 1, with numbers little-endian:
+//!
+//! ```text
+//!  8  "TALLOWKV"
+//!  4  version
+//! 32  the model's fingerprint
+//!  8  the arithmetic: start of the SHA-256 of Tallow's version, the device and the kernels chosen
+//!  4  n, the number of tokens
+//!  4  how many leading tokens are exact
+//! 4n  token ids
+//!     keys and values, as `Executor::export` lays them out
+//! 32  SHA-256 of all that comes before
+//! ```
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use super::History;
+use crate::plan::Bytes;
+use crate::{Error, Result};
+
+const MAGIC: &[u8; 8] = b"TALLOWKV";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 60;
+const CHECKSUM_BYTES: usize = 32;
+
+/// What a file must agree with.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    model: [u8; 32],
+    /// State that was rounded another way is usable, but counts as approximate.
+    arithmetic: [u8; 8],
+    pub token_bytes: usize,
+}
+
+impl Identity {
+    pub fn new(model: [u8; 32], token_bytes: usize, arithmetic: &str) -> Identity {
+        let arithmetic = Sha256::digest(arithmetic);
+        Identity { model, arithmetic: std::array::from_fn(|index| arithmetic[index]), token_bytes }
+    }
+
+    /// The size of a file with this many tokens.
+    pub fn file_bytes(&self, tokens: usize) -> u64 {
+        (HEADER_BYTES + CHECKSUM_BYTES) as u64 + tokens as u64 * (size_of::<u32>() + self.token_bytes) as u64
+    }
+}
+
+/// A slot's tokens, and their keys and values.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Saved {
+    pub history: History,
+    pub state: Vec<u8>,
+}
+
+/// Room for a slot's state, which may be large.
+pub(super) fn buffer(bytes: usize) -> Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(bytes).map_err(|_| {
+        Error::OutOfMemory(format!("there is no memory for a copy of the slot's {}.", Bytes(bytes as u64)))
+    })?;
+    Ok(buffer)
+}
+
+impl Saved {
+    /// Replaces `path` whole or not at all.
+    pub fn write(&self, path: &Path, identity: &Identity) -> Result<()> {
+        let History { tokens, shifted_at } = &self.history;
+        let counts = [tokens.len(), shifted_at.unwrap_or(tokens.len())].map(|count| count as u32);
+        let mut head = [&MAGIC[..], &VERSION.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
+        head.extend(counts.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
+        let checksum = Sha256::new_with_prefix(&head).chain_update(&self.state).finalize();
+        let write = || -> io::Result<()> {
+            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            let mut file = tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new(".")))?;
+            [&head[..], &self.state, &checksum].into_iter().try_for_each(|part| file.write_all(part))?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            Ok(())
+        };
+        write().map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))
+    }
+
+    /// Reads and checks a whole file. `admit` sees the number of tokens before anything is allocated for them.
+    pub fn read(path: &Path, identity: &Identity, admit: impl FnOnce(usize) -> Result<()>) -> Result<Saved> {
+        let name = path.file_name().unwrap_or(path.as_os_str()).display();
+        let refuse = |cause: &str| Error::Corrupt(format!("{name} {cause}. Send the prompt again, and save it anew."));
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => Error::NotFound(format!("there is no saved slot {name}.")),
+            io::ErrorKind::UnexpectedEof => refuse("is cut short"),
+            _ => Error::Io(format!("cannot read the saved slot {name}: {error}.")),
+        };
+        // Looked at before it is opened, because opening a pipe would block.
+        let metadata = std::fs::metadata(path).map_err(failed)?;
+        if !metadata.is_file() {
+            return Err(refuse("is not a file"));
+        }
+        let mut file = File::open(path).map_err(failed)?;
+        let mut header = [0; HEADER_BYTES];
+        file.read_exact(&mut header).map_err(failed)?;
+        let number = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| header[at + index]));
+        let (version, len, exact) = (number(8), number(52) as usize, number(56) as usize);
+        if !header.starts_with(MAGIC) {
+            return Err(refuse("is not a slot that Tallow saved"));
+        } else if version != VERSION {
+            return Err(refuse(&format!("has format version {version}, but this Tallow reads version {VERSION}")));
+        } else if header[12..44] != identity.model {
+            return Err(refuse("was saved from another model, or another quantization of it"));
+        } else if metadata.len() != identity.file_bytes(len) {
+            return Err(refuse(&format!("has {} bytes, but should have {}", metadata.len(), identity.file_bytes(len))));
+        }
+        admit(len)?;
+        let mut part = |bytes: usize| -> Result<Vec<u8>> {
+            let mut part = buffer(bytes)?;
+            part.resize(bytes, 0);
+            file.read_exact(&mut part).map_err(failed)?;
+            Ok(part)
+        };
+        let (ids, state) = (part(len * size_of::<u32>())?, part(len * identity.token_bytes)?);
+        let checksum = Sha256::new_with_prefix(header).chain_update(&ids).chain_update(&state).finalize();
+        if checksum[..] != part(CHECKSUM_BYTES)? {
+            return Err(refuse("is damaged: its checksum does not match"));
+        }
+        let exact = if header[44..52] == identity.arithmetic { exact } else { 0 };
+        let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+        Ok(Saved { history: History { tokens, shifted_at: (exact < len).then_some(exact) }, state })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const IDENTITY: Identity = Identity { model: [0xAA; 32], arithmetic: [0xBB; 8], token_bytes: 4 };
+
+    fn saved() -> Saved {
+        Saved { history: History { tokens: vec![7, 0x0102_0304], shifted_at: Some(1) }, state: (1..=8).collect() }
+    }
+
+    /// Spelled out from the module's table. The checksum is `sha256sum`'s.
+    fn version_1() -> Vec<u8> {
+        let checksum = "78af102ac121c25f6d509c62cf184d7192f170b1c0abb5761e171f4bf1f2ad72";
+        let checksum: Vec<u8> = (0..32).map(|at| u8::from_str_radix(&checksum[2 * at..][..2], 16).unwrap()).collect();
+        let numbers = [2, 0, 0, 0, 1, 0, 0, 0, 7, 0, 0, 0, 4, 3, 2, 1];
+        [&b"TALLOWKV\x01\0\0\0"[..], &[0xAA; 32], &[0xBB; 8], &numbers, &[1, 2, 3, 4, 5, 6, 7, 8], &checksum].concat()
+    }
+
+    fn read(bytes: &[u8], identity: &Identity) -> Result<Saved> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Saved::read(file.path(), identity, |_| Ok(()))
+    }
+
+    #[test]
+    fn version_1_keeps_its_layout() {
+        let folder = tempfile::tempdir().unwrap();
+        saved().write(&folder.path().join("slot"), &IDENTITY).unwrap();
+        assert_eq!(std::fs::read(folder.path().join("slot")).unwrap(), version_1());
+        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
+        assert_eq!(read(&version_1(), &IDENTITY), Ok(saved()));
+    }
+
+    #[test]
+    fn any_changed_byte_or_length_is_refused() {
+        let sound = version_1();
+        for at in 0..sound.len() {
+            let mut changed = sound.clone();
+            changed[at] ^= 0x80;
+            for bytes in [&changed[..], &sound[..at], &[&sound[..], &sound[at..]].concat()] {
+                assert!(matches!(read(bytes, &IDENTITY), Err(Error::Corrupt(_))), "at {at}");
+            }
+        }
+    }
+
+    #[test]
+    fn another_models_file_is_refused_and_another_devices_is_approximate() {
+        let error = read(&version_1(), &Identity { model: [0; 32], ..IDENTITY }).unwrap_err();
+        assert!(error.to_string().contains("another model"), "{error}");
+        let saved = read(&version_1(), &Identity { arithmetic: [0; 8], ..IDENTITY }).unwrap();
+        assert_eq!(saved.history.shifted_at, Some(0));
+    }
+}

@@ -1,0 +1,77 @@
+//! Cache reuse: which runs of a slot's last sequence appear, further left, in its next one.
+
+use super::common_len;
+
+/// Where text is cut out, the tokens at the seam may come out differently. This many can be stepped over.
+const SEAM: usize = 3;
+
+/// Cached tokens that move to an earlier position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Chunk {
+    pub from: usize,
+    pub to: usize,
+    pub len: usize,
+}
+
+/// Runs of at least `shortest` tokens of `old` that make up `new` from `start` on, in order in both.
+pub(crate) fn chunks(old: &[u32], new: &[u32], start: usize, shortest: usize) -> Vec<Chunk> {
+    let mut chunks = Vec::new();
+    let (mut from, mut to) = (0, start);
+    while shortest > 0
+        && let Some(chunk) = (to..=to + SEAM).find_map(|to| longest(old, new, from.max(to + 1), to, shortest))
+    {
+        (from, to) = (chunk.from + chunk.len, chunk.to + chunk.len);
+        chunks.push(chunk);
+    }
+    chunks
+}
+
+/// The longest and not the first, because a removed paragraph often opens with the same words as the next.
+fn longest(old: &[u32], new: &[u32], first: usize, to: usize, shortest: usize) -> Option<Chunk> {
+    let wanted = new.get(to..)?;
+    let (mut best, mut to_beat) = (None, shortest - 1);
+    for from in first..old.len() {
+        let (Some(theirs), Some(ours)) = (old[from..].get(to_beat), wanted.get(to_beat)) else { break };
+        let len = if theirs == ours { common_len(&old[from..], wanted) } else { 0 };
+        if len > to_beat {
+            (best, to_beat) = (Some(Chunk { from, to, len }), len);
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(old: &str, new: &str, shortest: usize) -> Vec<(usize, usize, usize)> {
+        let [old, new] = [old, new].map(|text| text.bytes().map(u32::from).collect::<Vec<_>>());
+        let chunks = chunks(&old, &new, common_len(&old, &new), shortest);
+        chunks.iter().map(|chunk| (chunk.from, chunk.to, chunk.len)).collect()
+    }
+
+    #[test]
+    fn every_run_after_a_removal_is_found() {
+        assert_eq!(found("xyz abcdef", "abcdef", 4), [(4, 0, 6)]);
+        assert_eq!(found("AAAABBBBCCCCDDDDEEEE", "AAAACCCCEEEEnew", 4), [(8, 4, 4), (16, 8, 4)]);
+    }
+
+    #[test]
+    fn a_run_shorter_than_asked_is_not_reused() {
+        assert_eq!(found("xyz abc", "abc", 4), []);
+        assert_eq!(found("xyz abcdef", "abcdef", 0), []);
+        assert_eq!(found("xyz abcdef", "abcdef", usize::MAX), []);
+    }
+
+    #[test]
+    fn a_removed_paragraph_that_opens_alike_is_passed_over() {
+        assert_eq!(found("#the cat sat.the dog ran.", "the dog ran.", 4), [(13, 0, 12)]);
+    }
+
+    #[test]
+    fn a_retokenized_seam_is_stepped_over_but_new_text_is_not() {
+        assert_eq!(found("removed abcdef", "Abcdef", 4), [(9, 1, 5)]);
+        assert_eq!(found("all removed abcdef", "FRESH abcdef", 4), []);
+        assert_eq!(found("cat abcdef", "cot abcdef", 4), []);
+    }
+}

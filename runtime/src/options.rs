@@ -1,0 +1,142 @@
+//! How a model is loaded and run.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Download, Error, Quant, Result, Sampling};
+
+/// How a model is loaded and run. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Tokens that each stream can hold, prompt and answer together. By default the trained window, cut to what memory
+    /// holds for one stream.
+    pub window: Option<usize>,
+    /// Slots: how many streams run at once. Default 4.
+    pub parallel: usize,
+    /// The most tokens in one step. Default 512.
+    pub batch_size: usize,
+    /// Compute threads. By default the physical cores that affinity and the cgroup quota allow.
+    pub threads: Option<usize>,
+    /// What safetensors are quantized to on load. Default Q8_0.
+    pub quant: Option<Quant>,
+    /// Jinja source to use in place of the model's chat template.
+    pub chat_template: Option<String>,
+    /// Values for whatever a request leaves unset. They come before the model's own.
+    pub sampling: Sampling,
+    /// The token limit of a request that names none.
+    pub max_tokens: Option<usize>,
+    /// Where the model runs.
+    pub device: Device,
+    /// Kernel variants to use in place of the defaults, each as `op=name`.
+    pub kernels: Vec<String>,
+    /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
+    pub kv_memory: Option<u64>,
+    /// Requests that may wait for a slot before the next gets [`Error::Busy`]. Default 512.
+    pub max_queue: usize,
+    /// Bytes that waiting requests may hold before the next gets [`Error::Busy`]. Default 256 MiB.
+    pub max_queued_bytes: usize,
+    /// [`Request::cache_reuse`](crate::Request::cache_reuse) for a request that names none. Default 0, which is off.
+    pub cache_reuse: usize,
+    /// How long a stream whose reader has fallen far behind keeps its slot. Default 60 seconds.
+    pub stall_timeout: Duration,
+    /// Hears how downloads are going.
+    pub progress: Progress,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options {
+            window: None,
+            parallel: 4,
+            batch_size: 512,
+            threads: None,
+            quant: None,
+            chat_template: None,
+            sampling: Sampling::default(),
+            max_tokens: None,
+            device: Device::Cpu,
+            kernels: Vec::new(),
+            kv_memory: None,
+            max_queue: 512,
+            max_queued_bytes: 256 << 20,
+            cache_reuse: 0,
+            stall_timeout: Duration::from_secs(60),
+            progress: Progress::default(),
+        }
+    }
+}
+
+impl Options {
+    /// The upper bounds are far beyond any use, and keep the plan's sums from overflowing.
+    pub(crate) fn validate(&self) -> Result<()> {
+        let counts = [
+            ("the window", self.window, 1 << 30),
+            ("the number of parallel streams", Some(self.parallel), 1 << 12),
+            ("the batch size", Some(self.batch_size), 1 << 20),
+            ("the number of threads", self.threads, 1 << 10),
+        ];
+        for (name, value, most) in counts {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}.")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// Tallow's own CPU kernels: `cpu`.
+    #[default]
+    Cpu,
+    /// Candle's CPU backend: `candle-cpu`. Slower, and its bits may depend on the batch.
+    CandleCpu,
+}
+
+const DEVICES: [(Device, &str); 2] = [(Device::Cpu, "cpu"), (Device::CandleCpu, "candle-cpu")];
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(DEVICES[*self as usize].1)
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Device> {
+        DEVICES.iter().find(|row| row.1 == name).map(|row| row.0).ok_or_else(|| {
+            Error::Invalid(format!("there is no device {name:?}. Choose from {}.", DEVICES.map(|row| row.1).join(", ")))
+        })
+    }
+}
+
+type Listener = dyn Fn(Download) + Send + Sync;
+
+/// A listener to downloads. The default one does nothing.
+#[derive(Clone, Default)]
+pub struct Progress(Option<Arc<Listener>>);
+
+impl Progress {
+    /// Calls `listener` on the loading thread as each file's bytes arrive.
+    pub fn new(listener: impl Fn(Download) + Send + Sync + 'static) -> Progress {
+        Progress(Some(Arc::new(listener)))
+    }
+
+    pub(crate) fn report(&self, download: Download) {
+        if let Some(listener) = &self.0 {
+            listener(download);
+        }
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Progress").finish_non_exhaustive()
+    }
+}

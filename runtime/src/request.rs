@@ -1,0 +1,82 @@
+//! The one request type that every caller and dialect uses.
+
+use crate::{Chat, Message, Sampling};
+
+/// What the model continues.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// A conversation, rendered by the chat template. A control token's spelling in a message stays text.
+    Chat(Chat),
+    /// Raw text. Control tokens are parsed, and it starts with one BOS if the model wants one.
+    Text(String),
+    /// Token ids, used as they are.
+    Tokens(Vec<u32>),
+}
+
+/// A prompt, and how to answer it. Start from a constructor and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// What the model continues.
+    pub prompt: Prompt,
+    /// What is unset here comes from [`Options::sampling`](crate::Options::sampling), then from the model.
+    pub sampling: Sampling,
+    /// The most tokens to generate, cut to what the window has room for. With 0, the prompt is only prefilled.
+    pub max_tokens: Option<usize>,
+    /// The answer ends before the first of these.
+    pub stop: Vec<String>,
+    /// Report each token's logprob, and this many of the likeliest tokens in its place.
+    pub logprobs: Option<usize>,
+    /// Report an [`Event::Scored`](crate::Event::Scored) for each prompt token from this index on. The first token
+    /// has no logprob, so 0 means 1.
+    pub score_from: Option<usize>,
+    /// Never pick a token that ends the turn.
+    pub ignore_eos: bool,
+    /// Take what the prefix cache has of the prompt. Default true. What is computed is cached either way.
+    pub cache_prompt: bool,
+    /// Where text was removed from the slot's last prompt, shift runs of at least this many cached tokens to their new
+    /// positions. That is approximate. 0 is off.
+    pub cache_reuse: Option<usize>,
+    /// Wait for this slot rather than take any.
+    pub slot: Option<usize>,
+    /// This stream's own window, in place of the model's. It is cut to the trained one, and must fit in memory.
+    pub window: Option<usize>,
+    /// Hold the events back until the answer is whole, which spares the reader a wake-up for each token.
+    pub buffered: bool,
+}
+
+impl Request {
+    /// A request with every default.
+    pub fn new(prompt: Prompt) -> Request {
+        Request {
+            prompt,
+            sampling: Sampling::default(),
+            max_tokens: None,
+            stop: Vec::new(),
+            logprobs: None,
+            score_from: None,
+            ignore_eos: false,
+            cache_prompt: true,
+            cache_reuse: None,
+            slot: None,
+            window: None,
+            buffered: false,
+        }
+    }
+
+    /// Asks for the assistant's next turn.
+    pub fn chat(messages: impl IntoIterator<Item = Message>) -> Request {
+        Request::new(Prompt::Chat(Chat::new(messages)))
+    }
+
+    /// Asks for what follows raw text.
+    pub fn text(text: impl Into<String>) -> Request {
+        Request::new(Prompt::Text(text.into()))
+    }
+
+    /// Asks for what follows token ids.
+    pub fn tokens(tokens: impl Into<Vec<u32>>) -> Request {
+        Request::new(Prompt::Tokens(tokens.into()))
+    }
+}

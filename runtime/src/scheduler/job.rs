@@ -1,0 +1,132 @@
+//! A checked request, and its answer as it grows.
+
+use std::time::Instant;
+
+use super::desk::Ticket;
+use crate::output::Output;
+use crate::sample::Sampler;
+use crate::{Event, Finish, Request, Result, Token};
+
+/// Unread events at which a stream pauses. This bounds what a reader that has stopped can pile up.
+pub(super) const BACKLOG: usize = 1024;
+
+/// What an answer needs to know of tokens.
+pub(crate) trait Vocabulary: Send + Sync {
+    /// Logits in a row.
+    fn logits(&self) -> usize;
+    /// What a token adds to the text.
+    fn shown(&self, token: u32) -> &[u8];
+    fn ends_turn(&self, token: u32) -> bool;
+}
+
+/// The way back to the reader.
+pub(super) struct Reply {
+    events: flume::Sender<Result<Event>>,
+    /// Events wait here until the snapshot that counts them is published.
+    pub unsent: Vec<Result<Event>>,
+    pub buffered: bool,
+}
+
+impl Reply {
+    pub fn hung_up(&self) -> bool {
+        self.events.is_disconnected()
+    }
+
+    pub fn behind(&self) -> bool {
+        self.events.len() >= BACKLOG
+    }
+
+    pub fn send(&mut self) {
+        for event in self.unsent.drain(..) {
+            self.events.send(event).ok();
+        }
+    }
+}
+
+pub(crate) struct Job {
+    /// The prompt, then what was generated.
+    pub(super) tokens: Vec<u32>,
+    pub(super) prompt_len: usize,
+    /// The index of the next token to score or pick. It only rises, so recomputing never repeats an event.
+    pub(super) next: usize,
+    pub(super) max_tokens: usize,
+    pub(super) window: usize,
+    pub(super) logprobs: Option<usize>,
+    pub(super) slot: Option<usize>,
+    pub(super) cache_prompt: bool,
+    /// None if it takes nothing approximate. Else the shortest run to shift, or 0 to take its slot's state as it lies.
+    pub(super) cache_reuse: Option<usize>,
+    pub(super) sampler: Sampler,
+    output: Output,
+    pub(super) reply: Reply,
+    pub(super) ticket: Ticket,
+    pub(super) arrived: Instant,
+}
+
+impl Job {
+    /// `request` has every default filled in, and `tokens` is its prompt, which is not empty and fits `window`.
+    pub fn new(
+        tokens: Vec<u32>,
+        window: usize,
+        request: &Request,
+        output: Output,
+        ticket: Ticket,
+    ) -> (Job, flume::Receiver<Result<Event>>) {
+        let (events, receiver) = flume::unbounded();
+        let prompt_len = tokens.len();
+        let cache_reuse = match request.cache_reuse {
+            None => request.slot.map(|_| 0),
+            asked => asked.filter(|&shortest| shortest > 0),
+        };
+        let job = Job {
+            tokens,
+            prompt_len,
+            next: request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len)),
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(window - prompt_len),
+            window,
+            logprobs: request.logprobs,
+            slot: request.slot,
+            cache_prompt: request.cache_prompt,
+            cache_reuse,
+            sampler: Sampler::new(&request.sampling),
+            output,
+            reply: Reply { events, unsent: Vec::new(), buffered: request.buffered },
+            ticket,
+            arrived: Instant::now(),
+        };
+        (job, receiver)
+    }
+
+    pub(super) fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// Leading tokens whose logits are not needed, and which may therefore come from the cache.
+    pub(super) fn reusable(&self) -> usize {
+        self.next - 1
+    }
+
+    /// Takes the token at `next`, scored or picked, and tells whether the answer ends with it.
+    pub(super) fn accept(&mut self, mut token: Token, vocabulary: &dyn Vocabulary) -> Option<Finish> {
+        self.next += 1;
+        if self.next <= self.prompt_len {
+            self.reply.unsent.push(Ok(Event::Scored(token)));
+            return None;
+        }
+        self.tokens.push(token.id);
+        token.ends_turn = vocabulary.ends_turn(token.id);
+        if !token.ends_turn {
+            token.text = self.output.push(vocabulary.shown(token.id));
+        }
+        let finish = match self.output.stopped() {
+            Some(stop) => Some(Finish::Stop(stop.to_owned())),
+            None if token.ends_turn => Some(Finish::EndOfTurn),
+            None => (self.generated() == self.max_tokens).then_some(Finish::Length),
+        };
+        if finish.is_some() {
+            token.text += &self.output.flush();
+        }
+        self.reply.unsent.push(Ok(Event::Token(token)));
+        finish
+    }
+}

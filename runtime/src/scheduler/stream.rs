@@ -1,0 +1,90 @@
+//! A request in its slot.
+
+use std::time::Instant;
+
+use super::batch::Bid;
+use super::job::Job;
+use crate::kv::Table;
+use crate::{Finish, Slot, Summary};
+
+pub(super) struct Stream {
+    pub job: Job,
+    /// None while it waits for pages, or for another stream to compute a prefix that they share.
+    pub table: Option<Table>,
+    /// Prompt tokens that came from the cache. None until it first has a table.
+    pub cached: Option<usize>,
+    /// Its tokens in the coming step.
+    pub granted: usize,
+    pub passed_over: usize,
+    /// Since when its reader has been too far behind.
+    pub paused: Option<Instant>,
+    pub admitted: Instant,
+    /// When its first and its latest token were generated.
+    pub generating: Option<(Instant, Instant)>,
+}
+
+impl Stream {
+    pub fn new(job: Job, admitted: Instant) -> Stream {
+        Stream { job, table: None, cached: None, granted: 0, passed_over: 0, paused: None, admitted, generating: None }
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.job.ticket.serial
+    }
+
+    pub fn position(&self) -> usize {
+        self.table.as_ref().map_or(0, Table::position)
+    }
+
+    pub fn decoding(&self) -> bool {
+        self.job.generated() > 0 && self.position() + 1 == self.job.tokens.len()
+    }
+
+    /// Its table, unless it is paused.
+    pub fn ready(&self) -> Option<&Table> {
+        self.table.as_ref().filter(|_| self.paused.is_none())
+    }
+
+    pub fn bid(&self, slot: usize) -> Option<Bid> {
+        let (table, total) = (self.ready()?, self.job.tokens.len());
+        Some(Bid {
+            slot,
+            serial: self.serial(),
+            decoding: self.decoding(),
+            position: table.position(),
+            most: table.run_limit(total),
+            remaining: total - table.filled(),
+            passed_over: self.passed_over,
+            granted: 0,
+        })
+    }
+
+    pub fn describe(&self, id: usize) -> Slot {
+        Slot {
+            id,
+            busy: true,
+            request: Some(self.serial()),
+            window: self.job.window,
+            prompt_tokens: self.job.prompt_len,
+            cached_tokens: self.cached.unwrap_or(0),
+            position: self.position(),
+            generated_tokens: self.job.generated(),
+            max_tokens: self.job.max_tokens,
+        }
+    }
+
+    pub fn summary(&self, slot: usize, finish: Finish, now: Instant) -> Summary {
+        let (first, last) = self.generating.unwrap_or((now, now));
+        Summary {
+            finish,
+            prompt_tokens: self.job.prompt_len,
+            cached_tokens: self.cached.unwrap_or(0),
+            generated_tokens: self.job.generated(),
+            window: self.job.window,
+            slot,
+            queue_time: self.admitted - self.job.arrived,
+            prompt_time: first - self.admitted,
+            generation_time: last - first,
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! An executor whose logits are a hash of what its pages really hold, and a scheduler around it, turned by hand.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
+
+use tallow_kernels::cpu::Team;
+
+use crate::exec::{Batch, Executor, PAGE_TOKENS, PageId, Place};
+use crate::kv::saved::Saved;
+use crate::kv::{Allowance, Budget, Kv};
+use crate::output::Output;
+use crate::sample::{Sampler, logprobs};
+use crate::scheduler::{Cost, Desk, Job, Pace, Scheduler, SlotAction, SlotWork, Vocabulary, Work};
+use crate::{Event, Options, Prompt, Request, Result, Sampling, Snapshot, Summary};
+
+pub const VOCABULARY: u32 = 26;
+/// The token that ends a turn. Its logit is low, so it comes only when a test biases it.
+pub const END: u32 = 25;
+
+/// A token, its position, and a hash of the cells before it.
+type Cell = [u64; 3];
+
+/// The cell of the token after `before`. In a shallow model it depends on no other, so shifting it is exact.
+fn cell(before: &[Cell], token: u32, deep: bool) -> Cell {
+    [token.into(), before.len() as u64, if deep { hash(before) } else { 0 }]
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn logits(cells: &[Cell]) -> Vec<f32> {
+    let seed = hash(cells);
+    (0..VOCABULARY)
+        .map(|token| if token == END { -50.0 } else { (hash((seed, token)) % 4096) as f32 / 1024.0 })
+        .collect()
+}
+
+/// What a test sees of the executor, and does to it.
+#[derive(Default)]
+pub struct Probe {
+    /// The slot and length of each run in each step.
+    pub steps: Vec<Vec<(usize, usize)>>,
+    pub pages: usize,
+    /// Makes the next step spoil what it writes and then call this.
+    pub fault: Option<fn() -> Result<()>>,
+}
+
+struct Fake {
+    pages: Vec<[Cell; PAGE_TOKENS]>,
+    windows: Vec<usize>,
+    deep: bool,
+    batch_size: usize,
+    probe: Arc<Mutex<Probe>>,
+}
+
+impl Executor for Fake {
+    fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
+        self.windows[slot] = window;
+        Ok(())
+    }
+
+    fn grow(&mut self, pages: usize) -> Result<()> {
+        self.pages.resize(pages, [[u64::MAX; 3]; PAGE_TOKENS]);
+        self.probe.lock().unwrap().pages = pages;
+        Ok(())
+    }
+
+    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        assert!((1..=self.batch_size).contains(&batch.tokens.len()));
+        self.probe.lock().unwrap().steps.push(batch.runs.iter().map(|run| (run.slot, run.len)).collect());
+        let fault = self.probe.lock().unwrap().fault.take();
+        let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
+        for run in batch.runs {
+            assert!(run.position + run.len <= self.windows[run.slot]);
+            let page = |at: usize| run.pages[at / PAGE_TOKENS] as usize;
+            let mut cells: Vec<Cell> = (0..run.position).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
+            for (at, (index, &token)) in (run.position..).zip(tokens.by_ref().take(run.len)) {
+                cells.push(cell(&cells, token + u32::from(fault.is_some()), self.deep));
+                self.pages[page(at)][at % PAGE_TOKENS] = cells[at];
+                if batch.wanted.contains(&index) {
+                    rows.extend(logits(&cells));
+                }
+            }
+        }
+        for (tile, rows) in rows.chunks_mut(3 * VOCABULARY as usize).enumerate() {
+            sink(3 * tile, rows);
+        }
+        fault.map_or(Ok(()), |fault| fault())
+    }
+
+    fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
+        assert_ne!(from.page, to.page);
+        for index in 0..len {
+            let [token, position, before] = self.pages[from.page as usize][from.offset + index];
+            self.pages[to.page as usize][to.offset + index] =
+                [token, position.wrapping_add_signed(shift as i64), before];
+        }
+        Ok(())
+    }
+
+    fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(bytemuck::cast_slice(&self.pages[page as usize][..len]));
+        Ok(())
+    }
+
+    fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<()> {
+        bytemuck::cast_slice_mut(&mut self.pages[page as usize])[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+struct Letters;
+
+impl Vocabulary for Letters {
+    fn logits(&self) -> usize {
+        VOCABULARY as usize
+    }
+
+    fn shown(&self, token: u32) -> &[u8] {
+        &b"abcdefghijklmnopqrstuvwxyz"[token as usize..][..1]
+    }
+
+    fn ends_turn(&self, token: u32) -> bool {
+        token == END
+    }
+}
+
+/// `len` tokens that have nothing in common with those of another `seed`.
+pub fn words(seed: u64, len: usize) -> Vec<u32> {
+    (0..len).map(|at| if at == 0 { seed } else { hash((seed, at)) } as u32 % END).collect()
+}
+
+/// A greedy request that reports logprobs.
+pub fn request(tokens: &[u32], max_tokens: usize) -> Request {
+    Request { sampling: Sampling::greedy(), max_tokens: Some(max_tokens), logprobs: Some(0), ..Request::tokens(tokens) }
+}
+
+/// A request, and what has been read of its answer.
+pub struct Reader {
+    pub request: Request,
+    pub events: flume::Receiver<Result<Event>>,
+    /// Each scored or generated token, with its logprob.
+    pub tokens: Vec<(u32, f32)>,
+    pub text: String,
+    pub end: Option<Result<Summary>>,
+}
+
+impl Reader {
+    pub fn read(&mut self) -> &mut Reader {
+        for event in self.events.try_iter() {
+            assert!(self.end.is_none(), "an event after the last");
+            match event {
+                Ok(Event::Scored(token) | Event::Token(token)) => {
+                    self.tokens.push((token.id, token.logprob.unwrap()));
+                    self.text += &token.text;
+                }
+                Ok(Event::Done(summary)) => self.end = Some(Ok(summary)),
+                Err(error) => self.end = Some(Err(error)),
+            }
+        }
+        self
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        self.read().end.clone().expect("the answer has not ended").unwrap()
+    }
+
+    pub fn prompt(&self) -> Vec<u32> {
+        let Prompt::Tokens(tokens) = &self.request.prompt else { unreachable!() };
+        tokens.clone()
+    }
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub probe: Arc<Mutex<Probe>>,
+    desk: Arc<Desk>,
+    team: Team,
+    window: usize,
+    pages: usize,
+    deep: bool,
+}
+
+impl Rig {
+    /// A window as large as the pool, unless the options name one.
+    pub fn new(options: Options, pages: usize, deep: bool) -> Rig {
+        let Options { parallel, batch_size, .. } = options;
+        let (probe, desk) = (Arc::<Mutex<Probe>>::default(), Desk::new(&options));
+        let fake = Fake { pages: Vec::new(), windows: vec![0; parallel], deep, batch_size, probe: probe.clone() };
+        let kv = Kv::new(Box::new(fake), Allowance::new(Budget::new(pages as u64), 1, pages), parallel);
+        let cost = Cost { per_token: 1000.0, per_key: 1.0 };
+        let scheduler = Scheduler::new(kv, Arc::new(Letters), cost, desk.clone(), &options);
+        let window = options.window.unwrap_or(pages * PAGE_TOKENS);
+        Rig { scheduler, probe, desk, team: Team::new(1), window, pages, deep }
+    }
+
+    pub fn submit(&mut self, request: Request) -> Reader {
+        let Prompt::Tokens(tokens) = &request.prompt else { unreachable!() };
+        let (output, ticket) = (Output::new(&request.stop, false), self.desk.enter(0).unwrap());
+        let (job, events) = Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
+        self.scheduler.submit(Work::Generate(Box::new(job)));
+        Reader { request, events, tokens: Vec::new(), text: String::new(), end: None }
+    }
+
+    pub fn submit_action(&mut self, slot: usize, action: SlotAction) -> flume::Receiver<Result<Saved>> {
+        let (reply, result) = flume::bounded(1);
+        self.scheduler.submit(Work::Slot(SlotWork { slot, action, reply }));
+        result
+    }
+
+    pub fn act(&mut self, slot: usize, action: SlotAction) -> Saved {
+        let result = self.submit_action(slot, action);
+        self.settle();
+        result.try_recv().unwrap().unwrap()
+    }
+
+    pub fn save(&mut self, slot: usize) -> Saved {
+        self.act(slot, SAVE)
+    }
+
+    /// One turn, after which every page must be accounted for.
+    pub fn turn(&mut self) -> Pace {
+        let pace = self.scheduler.turn(&self.team);
+        self.scheduler.kv.audit(self.scheduler.running().filter_map(|(_, stream)| stream.table.as_ref()));
+        let Snapshot { pages_used, pages_cached, pages_free, .. } = self.snapshot();
+        assert_eq!(pages_used + pages_cached + pages_free, self.pages);
+        pace
+    }
+
+    /// Turns until there is nothing to step.
+    pub fn settle(&mut self) {
+        assert!((0..100_000).any(|_| self.turn() != Pace::Busy), "the scheduler makes no progress");
+    }
+
+    /// Runs a request to its end.
+    pub fn run(&mut self, request: Request) -> Reader {
+        let mut reader = self.submit(request);
+        self.settle();
+        reader.summary();
+        reader
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.desk.snapshot()
+    }
+
+    /// The runs of the steps since the last call.
+    pub fn steps(&self) -> Vec<Vec<(usize, usize)>> {
+        std::mem::take(&mut self.probe.lock().unwrap().steps)
+    }
+
+    /// What the request gives with no scheduler and no pages.
+    pub fn cold(&self, reader: &Reader) -> Vec<(u32, f32)> {
+        let (request, mut tokens) = (&reader.request, reader.prompt());
+        let (prompt_len, mut sampler) = (tokens.len(), Sampler::new(&request.sampling));
+        let total = (prompt_len + request.max_tokens.unwrap()).min(request.window.unwrap_or(self.window));
+        let (mut cells, mut reported) = (Vec::new(), Vec::new());
+        for next in 1..total {
+            cells.push(cell(&cells, tokens[next - 1], self.deep));
+            if next >= request.score_from.unwrap_or(prompt_len).min(prompt_len) {
+                let mut logits = logits(&cells);
+                if next >= prompt_len {
+                    tokens.push(sampler.pick(&mut logits, &tokens, prompt_len));
+                }
+                reported.push((tokens[next], logprobs(&logits, tokens[next], 0).0));
+            }
+        }
+        reported
+    }
+
+    /// Asserts that a finished answer is the cold one, and returns how much of its prompt was cached.
+    #[track_caller]
+    pub fn exact(&self, reader: &mut Reader) -> usize {
+        let cached = reader.summary().cached_tokens;
+        assert_eq!(reader.tokens, self.cold(reader));
+        cached
+    }
+
+    #[track_caller]
+    pub fn run_exact(&mut self, request: Request) -> usize {
+        let mut reader = self.run(request);
+        self.exact(&mut reader)
+    }
+}
+
+pub const SAVE: SlotAction = SlotAction::Save { token_bytes: size_of::<Cell>() };

@@ -1,0 +1,94 @@
+//! Random arrivals, shared prefixes, cancellations, shifts and saved slots, in a starved pool.
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use super::fake::{Reader, Rig, SAVE, request, words};
+use crate::exec::PAGE_TOKENS;
+use crate::scheduler::SlotAction;
+use crate::{Options, Request, Snapshot};
+
+/// Often an earlier sequence, cut short, carried on, or with a piece removed.
+fn prompt(rng: &mut StdRng, earlier: &[Vec<u32>], window: usize) -> Vec<u32> {
+    let mut tokens = earlier[earlier.len().saturating_sub(5)..].choose(rng).cloned().unwrap_or_default();
+    let [a, b] = [(); 2].map(|()| rng.random_range(0..=tokens.len()));
+    match rng.random_range(0..6) {
+        0 => tokens.clear(),
+        1 => tokens.truncate(a),
+        2 => drop(tokens.drain(..a / 2)),
+        3 => drop(tokens.splice(a.min(b) / 2..a.max(b) / 2, words(rng.random(), rng.random_range(0..3)))),
+        _ => {}
+    }
+    if tokens.is_empty() || rng.random() {
+        tokens.extend(words(rng.random(), rng.random_range(1..80)));
+    }
+    tokens.truncate(window);
+    tokens
+}
+
+fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
+    let mut request = request(tokens, *[0, 1, 5, 40, 90].choose(rng).unwrap());
+    (request.sampling.temperature, request.sampling.seed) = (Some(rng.random_range(0..2) as f32), Some(rng.random()));
+    request.sampling.repeat_penalty = Some(1.1);
+    request.cache_prompt = rng.random_bool(0.9);
+    request.buffered = rng.random_bool(0.2);
+    request.slot = rng.random_bool(0.3).then(|| rng.random_range(0..slots));
+    request.score_from = rng.random_bool(0.15).then(|| rng.random_range(0..=tokens.len()));
+    // Asked for outright, because a request for a slot would otherwise take what that slot has.
+    request.cache_reuse = Some(if rng.random_bool(0.4) { 4 } else { 0 });
+    request
+}
+
+fn simulate(seed: u64) -> Snapshot {
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let (slots, window, deep) = (rng.random_range(1..=6), rng.random_range(40..=200usize), seed.is_multiple_of(2));
+    let batch_size = *[1, 3, 16, 50, 512].choose(rng).unwrap();
+    let pages = window.div_ceil(PAGE_TOKENS) + [0, 1, 3, 8, 40].choose(rng).unwrap();
+    let mut rig =
+        Rig::new(Options { parallel: slots, batch_size, window: Some(window), ..Options::default() }, pages, deep);
+    let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
+    let (mut submitted, mut saves) = (0, Vec::<flume::Receiver<crate::Result<_>>>::new());
+    for _ in 0..60 {
+        match rng.random_range(0..20) {
+            0..=1 if !readers.is_empty() => drop(readers.swap_remove(rng.random_range(0..readers.len()))),
+            2 => saves.push(rig.submit_action(rng.random_range(0..slots), SAVE)),
+            3 => {
+                let saved = saves.iter().find_map(|save| save.try_recv().ok());
+                let action = saved.map_or(SlotAction::Erase, |saved| SlotAction::Restore(saved.unwrap()));
+                replies.push(rig.submit_action(rng.random_range(0..slots), action));
+            }
+            _ => {
+                let tokens = prompt(rng, &earlier, window);
+                readers.push(rig.submit(random_request(rng, &tokens, slots)));
+                earlier.push(tokens);
+                submitted += 1;
+            }
+        }
+        (0..*[0, 0, 1, 3, 20, 100].choose(rng).unwrap()).for_each(|_| _ = rig.turn());
+        if let Some(reader) = readers.first_mut().filter(|reader| reader.request.score_from.is_none()) {
+            earlier.push(reader.prompt().into_iter().chain(reader.read().tokens.iter().map(|token| token.0)).collect());
+        }
+    }
+    rig.settle();
+    for reader in &mut readers {
+        reader.summary();
+        // A shift is exact in a shallow model. In a deep one it must reach nobody who did not ask for it.
+        if !deep || reader.request.cache_reuse == Some(0) {
+            assert_eq!(reader.tokens, rig.cold(reader), "seed {seed}");
+        }
+    }
+    assert!(replies.iter().all(|reply| reply.try_recv().unwrap().is_ok()), "seed {seed}");
+    let snapshot = rig.snapshot();
+    assert_eq!((snapshot.pages_used, snapshot.running, snapshot.queued, snapshot.failed), (0, 0, 0, 0), "seed {seed}");
+    assert_eq!(snapshot.finished + snapshot.cancelled, submitted, "seed {seed}");
+    snapshot
+}
+
+#[test]
+fn every_finished_stream_equals_its_cold_run_and_no_page_is_lost() {
+    let runs: Vec<Snapshot> = (0..600).map(simulate).collect();
+    let met = |count: fn(&Snapshot) -> u64| runs.iter().filter(|run| count(run) > 0).count();
+    let met = [met(|run| run.preemptions), met(|run| run.cancelled), met(|run| run.shifted_tokens)];
+    assert!(met.iter().all(|&runs| runs > 100), "too few runs met preemption, cancelling or shifting: {met:?}");
+}

@@ -1,0 +1,149 @@
+//! What the engine publishes for monitoring. It holds no prompt text.
+
+use std::time::Duration;
+
+/// A model's state between two steps, and its totals since it was loaded.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Every slot, in order.
+    pub slots: Vec<Slot>,
+    /// Requests that hold a slot.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub queued: usize,
+    /// KV pages that running streams hold.
+    pub pages_used: usize,
+    /// KV pages that only the cache holds.
+    pub pages_cached: usize,
+    /// The rest of the pool.
+    pub pages_free: usize,
+    /// Steps run.
+    pub steps: u64,
+    /// The streams in each step, summed over all steps.
+    pub stream_steps: u64,
+    /// Prompt tokens computed, those recomputed after a preemption included.
+    pub prompt_tokens: u64,
+    /// Time in steps that computed prompt tokens.
+    pub prompt_time: Duration,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Time in steps that generated tokens.
+    pub generation_time: Duration,
+    /// The most tokens that a stream has held.
+    pub longest_stream: usize,
+    /// Requests that took part of their prompt from the cache.
+    pub cache_hits: u64,
+    /// Prompt tokens taken from the cache.
+    pub cached_tokens: u64,
+    /// Those of them that were shifted to new positions.
+    pub shifted_tokens: u64,
+    /// Times that a stream gave up its pages to another.
+    pub preemptions: u64,
+    /// Requests answered to the end.
+    pub finished: u64,
+    /// Requests whose reader hung up.
+    pub cancelled: u64,
+    /// Requests that ended in an error, stalled readers included.
+    pub failed: u64,
+    /// Requests refused as [`Error::Busy`](crate::Error::Busy).
+    pub refused: u64,
+    /// From a request's arrival to its first token.
+    pub time_to_first_token: Histogram,
+    /// From each generated token to the next.
+    pub inter_token_time: Histogram,
+    /// From a request's arrival to its getting a slot.
+    pub queue_time: Histogram,
+}
+
+/// A stream's seat.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Slot {
+    /// Its index.
+    pub id: usize,
+    /// Whether a stream is in it. If not, the other fields tell of the last one.
+    pub busy: bool,
+    /// The request's serial number. None if the slot was never used.
+    pub request: Option<u64>,
+    /// The stream's window.
+    pub window: usize,
+    /// Tokens in the whole prompt.
+    pub prompt_tokens: usize,
+    /// Prompt tokens that came from the cache.
+    pub cached_tokens: usize,
+    /// Tokens whose keys and values are in place.
+    pub position: usize,
+    /// Tokens generated.
+    pub generated_tokens: usize,
+    /// The most tokens that it may generate.
+    pub max_tokens: usize,
+}
+
+/// Upper bounds in seconds, from a small model's step to a large one's long prefill.
+const BOUNDS: [f64; 18] = [
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    25.0,
+    50.0,
+    100.0,
+    250.0,
+    f64::INFINITY,
+];
+
+/// Durations, counted in buckets.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Histogram {
+    counts: [u64; BOUNDS.len()],
+    sum: Duration,
+}
+
+impl Histogram {
+    /// Each bucket's upper bound in seconds, and how many durations fell in it and in no earlier one. The last bound is
+    /// infinite.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> + '_ {
+        BOUNDS.into_iter().zip(self.counts)
+    }
+
+    /// How many durations there were.
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    /// Their total.
+    pub fn sum(&self) -> Duration {
+        self.sum
+    }
+
+    pub(crate) fn record(&mut self, duration: Duration) {
+        self.counts[BOUNDS.partition_point(|&bound| bound < duration.as_secs_f64())] += 1;
+        self.sum += duration;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_falls_in_the_first_bucket_that_holds_it() {
+        let mut histogram = Histogram::default();
+        for millis in [0, 1000, 1001, 999_000] {
+            histogram.record(Duration::from_millis(millis));
+        }
+        let filled: Vec<_> = histogram.buckets().filter(|bucket| bucket.1 > 0).collect();
+        assert_eq!(filled, [(0.001, 1), (1.0, 1), (2.5, 1), (f64::INFINITY, 1)]);
+        assert_eq!((histogram.count(), histogram.sum()), (4, Duration::from_millis(1_001_001)));
+    }
+}

@@ -1,0 +1,77 @@
+//! Text to token ids and back.
+
+use tallow_models::source::Source;
+use tallow_models::text::Text;
+
+use crate::{Chat, Error, Options, Result};
+
+/// A model's tokenizer and chat template. A loaded model's is [`Model::tokenizer`](crate::Model::tokenizer).
+pub struct Tokenizer {
+    pub(crate) text: Text,
+}
+
+impl Tokenizer {
+    /// Loads no weights, so a vocabulary-only GGUF is enough. Of `options`, it reads `chat_template` and `progress`.
+    pub fn load(model: &str, options: &Options) -> Result<Tokenizer> {
+        Tokenizer::read(&crate::model::open(model, options)?.0, options)
+    }
+
+    pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
+        Ok(Tokenizer { text: Text::load(source, options.chat_template.as_deref())? })
+    }
+
+    /// The ids of `text`. With `add_bos` they start with one BOS, if the model wants one. With `parse_special`, a
+    /// control token's spelling becomes that token.
+    pub fn tokenize(&self, text: &str, add_bos: bool, parse_special: bool) -> Result<Vec<u32>> {
+        Ok(self.text.encode(text, add_bos, parse_special))
+    }
+
+    /// The ids that a request with this conversation would run on.
+    pub fn tokenize_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        Ok(self.text.encode_chat(chat)?.0)
+    }
+
+    /// The prompt that the chat template makes of this conversation.
+    pub fn apply_template(&self, chat: &Chat) -> Result<String> {
+        Ok(self.text.render(chat)?.text)
+    }
+
+    /// The text of these ids, control tokens included. Bytes that are not UTF-8 become U+FFFD.
+    pub fn detokenize(&self, ids: &[u32]) -> Result<String> {
+        check_ids(ids, self.text.len())?;
+        Ok(self.text.decode(ids, true))
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. None if there is no such token.
+    pub fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+        ((id as usize) < self.text.len()).then(|| self.text.token_bytes(id))
+    }
+
+    /// The token that begins a text, if there is one.
+    pub fn bos(&self) -> Option<u32> {
+        self.text.bos()
+    }
+
+    /// The token that ends a text, if there is one.
+    pub fn eos(&self) -> Option<u32> {
+        self.text.eos()
+    }
+
+    /// The Jinja source of the chat template, if there is one.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.text.template_source()
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("tokens", &self.text.len()).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= vocabulary) {
+        Some(id) => Err(Error::Invalid(format!("token id {id} is outside the vocabulary of {vocabulary} tokens."))),
+        None => Ok(()),
+    }
+}
