@@ -1,3 +1,5 @@
 //! The `tallow` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    tallow_server::main()
+}

@@ -1,0 +1,9 @@
+//! The `tallow` command. To use models from Rust, depend on the `tallow` crate instead.
+
+use std::process::ExitCode;
+
+/// Runs the command with the process's arguments. A library function so that the tests can build their own binary.
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    ExitCode::FAILURE
+}
