@@ -1,0 +1,71 @@
+//! The logprobs and timings that go with an answer.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+use tallow::{Summary, Token, Tokenizer};
+
+use crate::metrics::ratio;
+
+/// A token's logprob. It is widened to `f64`, so that a client that reads doubles gets the model's `f32` exactly.
+#[derive(Serialize)]
+pub struct Logprob<'a> {
+    id: u32,
+    token: Cow<'a, str>,
+    bytes: &'a [u8],
+    logprob: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Logprob<'a>>>,
+}
+
+impl<'a> Logprob<'a> {
+    fn new(id: u32, bytes: &'a [u8], logprob: f32) -> Logprob<'a> {
+        Logprob { id, token: String::from_utf8_lossy(bytes), bytes, logprob: logprob.into(), top_logprobs: None }
+    }
+
+    /// The entry of each token. One that ends the turn has no bytes, so that the entries add up to the answer.
+    pub fn list(tokenizer: &'a Tokenizer, tokens: &[Token]) -> Vec<Logprob<'a>> {
+        let bytes = |id| tokenizer.token_bytes(id).unwrap_or_default();
+        let entry = |token: &Token| {
+            let top = token.top.iter().map(|&(id, logprob)| Logprob::new(id, bytes(id), logprob)).collect();
+            let own = Logprob::new(token.id, if token.ends_turn { &[] } else { bytes(token.id) }, token.logprob?);
+            Some(Logprob { top_logprobs: Some(top), ..own })
+        };
+        tokens.iter().filter_map(entry).collect()
+    }
+}
+
+/// llama-server's account of one choice.
+#[derive(Serialize)]
+pub struct Timings {
+    cache_n: usize,
+    prompt_n: usize,
+    prompt_ms: f64,
+    prompt_per_token_ms: f64,
+    prompt_per_second: f64,
+    predicted_n: usize,
+    predicted_ms: f64,
+    predicted_per_token_ms: f64,
+    predicted_per_second: f64,
+}
+
+impl From<&Summary> for Timings {
+    fn from(summary: &Summary) -> Timings {
+        let prompt_n = summary.prompt_tokens - summary.cached_tokens;
+        let prompt_ms = summary.prompt_time.as_secs_f64() * 1e3;
+        let predicted_ms = summary.generation_time.as_secs_f64() * 1e3;
+        // The first token comes with the prompt, and its time is the prompt's.
+        let timed = summary.generated_tokens.saturating_sub(1) as f64;
+        Timings {
+            cache_n: summary.cached_tokens,
+            prompt_n,
+            prompt_ms,
+            prompt_per_token_ms: ratio(prompt_ms, prompt_n as f64),
+            prompt_per_second: ratio(prompt_n as f64 * 1e3, prompt_ms),
+            predicted_n: summary.generated_tokens,
+            predicted_ms,
+            predicted_per_token_ms: ratio(predicted_ms, timed),
+            predicted_per_second: ratio(timed * 1e3, predicted_ms),
+        }
+    }
+}

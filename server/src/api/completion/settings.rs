@@ -1,0 +1,166 @@
+//! The fields that say how to answer, on every completion route.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tallow::{Prompt, Request, Tokenizer};
+
+use crate::api::body::Body;
+use crate::api::failure::Failure;
+use crate::api::generation::Generation;
+use crate::api::{App, Served};
+use crate::sampling::SamplingFields;
+
+#[derive(Deserialize)]
+struct Fields {
+    model: Option<String>,
+    stream: Option<bool>,
+    n: Option<usize>,
+    n_cmpl: Option<usize>,
+    n_predict: Option<i64>,
+    max_completion_tokens: Option<i64>,
+    max_tokens: Option<i64>,
+    stop: Option<Stop>,
+    logit_bias: Option<Biases>,
+    ignore_eos: Option<bool>,
+    cache_prompt: Option<bool>,
+    n_cache_reuse: Option<usize>,
+    id_slot: Option<i64>,
+    response_format: Option<ResponseFormat>,
+    json_schema: Option<IgnoredAny>,
+    grammar: Option<String>,
+    lora: Option<Vec<IgnoredAny>>,
+    post_sampling_probs: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or an array of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected an object from token ids to numbers, or an array of [token, number] pairs")]
+enum Biases {
+    ById(BTreeMap<String, Bias>),
+    Pairs(Vec<(Biased, Bias)>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Biased {
+    Id(u32),
+    /// Stands for each of its tokens.
+    Text(String),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Bias {
+    Add(f32),
+    Allow(bool),
+}
+
+#[derive(Deserialize)]
+struct ResponseFormat {
+    r#type: Option<String>,
+}
+
+impl Biases {
+    fn resolve(self, tokenizer: &Tokenizer) -> Result<Vec<(u32, f32)>, Failure> {
+        let pairs = match self {
+            Biases::Pairs(pairs) => pairs,
+            Biases::ById(map) => {
+                map.into_iter().map(|(key, bias)| (key.parse().map_or(Biased::Text(key), Biased::Id), bias)).collect()
+            }
+        };
+        let mut biases = Vec::new();
+        for (biased, bias) in pairs {
+            let bias = match bias {
+                Bias::Add(bias) => bias,
+                Bias::Allow(true) => continue,
+                Bias::Allow(false) => f32::NEG_INFINITY,
+            };
+            match biased {
+                Biased::Id(id) => biases.push((id, bias)),
+                Biased::Text(text) => {
+                    biases.extend(tokenizer.tokenize(&text, false, true)?.into_iter().map(|id| (id, bias)));
+                }
+            }
+        }
+        Ok(biases)
+    }
+}
+
+impl Fields {
+    fn refuse_unsupported(&self) -> Result<(), Failure> {
+        let format = self.response_format.as_ref().and_then(|format| format.r#type.as_deref());
+        Failure::refuse_any([
+            ("a response_format other than text", format.is_some_and(|format| format != "text")),
+            ("json_schema", self.json_schema.is_some()),
+            ("grammar", self.grammar.as_ref().is_some_and(|grammar| !grammar.is_empty())),
+            ("lora", self.lora.as_ref().is_some_and(|adapters| !adapters.is_empty())),
+            ("post_sampling_probs", self.post_sampling_probs == Some(true)),
+        ])
+    }
+
+    fn max_tokens(&self) -> Result<Option<usize>, Failure> {
+        match self.n_predict.or(self.max_completion_tokens).or(self.max_tokens) {
+            // llama-server's "no limit" and "until the window is full".
+            None | Some(-1 | -2) => Ok(None),
+            Some(count) => usize::try_from(count).map(Some).map_err(|_| {
+                Failure::invalid(format!("the token limit is {count}, but must be 0 or more, or -1 for no limit."))
+            }),
+        }
+    }
+}
+
+/// All of a request but its prompts.
+pub struct Settings {
+    pub served: Arc<Served>,
+    /// What each prompt's request starts as.
+    pub template: Request,
+    /// Choices for each prompt.
+    pub copies: usize,
+    pub streamed: bool,
+}
+
+impl Settings {
+    pub async fn read(app: &App, body: &Body) -> Result<Settings, Failure> {
+        let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
+        fields.refuse_unsupported()?;
+        let served = app.resolve(fields.model.as_deref())?;
+        let logit_bias = match (fields.logit_bias.take(), served.model.clone()) {
+            (Some(biases), model) => app.compute(move || biases.resolve(model.tokenizer())).await?,
+            (None, _) => Vec::new(),
+        };
+        let mut template = Request::tokens([]);
+        template.sampling = sampling.to_sampling(logit_bias);
+        template.max_tokens = fields.max_tokens()?;
+        template.stop = match fields.stop {
+            Some(Stop::One(text)) => vec![text],
+            Some(Stop::Many(texts)) => texts,
+            None => Vec::new(),
+        };
+        template.ignore_eos = fields.ignore_eos.unwrap_or(app.policy.ignore_eos);
+        template.cache_prompt = fields.cache_prompt.unwrap_or(app.policy.cache_prompt);
+        template.cache_reuse = fields.n_cache_reuse;
+        // A negative one means any.
+        template.slot = fields.id_slot.and_then(|slot| usize::try_from(slot).ok());
+        let copies = fields.n.or(fields.n_cmpl).unwrap_or(1);
+        Ok(Settings { served, template, copies, streamed: fields.stream.unwrap_or(false) })
+    }
+
+    /// See [`Generation::start`].
+    pub fn start(&self, prompts: impl IntoIterator<Item = Prompt>) -> Result<Generation, Failure> {
+        let requests = prompts.into_iter().map(|prompt| {
+            let mut request = self.template.clone();
+            request.prompt = prompt;
+            request
+        });
+        Generation::start(&self.served.model, requests.collect(), self.copies, self.streamed)
+    }
+}

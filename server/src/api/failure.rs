@@ -1,0 +1,90 @@
+//! Why a request was not answered, before a dialect spells it.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+use tallow::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Invalid,
+    PromptTooLong {
+        tokens: usize,
+        window: usize,
+    },
+    NotFound,
+    WrongMethod,
+    TooLarge,
+    /// The server was not started with the flag that this needs.
+    NotEnabled,
+    /// Loading, or the queue is full. Worth retrying.
+    Unavailable,
+    /// The client stopped reading.
+    Stalled,
+    Internal,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub kind: Kind,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Failure {
+        Failure { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Failure {
+        Failure::new(Kind::Invalid, message)
+    }
+
+    /// Refuses the first of `features` that a request uses. Each is one whose neglect would make the answer wrong.
+    pub fn refuse_any<const N: usize>(features: [(&str, bool); N]) -> Result<(), Failure> {
+        match features.iter().find(|(_, used)| *used) {
+            Some((feature, _)) => Err(Failure::invalid(format!("Tallow does not support {feature}. Leave it out."))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self.kind {
+            Kind::Invalid | Kind::PromptTooLong { .. } => StatusCode::BAD_REQUEST,
+            Kind::NotFound => StatusCode::NOT_FOUND,
+            Kind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
+            Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Kind::NotEnabled => StatusCode::NOT_IMPLEMENTED,
+            Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Stalled => StatusCode::REQUEST_TIMEOUT,
+            Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    /// The response that carries a dialect's spelling of this failure.
+    pub fn respond(&self, body: Value) -> Response {
+        let mut response = (self.status(), Json(body)).into_response();
+        if self.kind == Kind::Unavailable {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        let kind = match error {
+            Error::PromptTooLong { tokens, window, .. } => Kind::PromptTooLong { tokens, window },
+            Error::Invalid(_) | Error::Template(_) => Kind::Invalid,
+            // With the model loaded, these can only be about a file that the request named.
+            Error::NotFound(_) | Error::Corrupt(_) | Error::Unsupported(_) => Kind::Invalid,
+            Error::Busy => Kind::Unavailable,
+            Error::Stalled => Kind::Stalled,
+            _ => {
+                tracing::error!("a request failed: {error}");
+                Kind::Internal
+            }
+        };
+        Failure::new(kind, error.to_string())
+    }
+}

@@ -1,0 +1,181 @@
+//! `/completion`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tallow::{Finish, Info, Request, Summary, Token};
+
+use super::Error;
+use crate::api::body::Body;
+use crate::api::completion::{Logprob, Prompts, Settings, Timings};
+use crate::api::failure::Failure;
+use crate::api::generation::{Answer, text_of};
+use crate::api::respond::{Spelling, event, respond};
+use crate::api::{App, Served};
+
+#[derive(Deserialize)]
+struct Fields {
+    prompt: Prompts,
+    n_probs: Option<usize>,
+    return_tokens: Option<bool>,
+}
+
+pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let (fields, mut settings): (Fields, _) = (body.parse().await?, Settings::read(&app, &body).await?);
+    drop(body);
+    settings.template.logprobs = fields.n_probs.filter(|&count| count > 0);
+    let mut reply = Reply {
+        served: Arc::clone(&settings.served),
+        settings: settings_in_force(&settings.template, settings.served.model.info()),
+        with_ids: settings.streamed || fields.return_tokens == Some(true),
+        counts: Vec::new(),
+    };
+    let generation = app.compute(move || settings.start(fields.prompt.0)).await?;
+    reply.counts.extend(generation.prompt_tokens().into_iter().map(|prompt| Counts::new(prompt, 0)));
+    Ok(respond(generation, reply).await?)
+}
+
+/// What a request runs with, once the flags and the model have filled in what it left out.
+pub fn settings_in_force(request: &Request, info: &Info) -> Value {
+    let (own, default) = (&request.sampling, &info.sampling);
+    let or_minus_one = |count: Option<usize>| count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1);
+    let max_tokens = or_minus_one(request.max_tokens.or(info.max_tokens));
+    json!({
+        "seed": own.seed.or(default.seed).map_or(Value::from(-1), Value::from),
+        "temperature": own.temperature.or(default.temperature),
+        "top_k": own.top_k.or(default.top_k),
+        "top_p": own.top_p.or(default.top_p),
+        "min_p": own.min_p.or(default.min_p),
+        "repeat_last_n": or_minus_one(own.repeat_last_n.or(default.repeat_last_n)),
+        "repeat_penalty": own.repeat_penalty.or(default.repeat_penalty),
+        "presence_penalty": own.presence_penalty.or(default.presence_penalty),
+        "frequency_penalty": own.frequency_penalty.or(default.frequency_penalty),
+        "stop": request.stop,
+        "max_tokens": max_tokens,
+        "n_predict": max_tokens,
+        "ignore_eos": request.ignore_eos,
+        "n_probs": request.logprobs.unwrap_or(0),
+    })
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Counts {
+    tokens_evaluated: usize,
+    tokens_predicted: usize,
+}
+
+impl Counts {
+    fn new(prompt: usize, generated: usize) -> Counts {
+        Counts { tokens_evaluated: prompt, tokens_predicted: generated }
+    }
+}
+
+/// A whole answer, or a part of a streamed one.
+#[derive(Serialize)]
+struct Part<'a> {
+    index: usize,
+    content: String,
+    tokens: Vec<u32>,
+    stop: bool,
+    #[serde(flatten)]
+    counts: Counts,
+    #[serde(flatten)]
+    ending: Option<Ending<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    completion_probabilities: Vec<Logprob<'a>>,
+}
+
+#[derive(Serialize)]
+struct Ending<'a> {
+    id_slot: usize,
+    model: &'a str,
+    generation_settings: &'a Value,
+    /// Whether the window filled up.
+    truncated: bool,
+    stop_type: &'static str,
+    stopping_word: &'a str,
+    /// Tokens whose state is in the slot: all but the last one generated.
+    tokens_cached: usize,
+    timings: Timings,
+}
+
+struct Reply {
+    served: Arc<Served>,
+    settings: Value,
+    with_ids: bool,
+    /// How far each streamed choice has come.
+    counts: Vec<Counts>,
+}
+
+impl Reply {
+    fn ending<'a>(&'a self, summary: &'a Summary) -> Ending<'a> {
+        let (stop_type, stopping_word) = match &summary.finish {
+            Finish::Stop(word) => ("word", word.as_str()),
+            Finish::Length => ("limit", ""),
+            _ => ("eos", ""),
+        };
+        let Summary { prompt_tokens, generated_tokens, window, .. } = *summary;
+        Ending {
+            id_slot: summary.slot,
+            model: &self.served.name,
+            generation_settings: &self.settings,
+            truncated: summary.finish == Finish::Length && prompt_tokens + generated_tokens >= window,
+            stop_type,
+            stopping_word,
+            tokens_cached: prompt_tokens + generated_tokens.saturating_sub(1),
+            timings: summary.into(),
+        }
+    }
+
+    fn part<'a>(&'a self, index: usize, tokens: &[Token], summary: Option<&'a Summary>) -> Part<'a> {
+        Part {
+            index,
+            content: text_of(tokens),
+            tokens: tokens.iter().filter(|_| self.with_ids).map(|token| token.id).collect(),
+            stop: summary.is_some(),
+            counts: summary.map_or(self.counts[index], |done| Counts::new(done.prompt_tokens, done.generated_tokens)),
+            ending: summary.map(|summary| self.ending(summary)),
+            completion_probabilities: Logprob::list(self.served.model.tokenizer(), tokens),
+        }
+    }
+}
+
+impl Spelling for Reply {
+    fn whole(self, answers: &[Answer]) -> Response {
+        let parts = answers.iter().enumerate().map(|(index, one)| self.part(index, &one.tokens, Some(&one.summary)));
+        match &Vec::from_iter(parts)[..] {
+            [only] => Json(only).into_response(),
+            several => Json(several).into_response(),
+        }
+    }
+
+    fn open(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
+
+    fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
+        self.counts[choice].tokens_predicted += 1;
+        vec![event(self.part(choice, &[token], None))]
+    }
+
+    fn done(&mut self, choice: usize, summary: &Summary) -> Vec<Event> {
+        vec![event(self.part(choice, &[], Some(summary)))]
+    }
+
+    fn close(&mut self, _: &[&Summary]) -> Vec<Event> {
+        Vec::new()
+    }
+
+    fn failed(&self, failure: Failure) -> Event {
+        event(Error(failure).body())
+    }
+
+    fn idle(&self) -> Event {
+        event(json!({ "index": 0, "content": "", "tokens": [], "stop": false }))
+    }
+}

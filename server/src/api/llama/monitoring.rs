@@ -1,0 +1,70 @@
+//! `/health`, `/props`, `/metrics` and `/slots`. They read a snapshot, and wait for neither a step nor a worker.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+use tallow::{Request, Slot};
+
+use super::Error;
+use super::completion::settings_in_force;
+use crate::api::App;
+use crate::metrics::{self, Metrics};
+
+pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+    app.resolve(None)?;
+    Ok(Json(json!({ "status": "ok" })))
+}
+
+pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+    let served = app.resolve(None)?;
+    let (plan, tokenizer) = (served.model.plan(), served.model.tokenizer());
+    let spell =
+        |id: Option<u32>| String::from_utf8_lossy(id.and_then(|id| tokenizer.token_bytes(id)).unwrap_or_default());
+    let mut plain = Request::tokens([]);
+    plain.ignore_eos = app.policy.ignore_eos;
+    Ok(Json(json!({
+        "default_generation_settings": { "params": settings_in_force(&plain, served.model.info()), "n_ctx": plan.window },
+        "total_slots": plan.parallel,
+        "model_alias": served.name,
+        "model_path": served.source,
+        "modalities": { "vision": false, "audio": false },
+        "endpoint_slots": true,
+        "endpoint_props": false,
+        "endpoint_metrics": true,
+        "chat_template": tokenizer.chat_template().unwrap_or_default(),
+        "bos_token": spell(tokenizer.bos()),
+        "eos_token": spell(tokenizer.eos()),
+        "build_info": concat!("tallow ", env!("CARGO_PKG_VERSION")),
+    })))
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Error> {
+    let text = Metrics(app.resolve(None)?.model.snapshot()).to_string();
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
+}
+
+pub async fn slots(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+    let model = &app.resolve(None)?.model;
+    let describe = |slot: &Slot| match slot.request {
+        None => json!({ "id": slot.id, "n_ctx": model.plan().window, "is_processing": false }),
+        Some(request) => json!({
+            "id": slot.id,
+            "n_ctx": slot.window,
+            "is_processing": slot.busy,
+            "id_task": request,
+            "n_prompt_tokens": slot.prompt_tokens,
+            "n_prompt_tokens_cache": slot.cached_tokens,
+            "n_past": slot.position,
+            "next_token": [{
+                "has_next_token": slot.busy,
+                "n_remain": slot.max_tokens.saturating_sub(slot.generated_tokens),
+                "n_decoded": slot.generated_tokens,
+            }],
+        }),
+    };
+    Ok(Json(model.snapshot().slots.iter().map(describe).collect()))
+}

@@ -1,0 +1,135 @@
+//! `/v1/chat/completions`.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::response::sse::Event;
+use serde::{Deserialize, Serialize};
+use tallow::{Prompt, Summary, Token};
+
+use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
+use super::{Conversation, Error};
+use crate::api::App;
+use crate::api::body::Body;
+use crate::api::completion::{Logprob, Settings};
+use crate::api::failure::Failure;
+use crate::api::generation::{Answer, text_of};
+use crate::api::respond::{Spelling, event, respond};
+
+const NAMES: Names = Names { id: "chatcmpl", whole: "chat.completion", chunk: "chat.completion.chunk" };
+
+#[derive(Deserialize)]
+struct Fields {
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+    stream_options: Option<StreamOptions>,
+    modalities: Option<Vec<String>>,
+}
+
+pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let (conversation, fields): (Conversation, Fields) = (body.parse().await?, body.parse().await?);
+    let only_text = fields.modalities.iter().flatten().all(|modality| modality == "text");
+    Failure::refuse_any([("a modality other than text", !only_text)])?;
+    let mut settings = Settings::read(&app, &body).await?;
+    drop(body);
+    let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
+    settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
+    let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
+    let reply = Reply { envelope, choices: settings.copies, logprobs };
+    let generation = app.compute(move || settings.start([Prompt::Chat(conversation.into_chat()?)])).await?;
+    Ok(respond(generation, reply).await?)
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    said: Said,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Said {
+    Message(Turn),
+    Delta(Turn),
+}
+
+#[derive(Default, Serialize)]
+struct Turn {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+}
+
+impl Turn {
+    fn opening(content: String) -> Turn {
+        Turn { role: Some("assistant"), content: Some(content) }
+    }
+
+    fn more(content: String) -> Turn {
+        Turn { role: None, content: Some(content) }
+    }
+}
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    content: Vec<Logprob<'a>>,
+}
+
+struct Reply {
+    envelope: Envelope,
+    choices: usize,
+    logprobs: bool,
+}
+
+impl Reply {
+    fn choice(&self, index: usize, said: Said, tokens: Option<&[Token]>, summary: Option<&Summary>) -> Choice<'_> {
+        let listed = |tokens| Logprobs { content: Logprob::list(self.envelope.tokenizer(), tokens) };
+        let logprobs = tokens.filter(|_| self.logprobs).map(listed);
+        Choice { index, said, logprobs, finish_reason: summary.map(finish_reason) }
+    }
+
+    fn chunk(&self, index: usize, delta: Turn, tokens: Option<&[Token]>, summary: Option<&Summary>) -> Event {
+        self.envelope.chunk(self.choice(index, Said::Delta(delta), tokens, summary), summary)
+    }
+}
+
+impl Spelling for Reply {
+    fn whole(self, answers: &[Answer]) -> Response {
+        let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
+            self.choice(index, Said::Message(Turn::opening(text_of(tokens))), Some(tokens), Some(summary))
+        });
+        self.envelope.whole(&Vec::from_iter(choices), answers)
+    }
+
+    fn open(&mut self) -> Vec<Event> {
+        (0..self.choices).map(|choice| self.chunk(choice, Turn::opening(String::new()), None, None)).collect()
+    }
+
+    fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
+        if token.text.is_empty() && !self.logprobs {
+            return Vec::new();
+        }
+        vec![self.chunk(choice, Turn::more(token.text.clone()), Some(&[token]), None)]
+    }
+
+    fn done(&mut self, choice: usize, summary: &Summary) -> Vec<Event> {
+        vec![self.chunk(choice, Turn::default(), None, Some(summary))]
+    }
+
+    fn close(&mut self, summaries: &[&Summary]) -> Vec<Event> {
+        self.envelope.close(summaries)
+    }
+
+    fn failed(&self, failure: Failure) -> Event {
+        event(Error(failure).body())
+    }
+
+    fn idle(&self) -> Event {
+        self.chunk(0, Turn::more(String::new()), None, None)
+    }
+}

@@ -1,0 +1,104 @@
+//! What surrounds the choices of a chat or text completion, whole or in chunks.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tallow::{Finish, Summary, Tokenizer};
+
+use crate::api::completion::{Settings, Timings};
+use crate::api::generation::Answer;
+use crate::api::respond::event;
+use crate::api::{Served, unix_time};
+
+#[derive(Deserialize)]
+pub struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+/// What one route calls its ids, responses and chunks.
+pub struct Names {
+    pub id: &'static str,
+    pub whole: &'static str,
+    pub chunk: &'static str,
+}
+
+#[derive(Serialize)]
+struct Wire<'a, C> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: &'a [C],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+}
+
+pub fn finish_reason(summary: &Summary) -> &'static str {
+    if summary.finish == Finish::Length { "length" } else { "stop" }
+}
+
+pub struct Envelope {
+    id: String,
+    object: &'static str,
+    created: u64,
+    served: Arc<Served>,
+    copies: usize,
+    include_usage: bool,
+}
+
+impl Envelope {
+    pub fn new(names: &Names, settings: &Settings, options: Option<StreamOptions>) -> Envelope {
+        Envelope {
+            id: format!("{}-{:032x}", names.id, rand::random::<u128>()),
+            object: if settings.streamed { names.chunk } else { names.whole },
+            created: unix_time(),
+            served: Arc::clone(&settings.served),
+            copies: settings.copies,
+            include_usage: options.is_some_and(|options| options.include_usage == Some(true)),
+        }
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.served.model.tokenizer()
+    }
+
+    fn wrap<'a, C>(&'a self, choices: &'a [C], usage: Option<Value>, timed: Option<&Summary>) -> Wire<'a, C> {
+        let Envelope { id, object, created, served, .. } = self;
+        Wire { id, object, created: *created, model: &served.name, choices, usage, timings: timed.map(Timings::from) }
+    }
+
+    /// A prompt counts once, however many choices it has.
+    fn usage(&self, summaries: &[&Summary]) -> Value {
+        let prompts = || summaries.chunks(self.copies);
+        let prompt: usize = prompts().map(|choices| choices[0].prompt_tokens).sum();
+        let cached: usize = prompts().flat_map(|choices| choices.iter().map(|choice| choice.cached_tokens).min()).sum();
+        let completion: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
+        json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": { "cached_tokens": cached },
+        })
+    }
+
+    pub fn whole(&self, choices: &[impl Serialize], answers: &[Answer]) -> Response {
+        let summaries = Vec::from_iter(answers.iter().map(|answer| &answer.summary));
+        Json(self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied())).into_response()
+    }
+
+    /// A chunk of one choice. Its last one comes with its `summary`.
+    pub fn chunk(&self, choice: impl Serialize, summary: Option<&Summary>) -> Event {
+        event(self.wrap(&[choice], self.include_usage.then_some(Value::Null), summary))
+    }
+
+    pub fn close(&self, summaries: &[&Summary]) -> Vec<Event> {
+        let usage = || event(self.wrap::<()>(&[], Some(self.usage(summaries)), summaries.first().copied()));
+        self.include_usage.then(usage).into_iter().chain([Event::default().data("[DONE]")]).collect()
+    }
+}

@@ -1,0 +1,61 @@
+//! OpenAI's dialect.
+
+mod chat;
+mod completions;
+mod envelope;
+mod messages;
+mod models;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+pub use messages::Conversation;
+use serde_json::{Value, json};
+
+use super::App;
+use super::failure::{Failure, Kind};
+
+/// The routes without `/v1` are for clients whose base URL lacks it, as with llama-server.
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/v1/chat/completions", post(chat::complete))
+        .route("/chat/completions", post(chat::complete))
+        .route("/v1/completions", post(completions::complete))
+        .route("/v1/models", get(models::list))
+        .route("/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+}
+
+pub struct Error(pub Failure);
+
+impl Error {
+    fn body(&self) -> Value {
+        let kind = if self.0.status().is_server_error() { "server_error" } else { "invalid_request_error" };
+        let (message, code) = match self.0.kind {
+            // Agents look for these words, and shorten their history.
+            Kind::PromptTooLong { tokens, window } => (
+                &format!(
+                    "This model's maximum context length is {window} tokens. However, your messages resulted in \
+                     {tokens} tokens. Please reduce the length of the messages."
+                ),
+                Some("context_length_exceeded"),
+            ),
+            _ => (&self.0.message, None),
+        };
+        json!({ "error": { "message": message, "type": kind, "param": null, "code": code } })
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Error {
+        Error(failure)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        self.0.respond(self.body())
+    }
+}

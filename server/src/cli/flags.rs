@@ -1,0 +1,137 @@
+//! The groups of flags that several subcommands share, and how they become the library's options.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tallow::{Device, Options, Quant};
+
+use super::progress;
+use crate::sampling::SamplingFields;
+
+/// How a model is loaded.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Loading")]
+pub struct LoadFlags {
+    /// The window of each stream, in tokens [default: the trained one, cut to what memory holds]
+    #[arg(short = 'c', long, value_name = "N")]
+    ctx_size: Option<i64>,
+    /// The most tokens in one step
+    #[arg(short, long, value_name = "N", default_value_t = Options::default().batch_size)]
+    batch_size: usize,
+    /// Compute threads [default: the physical cores available]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<i64>,
+    /// What safetensors become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0]
+    #[arg(long)]
+    quant: Option<Quant>,
+    /// Where the model runs: cpu or candle-cpu
+    #[arg(long, default_value_t)]
+    device: Device,
+}
+
+/// As in llama.cpp, 0 and -1 leave the choice to the program.
+fn chosen(value: Option<i64>) -> Option<usize> {
+    value.and_then(|value| usize::try_from(value).ok()).filter(|&value| value > 0)
+}
+
+impl LoadFlags {
+    /// The options for running one stream at a time.
+    pub fn options(&self) -> Options {
+        let mut options = progress::options();
+        options.window = chosen(self.ctx_size);
+        options.parallel = 1;
+        options.batch_size = self.batch_size;
+        options.threads = chosen(self.threads);
+        options.quant = self.quant;
+        options.device = self.device;
+        options
+    }
+}
+
+/// How many streams a model is planned for.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Streams")]
+pub struct StreamFlags {
+    /// Slots: how many streams run at once (also -np) [default: 4]
+    #[arg(long, value_name = "N")]
+    parallel: Option<i64>,
+    /// Cap the pool of KV pages, as in 64M or 8G [default: a window for each slot, or what memory holds]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    kv_memory: Option<u64>,
+}
+
+impl StreamFlags {
+    pub fn apply(&self, options: &mut Options) {
+        options.parallel = chosen(self.parallel).unwrap_or(Options::default().parallel);
+        options.kv_memory = self.kv_memory;
+    }
+}
+
+/// How a model answers.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Answers")]
+pub struct AnswerFlags {
+    /// The most tokens in an answer [default: until the window is full]
+    #[arg(short = 'n', long, aliases = ["predict", "max-tokens"], value_name = "N")]
+    n_predict: Option<i64>,
+    /// A Jinja chat template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Add to a token's logit, as in 15043+1.5 or 2-inf; may be repeated
+    #[arg(short, long, value_name = "ID±X", value_parser = bias)]
+    logit_bias: Vec<(u32, f32)>,
+    #[command(flatten)]
+    sampling: SamplingFields,
+}
+
+impl AnswerFlags {
+    pub fn apply(&self, options: &mut Options) -> Result<()> {
+        options.max_tokens = self.n_predict.and_then(|count| usize::try_from(count).ok());
+        options.chat_template = self.chat_template_file.as_ref().map(tallow::read_text).transpose()?;
+        options.sampling = self.sampling.to_sampling(self.logit_bias.clone());
+        Ok(())
+    }
+}
+
+fn bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    parts
+        .and_then(|(id, bias)| id.parse().ok().zip(bias.parse().ok()))
+        .ok_or("write a token id, a sign and a number, as in 15043+1.5")
+}
+
+/// Bytes, or a number of K, M, G or T. Units are powers of 1,024, with or without a `B` or `iB`.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = match unit.to_ascii_uppercase().as_str() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(1),
+        "M" | "MB" | "MIB" => Some(2),
+        "G" | "GB" | "GIB" => Some(3),
+        "T" | "TB" | "TIB" => Some(4),
+        _ => None,
+    };
+    let bytes = number.trim().parse().ok().zip(power).map(|(number, power): (f64, _)| number * 1024f64.powi(power));
+    bytes.filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as u64).ok_or("write a size such as 64M or 8G")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_in_powers_of_1024() {
+        for (text, bytes) in [("4096", 4096), ("64M", 64 << 20), ("8g", 8 << 30), ("1.5 GiB", 3 << 29), ("2kb", 2048)] {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "M", "0", "-1G", "8X", "inf", "1e9"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_bias_is_an_id_and_a_signed_number() {
+        assert_eq!((bias("15043+1.5"), bias("2-inf")), (Ok((15043, 1.5)), Ok((2, f32::NEG_INFINITY))));
+        assert!(bias("7").is_err() && bias("-1").is_err() && bias("7+x").is_err());
+    }
+}

@@ -1,0 +1,132 @@
+//! The command line: one file for each subcommand. Results go to standard output, and all else to standard error.
+
+mod flags;
+mod llama_flags;
+mod perplexity;
+mod plan;
+mod progress;
+mod run;
+mod serve;
+mod tokenize;
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+/// Run and serve language models.
+///
+/// MODEL is a GGUF file, a transformers folder, or a Hugging Face repository as owner/name[:quant].
+#[derive(Parser)]
+#[command(name = "tallow", bin_name = "tallow", version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Log in more detail
+    #[arg(short, long, global = true, help_heading = "Logging")]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Args),
+    /// Serve a model over HTTP
+    Serve(serve::Args),
+    /// Show the memory that serving a model would take, from its header alone
+    Plan(plan::Args),
+    /// Print the token ids of standard input
+    Tokenize(tokenize::Args),
+    /// Measure a model's perplexity on a text
+    Perplexity(perplexity::Args),
+}
+
+pub fn main() -> ExitCode {
+    match dispatch() {
+        Ok(code) => code,
+        // Whoever reads the output, `head` for one, has had enough.
+        Err(error)
+            if error.downcast_ref().is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch() -> Result<ExitCode> {
+    let line = llama_flags::translate(std::env::args_os())?;
+    let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
+    let cli = Cli::from_arg_matches(&parser.get_matches_from(line.args))?;
+    start_logging(cli.verbose, matches!(cli.command, Command::Serve(_)));
+    if !line.ignored.is_empty() {
+        tracing::info!("ignoring flags that have nothing to do in Tallow: {}", line.ignored.join(" "));
+    }
+    match cli.command {
+        Command::Run(args) => return run::run(args),
+        Command::Serve(args) => serve::run(args)?,
+        Command::Plan(args) => plan::run(args)?,
+        Command::Tokenize(args) => tokenize::run(args)?,
+        Command::Perplexity(args) => perplexity::run(args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start_logging(verbose: bool, with_time: bool) {
+    let default = if verbose { "warn,tallow=debug" } else { "warn,tallow=info" };
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_env("TALLOW_LOG").unwrap_or_else(|_| EnvFilter::new(default)))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_target(false)
+        // It would report a closed standard error there, and panic.
+        .log_internal_errors(false);
+    if with_time { log.init() } else { log.without_time().init() }
+}
+
+/// Writes to standard output at once. Unlike `print!`, it does not panic on a closed pipe.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    let mut out = io::stdout().lock();
+    write!(out, "{text}").and_then(|()| out.flush()).context("cannot write to standard output")
+}
+
+/// Writes a line to standard error, if that is still open.
+fn note(line: impl std::fmt::Display) {
+    writeln!(io::stderr(), "{line}").ok();
+}
+
+fn read_stdin() -> Result<String> {
+    let mut text = String::new();
+    io::stdin().read_to_string(&mut text).context("cannot read standard input as UTF-8 text")?;
+    Ok(text)
+}
+
+/// One thread is enough, as it only moves bytes, and each further one would be woken to compete with the engine.
+fn async_runtime() -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the event loop")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        // Clap checks this itself only in debug builds.
+        for command in Cli::command().get_subcommands() {
+            let mut seen = std::collections::HashSet::from(["v".to_owned(), "verbose".to_owned()]);
+            for arg in command.get_arguments() {
+                let longs = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
+                for name in longs.map(str::to_owned).chain(arg.get_short().map(String::from)) {
+                    assert!(!llama_flags::is_ignored(&format!("--{name}")), "--{name} never reaches the parser");
+                    assert!(seen.insert(name.clone()), "{} has two flags called {name}", command.get_name());
+                }
+            }
+        }
+    }
+}

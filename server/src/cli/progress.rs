@@ -1,0 +1,40 @@
+//! Shows downloads: a bar on a terminal, and elsewhere a log line for each tenth of a large file.
+
+use std::io::{IsTerminal, stderr};
+use std::sync::{Mutex, PoisonError};
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use tallow::{Download, Options, Progress};
+
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+const LEAST_BYTES_PER_LINE: u64 = 16 << 20;
+
+/// The default options, with downloads shown.
+pub fn options() -> Options {
+    let shown = Mutex::new(None);
+    let mut options = Options::default();
+    options.progress =
+        Progress::new(move |download| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), download));
+    options
+}
+
+/// `shown` is the bar of the file that was last reported. Off a terminal it draws nothing, and only remembers.
+fn show(shown: &mut Option<ProgressBar>, Download { file, done, total, .. }: Download) {
+    let name = file.escape_debug().to_string();
+    let is_new = shown.as_ref().is_none_or(|bar| bar.message() != name);
+    let bar = match shown {
+        Some(bar) if !is_new => bar,
+        _ => {
+            let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+            shown.insert(ProgressBar::new(total).with_style(style).with_message(name.clone()).with_position(done))
+        }
+    };
+    let step = (total / 10).max(LEAST_BYTES_PER_LINE);
+    if !stderr().is_terminal() && (is_new || done / step > bar.position() / step) {
+        tracing::info!("downloading {name}: {} of {}", HumanBytes(done), HumanBytes(total));
+    }
+    bar.set_position(done);
+    if done >= total {
+        bar.finish_and_clear();
+    }
+}

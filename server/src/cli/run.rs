@@ -1,0 +1,171 @@
+//! `tallow run`.
+
+use std::io::{IsTerminal, stdin};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use futures_util::StreamExt;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use tallow::{Error, Event, Message, Model, Request, Role, Stream};
+
+use super::flags::{AnswerFlags, LoadFlags};
+use super::{note, print};
+
+/// What a shell reports for a command that Ctrl-C ended.
+const INTERRUPTED: u8 = 130;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a transformers folder, or owner/name[:quant]
+    model: String,
+    /// What to ask. It follows the file and any piped input. With none of the three, a chat opens
+    prompt: Vec<String>,
+    /// Read the prompt from a file
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// The system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// End the answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
+    #[command(flatten)]
+    load: LoadFlags,
+    #[command(flatten)]
+    answers: AnswerFlags,
+}
+
+impl Args {
+    /// The one prompt to answer, or None for a chat.
+    fn whole_prompt(&self) -> Result<Option<String>> {
+        let mut parts = Vec::from_iter(self.file.as_ref().map(tallow::read_text).transpose()?);
+        if !stdin().is_terminal() {
+            parts.push(super::read_stdin()?.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+        }
+        if parts.is_empty() && self.prompt.is_empty() {
+            return Ok(None);
+        }
+        parts.push(self.prompt.join(" "));
+        let parts = parts.iter().map(|part| part.trim_end_matches('\n')).filter(|part| !part.trim().is_empty());
+        let prompt = Vec::from_iter(parts).join("\n\n");
+        ensure!(!prompt.is_empty(), "the prompt is empty. Give it after the model, with -f, or on standard input.");
+        Ok(Some(prompt))
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let prompt = args.whole_prompt()?;
+    let mut options = args.load.options();
+    args.answers.apply(&mut options)?;
+    let mut conversation = Conversation {
+        model: Model::load(&args.model, options)?,
+        messages: Vec::from_iter(args.system.map(Message::system)),
+        stop: args.stop,
+        runtime: super::async_runtime()?,
+    };
+    match prompt {
+        Some(prompt) => Ok(match conversation.ask(prompt)? {
+            Ending::Whole => ExitCode::SUCCESS,
+            Ending::Interrupted => ExitCode::from(INTERRUPTED),
+        }),
+        None => chat(&mut conversation).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn chat(conversation: &mut Conversation) -> Result<()> {
+    let mut editor = DefaultEditor::with_config(rustyline::Config::builder().auto_add_history(true).build())?;
+    note("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /bye leaves.");
+    loop {
+        let line = match editor.readline("> ") {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        match line.trim() {
+            "" => {}
+            "/bye" => return Ok(()),
+            "/clear" => conversation.messages.retain(|message| message.role == Role::System),
+            _ => match conversation.ask(line) {
+                Ok(_) => print("\n")?,
+                Err(error) => note(format_args!("error: {}", error.downcast::<Error>()?)),
+            },
+        }
+    }
+}
+
+enum Ending {
+    Whole,
+    Interrupted,
+}
+
+struct Conversation {
+    model: Model,
+    /// The system message, if any, and then whole pairs of a question and its answer.
+    messages: Vec<Message>,
+    stop: Vec<String>,
+    runtime: tokio::runtime::Runtime,
+}
+
+impl Conversation {
+    /// Prints the answer as it comes. After an error, the conversation is as it was.
+    fn ask(&mut self, question: String) -> Result<Ending> {
+        let mut messages = [&self.messages[..], &[Message::user(question)]].concat();
+        let stream = self.start(&mut messages)?;
+        let (answer, ending) = self.runtime.block_on(show(stream))?;
+        messages.push(Message::assistant(answer));
+        self.messages = messages;
+        Ok(ending)
+    }
+
+    /// Forgets the oldest turns until the rest leave an eighth of the window for the answer.
+    fn start(&self, messages: &mut Vec<Message>) -> Result<Stream> {
+        let oldest = usize::from(messages[0].role == Role::System);
+        let (before, room) = (messages.len(), self.model.plan().window / 8 * 7);
+        while messages.len() > oldest + 1
+            && self.model.tokenizer().tokenize_chat(&tallow::Chat::new(messages.clone()))?.len() > room
+        {
+            messages.drain(oldest..oldest + 2);
+        }
+        let mut request = Request::chat(messages.clone());
+        request.stop.clone_from(&self.stop);
+        let stream = self.model.generate(request)?;
+        if messages.len() < before {
+            note(format_args!(
+                "(The window is full, so the oldest {} messages are forgotten.)",
+                before - messages.len()
+            ));
+        }
+        Ok(stream)
+    }
+}
+
+async fn show(mut stream: Stream) -> Result<(String, Ending)> {
+    let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
+    let (mut answer, mut filled) = (String::new(), None);
+    let ending = loop {
+        let event = tokio::select! {
+            biased;
+            Ok(()) = &mut interrupt => break Ending::Interrupted,
+            event = StreamExt::next(&mut stream) => event.transpose()?,
+        };
+        match event {
+            Some(Event::Done(summary)) => {
+                filled =
+                    Some(summary.window).filter(|&window| summary.prompt_tokens + summary.generated_tokens >= window);
+            }
+            Some(event) => {
+                print(event.text())?;
+                answer.push_str(event.text());
+            }
+            None => break Ending::Whole,
+        }
+    };
+    print("\n")?;
+    if let Some(window) = filled {
+        note(format_args!("(The answer filled the window of {window} tokens. -c sets a larger one.)"));
+    }
+    Ok((answer, ending))
+}
