@@ -4,5 +4,25 @@ pub mod command;
 pub mod fixtures;
 pub mod server;
 
+use serde_json::{Map, Value};
+
 /// The small real model, for tests in which the text matters. It is downloaded on first use.
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// A JSON object with the fields of `extra` put in.
+pub fn with(object: &Value, extra: Value) -> Value {
+    let mut fields = object.as_object().unwrap().clone();
+    fields.extend(serde_json::from_value::<Map<_, _>>(extra).unwrap());
+    Value::Object(fields)
+}
+
+/// The items of a JSON array.
+#[track_caller]
+pub fn items(array: &Value) -> &[Value] {
+    array.as_array().unwrap_or_else(|| panic!("{array} is no array"))
+}
+
+/// The strings that `values` have at a JSON pointer, end to end.
+pub fn joined(values: &[Value], pointer: &str) -> String {
+    values.iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
+}
