@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod fixtures;
+pub mod gguf;
 pub mod server;
 
 use serde_json::{Map, Value};

@@ -4,5 +4,6 @@ mod bad_requests;
 mod cli;
 mod llama;
 mod openai;
+mod oracles;
 mod slots;
 mod streams;

@@ -69,3 +69,51 @@ fn load_one(weight: &Weight, read_rows: &ReadRows, device: &Device) -> Result<QM
         .and_then(QMatMul::from_qtensor)
         .map_err(failed)
 }
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{Module, Tensor};
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// Random blocks whose values are of a weight's size, and those values.
+    fn random_weights(format: Format, len: usize, random: &mut StdRng) -> (Vec<u8>, Vec<f32>) {
+        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        while values.len() < len {
+            let block: Vec<u8> = (0..format.block_bytes()).map(|_| random.random()).collect();
+            let mut decoded = vec![0.0; format.block_len()];
+            format.dequantize(&block, &mut decoded);
+            if decoded.iter().all(|value| value.abs() < 1.0) && decoded.iter().any(|value| value.abs() > 0.2) {
+                bytes.extend(block);
+                values.extend(decoded);
+            }
+        }
+        (bytes, values)
+    }
+
+    #[test]
+    fn every_format_serves_as_a_table_and_as_a_matrix() -> candle_core::Result<()> {
+        let (mut random, device, rows, cols) = (StdRng::seed_from_u64(3), Device::Cpu, 32, 512);
+        let size = |tensor: Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+        for format in Format::all() {
+            let (bytes, values) = random_weights(format, rows * cols, &mut random);
+            let read = |_: &Weight, _, out: &mut Vec<u8>| {
+                out.extend(&bytes);
+                Ok(())
+            };
+            let loaded = load_one(&Weight { name: String::new(), rows, cols, format }, &read, &device).unwrap();
+            let exact = Tensor::from_vec(values, (rows, cols), &device)?;
+            let x = Tensor::from_iter((0..3 * cols).map(|_| random.random_range(-1f32..1.0)), &device)?;
+            let (x, ids) = (x.reshape((3, cols))?, Tensor::new(&[31u32, 2], &device)?);
+            for (got, expected) in
+                [(loaded.embedding(&ids)?, exact.index_select(&ids, 0)?), (loaded.forward(&x)?, x.matmul(&exact.t()?)?)]
+            {
+                let error = size((got - &expected)?)? / size(expected)?;
+                assert!(error < 0.015, "{format} is off by {error}");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! A tiny model as an F32 GGUF file, laid out as llama.cpp's converter would and written by Candle.
+
+use std::f64::consts::TAU;
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use candle_core::quantized::gguf_file::{self, Value};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{Device, Tensor};
+use serde_json::Value as Json;
+
+use crate::fixtures::{self, Recipe, TEMPLATE};
+
+const RENAMED: [(&str, &str); 13] = [
+    ("model.embed_tokens", "token_embd"),
+    ("model.norm", "output_norm"),
+    ("lm_head", "output"),
+    ("model.layers", "blk"),
+    ("input_layernorm", "attn_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.o_proj", "attn_output"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
+const SIZES: [(&str, &str); 9] = [
+    ("num_hidden_layers", "block_count"),
+    ("max_position_embeddings", "context_length"),
+    ("hidden_size", "embedding_length"),
+    ("intermediate_size", "feed_forward_length"),
+    ("num_attention_heads", "attention.head_count"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("head_dim", "attention.value_length"),
+    ("sliding_window", "attention.sliding_window"),
+];
+
+/// Writes the model to `path`.
+pub fn write(recipe: &Recipe, path: &Path) {
+    let (config, rope) = (&recipe.config, &recipe.config["rope_parameters"]);
+    let architecture = if config["model_type"] == "qwen2" { "qwen2" } else { "llama" };
+    let float = |json: &Json| Value::F32(json.as_f64().unwrap() as f32);
+    let mut own = vec![
+        ("attention.layer_norm_rms_epsilon", float(&config["rms_norm_eps"])),
+        ("rope.freq_base", float(&rope["rope_theta"])),
+    ];
+    own.extend(SIZES.iter().filter_map(|(from, to)| Some((*to, Value::U32(config[from].as_u64()? as u32)))));
+    if rope["rope_type"] == "linear" {
+        own.extend([("rope.scaling.type", text("linear")), ("rope.scaling.factor", float(&rope["factor"]))]);
+    }
+    let mut settings = vec![("general.architecture".to_owned(), text(architecture))];
+    settings.extend(own.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value)));
+    settings.extend(tokenizer().map(|(key, value)| (format!("tokenizer.{key}"), value)));
+
+    let mut tensors = Vec::new();
+    let head_width = || config["head_dim"].as_u64().unwrap() as usize;
+    for (name, (shape, values)) in recipe.tensors() {
+        let mut tensor = Tensor::from_vec(values, &shape[..], &Device::Cpu).unwrap();
+        if architecture == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
+            let halves = tensor.reshape((shape[0] / head_width(), 2, head_width() / 2, ())).unwrap();
+            tensor = halves.transpose(1, 2).unwrap().reshape(shape).unwrap();
+        }
+        tensors.push((RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to)), tensor));
+    }
+    if rope["rope_type"] == "llama3" {
+        tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));
+    }
+
+    let stored: Vec<_> = tensors.iter().map(|(_, tensor)| QTensor::quantize(tensor, GgmlDType::F32).unwrap()).collect();
+    let tensors: Vec<_> = tensors.iter().map(|(name, _)| &name[..]).zip(&stored).collect();
+    let settings: Vec<_> = settings.iter().map(|(key, value)| (&key[..], value)).collect();
+    let mut file = BufWriter::new(File::create(path).unwrap());
+    gguf_file::write(&mut file, &settings, &tensors).unwrap();
+    file.flush().unwrap();
+}
+
+fn text(text: &str) -> Value {
+    Value::String(text.into())
+}
+
+fn tokenizer() -> [(&'static str, Value); 9] {
+    let model = &fixtures::read::<Json>("tiny/tokenizer.json")["model"];
+    let mut tokens: Vec<_> = model["vocab"].as_object().unwrap().iter().collect();
+    tokens.sort_by_key(|(_, id)| id.as_u64());
+    let kinds = tokens.iter().map(|(token, _)| Value::I32(if token.starts_with("<|") { 3 } else { 1 }));
+    let merges: Vec<[String; 2]> = serde_json::from_value(model["merges"].clone()).unwrap();
+    [
+        ("ggml.model", text("gpt2")),
+        ("ggml.pre", text("gpt-2")),
+        ("ggml.tokens", Value::Array(tokens.iter().map(|(token, _)| text(token)).collect())),
+        ("ggml.token_type", Value::Array(kinds.collect())),
+        ("ggml.merges", Value::Array(merges.iter().map(|pair| text(&pair.join(" "))).collect())),
+        ("ggml.bos_token_id", Value::U32(1)),
+        ("ggml.eos_token_id", Value::U32(2)),
+        ("ggml.add_bos_token", Value::Bool(false)),
+        ("chat_template", text(TEMPLATE)),
+    ]
+}
+
+/// What Llama 3's scaling divides each pair's frequency by.
+fn divisors(rope: &Json, head_width: usize) -> Vec<f32> {
+    let keys = ["rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"];
+    let [base, factor, low, high, window] = keys.map(|key| rope[key].as_f64().unwrap());
+    let divisor = |pair: usize| match TAU * base.powf(2.0 * pair as f64 / head_width as f64) {
+        wavelength if wavelength < window / high => 1.0,
+        wavelength if wavelength > window / low => factor,
+        wavelength => {
+            let smooth = (window / wavelength - low) / (high - low);
+            1.0 / ((1.0 - smooth) / factor + smooth)
+        }
+    };
+    (0..head_width / 2).map(|pair| divisor(pair) as f32).collect()
+}
