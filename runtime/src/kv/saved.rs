@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 
 use super::History;
 use crate::plan::Bytes;
-use crate::{Error, Result};
+use crate::{Error, Result, host};
 
 const MAGIC: &[u8; 8] = b"TALLOWKV";
 const VERSION: u32 = 1;
@@ -58,9 +58,12 @@ pub(crate) struct Saved {
 /// Room for a slot's state, which may be large.
 pub(super) fn buffer(bytes: usize) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
-    buffer.try_reserve_exact(bytes).map_err(|_| {
-        Error::OutOfMemory(format!("there is no memory for a copy of the slot's {}.", Bytes(bytes as u64)))
-    })?;
+    if bytes as u64 > host::available_memory() || buffer.try_reserve_exact(bytes).is_err() {
+        let size = Bytes(bytes as u64);
+        return Err(Error::OutOfMemory(format!(
+            "a copy of the slot takes {size}, which is not free. Try again later."
+        )));
+    }
     Ok(buffer)
 }
 
@@ -112,15 +115,15 @@ impl Saved {
             return Err(refuse(&format!("has {} bytes, but should have {}", metadata.len(), identity.file_bytes(len))));
         }
         admit(len)?;
-        let mut part = |bytes: usize| -> Result<Vec<u8>> {
-            let mut part = buffer(bytes)?;
-            part.resize(bytes, 0);
-            file.read_exact(&mut part).map_err(failed)?;
-            Ok(part)
-        };
-        let (ids, state) = (part(len * size_of::<u32>())?, part(len * identity.token_bytes)?);
+        let (mut ids, mut stored) = (vec![0; len * size_of::<u32>()], [0; CHECKSUM_BYTES]);
+        let mut state = buffer(len * identity.token_bytes)?;
+        state.resize(len * identity.token_bytes, 0);
+        [&mut ids[..], &mut state, &mut stored]
+            .into_iter()
+            .try_for_each(|part| file.read_exact(part))
+            .map_err(failed)?;
         let checksum = Sha256::new_with_prefix(header).chain_update(&ids).chain_update(&state).finalize();
-        if checksum[..] != part(CHECKSUM_BYTES)? {
+        if checksum[..] != stored {
             return Err(refuse("is damaged: its checksum does not match"));
         }
         let exact = if header[44..52] == identity.arithmetic { exact } else { 0 };

@@ -34,11 +34,12 @@ pub struct Sampler {
 impl Sampler {
     /// A sampler for settings that passed [`Sampling::validate`].
     pub fn new(sampling: &Sampling) -> Self {
+        let sampling = &sampling.clone().or(&Sampling::BUILT_IN);
         Self {
-            temperature: sampling.temperature.unwrap_or(0.8),
-            top_k: sampling.top_k.unwrap_or(40),
-            top_p: sampling.top_p.unwrap_or(0.95),
-            min_p: sampling.min_p.unwrap_or(0.0),
+            temperature: sampling.temperature.unwrap_or_default(),
+            top_k: sampling.top_k.unwrap_or_default(),
+            top_p: sampling.top_p.unwrap_or_default(),
+            min_p: sampling.min_p.unwrap_or_default(),
             seed: sampling.seed.unwrap_or_else(rand::random),
             penalties: Penalties::new(sampling),
             peaks: Vec::new(),

@@ -18,10 +18,10 @@ impl Penalties {
     pub fn new(sampling: &Sampling) -> Self {
         Self {
             bias: sampling.logit_bias.clone(),
-            repeat: sampling.repeat_penalty.unwrap_or(1.0),
-            repeat_last_n: sampling.repeat_last_n.unwrap_or(64),
-            presence: sampling.presence_penalty.unwrap_or(0.0),
-            frequency: sampling.frequency_penalty.unwrap_or(0.0),
+            repeat: sampling.repeat_penalty.unwrap_or_default(),
+            repeat_last_n: sampling.repeat_last_n.unwrap_or_default(),
+            presence: sampling.presence_penalty.unwrap_or_default(),
+            frequency: sampling.frequency_penalty.unwrap_or_default(),
             counts: Vec::new(),
             undo: Vec::new(),
         }

@@ -30,6 +30,20 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// The defaults that the fields name.
+    pub(crate) const BUILT_IN: Self = Self {
+        temperature: Some(0.8),
+        top_k: Some(40),
+        top_p: Some(0.95),
+        min_p: Some(0.0),
+        repeat_penalty: Some(1.0),
+        repeat_last_n: Some(64),
+        presence_penalty: Some(0.0),
+        frequency_penalty: Some(0.0),
+        logit_bias: Vec::new(),
+        seed: None,
+    };
+
     /// Always takes the likeliest token.
     pub fn greedy() -> Self {
         Self { temperature: Some(0.0), ..Self::default() }

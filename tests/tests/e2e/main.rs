@@ -2,8 +2,10 @@
 
 mod bad_requests;
 mod cli;
+mod library;
 mod llama;
 mod openai;
 mod oracles;
+mod same_bits;
 mod slots;
 mod streams;

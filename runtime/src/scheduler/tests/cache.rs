@@ -53,7 +53,7 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
     for (seed, len) in [(1, 90), (2, 90), (1, 90), (3, 90)] {
         rig.run_exact(request(&words(seed, len), 0));
     }
-    assert_eq!([1, 2].map(|seed| rig.run_exact(request(&words(seed, 90), 0))), [89, 64]);
+    assert_eq!([1, 2].map(|seed| rig.scheduler.kv.find(&words(seed, 90)).prefix_len()), [90, 64]);
 }
 
 #[test]

@@ -45,7 +45,7 @@ pub struct Probe {
     pub steps: Vec<Vec<(usize, usize)>>,
     pub pages: usize,
     /// Makes the next step spoil what it writes and then call this.
-    pub fault: Option<fn() -> Result<()>>,
+    pub fault: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
 }
 
 struct Fake {
@@ -198,11 +198,16 @@ impl Rig {
     }
 
     pub fn submit(&mut self, request: Request) -> Reader {
+        let (work, reader) = self.prepare(request);
+        self.scheduler.submit(work);
+        reader
+    }
+
+    pub fn prepare(&self, request: Request) -> (Work, Reader) {
         let Prompt::Tokens(tokens) = &request.prompt else { unreachable!() };
         let (output, ticket) = (Output::new(&request.stop, false), self.desk.enter(0).unwrap());
         let (job, events) = Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
-        self.scheduler.submit(Work::Generate(Box::new(job)));
-        Reader { request, events, tokens: Vec::new(), text: String::new(), end: None }
+        (Work::Generate(Box::new(job)), Reader { request, events, tokens: Vec::new(), text: String::new(), end: None })
     }
 
     pub fn submit_action(&mut self, slot: usize, action: SlotAction) -> flume::Receiver<Result<Saved>> {

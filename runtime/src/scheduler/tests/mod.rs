@@ -1,6 +1,7 @@
 //! The scheduler, turned by hand over a fake executor.
 
 mod cache;
+mod engine;
 mod fake;
 mod random;
 
@@ -154,7 +155,7 @@ fn a_failed_step_fails_its_requests_caches_nothing_of_theirs_and_the_next_runs()
         rig.run_exact(request(&words(1, 64), 0));
         let (mut doomed, mut next) = (rig.submit(request(&words(1, 700), 1)), rig.submit(request(&words(1, 700), 1)));
         rig.turn();
-        rig.probe.lock().unwrap().fault = Some(fault);
+        rig.probe.lock().unwrap().fault = Some(Box::new(fault));
         rig.settle();
         assert!(matches!(&doomed.read().end, Some(Err(Error::Engine(message))) if message.contains("broken")));
         assert_eq!((doomed.tokens.len(), rig.exact(&mut next), rig.snapshot().failed), (0, 64, 1));

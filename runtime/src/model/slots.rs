@@ -1,0 +1,83 @@
+//! Saving, restoring and erasing slots. Files are read, written and hashed on the caller's thread.
+
+use std::path::Path;
+use std::sync::{MutexGuard, PoisonError};
+
+use super::{Loaded, Model};
+use crate::kv::saved::{Identity, Saved};
+use crate::scheduler::{SlotAction, SlotWork, Work};
+use crate::{Error, Result, exec};
+
+/// What was written to, or read from, a saved slot's file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SlotFile {
+    /// Tokens whose state it holds.
+    pub tokens: usize,
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl SlotFile {
+    fn of(saved: &Saved, identity: &Identity) -> SlotFile {
+        let tokens = saved.history.tokens.len();
+        SlotFile { tokens, bytes: identity.file_bytes(tokens) }
+    }
+}
+
+impl Model {
+    /// Writes what the cache holds of a slot's last stream to `path`, atomically. It waits until the slot is idle.
+    pub fn save_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
+        let _turn = self.transfer(slot)?;
+        let identity = self.identity()?;
+        let saved = self.act(slot, SlotAction::Save { token_bytes: identity.token_bytes })?;
+        saved.write(path.as_ref(), &identity)?;
+        Ok(SlotFile::of(&saved, &identity))
+    }
+
+    /// Reads a saved slot into `slot`, once that is idle. A file that is damaged or from another model is
+    /// [`Error::Corrupt`], and changes nothing.
+    pub fn restore_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
+        let _turn = self.transfer(slot)?;
+        let (identity, window) = (self.identity()?, self.plan().window);
+        let saved = Saved::read(path.as_ref(), &identity, |tokens| match tokens <= window {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!(
+                "the saved slot has {tokens} tokens, but the window holds {window}. Use a larger window."
+            ))),
+        })?;
+        Ok(SlotFile::of(&self.act(slot, SlotAction::Restore(saved))?, &identity))
+    }
+
+    /// Forgets a slot's last stream, once it is idle, and returns how many tokens that was. Pages that other slots
+    /// share stay.
+    pub fn erase_slot(&self, slot: usize) -> Result<usize> {
+        self.check_slot(slot)?;
+        Ok(self.act(slot, SlotAction::Erase)?.history.tokens.len())
+    }
+
+    pub(super) fn check_slot(&self, slot: usize) -> Result<()> {
+        let last = self.plan().parallel - 1;
+        if slot > last {
+            return Err(Error::Invalid(format!("there is no slot {slot}. Choose from 0 to {last}.")));
+        }
+        Ok(())
+    }
+
+    fn transfer(&self, slot: usize) -> Result<MutexGuard<'_, ()>> {
+        self.check_slot(slot)?;
+        Ok(self.0.transfers[slot].lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn act(&self, slot: usize, action: SlotAction) -> Result<Saved> {
+        let (reply, result) = flume::bounded(1);
+        self.0.engine.submit(Work::Slot(SlotWork { slot, action, reply }));
+        result.recv().map_err(|_| Error::engine_gone())?
+    }
+
+    fn identity(&self) -> Result<Identity> {
+        let Loaded { definition, options, .. } = &*self.0;
+        let arithmetic = format!("{} {} {}", env!("CARGO_PKG_VERSION"), options.device, options.kernels.join(" "));
+        Ok(Identity::new(definition.fingerprint()?, exec::token_bytes(&definition.graph), &arithmetic))
+    }
+}
