@@ -19,8 +19,8 @@ pub(super) struct Row<'a> {
 impl<'a> Row<'a> {
     pub fn new(logits: &'a [f32], peaks: &'a mut Vec<f32>) -> Self {
         peaks.clear();
-        peaks.extend(logits.chunks(BLOCK).map(|block| reduce(block, f32::NEG_INFINITY, |logit| logit, larger)));
-        Self { logits, max: reduce(peaks, f32::NEG_INFINITY, |peak| peak, larger), peaks }
+        peaks.extend(logits.chunks(BLOCK).map(peak));
+        Self { logits, max: peak(peaks), peaks }
     }
 
     /// The lowest id among the likeliest tokens.
@@ -43,14 +43,20 @@ impl<'a> Row<'a> {
 
     /// The `k`-th largest logit, counting from 1, or `floor` if that is higher.
     pub fn kth_largest(&self, k: usize, floor: f32, scratch: &mut Vec<f32>) -> f32 {
-        let mut select = |values: &mut dyn Iterator<Item = f32>, floor: f32| {
-            scratch.clear();
-            scratch.extend(values);
-            if k > scratch.len() { floor } else { *scratch.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1 }
+        let select = |values: &mut [f32], floor| match k <= values.len() {
+            true => larger(floor, *values.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1),
+            false => floor,
         };
-        // At least k logits reach the k-th largest peak, and seldom many more.
-        let floor = select(&mut self.peaks.iter().copied().filter(|&peak| peak >= floor), floor);
-        select(&mut self.reaching(floor).map(|(_, logit)| logit), floor)
+        // At least k logits reach the k-th largest peak, and not many more if there are twice as many peaks as that.
+        scratch.clear();
+        match self.logits.len() / k / 2 {
+            BLOCK.. => scratch.extend(self.peaks),
+            finer => scratch.extend(self.logits.chunks(finer.max(1)).map(peak)),
+        }
+        let floor = select(scratch, floor);
+        scratch.clear();
+        self.reaching(floor).for_each(|(_, logit)| scratch.push(logit));
+        select(scratch, floor)
     }
 
     /// For each block, the summed weights of its logits that reach `floor`.
@@ -79,6 +85,11 @@ impl<'a> Row<'a> {
     }
 }
 
+#[inline(always)]
+fn peak(logits: &[f32]) -> f32 {
+    reduce(logits, f32::NEG_INFINITY, |logit| logit, larger)
+}
+
 /// Unlike `f32::max`, this is one instruction. It keeps `kept` when `other` is NaN.
 #[inline(always)]
 fn larger(kept: f32, other: f32) -> f32 {
@@ -103,12 +114,15 @@ fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, join: impl Fn(f3
 fn exp2(x: f32) -> f32 {
     // Adding this leaves round(x) + 127, which is the exponent field of 2^round(x), in the lowest bits.
     const ROUND: f32 = 12_582_912.0 + 127.0;
-    // (ln 2)^n / n!, from n = 6 down.
+    // (ln 2)^n / n!.
     const TAYLOR: [f32; 7] =
-        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+        [1.0, std::f32::consts::LN_2, 0.240_226_5, 5.550_411e-2, 9.618_129e-3, 1.333_355_8e-3, 1.540_353e-4];
     let x = larger(-120.0, x);
     let rounded = x + ROUND;
     let fraction = x - (rounded - ROUND);
-    let power = TAYLOR[1..].iter().fold(TAYLOR[0], |sum, term| sum * fraction + term);
+    // Terms are paired, because one chain of seven would leave the processor waiting on itself.
+    let square = fraction * fraction;
+    let pair = |n: usize| TAYLOR[n] + TAYLOR[n + 1] * fraction;
+    let power = (pair(0) + pair(2) * square) + (pair(4) + TAYLOR[6] * square) * (square * square);
     power * f32::from_bits(rounded.to_bits() << 23)
 }

@@ -9,7 +9,8 @@ use regex_automata::meta::Regex;
 use super::Message;
 
 const NAME: &str = "chat template";
-/// Instructions that one rendering may take, so that a template that loops without end is an error and not a hang.
+/// What one rendering may spend, so that a template that loops without end is an error and not a hang. A unit buys
+/// an instruction or a copy of 64 bytes, and each byte of a message adds one.
 const FUEL: u64 = 5_000_000;
 const FUEL_PER_MESSAGE: u64 = 20_000;
 
@@ -55,7 +56,8 @@ impl Template {
 
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Failure> {
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
+        let allowances = messages.iter().map(|message| FUEL_PER_MESSAGE + message.content.len() as u64);
+        environment.set_fuel(Some(FUEL + allowances.sum::<u64>()));
         let fields =
             |message: &Message| [("role", message.role.as_str().into()), ("content", Value::from(&*message.content))];
         let messages: Vec<Value> = messages.iter().map(fields).map(Value::from_pairs).collect();
@@ -66,15 +68,18 @@ impl Template {
     /// Renders up to the end of the last message's text, leaving out whatever would close its turn.
     pub fn render_open(&self, messages: &[Message], marker: &str) -> Result<String, Failure> {
         let mut messages = messages.to_vec();
+        let text = messages.last().map(|last| last.content.clone()).unwrap_or_default();
         if let Some(last) = messages.last_mut() {
             last.content.extend([marker, " "]);
         }
         let prompt = self.render(&messages, false)?;
-        match prompt.rsplit_once(marker) {
+        match prompt.rsplit_once(marker).filter(|_| prompt.contains(text.trim_matches(python::is_space))) {
             Some((open, rest)) if rest.starts_with(' ') => Ok(open.to_owned()),
             // The template trims messages, so the model has never seen one that ends in white space.
             Some((open, _)) => Ok(open.trim_end_matches(python::is_space).to_owned()),
-            None => Err(Failure::Refused("it leaves out the last message, so that cannot be continued".to_owned())),
+            None => Err(Failure::Refused(
+                "it leaves out all or part of the last message, so that cannot be continued".to_owned(),
+            )),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use minijinja::{
     Environment, Error, ErrorKind, Value,
-    value::{Kwargs, ValueKind},
+    value::{Kwargs, Tuple, ValueKind},
 };
 
 /// Deeper values are taken for a namespace that contains itself.
@@ -16,7 +16,12 @@ const DEEPEST: usize = 200;
 pub struct Raised(pub String);
 
 pub fn install(environment: &mut Environment) {
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        match value.as_str().and_then(|text| string_method(text, method, arguments)) {
+            Some(result) => Ok(result),
+            None => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
+        }
+    });
     environment.add_function("raise_exception", |words: String| -> Result<Value, Error> {
         Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(words)))
     });
@@ -35,6 +40,23 @@ pub fn install(environment: &mut Environment) {
 /// Python counts the four ASCII separators as white space too.
 pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+/// The methods of `str` that `pycompat` lacks. Each takes a string first.
+fn string_method(text: &str, method: &str, arguments: &[Value]) -> Option<Value> {
+    let part = arguments.first()?.as_str()?;
+    let triple = |parts: [&str; 3]| Value::from(Tuple::from(parts.map(Value::from)));
+    Some(match method {
+        "removeprefix" => text.strip_prefix(part).unwrap_or(text).into(),
+        "removesuffix" => text.strip_suffix(part).unwrap_or(text).into(),
+        "partition" => triple(text.split_once(part).map_or([text, "", ""], |(head, tail)| [head, part, tail])),
+        "rpartition" => triple(text.rsplit_once(part).map_or(["", "", text], |(head, tail)| [head, part, tail])),
+        "rsplit" => {
+            let most = arguments.get(1).and_then(Value::as_usize).unwrap_or(usize::MAX);
+            text.rsplitn(most.saturating_add(1), part).collect::<Vec<_>>().into_iter().rev().collect()
+        }
+        _ => return None,
+    })
 }
 
 fn invalid(words: impl ToString) -> Error {

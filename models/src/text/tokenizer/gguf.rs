@@ -104,8 +104,8 @@ where
 /// Phi-3's turn markers swallow the white space after them. GGUF has no field for that, so it goes by the name.
 fn restore_phi3_strips(name: &str, entries: &mut [Entry]) {
     if ["phi-3", "phi3"].iter().any(|family| name.to_lowercase().contains(family)) {
-        for entry in entries {
-            entry.strips.1 = !["<unk>", "<s>", "<|endoftext|>"].contains(&entry.spelling);
+        for entry in entries.iter_mut().filter(|entry| !["<unk>", "<s>", "<|endoftext|>"].contains(&entry.spelling)) {
+            entry.strips.after = |c| c.is_ascii() && c.is_whitespace();
         }
     }
 }

@@ -67,7 +67,9 @@ impl Roles {
             if known_end {
                 self.ends.push(id);
             }
-            if known_end || structural || [self.bos, self.eos].contains(&Some(id)) {
+            // A model may end on ordinary text, such as a line break, which must stay text.
+            let named = [self.bos, self.eos].contains(&Some(id)) && (kind != Kind::Normal || bracketed(("<", ">")));
+            if known_end || structural || named {
                 entry.kind = Kind::Control;
             }
         }

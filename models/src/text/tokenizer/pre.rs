@@ -1,7 +1,9 @@
 //! The pre-tokenizers that GGUF files name in `tokenizer.ggml.pre`.
 //!
 //! A file carries only the name, so the expressions that each model was trained with are listed here. They apply one
-//! after another, each to the words that the one before it made.
+//! after another, each to the words that the one before it made. Where llama.cpp reads an expression a little
+//! differently from its publisher (for DeepSeek, `~` is no symbol and wide spaces are in no range), these follow
+//! llama.cpp, so that a file gives the same ids in both.
 
 const DIGIT: &str = r"\p{N}";
 const DIGITS: &str = r"\p{N}+";
@@ -9,7 +11,7 @@ const THREE_DIGITS: &str = "[0-9]{3}";
 const LINE_BREAK: &str = r"[\r\n]";
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
 const BLOOM: &str = r" ?[^(\s|.,!?…。，、।۔،)]+";
-const DEEPSEEK_CJK: &str = r"[\u0800-\u9FA5\uAC00-\uD7FF]+";
+const DEEPSEEK_CJK: &str = r"[\u0800-\u9FA5\uAC00-\uD7FF--\s]+";
 
 macro_rules! contraction {
     () => {
@@ -52,7 +54,7 @@ const SEED_CODER: &str = gpt4!(r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+");
 const TEKKEN: &str = gpt4o!("", r"\p{N}");
 const GPT4O: &str = gpt4o!(concat!("(?:", contraction!(), ")?"), r"\p{N}{1,3}");
 const DEEPSEEK_V3: &str =
-    concat!(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*", spaces!());
+    concat!(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}--~]?[\p{L}\p{M}]+| ?[\p{P}\p{S}--~]+[\r\n]*", spaces!());
 /// The letters that had a case when DeepSeek LLM was trained.
 const DEEPSEEK_LETTERS: &str = concat!(
     r"\s?[",
@@ -100,7 +102,7 @@ pub const TABLE: &[Pre] = &[
     pre(&["viking"], &[BLOOM, DIGIT]),
     pre(
         &["deepseek-llm"],
-        &[LINE_BREAK, DEEPSEEK_LETTERS, r"\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", DEEPSEEK_CJK, DIGITS],
+        &[LINE_BREAK, DEEPSEEK_LETTERS, r"\s?[!-/:-~！-／：-～‘-‟、。]+", r"\s+$", DEEPSEEK_CJK, DIGITS],
     ),
     pre(&["deepseek-coder"], &[LINE_BREAK, r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT]),
     pre(&["deepseek-v3", "hunyuan-dense"], &[r"\p{N}{1,3}", r"[\u4E00-\u9FA5\u3040-\u30FF]+", DEEPSEEK_V3]),

@@ -68,3 +68,31 @@ impl Splitter {
         Some((start, if Some(pattern) == self.overshoots { text.floor_char_boundary(end - 1) } else { end }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{SeedableRng, rngs::StdRng};
+
+    use super::*;
+    use crate::text::{tests::awkward_text, tokenizer::pre::TABLE};
+
+    #[test]
+    fn every_expression_finds_the_words_that_backtracking_finds() {
+        let mut rng = StdRng::seed_from_u64(0);
+        for expression in TABLE.iter().flat_map(|pre| pre.expressions).chain(&["a*"]) {
+            let splitter = Splitter::new(expression, false).unwrap();
+            let reference = fancy_regex::Regex::new(expression).unwrap();
+            for _ in 0..100 {
+                let text = awkward_text(&mut rng, 40);
+                let mut words = Vec::new();
+                splitter.split(&text, |start, word| words.push(start..start + word.len()));
+                let expected = reference.find_iter(&text).map(|found| found.unwrap().range());
+                assert_eq!(
+                    words,
+                    expected.filter(|word| !word.is_empty()).collect::<Vec<_>>(),
+                    "{expression} on {text:?}"
+                );
+            }
+        }
+    }
+}

@@ -28,18 +28,28 @@ pub enum Alphabet {
     Characters,
 }
 
+/// Which characters a token that is matched whole swallows on each side.
+#[derive(Clone, Copy)]
+pub struct Strips {
+    pub before: fn(char) -> bool,
+    pub after: fn(char) -> bool,
+}
+
+impl Strips {
+    pub const NONE: Self = Self { before: |_| false, after: |_| false };
+}
+
 /// A token as a file describes it.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
     pub spelling: &'a str,
     pub kind: Kind,
-    /// Whether a match swallows the white space before and after it.
-    pub strips: (bool, bool),
+    pub strips: Strips,
 }
 
 impl<'a> Entry<'a> {
     pub fn new(spelling: &'a str, kind: Kind) -> Self {
-        Self { spelling, kind, strips: (false, false) }
+        Self { spelling, kind, strips: Strips::NONE }
     }
 }
 

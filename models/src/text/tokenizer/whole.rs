@@ -2,7 +2,7 @@
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
-use super::vocabulary::{Entry, Kind};
+use super::vocabulary::{Entry, Kind, Strips};
 
 pub enum Part<'a> {
     /// Never empty.
@@ -12,7 +12,7 @@ pub enum Part<'a> {
 
 pub struct WholeTokens {
     finder: AhoCorasick,
-    tokens: Vec<(u32, (bool, bool))>,
+    tokens: Vec<(u32, Strips)>,
 }
 
 impl WholeTokens {
@@ -30,21 +30,19 @@ impl WholeTokens {
 
     /// Passes on the tokens in `text` and the runs between them, in order.
     pub fn split(&self, text: &str, mut visit: impl FnMut(Part)) {
-        let (mut start, mut strip_start) = (0, false);
+        let (mut start, mut previous) = (0, Strips::NONE);
         let ends =
             self.finder.find_iter(text).map(|found| (found.range(), Some(self.tokens[found.pattern().as_usize()])));
         for (range, token) in ends.chain([(text.len()..text.len(), None)]) {
-            let (strip_end, strip_next) = token.map_or((false, false), |(_, strips)| strips);
-            let run = &text[start..range.start];
-            let run = if strip_start { run.trim_start() } else { run };
-            let run = if strip_end { run.trim_end() } else { run };
+            let strips = token.map_or(Strips::NONE, |(_, strips)| strips);
+            let run = text[start..range.start].trim_start_matches(previous.after).trim_end_matches(strips.before);
             if !run.is_empty() {
                 visit(Part::Text(run));
             }
             if let Some((id, _)) = token {
                 visit(Part::Token(id));
             }
-            (start, strip_start) = (range.end, strip_next);
+            (start, previous) = (range.end, strips);
         }
     }
 }

@@ -14,7 +14,7 @@ use tokenizers::{Model as _, ModelWrapper};
 use super::{
     Model, Roles, Tokenizer,
     bpe::{Bpe, Ranks, Unknown},
-    vocabulary::{Entry, Kind, Vocabulary, spelled_byte},
+    vocabulary::{Entry, Kind, Strips, Vocabulary, spelled_byte},
 };
 use crate::{
     error::{Error, Result},
@@ -154,7 +154,8 @@ fn entries<'a>(
     });
     let added = added.into_iter().flatten().map(|token| {
         let kind = if token.special { Kind::Control } else { Kind::Added };
-        (token.id, Entry { spelling: &token.content, kind, strips: (token.lstrip, token.rstrip) })
+        let [before, after] = [token.lstrip, token.rstrip].map(|on| if on { char::is_whitespace } else { |_| false });
+        (token.id, Entry { spelling: &token.content, kind, strips: Strips { before, after } })
     });
     let mut entries = Vec::with_capacity(count);
     for (id, entry) in tokens.chain(added) {
