@@ -86,7 +86,9 @@ def pre_names() -> list[str]:
 
 def merged(turns: Turns, keep_systems: int) -> Turns:
     """The conversation with only `keep_systems` leading turns left as system messages, and neighbours merged."""
-    turns = [("user" if role == "system" and at >= keep_systems else role, text) for at, (role, text) in enumerate(turns)]
+    turns = [
+        ("user" if role == "system" and at >= keep_systems else role, text) for at, (role, text) in enumerate(turns)
+    ]
     result: Turns = []
     for role, group in itertools.groupby(turns, lambda turn: turn[0]):
         texts = [text for _, text in group]

@@ -130,7 +130,7 @@ pub fn logprobs(logits: &[f32], token: u32, top_n: usize) -> (f32, Vec<(u32, f32
     let mut peaks = Vec::new();
     let row = Row::new(logits, &mut peaks);
     let log_mass = row.mass(f32::MIN, 1.0).ln();
-    let logprob = |logit: f32| ((f64::from(logit) - f64::from(row.max) - log_mass) as f32).max(f32::MIN).min(0.0);
+    let logprob = |logit: f32| ((f64::from(logit) - f64::from(row.max) - log_mass) as f32).max(f32::MIN);
     let mut top = Vec::new();
     if top_n > 0 {
         top.extend(row.reaching(row.kth_largest(top_n, f32::NEG_INFINITY, &mut Vec::new())));
