@@ -7,6 +7,7 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
+use serde_path_to_error::Segment;
 
 use super::App;
 use super::failure::{Failure, Kind};
@@ -60,7 +61,7 @@ fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     };
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let named = error.inner().is_data() && error.path().iter().next().is_some();
+        let named = error.path().iter().next_back().is_some_and(|last| !matches!(last, Segment::Unknown));
         refuse(&if named { format!("{}: ", error.path()) } else { String::new() }, error.inner())
     })?;
     json.end().map_err(|cause| refuse("", &cause))?;

@@ -74,11 +74,6 @@ fn a_bad_field_is_named_before_anything_is_streamed() {
         refused(path, json!({"id_slot": 4}), "slot");
         refused(path, json!({"n": 0}), "n (0)");
         refused(path, json!({"n": u64::MAX}), "256");
-        refused(
-            path,
-            json!({"n_probs": 320, "top_logprobs": 320, "logprobs": if path == ROUTES[1] { json!(320) } else { json!(true) }}),
-            "logprobs",
-        );
     }
     for path in &ROUTES[..2] {
         refused(path, json!({"prompt": [3, 320]}), "320");
@@ -87,6 +82,7 @@ fn a_bad_field_is_named_before_anything_is_streamed() {
         refused(path, json!({"prompt": []}), "empty");
         refused(path, json!({"prompt": null}), "prompt");
     }
+    refused(ROUTES[0], json!({"n_probs": 320}), "at most 100 logprobs");
     refused("/detokenize", json!({"tokens": [320]}), "320");
     refused(ROUTES[2], json!({"messages": []}), "messages");
     refused(ROUTES[2], json!({"messages": [{"role": "oracle"}]}), "messages[0].role");

@@ -84,7 +84,8 @@ fn ctrl_c_stops_an_answer() {
 fn tokenize_prints_the_ids_that_transformers_gives() {
     let cases: Vec<Case> = fixtures::read("smollm2-135m.json");
     let ids = |args: &[&str], input: &str| serde_json::from_str::<Vec<u32>>(&run(args, input).success()).unwrap();
-    assert_eq!(ids(&["tokenize", SMOL], &fs::read_to_string(LICENCE).unwrap())[..1500], cases[2].prompt);
+    let code = "def fibonacci(n: int) -> int:\n    if n < 2:\n        return n\n    return";
+    assert_eq!(ids(&["tokenize", SMOL], code), cases[1].prompt);
     assert_eq!(ids(&["tokenize", &tiny()], "<|im_end|>!"), [2, 3]);
     assert!(!ids(&["tokenize", &tiny(), "--no-parse-special"], "<|im_end|>").contains(&2));
     assert!(ids(&["tokenize", &tiny()], "").is_empty());
@@ -141,7 +142,7 @@ fn a_damaged_model_ends_each_command_with_one_message() {
     recipe.config["model_type"] = "abacus".into();
     let alien = made("alien", recipe, 1);
     for (model, words) in
-        [(text(&cut), "cut short"), (text(&gap), "00002-of-00002"), (text(&alien), "abacus"), (LICENCE, "GGUF")]
+        [(text(&cut), "cut short"), (text(&gap), "00002-of-00002"), (text(&alien), "abacus"), (LICENCE, "not a GGUF")]
     {
         for args in [&["run", model, "Hi"][..], &["plan", model], &["serve", "--port", "0", "-m", model]] {
             let outcome = run(args, "");
