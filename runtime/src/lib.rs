@@ -13,6 +13,7 @@
 //! A [`Model`] is a handle: clone it, and requests from any thread or task are batched together. The library touches
 //! no global thread pool, signal or standard stream, and logs through `tracing`.
 
+mod arena;
 mod engine;
 mod error;
 mod event;
@@ -20,6 +21,7 @@ mod exec;
 mod host;
 mod kv;
 mod model;
+mod observe;
 mod options;
 mod output;
 mod plan;
@@ -33,6 +35,7 @@ mod tokenizer;
 pub use error::{Error, Result};
 pub use event::{Event, Finish, Summary, Token};
 pub use model::{Info, Model, SlotFile};
+pub use observe::{Observer, OpRun};
 pub use options::{Device, Options, Progress};
 pub use plan::Plan;
 pub use request::{Prompt, Request};

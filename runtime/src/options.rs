@@ -5,7 +5,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Download, Error, Quant, Result, Sampling};
+use tallow_kernels::cpu::Kernels;
+
+use crate::{Download, Error, Observer, Quant, Result, Sampling};
 
 /// How a model is loaded and run. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug)]
@@ -32,6 +34,8 @@ pub struct Options {
     pub device: Device,
     /// Kernel variants to use in place of the defaults, each as `op=name`.
     pub kernels: Vec<String>,
+    /// Hears of each op that the CPU runs.
+    pub observer: Option<Observer>,
     /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
     pub kv_memory: Option<u64>,
     /// Requests that may wait for a slot before the next gets [`Error::Busy`]. Default 512.
@@ -59,6 +63,7 @@ impl Default for Options {
             max_tokens: None,
             device: Device::Cpu,
             kernels: Vec::new(),
+            observer: None,
             kv_memory: None,
             max_queue: 512,
             max_queued_bytes: 256 << 20,
@@ -70,6 +75,12 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The variants that are asked for, on the instruction set that is in force.
+    pub(crate) fn chosen_kernels(&self) -> Result<Kernels> {
+        let chosen = Kernels::from_env().and_then(|all| self.kernels.iter().try_fold(all, |all, one| all.choose(one)));
+        chosen.map_err(|error| Error::Invalid(error.to_string()))
+    }
+
     /// The upper bounds are far beyond any use, and keep the plan's sums from overflowing.
     pub(crate) fn validate(&self) -> Result<()> {
         let counts = [

@@ -57,7 +57,8 @@ impl Plan {
         // What is held back is for the tokenizer, requests, and the rest of the process.
         let memory = host::available_memory() / 16 * 15;
         let graph = &definition.graph;
-        let footprint = |window| exec::footprint(graph, options, threads, window);
+        let kernels = options.chosen_kernels()?;
+        let footprint = |window| exec::footprint(graph, kernels, options, threads, window);
         let planner = Planner { name: &definition.name, options, memory, footprint: &footprint };
         let (trained, window) = (definition.trained_window, planner.window(definition.trained_window)?);
         if window > trained {

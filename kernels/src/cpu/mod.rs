@@ -5,6 +5,7 @@ mod fma;
 mod isa;
 mod math;
 pub mod matmul;
+mod measure;
 mod memory;
 mod rows;
 mod team;

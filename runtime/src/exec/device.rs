@@ -1,9 +1,9 @@
 //! The one place that tells devices apart.
 
-use tallow_kernels::cpu::Team;
+use tallow_kernels::cpu::{Kernels, Team};
 use tallow_models::graph::Graph;
 
-use super::{Executor, PAGE_TOKENS, ReadRows, candle};
+use super::{Executor, PAGE_TOKENS, ReadRows, candle, cpu};
 use crate::{Device, Options, Result};
 
 /// What a model takes on a device, in bytes.
@@ -21,9 +21,16 @@ pub(crate) fn token_bytes(graph: &Graph) -> usize {
     cache.layers * cache.heads * (cache.key_width + cache.value_width) * size_of::<half::f16>()
 }
 
-pub(crate) fn footprint(graph: &Graph, options: &Options, _threads: usize, window: usize) -> Footprint {
+pub(crate) fn footprint(
+    graph: &Graph,
+    kernels: Kernels,
+    options: &Options,
+    threads: usize,
+    window: usize,
+) -> Footprint {
     match options.device {
-        Device::Cpu | Device::CandleCpu => {
+        Device::Cpu => cpu::footprint(graph, kernels, options, threads, window),
+        Device::CandleCpu => {
             // Candle allocates as it goes, so these are budgets: a few of the widest activations and one tile of
             // logits, and for a stream one layer's keys and values, gathered and widened.
             let widest = graph.nodes[..graph.first_selected()].iter().map(|node| node.width).max().unwrap_or(0);
@@ -38,8 +45,9 @@ pub(crate) fn footprint(graph: &Graph, options: &Options, _threads: usize, windo
     }
 }
 
-pub(crate) fn load(graph: &Graph, read_rows: &ReadRows, _team: &Team, options: &Options) -> Result<Box<dyn Executor>> {
+pub(crate) fn load(graph: &Graph, read_rows: &ReadRows, team: &Team, options: &Options) -> Result<Box<dyn Executor>> {
     Ok(match options.device {
-        Device::Cpu | Device::CandleCpu => Box::new(candle::CandleExecutor::load(graph, read_rows)?),
+        Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read_rows, team, options)?),
+        Device::CandleCpu => Box::new(candle::CandleExecutor::load(graph, read_rows)?),
     })
 }

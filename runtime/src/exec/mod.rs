@@ -1,6 +1,7 @@
 //! What the engine asks of a device: hold weights and KV pages, and walk the graph over a batch.
 
 mod candle;
+mod cpu;
 mod device;
 
 pub(crate) use device::{Footprint, footprint, load, token_bytes};

@@ -63,13 +63,14 @@ pub(super) fn pair_sums(low: __m256i, high: __m256i) -> [i32; 2] {
     [_mm_cvtsi128_si32(two), _mm_extract_epi32::<2>(two)]
 }
 
-/// Hides a sum from the optimizer, which would regroup a tile's integer additions and run out of registers.
+/// Hides a vector from the optimizer, which would regroup a tile's integer additions and run out of registers. It also
+/// keeps two multiplications together, and then two additions, which Zen issues a tenth faster than when they alternate.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn pinned(mut sum: __m256i) -> __m256i {
+fn pinned([mut low, mut high]: I) -> I {
     // SAFETY: it is a comment.
-    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
+    unsafe { asm!("/* {0} {1} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags)) };
+    [low, high]
 }
 
 type F = [__m256; 2];
@@ -145,8 +146,10 @@ impl Simd for Avx2 {
         fn lookup(table: &[u8; 16], a: I) -> I =
             both!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a[h]));
         fn pair_sums(a: I) -> [i32; 2] = pair_sums(a[0], a[1]);
-        fn dot(sums: I, codes: I, inputs: I) -> I =
-            both!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(codes[h], inputs[h]))));
+        fn dot(sums: I, codes: I, inputs: I) -> I = {
+            let products = pinned(both!(_mm256_maddubs_epi16, codes, inputs));
+            pinned(both!(_mm256_add_epi16, sums, products))
+        };
         fn total(sums: I) -> I = both!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
         fn wide_part(codes: I, part: usize) -> I = both!(|h| match part {
             0 => _mm256_and_si256(codes[h], _mm256_set1_epi16(0xff)),
@@ -157,7 +160,9 @@ impl Simd for Avx2 {
             let halves = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(even_first[0], even_first[1]));
             _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), halves)
         };
-        fn dot_wide(sums: I, codes: I, inputs: I) -> I =
-            both!(|h| pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(codes[h], inputs[h]))));
+        fn dot_wide(sums: I, codes: I, inputs: I) -> I = {
+            let products = pinned(both!(_mm256_madd_epi16, codes, inputs));
+            pinned(both!(_mm256_add_epi32, sums, products))
+        };
     }
 }

@@ -8,7 +8,7 @@ use super::super::Isa;
 use super::super::fma::{Element, Product};
 use super::super::isa::{Simd, with_simd};
 use super::input::{CHUNK, Input, Prepared};
-use super::{Kernel, STRIP};
+use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
 /// How far ahead of their use weights are fetched, in bytes.
@@ -31,11 +31,11 @@ struct Float<S, E> {
 }
 
 impl<S: Simd, E: Element> Kernel for Float<S, E> {
-    fn strip_bytes(&self) -> usize {
-        STRIP * self.cols * E::BYTES
+    fn pieces(&self) -> [usize; PIECES] {
+        [STRIP * self.cols * E::BYTES, 0, 0, 0, 0]
     }
 
-    fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+    fn pack(&self, rows: &[u8], [strip, ..]: &mut StripMut) {
         for (chunk, strip) in strip.chunks_mut(CHUNK * STRIP * E::BYTES).enumerate() {
             for (row, raw) in rows.chunks_exact(self.cols * E::BYTES).enumerate() {
                 let values = raw[chunk * CHUNK * E::BYTES..].chunks_exact(E::BYTES);
@@ -46,7 +46,7 @@ impl<S: Simd, E: Element> Kernel for Float<S, E> {
         }
     }
 
-    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]) {
+    fn row(&self, [strip, ..]: &Strip, row: usize, out: &mut [f32]) {
         for (column, out) in strip.chunks_exact(STRIP * E::BYTES).zip(out.chunks_exact_mut(1)) {
             self.format.dequantize(&column[row * E::BYTES..][..E::BYTES], out);
         }
@@ -56,7 +56,7 @@ impl<S: Simd, E: Element> Kernel for Float<S, E> {
         Input::Floats
     }
 
-    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], _: &mut [f32]) {
+    fn multiply(&self, [strip, ..]: &Strip, x: Prepared, out: &mut [[f32; STRIP]], _: &mut [f32]) {
         self.simd.vectorize(
             #[inline(always)]
             || {

@@ -4,6 +4,7 @@
 
 mod float;
 mod input;
+mod layout;
 mod packed;
 mod plain;
 mod planes;
@@ -13,6 +14,7 @@ mod tests;
 mod tile;
 
 pub use input::{CHUNK, Input, Prepared};
+pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
 use super::isa::{LANES, Simd, vectorized};
 use super::math::{self, load_some, store_some};
@@ -45,72 +47,20 @@ pub const MAX_PRODUCTS: usize = 3;
 
 /// How one format is packed and multiplied.
 pub trait Kernel: Send + Sync {
-    /// Bytes in a packed strip.
-    fn strip_bytes(&self) -> usize;
+    /// Bytes in each piece of a packed strip. A kernel may leave all but one empty.
+    fn pieces(&self) -> [usize; PIECES];
 
     /// Packs up to [`STRIP`] rows, as a GGUF file stores them, into a zeroed strip.
-    fn pack(&self, rows: &[u8], strip: &mut [u8]);
+    fn pack(&self, rows: &[u8], strip: &mut StripMut);
 
     /// Decodes one row of a strip, for a table of embeddings.
-    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]);
+    fn row(&self, strip: &Strip, row: usize, out: &mut [f32]);
 
     /// The form in which it wants the activations.
     fn input(&self) -> Input;
 
     /// Adds each token's products to its row of `out`, which starts as zeros. `scratch` is 128 KiB.
-    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
-}
-
-/// A matrix's shape and the kernel that packs and multiplies it.
-pub struct Layout {
-    kernel: Box<dyn Kernel>,
-    rows: usize,
-    cols: usize,
-}
-
-impl Layout {
-    /// Bytes in a packed strip.
-    pub fn strip_bytes(&self) -> usize {
-        self.kernel.strip_bytes()
-    }
-
-    /// Bytes in the packed matrix.
-    pub fn bytes(&self) -> usize {
-        self.rows.div_ceil(STRIP) * self.strip_bytes()
-    }
-
-    /// See [`Kernel::pack`].
-    pub fn pack(&self, rows: &[u8], strip: &mut [u8]) {
-        self.kernel.pack(rows, strip);
-    }
-
-    /// Bytes that [`Kernels::matmul`] needs to prepare `tokens` for all of `layouts`.
-    pub fn prepared_bytes<'a>(layouts: impl IntoIterator<Item = &'a Layout>, tokens: usize) -> usize {
-        let mut seen = Vec::new();
-        let bytes = |layout: &Layout| {
-            let input = layout.kernel.input();
-            let new = !seen.contains(&input);
-            seen.push(input);
-            if new { input.bytes(layout.cols, tokens) } else { 0 }
-        };
-        layouts.into_iter().map(bytes).sum()
-    }
-}
-
-/// Packed weights.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a> {
-    /// How they were packed.
-    pub layout: &'a Layout,
-    /// The strips, end to end.
-    pub data: &'a [u8],
-}
-
-impl Matrix<'_> {
-    fn strip(&self, index: usize) -> &[u8] {
-        let bytes = self.layout.strip_bytes();
-        &self.data[index * bytes..][..bytes]
-    }
+    fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
 }
 
 /// `out = x · weightᵀ + bias`; then `silu(out) × (x · upᵀ)`; then `+ residual`.
@@ -138,7 +88,7 @@ impl Kernels {
     pub fn layout(&self, format: Format, rows: usize, cols: usize) -> Layout {
         assert!(cols > 0 && cols.is_multiple_of(format.block_len()));
         let kernel = (self.matmul.kernel)(self.isa, format, cols).or_else(|| tiled(self.isa, format, cols));
-        Layout { kernel: kernel.expect("the default variant takes every format"), rows, cols }
+        Layout::new(kernel.expect("the default variant takes every format"), rows, cols)
     }
 
     /// Writes each token's row of `table`.
@@ -146,7 +96,7 @@ impl Kernels {
         assert_eq!(out.len(), tokens.len() * table.layout.cols);
         team.for_chunks(out, table.layout.cols, |index, out| {
             let row = tokens[index] as usize;
-            table.layout.kernel.row(table.strip(row / STRIP), row % STRIP, out);
+            table.layout.kernel.row(&table.strip(row / STRIP), row % STRIP, out);
         });
     }
 
@@ -190,7 +140,7 @@ impl Kernels {
                     let input = kernel.input();
                     let (_, x) = inputs.iter().flatten().find(|seen| seen.0 == input).expect("it was prepared");
                     out.fill([0.0; STRIP]);
-                    kernel.multiply(matrix.strip(strip), x.tokens(first, len), out, scratch);
+                    kernel.multiply(&matrix.strip(strip), x.tokens(first, len), out, scratch);
                 }
                 vectorized!(self.isa, |simd| product.finish(simd, strip, first, sums, ups));
             }

@@ -1,18 +1,18 @@
 //! How a strip of a quantized matrix lies in memory. It is as large as in the file (IQ4_XS: 1.5% larger).
 //!
 //! ```text
-//! strip   [chunk of 256 columns][panel of 16 rows]
-//! panel   [d of each block][dmin of each block][group scales and minimums][codes of each 32 columns]
-//! codes   8 vectors as planes; lane r of vector j holds columns 4j..4j+4 of row r
+//! strip     [chunk of 256 columns][panel of 16 rows]; a panel's chunk is a head and up to 8 groups of 32 columns
+//! piece 0   the heads: [d of each block][dmin of each block][group scales and minimums]
+//! others    the groups, dealt out in turn: 8 vectors as planes; lane r of vector j holds columns 4j..4j+4 of row r
 //! ```
 //!
 //! A lane is a row throughout, so a product needs no sum across lanes.
 
 use super::super::isa::{LANES, Simd, unroll};
-use super::super::memory::at;
-use super::STRIP;
+use super::super::memory::{at, prefetch};
 use super::input::{CHUNK, GROUP};
 use super::planes::Planes;
+use super::{PIECES, STRIP, Strip, StripMut};
 use crate::formats::{Block, Coding, Format, ScaleKind};
 
 /// Panels in a strip.
@@ -20,6 +20,22 @@ pub(super) const PANELS: usize = STRIP / LANES;
 
 /// Groups in a whole chunk.
 pub(super) const GROUPS: usize = CHUNK / GROUP;
+
+/// How far ahead of its use each piece is fetched, in bytes.
+pub(super) const AHEAD: usize = 1024;
+
+/// Pieces that hold codes.
+pub(super) const RUNS: usize = PIECES - 1;
+
+/// Where a panel's chunk is in its strip.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub groups: usize,
+    /// The groups of the strip that come before its first.
+    pub before: usize,
+    /// Where its head starts.
+    pub head: usize,
+}
 
 /// A quantized format, as a type, so that its layout is constant.
 pub(super) struct Packed<const FORMAT: usize>;
@@ -56,25 +72,36 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         Self::blocks(groups) * Self::TERMS * Self::D_BYTES * LANES
     }
 
-    pub const fn codes_at(groups: usize) -> usize {
-        Self::fields_at(groups) + Self::FIELDS.bytes()
+    pub const fn head_bytes(groups: usize) -> usize {
+        if groups == 0 { 0 } else { Self::fields_at(groups) + Self::FIELDS.bytes() }
     }
 
-    pub const fn panel_bytes(groups: usize) -> usize {
-        Self::codes_at(groups) + groups * Self::CODES.bytes()
+    pub fn pieces(cols: usize) -> [usize; PIECES] {
+        let mut pieces = [(PANELS * cols / GROUP).div_ceil(RUNS) * Self::CODES.bytes(); PIECES];
+        pieces[0] = PANELS * (cols / CHUNK * Self::head_bytes(GROUPS) + Self::head_bytes(cols % CHUNK / GROUP));
+        pieces
     }
 
-    pub fn strip_bytes(cols: usize) -> usize {
-        let rest = cols % CHUNK / GROUP;
-        PANELS * (cols / CHUNK * Self::panel_bytes(GROUPS) + if rest > 0 { Self::panel_bytes(rest) } else { 0 })
-    }
-
-    /// The groups in a chunk, and the bytes of a strip that one of its panels takes.
     #[inline(always)]
-    pub fn locate(cols: usize, chunk: usize, panel: usize) -> (usize, std::ops::Range<usize>) {
-        let groups = GROUPS.min(cols / GROUP - chunk * GROUPS);
-        let start = chunk * PANELS * Self::panel_bytes(GROUPS) + panel * Self::panel_bytes(groups);
-        (groups, start..start + Self::panel_bytes(groups))
+    pub fn locate(cols: usize, chunk: usize, panel: usize) -> Place {
+        let groups =
+            if const { Self::CODING.len == CHUNK } { GROUPS } else { GROUPS.min(cols / GROUP - chunk * GROUPS) };
+        let head = chunk * PANELS * Self::head_bytes(GROUPS) + panel * Self::head_bytes(groups);
+        Place { groups, before: chunk * PANELS * GROUPS + panel * groups, head }
+    }
+
+    /// The piece that holds a strip's group, and where in it.
+    #[inline(always)]
+    fn group_at(group: usize) -> (usize, std::ops::Range<usize>) {
+        let start = group / RUNS * Self::CODES.bytes();
+        (1 + group % RUNS, start..start + Self::CODES.bytes())
+    }
+
+    /// The codes of a strip's group.
+    #[inline(always)]
+    pub fn group<'a>(strip: &Strip<'a>, group: usize) -> &'a [u8] {
+        let (piece, range) = Self::group_at(group);
+        &strip[piece][range]
     }
 
     /// Where a lane's `d` (term 0) or `dmin` (term 1) is.
@@ -83,17 +110,16 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     }
 
     #[inline(always)]
-    pub fn pack(cols: usize, rows: &[u8], strip: &mut [u8]) {
+    pub fn pack(cols: usize, rows: &[u8], strip: &mut StripMut) {
         let (coding, format) = (Self::CODING, Self::FORMAT);
         let mut block = Block::new();
         for chunk in 0..cols.div_ceil(CHUNK) {
             for (row, raw) in rows.chunks_exact(format.bytes(cols)).enumerate() {
-                let ((groups, range), lane) = (Self::locate(cols, chunk, row / LANES), row % LANES);
-                let (head, codes) = strip[range].split_at_mut(Self::codes_at(groups));
+                let (Place { groups, before, head }, lane) = (Self::locate(cols, chunk, row / LANES), row % LANES);
                 let blocks = raw[format.bytes(chunk * CHUNK)..].chunks_exact(format.block_bytes());
-                let codes = codes.chunks_exact_mut(coding.len / GROUP * Self::CODES.bytes());
-                for (index, (raw, codes)) in blocks.zip(codes).enumerate() {
+                for (index, raw) in blocks.take(Self::blocks(groups)).enumerate() {
                     block.parse(format, raw);
+                    let head = &mut strip[0][head..];
                     for (term, d) in [block.d, block.dmin][..Self::TERMS].iter().enumerate() {
                         head[Self::d_at(groups, term, index, lane)..][..Self::D_BYTES]
                             .copy_from_slice(&d.to_le_bytes()[..Self::D_BYTES]);
@@ -104,8 +130,9 @@ impl<const FORMAT: usize> Packed<FORMAT> {
                         fields[coding.groups()..][..16].copy_from_slice(&block.mins);
                         Self::FIELDS.write(&fields, lane, &mut head[Self::fields_at(groups)..]);
                     }
-                    for (from, to) in block.codes.chunks_exact(GROUP).zip(codes.chunks_exact_mut(Self::CODES.bytes())) {
-                        Self::CODES.write(from, lane, to);
+                    for (group, codes) in (before + index..).zip(block.codes[..coding.len].chunks_exact(GROUP)) {
+                        let (piece, range) = Self::group_at(group);
+                        Self::CODES.write(codes, lane, &mut strip[piece][range]);
                     }
                 }
             }
@@ -113,14 +140,13 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     }
 
     /// The reverse of `pack` for one row, decoded.
-    pub fn row(strip: &[u8], row: usize, out: &mut [f32]) {
+    pub fn row(strip: &Strip, row: usize, out: &mut [f32]) {
         let (coding, cols, lane) = (Self::CODING, out.len(), row % LANES);
         let mut block = Block::new();
         for (chunk, out) in out.chunks_mut(CHUNK).enumerate() {
-            let (groups, range) = Self::locate(cols, chunk, row / LANES);
-            let (head, codes) = strip[range].split_at(Self::codes_at(groups));
-            let codes = codes.chunks_exact(coding.len / GROUP * Self::CODES.bytes());
-            for (index, (out, codes)) in out.chunks_exact_mut(coding.len).zip(codes).enumerate() {
+            let Place { groups, before, head } = Self::locate(cols, chunk, row / LANES);
+            let head = &strip[0][head..];
+            for (index, out) in out.chunks_exact_mut(coding.len).enumerate() {
                 for (term, d) in [&mut block.d, &mut block.dmin].into_iter().enumerate().take(Self::TERMS) {
                     let bytes = &head[Self::d_at(groups, term, index, lane)..][..Self::D_BYTES];
                     *d = bytes.iter().rev().fold(0, |d, &byte| d << 8 | u16::from(byte));
@@ -129,9 +155,9 @@ impl<const FORMAT: usize> Packed<FORMAT> {
                 for (word, fields) in fields.chain(block.mins.as_chunks_mut().0).enumerate().take(Self::FIELDS.count) {
                     *fields = Self::FIELDS.word(&head[Self::fields_at(groups)..], word, lane);
                 }
-                for (to, from) in block.codes.chunks_exact_mut(GROUP).zip(codes.chunks_exact(Self::CODES.bytes())) {
-                    for (word, to) in to.as_chunks_mut().0.iter_mut().enumerate() {
-                        *to = Self::CODES.word(from, word, lane);
+                for (group, codes) in (before + index..).zip(block.codes[..coding.len].chunks_exact_mut(GROUP)) {
+                    for (word, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
+                        *codes = Self::CODES.word(Self::group(strip, group), word, lane);
                     }
                 }
                 block.decode(&coding, out);
@@ -140,29 +166,32 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     }
 
     #[inline(always)]
-    fn d<S: Simd>(simd: S, panel: &[u8], groups: usize, term: usize, block: usize) -> S::F {
+    fn d<S: Simd>(simd: S, head: &[u8], groups: usize, term: usize, block: usize) -> S::F {
         let place = Self::d_at(groups, term, block, 0);
         match Self::CODING.d {
-            ScaleKind::F16 => simd.load_f16(at(panel, place)),
+            ScaleKind::F16 => simd.load_f16(at(head, place)),
             ScaleKind::Exponent => {
-                simd.mul(simd.with_bits(simd.shl(simd.load_bytes(at(panel, place)), 23)), simd.splat(0.5))
+                simd.mul(simd.with_bits(simd.shl(simd.load_bytes(at(head, place)), 23)), simd.splat(0.5))
             }
         }
     }
 
     /// Works out the scales and minimums of a panel's chunk.
     #[inline(always)]
-    pub fn factors<S: Simd>(simd: S, panel: &[u8], groups: usize, out: &mut Factors) {
+    pub fn factors<S: Simd>(simd: S, head: &[u8], groups: usize, out: &mut Factors) {
+        for line in 0..Self::head_bytes(GROUPS).div_ceil(64) {
+            prefetch(head.as_ptr(), AHEAD + 64 * line);
+        }
         if const { Self::CODING.field_bits == 0 } {
             for group in 0..groups.min(GROUPS) {
-                let min = Self::d(simd, panel, groups, Self::TERMS - 1, group);
-                Self::set(simd, Self::d(simd, panel, groups, 0, group), min, group, out);
+                let min = Self::d(simd, head, groups, Self::TERMS - 1, group);
+                Self::set(simd, Self::d(simd, head, groups, 0, group), min, group, out);
             }
             return;
         }
-        let panel = &panel[..Self::codes_at(GROUPS)];
-        let (d, dmin) = (Self::d(simd, panel, GROUPS, 0, 0), Self::d(simd, panel, GROUPS, Self::TERMS - 1, 0));
-        let (fields, words) = (&panel[Self::fields_at(GROUPS)..], Self::CODING.groups() / 4);
+        let head = &head[..Self::head_bytes(GROUPS)];
+        let (d, dmin) = (Self::d(simd, head, GROUPS, 0, 0), Self::d(simd, head, GROUPS, Self::TERMS - 1, 0));
+        let (fields, words) = (&head[Self::fields_at(GROUPS)..], Self::CODING.groups() / 4);
         unroll!(word < Self::CODING.groups() / 4 => {
             let scales = Self::FIELDS.vector(simd, fields, word);
             let mins = Self::FIELDS.vector(simd, fields, (Self::TERMS - 1) * words + word);

@@ -3,7 +3,7 @@
 //! It is slow. It shows what rounding the activations costs a model, and is the one to copy for a new variant.
 
 use super::super::Isa;
-use super::{CHUNK, Input, Kernel, Prepared, STRIP};
+use super::{CHUNK, Input, Kernel, PIECES, Prepared, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
 pub(super) fn bind(_: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
@@ -16,15 +16,15 @@ struct Plain {
 }
 
 impl Kernel for Plain {
-    fn strip_bytes(&self) -> usize {
-        STRIP * self.format.bytes(self.cols)
+    fn pieces(&self) -> [usize; PIECES] {
+        [STRIP * self.format.bytes(self.cols), 0, 0, 0, 0]
     }
 
-    fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+    fn pack(&self, rows: &[u8], [strip, ..]: &mut StripMut) {
         strip[..rows.len()].copy_from_slice(rows);
     }
 
-    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]) {
+    fn row(&self, [strip, ..]: &Strip, row: usize, out: &mut [f32]) {
         let bytes = self.format.bytes(self.cols);
         self.format.dequantize(&strip[row * bytes..][..bytes], out);
     }
@@ -33,7 +33,7 @@ impl Kernel for Plain {
         Input::Floats
     }
 
-    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
+    fn multiply(&self, [strip, ..]: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
         for (row, bytes) in strip.chunks(self.format.bytes(self.cols)).enumerate() {
             for (chunk, bytes) in bytes.chunks(self.format.bytes(CHUNK)).enumerate() {
                 let weights = &mut scratch[..CHUNK.min(self.cols - chunk * CHUNK)];

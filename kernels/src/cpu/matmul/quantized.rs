@@ -7,17 +7,14 @@ use super::super::Isa;
 use super::super::isa::{Simd, unroll, with_simd};
 use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
-use super::packed::{Factors, GROUPS, PANELS, Packed};
+use super::packed::{Factors, GROUPS, PANELS, Packed, Place, RUNS};
 use super::planes::VECTOR;
 use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
-use super::{Kernel, STRIP};
+use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
 /// The fewest tokens for which unpacking to scratch pays.
 const MANY: usize = 12;
-
-/// How far ahead of their use weights are fetched, in bytes.
-const AHEAD: usize = 2048;
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
     with_simd!(isa, |simd| bind_with(simd, format, cols, MANY))
@@ -57,18 +54,18 @@ struct Quantized<S, const FORMAT: usize, const LIKE: usize> {
 }
 
 impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FORMAT, LIKE> {
-    fn strip_bytes(&self) -> usize {
-        Packed::<FORMAT>::strip_bytes(self.cols)
+    fn pieces(&self) -> [usize; PIECES] {
+        Packed::<FORMAT>::pieces(self.cols)
     }
 
-    fn pack(&self, rows: &[u8], strip: &mut [u8]) {
+    fn pack(&self, rows: &[u8], strip: &mut StripMut) {
         self.simd.vectorize(
             #[inline(always)]
             || Packed::<FORMAT>::pack(self.cols, rows, strip),
         );
     }
 
-    fn row(&self, strip: &[u8], row: usize, out: &mut [f32]) {
+    fn row(&self, strip: &Strip, row: usize, out: &mut [f32]) {
         Packed::<FORMAT>::row(strip, row, out);
     }
 
@@ -80,7 +77,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
         }
     }
 
-    fn multiply(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
+    fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
         let (factors, codes) = scratch.split_at_mut(size_of::<[Factors; PANELS]>() / 4);
         let factors: &mut [Factors; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(factors));
         if out.len() < self.many {
@@ -102,33 +99,29 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
 
 impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE> {
     #[inline(always)]
-    fn in_registers(&self, strip: &[u8], x: Prepared, out: &mut [[f32; STRIP]], factors: &mut Factors) {
+    fn in_registers(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], factors: &mut Factors) {
         let simd = self.simd;
         for chunk in 0..self.cols.div_ceil(CHUNK) {
             for first in 0..PANELS {
-                let (groups, range) = Packed::<FORMAT>::locate(self.cols, chunk, first);
-                let packed = &strip[range];
-                Packed::<FORMAT>::factors(simd, packed, groups, factors);
-                let panels = [Panel { codes: &packed[Packed::<FORMAT>::codes_at(groups)..], factors }];
-                let next = packed.as_ptr().wrapping_add(AHEAD);
-                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk), next }.run(out);
+                let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
+                Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
+                let panels = [Panel { codes: &[], before, factors }];
+                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk), strip }.run(out);
             }
         }
     }
 
     /// Returns the groups in the chunk.
     #[inline(always)]
-    fn unpack(&self, strip: &[u8], chunk: usize, codes: &mut [u8], factors: &mut [Factors; PANELS]) -> usize {
-        let (simd, from, to) = (self.simd, Packed::<FORMAT>::CODES.bytes(), unpacked_bytes::<S, FORMAT>());
-        for (panel, (factors, codes)) in factors.iter_mut().zip(codes.chunks_exact_mut(GROUPS * to)).enumerate() {
-            let (groups, range) = Packed::<FORMAT>::locate(self.cols, chunk, panel);
-            let packed = &strip[range];
-            Packed::<FORMAT>::factors(simd, packed, groups, factors);
-            let packed = packed[Packed::<FORMAT>::codes_at(groups)..].chunks_exact(from);
-            for (group, codes) in packed.zip(codes.chunks_exact_mut(to)) {
-                for line in 0..from / 64 + 1 {
-                    prefetch(group.as_ptr(), PANELS * Packed::<FORMAT>::panel_bytes(GROUPS) + 64 * line);
-                }
+    fn unpack(&self, strip: &Strip, chunk: usize, codes: &mut [u8], factors: &mut [Factors; PANELS]) -> usize {
+        let (simd, len) = (self.simd, unpacked_bytes::<S, FORMAT>());
+        for (panel, (factors, codes)) in factors.iter_mut().zip(codes.chunks_exact_mut(GROUPS * len)).enumerate() {
+            let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, panel);
+            Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
+            for (group, codes) in (before..before + groups).zip(codes.chunks_exact_mut(len)) {
+                let group = Packed::<FORMAT>::group(strip, group);
+                let next_chunk = PANELS * GROUPS / RUNS * group.len();
+                (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
                 unroll!(index < 8 => {
                     unroll!(part < parts::<S, FORMAT>() => {
                         let step = index * parts::<S, FORMAT>() + part;
@@ -137,7 +130,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 });
             }
         }
-        Packed::<FORMAT>::locate(self.cols, chunk, 0).0
+        Packed::<FORMAT>::locate(self.cols, chunk, 0).groups
     }
 }
 
@@ -154,16 +147,17 @@ fn unpacked<S: Simd, const FORMAT: usize>(
     simd.vectorize(
         #[inline(always)]
         || {
-            let (len, next) = (GROUPS * unpacked_bytes::<S, FORMAT>(), std::ptr::null());
-            let panels = [0, 1].map(|panel| Panel { codes: &codes[panel * len..][..len], factors: &factors[panel] });
+            let (len, strip) = (GROUPS * unpacked_bytes::<S, FORMAT>(), &Strip::default());
+            let panels =
+                [0, 1].map(|panel| Panel { codes: &codes[panel * len..][..len], before: 0, factors: &factors[panel] });
             if const { S::ROOMY } {
-                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x, next }.run(out);
+                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x, strip }.run(out);
             } else {
                 // A few tokens at a time, so that the second panel finds their inputs in the cache.
                 let pitch = x.len() / out.len();
                 for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
                     for (first, panel) in panels.into_iter().enumerate() {
-                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x, next }.run(out);
+                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x, strip }.run(out);
                     }
                 }
             }

@@ -39,8 +39,11 @@ impl Weights {
     fn pack(&self, kernels: Kernels) -> (Layout, Vec<u8>) {
         let layout = kernels.layout(self.format, self.rows, self.cols);
         let mut data = vec![0; layout.bytes()];
-        let strips = data.chunks_mut(layout.strip_bytes());
-        self.raw.chunks(self.format.bytes(STRIP * self.cols)).zip(strips).for_each(|(raw, to)| layout.pack(raw, to));
+        let strips = layout.strips(&mut data);
+        self.raw
+            .chunks(self.format.bytes(STRIP * self.cols))
+            .zip(strips)
+            .for_each(|(raw, mut to)| layout.pack(raw, &mut to));
         (layout, data)
     }
 

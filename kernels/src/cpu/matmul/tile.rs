@@ -11,15 +11,17 @@
 
 use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
-use super::STRIP;
 use super::input::{SCALE, SEED, SUM, record_bytes};
-use super::packed::{Factors, GROUPS, Packed};
+use super::packed::{AHEAD, Factors, GROUPS, Packed};
 use super::planes::VECTOR;
+use super::{STRIP, Strip};
 
 /// One chunk of one panel.
 #[derive(Clone, Copy)]
 pub(super) struct Panel<'a> {
+    /// Its unpacked codes; or nothing, and the groups of the strip that come before its first.
     pub codes: &'a [u8],
+    pub before: usize,
     pub factors: &'a Factors,
 }
 
@@ -31,8 +33,7 @@ pub(super) struct Tiles<'a, S, const FORMAT: usize, const UNPACKED: bool, const 
     pub first: usize,
     pub groups: usize,
     pub x: &'a [u8],
-    /// Packed weights that are needed soon, fetched at the pace at which these are read.
-    pub next: *const u8,
+    pub strip: &'a Strip<'a>,
 }
 
 /// Multiplications that a vector of codes takes.
@@ -56,9 +57,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
     const PARTS: usize = parts::<S, FORMAT>();
     const RECORD: usize = record_bytes(Self::PARTS);
     const PITCH: usize = GROUPS * Self::RECORD;
-    const CODES: usize = if UNPACKED { unpacked_bytes::<S, FORMAT>() } else { Packed::<FORMAT>::CODES.bytes() };
-    /// A group's share of the packed bytes.
-    const PACE: usize = Packed::<FORMAT>::panel_bytes(GROUPS) / GROUPS;
+    const UNPACKED_BYTES: usize = unpacked_bytes::<S, FORMAT>();
 
     #[inline(always)]
     pub fn run(&self, out: &mut [[f32; STRIP]]) {
@@ -84,13 +83,18 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let mut totals = [[simd.splat(0.0); P]; T];
         unroll!(t < T => { unroll!(p < P => { totals[t][p] = simd.load(at(&out[t], (first + p) * LANES)) }) });
         for group in 0..self.groups.min(GROUPS) {
-            if const { !UNPACKED } {
-                for line in 0..Self::PACE.div_ceil(64) {
-                    prefetch(self.next, group * Self::PACE + line * 64);
+            let mut codes = [&[][..]; P];
+            for (codes, panel) in codes.iter_mut().zip(self.panels) {
+                if const { UNPACKED } {
+                    *codes = &panel.codes[..GROUPS * Self::UNPACKED_BYTES][group * Self::UNPACKED_BYTES..]
+                        [..Self::UNPACKED_BYTES];
+                } else {
+                    *codes = Packed::<FORMAT>::group(self.strip, panel.before + group);
+                    (0..codes.len()).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
                 }
             }
             let records = &x[group * Self::RECORD..][..(T - 1) * Self::PITCH + Self::RECORD];
-            unroll!(half < Packed::<FORMAT>::HALVES => { self.half(group, half, records, &mut totals) });
+            unroll!(half < Packed::<FORMAT>::HALVES => { self.half(group, half, codes, records, &mut totals) });
         }
         unroll!(t < T => { unroll!(p < P => { simd.store(totals[t][p], at_mut(&mut out[t], (first + p) * LANES)) }) });
         T
@@ -98,11 +102,17 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
 
     /// Adds the columns that share one scale.
     #[inline(always)]
-    fn half<const T: usize>(&self, group: usize, half: usize, records: &[u8], totals: &mut [[S::F; P]; T]) {
+    fn half<const T: usize>(
+        &self,
+        group: usize,
+        half: usize,
+        codes: [&[u8]; P],
+        records: &[u8],
+        totals: &mut [[S::F; P]; T],
+    ) {
         let (simd, halves, meta) = (self.simd, Packed::<FORMAT>::HALVES, Self::RECORD - 16);
         let word = |t: usize, offset: usize| i32::from_le_bytes(*at(records, t * Self::PITCH + offset));
         let float = |t: usize, offset: usize| f32::from_le_bytes(*at(records, t * Self::PITCH + offset));
-        let codes = self.panels.map(|panel| &panel.codes[group * Self::CODES..][..Self::CODES]);
 
         let mut sums = [[simd.splat_word(0); P]; T];
         if const { Packed::<FORMAT>::OFFSET != 0 } {

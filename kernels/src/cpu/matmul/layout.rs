@@ -1,0 +1,88 @@
+//! Where a matrix's strips lie.
+//!
+//! ```text
+//! matrix   [piece 0 of every strip][piece 1 of every strip] …
+//! ```
+//!
+//! A strip is in pieces, far apart, so that a thread going through its strips reads several long runs of memory at
+//! once. Hardware prefetchers keep only so many lines of one run in flight: four runs are a third faster than one.
+
+use super::{Kernel, STRIP};
+
+/// Pieces in a strip.
+pub const PIECES: usize = 5;
+
+/// Keeps runs whose lengths are powers of two out of each other's cache sets.
+const SKEW: usize = 13 * 64;
+
+/// The pieces of a packed strip.
+pub type Strip<'a> = [&'a [u8]; PIECES];
+
+/// The pieces of a strip that is being packed.
+pub type StripMut<'a> = [&'a mut [u8]; PIECES];
+
+/// A matrix's shape and the kernel that packs and multiplies it.
+pub struct Layout {
+    pub(super) kernel: Box<dyn Kernel>,
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pieces: [usize; PIECES],
+    /// Where each run starts, and where the last ends.
+    starts: [usize; PIECES + 1],
+}
+
+impl Layout {
+    pub(super) fn new(kernel: Box<dyn Kernel>, rows: usize, cols: usize) -> Layout {
+        let (pieces, mut starts) = (kernel.pieces(), [0; PIECES + 1]);
+        for (index, piece) in pieces.into_iter().enumerate() {
+            let skew = if piece > 0 { SKEW } else { 0 };
+            starts[index + 1] = starts[index] + (rows.div_ceil(STRIP) * piece + skew).next_multiple_of(64);
+        }
+        Layout { kernel, rows, cols, pieces, starts }
+    }
+
+    /// Bytes in the packed matrix.
+    pub fn bytes(&self) -> usize {
+        self.starts[PIECES]
+    }
+
+    /// Cuts a matrix's bytes into its strips.
+    pub fn strips<'a>(&self, mut data: &'a mut [u8]) -> impl Iterator<Item = StripMut<'a>> {
+        let cut = |from: &mut &'a mut [u8], len: usize| from.split_off_mut(..len).expect("`data` holds the matrix");
+        let mut runs: StripMut = std::array::from_fn(|run| cut(&mut data, self.starts[run + 1] - self.starts[run]));
+        (0..self.rows.div_ceil(STRIP)).map(move |_| std::array::from_fn(|run| cut(&mut runs[run], self.pieces[run])))
+    }
+
+    /// See [`Kernel::pack`].
+    pub fn pack(&self, rows: &[u8], strip: &mut StripMut) {
+        self.kernel.pack(rows, strip);
+    }
+
+    /// Bytes that [`Kernels::matmul`](super::Kernels::matmul) needs to prepare `tokens` for all of `layouts`.
+    pub fn prepared_bytes<'a>(layouts: impl IntoIterator<Item = &'a Layout>, tokens: usize) -> usize {
+        let mut seen = Vec::new();
+        let bytes = |layout: &Layout| {
+            let input = layout.kernel.input();
+            let new = !seen.contains(&input);
+            seen.push(input);
+            if new { input.bytes(layout.cols, tokens) } else { 0 }
+        };
+        layouts.into_iter().map(bytes).sum()
+    }
+}
+
+/// Packed weights.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    /// How they were packed.
+    pub layout: &'a Layout,
+    /// The layout's bytes.
+    pub data: &'a [u8],
+}
+
+impl Matrix<'_> {
+    pub(super) fn strip(&self, index: usize) -> Strip<'_> {
+        let Layout { pieces, starts, .. } = self.layout;
+        std::array::from_fn(|run| &self.data[starts[run] + index * pieces[run]..][..pieces[run]])
+    }
+}

@@ -1,0 +1,122 @@
+//! Everything about running a graph on the CPU that follows from its header: stages, and where everything lies.
+
+use std::ops::Range;
+
+use tallow_kernels::cpu::Kernels;
+use tallow_kernels::cpu::attention::Shape;
+use tallow_kernels::cpu::matmul::Layout;
+use tallow_models::graph::{Graph, Op, ValueId};
+
+use super::stages::{Stage, lower};
+use crate::arena::{self, Lifetime, Placement};
+
+/// Selected rows that go through the graph's tail at once. It bounds the logits in the arena, and is enough to hide
+/// the reading of the output weights.
+const TAIL_ROWS: usize = 32;
+
+/// A weight's place among the packed ones. Vectors have no layout.
+pub(super) struct Packing {
+    pub layout: Option<Layout>,
+    pub bytes: Range<usize>,
+}
+
+pub(super) struct Program {
+    pub stages: Vec<Stage>,
+    /// The first stage that works on selected rows.
+    pub tail: usize,
+    pub tail_rows: usize,
+    pub weights: Vec<Packing>,
+    pub weights_bytes: usize,
+    pub shape: Shape,
+    /// Query heads for each KV head.
+    pub group: usize,
+    pub widths: Vec<usize>,
+    /// Each value, and then each stage's space for prepared inputs.
+    buffers: Vec<Lifetime>,
+    placement: Placement,
+}
+
+impl Program {
+    pub fn new(graph: &Graph, kernels: Kernels, batch_size: usize, fuse: bool) -> Program {
+        let stages = lower(graph, fuse);
+        let tail = stages.partition_point(|stage| stage.last().0 < graph.first_selected());
+        let tail_rows = batch_size.min(TAIL_ROWS);
+        let widths: Vec<usize> = graph.nodes.iter().map(|node| node.width).collect();
+        let weights = packings(graph, kernels);
+
+        let mut buffers = vec![Lifetime { len: 0, stages: 0..=0 }; widths.len() + stages.len()];
+        for (index, stage) in stages.iter().enumerate() {
+            let rows = if index < tail { batch_size } else { tail_rows };
+            for out in stage.outputs() {
+                buffers[out.0] = Lifetime { len: rows * widths[out.0], stages: index..=index };
+            }
+            for input in stage.inputs() {
+                // The tail runs many times, and each time selects from the whole batch.
+                let first = *buffers[input.0].stages.start();
+                buffers[input.0].stages = first..=if first < tail && tail <= index { stages.len() } else { index };
+            }
+            if let Stage::Products { products, .. } = stage {
+                let matrices = products.iter().flat_map(|fused| fused.matrices());
+                let bytes = Layout::prepared_bytes(matrices.filter_map(|id| weights[id.0].layout.as_ref()), rows);
+                buffers[widths.len() + index] = Lifetime { len: bytes.div_ceil(4), stages: index..=index };
+            }
+        }
+
+        let cache = &graph.cache;
+        let queries = graph.nodes.iter().find_map(|node| match node.op {
+            Op::Attention { q, .. } => Some(widths[q.0]),
+            _ => None,
+        });
+        Program {
+            weights_bytes: weights.last().map_or(0, |last| last.bytes.end),
+            shape: Shape {
+                layers: cache.layers,
+                heads: cache.heads,
+                key_width: cache.key_width,
+                value_width: cache.value_width,
+            },
+            group: queries.map_or(1, |width| width / (cache.heads * cache.key_width)),
+            placement: arena::place(&buffers),
+            stages,
+            tail,
+            tail_rows,
+            weights,
+            widths,
+            buffers,
+        }
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.placement.len * 4
+    }
+
+    /// Where in the arena a value's first `rows` are.
+    pub fn value(&self, value: ValueId, rows: usize) -> Range<usize> {
+        let (start, len) = (self.placement.starts[value.0], rows * self.widths[value.0]);
+        assert!(len <= self.buffers[value.0].len, "a batch is larger than its plan");
+        start..start + len
+    }
+
+    /// Where in the arena a stage prepares its inputs.
+    pub fn space(&self, stage: usize) -> Range<usize> {
+        let index = self.widths.len() + stage;
+        self.placement.starts[index]..self.placement.starts[index] + self.buffers[index].len
+    }
+}
+
+fn packings(graph: &Graph, kernels: Kernels) -> Vec<Packing> {
+    let mut is_matrix = vec![false; graph.weights.len()];
+    for node in &graph.nodes {
+        if let Op::Embed { table: weight } | Op::MatMul { weight, .. } = node.op {
+            is_matrix[weight.0] = true;
+        }
+    }
+    let mut end = 0usize;
+    let pack = |(weight, is_matrix): (&tallow_models::graph::Weight, bool)| {
+        let layout = is_matrix.then(|| kernels.layout(weight.format, weight.rows, weight.cols));
+        let start = end.next_multiple_of(64);
+        end = start + layout.as_ref().map_or(weight.format.bytes(weight.rows * weight.cols), Layout::bytes);
+        Packing { layout, bytes: start..end }
+    };
+    graph.weights.iter().zip(is_matrix).map(pack).collect()
+}

@@ -1,0 +1,99 @@
+//! Telling an [`Observer`] what a stage did.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use tallow_kernels::cpu::Shift;
+use tallow_models::graph::{Graph, Op};
+
+use super::program::Program;
+use super::stages::Stage;
+use crate::exec::Batch;
+use crate::{Observer, OpRun};
+
+/// What is known of a stage before it runs.
+struct Label {
+    op: &'static str,
+    detail: String,
+    weight_bytes: usize,
+    /// For each token.
+    macs: usize,
+    floats: usize,
+    integer: bool,
+}
+
+pub(super) struct Reporter {
+    pub observer: Observer,
+    labels: Vec<Label>,
+}
+
+impl Reporter {
+    pub fn new(observer: Observer, graph: &Graph, program: &Program) -> Reporter {
+        let label = |stage: &Stage| {
+            let floats = stage.inputs().iter().chain(&stage.outputs()).map(|value| program.widths[value.0]).sum();
+            let plain = |op| Label { op, detail: String::new(), weight_bytes: 0, macs: 0, floats, integer: false };
+            let products = match stage {
+                Stage::Products { products, .. } => products,
+                Stage::Node { op, .. } => {
+                    return plain(match op {
+                        Op::Embed { .. } => "embed",
+                        Op::RmsNorm { .. } => "rms_norm",
+                        Op::MatMul { .. } => "matmul",
+                        Op::Attention { .. } => "attention",
+                        Op::SwiGlu { .. } => "swiglu",
+                        Op::Add { .. } => "add",
+                        Op::Select { .. } => "select",
+                    });
+                }
+            };
+            let ids: Vec<_> = products.iter().flat_map(|fused| fused.matrices()).collect();
+            let weights: Vec<_> = ids.iter().map(|id| &graph.weights[id.0]).collect();
+            let mut formats: Vec<String> = weights.iter().map(|weight| weight.format.to_string()).collect();
+            formats.dedup();
+            let rows: usize = weights.iter().map(|weight| weight.rows).sum();
+            Label {
+                detail: format!("{} {rows}x{}", formats.join("+"), weights[0].cols),
+                weight_bytes: ids.iter().map(|id| program.weights[id.0].bytes.len()).sum(),
+                macs: rows * weights[0].cols,
+                integer: weights[0].format.block_len() > 1,
+                ..plain("matmul")
+            }
+        };
+        Reporter { observer, labels: program.stages.iter().map(label).collect() }
+    }
+
+    /// Reports stage `index`, whose last node gave `output`.
+    pub fn report(
+        &self,
+        program: &Program,
+        index: usize,
+        batch: &Batch,
+        (time, shifts): (Range<Instant>, Vec<Shift>),
+        output: &[f32],
+    ) {
+        let (label, stage) = (&self.labels[index], &program.stages[index]);
+        let tokens = output.len() / program.widths[stage.last().0];
+        let (mut bytes, mut macs) = (label.weight_bytes + 4 * tokens * label.floats, tokens * label.macs);
+        if let Stage::Node { op: Op::Attention { span, .. }, selected, .. } = stage {
+            let width = program.shape.heads * (program.shape.key_width + program.shape.value_width);
+            let seen = |position: usize| (position + 1).min(span.unwrap_or(usize::MAX));
+            bytes += batch.runs.iter().map(|run| 2 * width * (seen(run.position) + run.len - 1)).sum::<usize>();
+            let positions = batch.runs.iter().flat_map(|run| run.position..run.position + run.len).enumerate();
+            let computed = positions.filter(|(token, _)| !selected || batch.wanted.binary_search(token).is_ok());
+            macs += computed.map(|(_, position)| program.group * width * seen(position)).sum::<usize>();
+        }
+        let threads: Vec<_> = shifts.iter().map(|shift| (shift.thread, shift.start..shift.end)).collect();
+        (self.observer.listener)(&OpRun {
+            op: label.op,
+            detail: &label.detail,
+            node: stage.last().0,
+            tokens,
+            bytes: bytes as u64,
+            macs: macs as u64,
+            integer: label.integer,
+            time,
+            threads: &threads,
+            output: if self.observer.tensors { output } else { &[] },
+        });
+    }
+}
