@@ -104,16 +104,19 @@ def make_tokenizer() -> str:
 def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
+    damping = 0.25 if config.num_hidden_layers > 8 else 1.0
     shapes = {}
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(torch.from_numpy(weight(name, list(parameter.shape))))
+        scale = damping if "o_proj" in name or "down_proj" in name else 1
+        parameter.data.copy_(torch.from_numpy(weight(name, list(parameter.shape))) * scale)
         shapes[re.sub(r"\.\d+\.", ".N.", name)] = list(parameter.shape)
     # Take the first prompt on whose greedy continuation rounding cannot change a pick.
     for seed in range(100):
         prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
         case = continuation(model, prompt, stride=9, steps=8)
         if all(top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]):
-            return {"config": json.loads(config.to_json_string()), "shapes": shapes, "case": case}
+            return {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
     raise SystemExit(f"every prompt of {model_type} ends in a near tie")
 
 

@@ -54,6 +54,8 @@ pub struct Recipe {
     pub case: Case,
     /// By tensor name, with `N` for the layer.
     shapes: BTreeMap<String, Vec<usize>>,
+    /// Scales what each layer adds to the residual stream.
+    damping: f32,
 }
 
 impl Recipe {
@@ -68,7 +70,12 @@ impl Recipe {
         let names = layers.flat_map(|layer| {
             self.shapes.iter().map(move |(name, shape)| (name.replace(".N.", &format!(".{layer}.")), shape))
         });
-        names.map(|(name, shape)| (name.clone(), (shape.clone(), weight(&name, shape)))).collect()
+        let tensor = |(name, shape): (String, &Vec<usize>)| {
+            let scale = if name.contains("o_proj") || name.contains("down_proj") { self.damping } else { 1.0 };
+            let values = weight(&name, shape).iter().map(|value| value * scale).collect();
+            (name, (shape.clone(), values))
+        };
+        names.map(tensor).collect()
     }
 
     /// Writes it into `folder` as transformers would, with its weights in this many files.
