@@ -42,9 +42,8 @@ impl Generation {
     /// Starts `copies` choices for each request. It tokenizes, so it belongs in [`super::App::compute`]. Whatever is
     /// wrong with any of them is an error here, before a byte of the response is sent.
     pub fn start(model: &Model, requests: Vec<Request>, copies: usize, streamed: bool) -> Result<Generation, Failure> {
-        check_choices(requests.len(), copies)?;
+        let mut streams = Vec::with_capacity(count_choices(requests.len(), copies)?);
         check_alternatives(model, &requests, copies)?;
-        let mut streams = Vec::new();
         for mut request in requests {
             request.buffered = !streamed;
             let seed = request.sampling.seed.or(model.info().sampling.seed);
@@ -111,9 +110,10 @@ fn piece(event: Event) -> Option<Piece> {
     }
 }
 
-pub fn check_choices(prompts: usize, copies: usize) -> Result<(), Failure> {
-    if (1..=MOST_CHOICES).contains(&prompts.saturating_mul(copies)) {
-        return Ok(());
+/// The choices in a request, if there may be that many.
+pub fn count_choices(prompts: usize, copies: usize) -> Result<usize, Failure> {
+    if let choices @ 1..=MOST_CHOICES = prompts.saturating_mul(copies) {
+        return Ok(choices);
     }
     Err(Failure::invalid(format!(
         "the number of prompts ({prompts}) times n ({copies}) must be from 1 to {MOST_CHOICES}."

@@ -1,5 +1,6 @@
 //! `tallow serve`.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,16 +8,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use axum::serve::ListenerExt;
 use tallow::{Model, Options};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 
 use super::flags::{self, AnswerFlags, LoadFlags, StreamFlags};
 use crate::api::{self, App, Policy, Served};
+
+/// Connections that may wait to be accepted. With the usual 128, the rest of a burst would retry a second later.
+const BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A GGUF file, a transformers folder, or owner/name[:quant] (also -hf)
     #[arg(short, long, alias = "hf-repo")]
     model: String,
+    /// One GGUF file of the repository (also -hff)
+    #[arg(long, value_name = "FILE")]
+    hf_file: Option<String>,
     /// The model's name in the API; several are separated by commas [default: its file or repository name]
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
     alias: Vec<String>,
@@ -80,6 +87,14 @@ impl Args {
         })
     }
 
+    /// What to load. A file's whole stem works as a repository's tag.
+    fn source(&self) -> String {
+        match self.hf_file.as_deref().and_then(|file| Path::new(file).file_stem()) {
+            Some(stem) => format!("{}:{}", self.model.split(':').next().unwrap_or_default(), stem.display()),
+            None => self.model.clone(),
+        }
+    }
+
     /// The model's name in the API, and its other names.
     fn names(&self) -> (String, Vec<String>) {
         let mut aliases = self.alias.iter().map(|alias| alias.trim().to_owned()).filter(|alias| !alias.is_empty());
@@ -102,10 +117,28 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
+/// Takes the first of the host's addresses that this machine has.
+async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
+    let mut bound = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await? {
+        bound = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.and_then(|socket| {
+            // Lets a restart have the port at once. On Windows it would let two servers share it.
+            socket.set_reuseaddr(cfg!(unix))?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        });
+        // Were the next address tried for a port in use, two servers would answer to one name.
+        if bound.as_ref().err().is_none_or(|cause| cause.kind() == io::ErrorKind::AddrInUse) {
+            break;
+        }
+    }
+    bound
+}
+
 async fn listen(host: &str, port: u16) -> Result<TcpListener> {
     let listener =
-        TcpListener::bind((host.trim_matches(['[', ']']), port)).await.map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::AddrInUse => {
+        bind(host, port).await.map_err(|cause| match cause.kind() {
+            io::ErrorKind::AddrInUse => {
                 anyhow!(
                     "port {port} on {host} is already in use. Stop the program that has it, or choose another --port."
                 )
@@ -117,9 +150,33 @@ async fn listen(host: &str, port: u16) -> Result<TcpListener> {
 }
 
 fn load(args: &Args, options: Options) -> Result<Served> {
-    let (start, (name, aliases)) = (Instant::now(), args.names());
-    let model = Model::load(&args.model, options)?;
+    let (start, source, (name, aliases)) = (Instant::now(), args.source(), args.names());
+    let model = Model::load(&source, options)?;
     tracing::info!("plan: {}", model.plan());
     tracing::info!("{name:?} is ready after {:.2} s", start.elapsed().as_secs_f64());
-    Ok(Served { model, name, aliases, source: args.model.clone(), created: api::unix_time() })
+    Ok(Served { model, name, aliases, source, created: api::unix_time() })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::cli::{Cli, Command};
+
+    #[test]
+    fn a_repositorys_file_becomes_its_tag() {
+        let line = "tallow serve --hf-repo a/b:Q8_0 --hf-file big/b-1.5b.Q4_K_M.gguf";
+        let Command::Serve(args) = Cli::parse_from(line.split(' ')).command else { panic!("not serve") };
+        assert_eq!(args.source(), "a/b:b-1.5b.Q4_K_M");
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn a_burst_of_connections_can_wait_to_be_accepted() {
+        let listener = bind("127.0.0.1", 0).await.unwrap();
+        // None is ever accepted, so one beyond the backlog would never connect.
+        let connect = |_| std::net::TcpStream::connect_timeout(&listener.local_addr()?, Duration::from_secs(10));
+        assert_eq!((0..300).map(connect).collect::<io::Result<Vec<_>>>().unwrap().len(), 300);
+    }
 }

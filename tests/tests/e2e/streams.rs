@@ -209,7 +209,7 @@ fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
     // The pool holds two windows for eight slots, so streams are evicted and preempted all along.
     let flags = ["-np", "8", "-c", "256", "--kv-memory", "128K", "--ignore-eos", "--cache-reuse", "4"];
     let server = Server::start(fixtures::model("llama3"), &flags);
-    let pool = pages(&server)[2];
+    assert_eq!(pages(&server), [0.0, 0.0, 16.0]);
     let resident_kib = [0, 1, 2, 3].map(|round| {
         std::thread::scope(|scope| {
             for client in 0..64 {
@@ -228,6 +228,9 @@ fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
     assert!(counts[0] > 1500.0 && counts[1] > 100.0 && counts[2..] == [0.0; 2] && preemptions > 0.0);
     assert!(resident_kib[3] < resident_kib[0] + 4096);
     server.wait_for_load(0, 0);
-    let [used, cached, free] = pages(&server);
-    assert_eq!((used, cached + free), (0.0, pool));
+
+    // Two whole windows at once need every page.
+    server.ok("/completion", &json!({"prompt": [[3], [4]], "n_predict": 255}));
+    server.wait_for_load(0, 0);
+    assert_eq!((pages(&server), server.metric("tallow_preemptions_total")), ([0.0, 16.0, 0.0], preemptions));
 }

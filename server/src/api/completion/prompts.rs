@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tallow::Prompt;
 
-use crate::api::generation::check_choices;
+use crate::api::generation::count_choices;
 
 pub struct Prompts(pub Vec<Prompt>);
 
@@ -24,7 +24,7 @@ impl<'de> Deserialize<'de> for Prompts {
         let misshapen = || D::Error::custom("expected text, token ids from the vocabulary, or an array of either");
         let several: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(|_| misshapen())?;
         several.first().and_then(|first| one(first)).ok_or_else(misshapen)?;
-        check_choices(several.len(), 1).map_err(|failure| D::Error::custom(failure.message.trim_end_matches('.')))?;
+        count_choices(several.len(), 1).map_err(|failure| D::Error::custom(failure.message.trim_end_matches('.')))?;
         several.into_iter().map(one).collect::<Option<_>>().map(Prompts).ok_or_else(misshapen)
     }
 }

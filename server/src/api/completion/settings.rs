@@ -9,9 +9,12 @@ use tallow::{Prompt, Request, Tokenizer};
 
 use crate::api::body::Body;
 use crate::api::failure::Failure;
-use crate::api::generation::Generation;
+use crate::api::generation::{Generation, count_choices};
 use crate::api::{App, Served};
 use crate::sampling::SamplingFields;
+
+/// Bytes of stop strings and biases. Each choice gets a copy, which must not multiply a large body.
+const MOST_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Deserialize)]
 struct Fields {
@@ -155,7 +158,12 @@ impl Settings {
     }
 
     /// See [`Generation::start`].
-    pub fn start(&self, prompts: impl IntoIterator<Item = Prompt>) -> Result<Generation, Failure> {
+    pub fn start(&self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
+        let Request { stop, sampling, .. } = &self.template;
+        let bytes = size_of_val(&**stop) + stop.iter().map(String::len).sum::<usize>() + size_of_val(&*sampling.logit_bias);
+        if bytes * count_choices(prompts.len(), self.copies)? > MOST_COPIED_BYTES {
+            return Err(Failure::invalid("stop and logit_bias are too long for this many choices. Shorten them."));
+        }
         let requests = prompts.into_iter().map(|prompt| {
             let mut request = self.template.clone();
             request.prompt = prompt;

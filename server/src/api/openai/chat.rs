@@ -37,7 +37,7 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
     let reply = Reply { envelope, choices: settings.copies, logprobs };
-    let generation = app.compute(move || settings.start([Prompt::Chat(conversation.into_chat()?)])).await?;
+    let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;
     Ok(respond(generation, reply).await?)
 }
 
