@@ -47,7 +47,7 @@ impl App {
     }
 
     /// The model that answers a request for `name`. A server with one model answers to any name.
-    pub fn resolve(&self, _name: Option<&str>) -> Result<Arc<Served>, Failure> {
+    pub async fn resolve(&self, _name: Option<&str>) -> Result<Arc<Served>, Failure> {
         let loading = || Failure::new(Kind::Unavailable, "Loading model");
         self.served.get().cloned().ok_or_else(loading)
     }

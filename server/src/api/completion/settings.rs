@@ -135,7 +135,7 @@ impl Settings {
     pub async fn read(app: &App, body: &Body) -> Result<Settings, Failure> {
         let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
         fields.refuse_unsupported()?;
-        let served = app.resolve(fields.model.as_deref())?;
+        let served = app.resolve(fields.model.as_deref()).await?;
         let logit_bias = match (fields.logit_bias.take(), served.model.clone()) {
             (Some(biases), model) => app.compute(move || biases.resolve(model.tokenizer())).await?,
             (None, _) => Vec::new(),

@@ -38,7 +38,7 @@ async fn named_model(app: &App, body: &Body) -> Result<Arc<Served>, Failure> {
     struct Fields {
         model: Option<String>,
     }
-    app.resolve(body.parse::<Fields>().await?.model.as_deref())
+    app.resolve(body.parse::<Fields>().await?.model.as_deref()).await
 }
 
 pub struct Error(pub Failure);

@@ -15,12 +15,12 @@ use crate::api::App;
 use crate::metrics::{self, Metrics};
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    app.resolve(None)?;
+    app.resolve(None).await?;
     Ok(Json(json!({ "status": "ok" })))
 }
 
 pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let served = app.resolve(None)?;
+    let served = app.resolve(None).await?;
     let (plan, tokenizer) = (served.model.plan(), served.model.tokenizer());
     let spell =
         |id: Option<u32>| String::from_utf8_lossy(id.and_then(|id| tokenizer.token_bytes(id)).unwrap_or_default());
@@ -43,12 +43,12 @@ pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Error> {
-    let text = Metrics(app.resolve(None)?.model.snapshot()).to_string();
+    let text = Metrics(app.resolve(None).await?.model.snapshot()).to_string();
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 
 pub async fn slots(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let model = &app.resolve(None)?.model;
+    let model = &app.resolve(None).await?.model;
     let describe = |slot: &Slot| match slot.request {
         None => json!({ "id": slot.id, "n_ctx": model.plan().window, "is_processing": false }),
         Some(request) => json!({

@@ -47,7 +47,7 @@ pub async fn act(
     let Path(id) = id.map_err(|_| Failure::invalid("a slot's id must be a number from 0 up."))?;
     let action = query.map_err(|_| Failure::invalid("the URL must end in ?action=save, restore or erase."))?.action;
     if action == Action::Erase {
-        let served = app.resolve(None)?;
+        let served = app.resolve(None).await?;
         let erased = off_thread(move || Ok(served.model.erase_slot(id)?)).await?;
         return Ok(Json(json!({ "id_slot": id, "n_erased": erased })));
     }

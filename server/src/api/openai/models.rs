@@ -32,7 +32,7 @@ fn describe(served: &Served) -> Value {
 }
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let served = app.resolve(None)?;
+    let served = app.resolve(None).await?;
     Ok(Json(json!({ "object": "list", "data": [describe(&served)] })))
 }
 
@@ -41,6 +41,6 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Error> {
     let name = name.map_err(|rejection| Failure::invalid(rejection.body_text()))?;
-    let served = app.resolve(Some(&name))?;
+    let served = app.resolve(Some(&name)).await?;
     Ok(Json(describe(&served)))
 }
