@@ -136,15 +136,12 @@ async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
 }
 
 async fn listen(host: &str, port: u16) -> Result<TcpListener> {
-    let listener =
-        bind(host, port).await.map_err(|cause| match cause.kind() {
-            io::ErrorKind::AddrInUse => {
-                anyhow!(
-                    "port {port} on {host} is already in use. Stop the program that has it, or choose another --port."
-                )
-            }
-            _ => anyhow!("cannot listen on port {port} of {host}: {cause}. Check --host and --port."),
-        })?;
+    let listener = bind(host, port).await.map_err(|cause| match cause.kind() {
+        io::ErrorKind::AddrInUse => {
+            anyhow!("port {port} on {host} is already in use. Stop the program that has it, or choose another --port.")
+        }
+        _ => anyhow!("cannot listen on port {port} of {host}: {cause}. Check --host and --port."),
+    })?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     Ok(listener)
 }

@@ -160,7 +160,8 @@ impl Settings {
     /// See [`Generation::start`].
     pub fn start(&self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
         let Request { stop, sampling, .. } = &self.template;
-        let bytes = size_of_val(&**stop) + stop.iter().map(String::len).sum::<usize>() + size_of_val(&*sampling.logit_bias);
+        let bytes =
+            size_of_val(&**stop) + stop.iter().map(String::len).sum::<usize>() + size_of_val(&*sampling.logit_bias);
         if bytes * count_choices(prompts.len(), self.copies)? > MOST_COPIED_BYTES {
             return Err(Failure::invalid("stop and logit_bias are too long for this many choices. Shorten them."));
         }
