@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use tallow_kernels::cpu::Team;
 
-use crate::kv::Budget;
+use crate::kv::{Budget, Room};
 use crate::scheduler::{Pace, Scheduler, Work};
-use crate::{Error, Result};
+use crate::{Error, Options, Result, host};
 
 /// How often the engine looks whether a reader has caught up, when nothing else is left to do.
 const POLL: Duration = Duration::from_millis(10);
@@ -19,6 +19,8 @@ enum Command {
     Attach(u64, Box<Scheduler>),
     Submit(u64, Work),
     Detach(u64),
+    /// Dropped once all before it is done.
+    Fence(flume::Sender<()>),
     Stop,
 }
 
@@ -28,20 +30,39 @@ pub(crate) struct Engine {
     thread: Option<JoinHandle<()>>,
     attached: AtomicU64,
     pub budget: Arc<Budget>,
+    /// The budget with no model loaded.
+    pub whole_room: Room,
 }
 
 impl Engine {
-    pub fn start(team: Team, kv_bytes: u64) -> Result<Arc<Engine>> {
+    pub fn for_host(options: &Options) -> Result<Arc<Engine>> {
+        Engine::start(Team::new(host::threads(options)), host::room(options))
+    }
+
+    pub fn start(team: Team, room: Room) -> Result<Arc<Engine>> {
         let (commands, inbox) = flume::unbounded();
         let thread = thread::Builder::new().name("tallow-engine".into()).spawn(move || run(&team, &inbox));
         let thread = thread.map_err(|error| Error::Engine(format!("cannot start the engine's thread: {error}.")))?;
-        Ok(Arc::new(Engine { commands, thread: Some(thread), attached: 0.into(), budget: Budget::new(kv_bytes) }))
+        Ok(Arc::new(Engine {
+            commands,
+            thread: Some(thread),
+            attached: 0.into(),
+            budget: Budget::new(room),
+            whole_room: room,
+        }))
     }
 
     pub fn attach(self: Arc<Self>, scheduler: Scheduler) -> Attached {
         let id = self.attached.fetch_add(1, Ordering::Relaxed);
         self.send(Command::Attach(id, Box::new(scheduler)));
         Attached { engine: self, id }
+    }
+
+    /// Waits until the memory of the models that were dropped is free.
+    pub fn catch_up(&self) {
+        let (fence, passed) = flume::bounded(0);
+        self.send(Command::Fence(fence));
+        passed.recv().ok();
     }
 
     /// If the thread is gone, the command is dropped, and whoever waits for its reply sees that.
@@ -96,6 +117,7 @@ fn run(team: &Team, inbox: &flume::Receiver<Command>) {
                     }
                 }
                 Command::Detach(id) => models.retain(|model| model.0 != id),
+                Command::Fence(fence) => drop(fence),
                 Command::Stop => return,
             }
         }

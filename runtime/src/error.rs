@@ -10,6 +10,9 @@ pub enum Error {
     /// No such model or file.
     #[error("{0}")]
     NotFound(String),
+    /// No model of a [`Catalog`](crate::Catalog) has this name.
+    #[error("{0}")]
+    UnknownModel(String),
     /// A sound model that Tallow cannot run.
     #[error("{0}")]
     Unsupported(String),

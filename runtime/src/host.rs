@@ -5,6 +5,18 @@ use std::fs::read_to_string;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::Options;
+use crate::kv::Room;
+
+/// What models may take now. A sixteenth is held back for tokenizers, requests and the rest of the process.
+pub(crate) fn room(options: &Options) -> Room {
+    Room { memory: available_memory() / 16 * 15, kv: options.kv_memory }
+}
+
+pub(crate) fn threads(options: &Options) -> usize {
+    options.threads.unwrap_or_else(default_threads)
+}
+
 /// Bytes that this process can still take without swapping or being killed.
 pub(crate) fn available_memory() -> u64 {
     let Ok(mut system) = System::new() else { return u64::MAX };
@@ -21,7 +33,7 @@ pub(crate) fn available_memory() -> u64 {
 }
 
 /// The physical cores that affinity and the cgroup quota allow. A second thread on a core only shares its vector units.
-pub(crate) fn default_threads() -> usize {
+fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
     let cores = read_to_string("/proc/thread-self/status").ok().and_then(|status| cores_allowed(&status, siblings));

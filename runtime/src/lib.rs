@@ -14,6 +14,9 @@
 //! no global thread pool, signal or standard stream, and logs through `tracing`.
 
 mod arena;
+#[doc(hidden)]
+pub mod bench;
+mod catalog;
 mod engine;
 mod error;
 mod event;
@@ -32,6 +35,7 @@ mod snapshot;
 mod stream;
 mod tokenizer;
 
+pub use catalog::{Catalog, CatalogOptions, Entry, Loaded, Offer, Preset, Stay};
 pub use error::{Error, Result};
 pub use event::{Event, Finish, Summary, Token};
 pub use model::{Info, Model, SlotFile};

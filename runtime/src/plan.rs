@@ -5,6 +5,7 @@ use std::fmt;
 use tallow_models::Definition;
 
 use crate::exec::{self, Footprint, PAGE_TOKENS};
+use crate::kv::Room;
 use crate::{Error, Options, Result, host};
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
@@ -39,8 +40,6 @@ pub struct Plan {
     pub kv_bytes: u64,
     /// `weights_bytes + arena_bytes + kv_bytes`.
     pub total_bytes: u64,
-    /// The most that KV pages could take: what memory has left, or `Options::kv_memory` if that is less.
-    pub(crate) kv_budget: u64,
 }
 
 impl Plan {
@@ -49,18 +48,21 @@ impl Plan {
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
         let (source, quant) = crate::model::open(model, options)?;
-        Plan::for_host(&Definition::read(&source, quant)?, options)
+        let definition = Definition::read(&source, quant)?;
+        definition.log_conversion(quant.is_some());
+        Plan::within(&definition, options, host::room(options)).inspect(|plan| plan.log_window(&definition, options))
     }
 
-    pub(crate) fn for_host(definition: &Definition, options: &Options) -> Result<Plan> {
-        let threads = options.threads.unwrap_or_else(host::default_threads);
-        // What is held back is for the tokenizer, requests, and the rest of the process.
-        let memory = host::available_memory() / 16 * 15;
-        let graph = &definition.graph;
-        let kernels = options.chosen_kernels()?;
+    pub(crate) fn within(definition: &Definition, options: &Options, room: Room) -> Result<Plan> {
+        let (graph, threads, kernels) = (&definition.graph, host::threads(options), options.chosen_kernels()?);
         let footprint = |window| exec::footprint(graph, kernels, options, threads, window);
-        let planner = Planner { name: &definition.name, options, memory, footprint: &footprint };
-        let (trained, window) = (definition.trained_window, planner.window(definition.trained_window)?);
+        let options = &Options { kv_memory: room.kv, ..options.clone() };
+        let planner = Planner { name: &definition.name, options, memory: room.memory, footprint: &footprint };
+        Ok(planner.plan(planner.window(definition.trained_window)?, graph.nodes.len(), threads))
+    }
+
+    pub(crate) fn log_window(&self, definition: &Definition, options: &Options) {
+        let (trained, window) = (definition.trained_window, self.window);
         if window > trained {
             tracing::warn!(
                 "the model was trained on {trained} tokens, so it will answer badly in the rest of {window}"
@@ -68,7 +70,6 @@ impl Plan {
         } else if window < trained && options.window.is_none() {
             tracing::info!("the window is cut from the trained {trained} tokens to the {window} that memory holds");
         }
-        Ok(planner.plan(window, graph.nodes.len(), threads))
     }
 }
 
@@ -151,7 +152,6 @@ impl Planner<'_> {
             kv_bytes_per_stream: kv_per_stream,
             kv_bytes: kv,
             total_bytes: weights + arena + kv,
-            kv_budget,
         }
     }
 }

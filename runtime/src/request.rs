@@ -40,8 +40,11 @@ pub struct Request {
     pub cache_reuse: Option<usize>,
     /// Wait for this slot rather than take any.
     pub slot: Option<usize>,
-    /// This stream's own window, in place of the model's. It is cut to the trained one, and must fit in memory.
+    /// This stream's window: at least 4, at most the trained one, and it must fit in memory. It becomes
+    /// [`Model::window`](crate::Model::window). A request that names none gets the larger of that and the plan's.
     pub window: Option<usize>,
+    /// Let a chat that fills the window lose its oldest whole turns. System messages and the last turn stay.
+    pub drop_oldest: bool,
     /// Hold the events back until the answer is whole, which spares the reader a wake-up for each token.
     pub buffered: bool,
 }
@@ -61,6 +64,7 @@ impl Request {
             cache_reuse: None,
             slot: None,
             window: None,
+            drop_oldest: false,
             buffered: false,
         }
     }

@@ -48,12 +48,43 @@ pub struct Snapshot {
     pub failed: u64,
     /// Requests refused as [`Error::Busy`](crate::Error::Busy).
     pub refused: u64,
+    /// Models that a [`Catalog`](crate::Catalog) loaded. Only its own snapshot counts them.
+    pub loads: u64,
+    /// Times that the window changed.
+    pub reloads: u64,
+    /// Chats in which adjacent messages were merged, because the template refused them.
+    pub merged_chats: u64,
+    /// Chats in which a system message became part of a user turn, for the same reason.
+    pub folded_chats: u64,
     /// From a request's arrival to its first token.
     pub time_to_first_token: Histogram,
     /// From each generated token to the next.
     pub inter_token_time: Histogram,
     /// From a request's arrival to its getting a slot.
     pub queue_time: Histogram,
+}
+
+macro_rules! add {
+    ($sum:ident, $other:ident: $($field:ident)*) => { $($sum.$field += $other.$field;)* };
+}
+
+impl Snapshot {
+    /// Adds all of another model's figures but its slots.
+    pub(crate) fn add(&mut self, other: &Snapshot) {
+        add!(self, other: running queued pages_used pages_cached pages_free);
+        self.add_totals(other);
+    }
+
+    /// Adds the figures that outlast a model.
+    pub(crate) fn add_totals(&mut self, other: &Snapshot) {
+        add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
+        add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
+        add!(self, other: reloads merged_chats folded_chats);
+        self.longest_stream = self.longest_stream.max(other.longest_stream);
+        self.time_to_first_token.add(&other.time_to_first_token);
+        self.inter_token_time.add(&other.inter_token_time);
+        self.queue_time.add(&other.queue_time);
+    }
 }
 
 /// A stream's seat.
@@ -124,6 +155,11 @@ impl Histogram {
     /// Their total.
     pub fn sum(&self) -> Duration {
         self.sum
+    }
+
+    fn add(&mut self, other: &Histogram) {
+        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+        self.sum += other.sum;
     }
 
     pub(crate) fn record(&mut self, duration: Duration) {

@@ -12,19 +12,31 @@ pub struct Stream {
     // Declared before `_model`, so that the engine sees the hang-up before it is asked to stop.
     events: flume::r#async::RecvStream<'static, Result<Event>>,
     blocking: flume::Receiver<Result<Event>>,
-    prompt_tokens: usize,
+    prompt: Vec<u32>,
+    dropped_messages: usize,
     ended: bool,
     _model: Model,
 }
 
 impl Stream {
-    pub(crate) fn new(events: flume::Receiver<Result<Event>>, prompt_tokens: usize, model: Model) -> Stream {
-        Stream { blocking: events.clone(), events: events.into_stream(), prompt_tokens, ended: false, _model: model }
+    pub(crate) fn new(
+        events: flume::Receiver<Result<Event>>,
+        prompt: Vec<u32>,
+        dropped_messages: usize,
+        model: Model,
+    ) -> Stream {
+        let (blocking, events) = (events.clone(), events.into_stream());
+        Stream { blocking, events, prompt, dropped_messages, ended: false, _model: model }
     }
 
-    /// Tokens in the whole prompt.
-    pub fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens
+    /// The token ids of the whole prompt.
+    pub fn prompt(&self) -> &[u32] {
+        &self.prompt
+    }
+
+    /// The messages that [`Request::drop_oldest`](crate::Request::drop_oldest) left out.
+    pub fn dropped_messages(&self) -> usize {
+        self.dropped_messages
     }
 
     /// Waits for the rest of the answer, and returns its text.
@@ -68,6 +80,6 @@ impl futures_core::Stream for Stream {
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("prompt_tokens", &self.prompt_tokens).finish_non_exhaustive()
+        f.debug_struct("Stream").field("prompt_tokens", &self.prompt.len()).finish_non_exhaustive()
     }
 }

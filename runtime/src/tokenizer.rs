@@ -1,13 +1,17 @@
 //! Text to token ids and back.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use tallow_models::source::Source;
-use tallow_models::text::Text;
+use tallow_models::text::{Repairs, Text};
 
 use crate::{Chat, Error, Options, Result};
 
 /// A model's tokenizer and chat template. A loaded model's is [`Model::tokenizer`](crate::Model::tokenizer).
 pub struct Tokenizer {
     pub(crate) text: Text,
+    /// Chats that were merged, and chats whose system message was folded.
+    repairs: [AtomicU64; 2],
 }
 
 impl Tokenizer {
@@ -17,7 +21,17 @@ impl Tokenizer {
     }
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
-        Ok(Tokenizer { text: Text::load(source, options.chat_template.as_deref())? })
+        Ok(Tokenizer { text: Text::load(source, options.chat_template.as_deref())?, repairs: Default::default() })
+    }
+
+    pub(crate) fn count(&self, Repairs { merged, folded_system }: Repairs) {
+        for (count, made) in self.repairs.iter().zip([merged, folded_system]) {
+            count.fetch_add(made.into(), Relaxed);
+        }
+    }
+
+    pub(crate) fn repairs(&self) -> [u64; 2] {
+        self.repairs.each_ref().map(|count| count.load(Relaxed))
     }
 
     /// The ids of `text`. With `add_bos` they start with one BOS, if the model wants one. With `parse_special`, a
@@ -28,12 +42,16 @@ impl Tokenizer {
 
     /// The ids that a request with this conversation would run on.
     pub fn tokenize_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        Ok(self.text.encode_chat(chat)?.0)
+        let (ids, repairs) = self.text.encode_chat(chat)?;
+        self.count(repairs);
+        Ok(ids)
     }
 
     /// The prompt that the chat template makes of this conversation.
     pub fn apply_template(&self, chat: &Chat) -> Result<String> {
-        Ok(self.text.render(chat)?.text)
+        let rendered = self.text.render(chat)?;
+        self.count(rendered.repairs);
+        Ok(rendered.text)
     }
 
     /// The text of these ids, control tokens included. Bytes that are not UTF-8 become U+FFFD.

@@ -56,12 +56,20 @@ impl Metrics {
         Ok(())
     }
 
-    fn outcomes(&self, f: &mut Formatter) -> fmt::Result {
-        let Snapshot { finished, cancelled, failed, refused, .. } = self.0;
-        describe(f, "tallow_requests_total", "counter", "Requests, by how they ended.")?;
-        [("finished", finished), ("cancelled", cancelled), ("failed", failed), ("refused", refused)]
-            .iter()
-            .try_for_each(|(outcome, count)| writeln!(f, "tallow_requests_total{{outcome=\"{outcome}\"}} {count}"))
+    fn labelled(&self, f: &mut Formatter) -> fmt::Result {
+        let Snapshot { finished, cancelled, failed, refused, loads, reloads, merged_chats, folded_chats, .. } = self.0;
+        let outcomes = [("finished", finished), ("cancelled", cancelled), ("failed", failed), ("refused", refused)];
+        let loads = [("loaded", loads), ("reloaded", reloads)];
+        let repairs = [("merged", merged_chats), ("folded_system", folded_chats)];
+        for (name, help, label, counts) in [
+            ("tallow_requests_total", "Requests, by how they ended.", "outcome", &outcomes[..]),
+            ("tallow_model_loads_total", "Loads of a model, and of its plan for another window.", "reason", &loads),
+            ("tallow_chat_repairs_total", "Chats that were reshaped for their template.", "kind", &repairs),
+        ] {
+            describe(f, name, "counter", help)?;
+            counts.iter().try_for_each(|(value, count)| writeln!(f, "{name}{{{label}=\"{value}\"}} {count}"))?;
+        }
+        Ok(())
     }
 
     fn histograms(&self, f: &mut Formatter) -> fmt::Result {
@@ -86,7 +94,7 @@ impl Metrics {
 impl Display for Metrics {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         self.scalars(f)?;
-        self.outcomes(f)?;
+        self.labelled(f)?;
         self.histograms(f)
     }
 }

@@ -3,6 +3,33 @@
 use serde::Deserialize;
 use tallow::Sampling;
 
+/// An integer, which some clients write as `40.0`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Whole(pub i64);
+
+impl Whole {
+    pub fn positive(self) -> Option<usize> {
+        usize::try_from(self.0).ok().filter(|&count| count > 0)
+    }
+}
+
+impl TryFrom<f64> for Whole {
+    type Error = &'static str;
+
+    fn try_from(number: f64) -> Result<Whole, Self::Error> {
+        if number.fract() == 0.0 { Ok(Whole(number as i64)) } else { Err("expected a whole number") }
+    }
+}
+
+impl std::str::FromStr for Whole {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Whole, Self::Err> {
+        text.parse().map(Whole)
+    }
+}
+
 #[derive(clap::Args, Deserialize)]
 #[command(next_help_heading = "Sampling (what is not given comes from the model's generation config)")]
 pub struct SamplingFields {
@@ -11,7 +38,7 @@ pub struct SamplingFields {
     temperature: Option<f32>,
     /// Keep the N likeliest tokens; 0 keeps all
     #[arg(long, value_name = "N")]
-    top_k: Option<i64>,
+    top_k: Option<Whole>,
     /// Keep the fewest tokens whose probabilities add up to X; 1 keeps all
     #[arg(long, value_name = "X")]
     top_p: Option<f32>,
@@ -26,7 +53,7 @@ pub struct SamplingFields {
     repetition_penalty: Option<f32>,
     /// How many tokens count as recent; -1 is all
     #[arg(long, value_name = "N")]
-    repeat_last_n: Option<i64>,
+    repeat_last_n: Option<Whole>,
     /// Subtract X from the logit of each token already in the answer
     #[arg(long, value_name = "X")]
     presence_penalty: Option<f32>,
@@ -42,11 +69,11 @@ impl SamplingFields {
     pub fn to_sampling(&self, logit_bias: Vec<(u32, f32)>) -> Sampling {
         let mut sampling = Sampling::default();
         sampling.temperature = self.temperature;
-        sampling.top_k = self.top_k.map(|count| usize::try_from(count).unwrap_or(0));
+        sampling.top_k = self.top_k.map(|count| count.positive().unwrap_or(0));
         sampling.top_p = self.top_p;
         sampling.min_p = self.min_p;
         sampling.repeat_penalty = self.repeat_penalty.or(self.repetition_penalty);
-        sampling.repeat_last_n = self.repeat_last_n.map(|count| usize::try_from(count).unwrap_or(usize::MAX));
+        sampling.repeat_last_n = self.repeat_last_n.map(|count| usize::try_from(count.0).unwrap_or(usize::MAX));
         sampling.presence_penalty = self.presence_penalty;
         sampling.frequency_penalty = self.frequency_penalty;
         sampling.seed = self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64);

@@ -2,6 +2,7 @@
 
 mod fingerprint;
 mod generation;
+mod precision;
 #[cfg(test)]
 mod tests;
 
@@ -29,6 +30,8 @@ pub struct Definition {
     pub name: String,
     /// As the model's files spell it.
     pub architecture: String,
+    /// What the formats of its weights are called together, such as `Q4_K_M`.
+    pub precision: String,
     /// What to compute.
     pub graph: Graph,
     /// The most tokens that the model was trained to see.
@@ -61,18 +64,18 @@ impl Definition {
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
         }
         let chosen = quant.or((!config.is_gguf).then_some(Quant::Q8_0));
-        let definition = Definition {
+        let graph = build(Builder::new(config, source.path(), &tensors, chosen))?;
+        Ok(Definition {
             name: source.name(),
             architecture: config.architecture.to_owned(),
-            graph: build(Builder::new(config, source.path(), &tensors, chosen))?,
+            precision: precision::name(chosen, config.metadata, &graph),
+            graph,
             trained_window: config.size(TRAINED_WINDOW, None)?,
             generation: Generation::read(source)?,
             quant: chosen,
             tensors,
             fingerprint: OnceLock::new(),
-        };
-        definition.log_conversion(quant.is_some());
-        Ok(definition)
+        })
     }
 
     /// Appends `rows` of one of the graph's weights to `out`, in the weight's format. Threads may call it at once.
@@ -118,7 +121,8 @@ impl Definition {
         self.tensors.get(&weight.name).expect("the builder found each weight of the graph")
     }
 
-    fn log_conversion(&self, asked: bool) {
+    /// Says what loading it will convert. `asked` is whether the user chose that.
+    pub fn log_conversion(&self, asked: bool) {
         let matrices = self.graph.weights.iter().filter(|weight| weight.rows > 1);
         let changes = matrices.map(|weight| (self.stored(weight).format, weight.format));
         let changes: Vec<_> = changes.filter(|(from, to)| from != to).collect();

@@ -24,6 +24,8 @@ pub struct Download<'a> {
 pub struct Location {
     /// What to give [`super::Source::open`].
     pub path: PathBuf,
+    /// The vision projector that a GGUF repository has for it.
+    pub projector: Option<PathBuf>,
     /// What `owner/name:quant` asked for, if the repository holds safetensors, which are quantized on load.
     pub quant: Option<Quant>,
 }
@@ -33,13 +35,19 @@ pub struct Location {
 pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
     let path = Path::new(model);
     match (path.metadata(), HubName::parse(model)) {
-        (Ok(_), _) => Ok(Location { path: path.to_owned(), quant: None }),
+        (Ok(_), _) => Ok(Location { path: path.to_owned(), projector: None, quant: None }),
         (Err(_), Some(name)) => from_hub(&name, progress),
         (Err(cause), None) if cause.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
             "{model} does not exist. Give a GGUF file, a transformers folder, or a hub name as owner/name[:quant]."
         ))),
         (Err(cause), None) => Err(Error::io(path, cause)),
     }
+}
+
+/// Like [`locate`], but never takes `name` for a path.
+pub fn pull(name: &str, progress: &dyn Fn(Download)) -> Result<Location> {
+    let misshapen = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));
+    from_hub(&HubName::parse(name).ok_or_else(misshapen)?, progress)
 }
 
 #[cfg(feature = "hub")]

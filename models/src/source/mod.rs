@@ -6,14 +6,16 @@ pub mod gguf;
 mod hub;
 mod locate;
 mod metadata;
+mod names;
 mod safetensors;
 mod tensors;
 
 use std::path::{Component, Path, PathBuf};
 
 pub use file::{read_json, read_text};
-pub use locate::{Download, Location, locate};
+pub use locate::{Download, Location, locate, pull};
 pub use metadata::{FromValue, Metadata, Value};
+pub use names::{begins_model, model_name, projector_beside, weight_files};
 pub(crate) use tensors::{Tensor, Tensors};
 
 use crate::error::{Error, Result};
@@ -61,7 +63,7 @@ impl Source {
         let mut names = folder.as_ref().unwrap_or(&self.path).iter().rev().map(|name| name.to_string_lossy());
         let own = names.next().unwrap_or_default();
         if self.header.is_some() {
-            return gguf::Shard::parse(&own).map_or(own.trim_end_matches(".gguf"), |shard| shard.stem).to_owned();
+            return model_name(&self.path);
         }
         let above = names.next().filter(|name| name == "snapshots").and_then(|_| names.next()).unwrap_or_default();
         above.strip_prefix("models--").map_or(own.to_string(), |repository| repository.replacen("--", "/", 1))

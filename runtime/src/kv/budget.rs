@@ -1,23 +1,41 @@
-//! The one byte budget under which every model's pool of pages grows.
+//! The one byte budget under which every model's weights, arena and pool of pages grow.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Bytes that no pool has claimed.
-pub(crate) struct Budget(AtomicU64);
+/// Bytes that no model has claimed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    pub memory: u64,
+    /// What is left under the cap on KV pages, if there is one.
+    pub kv: Option<u64>,
+}
 
-impl Budget {
-    pub fn new(bytes: u64) -> Arc<Budget> {
-        Arc::new(Budget(AtomicU64::new(bytes)))
+impl Room {
+    fn for_pages(&self) -> u64 {
+        self.memory.min(self.kv.unwrap_or(u64::MAX))
     }
 }
 
-/// One pool's share of a [`Budget`], returned on drop.
+pub(crate) struct Budget(Mutex<Room>);
+
+impl Budget {
+    pub fn new(room: Room) -> Arc<Budget> {
+        Arc::new(Budget(Mutex::new(room)))
+    }
+
+    pub fn room(&self) -> MutexGuard<'_, Room> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One model's share of a [`Budget`], returned on drop.
 ///
 /// A window's pages are claimed before any stream runs in it. So a stream can always finish once it is alone, whatever
 /// other pools take.
 pub(crate) struct Allowance {
     budget: Arc<Budget>,
+    /// The weights and the arena.
+    fixed_bytes: u64,
     page_bytes: u64,
     /// The pool evicts rather than grow past this, unless one window needs more.
     planned: usize,
@@ -25,16 +43,23 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
-    pub fn new(budget: Arc<Budget>, page_bytes: u64, planned: usize) -> Arc<Allowance> {
-        Arc::new(Allowance { budget, page_bytes, planned, claimed: Mutex::new(0) })
+    pub fn new(budget: Arc<Budget>, fixed_bytes: u64, page_bytes: u64, planned: usize) -> Arc<Allowance> {
+        let mut room = budget.room();
+        let fixed_bytes = fixed_bytes.min(room.memory);
+        room.memory -= fixed_bytes;
+        drop(room);
+        Arc::new(Allowance { budget, fixed_bytes, page_bytes, planned, claimed: Mutex::new(0) })
     }
 
     /// Makes sure that the pool may have this many pages. If it cannot, tells the most that it could.
     pub fn claim(&self, pages: usize) -> Result<(), usize> {
         let mut claimed = self.claimed.lock().unwrap_or_else(PoisonError::into_inner);
         let more = (pages.saturating_sub(*claimed) as u64).saturating_mul(self.page_bytes);
-        let taken = self.budget.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more));
-        taken.map_err(|left| *claimed + (left / self.page_bytes) as usize)?;
+        let mut room = self.budget.room();
+        if more > room.for_pages() {
+            return Err(*claimed + (room.for_pages() / self.page_bytes) as usize);
+        }
+        *room = Room { memory: room.memory - more, kv: room.kv.map(|left| left - more) };
         *claimed = pages.max(*claimed);
         Ok(())
     }
@@ -42,15 +67,16 @@ impl Allowance {
     /// The pages that the pool can grow to as things stand.
     pub fn capacity(&self) -> usize {
         let claimed = *self.claimed.lock().unwrap_or_else(PoisonError::into_inner);
-        let unclaimed = (self.budget.0.load(Relaxed) / self.page_bytes) as usize;
+        let unclaimed = (self.budget.room().for_pages() / self.page_bytes) as usize;
         self.planned.clamp(claimed, claimed.saturating_add(unclaimed))
     }
 }
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        let claimed = *self.claimed.get_mut().unwrap_or_else(PoisonError::into_inner);
-        self.budget.0.fetch_add(claimed as u64 * self.page_bytes, Relaxed);
+        let pages = *self.claimed.get_mut().unwrap_or_else(PoisonError::into_inner) as u64 * self.page_bytes;
+        let mut room = self.budget.room();
+        *room = Room { memory: room.memory + self.fixed_bytes + pages, kv: room.kv.map(|left| left + pages) };
     }
 }
 
@@ -59,13 +85,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_one_pool_claims_another_cannot_until_it_is_dropped() {
-        let budget = Budget::new(100);
-        let (small, large) = (Allowance::new(budget.clone(), 5, 12), Allowance::new(budget, 10, 4));
-        assert_eq!((small.capacity(), large.capacity()), (12, 4));
-        assert_eq!(large.claim(7), Ok(()));
-        assert_eq!((small.capacity(), large.capacity(), small.claim(7)), (6, 7, Err(6)));
-        drop(large);
-        assert_eq!((small.claim(7), small.capacity()), (Ok(()), 12));
+    fn what_one_model_claims_another_cannot_until_it_is_dropped() {
+        for room in [Room { memory: 130, kv: None }, Room { memory: 1000, kv: Some(100) }] {
+            let budget = Budget::new(room);
+            let (small, large) = (Allowance::new(budget.clone(), 10, 5, 12), Allowance::new(budget.clone(), 20, 10, 4));
+            assert_eq!((small.capacity(), large.capacity()), (12, 4));
+            assert_eq!(large.claim(7), Ok(()));
+            assert_eq!((small.capacity(), large.capacity(), small.claim(7)), (6, 7, Err(6)));
+            drop(large);
+            assert_eq!((small.claim(7), small.capacity()), (Ok(()), 12));
+            assert_eq!(budget.room().memory, room.memory - 45);
+        }
     }
 }

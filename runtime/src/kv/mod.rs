@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use budget::{Allowance, Budget};
+pub(crate) use budget::{Allowance, Budget, Room};
 use pages::{Owner, Pages};
 pub(crate) use pages::{Prefix, common_len};
 pub(crate) use reuse::Reuse;

@@ -1,10 +1,11 @@
 //! From a request to a stream: all the work that can be done before the engine sees it.
 
-use super::{Loaded, Model, claim_window};
+use super::prompt::Encoded;
+use super::{Loaded, Model};
 use crate::output::Output;
 use crate::scheduler::{Job, Work};
 use crate::tokenizer::check_ids;
-use crate::{Error, Prompt, Request, Result, Stream};
+use crate::{Error, Request, Result, Stream};
 
 /// Each stop string looks at every byte of the answer, on the thread that all streams share.
 const MOST_STOPS: usize = 256;
@@ -15,35 +16,46 @@ impl Model {
     /// Starts on a request. It is rendered, tokenized and checked on the calling thread, so bad input and a full queue
     /// are errors here, before any event.
     pub fn generate(&self, mut request: Request) -> Result<Stream> {
-        let Loaded { info, plan, options, desk, .. } = &*self.0;
-        let text = &self.tokenizer().text;
+        let (Loaded { info, desk, .. }, text) = (&*self.loaded, &self.tokenizer().text);
+        self.fill_in(&mut request);
         self.check(&request)?;
-        let (tokens, new_turn) = match &mut request.prompt {
-            Prompt::Chat(chat) => (self.tokenizer().tokenize_chat(chat)?, !chat.continue_last),
-            Prompt::Text(raw) => (text.encode(raw, true, true), false),
-            Prompt::Tokens(ids) => (std::mem::take(ids), false),
-        };
-        let window = request.window.map_or(plan.window, |window| window.min(info.trained_window));
+        let window = self.window_for(request.window);
+        let Encoded { tokens, new_turn, dropped_messages } = self.encode(&mut request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
         } else if tokens.len() > window {
             return Err(Error::PromptTooLong { tokens: tokens.len(), window });
         }
         check_ids(&tokens, info.vocabulary)?;
-        claim_window(&self.0.allowance, window)?;
-
-        request.sampling = request.sampling.or(&info.sampling);
-        request.max_tokens = request.max_tokens.or(info.max_tokens);
-        request.cache_reuse = request.cache_reuse.or(Some(options.cache_reuse).filter(|&shortest| shortest > 0));
+        if dropped_messages > 0 {
+            tracing::info!("dropped the {dropped_messages} oldest messages of a chat, to fit a window of {window}");
+        }
         if request.ignore_eos {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
         let stop_bytes: usize = request.stop.iter().map(String::len).sum();
         let ticket = desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + stop_bytes)?;
-        let (output, prompt_tokens) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.len());
+        request.window.map_or(Ok(()), |window| self.set_window(window))?;
+        let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
         let (job, events) = Job::new(tokens, window, &request, output, ticket);
-        self.0.engine.submit(Work::Generate(Box::new(job)));
-        Ok(Stream::new(events, prompt_tokens, self.clone()))
+        self.loaded.engine.submit(Work::Generate(Box::new(job)));
+        Ok(Stream::new(events, prompt, dropped_messages, self.clone()))
+    }
+
+    /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.
+    fn fill_in(&self, request: &mut Request) {
+        let Loaded { info, options, .. } = &*self.loaded;
+        let mut sampling = std::mem::take(&mut request.sampling).or(&options.sampling);
+        request.max_tokens = request.max_tokens.or(options.max_tokens);
+        if let Some(preset) = self.preset() {
+            sampling = sampling.or(&preset.sampling);
+            request.max_tokens = request.max_tokens.or(preset.max_tokens);
+            if request.stop.is_empty() {
+                request.stop.clone_from(&preset.stop);
+            }
+        }
+        request.sampling = sampling.or(&info.sampling);
+        request.cache_reuse = request.cache_reuse.or(Some(options.cache_reuse).filter(|&shortest| shortest > 0));
     }
 
     /// Checks all but the prompt.

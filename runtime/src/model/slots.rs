@@ -66,17 +66,17 @@ impl Model {
 
     fn transfer(&self, slot: usize) -> Result<MutexGuard<'_, ()>> {
         self.check_slot(slot)?;
-        Ok(self.0.transfers[slot].lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.loaded.transfers[slot].lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn act(&self, slot: usize, action: SlotAction) -> Result<Saved> {
         let (reply, result) = flume::bounded(1);
-        self.0.engine.submit(Work::Slot(SlotWork { slot, action, reply }));
+        self.loaded.engine.submit(Work::Slot(SlotWork { slot, action, reply }));
         result.recv().map_err(|_| Error::engine_gone())?
     }
 
     fn identity(&self) -> Result<Identity> {
-        let Loaded { definition, options, .. } = &*self.0;
+        let Loaded { definition, options, .. } = &*self.loaded;
         let arithmetic = format!("{} {} {}", env!("CARGO_PKG_VERSION"), options.device, options.kernels.join(" "));
         Ok(Identity::new(definition.fingerprint()?, exec::token_bytes(&definition.graph), &arithmetic))
     }

@@ -1,9 +1,9 @@
-//! What the handlers share: the model on offer, the server's settings, and threads for work that takes a while.
+//! What the handlers share: the models on offer, the server's settings, and threads for work that takes a while.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use tallow::Model;
+use tallow::{Catalog, Entry, Model, Stay};
 use tokio::sync::Semaphore;
 
 use super::failure::{Failure, Kind};
@@ -19,37 +19,70 @@ pub struct Policy {
     pub slot_folder: Option<PathBuf>,
 }
 
-/// A loaded model, and what the API calls it.
+/// A model that stays loaded while this lives, and the entry by which it was asked for.
 pub struct Served {
     pub model: Model,
-    pub name: String,
-    pub aliases: Vec<String>,
-    /// The path or repository that it was loaded from.
-    pub source: String,
-    /// When it was loaded, in Unix time.
-    pub created: u64,
+    pub entry: Arc<Entry>,
 }
 
 pub struct App {
     pub policy: Policy,
-    served: OnceLock<Arc<Served>>,
+    catalog: OnceLock<Arc<Catalog>>,
     workers: Arc<Semaphore>,
 }
 
 impl App {
     pub fn new(policy: Policy) -> App {
-        App { policy, served: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
+        App { policy, catalog: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
     }
 
     /// Ends the time in which every route answers that the model is loading.
-    pub fn offer(&self, served: Served) {
-        self.served.get_or_init(|| Arc::new(served));
+    pub fn offer(&self, catalog: Catalog) {
+        self.catalog.get_or_init(|| Arc::new(catalog));
     }
 
-    /// The model that answers a request for `name`. A server with one model answers to any name.
-    pub async fn resolve(&self, _name: Option<&str>) -> Result<Arc<Served>, Failure> {
-        let loading = || Failure::new(Kind::Unavailable, "Loading model");
-        self.served.get().cloned().ok_or_else(loading)
+    pub fn catalog(&self) -> Result<&Arc<Catalog>, Failure> {
+        self.catalog.get().ok_or_else(|| Failure::new(Kind::Unavailable, "Loading model"))
+    }
+
+    /// Runs work on the catalog that reads files.
+    pub async fn browse<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Catalog) -> tallow::Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let catalog = Arc::clone(self.catalog()?);
+        off_thread(move || Ok(work(&catalog)?)).await
+    }
+
+    /// The entry with exactly this name.
+    pub async fn find(&self, name: &str) -> Result<Arc<Entry>, Failure> {
+        if let Some(entry) = self.catalog()?.given().iter().find(|entry| entry.name == name) {
+            return Ok(Arc::clone(entry));
+        }
+        let name = name.to_owned();
+        self.browse(move |catalog| catalog.find(&name)).await
+    }
+
+    /// The entry that answers a request for `name`. A server given one model answers to any name with it.
+    pub async fn entry(&self, name: Option<&str>) -> Result<Arc<Entry>, Failure> {
+        let found = match name.filter(|name| !name.is_empty()) {
+            Some(name) => self.find(name).await,
+            None => Err(Failure::invalid("this server has several models. Name one in `model`.")),
+        };
+        match self.catalog()?.given() {
+            [only] => Ok(found.unwrap_or_else(|_| Arc::clone(only))),
+            _ => found,
+        }
+    }
+
+    /// Waits until an entry's model is loaded.
+    pub async fn load(&self, entry: Arc<Entry>, stay: Stay) -> Result<Arc<Served>, Failure> {
+        Ok(Arc::new(Served { model: self.catalog()?.acquire(&entry, stay).await?, entry }))
+    }
+
+    /// The model of [`App::entry`].
+    pub async fn resolve(&self, name: Option<&str>) -> Result<Arc<Served>, Failure> {
+        self.load(self.entry(name).await?, Stay::default()).await
     }
 
     /// Runs CPU-bound work in order of arrival, and off the thread that serves connections.

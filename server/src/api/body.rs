@@ -41,6 +41,10 @@ impl FromRequest<Arc<App>> for Body {
 }
 
 impl Body {
+    pub fn is_empty(&self) -> bool {
+        self.bytes.as_ref().is_ok_and(Bytes::is_empty)
+    }
+
     /// Reads the fields that `T` has, and ignores the rest. Groups of fields that several routes share are read by a
     /// call each: with `#[serde(flatten)]`, an error could not name its field.
     pub async fn parse<T: DeserializeOwned + Send + 'static>(&self) -> Result<T, Failure> {

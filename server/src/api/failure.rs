@@ -1,6 +1,7 @@
 //! Why a request was not answered, before a dialect spells it.
 
 use axum::Json;
+use axum::extract::rejection::PathRejection;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
@@ -14,6 +15,7 @@ pub enum Kind {
         window: usize,
     },
     NotFound,
+    UnknownModel,
     WrongMethod,
     TooLarge,
     /// The server was not started with the flag that this needs.
@@ -22,6 +24,8 @@ pub enum Kind {
     Unavailable,
     /// The client stopped reading.
     Stalled,
+    /// The hub could not be reached, or sent the wrong bytes.
+    Upstream,
     Internal,
 }
 
@@ -51,7 +55,8 @@ impl Failure {
     pub fn status(&self) -> StatusCode {
         match self.kind {
             Kind::Invalid | Kind::PromptTooLong { .. } => StatusCode::BAD_REQUEST,
-            Kind::NotFound => StatusCode::NOT_FOUND,
+            Kind::Upstream => StatusCode::BAD_GATEWAY,
+            Kind::NotFound | Kind::UnknownModel => StatusCode::NOT_FOUND,
             Kind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Kind::NotEnabled => StatusCode::NOT_IMPLEMENTED,
@@ -76,8 +81,10 @@ impl From<Error> for Failure {
         let kind = match error {
             Error::PromptTooLong { tokens, window, .. } => Kind::PromptTooLong { tokens, window },
             Error::Invalid(_) | Error::Template(_) => Kind::Invalid,
-            // With the model loaded, these can only be about a file that the request named.
-            Error::NotFound(_) | Error::Corrupt(_) | Error::Unsupported(_) => Kind::Invalid,
+            // These are about a model, a file or a window that the request named.
+            Error::NotFound(_) | Error::Corrupt(_) | Error::Unsupported(_) | Error::OutOfMemory(_) => Kind::Invalid,
+            Error::UnknownModel(_) => Kind::UnknownModel,
+            Error::Download(_) => Kind::Upstream,
             Error::Busy => Kind::Unavailable,
             Error::Stalled => Kind::Stalled,
             _ => {
@@ -88,3 +95,29 @@ impl From<Error> for Failure {
         Failure::new(kind, error.to_string())
     }
 }
+
+impl From<PathRejection> for Failure {
+    fn from(rejection: PathRejection) -> Failure {
+        Failure::invalid(rejection.body_text())
+    }
+}
+
+/// Defines a dialect's `Error`, which handlers return. The dialect gives it a method `body` that spells it.
+macro_rules! dialect_error {
+    () => {
+        pub struct Error(pub Failure);
+
+        impl From<Failure> for Error {
+            fn from(failure: Failure) -> Error {
+                Error(failure)
+            }
+        }
+
+        impl axum::response::IntoResponse for Error {
+            fn into_response(self) -> axum::response::Response {
+                self.0.respond(self.body())
+            }
+        }
+    };
+}
+pub(super) use dialect_error;

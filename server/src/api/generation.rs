@@ -59,9 +59,9 @@ impl Generation {
         self.streamed
     }
 
-    /// The length of each choice's prompt.
-    pub fn prompt_tokens(&self) -> Vec<usize> {
-        self.streams.iter().map(tallow::Stream::prompt_tokens).collect()
+    /// One for each choice.
+    pub fn streams(&self) -> &[tallow::Stream] {
+        &self.streams
     }
 
     /// The pieces of all choices as they come, each with its choice's index.

@@ -15,18 +15,38 @@ pub struct LoadFlags {
     /// The window of each stream, in tokens [default: the trained one, cut to what memory holds]
     #[arg(short = 'c', long, value_name = "N")]
     ctx_size: Option<i64>,
-    /// The most tokens in one step
-    #[arg(short, long, value_name = "N", default_value_t = Options::default().batch_size)]
-    batch_size: usize,
     /// Compute threads [default: the physical cores available]
     #[arg(short, long, value_name = "N")]
     threads: Option<i64>,
+    #[command(flatten)]
+    compute: ComputeFlags,
+}
+
+/// How a model's steps are computed.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Loading")]
+pub struct ComputeFlags {
+    /// The most tokens in one step
+    #[arg(short, long, value_name = "N", default_value_t = Options::default().batch_size)]
+    batch_size: usize,
     /// What safetensors become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0]
     #[arg(long)]
     quant: Option<Quant>,
     /// Where the model runs: cpu or candle-cpu
     #[arg(long, default_value_t)]
     device: Device,
+    /// Use another variant of a CPU kernel, as in matmul=plain; may be repeated
+    #[arg(long, value_name = "OP=NAME")]
+    kernel: Vec<String>,
+}
+
+impl ComputeFlags {
+    pub fn apply(&self, options: &mut Options) {
+        options.batch_size = self.batch_size;
+        options.quant = self.quant;
+        options.device = self.device;
+        options.kernels.clone_from(&self.kernel);
+    }
 }
 
 /// As in llama.cpp, 0 and -1 leave the choice to the program.
@@ -40,10 +60,8 @@ impl LoadFlags {
         let mut options = progress::options();
         options.window = chosen(self.ctx_size);
         options.parallel = 1;
-        options.batch_size = self.batch_size;
         options.threads = chosen(self.threads);
-        options.quant = self.quant;
-        options.device = self.device;
+        self.compute.apply(&mut options);
         options
     }
 }

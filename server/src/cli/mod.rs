@@ -1,12 +1,16 @@
 //! The command line: one file for each subcommand. Results go to standard output, and all else to standard error.
 
+mod bench;
+mod dump;
 mod flags;
+mod listen;
 mod llama_flags;
 mod perplexity;
 mod plan;
 mod progress;
 mod run;
 mod serve;
+mod store;
 mod tokenize;
 
 use std::io::{self, IsTerminal, Read, Write};
@@ -33,14 +37,25 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Args),
-    /// Serve a model over HTTP
+    /// Serve models over HTTP
     Serve(serve::Args),
+    /// Download a model, so that the server offers it
+    Pull(store::Repository),
+    /// List the models that were pulled, and those of an Ollama store
+    #[command(visible_alias = "ls")]
+    List,
+    /// Describe one of those models
+    Show(store::Name),
+    /// Remove a model that was pulled
+    Rm(store::Name),
     /// Show the memory that serving a model would take, from its header alone
     Plan(plan::Args),
     /// Print the token ids of standard input
     Tokenize(tokenize::Args),
     /// Measure a model's perplexity on a text
     Perplexity(perplexity::Args),
+    /// Measure the speed of a model or of one op, against what this machine can do
+    Bench(bench::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -62,14 +77,20 @@ pub fn main() -> ExitCode {
 fn dispatch() -> Result<ExitCode> {
     let line = llama_flags::translate(std::env::args_os())?;
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
-    let cli = Cli::from_arg_matches(&parser.get_matches_from(line.args))?;
+    let matches = parser.get_matches_from(line.args);
+    let cli = Cli::from_arg_matches(&matches)?;
     start_logging(cli.verbose, matches!(cli.command, Command::Serve(_)));
     if !line.ignored.is_empty() {
         tracing::info!("ignoring flags that have nothing to do in Tallow: {}", line.ignored.join(" "));
     }
     match cli.command {
         Command::Run(args) => return run::run(args),
-        Command::Serve(args) => serve::run(args)?,
+        Command::Serve(args) => serve::run(args, matches.subcommand_matches("serve").unwrap_or(&matches))?,
+        Command::Pull(args) => store::pull(args)?,
+        Command::List => store::list()?,
+        Command::Show(args) => store::show(args)?,
+        Command::Rm(args) => store::remove(args)?,
+        Command::Bench(args) => bench::run(args)?,
         Command::Plan(args) => plan::run(args)?,
         Command::Tokenize(args) => tokenize::run(args)?,
         Command::Perplexity(args) => perplexity::run(args)?,
@@ -77,8 +98,12 @@ fn dispatch() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn start_logging(verbose: bool, with_time: bool) {
-    let default = if verbose { "warn,tallow=debug" } else { "warn,tallow=info" };
+fn start_logging(verbose: bool, serving: bool) {
+    let default = match (verbose, serving) {
+        (true, _) => "warn,tallow=debug",
+        (_, true) => "warn,tallow=info",
+        _ => "warn,tallow=info,tallow::loads=warn",
+    };
     let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("TALLOW_LOG").unwrap_or_else(|_| EnvFilter::new(default)))
         .with_writer(io::stderr)
@@ -86,7 +111,7 @@ fn start_logging(verbose: bool, with_time: bool) {
         .with_target(false)
         // It would report a closed standard error there, and panic.
         .log_internal_errors(false);
-    if with_time { log.init() } else { log.without_time().init() }
+    if serving { log.init() } else { log.without_time().init() }
 }
 
 /// Writes to standard output at once. Unlike `print!`, it does not panic on a closed pipe.

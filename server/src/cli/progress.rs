@@ -11,11 +11,14 @@ const LEAST_BYTES_PER_LINE: u64 = 16 << 20;
 
 /// The default options, with downloads shown.
 pub fn options() -> Options {
-    let shown = Mutex::new(None);
     let mut options = Options::default();
-    options.progress =
-        Progress::new(move |download| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), download));
+    options.progress = Progress::new(listener());
     options
+}
+
+pub fn listener() -> impl Fn(Download) + Send + Sync {
+    let shown = Mutex::new(None);
+    move |download| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), download)
 }
 
 /// `shown` is the bar of the file that was last reported. Off a terminal it draws nothing, and only remembers.

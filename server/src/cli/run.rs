@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use tallow::{Error, Event, Message, Model, Request, Role, Stream};
+use tallow::{Catalog, CatalogOptions, Error, Event, Message, Model, Offer, Request, Role, Stay, Stream};
 
+use super::dump::Dump;
 use super::flags::{AnswerFlags, LoadFlags};
 use super::{note, print};
 
@@ -18,7 +19,7 @@ const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a transformers folder, or owner/name[:quant]
+    /// A GGUF file, a transformers folder, owner/name[:quant], or a name that `tallow list` shows
     model: String,
     /// What to ask. It follows the file and any piped input. With none of the three, a chat opens
     prompt: Vec<String>,
@@ -31,6 +32,9 @@ pub struct Args {
     /// End the answer before this text; may be repeated
     #[arg(long, value_name = "TEXT")]
     stop: Vec<String>,
+    /// Write each node's output to this folder, in one safetensors file for each step
+    #[arg(long, value_name = "DIR")]
+    dump_tensors: Option<PathBuf>,
     #[command(flatten)]
     load: LoadFlags,
     #[command(flatten)]
@@ -59,19 +63,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let prompt = args.whole_prompt()?;
     let mut options = args.load.options();
     args.answers.apply(&mut options)?;
+    let dump = args.dump_tensors.as_deref().map(Dump::new).transpose()?;
+    options.observer = dump.as_ref().map(Dump::observer);
+    let (mut settings, runtime) = (CatalogOptions::default(), super::async_runtime()?);
+    (settings.models, settings.options) = (vec![Offer::new(args.model)], options);
+    let catalog = Catalog::open(settings)?;
     let mut conversation = Conversation {
-        model: Model::load(&args.model, options)?,
+        model: runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?,
         messages: Vec::from_iter(args.system.map(Message::system)),
         stop: args.stop,
-        runtime: super::async_runtime()?,
+        runtime,
     };
-    match prompt {
-        Some(prompt) => Ok(match conversation.ask(prompt)? {
-            Ending::Whole => ExitCode::SUCCESS,
-            Ending::Interrupted => ExitCode::from(INTERRUPTED),
-        }),
-        None => chat(&mut conversation).map(|()| ExitCode::SUCCESS),
-    }
+    let ending = match prompt {
+        Some(prompt) => conversation.ask(prompt)?,
+        None => chat(&mut conversation).map(|()| Ending::Whole)?,
+    };
+    dump.map(Dump::finish).transpose()?;
+    Ok(match ending {
+        Ending::Whole => ExitCode::SUCCESS,
+        Ending::Interrupted => ExitCode::from(INTERRUPTED),
+    })
 }
 
 fn chat(conversation: &mut Conversation) -> Result<()> {
@@ -113,32 +124,17 @@ impl Conversation {
     /// Prints the answer as it comes. After an error, the conversation is as it was.
     fn ask(&mut self, question: String) -> Result<Ending> {
         let mut messages = [&self.messages[..], &[Message::user(question)]].concat();
-        let stream = self.start(&mut messages)?;
+        let stream = self.start(&messages)?;
         let (answer, ending) = self.runtime.block_on(show(stream))?;
         messages.push(Message::assistant(answer));
         self.messages = messages;
         Ok(ending)
     }
 
-    /// Forgets the oldest turns until the rest leave an eighth of the window for the answer.
-    fn start(&self, messages: &mut Vec<Message>) -> Result<Stream> {
-        let oldest = usize::from(messages[0].role == Role::System);
-        let (before, room) = (messages.len(), self.model.plan().window / 8 * 7);
-        while messages.len() > oldest + 1
-            && self.model.tokenizer().tokenize_chat(&tallow::Chat::new(messages.clone()))?.len() > room
-        {
-            messages.drain(oldest..oldest + 2);
-        }
-        let mut request = Request::chat(messages.clone());
-        request.stop.clone_from(&self.stop);
-        let stream = self.model.generate(request)?;
-        if messages.len() < before {
-            note(format_args!(
-                "(The window is full, so the oldest {} messages are forgotten.)",
-                before - messages.len()
-            ));
-        }
-        Ok(stream)
+    fn start(&self, messages: &[Message]) -> Result<Stream> {
+        let mut request = Request::chat(messages.to_vec());
+        (request.stop, request.drop_oldest) = (self.stop.clone(), true);
+        Ok(self.model.generate(request)?)
     }
 }
 

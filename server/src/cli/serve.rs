@@ -1,32 +1,38 @@
 //! `tallow serve`.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use axum::serve::ListenerExt;
-use tallow::{Model, Options};
-use tokio::net::{TcpListener, TcpSocket};
+use clap::ArgMatches;
+use tallow::{Catalog, CatalogOptions, Offer, Options, Stay};
 
 use super::flags::{self, AnswerFlags, LoadFlags, StreamFlags};
-use crate::api::{self, App, Policy, Served};
-
-/// Connections that may wait to be accepted. With the usual 128, the rest of a burst would retry a second later.
-const BACKLOG: u32 = 4096;
+use super::listen::listen;
+use crate::api::{self, App, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a transformers folder, or owner/name[:quant] (also -hf)
+    /// A GGUF file, a transformers folder, or owner/name[:quant] (also -hf); may be repeated
     #[arg(short, long, alias = "hf-repo")]
-    model: String,
-    /// One GGUF file of the repository (also -hff)
+    model: Vec<String>,
+    /// One GGUF file of the repository before it (also -hff)
     #[arg(long, value_name = "FILE")]
-    hf_file: Option<String>,
-    /// The model's name in the API; several are separated by commas [default: its file or repository name]
+    hf_file: Vec<String>,
+    /// Names for the model before it, separated by commas [default: its file or repository name]
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
     alias: Vec<String>,
+    /// Offer the models in this folder too; may be repeated
+    #[arg(long, value_name = "DIR")]
+    models_dir: Vec<PathBuf>,
+    /// The most models in memory at once
+    #[arg(long, alias = "models-max", value_name = "N", default_value = "3")]
+    max_loaded_models: std::num::NonZeroUsize,
+    /// How long an idle model stays, as in 30s or 5m; -1 is for good [default: -1 for a -m, else 5m]
+    #[arg(long, value_name = "TIME", value_parser = api::ollama::keep_alive, allow_hyphen_values = true)]
+    keep_alive: Option<Duration>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -87,93 +93,64 @@ impl Args {
         })
     }
 
-    /// What to load. A file's whole stem works as a repository's tag.
-    fn source(&self) -> String {
-        match self.hf_file.as_deref().and_then(|file| Path::new(file).file_stem()) {
-            Some(stem) => format!("{}:{}", self.model.split(':').next().unwrap_or_default(), stem.display()),
-            None => self.model.clone(),
+    /// Each -m, with the flags that follow it. Those before the first go with the first.
+    fn offers(&self, matches: &ArgMatches) -> Result<Vec<Offer>> {
+        let places = |id| matches.indices_of(id).into_iter().flatten();
+        let owner = |place| places("model").filter(|&model| model < place).count().saturating_sub(1);
+        let mut offers = Vec::from_iter(self.model.iter().map(Offer::new));
+        if offers.is_empty() && self.alias.len() + self.hf_file.len() > 0 {
+            bail!("--alias and --hf-file are about a model. Give one with -m.");
         }
+        for (alias, place) in self.alias.iter().zip(places("alias")).filter(|(alias, _)| !alias.trim().is_empty()) {
+            offers[owner(place)].names.push(alias.trim().to_owned());
+        }
+        for (file, place) in self.hf_file.iter().zip(places("hf_file")) {
+            // A file's whole stem works as a repository's tag.
+            let (model, stem) = (&mut offers[owner(place)].model, Path::new(file).file_stem().unwrap_or_default());
+            *model = format!("{}:{}", model.split(':').next().unwrap_or_default(), stem.display());
+        }
+        Ok(offers)
     }
 
-    /// The model's name in the API, and its other names.
-    fn names(&self) -> (String, Vec<String>) {
-        let mut aliases = self.alias.iter().map(|alias| alias.trim().to_owned()).filter(|alias| !alias.is_empty());
-        let path = Path::new(&self.model);
-        let file_name = || path.file_name().filter(|_| path.exists()).map(|name| name.to_string_lossy().into_owned());
-        (aliases.next().or_else(file_name).unwrap_or_else(|| self.model.clone()), aliases.collect())
+    fn catalog(&self, matches: &ArgMatches) -> Result<CatalogOptions> {
+        let mut catalog = CatalogOptions::default();
+        (catalog.models, catalog.folders) = (self.offers(matches)?, self.models_dir.clone());
+        (catalog.max_loaded, catalog.keep_alive) = (self.max_loaded_models.get(), self.keep_alive);
+        catalog.options = self.options()?;
+        Ok(catalog)
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let (options, app) = (args.options()?, Arc::new(App::new(args.policy()?)));
+pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
+    let (settings, app) = (args.catalog(matches)?, Arc::new(App::new(args.policy()?)));
     super::async_runtime()?.block_on(async {
         // Listening comes first, so that a port in use fails at once and /health can say that the model is loading.
         let listener = listen(&args.host, args.port).await?;
         // Without this, a token can wait for the acknowledgement of the one before.
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
         let serving = tokio::spawn(axum::serve(listener, api::router(Arc::clone(&app))).into_future());
-        app.offer(tokio::task::spawn_blocking(move || load(&args, options)).await??);
+        let catalog = tokio::task::spawn_blocking(move || Catalog::open(settings)).await??;
+        match catalog.given() {
+            [only] => drop(catalog.acquire(only, Stay::default()).await?),
+            _ => tracing::info!("{} models are on offer, and load on demand", catalog.list().len()),
+        }
+        app.offer(catalog);
         serving.await?.context("the server stopped")
     })
 }
 
-/// Takes the first of the host's addresses that this machine has.
-async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
-    let mut bound = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await? {
-        bound = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.and_then(|socket| {
-            // Lets a restart have the port at once. On Windows it would let two servers share it.
-            socket.set_reuseaddr(cfg!(unix))?;
-            socket.bind(address)?;
-            socket.listen(BACKLOG)
-        });
-        // Were the next address tried for a port in use, two servers would answer to one name.
-        if bound.as_ref().err().is_none_or(|cause| cause.kind() == io::ErrorKind::AddrInUse) {
-            break;
-        }
-    }
-    bound
-}
-
-async fn listen(host: &str, port: u16) -> Result<TcpListener> {
-    let listener = bind(host, port).await.map_err(|cause| match cause.kind() {
-        io::ErrorKind::AddrInUse => {
-            anyhow!("port {port} on {host} is already in use. Stop the program that has it, or choose another --port.")
-        }
-        _ => anyhow!("cannot listen on port {port} of {host}: {cause}. Check --host and --port."),
-    })?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    Ok(listener)
-}
-
-fn load(args: &Args, options: Options) -> Result<Served> {
-    let (start, source, (name, aliases)) = (Instant::now(), args.source(), args.names());
-    let model = Model::load(&source, options)?;
-    tracing::info!("plan: {}", model.plan());
-    tracing::info!("{name:?} is ready after {:.2} s", start.elapsed().as_secs_f64());
-    Ok(Served { model, name, aliases, source, created: api::unix_time() })
-}
-
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
+    use clap::{Args as _, FromArgMatches};
 
     use super::*;
-    use crate::cli::{Cli, Command};
 
     #[test]
-    fn a_repositorys_file_becomes_its_tag() {
-        let line = "tallow serve --hf-repo a/b:Q8_0 --hf-file big/b-1.5b.Q4_K_M.gguf";
-        let Command::Serve(args) = Cli::parse_from(line.split(' ')).command else { panic!("not serve") };
-        assert_eq!(args.source(), "a/b:b-1.5b.Q4_K_M");
-    }
-
-    #[cfg(target_os = "linux")]
-    #[tokio::test]
-    async fn a_burst_of_connections_can_wait_to_be_accepted() {
-        let listener = bind("127.0.0.1", 0).await.unwrap();
-        // None is ever accepted, so one beyond the backlog would never connect.
-        let connect = |_| std::net::TcpStream::connect_timeout(&listener.local_addr()?, Duration::from_secs(10));
-        assert_eq!((0..300).map(connect).collect::<io::Result<Vec<_>>>().unwrap().len(), 300);
+    fn names_and_files_go_with_the_model_before_them() {
+        let line = "serve -a x -m a/b:Q8_0 --hf-file big/b-1.5b.Q4_K_M.gguf -m c -m d --alias y,z";
+        let matches = Args::augment_args(clap::Command::new("serve")).get_matches_from(line.split(' '));
+        let offers = Args::from_arg_matches(&matches).unwrap().offers(&matches).unwrap();
+        let offers = Vec::from_iter(offers.iter().map(|offer| format!("{} {}", offer.model, offer.names.join("+"))));
+        assert_eq!(offers, ["a/b:b-1.5b.Q4_K_M x", "c ", "d y+z"]);
     }
 }

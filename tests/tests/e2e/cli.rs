@@ -70,7 +70,7 @@ fn a_closed_output_pipe_ends_a_command_quietly() {
 #[test]
 fn ctrl_c_stops_an_answer() {
     use std::io::Read;
-    let endless = ["run", &tiny(), "Hi", "-t", "1", "-c", "1000000", "-l", "2-inf"];
+    let endless = ["run", &tiny(), "Hi", "-t", "1", "-c", "1000000", "-l", "2-inf", "-l", "0-inf"];
     let mut child = tallow().args(endless).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let mut answer = child.stdout.take().unwrap();
     answer.read_exact(&mut [0]).unwrap();

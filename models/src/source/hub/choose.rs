@@ -7,6 +7,7 @@ use crate::blocks::Config;
 use crate::error::{Error, Result, quoted};
 use crate::source::gguf::Shard;
 use crate::source::locate::HubName;
+use crate::source::names::{begins_model, best_projector};
 use crate::source::safetensors::{INDEX, SINGLE, shard_names};
 use crate::source::{Location, Metadata};
 
@@ -48,8 +49,14 @@ pub(super) fn choose(
     if let Some(&first) = gguf {
         // No listing is long enough for more shards than this, so a wild count costs nothing.
         let shards = |shard: Shard| (1..=shard.count.clamp(1, files.len() + 1)).map(|n| shard.sibling(n)).collect();
+        let projector = best_projector(files.iter().map(String::as_str));
+        projector.map(fetch).transpose()?;
         fetch_all(&Shard::parse(first).map_or(vec![first.to_owned()], shards))?;
-        return Ok(Location { path: snapshot.join(first), quant: None });
+        return Ok(Location {
+            path: snapshot.join(first),
+            projector: projector.map(|file| snapshot.join(file)),
+            quant: None,
+        });
     }
     if !has_safetensors {
         return Err(nothing_matches(name, &models));
@@ -65,17 +72,12 @@ pub(super) fn choose(
         fetch(INDEX)?;
         fetch_all(&Vec::from_iter(shard_names(&snapshot.join(INDEX))?))?;
     }
-    Ok(Location { path: snapshot.to_owned(), quant })
+    Ok(Location { path: snapshot.to_owned(), projector: None, quant })
 }
 
 /// The GGUF files that begin a model. The shortest name comes first: the plain release, and one file before shards.
 fn gguf_models(files: &[String]) -> Vec<&str> {
-    let begins_model = |file: &&str| {
-        let own = file.rsplit('/').next().unwrap_or(file).to_lowercase();
-        let helper = own.contains("mmproj") || own.contains("projector") || own.starts_with("imatrix");
-        file.ends_with(".gguf") && !helper && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
-    };
-    let mut models: Vec<_> = files.iter().map(String::as_str).filter(begins_model).collect();
+    let mut models: Vec<_> = files.iter().map(String::as_str).filter(|file| begins_model(file)).collect();
     models.sort_by_key(|file| (file.len(), *file));
     models
 }

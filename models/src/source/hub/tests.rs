@@ -63,7 +63,10 @@ fn a_download_lands_in_the_standard_layout_and_happens_once() {
     let world = World::new(&["config.json", "model.safetensors", "pytorch_model.bin", "tokenizer.json"]);
     let location = world.locate("owner/name:q4_k_m").unwrap();
     let commit = "a".repeat(40);
-    assert_eq!(location, Location { path: world.cached("snapshots").join(&commit), quant: Some(Quant::Q4_K_M) });
+    assert_eq!(
+        location,
+        Location { path: world.cached("snapshots").join(&commit), projector: None, quant: Some(Quant::Q4_K_M) }
+    );
     assert_eq!(world.downloaded(), ["config.json", "tokenizer.json", "model.safetensors"]);
     assert_eq!(fs::read_to_string(world.cached("refs/main")).unwrap(), commit);
     assert_eq!(crate::source::Source::open(&location.path).unwrap().name(), "owner/name");
@@ -82,14 +85,16 @@ fn a_download_lands_in_the_standard_layout_and_happens_once() {
 }
 
 #[test]
-fn a_tag_picks_one_gguf_model_with_its_shards_and_never_a_projector() {
+fn a_tag_picks_one_gguf_model_with_its_shards_and_its_projector() {
     let shards = ["Q8_0/my #1-Q8_0-00001-of-00002.gguf", "Q8_0/my #1-Q8_0-00002-of-00002.gguf"];
     let others = ["m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_0_4_4.gguf", MODEL, "m-Q6_K-00001-of-00002.gguf"];
     let world = World::new(&[&shards[..], &others].concat());
     for (name, files) in [("owner/name", &[MODEL][..]), ("owner/name:q8_0", &shards), ("owner/name:bf16", &others[..1])]
     {
-        assert_eq!(fs::read(world.locate(name).unwrap().path).unwrap(), content(files[0]));
-        assert_eq!(world.downloaded(), files);
+        let Location { path, projector, .. } = world.locate(name).unwrap();
+        assert_eq!([path, projector.unwrap()].map(|file| fs::read(file).unwrap()), [files[0], others[1]].map(content));
+        // The first name brings the projector.
+        assert_eq!(world.downloaded(), [&others[1..][..usize::from(files == [MODEL])], files].concat());
     }
     for tag in ["F16", "Q4_0", "Q4_K"] {
         assert_fails(world.locate(&format!("owner/name:{tag}")), "for one of \"m-BF16.gguf\", \"m-Q4_K_M.gguf\"");

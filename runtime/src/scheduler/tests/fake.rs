@@ -190,7 +190,8 @@ impl Rig {
         let Options { parallel, batch_size, .. } = options;
         let (probe, desk) = (Arc::<Mutex<Probe>>::default(), Desk::new(&options));
         let fake = Fake { pages: Vec::new(), windows: vec![0; parallel], deep, batch_size, probe: probe.clone() };
-        let kv = Kv::new(Box::new(fake), Allowance::new(Budget::new(pages as u64), 1, pages), parallel);
+        let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
+        let kv = Kv::new(Box::new(fake), Allowance::new(budget, 0, 1, pages), parallel);
         let cost = Cost { per_token: 1000.0, per_key: 1.0 };
         let scheduler = Scheduler::new(kv, Arc::new(Letters), cost, desk.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);

@@ -7,4 +7,3 @@ mod settings;
 
 pub use figures::{Logprob, Timings};
 pub use prompts::Prompts;
-pub use settings::Settings;

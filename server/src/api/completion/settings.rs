@@ -1,20 +1,17 @@
 //! The fields that say how to answer, on every completion route.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tallow::{Prompt, Request, Tokenizer};
+use tallow::Tokenizer;
 
+use crate::api::App;
 use crate::api::body::Body;
+use crate::api::content::{TextOr, any};
 use crate::api::failure::Failure;
-use crate::api::generation::{Generation, count_choices};
-use crate::api::{App, Served};
+use crate::api::settings::Settings;
 use crate::sampling::SamplingFields;
-
-/// Bytes of stop strings and biases. Each choice gets a copy, which must not multiply a large body.
-const MOST_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Deserialize)]
 struct Fields {
@@ -25,7 +22,7 @@ struct Fields {
     n_predict: Option<i64>,
     max_completion_tokens: Option<i64>,
     max_tokens: Option<i64>,
-    stop: Option<Stop>,
+    stop: Option<TextOr<String>>,
     logit_bias: Option<Biases>,
     ignore_eos: Option<bool>,
     cache_prompt: Option<bool>,
@@ -36,13 +33,6 @@ struct Fields {
     grammar: Option<String>,
     lora: Option<Vec<IgnoredAny>>,
     post_sampling_probs: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or an array of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
 }
 
 #[derive(Deserialize)]
@@ -105,7 +95,7 @@ impl Fields {
             ("a response_format other than text", format.is_some_and(|format| format != "text")),
             ("json_schema", self.json_schema.is_some()),
             ("grammar", self.grammar.as_ref().is_some_and(|grammar| !grammar.is_empty())),
-            ("lora", self.lora.as_ref().is_some_and(|adapters| !adapters.is_empty())),
+            ("lora", any(&self.lora)),
             ("post_sampling_probs", self.post_sampling_probs == Some(true)),
         ])
     }
@@ -121,16 +111,6 @@ impl Fields {
     }
 }
 
-/// All of a request but its prompts.
-pub struct Settings {
-    pub served: Arc<Served>,
-    /// What each prompt's request starts as.
-    pub template: Request,
-    /// Choices for each prompt.
-    pub copies: usize,
-    pub streamed: bool,
-}
-
 impl Settings {
     pub async fn read(app: &App, body: &Body) -> Result<Settings, Failure> {
         let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
@@ -140,36 +120,17 @@ impl Settings {
             (Some(biases), model) => app.compute(move || biases.resolve(model.tokenizer())).await?,
             (None, _) => Vec::new(),
         };
-        let mut template = Request::tokens([]);
+        let mut settings = Settings::new(app, served, fields.stream == Some(true));
+        let template = &mut settings.template;
         template.sampling = sampling.to_sampling(logit_bias);
         template.max_tokens = fields.max_tokens()?;
-        template.stop = match fields.stop {
-            Some(Stop::One(text)) => vec![text],
-            Some(Stop::Many(texts)) => texts,
-            None => Vec::new(),
-        };
-        template.ignore_eos = fields.ignore_eos.unwrap_or(app.policy.ignore_eos);
-        template.cache_prompt = fields.cache_prompt.unwrap_or(app.policy.cache_prompt);
+        template.stop = fields.stop.unwrap_or_default().items(|text| text);
+        template.ignore_eos = fields.ignore_eos.unwrap_or(template.ignore_eos);
+        template.cache_prompt = fields.cache_prompt.unwrap_or(template.cache_prompt);
         template.cache_reuse = fields.n_cache_reuse;
         // A negative one means any.
         template.slot = fields.id_slot.and_then(|slot| usize::try_from(slot).ok());
-        let copies = fields.n.or(fields.n_cmpl).unwrap_or(1);
-        Ok(Settings { served, template, copies, streamed: fields.stream.unwrap_or(false) })
-    }
-
-    /// See [`Generation::start`].
-    pub fn start(&self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
-        let Request { stop, sampling, .. } = &self.template;
-        let bytes =
-            size_of_val(&**stop) + stop.iter().map(String::len).sum::<usize>() + size_of_val(&*sampling.logit_bias);
-        if bytes * count_choices(prompts.len(), self.copies)? > MOST_COPIED_BYTES {
-            return Err(Failure::invalid("stop and logit_bias are too long for this many choices. Shorten them."));
-        }
-        let requests = prompts.into_iter().map(|prompt| {
-            let mut request = self.template.clone();
-            request.prompt = prompt;
-            request
-        });
-        Generation::start(&self.served.model, requests.collect(), self.copies, self.streamed)
+        settings.copies = fields.n.or(fields.n_cmpl).unwrap_or(1);
+        Ok(settings)
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,10 +11,11 @@ use tallow::{Finish, Info, Request, Summary, Token};
 
 use super::Error;
 use crate::api::body::Body;
-use crate::api::completion::{Logprob, Prompts, Settings, Timings};
+use crate::api::completion::{Logprob, Prompts, Timings};
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, text_of};
-use crate::api::respond::{Spelling, event, respond};
+use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::settings::Settings;
 use crate::api::{App, Served};
 
 #[derive(Deserialize)]
@@ -36,7 +36,7 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
         counts: Vec::new(),
     };
     let generation = app.compute(move || settings.start(fields.prompt.0)).await?;
-    reply.counts.extend(generation.prompt_tokens().into_iter().map(|prompt| Counts::new(prompt, 0)));
+    reply.counts.extend(generation.streams().iter().map(|stream| Counts::new(stream.prompt().len(), 0)));
     Ok(respond(generation, reply).await?)
 }
 
@@ -122,7 +122,7 @@ impl Reply {
         let Summary { prompt_tokens, generated_tokens, window, .. } = *summary;
         Ending {
             id_slot: summary.slot,
-            model: &self.served.name,
+            model: &self.served.entry.name,
             generation_settings: &self.settings,
             truncated: summary.finish == Finish::Length && prompt_tokens + generated_tokens >= window,
             stop_type,
@@ -154,10 +154,6 @@ impl Spelling for Reply {
         }
     }
 
-    fn open(&mut self) -> Vec<Event> {
-        Vec::new()
-    }
-
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
         self.counts[choice].tokens_predicted += 1;
         vec![event(self.part(choice, &[token], None))]
@@ -167,15 +163,11 @@ impl Spelling for Reply {
         vec![event(self.part(choice, &[], Some(summary)))]
     }
 
-    fn close(&mut self, _: &[&Summary]) -> Vec<Event> {
-        Vec::new()
-    }
-
-    fn failed(&self, failure: Failure) -> Event {
+    fn failed(&mut self, failure: Failure) -> Event {
         event(Error(failure).body())
     }
 
-    fn idle(&self) -> Event {
+    fn idle(&mut self) -> Event {
         event(json!({ "index": 0, "content": "", "tokens": [], "stop": false }))
     }
 }

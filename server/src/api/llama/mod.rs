@@ -8,13 +8,12 @@ mod text;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, Kind, dialect_error};
 use super::{App, Served};
 
 pub fn routes() -> Router<Arc<App>> {
@@ -41,7 +40,7 @@ async fn named_model(app: &App, body: &Body) -> Result<Arc<Served>, Failure> {
     app.resolve(body.parse::<Fields>().await?.model.as_deref()).await
 }
 
-pub struct Error(pub Failure);
+dialect_error!();
 
 impl Error {
     fn body(&self) -> Value {
@@ -49,10 +48,10 @@ impl Error {
         let name = match kind {
             Kind::Invalid | Kind::WrongMethod | Kind::TooLarge | Kind::Stalled => "invalid_request_error",
             Kind::PromptTooLong { .. } => "exceed_context_size_error",
-            Kind::NotFound => "not_found_error",
+            Kind::NotFound | Kind::UnknownModel => "not_found_error",
             Kind::NotEnabled => "not_supported_error",
             Kind::Unavailable => "unavailable_error",
-            Kind::Internal => "server_error",
+            Kind::Upstream | Kind::Internal => "server_error",
         };
         let mut error = json!({ "code": self.0.status().as_u16(), "message": message, "type": name });
         if let Kind::PromptTooLong { tokens, window } = *kind {
@@ -60,17 +59,5 @@ impl Error {
             error["n_ctx"] = window.into();
         }
         json!({ "error": error })
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Error {
-        Error(failure)
-    }
-}
-
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        self.0.respond(self.body())
     }
 }

@@ -3,24 +3,47 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
+use serde::Deserialize;
 use serde_json::{Value, json};
-use tallow::{Request, Slot};
+use tallow::{Model, Request, Slot};
 
 use super::Error;
 use super::completion::settings_in_force;
 use crate::api::App;
+use crate::api::failure::Failure;
 use crate::metrics::{self, Metrics};
 
+#[derive(Deserialize)]
+pub struct Parameters {
+    model: Option<String>,
+}
+
+type Asked = Result<Query<Parameters>, QueryRejection>;
+
+fn name(query: &Asked) -> Option<&str> {
+    query.as_ref().ok()?.model.as_deref()
+}
+
+/// The model that is named, or the only one given, or else the one last used. None is loaded for this.
+async fn watched(app: &App, name: Option<&str>) -> Result<Option<Model>, Failure> {
+    let catalog = app.catalog()?;
+    if name.is_some() || catalog.given().len() == 1 {
+        return Ok(catalog.peek(&*app.entry(name).await?));
+    }
+    Ok(catalog.loaded().into_iter().next().map(|loaded| loaded.model))
+}
+
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    app.resolve(None).await?;
+    app.catalog()?;
     Ok(Json(json!({ "status": "ok" })))
 }
 
-pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let served = app.resolve(None).await?;
+pub async fn props(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Value>, Error> {
+    let served = app.resolve(name(&query)).await?;
     let (plan, tokenizer) = (served.model.plan(), served.model.tokenizer());
     let spell =
         |id: Option<u32>| String::from_utf8_lossy(id.and_then(|id| tokenizer.token_bytes(id)).unwrap_or_default());
@@ -29,8 +52,8 @@ pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
     Ok(Json(json!({
         "default_generation_settings": { "params": settings_in_force(&plain, served.model.info()), "n_ctx": plan.window },
         "total_slots": plan.parallel,
-        "model_alias": served.name,
-        "model_path": served.source,
+        "model_alias": served.entry.name,
+        "model_path": served.entry.path.to_string_lossy(),
         "modalities": { "vision": false, "audio": false },
         "endpoint_slots": true,
         "endpoint_props": false,
@@ -42,13 +65,17 @@ pub async fn props(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
     })))
 }
 
-pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Error> {
-    let text = Metrics(app.resolve(None).await?.model.snapshot()).to_string();
+pub async fn metrics(State(app): State<Arc<App>>, query: Asked) -> Result<impl IntoResponse, Error> {
+    let snapshot = match name(&query) {
+        None => app.catalog()?.snapshot(),
+        name => watched(&app, name).await?.map(|model| model.snapshot()).unwrap_or_default(),
+    };
+    let text = Metrics(snapshot).to_string();
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 
-pub async fn slots(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let model = &app.resolve(None).await?.model;
+pub async fn slots(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Value>, Error> {
+    let Some(model) = watched(&app, name(&query)).await? else { return Ok(Json(json!([]))) };
     let describe = |slot: &Slot| match slot.request {
         None => json!({ "id": slot.id, "n_ctx": model.plan().window, "is_processing": false }),
         Some(request) => json!({

@@ -22,6 +22,7 @@ const LONGEST_NAME: usize = 255;
 #[derive(Deserialize)]
 pub struct Parameters {
     action: Action,
+    model: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
@@ -45,13 +46,16 @@ pub async fn act(
     body: Body,
 ) -> Result<Json<Value>, Error> {
     let Path(id) = id.map_err(|_| Failure::invalid("a slot's id must be a number from 0 up."))?;
-    let action = query.map_err(|_| Failure::invalid("the URL must end in ?action=save, restore or erase."))?.action;
+    let query = query.map_err(|_| Failure::invalid("the URL must end in ?action=save, restore or erase."))?;
+    let (action, served) = match body.is_empty() || query.model.is_some() {
+        true => (query.action, app.resolve(query.model.as_deref()).await?),
+        false => (query.action, named_model(&app, &body).await?),
+    };
     if action == Action::Erase {
-        let served = app.resolve(None).await?;
         let erased = off_thread(move || Ok(served.model.erase_slot(id)?)).await?;
         return Ok(Json(json!({ "id_slot": id, "n_erased": erased })));
     }
-    let (Fields { filename }, served) = (body.parse().await?, named_model(&app, &body).await?);
+    let Fields { filename } = body.parse().await?;
     let (path, start) = (path_of(&app, &filename)?, Instant::now());
     let (file, [tokens, bytes, time]) = off_thread(move || match action {
         Action::Save => Ok((served.model.save_slot(id, path)?, ["n_saved", "n_written", "save_ms"])),

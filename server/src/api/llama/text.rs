@@ -69,7 +69,7 @@ pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Respo
 pub async fn apply_template(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (conversation, served): (Conversation, _) = (body.parse().await?, named_model(&app, &body).await?);
     let work = move || {
-        let prompt = served.model.tokenizer().apply_template(&conversation.into_chat()?)?;
+        let prompt = served.model.apply_template(&conversation.into_chat()?)?;
         Ok(Json(json!({ "prompt": prompt })).into_response())
     };
     Ok(app.compute(work).await?)

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use axum::response::sse::Event;
 use serde::{Deserialize, Serialize};
 use tallow::{Prompt, Summary, Token};
 
@@ -12,12 +11,13 @@ use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
 use super::{Conversation, Error};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::completion::{Logprob, Settings};
+use crate::api::completion::Logprob;
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, text_of};
-use crate::api::respond::{Spelling, event, respond};
+use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::settings::Settings;
 
-const NAMES: Names = Names { id: "chatcmpl", whole: "chat.completion", chunk: "chat.completion.chunk" };
+const NAMES: Names = Names { id: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
 
 #[derive(Deserialize)]
 struct Fields {
@@ -125,11 +125,11 @@ impl Spelling for Reply {
         self.envelope.close(summaries)
     }
 
-    fn failed(&self, failure: Failure) -> Event {
+    fn failed(&mut self, failure: Failure) -> Event {
         event(Error(failure).body())
     }
 
-    fn idle(&self) -> Event {
+    fn idle(&mut self) -> Event {
         self.chunk(0, Turn::more(String::new()), None, None)
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use axum::response::sse::Event;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tallow::{Prompt, Summary, Token, Tokenizer};
@@ -13,12 +12,13 @@ use super::Error;
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::completion::{Prompts, Settings};
+use crate::api::completion::Prompts;
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, Generation, text_of};
-use crate::api::respond::{Spelling, event, respond};
+use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::settings::Settings;
 
-const NAMES: Names = Names { id: "cmpl", whole: "text_completion", chunk: "text_completion" };
+const NAMES: Names = Names { id: "cmpl-", whole: "text_completion", chunk: "text_completion" };
 
 #[derive(Deserialize)]
 struct Fields {
@@ -153,10 +153,6 @@ impl Spelling for Reply {
         self.envelope.whole(&choices, answers)
     }
 
-    fn open(&mut self) -> Vec<Event> {
-        Vec::new()
-    }
-
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
         let choice = self.advance(choice, &[token], None);
         Vec::from_iter((self.logprobs || !choice.text.is_empty()).then(|| self.envelope.chunk(choice, None)))
@@ -171,11 +167,11 @@ impl Spelling for Reply {
         self.envelope.close(summaries)
     }
 
-    fn failed(&self, failure: Failure) -> Event {
+    fn failed(&mut self, failure: Failure) -> Event {
         event(Error(failure).body())
     }
 
-    fn idle(&self) -> Event {
+    fn idle(&mut self) -> Event {
         self.envelope.chunk(Choice::default(), None)
     }
 }

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tallow::{Finish, Summary, Tokenizer};
 
-use crate::api::completion::{Settings, Timings};
+use crate::api::completion::Timings;
 use crate::api::generation::Answer;
-use crate::api::respond::event;
-use crate::api::{Served, unix_time};
+use crate::api::respond::{Event, event};
+use crate::api::settings::Settings;
+use crate::api::{Served, random_id, unix_time};
 
 #[derive(Deserialize)]
 pub struct StreamOptions {
@@ -55,7 +55,7 @@ pub struct Envelope {
 impl Envelope {
     pub fn new(names: &Names, settings: &Settings, options: Option<StreamOptions>) -> Envelope {
         Envelope {
-            id: format!("{}-{:032x}", names.id, rand::random::<u128>()),
+            id: random_id(names.id),
             object: if settings.streamed { names.chunk } else { names.whole },
             created: unix_time(),
             served: Arc::clone(&settings.served),
@@ -70,7 +70,15 @@ impl Envelope {
 
     fn wrap<'a, C>(&'a self, choices: &'a [C], usage: Option<Value>, timed: Option<&Summary>) -> Wire<'a, C> {
         let Envelope { id, object, created, served, .. } = self;
-        Wire { id, object, created: *created, model: &served.name, choices, usage, timings: timed.map(Timings::from) }
+        Wire {
+            id,
+            object,
+            created: *created,
+            model: &served.entry.name,
+            choices,
+            usage,
+            timings: timed.map(Timings::from),
+        }
     }
 
     /// A prompt counts once, however many choices it has.
@@ -99,6 +107,6 @@ impl Envelope {
 
     pub fn close(&self, summaries: &[&Summary]) -> Vec<Event> {
         let usage = || event(self.wrap::<()>(&[], Some(self.usage(summaries)), summaries.first().copied()));
-        self.include_usage.then(usage).into_iter().chain([Event::default().data("[DONE]")]).collect()
+        self.include_usage.then(usage).into_iter().chain([Event { name: None, data: "[DONE]".into() }]).collect()
     }
 }

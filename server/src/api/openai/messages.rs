@@ -5,6 +5,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tallow::{Chat, Message, Role};
 
+use crate::api::content::{TextOr, any};
 use crate::api::failure::Failure;
 
 #[derive(Deserialize)]
@@ -21,14 +22,14 @@ pub struct Conversation {
 #[derive(Deserialize)]
 struct WireMessage {
     role: WireRole,
-    content: Option<Content>,
+    content: Option<TextOr<Part>>,
     tool_calls: Option<Vec<IgnoredAny>>,
     function_call: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum WireRole {
+pub enum WireRole {
     System,
     Developer,
     User,
@@ -37,21 +38,10 @@ enum WireRole {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, null, or an array of parts that each have a type")]
-enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize)]
-struct Part {
+pub struct Part {
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
-}
-
-fn any(list: &Option<Vec<IgnoredAny>>) -> bool {
-    list.as_ref().is_some_and(|list| !list.is_empty())
 }
 
 impl Part {
@@ -65,23 +55,22 @@ impl Part {
     }
 }
 
+pub fn message(role: WireRole, content: Option<TextOr<Part>>) -> Result<Message, Failure> {
+    let role = match role {
+        WireRole::System | WireRole::Developer => Role::System,
+        WireRole::User => Role::User,
+        WireRole::Assistant => Role::Assistant,
+        WireRole::Tool => Role::Tool,
+    };
+    let parts =
+        content.unwrap_or_default().items(|text| Part { r#type: "text".into(), text: Some(text), refusal: None });
+    Ok(Message::new(role, parts.into_iter().map(Part::into_text).collect::<Result<Vec<_>, _>>()?.join("\n")))
+}
+
 impl WireMessage {
     fn into_message(self) -> Result<Message, Failure> {
         Failure::refuse_any([("tool_calls", any(&self.tool_calls)), ("function_call", self.function_call.is_some())])?;
-        let role = match self.role {
-            WireRole::System | WireRole::Developer => Role::System,
-            WireRole::User => Role::User,
-            WireRole::Assistant => Role::Assistant,
-            WireRole::Tool => Role::Tool,
-        };
-        let content = match self.content {
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => {
-                parts.into_iter().map(Part::into_text).collect::<Result<Vec<_>, _>>()?.join("\n")
-            }
-            None => String::new(),
-        };
-        Ok(Message::new(role, content))
+        message(self.role, self.content)
     }
 }
 

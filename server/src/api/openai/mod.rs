@@ -5,17 +5,17 @@ mod completions;
 mod envelope;
 mod messages;
 mod models;
+mod responses;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 pub use messages::Conversation;
 use serde_json::{Value, json};
 
 use super::App;
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, Kind, dialect_error};
 
 /// The routes without `/v1` are for clients whose base URL lacks it, as with llama-server.
 pub fn routes() -> Router<Arc<App>> {
@@ -23,12 +23,14 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/v1/chat/completions", post(chat::complete))
         .route("/chat/completions", post(chat::complete))
         .route("/v1/completions", post(completions::complete))
+        .route("/v1/responses", post(responses::create))
+        .route("/responses", post(responses::create))
         .route("/v1/models", get(models::list))
         .route("/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
 }
 
-pub struct Error(pub Failure);
+dialect_error!();
 
 impl Error {
     fn body(&self) -> Value {
@@ -42,20 +44,9 @@ impl Error {
                 ),
                 Some("context_length_exceeded"),
             ),
+            Kind::UnknownModel => (&self.0.message, Some("model_not_found")),
             _ => (&self.0.message, None),
         };
         json!({ "error": { "message": message, "type": kind, "param": null, "code": code } })
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Error {
-        Error(failure)
-    }
-}
-
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        self.0.respond(self.body())
     }
 }

@@ -1,46 +1,53 @@
 //! `/v1/models`.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
+use tallow::{Catalog, Entry};
 
 use super::Error;
 use crate::api::failure::Failure;
-use crate::api::{App, Served};
+use crate::api::{App, offered_window};
 
-/// `aliases` and `meta` are llama-server's, and `max_model_len` is vLLM's.
-fn describe(served: &Served) -> Value {
-    let (info, plan) = (served.model.info(), served.model.plan());
-    json!({
-        "id": served.name,
-        "object": "model",
-        "created": served.created,
-        "owned_by": "tallow",
-        "aliases": served.aliases,
-        "max_model_len": plan.window,
-        "meta": {
+/// `aliases` and `meta` are llama-server's, `max_model_len` is vLLM's, and the last three are Anthropic's.
+fn describe(catalog: &Catalog, entry: &Entry) -> Value {
+    let window = offered_window(catalog, entry);
+    let meta = catalog.info(entry).ok().map(|info| {
+        json!({
             "n_vocab": info.vocabulary,
-            "n_ctx": plan.window,
+            "n_ctx": window,
             "n_ctx_train": info.trained_window,
             "n_params": info.parameters,
-            "size": plan.weights_bytes,
-        },
+            "size": entry.bytes,
+        })
+    });
+    json!({
+        "id": entry.name,
+        "object": "model",
+        "created": entry.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
+        "owned_by": "tallow",
+        "aliases": entry.aliases,
+        "max_model_len": window,
+        "meta": meta,
+        "type": "model",
+        "display_name": entry.name,
+        "created_at": jiff::Timestamp::try_from(entry.modified).unwrap_or_default().to_string(),
     })
 }
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let served = app.resolve(None).await?;
-    Ok(Json(json!({ "object": "list", "data": [describe(&served)] })))
+    let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
+    Ok(Json(json!({ "object": "list", "data": models.await?, "has_more": false })))
 }
 
 pub async fn retrieve(
     State(app): State<Arc<App>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Error> {
-    let name = name.map_err(|rejection| Failure::invalid(rejection.body_text()))?;
-    let served = app.resolve(Some(&name)).await?;
-    Ok(Json(describe(&served)))
+    let entry = app.entry(Some(&name.map_err(Failure::from)?)).await?;
+    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?))
 }

@@ -1,0 +1,54 @@
+//! What the names of a model's files tell, without opening them.
+
+use std::path::{Path, PathBuf};
+
+use super::gguf::Shard;
+
+fn own_name(file: &str) -> String {
+    file.rsplit(['/', '\\']).next().unwrap_or(file).to_lowercase()
+}
+
+/// Whether a file is named as a vision projector is.
+pub(super) fn is_projector(file: &str) -> bool {
+    file.ends_with(".gguf") && ["mmproj", "projector"].iter().any(|word| own_name(file).contains(word))
+}
+
+/// Whether a file is a GGUF model, or the first shard of one.
+pub fn begins_model(file: &str) -> bool {
+    let helper = is_projector(file) || own_name(file).starts_with("imatrix");
+    file.ends_with(".gguf") && !helper && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
+}
+
+/// A file's name without shard number and extension, or a folder's name.
+pub fn model_name(path: &Path) -> String {
+    let own = path.file_name().unwrap_or_default().to_string_lossy();
+    Shard::parse(&own).map_or(own.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
+}
+
+/// The projector to take of several: 16 bits lose nothing that matters.
+pub(super) fn best_projector<'a>(files: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    files.filter(|file| is_projector(file)).min_by_key(|file| (!own_name(file).contains("f16"), file.len(), *file))
+}
+
+fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
+    let folder = folder.map(|folder| if folder.as_os_str().is_empty() { Path::new(".") } else { folder });
+    folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The projector in the same folder as a GGUF file.
+pub fn projector_beside(file: &Path) -> Option<PathBuf> {
+    let files = Vec::from_iter(siblings(file.parent()));
+    best_projector(files.iter().filter_map(|file| file.to_str())).map(PathBuf::from)
+}
+
+/// The files that hold a model's weights: a folder's safetensors, a GGUF file's shards, or the file itself.
+pub fn weight_files(model: &Path) -> Vec<PathBuf> {
+    let is_shard = |path: &Path| Shard::parse(&path.to_string_lossy()).is_some();
+    if model.is_dir() {
+        siblings(Some(model)).filter(|file| file.extension().is_some_and(|kind| kind == "safetensors")).collect()
+    } else if is_shard(model) {
+        siblings(model.parent()).filter(|file| is_shard(file) && model_name(file) == model_name(model)).collect()
+    } else {
+        vec![model.to_owned()]
+    }
+}

@@ -1,0 +1,147 @@
+//! A model on offer, and how names find it.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Options, Quant, Result, Sampling};
+
+/// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
+const SHORTEST_DIGEST: usize = 12;
+
+/// A model that a [`Catalog`](super::Catalog) offers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// What it is called.
+    pub name: String,
+    /// Its other names.
+    pub aliases: Vec<String>,
+    /// 64 hex digits: those of its manifest in an Ollama store, or else a hash of its files' place, size and time.
+    pub digest: String,
+    /// Its GGUF file or transformers folder.
+    pub path: PathBuf,
+    /// The size of its files.
+    pub bytes: u64,
+    /// When it was pulled, or its files were written.
+    pub modified: SystemTime,
+    /// What its requests start from.
+    pub preset: Preset,
+    pub(super) projector: Option<PathBuf>,
+    pub(super) quant: Option<Quant>,
+    pub(super) origin: Origin,
+    /// Its manifest in an Ollama store.
+    pub(super) manifest: Option<PathBuf>,
+    /// Why it cannot run, if that is known without opening it.
+    pub(super) fault: Option<String>,
+    /// The same for all entries that can share one loaded copy.
+    pub(super) key: String,
+}
+
+/// The settings that a model has in an Ollama store. A request's own come first, and then the [`Options`].
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Preset {
+    /// The system message of a chat that begins without one.
+    pub system: Option<String>,
+    /// See [`Request::sampling`](crate::Request::sampling).
+    pub sampling: Sampling,
+    /// See [`Request::stop`](crate::Request::stop).
+    pub stop: Vec<String>,
+    /// See [`Request::max_tokens`](crate::Request::max_tokens).
+    pub max_tokens: Option<usize>,
+    /// See [`Options::window`].
+    pub window: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Given,
+    Folder,
+    Home,
+    Ollama,
+}
+
+pub(super) fn hash(bytes: impl AsRef<[u8]>) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The size of a model's weights, and when they were last written.
+fn measure(path: &Path) -> (u64, SystemTime) {
+    let files = tallow_models::source::weight_files(path).into_iter().filter_map(|file| file.metadata().ok());
+    files.fold((0, SystemTime::UNIX_EPOCH), |(bytes, time), file| {
+        (bytes + file.len(), file.modified().map_or(time, |own| own.max(time)))
+    })
+}
+
+impl Entry {
+    pub(super) fn new(
+        name: String,
+        path: PathBuf,
+        projector: Option<PathBuf>,
+        quant: Option<Quant>,
+        origin: Origin,
+    ) -> Entry {
+        let (bytes, modified) = measure(&path);
+        let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
+        let key = hash(format!("{:?}", (real(&path), projector.as_ref().map(real), quant, bytes, modified)));
+        Entry {
+            name,
+            aliases: Vec::new(),
+            digest: key.clone(),
+            bytes: bytes + projector.as_deref().map_or(0, |projector| measure(projector).0),
+            path,
+            modified,
+            preset: Preset::default(),
+            projector,
+            quant,
+            origin,
+            manifest: None,
+            fault: None,
+            key,
+        }
+    }
+
+    pub(super) fn is_called(&self, name: &str) -> bool {
+        let wanted = plain(name);
+        std::iter::once(&self.name).chain(&self.aliases).any(|own| plain(own) == wanted)
+    }
+
+    pub(super) fn has_digest(&self, name: &str) -> bool {
+        let digits = name.rsplit_once("sha256").map_or(name, |(_, rest)| rest.trim_start_matches([':', '-']));
+        digits.len() >= SHORTEST_DIGEST && self.digest.starts_with(&digits.to_ascii_lowercase())
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), |fault| Err(Error::Unsupported(fault)))
+    }
+
+    /// Adds the model's name to an error that knows only its blob's.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Unsupported(_) | Error::Corrupt(_) | Error::NotFound(_) if self.manifest.is_some() => {
+                Error::Unsupported(super::ollama::cannot_run(&self.name, &error))
+            }
+            error => error,
+        }
+    }
+
+    /// What to load it with.
+    pub(super) fn options(&self, shared: &Options) -> Options {
+        let mut options = shared.clone();
+        options.quant = shared.quant.or(self.quant);
+        options.window = shared.window.or(self.preset.window);
+        options
+    }
+}
+
+/// A name without what may be left out of it.
+pub(super) fn plain(name: &str) -> String {
+    let name = name.trim().to_lowercase();
+    let mut rest = name.strip_suffix(":latest").unwrap_or(&name);
+    for prefix in ["https://", "hf.co/", "huggingface.co/", "registry.ollama.ai/", "library/"] {
+        rest = rest.strip_prefix(prefix).unwrap_or(rest);
+    }
+    rest.strip_suffix(".gguf").unwrap_or(rest).to_owned()
+}

@@ -1,0 +1,191 @@
+//! Many models by name, loaded on demand onto one engine and under one memory budget.
+
+mod entry;
+mod folder;
+mod home;
+mod keeper;
+mod ollama;
+mod residents;
+mod shelves;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+pub use entry::{Entry, Preset};
+use keeper::Keeper;
+pub(crate) use residents::Lease;
+pub use residents::Stay;
+use residents::{Residents, Waiter};
+use shelves::Shelves;
+pub use shelves::{CatalogOptions, Offer};
+
+use crate::engine::Engine;
+use crate::{Download, Error, Info, Model, Options, Result, Snapshot, Tokenizer};
+
+/// Models by name. They load when asked for, and leave when idle or when another needs their room.
+///
+/// A name, its `:latest`, an alias and a digest all lead to one loaded copy. A name is never taken for a path.
+pub struct Catalog {
+    shelves: Shelves,
+    options: Options,
+    residents: Arc<Residents>,
+    keeper: Option<JoinHandle<()>>,
+    infos: Mutex<HashMap<String, Info>>,
+}
+
+/// A model that is in memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Loaded {
+    /// The entry by which it was last asked for.
+    pub entry: Arc<Entry>,
+    /// A handle to look at it with. The catalog waits for this to be dropped before it loads another in its place.
+    pub model: Model,
+    /// When it will leave, if no request comes.
+    pub expires: Option<SystemTime>,
+}
+
+impl Catalog {
+    /// Finds or downloads the models that are given, and checks their headers. It loads none.
+    pub fn open(settings: CatalogOptions) -> Result<Catalog> {
+        settings.options.validate()?;
+        let shelves = Shelves::open(&settings)?;
+        let CatalogOptions { options, max_loaded, keep_alive, .. } = settings;
+        let (residents, engine) = (Arc::<Residents>::default(), Engine::for_host(&options)?);
+        let max_loaded = max_loaded.max(1);
+        let keeper = Keeper { residents: residents.clone(), engine, options: options.clone(), max_loaded, keep_alive };
+        let keeper = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| keeper.run());
+        let keeper = keeper.map_err(|error| Error::Engine(format!("cannot start the catalog's thread: {error}.")))?;
+        let catalog = Catalog { shelves, options, residents, keeper: Some(keeper), infos: Mutex::default() };
+        // A lone one is about to be loaded, which checks it.
+        if let several @ [_, _, ..] = catalog.given() {
+            several.iter().try_for_each(|entry| catalog.info(entry).map(drop))?;
+        }
+        Ok(catalog)
+    }
+
+    /// The entries of [`CatalogOptions::models`].
+    pub fn given(&self) -> &[Arc<Entry>] {
+        &self.shelves.given
+    }
+
+    /// Every entry. Of two with one name, the first hides the second. It reads folders.
+    pub fn list(&self) -> Vec<Arc<Entry>> {
+        self.shelves.list()
+    }
+
+    /// The entry with this name, alias or digest. It reads folders, unless one that was given has the name.
+    pub fn find(&self, name: &str) -> Result<Arc<Entry>> {
+        self.shelves.find(name)
+    }
+
+    /// What an entry's model is. The first call reads its header.
+    pub fn info(&self, entry: &Entry) -> Result<Info> {
+        entry.check()?;
+        let infos = || self.infos.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(info) = infos().get(&entry.key) {
+            return Ok(info.clone());
+        }
+        let info = Info::of(&entry.path.to_string_lossy(), &entry.options(&self.options));
+        let info = info.map_err(|error| entry.explain(error))?;
+        Ok(infos().entry(entry.key.clone()).or_insert(info).clone())
+    }
+
+    /// Reads an entry's tokenizer and chat template.
+    pub fn tokenizer(&self, entry: &Entry) -> Result<Tokenizer> {
+        entry.check()?;
+        Tokenizer::load(&entry.path.to_string_lossy(), &self.options).map_err(|error| entry.explain(error))
+    }
+
+    /// The entry's model, once it is loaded. It stays for as long as the handle, or a stream of it, lives.
+    pub async fn acquire(&self, entry: &Arc<Entry>, stay: Stay) -> Result<Model> {
+        entry.check()?;
+        let (reply, result) = flume::bounded(1);
+        {
+            let mut state = self.residents.state();
+            if let Some(model) = self.residents.lease(&mut state, entry, stay) {
+                return Ok(model);
+            } else if state.waiters.len() >= self.options.max_queue + self.options.parallel {
+                state.past.refused += 1;
+                return Err(Error::Busy);
+            }
+            state.waiters.push_back(Waiter { entry: entry.clone(), stay, reply });
+        }
+        self.residents.changed.notify_one();
+        result.recv_async().await.map_err(|_| Error::engine_gone())?
+    }
+
+    /// Has the entry's model leave as soon as it is idle.
+    pub fn unload(&self, entry: &Entry) {
+        let mut state = self.residents.state();
+        let residents = state.residents.iter_mut().filter(|resident| resident.entry.key == entry.key);
+        residents.for_each(|resident| resident.keep_alive = Duration::ZERO);
+        self.residents.changed.notify_one();
+    }
+
+    /// The models in memory, the most recently used first.
+    pub fn loaded(&self) -> Vec<Loaded> {
+        let state = self.residents.state();
+        let staying = state.residents.iter().filter(|one| one.leases > 0 || !one.time_left().is_zero());
+        let mut residents = Vec::from_iter(staying);
+        residents.sort_by_key(|resident| std::cmp::Reverse(resident.last_used));
+        let describe = |resident: &residents::Resident| Loaded {
+            entry: resident.entry.clone(),
+            model: resident.model.clone(),
+            expires: SystemTime::now().checked_add(resident.time_left()),
+        };
+        residents.into_iter().map(describe).collect()
+    }
+
+    /// The entry's model, if it is in memory. See [`Loaded::model`].
+    pub fn peek(&self, entry: &Entry) -> Option<Model> {
+        let state = self.residents.state();
+        state.residents.iter().find(|resident| resident.entry.key == entry.key).map(|resident| resident.model.clone())
+    }
+
+    /// The sum over all models, with the totals of those that have left. It has no slots, and never waits for a step
+    /// or a load.
+    pub fn snapshot(&self) -> Snapshot {
+        let state = self.residents.state();
+        let mut sum = Snapshot { queued: state.waiters.len(), ..state.past.clone() };
+        state.residents.iter().for_each(|resident| sum.add(&resident.model.snapshot()));
+        sum
+    }
+
+    /// Downloads `hf.co/owner/name[:quant]`, and keeps it under that name.
+    pub fn pull(&self, name: &str, progress: impl Fn(Download)) -> Result<Arc<Entry>> {
+        self.shelves.pull(name, &progress).map(Arc::new)
+    }
+
+    /// Gives an entry's model another name, for good.
+    pub fn copy(&self, entry: &Entry, name: &str) -> Result<Arc<Entry>> {
+        self.shelves.copy(entry, name).map(Arc::new)
+    }
+
+    /// Forgets a model that was pulled or copied. What its pull downloaded is deleted with the last name that uses it.
+    pub fn remove(&self, entry: &Entry) -> Result<()> {
+        self.shelves.remove(entry)?;
+        if !self.list().iter().any(|other| other.key == entry.key) {
+            self.unload(entry);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Catalog {
+    fn drop(&mut self) {
+        self.residents.state().closing = true;
+        self.residents.changed.notify_one();
+        self.keeper.take().map(JoinHandle::join);
+        let residents = std::mem::take(&mut self.residents.state().residents);
+        drop(residents);
+    }
+}
+
+impl std::fmt::Debug for Catalog {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Catalog").field("given", &self.given()).finish_non_exhaustive()
+    }
+}

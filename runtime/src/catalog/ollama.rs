@@ -1,0 +1,119 @@
+//! An Ollama store, read in place and never written:
+//!
+//! ```text
+//! manifests/HOST/OWNER/NAME/TAG    JSON that lists a model's layers
+//! blobs/sha256-HEX                 a layer
+//! ```
+//!
+//! The template layer is in Go's language, so the Jinja template in the GGUF file serves in its place.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use tallow_models::source::{read_json, read_text};
+
+use super::entry::{Entry, Origin, Preset, hash};
+use super::folder::children;
+use crate::{Error, Result, Sampling};
+
+pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
+    format!(
+        "Tallow cannot run {name:?} of the Ollama store: {cause} Or pull a model from Hugging Face, as \
+         hf.co/owner/name[:quant]."
+    )
+}
+
+#[derive(Deserialize)]
+struct Manifest {
+    layers: Option<Vec<Layer>>,
+}
+
+#[derive(Deserialize)]
+struct Layer {
+    #[serde(rename = "mediaType")]
+    media_type: String,
+    digest: String,
+}
+
+#[derive(Deserialize)]
+struct Params {
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repeat_penalty: Option<f32>,
+    repeat_last_n: Option<i64>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    seed: Option<i64>,
+    stop: Option<Vec<String>>,
+    num_predict: Option<i64>,
+    num_ctx: Option<i64>,
+}
+
+impl From<Params> for Preset {
+    fn from(params: Params) -> Preset {
+        let Params { temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty, .. } = params;
+        let positive = |count: Option<i64>| usize::try_from(count?).ok().filter(|&count| count > 0);
+        let sampling = Sampling {
+            temperature,
+            top_k: params.top_k.map(|count| count.try_into().unwrap_or(0)),
+            top_p,
+            min_p,
+            repeat_penalty,
+            repeat_last_n: params.repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX)),
+            presence_penalty,
+            frequency_penalty,
+            logit_bias: Vec::new(),
+            seed: params.seed.and_then(|seed| seed.try_into().ok()),
+        };
+        let (max_tokens, window) = (positive(params.num_predict), positive(params.num_ctx));
+        Preset { system: None, sampling, stop: params.stop.unwrap_or_default(), max_tokens, window }
+    }
+}
+
+pub(super) fn entries(store: &Path) -> Vec<Entry> {
+    let root = store.join("manifests");
+    let manifests = (0..4).fold(vec![root.clone()], |paths, _| paths.iter().flat_map(|path| children(path)).collect());
+    let named = |manifest: PathBuf| {
+        let parts = Vec::from_iter(manifest.strip_prefix(&root).ok()?.iter().filter_map(|part| part.to_str()));
+        let name = match parts[..] {
+            ["registry.ollama.ai", "library", name, tag] => format!("{name}:{tag}"),
+            ["registry.ollama.ai", owner, name, tag] => format!("{owner}/{name}:{tag}"),
+            [host, owner, name, tag] => format!("{host}/{owner}/{name}:{tag}"),
+            _ => return None,
+        };
+        Some(entry(store, &manifest, name))
+    };
+    manifests.into_iter().filter_map(named).collect()
+}
+
+/// A model that cannot run is listed all the same, so that asking for it gets the reason.
+pub(super) fn entry(store: &Path, manifest: &Path, name: String) -> Entry {
+    let mut entry = read(store, manifest, &name).unwrap_or_else(|cause| {
+        let fault = cannot_run(&name, &cause);
+        Entry { fault: Some(fault), ..Entry::new(name, manifest.to_owned(), None, None, Origin::Ollama) }
+    });
+    entry.manifest = Some(manifest.to_owned());
+    entry.digest = std::fs::read(manifest).map_or(entry.digest, hash);
+    entry.modified = manifest.metadata().and_then(|file| file.modified()).unwrap_or(entry.modified);
+    entry
+}
+
+fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
+    let layers = read_json::<Manifest>(manifest)?.layers.unwrap_or_default();
+    let blob = |kind: &str| {
+        let is_kind = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
+        let digits = layers.iter().find(is_kind)?.digest.strip_prefix("sha256:")?;
+        // Anything else could lead out of the store.
+        digits.bytes().all(|digit| digit.is_ascii_hexdigit()).then(|| store.join(format!("blobs/sha256-{digits}")))
+    };
+    let path = blob("model").ok_or(Error::Unsupported("it has no GGUF layer, as with a cloud or MLX model.".into()))?;
+    if blob("adapter").is_some() {
+        return Err(Error::Unsupported("it has a LoRA adapter.".into()));
+    }
+    let params = blob("params").map(|params| read_json::<Params>(&params)).transpose()?;
+    let system = blob("system").map(|system| read_text(&system)).transpose()?;
+    let preset = Preset { system, ..params.map(Preset::from).unwrap_or_default() };
+    Ok(Entry { preset, ..Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama) })
+}

@@ -1,0 +1,70 @@
+//! What a model is, from its header.
+
+use tallow_models::graph::Op;
+use tallow_models::{Definition, Generation};
+
+use crate::{Options, Result, Sampling};
+
+/// What a model is.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Info {
+    /// The name that its files give it.
+    pub name: String,
+    /// Its architecture, such as `llama`.
+    pub architecture: String,
+    /// The precision that it runs in, such as `Q4_K_M`.
+    pub precision: String,
+    /// Values in its weights.
+    pub parameters: u64,
+    /// Its layers.
+    pub layers: usize,
+    /// Values in a token's embedding.
+    pub width: usize,
+    /// Logits per token. Token ids are below this.
+    pub vocabulary: usize,
+    /// The window that it was trained with.
+    pub trained_window: usize,
+    /// The window that the options ask for, or else the trained one. The plan may have to cut that.
+    pub window: usize,
+    /// The sampling of a request that sets none: the options', then the model's own, then Tallow's.
+    pub sampling: Sampling,
+    /// The token limit of a request that names none.
+    pub max_tokens: Option<usize>,
+}
+
+impl Info {
+    /// What [`Model::info`](crate::Model::info) would give. It reads only the model's header.
+    pub fn of(model: &str, options: &Options) -> Result<Info> {
+        let (source, quant) = super::open(model, options)?;
+        Ok(Info::new(&Definition::read(&source, quant)?, options))
+    }
+
+    pub(super) fn new(definition: &Definition, options: &Options) -> Info {
+        let graph = &definition.graph;
+        Info {
+            name: definition.name.clone(),
+            architecture: definition.architecture.clone(),
+            precision: definition.precision.clone(),
+            parameters: graph.weights.iter().map(|weight| (weight.rows * weight.cols) as u64).sum(),
+            layers: graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })).count(),
+            width: graph.nodes[0].width,
+            vocabulary: graph.vocabulary(),
+            trained_window: definition.trained_window,
+            window: options.window.unwrap_or(definition.trained_window),
+            sampling: options.sampling.clone().or(&recommended(&definition.generation)).or(&Sampling::BUILT_IN),
+            max_tokens: options.max_tokens,
+        }
+    }
+}
+
+/// The sampling that a model recommends, if it is usable.
+fn recommended(generation: &Generation) -> Sampling {
+    let Generation { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n } = *generation;
+    let repeat_last_n = repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX));
+    let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, ..Sampling::default() };
+    sampling.validate(0).map(|()| sampling).unwrap_or_else(|cause| {
+        tracing::warn!("the model's own sampling settings are ignored: {cause}");
+        Sampling::default()
+    })
+}

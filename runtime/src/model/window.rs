@@ -1,0 +1,50 @@
+//! A model's current window. Changing it reloads only the plan of streams to come: weights, cached pages and running
+//! streams stay as they are.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Model;
+use crate::exec::PAGE_TOKENS;
+use crate::kv::{Allowance, pages_for};
+use crate::{Error, Result};
+
+const SMALLEST: usize = 4;
+
+impl Model {
+    /// The window that was last asked for, or else the plan's.
+    pub fn window(&self) -> usize {
+        self.loaded.window.load(Relaxed)
+    }
+
+    /// Makes `window` the current one, as [`Request::window`](crate::Request::window) does. If memory cannot hold it,
+    /// the model stays as it was.
+    pub fn set_window(&self, window: usize) -> Result<()> {
+        if self.start_with_window(window)? {
+            self.loaded.reloads.fetch_add(1, Relaxed);
+            tracing::info!("{:?} reloaded its plan for a window of {} tokens", self.info().name, self.window());
+        }
+        Ok(())
+    }
+
+    /// Like [`Model::set_window`], but counts no reload. Tells whether the window changed.
+    pub(crate) fn start_with_window(&self, window: usize) -> Result<bool> {
+        let window = self.window_for(Some(window));
+        claim(&self.loaded.allowance, window)?;
+        Ok(self.loaded.window.swap(window, Relaxed) != window)
+    }
+
+    /// The window of a request that asks for this one. One client's small window is never another's.
+    pub(super) fn window_for(&self, asked: Option<usize>) -> usize {
+        match asked {
+            Some(window) => window.max(SMALLEST).min(self.info().trained_window),
+            None => self.window().max(self.plan().window),
+        }
+    }
+}
+
+pub(super) fn claim(allowance: &Allowance, window: usize) -> Result<()> {
+    allowance.claim(pages_for(window)).map_err(|pages| {
+        let most = pages * PAGE_TOKENS;
+        Error::OutOfMemory(format!("a window of {window} tokens does not fit in memory. Ask for at most {most}."))
+    })
+}

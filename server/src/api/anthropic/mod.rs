@@ -1,0 +1,78 @@
+//! Anthropic's dialect.
+
+mod answer;
+mod messages;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::post;
+use axum::{Json, Router};
+use messages::Conversation;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tallow::Prompt;
+
+use super::App;
+use super::body::Body;
+use super::failure::{Failure, Kind, dialect_error};
+use super::respond::respond;
+use super::settings::Settings;
+use crate::sampling::SamplingFields;
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new().route("/v1/messages", post(create)).route("/v1/messages/count_tokens", post(count_tokens))
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    model: Option<String>,
+    stream: Option<bool>,
+    max_tokens: Option<usize>,
+    stop_sequences: Option<Vec<String>>,
+}
+
+async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
+    let sampling: SamplingFields = body.parse().await?;
+    drop(body);
+    let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, fields.stream == Some(true));
+    settings.template.sampling = sampling.to_sampling(Vec::new());
+    settings.template.max_tokens = fields.max_tokens;
+    settings.template.stop = fields.stop_sequences.unwrap_or_default();
+    let name = settings.served.entry.name.clone();
+    let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;
+    let reply = answer::Reply::new(name, generation.streams()[0].prompt().len());
+    Ok(respond(generation, reply).await?)
+}
+
+async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
+    let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
+    let served = app.resolve(fields.model.as_deref()).await?;
+    let tokens = app.compute(move || Ok(served.model.tokenize_chat(&conversation.into_chat()?)?)).await?;
+    Ok(Json(json!({ "input_tokens": tokens.len() })))
+}
+
+dialect_error!();
+
+impl Error {
+    fn body(&self) -> Value {
+        let Failure { kind, message } = &self.0;
+        let name = match kind {
+            Kind::NotFound | Kind::UnknownModel => "not_found_error",
+            Kind::TooLarge => "request_too_large",
+            Kind::Unavailable => "overloaded_error",
+            _ if self.0.status().is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        let message = match kind {
+            // Agents look for these words, and shorten their history.
+            Kind::PromptTooLong { tokens, window } => {
+                &format!("prompt is too long: {tokens} tokens > {window} maximum")
+            }
+            _ => message,
+        };
+        json!({ "type": "error", "error": { "type": name, "message": message } })
+    }
+}

@@ -1,0 +1,54 @@
+//! A message's content as OpenAI's and Anthropic's APIs send it: a string, or parts that each have a type.
+
+use serde::Deserialize;
+use serde::de::{Deserializer, SeqAccess, Visitor, value::SeqAccessDeserializer};
+
+/// A string, or an array of `T`. Unlike an untagged enum, it keeps the error that an item gives.
+pub enum TextOr<T> {
+    Text(String),
+    Items(Vec<T>),
+}
+
+impl<T> Default for TextOr<T> {
+    fn default() -> Self {
+        TextOr::Items(Vec::new())
+    }
+}
+
+impl<T> TextOr<T> {
+    /// The items, of which a string makes one.
+    pub fn items(self, from_text: impl FnOnce(String) -> T) -> Vec<T> {
+        match self {
+            TextOr::Text(text) => vec![from_text(text)],
+            TextOr::Items(items) => items,
+        }
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(std::marker::PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = TextOr<T>;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("a string or an array")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<TextOr<T>, E> {
+                Ok(TextOr::Text(text.to_owned()))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<TextOr<T>, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(items)).map(TextOr::Items)
+            }
+        }
+        deserializer.deserialize_any(Either(std::marker::PhantomData))
+    }
+}
+
+/// Whether a list is there and has an item.
+pub fn any<T>(list: &Option<Vec<T>>) -> bool {
+    list.as_ref().is_some_and(|list| !list.is_empty())
+}

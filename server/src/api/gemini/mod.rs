@@ -1,0 +1,99 @@
+//! Gemini's dialect. Its fields may be spelled `likeThis` or `like_this`.
+
+mod answer;
+mod contents;
+
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, RawQuery, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use contents::Ask;
+use serde_json::{Value, json};
+use tallow::{Catalog, Entry, Prompt};
+
+use super::App;
+use super::body::Body;
+use super::failure::{Failure, Kind, dialect_error};
+use super::respond::{Framing, respond};
+use super::settings::Settings;
+
+const METHODS: [&str; 3] = ["generateContent", "streamGenerateContent", "countTokens"];
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new().route("/v1beta/models", get(list)).route("/v1beta/models/{*name}", get(retrieve).post(call))
+}
+
+fn describe(catalog: &Catalog, entry: &Entry) -> Value {
+    let window = super::offered_window(catalog, entry);
+    json!({
+        "name": format!("models/{}", entry.name),
+        "displayName": entry.name,
+        "version": entry.digest[..12],
+        "inputTokenLimit": window,
+        "outputTokenLimit": window,
+        "supportedGenerationMethods": METHODS,
+    })
+}
+
+async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+    let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
+    Ok(Json(json!({ "models": models.await? })))
+}
+
+async fn retrieve(
+    State(app): State<Arc<App>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, Error> {
+    let entry = app.entry(Some(&name.map_err(Failure::from)?)).await?;
+    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?))
+}
+
+async fn call(
+    State(app): State<Arc<App>>,
+    path: Result<Path<String>, PathRejection>,
+    RawQuery(query): RawQuery,
+    body: Body,
+) -> Result<Response, Error> {
+    let path = path.map_err(Failure::from)?;
+    let (name, method) = path.rsplit_once(':').filter(|(_, method)| METHODS.contains(method)).ok_or_else(|| {
+        Failure::new(Kind::NotFound, format!("the URL must end in a model's name and :{}.", METHODS.join(" or :")))
+    })?;
+    let (mut ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
+    drop(body);
+    if method == "countTokens" {
+        let tokens = app.compute(move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
+        return Ok(Json(json!({ "totalTokens": tokens.len() })).into_response());
+    }
+    let server_sent = query.is_some_and(|query| query.split('&').any(|pair| pair == "alt=sse"));
+    let mut settings = Settings::new(&app, Arc::clone(&served), method == "streamGenerateContent");
+    ask.configure(&mut settings)?;
+    let reply = answer::Reply::new(served, if server_sent { Framing::ServerSent } else { Framing::Array });
+    let generation = app.compute(move || settings.start(vec![Prompt::Chat(ask.into_chat()?)])).await?;
+    Ok(respond(generation, reply).await?)
+}
+
+dialect_error!();
+
+impl Error {
+    fn body(&self) -> Value {
+        let Failure { kind, message } = &self.0;
+        let status = match kind {
+            Kind::NotFound | Kind::UnknownModel => "NOT_FOUND",
+            Kind::Unavailable => "UNAVAILABLE",
+            Kind::Stalled => "DEADLINE_EXCEEDED",
+            _ if self.0.status().is_server_error() => "INTERNAL",
+            _ => "INVALID_ARGUMENT",
+        };
+        let message = match kind {
+            // Agents look for these words, and shorten their history.
+            Kind::PromptTooLong { tokens, window } => {
+                &format!("The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window}).")
+            }
+            _ => message,
+        };
+        json!({ "error": { "code": self.0.status().as_u16(), "message": message, "status": status } })
+    }
+}

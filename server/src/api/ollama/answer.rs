@@ -1,0 +1,118 @@
+//! The answer of `/api/chat` and `/api/generate`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use tallow::{Finish, Summary, Token};
+
+use super::{Error, timestamp};
+use crate::api::Served;
+use crate::api::completion::Logprob;
+use crate::api::failure::Failure;
+use crate::api::generation::{Answer, text_of};
+use crate::api::respond::{Event, Framing, Spelling, event};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Chat,
+    Generate,
+    Raw,
+}
+
+pub struct Reply {
+    /// As the request spelled it.
+    name: String,
+    route: Route,
+    arrived: Instant,
+    load_time: Duration,
+    served: Option<Arc<Served>>,
+    /// The prompt's tokens and the answer's.
+    context: Vec<u32>,
+}
+
+impl Reply {
+    pub fn new(name: String, route: Route) -> Reply {
+        Reply { name, route, arrived: Instant::now(), load_time: Duration::ZERO, served: None, context: Vec::new() }
+    }
+
+    pub fn loaded(&mut self, served: &Arc<Served>) {
+        (self.load_time, self.served) = (self.arrived.elapsed(), Some(Arc::clone(served)));
+    }
+
+    pub fn begin(&mut self, prompt: &[u32]) {
+        self.context.extend(prompt);
+    }
+
+    pub fn without_answer(mut self, reason: &str) -> Response {
+        let mut part = self.part(&[]);
+        (part["done"], part["done_reason"]) = (true.into(), reason.into());
+        Json(part).into_response()
+    }
+
+    fn part(&mut self, tokens: &[Token]) -> Value {
+        self.context.extend(tokens.iter().map(|token| token.id));
+        let mut part = json!({ "model": self.name, "created_at": timestamp(Some(SystemTime::now())) });
+        match self.route {
+            Route::Chat => part["message"] = json!({ "role": "assistant", "content": text_of(tokens) }),
+            Route::Generate | Route::Raw => part["response"] = text_of(tokens).into(),
+        }
+        part["done"] = false.into();
+        if let Some(served) = self.served.as_ref().filter(|_| tokens.iter().any(|token| token.logprob.is_some())) {
+            part["logprobs"] = json!(Logprob::list(served.model.tokenizer(), tokens));
+        }
+        part
+    }
+
+    fn last_part(&mut self, tokens: &[Token], summary: &Summary) -> Value {
+        let mut part = self.part(tokens);
+        part["done"] = true.into();
+        part["done_reason"] = if summary.finish == Finish::Length { "length" } else { "stop" }.into();
+        if self.route == Route::Generate {
+            part["context"] = json!(self.context);
+        }
+        // Clients divide by these, and Go's leave out a 0.
+        let nanos = |time: Duration| (time.as_nanos() as u64).max(1);
+        for (field, value) in [
+            ("total_duration", nanos(self.arrived.elapsed())),
+            ("load_duration", nanos(self.load_time)),
+            ("prompt_eval_count", summary.prompt_tokens as u64),
+            ("prompt_eval_duration", nanos(summary.prompt_time)),
+            ("eval_count", summary.generated_tokens as u64),
+            ("eval_duration", nanos(summary.generation_time)),
+        ] {
+            part[field] = value.into();
+        }
+        part
+    }
+}
+
+impl Spelling for Reply {
+    fn whole(mut self, answers: &[Answer]) -> Response {
+        Json(self.last_part(&answers[0].tokens, &answers[0].summary)).into_response()
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Lines
+    }
+
+    fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
+        let says_something = !token.text.is_empty() || token.logprob.is_some();
+        let part = self.part(&[token]);
+        Vec::from_iter(says_something.then(|| event(part)))
+    }
+
+    fn done(&mut self, _: usize, summary: &Summary) -> Vec<Event> {
+        vec![event(self.last_part(&[], summary))]
+    }
+
+    fn failed(&mut self, failure: Failure) -> Event {
+        event(Error(failure).body())
+    }
+
+    fn idle(&mut self) -> Event {
+        event(self.part(&[]))
+    }
+}

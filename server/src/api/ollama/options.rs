@@ -1,0 +1,100 @@
+//! The fields that `/api/chat` and `/api/generate` share.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use tallow::Stay;
+
+use crate::api::body::Body;
+use crate::api::content::{TextOr, any};
+use crate::api::failure::Failure;
+use crate::api::settings::Settings;
+use crate::sampling::{SamplingFields, Whole};
+
+#[derive(Deserialize)]
+struct Fields {
+    stream: Option<bool>,
+    options: Option<Limits>,
+    keep_alive: Option<Value>,
+    truncate: Option<bool>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+    format: Option<Value>,
+    tools: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Limits {
+    num_ctx: Option<Whole>,
+    num_predict: Option<Whole>,
+    stop: Option<TextOr<String>>,
+}
+
+#[derive(Deserialize)]
+struct Sampled {
+    options: Option<SamplingFields>,
+}
+
+pub struct Options {
+    fields: Fields,
+    sampling: Option<SamplingFields>,
+    pub stay: Stay,
+}
+
+impl Options {
+    pub async fn read(body: &Body) -> Result<Options, Failure> {
+        let (fields, sampled): (Fields, Sampled) = (body.parse().await?, body.parse().await?);
+        let format = fields.format.as_ref().is_some_and(|format| format != "");
+        Failure::refuse_any([("format", format), ("tools", any(&fields.tools))])?;
+        let mut stay = Stay::default();
+        stay.window = fields.options.as_ref().and_then(|options| options.num_ctx?.positive());
+        stay.keep_alive = match &fields.keep_alive {
+            Some(Value::String(text)) => Some(keep_alive(text)),
+            other => other.as_ref().map(|number| keep_alive(&number.to_string())),
+        }
+        .transpose()
+        .map_err(|way_out| Failure::invalid(format!("keep_alive cannot be read: {way_out}.")))?;
+        Ok(Options { fields, sampling: sampled.options, stay })
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.fields.stream != Some(false)
+    }
+
+    pub fn apply(self, settings: &mut Settings) {
+        let (request, limits) = (&mut settings.template, self.fields.options.unwrap_or_default());
+        request.sampling = self.sampling.map(|fields| fields.to_sampling(Vec::new())).unwrap_or_default();
+        request.window = self.stay.window;
+        // Below 0 is "until the window is full", and 0 is how Go's clients leave it out.
+        request.max_tokens =
+            limits.num_predict.filter(|count| count.0 != 0).map(|n| n.positive().unwrap_or(usize::MAX));
+        request.stop = limits.stop.unwrap_or_default().items(|text| text);
+        request.drop_oldest = self.fields.truncate != Some(false);
+        request.logprobs = (self.fields.logprobs == Some(true)).then_some(self.fields.top_logprobs.unwrap_or(0));
+    }
+}
+
+/// Seconds, or a duration such as `5m` or `1h30m`. A negative one is for good.
+pub fn keep_alive(text: &str) -> Result<Duration, &'static str> {
+    let spelled = || text.trim().parse::<jiff::SignedDuration>().ok().map(|duration| duration.as_secs_f64());
+    let seconds = text.trim().parse::<f64>().ok().filter(|seconds| !seconds.is_nan()).or_else(spelled);
+    let seconds = seconds.ok_or("write seconds, or a duration such as 5m or 1h30m; -1 is for good")?;
+    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keep_alive_is_spelled_as_in_go() {
+        for (text, millis) in [("0", 0), ("0s", 0), ("90", 90_000), ("1.5", 1500), ("5m", 300_000), ("250ms", 250)] {
+            assert_eq!(keep_alive(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        assert_eq!([keep_alive("1h30m0s"), keep_alive("1.5h")], [Ok(Duration::from_secs(5400)); 2]);
+        assert_eq!(["-1", "-1m", "-0.5", "1e99"].map(keep_alive), [Ok(Duration::MAX); 4]);
+        assert!(["", "soon", "NaN", "true"].map(keep_alive).iter().all(Result::is_err));
+    }
+}

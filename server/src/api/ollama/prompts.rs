@@ -1,0 +1,142 @@
+//! `/api/chat` and `/api/generate`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tallow::{Chat, Message, Model, Prompt, Role};
+
+use super::answer::{Reply, Route};
+use super::options::Options;
+use super::{Error, Named};
+use crate::api::App;
+use crate::api::body::Body;
+use crate::api::content::any;
+use crate::api::failure::Failure;
+use crate::api::respond::respond;
+use crate::api::settings::Settings;
+
+#[derive(Deserialize)]
+struct ChatFields {
+    messages: Option<Vec<WireMessage>>,
+}
+
+#[derive(Deserialize)]
+struct WireMessage {
+    role: String,
+    content: Option<String>,
+    images: Option<Vec<IgnoredAny>>,
+    tool_calls: Option<Vec<IgnoredAny>>,
+}
+
+impl WireMessage {
+    fn into_message(self) -> Result<Message, Failure> {
+        Failure::refuse_any([("images", any(&self.images)), ("tool_calls", any(&self.tool_calls))])?;
+        let role = match self.role.to_lowercase().as_str() {
+            "system" | "developer" => Role::System,
+            "user" => Role::User,
+            "assistant" => Role::Assistant,
+            "tool" => Role::Tool,
+            other => {
+                return Err(Failure::invalid(format!(
+                    "\"{other:.40}\" is no role. Use system, user, assistant or tool."
+                )));
+            }
+        };
+        Ok(Message::new(role, self.content.unwrap_or_default()))
+    }
+}
+
+pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let messages = body.parse::<ChatFields>().await?.messages.filter(|messages| !messages.is_empty());
+    let prompt = messages.map(|messages| {
+        |_: &Model| {
+            let mut chat =
+                Chat::new(messages.into_iter().map(WireMessage::into_message).collect::<Result<Vec<_>, _>>()?);
+            chat.continue_last = chat.messages.last().is_some_and(|last| last.role == Role::Assistant);
+            Ok(Prompt::Chat(chat))
+        }
+    });
+    answer(&app, body, Route::Chat, prompt).await
+}
+
+#[derive(Deserialize)]
+struct GenerateFields {
+    prompt: Option<String>,
+    system: Option<String>,
+    raw: Option<bool>,
+    /// The tokens of an earlier exchange.
+    context: Option<Vec<u32>>,
+    template: Option<String>,
+    suffix: Option<String>,
+    images: Option<Vec<IgnoredAny>>,
+}
+
+fn given(text: &Option<String>) -> bool {
+    text.as_ref().is_some_and(|text| !text.is_empty())
+}
+
+impl GenerateFields {
+    fn into_prompt(self, model: &Model) -> Result<Prompt, Failure> {
+        Failure::refuse_any([
+            ("a template in the request", given(&self.template)),
+            ("suffix", given(&self.suffix)),
+            ("images", any(&self.images)),
+            ("system or context with raw", self.raw == Some(true) && (given(&self.system) || any(&self.context))),
+        ])?;
+        let text = self.prompt.unwrap_or_default();
+        if self.raw == Some(true) {
+            return Ok(Prompt::Text(text));
+        }
+        let system = self.system.filter(|system| !system.is_empty()).map(Message::system);
+        let chat = Chat::new(system.into_iter().chain([Message::user(text)]));
+        let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
+            return Ok(Prompt::Chat(chat));
+        };
+        let (turn, start) = (model.tokenize_chat(&chat)?, model.tokenizer().tokenize("", true, false)?);
+        tokens.extend(turn.strip_prefix(&start[..]).unwrap_or(&turn));
+        Ok(Prompt::Tokens(tokens))
+    }
+}
+
+pub async fn generate(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let fields: GenerateFields = body.parse().await?;
+    let route = if fields.raw == Some(true) { Route::Raw } else { Route::Generate };
+    let prompt = (given(&fields.prompt) || any(&fields.images)).then_some(|model: &Model| fields.into_prompt(model));
+    answer(&app, body, route, prompt).await
+}
+
+/// With no prompt, the model is only loaded, or unloaded.
+async fn answer(
+    app: &App,
+    body: Body,
+    route: Route,
+    prompt: Option<impl FnOnce(&Model) -> Result<Prompt, Failure> + Send + 'static>,
+) -> Result<Response, Error> {
+    let (name, options) = (body.parse::<Named>().await?.name()?, Options::read(&body).await?);
+    drop(body);
+    let entry = app.find(&name).await?;
+    let mut reply = Reply::new(name, route);
+    if prompt.is_none() && options.stay.keep_alive == Some(Duration::ZERO) {
+        app.catalog()?.unload(&entry);
+        return Ok(reply.without_answer("unload"));
+    }
+    let mut settings = Settings::new(app, app.load(entry, options.stay).await?, options.is_streamed());
+    let Some(prompt) = prompt else {
+        options.stay.window.map_or(Ok(()), |window| settings.served.model.set_window(window)).map_err(Failure::from)?;
+        return Ok(reply.without_answer("load"));
+    };
+    reply.loaded(&settings.served);
+    options.apply(&mut settings);
+    let generation = app.compute(move || settings.start(vec![prompt(&settings.served.model)?])).await?;
+    let dropped = generation.streams()[0].dropped_messages();
+    reply.begin(generation.streams()[0].prompt());
+    let mut response = respond(generation, reply).await?;
+    if dropped > 0 {
+        response.headers_mut().insert("x-tallow-dropped-messages", dropped.into());
+    }
+    Ok(response)
+}

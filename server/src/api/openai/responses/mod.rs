@@ -1,0 +1,48 @@
+//! `/v1/responses`. Nothing is stored, so each request brings its whole conversation.
+
+mod answer;
+mod input;
+
+use std::sync::Arc;
+
+use answer::Reply;
+use axum::extract::State;
+use axum::response::Response;
+use futures_util::stream;
+use input::Input;
+use serde::Deserialize;
+use tallow::Prompt;
+
+use super::Error;
+use crate::api::App;
+use crate::api::body::Body;
+use crate::api::failure::Kind;
+use crate::api::respond::{Framing, Spelling, respond};
+use crate::api::settings::Settings;
+use crate::sampling::SamplingFields;
+
+#[derive(Deserialize)]
+struct Fields {
+    model: Option<String>,
+    stream: Option<bool>,
+    max_output_tokens: Option<usize>,
+}
+
+pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let (fields, input): (Fields, Input) = (body.parse().await?, body.parse().await?);
+    let (sampling, echo): (SamplingFields, _) = (body.parse().await?, body.parse().await?);
+    drop(body);
+    let streamed = fields.stream == Some(true);
+    let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, streamed);
+    settings.template.sampling = sampling.to_sampling(Vec::new());
+    settings.template.max_tokens = fields.max_output_tokens;
+    let mut reply = Reply::new(&settings.served.entry.name, echo);
+    match app.compute(move || settings.start(vec![Prompt::Chat(input.into_chat()?)])).await {
+        Ok(generation) => Ok(respond(generation, reply).await?),
+        // Agents shorten their history only on seeing this as an event.
+        Err(failure) if streamed && matches!(failure.kind, Kind::PromptTooLong { .. }) => {
+            Ok(Framing::ServerSent.stream(stream::iter([reply.created(), reply.failed(failure)])))
+        }
+        Err(failure) => Err(failure.into()),
+    }
+}

@@ -1,0 +1,203 @@
+//! `tallow bench`.
+
+mod profile;
+mod roofline;
+mod trials;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use profile::Profile;
+use serde_json::{Value, json};
+use tallow::bench::{Ceilings, Machine, Work};
+use tallow::{Model, Options};
+use trials::Test;
+
+use super::flags::ComputeFlags;
+use super::{note, print, progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a transformers folder, or owner/name[:quant]
+    #[arg(required_unless_present = "op", conflicts_with = "op")]
+    model: Option<String>,
+    /// Prompt lengths to prefill; 0 is none
+    #[arg(short = 'p', long, value_name = "N,…", value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<u32>,
+    /// Answer lengths to decode; 0 is none
+    #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<u32>,
+    /// Tokens that come before each test
+    #[arg(short = 'd', long, value_name = "N,…", value_delimiter = ',', default_value = "0")]
+    n_depth: Vec<u32>,
+    /// Streams that run each test at once
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1")]
+    streams: Vec<std::num::NonZeroU16>,
+    /// Compute threads [default: the physical cores available]
+    #[arg(short, long, value_name = "N,…", value_delimiter = ',')]
+    threads: Vec<usize>,
+    /// Runs of each test, of which the median counts
+    #[arg(short, long, value_name = "N", default_value = "5")]
+    repetitions: std::num::NonZeroUsize,
+    /// Print one JSON array
+    #[arg(long)]
+    json: bool,
+    /// Show each op's time, GB/s and GMAC/s
+    #[arg(long, conflicts_with = "op")]
+    ops: bool,
+    /// Draw the ops on this machine's roofline
+    #[arg(long, value_name = "FILE.svg", conflicts_with = "op")]
+    roofline: Option<PathBuf>,
+    /// Write each test's last run as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE", conflicts_with = "op")]
+    trace: Option<PathBuf>,
+    /// Time one op with no model: matmul or attention for all its variants, or OP=NAME
+    #[arg(long, value_name = "NAME", requires = "shape")]
+    op: Option<String>,
+    /// Tokens, outputs and inputs of a matmul; tokens, earlier tokens and head width of attention
+    #[arg(long, value_name = "M,N,K", value_delimiter = ',', requires = "op")]
+    shape: Vec<usize>,
+    /// The weights' formats for --op matmul [default: all]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', requires = "op")]
+    format: Vec<String>,
+    #[command(flatten)]
+    compute: ComputeFlags,
+}
+
+/// How fast some work was done.
+fn rates(work: Work, seconds: f64, ceilings: &Ceilings) -> Value {
+    json!({
+        "gb_per_second": work.bytes / seconds / 1e9,
+        "gmac_per_second": work.macs / seconds / 1e9,
+        "share_of_ceiling": ceilings.seconds(work) / seconds,
+    })
+}
+
+fn number(json: &Value) -> f64 {
+    json.as_f64().unwrap_or(0.0)
+}
+
+fn text(json: &Value) -> &str {
+    json.as_str().unwrap_or_default()
+}
+
+fn rates_line(name: &str, detail: &str, time: &str, rates: &Value) -> String {
+    let (bytes, macs) = (number(&rates["gb_per_second"]), number(&rates["gmac_per_second"]));
+    let share = 100.0 * number(&rates["share_of_ceiling"]);
+    format!("  {name:<16} {detail:<24} {time} {bytes:>7.1} GB/s {macs:>7.1} GMAC/s {share:>4.0}% of ceiling\n")
+}
+
+impl Args {
+    fn say(&self, line: impl std::fmt::Display) -> Result<()> {
+        if self.json { Ok(()) } else { print(line) }
+    }
+
+    fn tests(&self) -> Vec<Test> {
+        let lengths = self.n_prompt.iter().map(|&len| (len, false)).chain(self.n_gen.iter().map(|&len| (len, true)));
+        let mut tests = Vec::new();
+        for (&depth, streams) in
+            self.n_depth.iter().flat_map(|depth| self.streams.iter().map(move |n| (depth, n.get())))
+        {
+            let test = |(tokens, decode)| Test {
+                tokens: tokens as usize,
+                decode,
+                depth: depth as usize,
+                streams: streams.into(),
+            };
+            tests.extend(lengths.clone().filter(|length| length.0 > 0).map(test));
+        }
+        tests
+    }
+
+    fn time_op(&self, op: &str, machine: &Machine, ceilings: &Ceilings) -> Result<Vec<Value>> {
+        let shape = self.shape[..].try_into().context("--shape takes three numbers, as in 512,2048,2048")?;
+        let (mut results, mut said) = (Vec::new(), Ok(()));
+        machine.try_op(op, &self.format, shape, &mut |trial| {
+            let seconds = trial.time.as_secs_f64();
+            let rates = rates(trial.work, seconds, ceilings);
+            said = self.say(rates_line(&trial.kernel, &trial.detail, &format!("{:>10.1} µs", seconds * 1e6), &rates));
+            results.push(json!({ "kernel": trial.kernel, "detail": trial.detail, "seconds": seconds, "rates": rates }));
+        })?;
+        said.map(|()| results)
+    }
+
+    fn time_model(
+        &self,
+        name: &str,
+        mut options: Options,
+        ceilings: &Ceilings,
+        profile: &Profile,
+    ) -> Result<Vec<Value>> {
+        let tests = self.tests();
+        ensure!(!tests.is_empty(), "there is nothing to measure. Give -p or -n a length above 0.");
+        options.window = tests.iter().map(|test| test.depth + test.tokens + 2).max();
+        options.parallel = tests.iter().map(|test| test.streams).max().unwrap_or(1);
+        if self.ops || self.roofline.is_some() || self.trace.is_some() {
+            options.observer = Some(profile.observer(self.trace.is_some()));
+        }
+        let model = Model::load(name, options)?;
+        let result = |test: Test| {
+            let speeds = test.run(&model, self.repetitions.get(), profile)?;
+            let (speed, ceiling) = (speeds[speeds.len() / 2], test.ceiling(&model, ceilings));
+            let ops = profile.take(&test.to_string(), ceilings);
+            let (low, high, share) = (speeds[0], speeds[speeds.len() - 1], 100.0 * speed / ceiling);
+            self.say(format_args!(
+                "{:<22} {speed:>9.1} tokens/s ({low:.1} to {high:.1}) {share:>4.0}% of the ceiling of {ceiling:.0}\n",
+                test.to_string()
+            ))?;
+            for op in ops.iter().filter(|_| self.ops) {
+                let time = format!("{:>9.2} ms {:>5.1}%", number(&op["seconds"]) * 1e3, number(&op["share"]) * 100.0);
+                self.say(rates_line(text(&op["op"]), text(&op["detail"]), &time, &op["rates"]))?;
+            }
+            Ok(json!({
+                "test": test.to_string(),
+                "n_prompt": if test.decode { 0 } else { test.tokens },
+                "n_gen": if test.decode { test.tokens } else { 0 },
+                "n_depth": test.depth,
+                "streams": test.streams,
+                "tokens_per_second": speed,
+                "samples": speeds,
+                "ceiling_tokens_per_second": ceiling,
+                "share_of_ceiling": speed / ceiling,
+                "ops": ops,
+            }))
+        };
+        tests.into_iter().map(result).collect()
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (mut reports, profile) = (Vec::new(), Profile::default());
+    let counts = args.threads.iter().copied().map(Some).chain(args.threads.is_empty().then_some(None));
+    for threads in counts {
+        let mut options = progress::options();
+        args.compute.apply(&mut options);
+        options.threads = threads;
+        let machine = Machine::new(&options)?;
+        let (ceilings, isa, threads) = (machine.ceilings()?, machine.isa(), machine.threads());
+        let [bytes, integer, float] =
+            [ceilings.bytes, ceilings.integer_macs, ceilings.float_macs].map(|rate| rate / 1e9);
+        args.say(format_args!(
+            "{isa}, {threads} threads: {bytes:.1} GB/s, {integer:.0} int8 GMAC/s, {float:.0} f32 GMAC/s\n"
+        ))?;
+        let results = match (&args.op, &args.model) {
+            (Some(op), _) => args.time_op(op, &machine, &ceilings)?,
+            (None, model) => args.time_model(model.as_deref().unwrap_or_default(), options, &ceilings, &profile)?,
+        };
+        if let Some(path) = &args.roofline {
+            write(path, &roofline::draw(&ceilings, &results))?;
+        }
+        let ceilings = json!({ "gb_per_second": bytes, "int8_gmac_per_second": integer, "f32_gmac_per_second": float });
+        reports.push(json!({ "isa": isa, "threads": threads, "ceilings": ceilings, "results": results }));
+    }
+    if let Some(path) = &args.trace {
+        write(path, &profile.trace())?;
+    }
+    if args.json { print(format_args!("{:#}\n", json!(reports))) } else { Ok(()) }
+}
+
+fn write(path: &std::path::Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    note(format_args!("wrote {}", path.display()));
+    Ok(())
+}

@@ -1,0 +1,85 @@
+"""What the benchmarks share: a `tallow serve` process, and a client for it."""
+
+import http.client
+import json
+import os
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[2]
+TALLOW = os.environ.get("TALLOW", str(ROOT / "target" / "release" / "tallow"))
+
+
+def tokens(count: int) -> list[int]:
+    """Random ordinary tokens, which no cache has."""
+    return [random.randrange(100, 30000) for _ in range(count)]
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+class Server:
+    def __init__(self, pid: int, port: int) -> None:
+        self.pid, self.port = pid, port
+
+    @contextmanager
+    def open(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as connection:
+            connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
+            yield connection.getresponse()
+
+    def timed(self, path: str, body: Any = None) -> tuple[float, Any]:
+        """The seconds that a request takes, as its client sees them, and its answer."""
+        start = time.perf_counter()
+        with self.open(path, body) as response:
+            text = response.read()
+        seconds = time.perf_counter() - start
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}: {text!r}")
+        return seconds, json.loads(text) if text.startswith((b"{", b"[")) else text
+
+    def complete(self, prompt: Any, count: int, **fields: Any) -> tuple[float, Any]:
+        body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "temperature": 0}
+        return self.timed("/completion", body | fields)
+
+    def is_ready(self) -> bool:
+        with self.open("/health") as response:
+            return response.status == 200
+
+    def peak_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def serve(model: Path | str, *flags: object) -> Iterator[Server]:
+    """A server on a free loopback port, once its model is loaded."""
+    with tempfile.NamedTemporaryFile("w") as log:
+        command = [TALLOW, "serve", "-m", str(model), "--alias", "model", "--port", "0", *map(str, flags)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+        try:
+            while True:
+                text = Path(log.name).read_text()
+                if process.poll() is not None:
+                    raise RuntimeError(text)
+                address, ended, _ = text.partition("listening on ")[2].partition("\n")
+                if ended and (server := Server(process.pid, int(address.rpartition(":")[2]))).is_ready():
+                    break
+                time.sleep(0.01)
+            yield server
+        finally:
+            process.kill()
+            process.wait()
