@@ -59,7 +59,10 @@ def cache(args: argparse.Namespace) -> Figures:
     with serve(args.models / SMALL, "-t", 2) as server:
         pairs = [[server.complete(prompt, 1)[0] for _ in range(2)] for prompt in map(tokens, [4000] * 3)]
     cold, warm = map(median, zip(*pairs, strict=True))
-    yield "First token of a repeated 4,000-token prompt", f"{cold / warm:.0f}× sooner: {warm * 1e3:.0f} ms, not {cold:.1f} s"
+    yield (
+        "First token of a repeated 4,000-token prompt",
+        f"{cold / warm:.0f}× sooner: {warm * 1e3:.0f} ms, not {cold:.1f} s",
+    )
 
 
 def monitoring(args: argparse.Namespace) -> Figures:
@@ -99,7 +102,9 @@ def reloads(args: argparse.Namespace) -> Figures:
 
         def ask(window: int) -> float:
             options = {"num_ctx": window, "num_predict": 1}
-            return server.timed("/api/chat", {"model": "model", "messages": messages, "stream": False, "options": options})[0]
+            return server.timed(
+                "/api/chat", {"model": "model", "messages": messages, "stream": False, "options": options}
+            )[0]
 
         cold = ask(2048)
         # In each round the first request changes the window, and the second keeps it.
@@ -125,8 +130,14 @@ def contention(args: argparse.Namespace) -> Figures:
                 neighbour.kill()
             return seconds
 
-        yield "Decode speed with twice as many threads as cores", f"{ratio(lambda: decode(crowded), lambda: decode(fitting), 5):.0%}"
-        yield f"Decode speed with a busy neighbour on {cores} cores", f"{ratio(with_neighbour, lambda: decode(fitting), 5):.0%}"
+        yield (
+            "Decode speed with twice as many threads as cores",
+            f"{ratio(lambda: decode(crowded), lambda: decode(fitting), 5):.0%}",
+        )
+        yield (
+            f"Decode speed with a busy neighbour on {cores} cores",
+            f"{ratio(with_neighbour, lambda: decode(fitting), 5):.0%}",
+        )
 
 
 def memory(args: argparse.Namespace) -> Figures:
@@ -144,11 +155,20 @@ def ollama(binary: str, file: Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as home:
-        env = os.environ | {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-        with subprocess.Popen([binary, "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        env = os.environ | {
+            "HOME": home,
+            "OLLAMA_MODELS": home,
+            "OLLAMA_HOST": f"127.0.0.1:{port}",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+        with subprocess.Popen(
+            [binary, "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process:
             try:
                 Path(home, "Modelfile").write_text(f"FROM {file.resolve()}\n")
-                while subprocess.run([binary, "list"], env=env, capture_output=True).returncode and process.poll() is None:
+                while (
+                    subprocess.run([binary, "list"], env=env, capture_output=True).returncode and process.poll() is None
+                ):
                     time.sleep(0.2)
                 subprocess.run([binary, "create", "model"], cwd=home, env=env, capture_output=True, check=True)
                 yield Server(process.pid, port)
@@ -167,11 +187,16 @@ def startup(args: argparse.Namespace) -> Figures:
                 ours.append(time.perf_counter() - start)
             if peer:
                 body = {"model": "model", "prompt": "Hi", "raw": True, "stream": False, "keep_alive": 0}
-                theirs.append(peer.timed("/api/generate", body | {"options": {"num_predict": 1}})[1]["load_duration"] / 1e9)
+                theirs.append(
+                    peer.timed("/api/generate", body | {"options": {"num_predict": 1}})[1]["load_duration"] / 1e9
+                )
                 while json.dumps(peer.timed("/api/ps")[1]["models"]) != "[]":
                     time.sleep(0.1)
                 time.sleep(0.5)
-    yield "From launch to the first token", f"{median(ours):.2f} s" + (f"; Ollama's load takes {median(theirs):.2f} s" if theirs else "")
+    yield (
+        "From launch to the first token",
+        f"{median(ours):.2f} s" + (f"; Ollama's load takes {median(theirs):.2f} s" if theirs else ""),
+    )
 
 
 MEASURES = {one.__name__: one for one in [cache, monitoring, pauses, reloads, sampling, contention, memory, startup]}

@@ -120,7 +120,9 @@ def chart(rows: list[Row]) -> str:
         f'<text x="{280 + unit:.0f}" y="{height - 8}" text-anchor="middle">the peer</text>',
         f'<text x="710" y="{height - 8}" text-anchor="end" fill="#d95f02">| target</text>',
     ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="12">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([head, *parts, "</svg>\n"])
 
 
@@ -153,7 +155,13 @@ def main() -> None:
         if binary and row.streams == 1 and row.prompt + row.generated <= 4096:
             row.note("candle", candle(row, file, args.threads, binary))
         ours, theirs, stock = row.speed("tallow"), row.speed("peer"), row.speed("candle")
-        figures = [f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}×", f"{row.target}×", f"{stock:.1f}" * (stock > 0)]
+        figures = [
+            f"{ours:.1f}",
+            f"{theirs:.1f}",
+            f"{ours / theirs:.2f}×",
+            f"{row.target}×",
+            f"{stock:.1f}" * (stock > 0),
+        ]
         share = f"{ours / ceiling(row, file, args.threads):.0%}"
         print("| " + " | ".join([row.work, row.model, *figures, share]) + " |", flush=True)
     if args.chart:

@@ -2,9 +2,9 @@
 
 import openai
 import pytest
+from conftest import ANSWER, QUESTION
 
-ASK = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
-ANSWER = "The capital of France is Paris."
+ASK = {"model": "smol", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +56,30 @@ def test_a_prompt_beyond_the_window_raises_the_clients_own_error(client, stream)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 512 tokens") as raised:
         client.chat.completions.create(model="smol", messages=[{"role": "user", "content": "a " * 600}], stream=stream)
     assert raised.value.code == "context_length_exceeded"
+
+
+def test_a_response_is_the_same_whole_and_streamed(client):
+    with client.responses.stream(model="smol", input=QUESTION, include=["reasoning.encrypted_content"]) as stream:
+        events = list(stream)
+        streamed = stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == ANSWER
+    for reply in [client.responses.create(model="smol", input=QUESTION), streamed]:
+        assert (reply.output_text, reply.status, reply.usage.total_tokens) == (ANSWER, "completed", 45)
+
+
+def test_a_responses_output_can_be_sent_back_as_input(client):
+    asked = [{"role": "user", "content": [{"type": "input_text", "text": QUESTION}]}]
+    first = client.responses.create(model="smol", input=asked)
+    second = client.responses.create(model="smol", input=[*asked, *first.output, *asked], max_output_tokens=2)
+    assert second.usage.input_tokens_details.cached_tokens >= 44
+    assert (second.status, second.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_a_response_beyond_the_window_fails_as_an_event_when_streamed(client, url):
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        client.responses.create(model="smol", input="a " * 600)
+    # The client's types lack this code, which OpenAI itself sends.
+    lenient = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    *_, last = lenient.responses.create(model="smol", input="a " * 600, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")

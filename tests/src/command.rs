@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 pub fn tallow() -> Command {
     let binary = std::env::var_os("CARGO_BIN_EXE_tallow-under-test").expect("run the tests through `cargo test`");
     let mut command = Command::new(binary);
-    command.env_remove("TALLOW_LOG");
+    // Whoever runs the tests may have models of their own.
+    let nowhere = std::env::current_exe().unwrap().with_file_name("no-models");
+    command.env_remove("TALLOW_LOG").env("TALLOW_HOME", &nowhere).env("OLLAMA_MODELS", &nowhere);
     command
 }
 

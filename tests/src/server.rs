@@ -50,6 +50,14 @@ impl Reply {
         serde_json::from_str(&self.text).unwrap()
     }
 
+    /// The lines of Ollama's kind of stream.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<Value> {
+        assert_eq!(self.status, 200, "{}", self.text);
+        assert_eq!(self.headers["content-type"], "application/x-ndjson");
+        self.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// The payloads of an event stream, without OpenAI's closing `[DONE]`.
     #[track_caller]
     pub fn events(&self) -> Vec<Value> {
@@ -115,6 +123,11 @@ impl Server {
     /// Posts JSON.
     pub fn post(&self, path: &str, body: &Value) -> Reply {
         self.post_bytes(path, "application/json", body.to_string().as_bytes())
+    }
+
+    /// Sends JSON with a DELETE.
+    pub fn delete(&self, path: &str, body: &Value) -> Reply {
+        Reply::read(self.agent.delete(self.url(path)).force_send_body().send(body.to_string()).unwrap())
     }
 
     /// Posts anything.

@@ -74,7 +74,7 @@ fn a_bad_request_is_an_error_before_any_event() {
 #[test]
 fn a_request_runs_in_its_own_window_if_that_is_trained_and_fits() {
     let model = tiny(|options| (options.window, options.parallel) = (Some(32), 1));
-    for (asked, window) in [(None, 32), (Some(12), 12), (Some(200), 200)] {
+    for (asked, window) in [(Some(12), 12), (None, 32), (Some(200), 200)] {
         let summary = answer(&model, with(request(&prompt(1, 10), 999), |request| request.window = asked)).1;
         assert_eq!((summary.window, summary.generated_tokens, summary.finish), (window, window - 10, Finish::Length));
     }

@@ -1,9 +1,13 @@
 //! The end-to-end tests: one binary with a module for each subject, because each test binary takes a while to link.
 
 mod bad_requests;
+mod bench;
+mod catalog;
 mod cli;
+mod dialects;
 mod library;
 mod llama;
+mod num_ctx;
 mod openai;
 mod oracles;
 mod same_bits;
