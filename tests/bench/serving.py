@@ -167,7 +167,8 @@ def ollama(binary: str, file: Path) -> Iterator[Server]:
             try:
                 Path(home, "Modelfile").write_text(f"FROM {file.resolve()}\n")
                 while (
-                    subprocess.run([binary, "list"], env=env, capture_output=True).returncode and process.poll() is None
+                    subprocess.run([binary, "list"], env=env, capture_output=True, check=False).returncode
+                    and process.poll() is None
                 ):
                     time.sleep(0.2)
                 subprocess.run([binary, "create", "model"], cwd=home, env=env, capture_output=True, check=True)

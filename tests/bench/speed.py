@@ -50,7 +50,9 @@ ROWS = [
 
 
 def output(*command: object, **variables: str) -> str:
-    done = subprocess.run(list(map(str, command)), env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr
@@ -73,7 +75,7 @@ def peer(row: Row, file: Path, args: argparse.Namespace, repack: bool) -> float:
     if row.streams > 1:
         flags = ["-npp", row.prompt, "-ntg", row.generated, "-npl", row.streams, "-c", 1024, "--no-mmap"]
         text = output(args.llama_batched_bench, *common, *flags, *["-rtr"] * repack, **tuned)
-        return float(re.findall(rf"^\|\s*{row.prompt} \|.*", text, re.M)[0].split("|")[8])
+        return float(re.findall(rf"^\|\s*{row.prompt} \|.*", text, re.MULTILINE)[0].split("|")[8])
     flags = ["-p", row.prompt, "-n", row.generated]
     if row.prompt and row.generated:
         flags = [*flags[:1], 0, "-n", 0, "-gp", f"{row.prompt},{row.generated}"]
@@ -137,7 +139,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=range(len(ROWS)), help="indices, from 0")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    usage = subprocess.run([args.llama_bench, "--help"], capture_output=True, text=True).stdout
+    usage = subprocess.run([args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
     args.can_repack = "-rtr" in usage
     binary = build_candle() if args.candle else None
 

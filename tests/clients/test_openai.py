@@ -77,7 +77,7 @@ def test_a_responses_output_can_be_sent_back_as_input(client):
 
 
 def test_a_response_beyond_the_window_fails_as_an_event_when_streamed(client, url):
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.responses.create(model="smol", input="a " * 600)
     # The client's types lack this code, which OpenAI itself sends.
     lenient = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)

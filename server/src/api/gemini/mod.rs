@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, RawQuery, State};
+use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use contents::Ask;
 use serde_json::{Value, json};
@@ -23,7 +24,15 @@ use super::settings::Settings;
 const METHODS: [&str; 3] = ["generateContent", "streamGenerateContent", "countTokens"];
 
 pub fn routes() -> Router<Arc<App>> {
-    Router::new().route("/v1beta/models", get(list)).route("/v1beta/models/{*name}", get(retrieve).post(call))
+    Router::new()
+        .route("/v1beta/models", get(list))
+        .route("/v1beta/models/{*name}", get(retrieve).post(call))
+        .route("/v1/models/{*name}", post(call))
+}
+
+/// Under `/v1`, OpenAI has the same routes for models. Google's clients are told apart by their key's header.
+pub fn is_asking(headers: &HeaderMap) -> bool {
+    headers.contains_key("x-goog-api-key")
 }
 
 fn describe(catalog: &Catalog, entry: &Entry) -> Value {
@@ -38,12 +47,12 @@ fn describe(catalog: &Catalog, entry: &Entry) -> Value {
     })
 }
 
-async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
     let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
     Ok(Json(json!({ "models": models.await? })))
 }
 
-async fn retrieve(
+pub async fn retrieve(
     State(app): State<Arc<App>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Error> {

@@ -6,14 +6,16 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use axum::http::HeaderMap;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tallow::{Catalog, Entry};
 
 use super::Error;
 use crate::api::failure::Failure;
-use crate::api::{App, offered_window};
+use crate::api::{App, gemini, offered_window};
 
-/// `aliases` and `meta` are llama-server's, `max_model_len` is vLLM's, and the last three are Anthropic's.
+/// `aliases` and `meta` are llama-server's, `max_model_len` is vLLM's, and the last four are Anthropic's.
 fn describe(catalog: &Catalog, entry: &Entry) -> Value {
     let window = offered_window(catalog, entry);
     let meta = catalog.info(entry).ok().map(|info| {
@@ -34,20 +36,28 @@ fn describe(catalog: &Catalog, entry: &Entry) -> Value {
         "max_model_len": window,
         "meta": meta,
         "type": "model",
+        "lifecycle": "active",
         "display_name": entry.name,
         "created_at": jiff::Timestamp::try_from(entry.modified).unwrap_or_default().to_string(),
     })
 }
 
-pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
+pub async fn list(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Response, Error> {
+    if gemini::is_asking(&headers) {
+        return Ok(gemini::list(State(app)).await.into_response());
+    }
     let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
-    Ok(Json(json!({ "object": "list", "data": models.await?, "has_more": false })))
+    Ok(Json(json!({ "object": "list", "data": models.await?, "has_more": false })).into_response())
 }
 
 pub async fn retrieve(
     State(app): State<Arc<App>>,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, Error> {
+    headers: HeaderMap,
+) -> Result<Response, Error> {
+    if gemini::is_asking(&headers) {
+        return Ok(gemini::retrieve(State(app), name).await.into_response());
+    }
     let entry = app.entry(Some(&name.map_err(Failure::from)?)).await?;
-    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?))
+    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?).into_response())
 }
