@@ -25,6 +25,9 @@ pub enum Error {
     /// The chat template is missing or broken, or it refused a conversation.
     #[error("{0}")]
     Template(String),
+    /// An image cannot be read, or has no place in its prompt.
+    #[error("{0}")]
+    Image(String),
     /// The system refused to read or write a file.
     #[error("cannot use {}: {cause}", path.display())]
     Io {

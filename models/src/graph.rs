@@ -3,6 +3,7 @@
 //! A value is a matrix of `f32` with one row per token, and node `i` produces value `i`. The batch (streams,
 //! positions, page tables) is an argument of the walk, so the graph is the same for any number of streams.
 
+pub use tallow_kernels::cpu::Activation;
 use tallow_kernels::formats::Format;
 
 /// The output of the node with this index.
@@ -24,6 +25,19 @@ pub struct Weight {
     pub cols: usize,
     /// The format that it runs in, which differs from the file's when it is quantized on load.
     pub format: Format,
+    /// How it comes of the file's tensor.
+    pub transform: Transform,
+}
+
+/// What is done to a tensor as it is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transform {
+    /// Nothing.
+    None,
+    /// One is added to each value.
+    PlusOne,
+    /// The file has a row for each input.
+    Transpose,
 }
 
 /// Which elements of a head rotate together.
@@ -55,27 +69,38 @@ pub struct Cache {
     pub key_width: usize,
     /// Elements in a value head.
     pub value_width: usize,
-    /// The rotation of queries and keys.
-    pub rope: Rope,
+    /// The rotations of queries and keys.
+    pub ropes: Vec<Rope>,
+    /// For each layer, its index into `ropes`.
+    pub rope_of: Vec<usize>,
 }
 
 /// One coarse operation.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Op {
-    /// Each token's row of `table`.
-    Embed { table: WeightId },
-    /// `x / sqrt(mean(x²) + epsilon) × weight`.
+    /// Each token's row of `table`, times `scale`. The batch itself brings the rows of an image's tokens.
+    Embed { table: WeightId, scale: f32 },
+    /// An encoder's input: a row for each patch.
+    Input,
+    /// `x / sqrt(mean(x²) + epsilon) × weight`, over each part of a row that is as long as `weight`.
     RmsNorm { x: ValueId, weight: WeightId, epsilon: f32 },
+    /// `(x − mean) / sqrt(variance + epsilon) × weight + bias`.
+    LayerNorm { x: ValueId, weight: WeightId, bias: WeightId, epsilon: f32 },
     /// `x · weightᵀ + bias`.
     MatMul { x: ValueId, weight: WeightId, bias: Option<WeightId> },
-    /// Rotates `q` and `k`, stores `k` and `v` in cache layer `layer`, and attends causally with scores
+    /// Rotates `q` and `k`, stores `k` and `v` in cache layer `layer`, and attends with scores
     /// `scale × q · k`. With a `span`, a token sees only that many keys, its own included.
     Attention { q: ValueId, k: ValueId, v: ValueId, layer: usize, scale: f32, span: Option<usize> },
-    /// `silu(gate) × up`.
-    SwiGlu { gate: ValueId, up: ValueId },
+    /// `activation(x)`, times `up` if there is one.
+    Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
     /// `a + b`.
     Add { a: ValueId, b: ValueId },
+    /// `x + table`, where `table` is a vector of all of an encoder's rows.
+    AddRows { x: ValueId, table: WeightId },
+    /// Makes one row of each `factor` × `factor` square of an encoder's grid of rows: their mean, or else all of them
+    /// end to end. It selects, in the sense of [`Op::Select`].
+    Merge { x: ValueId, side: usize, factor: usize, mean: bool },
     /// Keeps the rows whose logits are wanted. From the first `Select` on, every node works on those rows alone,
     /// and reads earlier values only through a `Select`.
     Select { x: ValueId },
@@ -85,9 +110,11 @@ impl Op {
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<ValueId> {
         match *self {
-            Op::Embed { .. } => vec![],
-            Op::RmsNorm { x, .. } | Op::MatMul { x, .. } | Op::Select { x } => vec![x],
-            Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } => vec![a, b],
+            Op::Embed { .. } | Op::Input => vec![],
+            Op::RmsNorm { x, .. } | Op::LayerNorm { x, .. } | Op::MatMul { x, .. } => vec![x],
+            Op::AddRows { x, .. } | Op::Merge { x, .. } | Op::Select { x } => vec![x],
+            Op::Activate { x, up, .. } => std::iter::once(x).chain(up).collect(),
+            Op::Add { a, b } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
         }
     }
@@ -102,7 +129,7 @@ pub struct Node {
     pub width: usize,
 }
 
-/// A model's computation, from token ids to logits.
+/// A model's computation, from token ids to logits; or an encoder's, from patches to embeddings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
     /// In running order. The last one gives the logits.
@@ -121,6 +148,9 @@ impl Graph {
 
     /// The index of the first node that works on selected rows.
     pub fn first_selected(&self) -> usize {
-        self.nodes.iter().position(|node| matches!(node.op, Op::Select { .. })).unwrap_or(self.nodes.len())
+        self.nodes
+            .iter()
+            .position(|node| matches!(node.op, Op::Select { .. } | Op::Merge { .. }))
+            .unwrap_or(self.nodes.len())
     }
 }

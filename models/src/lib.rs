@@ -5,10 +5,11 @@ mod blocks;
 mod definition;
 mod error;
 pub mod graph;
+pub mod image;
 mod quant;
 pub mod source;
 pub mod text;
 
-pub use definition::{Definition, Generation};
+pub use definition::{Definition, Generation, Network, Vision};
 pub use error::{Error, Result};
 pub use quant::Quant;

@@ -35,6 +35,8 @@ pub(crate) enum Role {
     Value,
     /// The feed-forward block's last projection.
     Down,
+    /// Takes an image's pixels, which lose too much when rounded to 8 bits in blocks.
+    Pixels,
     Other,
 }
 
@@ -49,6 +51,7 @@ impl Quant {
             (Quant::F32, _) => &[Format::F32],
             (Quant::F16, _) => &[Format::F16],
             (Quant::BF16, _) => &[Format::BF16],
+            (_, Role::Pixels) => &[Format::F16],
             (Quant::Q8_0, _) => &[Format::Q8_0],
             (Quant::Q4_0 | Quant::Q4_K_M, Role::Output) => &[Format::Q6_K, Format::Q8_0],
             (Quant::Q4_0, _) => &[Format::Q4_0],

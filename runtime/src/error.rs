@@ -69,6 +69,7 @@ impl From<tallow_models::Error> for Error {
             Cause::Corrupt(message) => Error::Corrupt(message),
             Cause::Download(message) => Error::Download(message),
             Cause::Template(message) => Error::Template(message),
+            Cause::Image(message) => Error::Invalid(message),
             Cause::Io { .. } => Error::Io(error.to_string()),
         }
     }

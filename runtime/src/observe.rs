@@ -9,7 +9,7 @@ use std::time::Instant;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OpRun<'a> {
-    /// `embed`, `rms_norm`, `matmul`, `attention`, `swiglu`, `add` or `select`.
+    /// Such as `embed`, `rms_norm`, `matmul` or `attention`.
     pub op: &'static str,
     /// What tells it from others of its kind in a layer, such as its weights' formats and shapes.
     pub detail: &'a str,

@@ -24,6 +24,11 @@ pub struct Options {
     pub threads: Option<usize>,
     /// What safetensors are quantized to on load. Default Q8_0.
     pub quant: Option<Quant>,
+    /// A GGUF file with the model's vision encoder and projector. A transformers folder has its own, and a hub
+    /// repository's is found.
+    pub projector: Option<std::path::PathBuf>,
+    /// An image is cut into fewer tiles rather than take more tokens than this. It always gets one.
+    pub image_max_tokens: Option<usize>,
     /// Jinja source to use in place of the model's chat template.
     pub chat_template: Option<String>,
     /// Values for whatever a request leaves unset. They come before the model's own.
@@ -58,6 +63,8 @@ impl Default for Options {
             batch_size: 512,
             threads: None,
             quant: None,
+            projector: None,
+            image_max_tokens: None,
             chat_template: None,
             sampling: Sampling::default(),
             max_tokens: None,

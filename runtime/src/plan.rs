@@ -6,6 +6,7 @@ use tallow_models::Definition;
 
 use crate::exec::{self, Footprint, PAGE_TOKENS};
 use crate::kv::Room;
+use crate::model::Blueprint;
 use crate::{Error, Options, Result, host};
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
@@ -47,15 +48,13 @@ impl Plan {
     /// It reads only the model's header.
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
-        let (source, quant) = crate::model::open(model, options)?;
-        let definition = Definition::read(&source, quant)?;
-        definition.log_conversion(quant.is_some());
-        Plan::within(&definition, options, host::room(options)).inspect(|plan| plan.log_window(&definition, options))
+        let blueprint = Blueprint::read(&crate::model::find(model, options)?, options.clone())?;
+        Plan::within(&blueprint.definition, options, host::room(options)).inspect(|plan| blueprint.log(plan))
     }
 
     pub(crate) fn within(definition: &Definition, options: &Options, room: Room) -> Result<Plan> {
-        let (graph, threads, kernels) = (&definition.graph, host::threads(options), options.chosen_kernels()?);
-        let footprint = |window| exec::footprint(graph, kernels, options, threads, window);
+        let (graph, threads, kernels) = (&definition.text.graph, host::threads(options), options.chosen_kernels()?);
+        let footprint = |window| exec::footprint(definition, kernels, options, threads, window);
         let options = &Options { kv_memory: room.kv, ..options.clone() };
         let planner = Planner { name: &definition.name, options, memory: room.memory, footprint: &footprint };
         Ok(planner.plan(planner.window(definition.trained_window)?, graph.nodes.len(), threads))

@@ -1,6 +1,6 @@
 //! The one request type that every caller and dialect uses.
 
-use crate::{Chat, Message, Sampling};
+use crate::{Chat, Image, Message, Sampling};
 
 /// What the model continues.
 #[derive(Clone, Debug)]
@@ -10,6 +10,8 @@ pub enum Prompt {
     Chat(Chat),
     /// Raw text. Control tokens are parsed, and it starts with one BOS if the model wants one.
     Text(String),
+    /// Like `Text`, with an image for each `<__media__>` in it.
+    Media(String, Vec<Image>),
     /// Token ids, used as they are.
     Tokens(Vec<u32>),
 }

@@ -38,6 +38,10 @@ pub struct Snapshot {
     pub cached_tokens: u64,
     /// Those of them that were shifted to new positions.
     pub shifted_tokens: u64,
+    /// Tiles of images that the vision encoder computed.
+    pub encoded_tiles: u64,
+    /// Tiles that were taken from its earlier outputs instead.
+    pub cached_tiles: u64,
     /// Times that a stream gave up its pages to another.
     pub preemptions: u64,
     /// Requests answered to the end.
@@ -79,7 +83,7 @@ impl Snapshot {
     pub(crate) fn add_totals(&mut self, other: &Snapshot) {
         add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
-        add!(self, other: reloads merged_chats folded_chats);
+        add!(self, other: reloads merged_chats folded_chats encoded_tiles cached_tiles);
         self.longest_stream = self.longest_stream.max(other.longest_stream);
         self.time_to_first_token.add(&other.time_to_first_token);
         self.inter_token_time.add(&other.inter_token_time);

@@ -29,7 +29,7 @@ impl Stream {
         Stream { blocking, events, prompt, dropped_messages, ended: false, _model: model }
     }
 
-    /// The token ids of the whole prompt.
+    /// The token ids of the whole prompt. An image's are beyond the vocabulary.
     pub fn prompt(&self) -> &[u32] {
         &self.prompt
     }

@@ -17,7 +17,7 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Loads no weights, so a vocabulary-only GGUF is enough. Of `options`, it reads `chat_template` and `progress`.
     pub fn load(model: &str, options: &Options) -> Result<Tokenizer> {
-        Tokenizer::read(&crate::model::open(model, options)?.0, options)
+        Tokenizer::read(&Source::open(&crate::model::find(model, options)?.path)?, options)
     }
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
@@ -40,7 +40,7 @@ impl Tokenizer {
         Ok(self.text.encode(text, add_bos, parse_special))
     }
 
-    /// The ids that a request with this conversation would run on.
+    /// The ids that a request with this conversation would run on. An image's are `u32::MAX`.
     pub fn tokenize_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let (ids, repairs) = self.text.encode_chat(chat)?;
         self.count(repairs);

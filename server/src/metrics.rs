@@ -35,6 +35,8 @@ impl Metrics {
             ("tallow_cache_hits_total", "Requests that found part of their prompt cached.", now.cache_hits as f64),
             ("tallow_cached_tokens_total", "Prompt tokens taken from the cache.", now.cached_tokens as f64),
             ("tallow_shifted_tokens_total", "Cached tokens shifted to new positions.", now.shifted_tokens as f64),
+            ("tallow_image_tiles_encoded_total", "Tiles that the encoder computed.", now.encoded_tiles as f64),
+            ("tallow_image_tiles_cached_total", "Tiles taken from its earlier outputs.", now.cached_tiles as f64),
             ("tallow_preemptions_total", "Times that a stream gave up its pages.", now.preemptions as f64),
         ];
         let gauges = [

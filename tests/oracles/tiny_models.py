@@ -64,6 +64,16 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 24}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 6,
+            "head_dim": 64,
+            "query_pre_attn_scalar": 64,
+            "sliding_window": 24,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
     "llama-1": ("llama", {"num_hidden_layers": 1, "tie_word_embeddings": True}),
 }
 
@@ -80,8 +90,8 @@ def uniform(name: str, count: int) -> np.ndarray:
 def weight(name: str, shape: list[int]) -> np.ndarray:
     """Matrices keep their input's size. Norms and biases are random too, so that ignoring one shows."""
     values = uniform(name, int(np.prod(shape))).reshape(shape)
-    if len(shape) == 2:
-        return values * np.sqrt(np.float32(3) / np.float32(shape[1]))
+    if len(shape) > 1:
+        return values * np.sqrt(np.float32(3) / np.float32(np.prod(shape[1:])))
     return values / np.float32(8) if name.endswith("bias") else values / np.float32(2) + np.float32(1)
 
 
@@ -101,16 +111,24 @@ def make_tokenizer() -> str:
     return str(tokenizer.to_str())
 
 
+def randomize(model: Any, damping: float) -> dict[str, list[int]]:
+    """Sets every weight, and returns their shapes. Those of a layer are listed once, with N for its index."""
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        scale = damping if "o_proj" in name or "down_proj" in name else 1
+        values = torch.from_numpy(weight(name, list(parameter.shape))) * scale
+        from_one = "Gemma3RMSNorm" in type(model.get_submodule(name.rpartition(".")[0])).__name__
+        parameter.data.copy_(values - 1 if from_one else values)
+        shapes[re.sub(r"^model\.layers\.\d+\.", "model.layers.N.", name)] = list(parameter.shape)
+    return shapes
+
+
 def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
     damping = 0.25 if config.num_hidden_layers > 8 else 1.0
-    shapes = {}
-    for name, parameter in model.named_parameters():
-        scale = damping if "o_proj" in name or "down_proj" in name else 1
-        parameter.data.copy_(torch.from_numpy(weight(name, list(parameter.shape))) * scale)
-        shapes[re.sub(r"\.\d+\.", ".N.", name)] = list(parameter.shape)
+    shapes = randomize(model, damping)
     # Take the first prompt on whose greedy continuation rounding cannot change a pick.
     for seed in range(100):
         prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()

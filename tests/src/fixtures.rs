@@ -7,6 +7,8 @@
 //! | `llama3` | Llama 3's RoPE scaling, one KV head, untied output |
 //! | `llama-biased` | Linear RoPE scaling, and a bias on every projection |
 //! | `mistral` | A window of 24, and heads wider than its width implies |
+//! | `gemma3` | Five layers with a window of 24 and one without, each kind with its own RoPE |
+//! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
 //! | `llama-1` | One layer |
 //!
 //! All have a window of 8,192, ChatML, and a byte-level vocabulary of 320 in which `<|im_end|>` (2) ends the turn.
@@ -20,9 +22,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tallow::{Image, Model, Prompt};
 
-/// Every tiny model.
-pub const NAMES: [&str; 6] = ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "llama-1"];
+use crate::library;
+
+/// Every tiny model without an encoder.
+pub const NAMES: [&str; 7] = ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "gemma3", "llama-1"];
 
 /// Their chat template.
 pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -56,6 +61,26 @@ pub struct Recipe {
     shapes: BTreeMap<String, Vec<usize>>,
     /// Scales what each layer adds to the residual stream.
     damping: f32,
+    seeing: Option<Seeing>,
+    /// Parts of its tensors' names, and what to write instead.
+    #[serde(skip)]
+    pub renamed: Vec<(&'static str, &'static str)>,
+}
+
+/// What a model with an encoder has besides.
+#[derive(Deserialize)]
+struct Seeing {
+    /// Control tokens after the usual vocabulary.
+    controls: Vec<String>,
+    processor: Value,
+    /// The raw prompt of its case.
+    text: String,
+    pictures: Vec<String>,
+}
+
+/// One of `tests/fixtures/pictures`.
+pub fn picture(name: &str) -> Image {
+    Image::open(format!("{}/fixtures/pictures/{name}.png", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 impl Recipe {
@@ -66,23 +91,47 @@ impl Recipe {
 
     /// Its weights, by transformers' names.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
-        let layers = 0..self.config["num_hidden_layers"].as_u64().unwrap();
+        let layers = 0..self.config["num_hidden_layers"].as_u64().unwrap_or(1);
         let names = layers.flat_map(|layer| {
             self.shapes.iter().map(move |(name, shape)| (name.replace(".N.", &format!(".{layer}.")), shape))
         });
         let tensor = |(name, shape): (String, &Vec<usize>)| {
             let scale = if name.contains("o_proj") || name.contains("down_proj") { self.damping } else { 1.0 };
-            let values = weight(&name, shape).iter().map(|value| value * scale).collect();
-            (name, (shape.clone(), values))
+            // Gemma stores its own norms less one.
+            let is_gemma = self.config["model_type"].as_str().is_some_and(|kind| kind.starts_with("gemma3"));
+            let offset = f32::from(is_gemma && name.ends_with("norm.weight") && !name.contains("vision"));
+            let values = weight(&name, shape).iter().map(|value| value * scale - offset).collect();
+            (self.renamed.iter().fold(name, |name, (from, to)| name.replace(from, to)), (shape.clone(), values))
         };
         names.map(tensor).collect()
+    }
+
+    /// The largest distance from transformers' logprobs on the case of a model with an encoder.
+    pub fn distance_with_images(&self, model: &Model) -> f32 {
+        let (seeing, mut request) = (self.seeing.as_ref().unwrap(), library::request(&[], self.case.generated.len()));
+        request.prompt = Prompt::Media(seeing.text.clone(), seeing.pictures.iter().map(|name| picture(name)).collect());
+        let (tokens, summary) = library::answer(model, request);
+        assert_eq!(summary.prompt_tokens, self.case.prompt.len());
+        let distances = tokens.iter().zip(&self.case.generated).flat_map(|(token, expected)| {
+            let logprob = |id| token.top.iter().find(|top| top.0 == id).map_or(f32::NEG_INFINITY, |top| top.1);
+            expected.iter().map(move |&(id, expected)| (logprob(id) - expected).abs())
+        });
+        distances.max_by(f32::total_cmp).unwrap()
     }
 
     /// Writes it into `folder` as transformers would, with its weights in this many files.
     pub fn write(&self, folder: &Path, shards: usize) {
         let write = |name: &str, json: &Value| fs::write(folder.join(name), format!("{json:#}\n")).unwrap();
         write("config.json", &self.config);
-        write("tokenizer.json", &read("tiny/tokenizer.json"));
+        let mut tokenizer: Value = read("tiny/tokenizer.json");
+        if let Some(Seeing { controls, processor, .. }) = &self.seeing {
+            write("preprocessor_config.json", processor);
+            let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+            for (id, control) in (library::VOCABULARY..).zip(controls) {
+                added.push(crate::with(&added[0], json!({"id": id, "content": control})));
+            }
+        }
+        write("tokenizer.json", &tokenizer);
         let settings = json!({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE});
         write("tokenizer_config.json", &settings);
 
@@ -141,7 +190,7 @@ fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
         }
         let uniform = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
         match shape {
-            [_, cols] => uniform * (3.0 / *cols as f32).sqrt(),
+            [_, cols @ ..] if !cols.is_empty() => uniform * (3.0 / cols.iter().product::<usize>() as f32).sqrt(),
             _ if name.ends_with("bias") => uniform / 8.0,
             _ => uniform / 2.0 + 1.0,
         }

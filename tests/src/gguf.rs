@@ -28,6 +28,15 @@ const RENAMED: [(&str, &str); 13] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
+/// These come first for Gemma.
+const GEMMA: [(&str, &str); 5] = [
+    ("post_attention_layernorm", "post_attention_norm"),
+    ("pre_feedforward_layernorm", "ffn_norm"),
+    ("post_feedforward_layernorm", "post_ffw_norm"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+];
+
 const SIZES: [(&str, &str); 9] = [
     ("num_hidden_layers", "block_count"),
     ("max_position_embeddings", "context_length"),
@@ -43,7 +52,11 @@ const SIZES: [(&str, &str); 9] = [
 /// Writes the model to `path`.
 pub fn write(recipe: &Recipe, path: &Path) {
     let (config, rope) = (&recipe.config, &recipe.config["rope_parameters"]);
-    let architecture = if config["model_type"] == "qwen2" { "qwen2" } else { "llama" };
+    let (architecture, rope, renamed) = match config["model_type"].as_str() {
+        Some("qwen2") => ("qwen2", rope, &[][..]),
+        Some("gemma3_text") => ("gemma3", &rope["full_attention"], &GEMMA[..]),
+        _ => ("llama", rope, &[][..]),
+    };
     let float = |json: &Json| Value::F32(json.as_f64().unwrap() as f32);
     let mut own = vec![
         ("attention.layer_norm_rms_epsilon", float(&config["rms_norm_eps"])),
@@ -65,7 +78,10 @@ pub fn write(recipe: &Recipe, path: &Path) {
             let halves = tensor.reshape((shape[0] / head_width(), 2, head_width() / 2, ())).unwrap();
             tensor = halves.transpose(1, 2).unwrap().reshape(shape).unwrap();
         }
-        tensors.push((RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to)), tensor));
+        if architecture == "gemma3" && name.ends_with("norm.weight") {
+            tensor = (tensor + 1.0).unwrap();
+        }
+        tensors.push((renamed.iter().chain(&RENAMED).fold(name, |name, (from, to)| name.replace(from, to)), tensor));
     }
     if rope["rope_type"] == "llama3" {
         tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));

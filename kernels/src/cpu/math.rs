@@ -42,11 +42,26 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::F) -> S::F {
     simd.mul(power, simd.with_bits(simd.shl(simd.bits(rounded), 23)))
 }
 
-/// `silu(gate) × up`.
-#[inline(always)]
-pub(crate) fn swiglu<S: Simd>(simd: S, gate: S::F, up: S::F) -> S::F {
-    let decay = exp2(simd, simd.min(simd.splat(126.0), simd.mul(gate, simd.splat(-LOG2_E))));
-    simd.mul(simd.div(gate, simd.add(decay, simd.splat(1.0))), up)
+/// The bend between two matmuls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x × sigmoid(x)`.
+    Silu,
+    /// GELU in its tanh form, which is `x × sigmoid(√(8/π) × (x + 0.044715 x³))`.
+    Gelu,
+}
+
+impl Activation {
+    #[inline(always)]
+    pub(crate) fn apply<S: Simd>(self, simd: S, x: S::F) -> S::F {
+        const SLOPE: f32 = -1.595_769_2 * LOG2_E;
+        let factor = match self {
+            Activation::Silu => simd.splat(-LOG2_E),
+            Activation::Gelu => simd.fma(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)),
+        };
+        let decay = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
+        simd.div(x, simd.add(decay, simd.splat(1.0)))
+    }
 }
 
 #[cfg(test)]

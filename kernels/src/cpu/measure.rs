@@ -130,7 +130,13 @@ impl Kernels {
         let time = median_time(|call| {
             let weight = Matrix { layout: &layout, data: &data[call % copies * bytes..][..bytes] };
             let out = bytemuck::cast_slice_mut(&mut out);
-            self.matmul(team, &x, cols, &mut space, [Product { weight, bias: None, up: None, residual: None, out }]);
+            self.matmul(
+                team,
+                &x,
+                cols,
+                &mut space,
+                [Product { weight, bias: None, activation: None, up: None, residual: None, out }],
+            );
         });
         Ok((time, bytes))
     }
@@ -149,7 +155,7 @@ impl Kernels {
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
         let (mut slabs, mut schedule) = (Slabs::default(), Schedule::default());
         slabs.resize(0, slab_len(&shape, group, depth + tokens));
-        schedule.plan(&pages, group, [Run { slab: 0, position: depth, len: tokens, pages: &table }]);
+        schedule.plan(&pages, group, [Run { slab: 0, position: depth, len: tokens, pages: &table, mutual: false }]);
         let (q, kv) = (noise(tokens * heads * group * width), noise(tokens * heads * width));
         let (mut out, scale) = (vec![0.0; q.len()], (width as f32).powf(-0.5));
         Ok(median_time(|call| {

@@ -14,6 +14,7 @@ mod testing;
 
 pub use attention::PAGE_TOKENS;
 pub use isa::Isa;
+pub use math::Activation;
 pub use memory::Buffer;
 pub use team::{SCRATCH_BYTES, Shift, Team};
 

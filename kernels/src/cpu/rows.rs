@@ -1,7 +1,7 @@
 //! Ops that treat each token's row alone.
 
 use super::isa::{LANES, Simd, vectorized};
-use super::math::{self, load_some, store_some};
+use super::math::{Activation, load_some, store_some};
 use super::{Kernels, Team};
 
 /// Elements in a task. Fewer are not worth another thread's cache misses.
@@ -24,15 +24,64 @@ impl Kernels {
         pairwise(team, a, b, out, |a, b, out| out.iter_mut().zip(a).zip(b).for_each(|((out, a), b)| *out = a + b));
     }
 
-    /// `out = silu(gate) × up`.
-    pub fn swiglu(&self, team: &Team, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        pairwise(team, gate, up, out, |gate, up, out| {
+    /// `out = activation(x)`, times `up` if there is one.
+    pub fn activate(&self, team: &Team, activation: Activation, x: &[f32], up: Option<&[f32]>, out: &mut [f32]) {
+        pairwise(team, x, up.unwrap_or(x), out, |x, factors, out| {
             vectorized!(self.isa, |simd| {
-                for ((out, gate), up) in out.chunks_mut(LANES).zip(gate.chunks(LANES)).zip(up.chunks(LANES)) {
-                    store_some(simd, math::swiglu(simd, load_some(simd, gate, 0.0), load_some(simd, up, 0.0)), out);
+                for ((out, x), factors) in out.chunks_mut(LANES).zip(x.chunks(LANES)).zip(factors.chunks(LANES)) {
+                    let value = activation.apply(simd, load_some(simd, x, 0.0));
+                    store_some(
+                        simd,
+                        if up.is_some() { simd.mul(value, load_some(simd, factors, 0.0)) } else { value },
+                        out,
+                    );
                 }
             })
         });
+    }
+
+    /// `out = (x − mean) / sqrt(variance + epsilon) × weight + bias`, for rows as long as `weight`.
+    pub fn layer_norm(&self, team: &Team, x: &[f32], [weight, bias]: [&[f32]; 2], epsilon: f32, out: &mut [f32]) {
+        assert!(x.len() == out.len() && x.len().is_multiple_of(weight.len()) && bias.len() == weight.len());
+        let len = TASK_ELEMENTS.next_multiple_of(weight.len());
+        team.for_chunks(out, len, |task, out| {
+            for (x, out) in x[task * len..].chunks(weight.len()).zip(out.chunks_mut(weight.len())) {
+                vectorized!(self.isa, |simd| layer_norm(simd, x, weight, bias, epsilon, out));
+            }
+        });
+    }
+
+    /// Makes one row of each `factor` × `factor` square of a grid of rows, `side` on a side: their mean, or else all of
+    /// them end to end.
+    pub fn merge(&self, team: &Team, x: &[f32], side: usize, factor: usize, mean: bool, out: &mut [f32]) {
+        let (width, across, count) = (x.len() / (side * side), side / factor, factor * factor);
+        team.for_chunks(out, if mean { width } else { count * width }, |square, out| {
+            out.fill(0.0);
+            for index in 0..count {
+                let (row, column) =
+                    (square / across * factor + index / factor, square % across * factor + index % factor);
+                let (out, share) =
+                    if mean { (&mut out[..], 1.0 / count as f32) } else { (&mut out[index * width..], 1.0) };
+                out.iter_mut().zip(&x[(row * side + column) * width..][..width]).for_each(|(out, x)| *out += x * share);
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn layer_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
+    let (mut sums, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    for lanes in x.chunks(LANES) {
+        sums = simd.add(sums, load_some(simd, lanes, 0.0));
+    }
+    let mean = simd.sum(sums) / x.len() as f32;
+    for lanes in x.chunks(LANES) {
+        let centred = simd.sub(load_some(simd, lanes, mean), simd.splat(mean));
+        squares = simd.fma(centred, centred, squares);
+    }
+    let scale = 1.0 / (simd.sum(squares) / x.len() as f32 + epsilon).sqrt();
+    for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
+        *out = (x - mean) * scale * weight + bias;
     }
 }
 
@@ -73,12 +122,39 @@ mod tests {
     }
 
     #[test]
-    fn swiglu_and_add_match_their_formulas_at_any_size() {
+    fn layer_norm_matches_its_formula_far_from_zero() {
+        let (x, weight, bias) =
+            (Vec::from_iter(values(1, 23 * 5, 3.0).iter().map(|x| x + 20.0)), values(2, 23, 1.0), values(3, 23, 1.0));
+        let expected = x.chunks(23).flat_map(|row| {
+            let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / 23.0;
+            let size = (row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / 23.0 + 0.25).sqrt();
+            Vec::from_iter(
+                (0..23).map(|at| (f64::from(row[at]) - mean) / size * f64::from(weight[at]) + f64::from(bias[at])),
+            )
+        });
+        let out = on_every_isa(x.len(), |kernels, team, out| kernels.layer_norm(team, &x, [&weight, &bias], 0.25, out));
+        assert_close(&out, expected, 1e-5);
+    }
+
+    #[test]
+    fn squares_merge_in_reading_order() {
+        let x = Vec::from_iter((0..16u8).map(f32::from));
+        let merged = |mean, len| on_every_isa(len, |kernels, team, out| kernels.merge(team, &x, 4, 2, mean, out));
+        assert_eq!(merged(true, 4), [2.5, 4.5, 10.5, 12.5]);
+        assert_eq!(merged(false, 16), [0u8, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15].map(f32::from));
+    }
+
+    #[test]
+    fn activations_and_add_match_their_formulas_at_any_size() {
         let (mut a, b) = (values(3, 2 * TASK_ELEMENTS + 5, 12.0), values(4, 2 * TASK_ELEMENTS + 5, 1.0));
         a[..4].copy_from_slice(&[-1e4, 1e4, -100.0, 0.0]);
         let pairs = || a.iter().zip(&b).map(|(&a, &b)| (f64::from(a), f64::from(b)));
-        let out = on_every_isa(a.len(), |kernels, team, out| kernels.swiglu(team, &a, &b, out));
+        let out =
+            on_every_isa(a.len(), |kernels, team, out| kernels.activate(team, Activation::Silu, &a, Some(&b), out));
         assert_close(&out, pairs().map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up), 1e-6);
+        let out = on_every_isa(a.len(), |kernels, team, out| kernels.activate(team, Activation::Gelu, &a, None, out));
+        let gelu = |x: f64| x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+        assert_close(&out, pairs().map(|(x, _)| gelu(x)), 1e-6);
         let out = on_every_isa(a.len(), |kernels, team, out| kernels.add(team, &a, &b, out));
         assert_close(&out, pairs().map(|(a, b)| a + b), 1e-6);
     }

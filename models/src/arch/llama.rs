@@ -1,14 +1,12 @@
 //! Llama 2 and 3, SmolLM2 and Mistral.
 
-use crate::blocks::{Bias, Builder, Config, Decoder, Name};
+use crate::blocks::{Bias, Builder, Config, Decoder, SLIDING_WINDOW};
 use crate::error::Result;
-use crate::graph::{Graph, Pairing};
-
-const SLIDING_WINDOW: Name = Name("attention.sliding_window", "sliding_window");
+use crate::graph::{Activation, Graph, Pairing};
 
 pub(super) fn build(builder: Builder) -> Result<Graph> {
     let config = builder.config;
-    let mut decoder = Decoder::read(config)?;
+    let mut decoder = Decoder::read(config, Activation::Silu)?;
     if config.is_gguf {
         // The converter reorders the rows of Q and K.
         decoder.pairing = Pairing::Adjacent;

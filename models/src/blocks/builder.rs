@@ -7,12 +7,21 @@ use tallow_kernels::formats::Format;
 
 use super::{Config, Name};
 use crate::error::{Error, Result, quoted};
-use crate::graph::{Cache, Graph, Node, Op, ValueId, Weight, WeightId};
+use crate::graph::{Cache, Graph, Node, Op, Transform, ValueId, Weight, WeightId};
 use crate::quant::{Quant, Role};
 use crate::source::{Tensor, Tensors};
 
+/// Whether a projection's bias must be in the files. One that is there is always used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Bias {
+    Required,
+    Optional,
+}
+
 pub(crate) struct Builder<'a> {
     pub config: Config<'a>,
+    /// What the names of a layer's tensors begin with.
+    pub layers: Name,
     path: &'a Path,
     tensors: &'a Tensors,
     quant: Option<Quant>,
@@ -25,7 +34,18 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(config: Config<'a>, path: &'a Path, tensors: &'a Tensors, quant: Option<Quant>) -> Builder<'a> {
-        Builder { config, path, tensors, quant, layer: None, used: HashSet::new(), nodes: vec![], weights: vec![] }
+        let layers = Name("blk", "model.layers");
+        Builder {
+            config,
+            layers,
+            path,
+            tensors,
+            quant,
+            layer: None,
+            used: HashSet::new(),
+            nodes: vec![],
+            weights: vec![],
+        }
     }
 
     /// Runs `build` with tensor names taken as those of layer `index` of `count`.
@@ -51,24 +71,60 @@ impl<'a> Builder<'a> {
     }
 
     pub fn matrix(&mut self, module: Name, role: Role, rows: usize, cols: usize) -> Result<WeightId> {
-        let (name, tensor) = self.take(module, "weight", &[rows, cols])?;
+        self.stored_as(module, &[rows, cols], role, Transform::None)
+    }
+
+    /// A matrix whose tensor has this shape. All axes but the first make one.
+    pub fn stored_as(&mut self, module: Name, shape: &[usize], role: Role, transform: Transform) -> Result<WeightId> {
+        let (name, tensor) = self.take(module, "weight", shape)?;
         let (layer, layers) = self.layer.unwrap_or((0, 1));
-        let format = self.quant.map_or(tensor.format, |quant| quant.format(role, cols, layer, layers));
-        Ok(self.add(Weight { name, rows, cols, format }))
+        let (outer, inner) = (shape[0], shape[1..].iter().product());
+        let (rows, cols, own) = match transform {
+            // Its blocks would have to be made anew.
+            Transform::Transpose if tensor.format.block_len() > 1 => (inner, outer, Format::F16),
+            Transform::Transpose => (inner, outer, tensor.format),
+            _ => (outer, inner, tensor.format),
+        };
+        let format = self.quant.map_or(own, |quant| quant.format(role, cols, layer, layers));
+        Ok(self.add(Weight { name, rows, cols, format, transform }))
     }
 
     pub fn vector(&mut self, module: Name, part: &str, len: usize) -> Result<WeightId> {
-        let (name, _) = self.take(module, part, &[len])?;
-        Ok(self.add(Weight { name, rows: 1, cols: len, format: Format::F32 }))
+        self.floats(module, part, &[len], Transform::None)
+    }
+
+    /// A table as one vector.
+    pub fn table(&mut self, module: Name, rows: usize, cols: usize) -> Result<WeightId> {
+        self.floats(module, "weight", &[rows, cols], Transform::None)
+    }
+
+    fn floats(&mut self, module: Name, part: &str, shape: &[usize], transform: Transform) -> Result<WeightId> {
+        let (name, _) = self.take(module, part, shape)?;
+        Ok(self.add(Weight { name, rows: 1, cols: shape.iter().product(), format: Format::F32, transform }))
     }
 
     /// Reads a small vector that shapes the graph itself.
     pub fn constants(&mut self, module: Name, len: usize) -> Result<Vec<f32>> {
-        let (_, tensor) = self.take(module, "weight", &[len])?;
-        let (mut bytes, mut values) = (Vec::new(), vec![0.0; len]);
-        tensor.read_rows(0..1, &mut bytes)?;
-        tensor.format.dequantize(&bytes, &mut values);
-        Ok(values)
+        self.take(module, "weight", &[len])?.1.values(0..len)
+    }
+
+    /// With `from_one`, transformers stores the weight less one. GGUF never does.
+    pub fn rms_norm(&mut self, module: Name, x: ValueId, len: usize, epsilon: f32, from_one: bool) -> Result<ValueId> {
+        let transform = if from_one && !self.config.is_gguf { Transform::PlusOne } else { Transform::None };
+        let weight = self.floats(module, "weight", &[len], transform)?;
+        Ok(self.push(Op::RmsNorm { x, weight, epsilon }, self.width(x)))
+    }
+
+    pub fn linear(&mut self, module: Name, role: Role, bias: Bias, x: ValueId, width: usize) -> Result<ValueId> {
+        let weight = self.matrix(module, role, width, self.width(x))?;
+        self.project(module, weight, bias, x, width)
+    }
+
+    /// Like [`Builder::linear`], with a weight that was taken already.
+    pub fn project(&mut self, module: Name, weight: WeightId, bias: Bias, x: ValueId, width: usize) -> Result<ValueId> {
+        let has_bias = bias == Bias::Required || self.shape(module, "bias").is_some();
+        let bias = has_bias.then(|| self.vector(module, "bias", width)).transpose()?;
+        Ok(self.push(Op::MatMul { x, weight, bias }, width))
     }
 
     /// Lets the files hold a weight that the graph has no use for.
@@ -78,8 +134,9 @@ impl<'a> Builder<'a> {
 
     /// Fails if a tensor is left over: running without it would give wrong answers and no sign of them.
     pub fn finish(self, cache: Cache) -> Result<Graph> {
-        // Old checkpoints store the rotary frequencies, which transformers ignores too.
-        let needed = |name: &&str| !self.used.contains(*name) && !name.ends_with(".rotary_emb.inv_freq");
+        // Some checkpoints store rotary frequencies or SigLIP's own head, which transformers ignores too.
+        let spare = |name: &str| name.ends_with(".rotary_emb.inv_freq") || name.starts_with("head.");
+        let needed = |name: &&str| !self.used.contains(*name) && !spare(name);
         if let Some(name) = self.tensors.names().find(needed) {
             let what = format_args!("tensor {} in a {} model of its size", quoted(name), self.config.architecture);
             return Err(Error::unsupported(self.path, what, "Check that its settings and weights belong together."));
@@ -88,7 +145,7 @@ impl<'a> Builder<'a> {
     }
 
     fn name(&self, module: Name, part: &str) -> String {
-        let (layers, module) = if self.config.is_gguf { ("blk", module.0) } else { ("model.layers", module.1) };
+        let (layers, module) = if self.config.is_gguf { (self.layers.0, module.0) } else { (self.layers.1, module.1) };
         match self.layer {
             Some((layer, _)) => format!("{layers}.{layer}.{module}.{part}"),
             None => format!("{module}.{part}"),

@@ -1,11 +1,11 @@
-//! The pre-norm decoder: embedding, layers of attention and SwiGLU, and the output projection.
+//! The pre-norm decoder: embedding, layers of attention and a gated feed-forward block, and the output projection.
 //!
 //! Executors fuse neighbours, so the order of nodes matters: Q, K and V follow each other, as do gate, up and their
 //! product, and a projection is followed at once by its residual sum.
 
-use super::{Builder, Config, Name, rope};
+use super::{Bias, Builder, Config, Name, rope};
 use crate::error::{Result, quoted};
-use crate::graph::{Cache, Graph, Op, Pairing, ValueId, WeightId};
+use crate::graph::{Activation, Cache, Graph, Op, Pairing, Rope, ValueId, WeightId};
 use crate::quant::Role;
 
 const LAYERS: Name = Name("block_count", "num_hidden_layers");
@@ -18,7 +18,8 @@ const VALUE_WIDTH: Name = Name("attention.value_length", "head_dim");
 const EPSILON: Name = Name("attention.layer_norm_rms_epsilon", "rms_norm_eps");
 const VOCABULARY: Name = Name("vocab_size", "vocab_size");
 const EXPERTS: Name = Name("expert_count", "num_local_experts");
-const ACTIVATION: Name = Name("hidden_activation", "hidden_act");
+const ACTIVATIONS: [Name; 2] = [Name("hidden_activation", "hidden_act"), Name("", "hidden_activation")];
+pub(crate) const SLIDING_WINDOW: Name = Name("attention.sliding_window", "sliding_window");
 
 const EMBEDDING: Name = Name("token_embd", "model.embed_tokens");
 const ATTENTION_NORM: Name = Name("attn_norm", "input_layernorm");
@@ -27,6 +28,12 @@ const KEY: Name = Name("attn_k", "self_attn.k_proj");
 const VALUE: Name = Name("attn_v", "self_attn.v_proj");
 const ATTENTION_OUTPUT: Name = Name("attn_output", "self_attn.o_proj");
 const FEED_FORWARD_NORM: Name = Name("ffn_norm", "post_attention_layernorm");
+const QUERY_NORM: Name = Name("attn_q_norm", "self_attn.q_norm");
+const KEY_NORM: Name = Name("attn_k_norm", "self_attn.k_norm");
+// In a model with norms on both sides of a block.
+const AFTER_ATTENTION: Name = Name("post_attention_norm", "post_attention_layernorm");
+const BEFORE_FEED_FORWARD: Name = Name("ffn_norm", "pre_feedforward_layernorm");
+const AFTER_FEED_FORWARD: Name = Name("post_ffw_norm", "post_feedforward_layernorm");
 const GATE: Name = Name("ffn_gate", "mlp.gate_proj");
 const UP: Name = Name("ffn_up", "mlp.up_proj");
 const DOWN: Name = Name("ffn_down", "mlp.down_proj");
@@ -35,13 +42,6 @@ const OUTPUT: Name = Name("output", "lm_head");
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
-/// Whether a projection's bias must be in the files. One that is there is always used.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Bias {
-    Required,
-    Optional,
-}
-
 /// A decoder's sizes, and the choices that an architecture may change.
 pub(crate) struct Decoder {
     pub layers: usize,
@@ -49,24 +49,43 @@ pub(crate) struct Decoder {
     pub qkv_bias: Bias,
     pub attention_output_bias: Bias,
     pub feed_forward_bias: Bias,
-    width: usize,
+    /// Whether each head of Q and K has a norm.
+    pub head_norms: bool,
+    /// Whether a block's output has a norm too.
+    pub outer_norms: bool,
+    /// Whether transformers stores a norm's weight less one.
+    pub norms_from_one: bool,
+    pub embedding_scale: f32,
+    /// Multiplies the attention scores.
+    pub scale: f32,
+    pub width: usize,
+    pub heads: usize,
+    pub key_width: usize,
+    activation: Activation,
     inner_width: usize,
-    heads: usize,
     kv_heads: usize,
-    key_width: usize,
     value_width: usize,
     epsilon: f32,
 }
 
+/// Fails if a setting names another activation than its architecture's.
+pub(crate) fn activation(config: Config, setting: Name, own: Activation) -> Result<()> {
+    let names = if own == Activation::Silu { ["silu", "swish"] } else { ["gelu_pytorch_tanh", "gelu_new"] };
+    match config.get::<&str>(setting)?.filter(|name| !names.contains(name)) {
+        Some(other) => {
+            let what = format_args!("the activation {}", quoted(other));
+            Err(config.unsupported(what, format_args!("Use a model with {}.", names[0])))
+        }
+        None => Ok(()),
+    }
+}
+
 impl Decoder {
-    pub fn read(config: Config) -> Result<Decoder> {
+    pub fn read(config: Config, own: Activation) -> Result<Decoder> {
         if config.get::<usize>(EXPERTS)?.is_some_and(|experts| experts > 0) {
             return Err(config.unsupported("a mixture of experts", "Use a dense model."));
         }
-        if let Some(activation) = config.get::<&str>(ACTIVATION)?.filter(|name| !matches!(*name, "silu" | "swish")) {
-            let what = format_args!("the activation {}", quoted(activation));
-            return Err(config.unsupported(what, "Use a model with silu."));
-        }
+        ACTIVATIONS.into_iter().try_for_each(|setting| activation(config, setting, own))?;
         let (width, heads) = (config.size(WIDTH, None)?, config.size(HEADS, None)?);
         let kv_heads = config.size(KV_HEADS, Some(heads))?;
         if !heads.is_multiple_of(kv_heads) {
@@ -84,6 +103,12 @@ impl Decoder {
             qkv_bias: Bias::Optional,
             attention_output_bias: Bias::Optional,
             feed_forward_bias: Bias::Optional,
+            head_norms: false,
+            outer_norms: false,
+            norms_from_one: false,
+            embedding_scale: 1.0,
+            scale: (key_width as f32).sqrt().recip(),
+            activation: own,
             width,
             inner_width: config.size(INNER_WIDTH, None)?,
             heads,
@@ -94,22 +119,45 @@ impl Decoder {
         })
     }
 
+    /// Tells whether a layer has a sliding window: as `layer_types` says, or else as `unlisted` does.
+    pub fn sliding_layers<'a, F>(&self, config: Config<'a>, unlisted: F) -> Result<impl Fn(usize) -> bool + use<'a, F>>
+    where
+        F: Fn(usize) -> bool,
+    {
+        let kinds = config.metadata.get::<&[String]>("layer_types")?;
+        if let Some(kinds) = kinds.filter(|kinds| kinds.len() != self.layers) {
+            return Err(config.corrupt(format_args!("layer_types lists {} of {} layers", kinds.len(), self.layers)));
+        }
+        Ok(move |layer: usize| kinds.map_or_else(|| unlisted(layer), |kinds| kinds[layer] == "sliding_attention"))
+    }
+
     /// `span` gives each layer's sliding window.
     pub fn build(&self, mut builder: Builder, span: impl Fn(usize) -> Option<usize>) -> Result<Graph> {
+        let rope = rope::read(&mut builder, self, rope::Kind::Only)?;
+        self.build_with(builder, vec![rope], |layer| (span(layer), 0))
+    }
+
+    /// `kind` gives each layer's sliding window, and its index into `ropes`.
+    pub fn build_with(
+        &self,
+        mut builder: Builder,
+        ropes: Vec<Rope>,
+        kind: impl Fn(usize) -> (Option<usize>, usize),
+    ) -> Result<Graph> {
         let b = &mut builder;
-        let rope = rope::read(b, self.key_width, self.pairing)?;
         let (table, output, vocabulary) = self.tables(b)?;
-        let mut x = b.push(Op::Embed { table }, self.width);
+        let mut x = b.push(Op::Embed { table, scale: self.embedding_scale }, self.width);
         for layer in 0..self.layers {
             x = b.in_layer(layer, self.layers, |b| {
-                let x = self.attention(b, x, layer, span(layer))?;
+                let x = self.attention(b, x, layer, kind(layer).0)?;
                 self.feed_forward(b, x)
             })?;
         }
         let x = self.norm(b, OUTPUT_NORM, x)?;
-        project(b, OUTPUT, output, Bias::Optional, x, vocabulary)?;
+        b.project(OUTPUT, output, Bias::Optional, x, vocabulary)?;
         let (key_width, value_width) = (self.key_width, self.value_width);
-        builder.finish(Cache { layers: self.layers, heads: self.kv_heads, key_width, value_width, rope })
+        let rope_of = (0..self.layers).map(|layer| kind(layer).1).collect();
+        builder.finish(Cache { layers: self.layers, heads: self.kv_heads, key_width, value_width, ropes, rope_of })
     }
 
     /// The embedding table, the output matrix, which may be the same weight, and their rows.
@@ -130,42 +178,39 @@ impl Decoder {
 
     fn attention(&self, b: &mut Builder, mut x: ValueId, layer: usize, span: Option<usize>) -> Result<ValueId> {
         let normed = self.norm(b, ATTENTION_NORM, x)?;
-        let q = linear(b, QUERY, Role::Other, self.qkv_bias, normed, self.heads * self.key_width)?;
-        let k = linear(b, KEY, Role::Other, self.qkv_bias, normed, self.kv_heads * self.key_width)?;
-        let v = linear(b, VALUE, Role::Value, self.qkv_bias, normed, self.kv_heads * self.value_width)?;
-        let (scale, width) = ((self.key_width as f32).sqrt().recip(), self.heads * self.value_width);
+        let mut q = b.linear(QUERY, Role::Other, self.qkv_bias, normed, self.heads * self.key_width)?;
+        let mut k = b.linear(KEY, Role::Other, self.qkv_bias, normed, self.kv_heads * self.key_width)?;
+        let v = b.linear(VALUE, Role::Value, self.qkv_bias, normed, self.kv_heads * self.value_width)?;
+        if self.head_norms {
+            q = b.rms_norm(QUERY_NORM, q, self.key_width, self.epsilon, self.norms_from_one)?;
+            k = b.rms_norm(KEY_NORM, k, self.key_width, self.epsilon, self.norms_from_one)?;
+        }
+        let (scale, width) = (self.scale, self.heads * self.value_width);
         let mut mixed = b.push(Op::Attention { q, k, v, layer, scale, span }, width);
         if layer + 1 == self.layers {
             // The last keys are stored, so nothing further on matters for a row whose logits nobody wants.
             mixed = b.push(Op::Select { x: mixed }, width);
             x = b.push(Op::Select { x }, self.width);
         }
-        let out = linear(b, ATTENTION_OUTPUT, Role::Other, self.attention_output_bias, mixed, self.width)?;
-        Ok(b.push(Op::Add { a: x, b: out }, self.width))
+        let out = b.linear(ATTENTION_OUTPUT, Role::Other, self.attention_output_bias, mixed, self.width)?;
+        self.residual(b, AFTER_ATTENTION, x, out)
     }
 
     fn feed_forward(&self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
-        let normed = self.norm(b, FEED_FORWARD_NORM, x)?;
-        let gate = linear(b, GATE, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
-        let up = linear(b, UP, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
-        let inner = b.push(Op::SwiGlu { gate, up }, self.inner_width);
-        let out = linear(b, DOWN, Role::Down, self.feed_forward_bias, inner, self.width)?;
+        let normed = self.norm(b, if self.outer_norms { BEFORE_FEED_FORWARD } else { FEED_FORWARD_NORM }, x)?;
+        let gate = b.linear(GATE, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
+        let up = b.linear(UP, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
+        let inner = b.push(Op::Activate { x: gate, activation: self.activation, up: Some(up) }, self.inner_width);
+        let out = b.linear(DOWN, Role::Down, self.feed_forward_bias, inner, self.width)?;
+        self.residual(b, AFTER_FEED_FORWARD, x, out)
+    }
+
+    fn residual(&self, b: &mut Builder, norm: Name, x: ValueId, out: ValueId) -> Result<ValueId> {
+        let out = if self.outer_norms { self.norm(b, norm, out)? } else { out };
         Ok(b.push(Op::Add { a: x, b: out }, self.width))
     }
 
     fn norm(&self, b: &mut Builder, module: Name, x: ValueId) -> Result<ValueId> {
-        let weight = b.vector(module, "weight", self.width)?;
-        Ok(b.push(Op::RmsNorm { x, weight, epsilon: self.epsilon }, self.width))
+        b.rms_norm(module, x, self.width, self.epsilon, self.norms_from_one)
     }
-}
-
-fn linear(b: &mut Builder, module: Name, role: Role, bias: Bias, x: ValueId, width: usize) -> Result<ValueId> {
-    let weight = b.matrix(module, role, width, b.width(x))?;
-    project(b, module, weight, bias, x, width)
-}
-
-fn project(b: &mut Builder, module: Name, weight: WeightId, bias: Bias, x: ValueId, width: usize) -> Result<ValueId> {
-    let has_bias = bias == Bias::Required || b.shape(module, "bias").is_some();
-    let bias = has_bias.then(|| b.vector(module, "bias", width)).transpose()?;
-    Ok(b.push(Op::MatMul { x, weight, bias }, width))
 }

@@ -3,8 +3,8 @@
 mod builder;
 mod config;
 mod decoder;
-mod rope;
+pub(crate) mod rope;
 
-pub(crate) use builder::Builder;
+pub(crate) use builder::{Bias, Builder};
 pub(crate) use config::{Config, Name};
-pub(crate) use decoder::{Bias, Decoder};
+pub(crate) use decoder::{Decoder, SLIDING_WINDOW, activation};

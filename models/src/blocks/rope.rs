@@ -2,19 +2,46 @@
 
 use std::f64::consts::TAU;
 
-use super::{Builder, Config, Name};
+use super::{Builder, Config, Decoder, Name};
 use crate::error::{Error, Result, quoted};
-use crate::graph::{Pairing, Rope};
+use crate::graph::Rope;
 
 /// What transformers and GGUF both take a missing base to be.
 const DEFAULT_BASE: f32 = 10_000.0;
 
+const FULL: &str = "rope_parameters.full_attention";
+const SLIDING: &str = "rope_parameters.sliding_attention";
+
 /// GGUF stores Llama 3's scaling as one divisor for each pair.
 const DIVISORS: Name = Name("rope_freqs", "");
 
-pub(super) fn read(builder: &mut Builder, head_width: usize, pairing: Pairing) -> Result<Rope> {
-    let config = builder.config;
-    let frequencies = if config.is_gguf { from_gguf(builder, head_width)? } else { from_json(config, head_width)? };
+/// Which of a model's layers a rotation is for, and its base where the settings give none.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Only,
+    Full {
+        base: f32,
+    },
+    /// Unscaled, unless it has settings of its own.
+    Sliding {
+        base: f32,
+    },
+}
+
+pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Result<Rope> {
+    let (config, head_width, pairing) = (builder.config, decoder.key_width, decoder.pairing);
+    let has = |section: &str| config.metadata.value(section).is_some();
+    // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
+    let old = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
+    let shared = if old { "rope_scaling" } else { "rope_parameters" };
+    let frequencies = match kind {
+        Kind::Sliding { base } if has(SLIDING) => from_json(config, head_width, SLIDING, base)?,
+        Kind::Sliding { base } => unscaled(config, base, head_width, head_width)?.collect(),
+        Kind::Full { base } if config.is_gguf => from_gguf(builder, head_width, base)?,
+        Kind::Full { base } => from_json(config, head_width, if has(FULL) && !old { FULL } else { shared }, base)?,
+        Kind::Only if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
+        Kind::Only => from_json(config, head_width, shared, DEFAULT_BASE)?,
+    };
     let frequencies: Vec<f32> = frequencies.into_iter().map(|frequency| frequency as f32).collect();
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
@@ -34,10 +61,10 @@ fn unsupported(config: Config, kind: &str) -> Error {
     config.unsupported(format_args!("RoPE scaling of type {}", quoted(kind)), way_out)
 }
 
-fn from_gguf(builder: &mut Builder, head_width: usize) -> Result<Vec<f64>> {
+fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Vec<f64>> {
     let config = builder.config;
     let name = |key| Name(key, "");
-    let base = config.positive(&config.key(name("rope.freq_base")), Some(DEFAULT_BASE))?;
+    let base = config.positive(&config.key(name("rope.freq_base")), Some(base))?;
     let rotated = config.size(name("rope.dimension_count"), Some(head_width))?;
     let frequencies = unscaled(config, base, rotated, head_width)?;
     let factor = match config.get(name("rope.scaling.type"))? {
@@ -54,11 +81,8 @@ fn from_gguf(builder: &mut Builder, head_width: usize) -> Result<Vec<f64>> {
     Ok(frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect())
 }
 
-fn from_json(config: Config, head_width: usize) -> Result<Vec<f64>> {
-    let settings = config.metadata;
-    // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
-    let old = settings.keys().any(|key| key.starts_with("rope_scaling."));
-    let key = |field: &str| format!("{}.{field}", if old { "rope_scaling" } else { "rope_parameters" });
+fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Result<Vec<f64>> {
+    let (settings, key) = (config.metadata, |field: &str| format!("{section}.{field}"));
     let number = |field: &str| config.positive(&key(field), None).map(f64::from);
 
     for key in [key("partial_rotary_factor"), "partial_rotary_factor".to_owned()] {
@@ -67,7 +91,7 @@ fn from_json(config: Config, head_width: usize) -> Result<Vec<f64>> {
         }
     }
     let outer_base = settings.get("rope_theta")?.or(settings.get("rope_parameters.rope_theta")?);
-    let base = config.positive(&key("rope_theta"), outer_base.or(Some(DEFAULT_BASE)))?;
+    let base = config.positive(&key("rope_theta"), outer_base.or(Some(base)))?;
     let frequencies = unscaled(config, base, head_width, head_width)?;
     match settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?) {
         None if settings.get::<f32>(&key("factor"))?.is_some() => {

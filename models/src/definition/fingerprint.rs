@@ -5,51 +5,60 @@
 
 use sha2::{Digest, Sha256};
 
+use super::Network;
 use crate::error::Result;
-use crate::graph::{Graph, Op, Pairing};
-use crate::source::Tensor;
+use crate::graph::{Op, Pairing};
 
-const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_VALUES: usize = 1 << 20;
 
-/// `stored` holds the file's tensor for each of the graph's weights, in their order.
-pub(crate) fn compute<'a>(graph: &Graph, stored: impl Iterator<Item = &'a Tensor>) -> Result<[u8; 32]> {
+pub(crate) fn compute<'a>(networks: impl Iterator<Item = &'a Network>) -> Result<[u8; 32]> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
-    let cache = &graph.cache;
-    let pairing = match cache.rope.pairing {
-        Pairing::Adjacent => 0,
-        Pairing::Halves => 1,
-    };
-    list(&mut hash, &[graph.nodes.len(), cache.layers, cache.heads, cache.key_width, cache.value_width, pairing]);
-    list(&mut hash, &cache.rope.frequencies.iter().map(|&frequency| bits(frequency)).collect::<Vec<_>>());
+    for network in networks {
+        add(&mut hash, network)?;
+    }
+    Ok(hash.finalize().into())
+}
+
+fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
+    let (graph, cache) = (&network.graph, &network.graph.cache);
+    list(hash, &[graph.nodes.len(), cache.layers, cache.heads, cache.key_width, cache.value_width]);
+    for rope in cache.rope_of.iter().map(|&index| &cache.ropes[index]) {
+        let frequencies = rope.frequencies.iter().map(|&frequency| bits(frequency));
+        list(hash, &Vec::from_iter(frequencies.chain([(rope.pairing == Pairing::Halves).into()])));
+    }
     for node in &graph.nodes {
-        list(&mut hash, &describe(&node.op));
-        list(&mut hash, &node.op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
+        list(hash, &describe(&node.op));
+        list(hash, &node.op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
     }
     let mut bytes = Vec::new();
-    for (weight, tensor) in graph.weights.iter().zip(stored) {
+    for weight in &graph.weights {
+        let (tensor, values) = (network.stored(weight), weight.rows * weight.cols);
         let [from, to] = [tensor.format, weight.format].map(|format| format.gguf_id() as usize);
-        list(&mut hash, &[weight.rows, weight.cols, from, to]);
-        let step = CHUNK_BYTES.div_ceil(tensor.format.bytes(weight.cols));
-        for row in (0..weight.rows).step_by(step) {
+        list(hash, &[weight.rows, weight.cols, from, to, weight.transform as usize]);
+        for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();
-            tensor.read_rows(row..weight.rows.min(row + step), &mut bytes)?;
+            tensor.read(start..values.min(start + CHUNK_VALUES), &mut bytes)?;
             hash.update(&bytes);
         }
         // Otherwise the bytes just read may not be those that were loaded.
         tensor.file.check_unchanged()?;
     }
-    Ok(hash.finalize().into())
+    Ok(())
 }
 
 fn describe(op: &Op) -> Vec<usize> {
     match *op {
-        Op::Embed { table } => vec![0, table.0],
+        Op::Embed { table, scale } => vec![0, table.0, bits(scale)],
         Op::RmsNorm { weight, epsilon, x: _ } => vec![1, weight.0, bits(epsilon)],
         Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, bias.map_or(0, |bias| bias.0 + 1)],
         Op::Attention { layer, scale, span, q: _, k: _, v: _ } => vec![3, layer, bits(scale), span.unwrap_or(0)],
-        Op::SwiGlu { gate: _, up: _ } => vec![4],
+        Op::Activate { activation, x: _, up: _ } => vec![4, activation as usize],
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],
+        Op::Input => vec![7],
+        Op::LayerNorm { weight, bias, epsilon, x: _ } => vec![8, weight.0, bias.0, bits(epsilon)],
+        Op::AddRows { table, x: _ } => vec![9, table.0],
+        Op::Merge { side, factor, mean, x: _ } => vec![10, side, factor, mean.into()],
     }
 }
 

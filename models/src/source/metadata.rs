@@ -61,7 +61,7 @@ from_value! {
 }
 
 /// The settings of one file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Metadata {
     path: PathBuf,
     values: HashMap<String, Value>,
@@ -78,6 +78,24 @@ impl Metadata {
         let mut values = HashMap::new();
         flatten("", super::read_json(path)?, &mut values);
         Ok(Metadata::new(path, values))
+    }
+
+    /// The settings inside one object, as if they stood alone.
+    pub fn section(&self, name: &str) -> Metadata {
+        let prefix = format!("{name}.");
+        let inner =
+            self.values.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.into(), value.clone())));
+        Metadata::new(&self.path, inner.collect())
+    }
+
+    /// Sets a key that is absent.
+    pub fn default_to(&mut self, key: &str, value: &Value) {
+        self.values.entry(key.to_owned()).or_insert_with(|| value.clone());
+    }
+
+    /// Sets a key.
+    pub fn set(&mut self, key: &str, value: &Value) {
+        self.values.insert(key.to_owned(), value.clone());
     }
 
     /// The file that these came from.

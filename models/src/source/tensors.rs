@@ -31,13 +31,36 @@ impl Tensor {
         self.shape.last().copied().unwrap_or(1)
     }
 
-    /// Appends rows as the file stores them.
-    pub fn read_rows(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let (start, row_bytes) = (out.len(), self.format.bytes(self.cols()));
-        out.resize(start + rows.len() * row_bytes, 0);
-        self.file.read_at(self.offset + (rows.start * row_bytes) as u64, &mut out[start..])
+    /// Appends a range of its values, in whole blocks, as the file stores them.
+    pub fn read(&self, values: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        let start = out.len();
+        out.resize(start + self.format.bytes(values.len()), 0);
+        self.file.read_at(self.offset + self.format.bytes(values.start) as u64, &mut out[start..])
+    }
+
+    /// Decodes such a range.
+    pub fn values(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        let (mut bytes, mut values) = (Vec::new(), vec![0.0; range.len()]);
+        self.read(range, &mut bytes)?;
+        self.format.dequantize(&bytes, &mut values);
+        Ok(values)
     }
 }
+
+/// How a tensor's name begins in a model of several parts, how it would alone, and the part. The first match counts.
+const PARTS: [(&str, &str, usize); 11] = [
+    ("text_model.", "model.", 0),
+    ("language_model.model.", "model.", 0),
+    ("language_model.lm_head.", "lm_head.", 0),
+    ("language_model.", "model.", 0),
+    ("vision_model.", "", 1),
+    ("vision_tower.vision_model.", "", 1),
+    ("vision_tower.", "", 1),
+    ("connector.", "projector.", 1),
+    ("multi_modal_projector.", "projector.", 1),
+    ("v.", "v.", 1),
+    ("mm.", "mm.", 1),
+];
 
 /// A model's tensors by name.
 #[derive(Debug, Default)]
@@ -67,6 +90,19 @@ impl Tensors {
             }
         }
         Ok(())
+    }
+
+    /// The language model's tensors and the vision encoder's, each named as if it stood alone.
+    pub fn split(self) -> (Tensors, Tensors) {
+        let mut parts = [Tensors::default(), Tensors::default()];
+        for (name, tensor) in self.0 {
+            let inner = name.strip_prefix("model.").unwrap_or(&name);
+            let part =
+                PARTS.iter().find_map(|&(old, new, part)| Some((new.to_owned() + inner.strip_prefix(old)?, part)));
+            let (name, part) = part.unwrap_or((name, 0));
+            parts[part].0.insert(name.replace("projection_weight", "projection.weight"), tensor);
+        }
+        parts.into()
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {

@@ -1,5 +1,7 @@
 //! A conversation, before any template has seen it.
 
+use crate::image::Image;
+
 /// Who speaks in a [`Message`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -34,12 +36,55 @@ pub struct Message {
     pub role: Role,
     /// What they say. The spelling of a control token in here stays plain text.
     pub content: String,
+    /// Each with the byte of `content` that it comes before.
+    images: Vec<(usize, Image)>,
+}
+
+/// A piece of a message.
+pub(super) enum Part<'a> {
+    Text(&'a str),
+    Image(&'a Image),
 }
 
 impl Message {
     /// A message in any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into() }
+        Self { role, content: content.into(), images: Vec::new() }
+    }
+
+    /// Puts an image after the text so far. What is then added to `content` follows it.
+    pub fn push_image(&mut self, image: impl Into<Image>) {
+        self.images.push((self.content.len(), image.into()));
+    }
+
+    #[doc(hidden)]
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.images.iter().map(|placed| &placed.1)
+    }
+
+    /// Its images and the text between them, in order.
+    pub(super) fn parts(&self) -> Vec<Part<'_>> {
+        let (mut parts, mut done) = (Vec::new(), 0);
+        for (place, image) in &self.images {
+            // The text may have been changed since.
+            let place = self.content.floor_char_boundary(*place).max(done);
+            parts.extend(
+                (place > done).then(|| Part::Text(&self.content[done..place])).into_iter().chain([Part::Image(image)]),
+            );
+            done = place;
+        }
+        parts.extend((done < self.content.len() || parts.is_empty()).then(|| Part::Text(&self.content[done..])));
+        parts
+    }
+
+    /// Adds another message's parts, with `spell` adding each text.
+    pub(super) fn append(&mut self, other: &Message, spell: impl Fn(&mut String, &str)) {
+        for part in other.parts() {
+            match part {
+                Part::Text(text) => spell(&mut self.content, text),
+                Part::Image(image) => self.push_image(image.clone()),
+            }
+        }
     }
 
     /// Instructions that frame the conversation.

@@ -30,16 +30,18 @@ impl<'a> Mask<'a> {
     }
 
     pub fn hide(&self, message: &Message) -> Message {
-        let text = &message.content;
-        let (mut content, mut done) = (String::with_capacity(text.len()), 0);
-        for (range, id) in self.tokenizer.controls.find(text) {
-            if !(message.role == Role::Assistant && REASONING_MARKERS.contains(&&text[range.clone()])) {
-                content.extend([&text[done..range.start], &self.key, &format!("{id:0ID_DIGITS$}")]);
-                done = range.end;
+        let mut hidden = Message::new(message.role, "");
+        hidden.append(message, |content, text| {
+            let mut done = 0;
+            for (range, id) in self.tokenizer.controls.find(text) {
+                if !(message.role == Role::Assistant && REASONING_MARKERS.contains(&&text[range.clone()])) {
+                    content.extend([&text[done..range.start], &self.key, &format!("{id:0ID_DIGITS$}")]);
+                    done = range.end;
+                }
             }
-        }
-        content += &text[done..];
-        Message { content, ..message.clone() }
+            *content += &text[done..];
+        });
+        hidden
     }
 
     pub fn reveal<'t>(&self, text: &'t str) -> Cow<'t, str> {

@@ -1,6 +1,7 @@
 //! Text in, token ids out, and back: a model's tokenizer and chat template.
 
 mod chat;
+mod images;
 mod mask;
 mod repair;
 mod template;
@@ -16,6 +17,7 @@ use tokenizer::{Kind, Tokenizer, folder, gguf};
 
 use crate::{
     error::{Error, Result},
+    image::Processor,
     source::{Metadata, Source},
 };
 
@@ -36,6 +38,7 @@ pub struct Text {
     template_source: Option<String>,
     /// Or why chats are impossible, which leaves raw completions alone.
     template: Result<Template, String>,
+    processor: Option<Processor>,
 }
 
 impl Text {
@@ -71,7 +74,7 @@ impl Text {
             Some(Err(cause)) => Err(format!("the model's chat template cannot be read: {cause}. {OVERRIDE}")),
             None => Err(format!("the model has no chat template, so it is probably a base model. {OVERRIDE}")),
         };
-        Ok(Self { tokenizer, template_source: source.map(str::to_owned), template })
+        Ok(Self { tokenizer, template_source: source.map(str::to_owned), template, processor: None })
     }
 
     /// The ids of `text`.
@@ -106,6 +109,13 @@ impl Text {
     pub fn encode_chat(&self, chat: &Chat) -> Result<(Vec<u32>, Repairs)> {
         let mask = Mask::new(&self.tokenizer);
         let (masked, repairs) = self.render_masked(chat, &mask)?;
+        let images = Vec::from_iter(chat.messages.iter().flat_map(Message::images));
+        if !images.is_empty() {
+            return Ok((
+                self.encode_around(&masked, self.processor()?.marker(), &images, |run| mask.reveal(run))?,
+                repairs,
+            ));
+        }
         let mut ids = Vec::new();
         self.tokenizer.encode_with_controls(&masked, |run| mask.reveal(run), &mut ids);
         Ok((self.with_bos(ids), repairs))
@@ -113,7 +123,9 @@ impl Text {
 
     fn render_masked(&self, chat: &Chat, mask: &Mask) -> Result<(String, Repairs)> {
         let template = self.template.as_ref().map_err(|message| Error::Template(message.clone()))?;
-        if chat.messages.is_empty() {
+        if chat.messages.iter().any(|message| message.images().next().is_some()) {
+            self.processor()?;
+        } else if chat.messages.is_empty() {
             return Err(Error::Template("the conversation has no messages. Send at least one.".to_owned()));
         }
         let attempt = |messages: &[Message], repairs| match chat.continue_last {

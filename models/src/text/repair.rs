@@ -29,10 +29,11 @@ fn reshape(messages: &[Message], fold_from: usize) -> (Vec<Message>, Repairs) {
         repairs.folded_system |= folds;
         match shape.last_mut() {
             Some(last) if last.role == role && matches!(role, Role::User | Role::Assistant) => {
-                last.content.extend(["\n\n", &message.content]);
+                last.content += "\n\n";
+                last.append(message, String::push_str);
                 repairs.merged |= !folds && messages[index - 1].role == role;
             }
-            _ => shape.push(Message { role, ..message.clone() }),
+            _ => shape.push_mut(message.clone()).role = role,
         }
     }
     (shape, repairs)

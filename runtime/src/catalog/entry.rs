@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
+use tallow_models::source::Location;
 
+use crate::model::Blueprint;
 use crate::{Error, Options, Quant, Result, Sampling};
 
 /// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
@@ -29,6 +31,8 @@ pub struct Entry {
     /// What its requests start from.
     pub preset: Preset,
     pub(super) projector: Option<PathBuf>,
+    /// Whether the projector was given, rather than found, so that it may not be left out.
+    pub(super) needs_projector: bool,
     pub(super) quant: Option<Quant>,
     pub(super) origin: Origin,
     /// Its manifest in an Ollama store.
@@ -97,6 +101,7 @@ impl Entry {
             projector,
             quant,
             origin,
+            needs_projector: false,
             manifest: None,
             fault: None,
             key,
@@ -127,10 +132,15 @@ impl Entry {
         }
     }
 
+    pub(super) fn read(&self, shared: &Options) -> Result<Blueprint> {
+        let location = Location { path: self.path.clone(), projector: self.projector.clone(), quant: self.quant };
+        Blueprint::read(&location, self.options(shared))
+    }
+
     /// What to load it with.
     pub(super) fn options(&self, shared: &Options) -> Options {
         let mut options = shared.clone();
-        options.quant = shared.quant.or(self.quant);
+        options.projector = self.projector.clone().filter(|_| self.needs_projector);
         options.window = shared.window.or(self.preset.window);
         options
     }

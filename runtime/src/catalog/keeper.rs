@@ -53,12 +53,12 @@ impl Keeper {
                 self.answer(state, &entry, None);
                 continue;
             }
-            let (others, options) = (state.residents.len(), entry.options(&self.options));
+            let others = state.residents.len();
             drop(state);
             let outcome = contain(|| {
                 let blueprint = match next.take().filter(|(key, _)| *key == entry.key) {
                     Some((_, blueprint)) => blueprint,
-                    None => Blueprint::read(&entry.path.to_string_lossy(), options)?,
+                    None => entry.read(&self.options)?,
                 };
                 if others >= self.max_loaded || others > 0 && !blueprint.fits(&self.engine, USEFUL_WINDOW)? {
                     next = Some((entry.key.clone(), blueprint));

@@ -88,8 +88,8 @@ impl Catalog {
         if let Some(info) = infos().get(&entry.key) {
             return Ok(info.clone());
         }
-        let info = Info::of(&entry.path.to_string_lossy(), &entry.options(&self.options));
-        let info = info.map_err(|error| entry.explain(error))?;
+        let blueprint = entry.read(&self.options).map_err(|error| entry.explain(error))?;
+        let info = Info::new(&blueprint.definition, &entry.options(&self.options));
         Ok(infos().entry(entry.key.clone()).or_insert(info).clone())
     }
 

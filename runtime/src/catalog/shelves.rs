@@ -21,12 +21,14 @@ pub struct Offer {
     pub model: String,
     /// Its name and then its aliases. Its file or repository name serves after them.
     pub names: Vec<String>,
+    /// Its [`Options::projector`]. The one in [`CatalogOptions::options`] does not count.
+    pub projector: Option<PathBuf>,
 }
 
 impl Offer {
     /// An offer under the model's own name.
     pub fn new(model: impl Into<String>) -> Offer {
-        Offer { model: model.into(), names: Vec::new() }
+        Offer { model: model.into(), names: Vec::new(), projector: None }
     }
 }
 
@@ -101,6 +103,13 @@ impl Shelves {
             _ => {
                 let location = locate(model, &|download| options.progress.report(download))?;
                 Entry::new(String::new(), location.path, location.projector, location.quant, Origin::Given)
+            }
+        };
+        let entry = match offer.projector.clone() {
+            None => entry,
+            given => {
+                let whole = Entry::new(String::new(), entry.path, given, entry.quant, Origin::Given);
+                Entry { preset: entry.preset, needs_projector: true, ..whole }
             }
         };
         let mut names = offer.names.iter().cloned().chain([file_name.unwrap_or_else(|| model.clone())]);

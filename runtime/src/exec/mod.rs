@@ -4,7 +4,7 @@ mod candle;
 mod cpu;
 mod device;
 
-pub(crate) use device::{Footprint, footprint, load, token_bytes};
+pub(crate) use device::{Footprint, footprint, load, load_encoder, token_bytes};
 use tallow_kernels::cpu::Team;
 use tallow_models::graph::Weight;
 
@@ -27,15 +27,19 @@ pub(crate) struct Run<'a> {
     /// The stream's page table, long enough for `position + len` tokens. No other run writes the pages that this one
     /// writes.
     pub pages: &'a [PageId],
+    /// Whether its tokens see all of each other, and not only those before.
+    pub mutual: bool,
 }
 
 /// One step's work.
 pub(crate) struct Batch<'a> {
-    /// The tokens of each run in turn: at most the batch size.
+    /// The tokens of each run in turn: at most the batch size, and one mutual run more. An image's are 0.
     pub tokens: &'a [u32],
     pub runs: &'a [Run<'a>],
     /// Ascending indices into `tokens` of those whose logits are wanted.
     pub wanted: &'a [usize],
+    /// The embeddings of images' tokens, each with the index of its first.
+    pub embedded: &'a [(usize, &'a [f32])],
 }
 
 /// A token's seat in the pool.
@@ -66,4 +70,16 @@ pub(crate) trait Executor: Send {
 
     /// The reverse of [`Executor::export`].
     fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<(), crate::Error>;
+}
+
+/// How long an encoder goes on before it lets the streams step. It ends the op that it is in.
+const PIECE: std::time::Duration = std::time::Duration::from_millis(40);
+
+/// A vision encoder and projector, which works on one tile at a time.
+pub(crate) trait Encoder: Send {
+    /// Begins a tile, and forgets any other.
+    fn start(&mut self, input: &[f32]) -> Result<(), crate::Error>;
+
+    /// Works for about [`PIECE`]. Once the tile is done, returns its tokens' embeddings.
+    fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>, crate::Error>;
 }

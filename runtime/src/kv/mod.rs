@@ -26,6 +26,15 @@ pub(crate) fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS)
 }
 
+/// The id of one of an image's tokens: 31 bits of its hash, and a bit that no token of a vocabulary has.
+pub(crate) fn image_token(word: [u8; 4]) -> u32 {
+    u32::from_le_bytes(word) | 1 << 31
+}
+
+pub(crate) fn is_image(token: &u32) -> bool {
+    token >> 31 == 1
+}
+
 /// A stream's pages. It must go back through [`Kv::close`] or [`Kv::abandon`].
 #[derive(Default)]
 pub(crate) struct Table {

@@ -148,7 +148,9 @@ impl Pages {
     /// Lists a held page. If the tree has these tokens already, the hold moves to that page, which is returned.
     pub fn list(&mut self, id: PageId, parent: Option<PageId>, tokens: &[u32], owner: Owner) -> PageId {
         let mut siblings = self.children(parent).iter().copied().filter(|&sibling| self.page(sibling).owner == owner);
-        if let Some(twin) = siblings.clone().find(|&sibling| self.page(sibling).tokens.starts_with(tokens)) {
+        // A page that ends on an image's first token or two holds too little of its hash to be told from another's.
+        let certain = !(1..3).contains(&tokens.iter().rev().take_while(|token| super::is_image(token)).count());
+        if let Some(twin) = siblings.clone().find(|&sibling| certain && self.page(sibling).tokens.starts_with(tokens)) {
             self.hold(twin);
             self.release(id);
             return twin;

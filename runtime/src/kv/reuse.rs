@@ -22,6 +22,12 @@ impl Reuse {
         self.prefix.len
     }
 
+    /// Gives up what lies past the prefix's first `len` tokens.
+    pub fn cut(&mut self, len: usize) {
+        self.prefix.pages.truncate(pages_for(len));
+        (self.prefix.len, self.shifted_at) = (len, self.shifted_at.filter(|&at| at < len));
+    }
+
     /// Takes an exact prefix, if it is longer than the one so far.
     pub fn offer(&mut self, prefix: Prefix) {
         if prefix.len > self.prefix.len {

@@ -1,6 +1,6 @@
 //! Cache reuse: which runs of a slot's last sequence appear, further left, in its next one.
 
-use super::common_len;
+use super::{common_len, is_image};
 
 /// Where text is cut out, the tokens at the seam may come out differently. This many can be stepped over.
 const SEAM: usize = 3;
@@ -13,13 +13,15 @@ pub(crate) struct Chunk {
     pub len: usize,
 }
 
-/// Runs of at least `shortest` tokens of `old` that make up `new` from `start` on, in order in both.
+/// Runs of at least `shortest` tokens of `old` that make up `new` from `start` on, in order in both. There are
+/// none where either has an image.
 pub(crate) fn chunks(old: &[u32], new: &[u32], start: usize, shortest: usize) -> Vec<Chunk> {
     let mut chunks = Vec::new();
+    if shortest == 0 || old.iter().chain(new).any(is_image) {
+        return chunks;
+    }
     let (mut from, mut to) = (0, start);
-    while shortest > 0
-        && let Some(chunk) = (to..=to + SEAM).find_map(|to| longest(old, new, from.max(to + 1), to, shortest))
-    {
+    while let Some(chunk) = (to..=to + SEAM).find_map(|to| longest(old, new, from.max(to + 1), to, shortest)) {
         (from, to) = (chunk.from + chunk.len, chunk.to + chunk.len);
         chunks.push(chunk);
     }

@@ -1,8 +1,11 @@
 //! From a request to a stream: all the work that can be done before the engine sees it.
 
+use tallow_models::image::{Image, TILE_TOKEN};
+
 use super::prompt::Encoded;
 use super::{Loaded, Model};
 use crate::output::Output;
+use crate::scheduler::vision::{self, Placed};
 use crate::scheduler::{Job, Work};
 use crate::tokenizer::check_ids;
 use crate::{Error, Request, Result, Stream};
@@ -20,13 +23,15 @@ impl Model {
         self.fill_in(&mut request);
         self.check(&request)?;
         let window = self.window_for(request.window);
-        let Encoded { tokens, new_turn, dropped_messages } = self.encode(&mut request, window)?;
+        let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(&mut request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
         } else if tokens.len() > window {
             return Err(Error::PromptTooLong { tokens: tokens.len(), window });
         }
-        check_ids(&tokens, info.vocabulary)?;
+        // A tokenizer may have more tokens than its model.
+        check_ids(&Vec::from_iter(tokens.iter().copied().filter(|&id| id != TILE_TOKEN)), info.vocabulary)?;
+        let (tiles, tile_bytes) = self.place_images(&mut tokens, &images, &mut request)?;
         if dropped_messages > 0 {
             tracing::info!("dropped the {dropped_messages} oldest messages of a chat, to fit a window of {window}");
         }
@@ -34,12 +39,35 @@ impl Model {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
         let stop_bytes: usize = request.stop.iter().map(String::len).sum();
-        let ticket = desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + stop_bytes)?;
+        let ticket =
+            desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + stop_bytes + tile_bytes)?;
         request.window.map_or(Ok(()), |window| self.set_window(window))?;
         let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
-        let (job, events) = Job::new(tokens, window, &request, output, ticket);
+        let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
+        job.tiles = tiles;
         self.loaded.engine.submit(Work::Generate(Box::new(job)));
         Ok(Stream::new(events, prompt, dropped_messages, self.clone()))
+    }
+
+    /// Decodes and scales the images, now that their tokens are known to fit. Also returns the bytes of their tiles.
+    fn place_images(
+        &self,
+        tokens: &mut [u32],
+        images: &[Image],
+        request: &mut Request,
+    ) -> Result<(Vec<Placed>, usize)> {
+        if images.is_empty() {
+            return Ok((Vec::new(), 0));
+        } else if request.score_from.is_some() {
+            return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
+        }
+        request.cache_reuse = request.cache_reuse.map(|_| 0);
+        let (processor, mut tiles) = (self.tokenizer().text.processor()?, Vec::new());
+        for image in images {
+            tiles.extend(processor.tiles(image)?);
+        }
+        let bytes = tiles.iter().map(|tile| tile.pixels.len()).sum();
+        Ok((vision::place(tokens, tiles, processor.tile_tokens), bytes))
     }
 
     /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.

@@ -17,6 +17,8 @@ pub struct Info {
     pub precision: String,
     /// Values in its weights.
     pub parameters: u64,
+    /// Whether it takes images.
+    pub vision: bool,
     /// Its layers.
     pub layers: usize,
     /// Values in a token's embedding.
@@ -36,17 +38,17 @@ pub struct Info {
 impl Info {
     /// What [`Model::info`](crate::Model::info) would give. It reads only the model's header.
     pub fn of(model: &str, options: &Options) -> Result<Info> {
-        let (source, quant) = super::open(model, options)?;
-        Ok(Info::new(&Definition::read(&source, quant)?, options))
+        Ok(Info::new(&super::Blueprint::read(&super::find(model, options)?, options.clone())?.definition, options))
     }
 
-    pub(super) fn new(definition: &Definition, options: &Options) -> Info {
-        let graph = &definition.graph;
+    pub(crate) fn new(definition: &Definition, options: &Options) -> Info {
+        let graph = &definition.text.graph;
         Info {
             name: definition.name.clone(),
             architecture: definition.architecture.clone(),
             precision: definition.precision.clone(),
             parameters: graph.weights.iter().map(|weight| (weight.rows * weight.cols) as u64).sum(),
+            vision: definition.vision.is_some(),
             layers: graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })).count(),
             width: graph.nodes[0].width,
             vocabulary: graph.vocabulary(),

@@ -3,35 +3,50 @@
 use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
-use tallow_models::source::{Source, locate};
-use tallow_models::{Definition, Quant};
+use tallow_models::Definition;
+use tallow_models::source::{Location, Source, locate};
 
 use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
 use crate::kv::{Allowance, Kv, Room};
+use crate::scheduler::vision::Vision;
 use crate::scheduler::{Cost, Desk, Scheduler};
 use crate::{Error, Options, Plan, Result, Tokenizer, exec, host};
 
-/// Finds or downloads a model's files, and tells what to quantize them to.
-pub(crate) fn open(model: &str, options: &Options) -> Result<(Source, Option<Quant>)> {
-    let location = locate(model, &|download| options.progress.report(download))?;
-    Ok((Source::open(&location.path)?, options.quant.or(location.quant)))
+/// Finds or downloads a model's files.
+pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
+    Ok(locate(model, &|download| options.progress.report(download))?)
 }
 
-/// A model whose header has been read and checked.
+/// A model whose headers have been read and checked.
 pub(crate) struct Blueprint {
     source: Source,
-    definition: Definition,
+    pub definition: Definition,
     options: Options,
+    /// Whether the user chose its precision.
+    quant_asked: bool,
 }
 
 impl Blueprint {
-    pub fn read(model: &str, options: Options) -> Result<Blueprint> {
-        let (source, quant) = open(model, &options)?;
-        let definition = Definition::read(&source, quant)?;
-        definition.log_conversion(quant.is_some());
-        options.sampling.validate(definition.graph.vocabulary()).map_err(Error::Invalid)?;
-        Ok(Blueprint { source, definition, options })
+    pub fn read(location: &Location, options: Options) -> Result<Blueprint> {
+        let (source, quant) = (Source::open(&location.path)?, options.quant.or(location.quant));
+        let mut definition = Definition::read(&source, quant)?;
+        if let Some(given) = &options.projector {
+            definition.add_projector(given)?;
+        } else if let Some(Err(cause)) = location.projector.as_ref().map(|found| definition.add_projector(found)) {
+            tracing::warn!("the model will take only text: {cause}");
+        }
+        if let Some(vision) = &mut definition.vision {
+            vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
+        }
+        options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
+        Ok(Blueprint { source, definition, options, quant_asked: quant.is_some() })
+    }
+
+    /// Says what loading it by this plan would convert or cut.
+    pub fn log(&self, plan: &Plan) {
+        self.definition.log_conversion(self.quant_asked);
+        plan.log_window(&self.definition, &self.options);
     }
 
     /// Other processes may have taken memory since the engine started.
@@ -50,24 +65,31 @@ impl Blueprint {
 
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         let plan = self.plan(&engine)?;
-        let Blueprint { source, definition, options } = self;
-        let (graph, info) = (&definition.graph, Info::new(&definition, &options));
-        plan.log_window(&definition, &options);
+        self.log(&plan);
+        let Blueprint { source, definition, options, .. } = self;
+        let (graph, info) = (&definition.text.graph, Info::new(&definition, &options));
         // The slabs of streams that the pool has no room for are never all in use.
         let fixed =
             (plan.weights_bytes + plan.arena_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
         let allowance =
             Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, (plan.kv_bytes / plan.page_bytes) as usize);
         window::claim(&allowance, plan.window)?;
-        let tokens = Arc::new(Tokens { tokenizer: Tokenizer::read(&source, &options)?, logits: info.vocabulary });
+        let mut tokenizer = Tokenizer::read(&source, &options)?;
+        definition.vision.iter().try_for_each(|vision| tokenizer.text.see_with(vision.processor.clone()))?;
+        let tokens = Arc::new(Tokens { tokenizer, logits: info.vocabulary });
         drop(source);
 
-        let read_rows = |weight: &_, rows, out: &mut _| Ok(definition.read_rows(weight, rows, out)?);
         // The engine's own team may be stepping other models.
-        let executor = exec::load(graph, &read_rows, &Team::new(plan.threads), &options)?;
+        let team = Team::new(plan.threads);
+        let executor = exec::load(&definition, &team, &options)?;
         let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel), Desk::new(&options));
+        let mut scheduler = Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
+        if let Some(vision) = &definition.vision {
+            scheduler.vision =
+                Some(Vision::new(exec::load_encoder(vision, &team, &options)?, vision.processor.clone()));
+        }
         let loaded = Loaded {
-            engine: engine.attach(Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options)),
+            engine: engine.attach(scheduler),
             transfers: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
             window: plan.window.into(),
             reloads: 0.into(),

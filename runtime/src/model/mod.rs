@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use info::Info;
-pub(crate) use load::{Blueprint, open};
+pub(crate) use load::{Blueprint, find};
 pub use slots::SlotFile;
 use tallow_models::Definition;
 
@@ -73,7 +73,7 @@ impl Model {
     pub fn load(model: &str, options: Options) -> Result<Model> {
         options.validate()?;
         let engine = Engine::for_host(&options)?;
-        Blueprint::read(model, options)?.load(engine)
+        Blueprint::read(&find(model, &options)?, options)?.load(engine)
     }
 
     pub(crate) fn leased(&self, lease: Lease) -> Model {
@@ -88,7 +88,7 @@ impl Model {
     }
 
     pub(crate) fn graph(&self) -> &tallow_models::graph::Graph {
-        &self.loaded.definition.graph
+        &self.loaded.definition.text.graph
     }
 
     fn preset(&self) -> Option<&Preset> {

@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 
+use tallow_models::image::Image;
 use tallow_models::text::Repairs;
 
 use super::Model;
+use crate::tokenizer::check_ids;
 use crate::{Chat, Message, Prompt, Request, Result, Role};
 
 /// A chat that has to lose turns loses enough to leave this part of the window for the answer.
@@ -16,6 +18,8 @@ pub(super) struct Encoded {
     /// Whether the answer begins a turn.
     pub new_turn: bool,
     pub dropped_messages: usize,
+    /// Those whose tiles are among the tokens, in order.
+    pub images: Vec<Image>,
 }
 
 impl Model {
@@ -41,11 +45,19 @@ impl Model {
     }
 
     pub(super) fn encode(&self, request: &mut Request, window: usize) -> Result<Encoded> {
-        let plain = |tokens| Ok(Encoded { tokens, new_turn: false, dropped_messages: 0 });
+        let plain = |tokens, images| Ok(Encoded { tokens, new_turn: false, dropped_messages: 0, images });
+        let text = &self.tokenizer().text;
         let chat = match &mut request.prompt {
             Prompt::Chat(chat) => self.with_system(chat),
-            Prompt::Text(raw) => return plain(self.tokenizer().text.encode(raw, true, true)),
-            Prompt::Tokens(ids) => return plain(std::mem::take(ids)),
+            Prompt::Text(raw) => return plain(text.encode(raw, true, true), Vec::new()),
+            Prompt::Media(raw, images) => {
+                let images = Vec::from_iter(images.drain(..).map(Image::from));
+                return plain(text.encode_media(raw, &images)?, images);
+            }
+            Prompt::Tokens(ids) => {
+                check_ids(ids, self.info().vocabulary)?;
+                return plain(std::mem::take(ids), Vec::new());
+            }
         };
         let mut attempt = self.attempt(&chat, 0)?;
         if request.drop_oldest && attempt.0.tokens.len() >= window {
@@ -74,6 +86,7 @@ impl Model {
         }
         let (tokens, repairs) = self.tokenizer().text.encode_chat(&kept)?;
         let dropped_messages = chat.messages.len() - kept.messages.len();
-        Ok((Encoded { tokens, new_turn: !chat.continue_last, dropped_messages }, repairs))
+        let images = kept.messages.iter().flat_map(Message::images).cloned().collect();
+        Ok((Encoded { tokens, new_turn: !chat.continue_last, dropped_messages, images }, repairs))
     }
 }

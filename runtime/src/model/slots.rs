@@ -78,6 +78,6 @@ impl Model {
     fn identity(&self) -> Result<Identity> {
         let Loaded { definition, options, .. } = &*self.loaded;
         let arithmetic = format!("{} {} {}", env!("CARGO_PKG_VERSION"), options.device, options.kernels.join(" "));
-        Ok(Identity::new(definition.fingerprint()?, exec::token_bytes(&definition.graph), &arithmetic))
+        Ok(Identity::new(definition.fingerprint()?, exec::token_bytes(&definition.text.graph), &arithmetic))
     }
 }

@@ -61,6 +61,8 @@ pub(super) struct Bid {
     pub position: usize,
     /// Tokens that it can take in one run.
     pub most: usize,
+    /// Whether it takes all of those or none. The batch has room for one such run beyond its size.
+    pub whole: bool,
     /// Tokens to compute before it gives the next.
     pub remaining: usize,
     /// Steps in a row that it was left out of.
@@ -88,7 +90,10 @@ pub(super) fn share_out(bids: &mut [Bid], batch_size: usize, cost: &Cost) {
     for bid in prefilling {
         let affordable = if awaited { cost.affordable(bid.position, budget.max(0.0)).max(least) } else { room };
         bid.granted = bid.most.min(room).min(affordable);
-        (room, least) = (room - bid.granted, least.saturating_sub(bid.granted));
+        if bid.whole && bid.granted > 0 {
+            bid.granted = bid.most;
+        }
+        (room, least) = (room.saturating_sub(bid.granted), least.saturating_sub(bid.granted));
         budget -= cost.run(bid.position, bid.granted);
         awaited |= bid.granted == bid.remaining;
     }

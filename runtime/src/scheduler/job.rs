@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::desk::Ticket;
+use super::vision::Placed;
 use crate::output::Output;
 use crate::sample::Sampler;
 use crate::{Event, Finish, Request, Result, Token};
@@ -47,6 +48,8 @@ pub(crate) struct Job {
     /// The prompt, then what was generated.
     pub(super) tokens: Vec<u32>,
     pub(super) prompt_len: usize,
+    /// The tiles of its images, in order.
+    pub tiles: Vec<Placed>,
     /// The index of the next token to score or pick. It only rises, so recomputing never repeats an event.
     pub(super) next: usize,
     pub(super) max_tokens: usize,
@@ -81,6 +84,7 @@ impl Job {
         let job = Job {
             tokens,
             prompt_len,
+            tiles: Vec::new(),
             next: request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len)),
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(window - prompt_len),
             window,
@@ -104,6 +108,11 @@ impl Job {
     /// Leading tokens whose logits are not needed, and which may therefore come from the cache.
     pub(super) fn reusable(&self) -> usize {
         self.next - 1
+    }
+
+    /// The longest prefix of at most `len` tokens that ends inside no tile. Only a whole tile is sure to be the same.
+    pub(super) fn before_tile(&self, len: usize) -> usize {
+        self.tiles.iter().find(|placed| placed.tokens.contains(&len)).map_or(len, |placed| placed.tokens.start)
     }
 
     /// Takes the token at `next`, scored or picked, and tells whether the answer ends with it.

@@ -1,6 +1,6 @@
 //! One model's streams: who gets a slot, who gets pages, and who is in the next step.
 //!
-//! Each [`turn`](Scheduler::turn) is one cycle: sweep, admit, open tables, choose a batch, step, report. It deals in
+//! Each [`turn`](Scheduler::turn) is one cycle: sweep, admit, open tables, encode, choose a batch, step, report. It deals in
 //! counts and ids, and leaves tensors to the executor.
 
 mod admit;
@@ -12,6 +12,7 @@ mod step;
 mod stream;
 #[cfg(test)]
 mod tests;
+pub(crate) mod vision;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -55,6 +56,8 @@ enum End {
 
 pub(crate) struct Scheduler {
     kv: Kv,
+    /// Set for a model that sees.
+    pub vision: Option<vision::Vision>,
     vocabulary: Arc<dyn Vocabulary>,
     cost: Cost,
     batch_size: usize,
@@ -75,6 +78,7 @@ impl Scheduler {
         let slots = (0..options.parallel).map(|id| Slot { id, ..Slot::default() }).collect();
         let mut scheduler = Scheduler {
             kv,
+            vision: None,
             vocabulary,
             cost,
             batch_size: options.batch_size,
@@ -102,11 +106,12 @@ impl Scheduler {
         self.sweep();
         self.admit();
         self.open_tables();
+        let encoding = self.encode(team);
         let chosen = self.choose();
         self.reserve_pages();
         self.report();
         if !chosen {
-            return Pace::Waiting;
+            return if encoding { Pace::Busy } else { Pace::Waiting };
         }
         self.step(team);
         self.report();
@@ -123,6 +128,10 @@ impl Scheduler {
         }
         self.kv.clear();
         self.report();
+    }
+
+    fn tiles_are_mutual(&self) -> bool {
+        self.vision.as_ref().is_some_and(|vision| vision.processor.is_mutual())
     }
 
     fn running(&self) -> impl Iterator<Item = (usize, &Stream)> {
@@ -154,7 +163,8 @@ impl Scheduler {
 
     /// Grants each stream its tokens in the next step. False if there is no stream to step.
     fn choose(&mut self) -> bool {
-        let mut bids: Vec<_> = self.running().filter_map(|(slot, stream)| stream.bid(slot)).collect();
+        let mut bids: Vec<_> =
+            self.running().filter_map(|(slot, stream)| stream.bid(slot, self.tiles_are_mutual())).collect();
         batch::share_out(&mut bids, self.batch_size, &self.cost);
         for bid in &bids {
             if let Some(stream) = &mut self.streams[bid.slot] {

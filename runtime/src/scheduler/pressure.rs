@@ -59,7 +59,7 @@ impl Scheduler {
         let (mut reuse, mut coming) = (self.kv.find(wanted), 0);
         for (_, other) in self.running() {
             let Some(table) = &other.table else { continue };
-            let common = common_len(&other.job.tokens, wanted).min(table.shareable());
+            let common = job.before_tile(common_len(&other.job.tokens, wanted).min(table.shareable()));
             reuse.offer(table.prefix(common));
             if other.paused.is_none() && !other.decoding() && common >= other.cached.unwrap_or(0) + WORTH_WAITING {
                 coming = coming.max(common);
@@ -69,6 +69,7 @@ impl Scheduler {
         if let Some(shortest) = if resumed { Some(0) } else { job.cache_reuse } {
             self.kv.find_own(&mut reuse, slot, &job.tokens, wanted.len(), shortest);
         }
+        reuse.cut(job.before_tile(reuse.prefix_len()));
         (coming <= reuse.prefix_len()).then_some(reuse)
     }
 

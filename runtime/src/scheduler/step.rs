@@ -4,9 +4,11 @@ use std::time::Instant;
 
 use tallow_kernels::cpu::Team;
 
+use super::vision::Placed;
 use super::{End, Job, Scheduler};
 use crate::engine::contain;
 use crate::exec::{Batch, Run};
+use crate::kv::is_image;
 use crate::sample::{self, Sampler};
 use crate::{Error, Finish, Result, Token};
 
@@ -50,10 +52,11 @@ impl Scheduler {
     /// Returns each scored or picked token with its slot. No stream changes until the whole step has succeeded.
     fn execute(&mut self, team: &Team) -> Result<Vec<(usize, Token)>> {
         let (mut batched, mut runs, mut wanted, mut rows) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut embedded, tiles_are_mutual) = (Vec::new(), self.tiles_are_mutual());
         for (slot, stream) in self.streams.iter_mut().enumerate() {
             let Some(stream) = stream.as_mut().filter(|stream| stream.granted > 0) else { continue };
             let Some(table) = &stream.table else { continue };
-            let Job { ref tokens, ref mut sampler, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
+            let Job { ref tokens, ref tiles, ref mut sampler, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
             let (position, len) = (table.position(), stream.granted);
             // The logits at one position are about the token at the next.
             let mut want = |index: usize, ask, logprobs| {
@@ -66,11 +69,20 @@ impl Scheduler {
             if position + len == tokens.len() && max_tokens > 0 {
                 want(tokens.len(), Ask::Pick { sampler, tokens, prompt_len }, logprobs);
             }
-            batched.extend_from_slice(&tokens[position..position + len]);
-            runs.push(Run { slot, position, len, pages: table.pages() });
+            for Placed { tokens: tile, encoded, .. } in tiles {
+                let (start, end) = (tile.start.max(position), tile.end.min(position + len));
+                if let Some(encoded) = encoded.as_ref().filter(|_| start < end) {
+                    let at = |position: usize| (position - tile.start) * (encoded.len() / tile.len());
+                    embedded.push((batched.len() + start - position, &encoded[at(start)..at(end)]));
+                }
+            }
+            batched
+                .extend(tokens[position..position + len].iter().map(|token| if is_image(token) { 0 } else { *token }));
+            let mutual = tiles_are_mutual && is_image(&tokens[position]);
+            runs.push(Run { slot, position, len, pages: table.pages(), mutual });
         }
         let width = self.vocabulary.logits();
-        let batch = Batch { tokens: &batched, runs: &runs, wanted: &wanted };
+        let batch = Batch { tokens: &batched, runs: &runs, wanted: &wanted, embedded: &embedded };
         self.kv.executor.step(team, &batch, &mut |first, logits| {
             let mut pairs: Vec<_> = rows[first..].iter_mut().zip(logits.chunks_exact_mut(width)).collect();
             team.for_each(&mut pairs, |_, (row, logits)| row.read(logits));

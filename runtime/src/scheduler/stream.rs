@@ -45,14 +45,21 @@ impl Stream {
         self.table.as_ref().filter(|_| self.paused.is_none())
     }
 
-    pub fn bid(&self, slot: usize) -> Option<Bid> {
+    /// With `mutual`, a tile is a run of its own.
+    pub fn bid(&self, slot: usize, mutual: bool) -> Option<Bid> {
         let (table, total) = (self.ready()?, self.job.tokens.len());
-        Some(Bid {
+        let (position, mut end) = (table.position(), self.awaited_tile().map_or(total, |placed| placed.tokens.start));
+        let tile = self.job.tiles.iter().map(|placed| &placed.tokens).find(|tokens| mutual && tokens.end > position);
+        if let Some(tile) = tile {
+            end = end.min(if tile.start == position { tile.end } else { tile.start });
+        }
+        (end > position).then(|| Bid {
             slot,
             serial: self.serial(),
             decoding: self.decoding(),
-            position: table.position(),
-            most: table.run_limit(total),
+            position,
+            most: table.run_limit(end),
+            whole: tile.is_some_and(|tile| tile.start == position),
             remaining: total - table.filled(),
             passed_over: self.passed_over,
             granted: 0,

@@ -1,7 +1,10 @@
-//! A message's content as OpenAI's and Anthropic's APIs send it: a string, or parts that each have a type.
+//! A message's content as the dialects send it: a string, or parts.
 
 use serde::Deserialize;
 use serde::de::{Deserializer, SeqAccess, Visitor, value::SeqAccessDeserializer};
+use tallow::{Image, Message, Role};
+
+use super::failure::Failure;
 
 /// A string, or an array of `T`. Unlike an untagged enum, it keeps the error that an item gives.
 pub enum TextOr<T> {
@@ -51,4 +54,29 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
 /// Whether a list is there and has an item.
 pub fn any<T>(list: &Option<Vec<T>>) -> bool {
     list.as_ref().is_some_and(|list| !list.is_empty())
+}
+
+/// A part of a message, in no dialect.
+pub enum Said {
+    Text(String),
+    Image(Image),
+}
+
+/// Puts `between` between texts that follow each other.
+pub fn message(
+    role: Role,
+    parts: impl IntoIterator<Item = Result<Said, Failure>>,
+    between: &str,
+) -> Result<Message, Failure> {
+    let (mut message, mut gap) = (Message::new(role, ""), "");
+    for part in parts {
+        match part? {
+            Said::Text(text) => message.content.extend([std::mem::replace(&mut gap, between), &text]),
+            Said::Image(image) => {
+                message.push_image(image);
+                gap = "";
+            }
+        }
+    }
+    Ok(message)
 }

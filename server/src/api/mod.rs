@@ -9,6 +9,7 @@ mod content;
 mod failure;
 mod gemini;
 mod generation;
+mod image;
 mod llama;
 pub mod ollama;
 mod openai;

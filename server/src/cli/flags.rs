@@ -18,6 +18,12 @@ pub struct LoadFlags {
     /// Compute threads [default: the physical cores available]
     #[arg(short, long, value_name = "N")]
     threads: Option<i64>,
+    /// The GGUF file of the model's vision encoder and projector (also -mm)
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Vec<PathBuf>,
+    /// Cut an image into fewer tiles rather than give it more tokens than this
+    #[arg(long, value_name = "N")]
+    image_max_tokens: Option<i64>,
     #[command(flatten)]
     compute: ComputeFlags,
 }
@@ -61,6 +67,8 @@ impl LoadFlags {
         options.window = chosen(self.ctx_size);
         options.parallel = 1;
         options.threads = chosen(self.threads);
+        options.projector = self.mmproj.last().cloned();
+        options.image_max_tokens = chosen(self.image_max_tokens);
         self.compute.apply(&mut options);
         options
     }

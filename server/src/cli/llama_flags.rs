@@ -5,8 +5,14 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const RESPELLED: [(&str, &str); 5] =
-    [("-np", "--parallel"), ("-hf", "--model"), ("-hfr", "--model"), ("-hff", "--hf-file"), ("-to", "--timeout")];
+const RESPELLED: [(&str, &str); 6] = [
+    ("-mm", "--mmproj"),
+    ("-np", "--parallel"),
+    ("-hf", "--model"),
+    ("-hfr", "--model"),
+    ("-hff", "--hf-file"),
+    ("-to", "--timeout"),
+];
 
 const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props --mmap --no-mmap --mlock --warmup \
     --no-warmup -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified -kvo \

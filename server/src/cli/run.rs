@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use tallow::{Catalog, CatalogOptions, Error, Event, Message, Model, Offer, Request, Role, Stay, Stream};
+use tallow::{Catalog, CatalogOptions, Error, Event, Image, Message, Model, Offer, Request, Role, Stay, Stream};
 
 use super::dump::Dump;
 use super::flags::{AnswerFlags, LoadFlags};
@@ -26,6 +26,9 @@ pub struct Args {
     /// Read the prompt from a file
     #[arg(short, long)]
     file: Option<PathBuf>,
+    /// Show the model an image before the first question; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -60,17 +63,20 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let prompt = args.whole_prompt()?;
+    let (prompt, images) = (args.whole_prompt()?, args.image.iter().map(Image::open).collect::<Result<_, _>>()?);
     let mut options = args.load.options();
     args.answers.apply(&mut options)?;
     let dump = args.dump_tensors.as_deref().map(Dump::new).transpose()?;
     options.observer = dump.as_ref().map(Dump::observer);
     let (mut settings, runtime) = (CatalogOptions::default(), super::async_runtime()?);
-    (settings.models, settings.options) = (vec![Offer::new(args.model)], options);
+    let mut offer = Offer::new(args.model);
+    offer.projector = options.projector.take();
+    (settings.models, settings.options) = (vec![offer], options);
     let catalog = Catalog::open(settings)?;
     let mut conversation = Conversation {
         model: runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?,
         messages: Vec::from_iter(args.system.map(Message::system)),
+        images,
         stop: args.stop,
         runtime,
     };
@@ -116,6 +122,8 @@ struct Conversation {
     model: Model,
     /// The system message, if any, and then whole pairs of a question and its answer.
     messages: Vec<Message>,
+    /// They go before the first question.
+    images: Vec<Image>,
     stop: Vec<String>,
     runtime: tokio::runtime::Runtime,
 }
@@ -123,7 +131,10 @@ struct Conversation {
 impl Conversation {
     /// Prints the answer as it comes. After an error, the conversation is as it was.
     fn ask(&mut self, question: String) -> Result<Ending> {
-        let mut messages = [&self.messages[..], &[Message::user(question)]].concat();
+        let (mut asked, is_first) = (Message::user(""), self.messages.iter().all(|one| one.role == Role::System));
+        self.images.iter().filter(|_| is_first).for_each(|image| asked.push_image(image.clone()));
+        asked.content = question;
+        let mut messages = [&self.messages[..], &[asked]].concat();
         let stream = self.start(&messages)?;
         let (answer, ending) = self.runtime.block_on(show(stream))?;
         messages.push(Message::assistant(answer));

@@ -98,8 +98,8 @@ impl Args {
         let places = |id| matches.indices_of(id).into_iter().flatten();
         let owner = |place| places("model").filter(|&model| model < place).count().saturating_sub(1);
         let mut offers = Vec::from_iter(self.model.iter().map(Offer::new));
-        if offers.is_empty() && self.alias.len() + self.hf_file.len() > 0 {
-            bail!("--alias and --hf-file are about a model. Give one with -m.");
+        if offers.is_empty() && self.alias.len() + self.hf_file.len() + self.load.mmproj.len() > 0 {
+            bail!("--alias, --hf-file and --mmproj are about a model. Give one with -m.");
         }
         for (alias, place) in self.alias.iter().zip(places("alias")).filter(|(alias, _)| !alias.trim().is_empty()) {
             offers[owner(place)].names.push(alias.trim().to_owned());
@@ -108,6 +108,9 @@ impl Args {
             // A file's whole stem works as a repository's tag.
             let (model, stem) = (&mut offers[owner(place)].model, Path::new(file).file_stem().unwrap_or_default());
             *model = format!("{}:{}", model.split(':').next().unwrap_or_default(), stem.display());
+        }
+        for (file, place) in self.load.mmproj.iter().zip(places("mmproj")) {
+            offers[owner(place)].projector = Some(file.clone());
         }
         Ok(offers)
     }

@@ -12,4 +12,6 @@ mod openai;
 mod oracles;
 mod same_bits;
 mod slots;
+mod smolvlm;
 mod streams;
+mod vision;

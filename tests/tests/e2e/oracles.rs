@@ -60,7 +60,7 @@ fn tiny_models_match_transformers() {
 #[test]
 fn tiny_models_match_transformers_from_gguf() {
     let folder = TempDir::new().unwrap();
-    for name in ["qwen2-48", "llama3", "llama-biased", "mistral"] {
+    for name in ["qwen2-48", "llama3", "llama-biased", "mistral", "gemma3"] {
         let (recipe, path) = (Recipe::of(name), folder.path().join(format!("{name}.gguf")));
         gguf::write(&recipe, &path);
         assert_matches(path, None, &[recipe.case], TINY_TOLERANCE);

@@ -1,4 +1,4 @@
-//! Causal attention over KV pages, with the rotation and the write of new keys fused in.
+//! Attention over KV pages, with the rotation and the write of new keys fused in.
 //!
 //! Keys fall into *segments* of 256 at fixed positions. A query gets a softmax over each segment alone, and these
 //! *partials* merge from the first to the last. So it does not matter who computed a segment, or with which other
@@ -141,8 +141,9 @@ impl Kernels {
             assert!(slab.len() >= slab_len(&shape, group, run.position + run.len), "a run outgrew its slab");
             slabs.partials.push(Address(slab.as_mut_ptr()));
         }
-        let work =
-            Work { kernels: self, shape, rotation: &pages.rotation, slabs, schedule, layer, out: Disjoint::new(out) };
+        let rotation = pages.rotation_of[layer.index];
+        let (rotation, turns, out) = (&pages.rotations[rotation], &schedule.turns[rotation], Disjoint::new(out));
+        let work = Work { kernels: self, shape, rotation, turns, slabs, schedule, layer, out };
         team.run(schedule.stores.len(), |index, _| {
             let store = &schedule.stores[index];
             vectorized!(self.isa, |simd| work.store(simd, &schedule.runs[store.run], store.head, store.tokens.clone()));
@@ -161,6 +162,7 @@ struct Work<'a> {
     kernels: &'a Kernels,
     shape: Shape,
     rotation: &'a Rotation,
+    turns: &'a [f32],
     slabs: &'a Slabs,
     schedule: &'a Schedule,
     layer: Layer<'a>,
@@ -186,7 +188,7 @@ impl Work<'_> {
     #[inline(always)]
     fn turns(&self, token: usize) -> &[f32] {
         let len = 2 * self.rotation.frequencies.len();
-        &self.schedule.turns[token * len..][..len]
+        &self.turns[token * len..][..len]
     }
 
     /// A row's index among all the query heads of the batch.
@@ -233,13 +235,13 @@ impl Work<'_> {
         }
         merged.chunks_exact_mut(len).for_each(clear);
 
-        let pages = (run.position + tokens.end).div_ceil(PAGE_TOKENS);
+        let pages = run.horizon(tokens.end).div_ceil(PAGE_TOKENS);
         for index in task.segments.clone() {
             let (start, first_page) = (index * SEGMENT, index * SEGMENT / PAGE_TOKENS);
             let mut visible = [const { 0..0 }; ROWS];
             for (row, visible) in task.rows.clone().zip(&mut visible) {
-                let end = run.position + row / group + 1;
-                let first = self.layer.span.map_or(0, |span| end.saturating_sub(span));
+                let (own, end) = (run.position + row / group + 1, run.horizon(row / group + 1));
+                let first = self.layer.span.map_or(0, |span| own.saturating_sub(span));
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
             let mut blocks = [&[][..]; SEGMENT / PAGE_TOKENS];

@@ -106,6 +106,11 @@ pub struct Rotation {
 }
 
 impl Rotation {
+    fn turns(&self, positions: isize) -> Vec<f32> {
+        let angles = self.frequencies.iter().map(|&frequency| f64::from(frequency) * positions as f64);
+        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|turn| turn as f32).collect()
+    }
+
     /// Turns `head` by the angles whose cosines and then sines are `turns`.
     #[inline(always)]
     pub(super) fn apply(&self, head: &mut [f32], turns: &[f32]) {
@@ -128,21 +133,27 @@ impl Rotation {
 /// A model's KV pages.
 pub struct Pages {
     pub(super) shape: Shape,
-    pub(super) rotation: Rotation,
+    pub(super) rotations: Vec<Rotation>,
+    /// For each layer, the index of its rotation.
+    pub(super) rotation_of: Vec<usize>,
     slabs: Vec<Buffer>,
     per_slab: usize,
 }
 
 impl Pages {
-    /// An empty pool.
+    /// An empty pool whose layers all have one rotation.
+    pub fn new(shape: Shape, rotation: Rotation) -> Pages {
+        Pages::with_rotations(shape, vec![rotation], vec![0; shape.layers])
+    }
+
+    /// An empty pool. `rotation_of` has each layer's index into `rotations`.
     ///
     /// # Panics
     /// If a head is wider than [`MAX_WIDTH`], or narrower than its rotation.
-    pub fn new(shape: Shape, rotation: Rotation) -> Pages {
-        assert!(
-            shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
-        );
-        Pages { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / shape.page_bytes()).max(1) }
+    pub fn with_rotations(shape: Shape, rotations: Vec<Rotation>, rotation_of: Vec<usize>) -> Pages {
+        assert!(shape.key_width.max(shape.value_width) <= MAX_WIDTH);
+        assert!(rotations.iter().all(|rotation| 2 * rotation.frequencies.len() <= shape.key_width));
+        Pages { shape, rotations, rotation_of, slabs: Vec::new(), per_slab: (SLAB_BYTES / shape.page_bytes()).max(1) }
     }
 
     /// Makes pages `0..pages` usable.
@@ -176,20 +187,18 @@ impl Pages {
     /// Copies `len` tokens between two places, each a page and an offset, and turns their keys by `shift` positions.
     pub fn copy(&mut self, from: (u32, usize), to: (u32, usize), len: usize, shift: isize) {
         assert!(from.1.max(to.1) + len <= PAGE_TOKENS);
-        let (shape, rotation) = (self.shape, self.rotation.clone());
-        let angles = rotation.frequencies.iter().map(|&frequency| f64::from(frequency) * shift as f64);
-        let turns: Vec<f32> =
-            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|turn| turn as f32).collect();
+        let (shape, turns) = (self.shape, Vec::from_iter(self.rotations.iter().map(|rotation| rotation.turns(shift))));
         let (mut block, keys_len) = (vec![0; shape.block_len()], shape.key_width * PAGE_TOKENS);
         let (mut keys, mut key) = (vec![0.0; keys_len], vec![0.0; shape.key_width]);
-        for start in (0..shape.layers * shape.heads).map(|index| index * shape.block_len()) {
+        for index in 0..shape.layers * shape.heads {
+            let (start, rotation) = (index * shape.block_len(), self.rotation_of[index / shape.heads]);
             block.copy_from_slice(&self.page(from.0)[start..][..shape.block_len()]);
             if shift != 0 {
                 let halves = bytemuck::cast_slice_mut::<u16, f16>(&mut block[..keys_len]);
                 halves.convert_to_f32_slice(&mut keys);
                 for token in from.1..from.1 + len {
                     key.iter_mut().zip(keys[token..].iter().step_by(PAGE_TOKENS)).for_each(|(to, from)| *to = *from);
-                    rotation.apply(&mut key, &turns);
+                    self.rotations[rotation].apply(&mut key, &turns[rotation]);
                     for (to, from) in keys[token..].iter_mut().step_by(PAGE_TOKENS).zip(&key) {
                         *to = from.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
                     }

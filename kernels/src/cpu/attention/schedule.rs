@@ -15,6 +15,8 @@ pub struct Run<'a> {
     pub len: usize,
     /// Its page table.
     pub pages: &'a [u32],
+    /// Whether its tokens see all of each other, and not only those before.
+    pub mutual: bool,
 }
 
 /// A run, with its places in the batch and in the schedule's table.
@@ -24,6 +26,14 @@ pub(super) struct Placed {
     pub len: usize,
     pub token: usize,
     pub table: usize,
+    pub mutual: bool,
+}
+
+impl Placed {
+    /// The position after the last key that its first `tokens` see.
+    pub fn horizon(&self, tokens: usize) -> usize {
+        self.position + if self.mutual { self.len } else { tokens }
+    }
 }
 
 /// Some of a run's queries against one KV head. A *row* is a query head of a token: `token × group + head`.
@@ -53,8 +63,8 @@ pub struct Schedule {
     pub(super) runs: Vec<Placed>,
     /// The runs' page tables, end to end.
     pub(super) table: Vec<u32>,
-    /// For each token, the cosines and then the sines of its rotation.
-    pub(super) turns: Vec<f32>,
+    /// For each rotation and token, the cosines and then the sines.
+    pub(super) turns: Vec<Vec<f32>>,
     pub(super) stores: Vec<Store>,
     pub(super) tasks: Vec<Task>,
     /// The runs whose tasks are partial.
@@ -72,20 +82,23 @@ impl Schedule {
         let Schedule { runs: placed, table, turns, stores, tasks, merges, .. } = self;
         placed.clear();
         table.clear();
-        turns.clear();
+        turns.resize_with(pages.rotations.len(), Vec::new);
+        turns.iter_mut().for_each(Vec::clear);
         stores.clear();
         tasks.clear();
         merges.clear();
         let mut token = 0;
-        for (run, Run { slab, position, len, pages: ids }) in runs.into_iter().enumerate() {
+        for (run, Run { slab, position, len, pages: ids, mutual }) in runs.into_iter().enumerate() {
             let end = position + len;
-            placed.push(Placed { slab, position, len, token, table: table.len() });
+            placed.push(Placed { slab, position, len, token, table: table.len(), mutual });
             table.extend(&ids[..end.div_ceil(PAGE_TOKENS)]);
             token += len;
-            for position in position..end {
-                // The angle is rounded to f32 first, as it is in training.
-                let angles = pages.rotation.frequencies.iter().map(|frequency| frequency * position as f32);
-                turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            for (rotation, turns) in pages.rotations.iter().zip(&mut *turns) {
+                for position in position..end {
+                    // The angle is rounded to f32 first, as it is in training.
+                    let angles = rotation.frequencies.iter().map(|frequency| frequency * position as f32);
+                    turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+                }
             }
             let heads = 0..pages.shape.heads;
             if len == 1 && group <= ROWS {
@@ -105,7 +118,7 @@ impl Schedule {
             }
             for (head, row) in heads.flat_map(|head| (0..len * group).step_by(ROWS).map(move |row| (head, row))) {
                 let rows = row..(row + ROWS).min(len * group);
-                let segments = 0..(position + rows.end.div_ceil(group)).div_ceil(SEGMENT);
+                let segments = 0..placed[run].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
                 tasks.push(Task { run, head, rows, segments, stores: false, partial: false });
             }
         }

@@ -72,7 +72,11 @@ impl Case {
             let len = chunk.min(self.tokens - position);
             let rows = |width: usize| position * width / self.tokens..(position + len) * width / self.tokens;
             let [q, k, v] = [&self.q, &self.k, &self.v].map(|all| all[rows(all.len())].repeat(2));
-            schedule.plan(&pages, self.group, (0..2).map(|slab| Run { slab, position, len, pages: &tables[slab] }));
+            schedule.plan(
+                &pages,
+                self.group,
+                (0..2).map(|slab| Run { slab, position, len, pages: &tables[slab], mutual: false }),
+            );
             let out = &mut out[rows(self.out_len())];
             let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
             let layer = Layer { index: 1, q: &q, k: &k, v: &v, scale: SCALE, span: self.span, wanted: Some(&wanted) };
@@ -179,7 +183,9 @@ fn copied_tokens_export_with_their_keys_turned() {
 #[test]
 #[should_panic(expected = "a page that one of them writes")]
 fn a_batch_may_not_read_a_page_that_another_run_writes() {
-    let runs =
-        [Run { slab: 0, position: 5, len: 1, pages: &[3] }, Run { slab: 1, position: 40, len: 1, pages: &[3, 4] }];
+    let runs = [
+        Run { slab: 0, position: 5, len: 1, pages: &[3], mutual: false },
+        Run { slab: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
+    ];
     Schedule::default().plan(&Case::all()[0].pool(), 3, runs);
 }

@@ -17,7 +17,7 @@ pub use input::{CHUNK, Input, Prepared};
 pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
 use super::isa::{LANES, Simd, vectorized};
-use super::math::{self, load_some, store_some};
+use super::math::{Activation, load_some, store_some};
 use super::memory::{Disjoint, at};
 use super::{Isa, Kernels, Team, Variant};
 use crate::formats::Format;
@@ -63,11 +63,12 @@ pub trait Kernel: Send + Sync {
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
 }
 
-/// `out = x · weightᵀ + bias`; then `silu(out) × (x · upᵀ)`; then `+ residual`.
+/// `out = x · weightᵀ + bias`; then its activation; then `× (x · upᵀ)`; then `+ residual`.
 #[allow(missing_docs)]
 pub struct Product<'a> {
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
+    pub activation: Option<Activation>,
     pub up: Option<Matrix<'a>>,
     pub residual: Option<&'a [f32]>,
     pub out: &'a mut [f32],
@@ -77,6 +78,7 @@ pub struct Product<'a> {
 struct Shared<'a> {
     weight: Matrix<'a>,
     bias: Option<&'a [f32]>,
+    activation: Option<Activation>,
     up: Option<Matrix<'a>>,
     residual: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
@@ -114,7 +116,7 @@ impl Kernels {
         let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_PRODUCTS] = Default::default();
         let mut shared: [Option<Shared>; MAX_PRODUCTS] = Default::default();
         let mut tasks = 0;
-        for (index, Product { weight, bias, up, residual, out }) in products.into_iter().enumerate() {
+        for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
             for matrix in std::iter::once(weight).chain(up) {
                 assert!(matrix.layout.cols == cols && out.len() == tokens * matrix.layout.rows);
                 let input = matrix.layout.kernel.input();
@@ -125,7 +127,8 @@ impl Kernels {
             }
             let first = tasks;
             tasks += weight.layout.rows.div_ceil(STRIP);
-            shared[index] = Some(Shared { weight, bias, up, residual, out: Disjoint::new(out), tasks: first..tasks });
+            shared[index] =
+                Some(Shared { weight, bias, activation, up, residual, out: Disjoint::new(out), tasks: first..tasks });
         }
         team.run_with_scratch(tasks, |task, scratch| {
             let product = shared.iter().flatten().find(|product| product.tasks.contains(&task)).expect("it has one");
@@ -163,8 +166,11 @@ impl Shared<'_> {
                 if let Some(bias) = self.bias {
                     value = simd.add(value, load_some(simd, &bias[row..], 0.0));
                 }
+                if let Some(activation) = self.activation {
+                    value = activation.apply(simd, value);
+                }
                 if self.up.is_some() {
-                    value = math::swiglu(simd, value, simd.load(at(ups, lane)));
+                    value = simd.mul(value, simd.load(at(ups, lane)));
                 }
                 if let Some(residual) = self.residual {
                     value = simd.add(value, load_some(simd, &residual[place..], 0.0));

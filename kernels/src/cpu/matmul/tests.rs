@@ -51,7 +51,7 @@ impl Weights {
         let (layout, data) = self.pack(kernels);
         let mut space = vec![0u32; Layout::prepared_bytes([&layout], x.len() / self.cols) / 4];
         let weight = Matrix { layout: &layout, data: &data };
-        let product = Product { weight, bias: None, up: None, residual: None, out };
+        let product = Product { weight, bias: None, activation: None, up: None, residual: None, out };
         kernels.matmul(team, x, self.cols, bytemuck::cast_slice_mut(&mut space), [product]);
     }
 
@@ -177,8 +177,22 @@ fn fused_products_of_mixed_formats_match_their_parts() {
         let mut space = vec![0u32; Layout::prepared_bytes(packed.iter().map(|packed| &packed.0), tokens) / 4];
         let (first, second) = out.split_at_mut(tokens * rows);
         let products = [
-            Product { weight: gate, bias: None, up: Some(up), residual: None, out: first },
-            Product { weight: other, bias: Some(&bias), up: None, residual: Some(&residual), out: second },
+            Product {
+                weight: gate,
+                bias: None,
+                activation: Some(Activation::Silu),
+                up: Some(up),
+                residual: None,
+                out: first,
+            },
+            Product {
+                weight: other,
+                bias: Some(&bias),
+                activation: None,
+                up: None,
+                residual: Some(&residual),
+                out: second,
+            },
         ];
         kernels.matmul(team, &x, cols, bytemuck::cast_slice_mut(&mut space), products);
     });

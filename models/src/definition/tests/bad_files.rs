@@ -48,7 +48,7 @@ fn a_file_that_shrinks_after_it_was_opened_is_an_error() {
     let written = Sample::gguf().write();
     let definition = written.read().unwrap();
     fs::write(&written.weights, "").unwrap();
-    assert_fails(definition.read_rows(&definition.graph.weights[0], 0..1, &mut Vec::new()), "is cut short");
+    assert_fails(definition.text.read_rows(&definition.text.graph.weights[0], 0..1, &mut Vec::new()), "is cut short");
 }
 
 #[test]
@@ -134,8 +134,8 @@ fn a_weight_that_is_not_a_number_is_not_quantized_into_one() {
     bytes[first..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     fs::write(&written.weights, bytes).unwrap();
     let definition = written.read().unwrap();
-    let weight = definition.graph.weights.iter().find(|weight| weight.name == "lm_head.weight").unwrap();
-    assert_fails(definition.read_rows(weight, 0..3, &mut Vec::new()), "lm_head.weight holds NaN");
+    let weight = definition.text.graph.weights.iter().find(|weight| weight.name == "lm_head.weight").unwrap();
+    assert_fails(definition.text.read_rows(weight, 0..3, &mut Vec::new()), "lm_head.weight holds NaN");
 }
 
 /// Whatever is accepted must then be readable to the last row.

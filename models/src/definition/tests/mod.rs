@@ -60,7 +60,7 @@ fn safetensors_shards_make_one_model() {
 fn json_with_a_bom_and_crlf_reads_the_same() {
     let (sample, written) = (Sample::folder(), Sample::folder().write());
     written.put("config.json", format!("\u{feff}{:#}", sample.settings).replace('\n', "\r\n"));
-    assert_eq!(written.read().unwrap().graph, sample.read().unwrap().graph);
+    assert_eq!(written.read().unwrap().text.graph, sample.read().unwrap().text.graph);
     assert_eq!(crate::source::read_text(&written.put("text", "\u{feff}a\r\nb\r")).unwrap(), "a\nb\r");
 }
 
@@ -87,13 +87,13 @@ fn every_spelling_of_linear_scaling_gives_the_same_frequencies() {
         Sample::folder().with(json!({"rope_scaling": {"type": "linear", "factor": 2}})),
         Sample::folder().with(json!({"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e4}})),
     ] {
-        assert_eq!(sample.read().unwrap().graph.cache.rope.frequencies, [0.5, 0.05, 0.005, 0.0005]);
+        assert_eq!(sample.read().unwrap().text.graph.cache.ropes[0].frequencies, [0.5, 0.05, 0.005, 0.0005]);
     }
 }
 
 #[test]
 fn only_the_tail_of_the_last_layer_works_on_selected_rows() {
-    let graph = Sample::gguf().read().unwrap().graph;
+    let graph = Sample::gguf().read().unwrap().text.graph;
     let first = graph.first_selected();
     assert!(matches!(graph.nodes[first - 1].op, Op::Attention { layer: 1, .. }));
     for node in graph.nodes[first..].iter().filter(|node| !matches!(node.op, Op::Select { .. })) {
@@ -103,7 +103,7 @@ fn only_the_tail_of_the_last_layer_works_on_selected_rows() {
 
 #[test]
 fn quant_defaults_to_q8_0_for_safetensors_and_to_the_files_own_for_gguf() {
-    let table = |sample: Sample, quant| read(&sample.write().model, quant).unwrap().graph.weights[0].format;
+    let table = |sample: Sample, quant| read(&sample.write().model, quant).unwrap().text.graph.weights[0].format;
     assert_eq!(table(Sample::folder(), None), Format::Q8_0);
     assert_eq!(table(Sample::gguf(), None), Format::F32);
     assert_eq!(table(Sample::gguf(), Some(Quant::BF16)), Format::BF16);
@@ -113,7 +113,7 @@ fn quant_defaults_to_q8_0_for_safetensors_and_to_the_files_own_for_gguf() {
 /// The expected values are those in llama-quantize's files of SmolLM2-135M, which has 30 layers and rows of 576.
 #[test]
 fn q4_k_m_is_llama_cpps_mix() {
-    let graph = read(&Sample::sized(true, 30, 96, 256).write().model, Some(Quant::Q4_K_M)).unwrap().graph;
+    let graph = read(&Sample::sized(true, 30, 96, 256).write().model, Some(Quant::Q4_K_M)).unwrap().text.graph;
     let format = |name: &str| graph.weights.iter().find(|weight| weight.name == name).unwrap().format;
     assert_eq!([format("token_embd.weight"), format("output_norm.weight")], [Format::Q8_0, Format::F32]);
     for layer in 0..30 {
@@ -133,9 +133,9 @@ fn rows_are_appended_in_the_weights_format() {
     let written = Sample::sized(false, 1, 64, 1024).write();
     for (quant, tolerance) in [(Quant::F32, 0.0), (Quant::F16, 0.0), (Quant::Q8_0, 0.03)] {
         let definition = read(&written.model, Some(quant)).unwrap();
-        let weight = definition.graph.weights.iter().find(|weight| weight.rows == 1024).unwrap();
+        let weight = definition.text.graph.weights.iter().find(|weight| weight.rows == 1024).unwrap();
         let (mut bytes, mut values) = (vec![7], vec![0.0; 1000 * 64]);
-        definition.read_rows(weight, 5..1005, &mut bytes).unwrap();
+        definition.text.read_rows(weight, 5..1005, &mut bytes).unwrap();
         weight.format.dequantize(&bytes[1..], &mut values);
         assert!(values.iter().zip(5 * 64..).all(|(value, index)| (value - value_at(index)).abs() <= tolerance));
     }

@@ -15,7 +15,9 @@ use crate::source::{Location, Metadata};
 const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
 
 /// The small files of a transformers model that are read if they are there.
-const COMPANIONS: [&str; 6] = [
+const COMPANIONS: [&str; 8] = [
+    "preprocessor_config.json",
+    "processor_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -63,7 +65,7 @@ pub(super) fn choose(
     }
     let quant = name.tag.map(str::parse).transpose()?;
     fetch("config.json")?;
-    arch::find(Config::new(&Metadata::read_json(&snapshot.join("config.json"))?, false)?)?;
+    arch::find(Config::new(&arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?, false)?)?;
     // The weights come last, so a snapshot that has them is whole.
     COMPANIONS.into_iter().filter(|file| has(file)).try_for_each(fetch)?;
     if has(SINGLE) {

@@ -7,8 +7,10 @@ use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::Synt
 use regex_automata::meta::Regex;
 
 use super::Message;
+use super::chat::Part;
 
 const NAME: &str = "chat template";
+const PROBE: &str = "A text that no template has";
 /// What one rendering may spend, so that a template that loops without end is an error and not a hang. A unit buys
 /// an instruction or a copy of 64 bytes, and each byte of a message adds one.
 const FUEL: u64 = 5_000_000;
@@ -37,6 +39,10 @@ impl From<minijinja::Error> for Failure {
 
 pub struct Template {
     environment: Environment<'static>,
+    /// Whether it spells a message's text only if that comes as a list of parts.
+    needs_parts: bool,
+    /// What to put in an image's place, if it does not spell images itself.
+    inline_marker: Option<&'static str>,
 }
 
 impl Template {
@@ -51,16 +57,48 @@ impl Template {
             environment.add_global(name.clone(), spelling.as_str());
         }
         environment.add_template_owned(NAME, prepare(source)).map_err(|error| error.to_string())?;
-        Ok(Self { environment })
+        let mut template = Self { environment, needs_parts: false, inline_marker: None };
+        let spells_text =
+            |template: &Self| template.render(&[Message::user(PROBE)], true).is_ok_and(|text| text.contains(PROBE));
+        if !spells_text(&template) {
+            template.needs_parts = true;
+            template.needs_parts = spells_text(&template);
+        }
+        Ok(template)
+    }
+
+    /// Sees to it that each image becomes `marker`.
+    pub fn mark_images(&mut self, marker: &'static str) {
+        let parts = Value::from(vec![context! { type => "image" }, context! { type => "text", text => PROBE }]);
+        let spelled = self.run(vec![context! { role => "user", content => parts }], FUEL, true);
+        self.inline_marker = (!spelled.is_ok_and(|text| text.contains(marker))).then_some(marker);
+    }
+
+    fn content(&self, message: &Message) -> Value {
+        let text = |text: &str| context! { type => "text", text };
+        let parts = message.parts().into_iter();
+        if !self.needs_parts && (self.inline_marker.is_some() || message.images().next().is_none()) {
+            let spell = |part| if let Part::Text(text) = part { text } else { self.inline_marker.unwrap_or_default() };
+            return parts.map(spell).collect::<String>().into();
+        }
+        let describe = |part| match (part, self.inline_marker) {
+            (Part::Text(words), _) | (Part::Image(_), Some(words)) => text(words),
+            (Part::Image(_), None) => context! { type => "image" },
+        };
+        Vec::from_iter(parts.map(describe)).into()
     }
 
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Failure> {
+        let allowance =
+            |message: &Message| FUEL_PER_MESSAGE * message.parts().len() as u64 + message.content.len() as u64;
+        let fields = |message: &Message| [("role", message.role.as_str().into()), ("content", self.content(message))];
+        let fuel = FUEL + messages.iter().map(allowance).sum::<u64>();
+        self.run(messages.iter().map(fields).map(Value::from_pairs).collect(), fuel, add_generation_prompt)
+    }
+
+    fn run(&self, messages: Vec<Value>, fuel: u64, add_generation_prompt: bool) -> Result<String, Failure> {
         let mut environment = self.environment.clone();
-        let allowances = messages.iter().map(|message| FUEL_PER_MESSAGE + message.content.len() as u64);
-        environment.set_fuel(Some(FUEL + allowances.sum::<u64>()));
-        let fields =
-            |message: &Message| [("role", message.role.as_str().into()), ("content", Value::from(&*message.content))];
-        let messages: Vec<Value> = messages.iter().map(fields).map(Value::from_pairs).collect();
+        environment.set_fuel(Some(fuel));
         let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
         Ok(environment.get_template(NAME)?.render(variables)?)
     }

@@ -24,7 +24,8 @@ use whole::Part;
 pub use whole::WholeTokens;
 
 /// Spellings that end a turn in every model that has them, though its files may forget to say so.
-const ENDS: [&str; 10] = [
+const ENDS: [&str; 11] = [
+    "<end_of_utterance>",
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -62,7 +63,7 @@ impl Roles {
             let known_end = spelling.starts_with('<') && ENDS.contains(&spelling);
             let structural = kind == Kind::Added
                 && ([("<|", "|>"), ("<｜", "｜>")].into_iter().any(bracketed)
-                    || spelling == "<start_of_turn>"
+                    || ["<start_of_turn>", "<start_of_image>", "<end_of_image>"].contains(&spelling)
                     || self.ends.contains(&id));
             if known_end {
                 self.ends.push(id);

@@ -17,16 +17,20 @@ pub(super) struct Rotation {
 }
 
 impl Rotation {
-    pub fn new(rope: &Rope, positions: impl Iterator<Item = f64>, device: &Device) -> Result<Rotation> {
+    pub fn new(rope: &Rope, positions: impl Iterator<Item = f64> + Clone, device: &Device) -> Result<Rotation> {
+        let count = positions.clone().count();
         let angles = positions.flat_map(|at| rope.frequencies.iter().map(move |&frequency| at * f64::from(frequency)));
         let (sin, cos) = angles.map(f64::sin_cos).map(|(sin, cos)| (sin as f32, cos as f32)).unzip();
-        let shaped = |values: Vec<f32>| Tensor::from_vec(values, ((), 1, rope.frequencies.len()), device);
+        let shaped = |values: Vec<f32>| Tensor::from_vec(values, (count, 1, rope.frequencies.len()), device);
         Ok(Rotation { pairing: rope.pairing, cos: shaped(cos)?, sin: shaped(sin)? })
     }
 
     /// Turns each head in each row of `x` by that row's position, or by the only one.
     pub fn turn(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
         let (rows, pairs) = (x.dim(0)?, self.cos.dim(2)?);
+        if pairs == 0 {
+            return Ok(x.clone());
+        }
         let heads = x.reshape((rows, (), head_width))?;
         let turning = heads.narrow(2, 0, 2 * pairs)?;
         let (paired, axis) = match self.pairing {
@@ -65,10 +69,10 @@ pub(super) fn attend(
         let (keys, values) = (by_head(&keys, shape.key_width)?, by_head(&values, shape.value_width)?);
         for first in (run.position..end).step_by(QUERY_TILE) {
             let tile = first..end.min(first + QUERY_TILE);
-            let (tokens, seen) = (tile.len(), oldest_seen(first)..tile.end);
+            let (tokens, seen) = (tile.len(), oldest_seen(first)..if run.mutual { end } else { tile.end });
             let in_sight = |x: &Tensor| x.narrow(1, seen.start - start, seen.len());
             let mask = tile.flat_map(|query| {
-                let visible = oldest_seen(query)..=query;
+                let visible = oldest_seen(query)..=if run.mutual { end } else { query };
                 seen.clone().map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
             });
             let mask = Tensor::from_iter(mask, queries.device())?.reshape((tokens, 1, seen.len()))?;

@@ -46,9 +46,12 @@ impl Pages {
     pub fn copy(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
         let mut tokens = self.written(from.page)?.narrow(1, from.offset, len)?.force_contiguous()?;
         if shift != 0 {
-            let (keys, values) = self.split(&tokens.flatten_to(1)?)?;
-            let rotation = Rotation::new(&self.shape.rope, [shift as f64].into_iter(), &self.device)?;
-            tokens = join(&rotation.turn(&keys, self.shape.key_width)?, &values)?.reshape(tokens.shape())?;
+            let turn = |(layer, &rope): (usize, &usize)| {
+                let (keys, values) = self.split(&tokens.get(layer)?)?;
+                let rotation = Rotation::new(&self.shape.ropes[rope], [shift as f64].into_iter(), &self.device)?;
+                join(&rotation.turn(&keys, self.shape.key_width)?, &values)
+            };
+            tokens = Tensor::stack(&self.shape.rope_of.iter().enumerate().map(turn).collect::<Result<Vec<_>>>()?, 0)?;
         }
         self.writable(to.page)?.slice_set(&tokens, 1, to.offset)
     }

@@ -103,7 +103,12 @@ mod tests {
                 out.extend(&bytes);
                 Ok(())
             };
-            let loaded = load_one(&Weight { name: String::new(), rows, cols, format }, &read, &device).unwrap();
+            let loaded = load_one(
+                &Weight { name: String::new(), rows, cols, format, transform: tallow_models::graph::Transform::None },
+                &read,
+                &device,
+            )
+            .unwrap();
             let exact = Tensor::from_vec(values, (rows, cols), &device)?;
             let x = Tensor::from_iter((0..3 * cols).map(|_| random.random_range(-1f32..1.0)), &device)?;
             let (x, ids) = (x.reshape((3, cols))?, Tensor::new(&[31u32, 2], &device)?);

@@ -1,5 +1,6 @@
 //! The executor on Tallow's own CPU kernels. A step allocates nothing once its lists have grown to fit.
 
+mod encoder;
 mod program;
 mod report;
 mod stages;
@@ -9,36 +10,39 @@ use std::time::Instant;
 
 use tallow_kernels::cpu::attention::{self, Layer, MAX_WIDTH, Pages, Rotation, Schedule, Slabs};
 use tallow_kernels::cpu::matmul::{MAX_PRODUCTS, Product};
-use tallow_kernels::cpu::{Buffer, Kernels, SCRATCH_BYTES, Team};
-use tallow_models::graph::{Graph, Op, Pairing, ValueId};
+use tallow_kernels::cpu::{Buffer, Kernels, Team};
+use tallow_models::graph::{Graph, Op, Pairing, Rope, ValueId};
 
-use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows};
+use super::device::Rows;
+use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows, Run};
 use crate::{Error, Options, Result, arena};
+pub(super) use encoder::CpuEncoder;
 use program::Program;
 use report::Reporter;
 use stages::Stage;
 use weights::Weights;
 
-fn program(graph: &Graph, kernels: Kernels, options: &Options) -> Program {
+fn program(graph: &Graph, kernels: Kernels, options: &Options, rows: Rows) -> Program {
     let fuse = !options.observer.as_ref().is_some_and(|observer| observer.tensors);
-    Program::new(graph, kernels, options.batch_size, fuse)
+    Program::new(graph, kernels, rows, fuse)
 }
 
 /// The memory that a model takes with streams of `window` tokens.
-pub(crate) fn footprint(
-    graph: &Graph,
-    kernels: Kernels,
-    options: &Options,
-    threads: usize,
-    window: usize,
-) -> Footprint {
-    let program = program(graph, kernels, options);
+pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows: Rows, window: usize) -> Footprint {
+    let program = program(graph, kernels, options, rows);
     let page_table = window.div_ceil(PAGE_TOKENS) * size_of::<PageId>();
     Footprint {
         weights: program.weights_bytes,
-        shared: program.arena_bytes() + threads * SCRATCH_BYTES,
+        shared: program.arena_bytes(),
         per_stream: 4 * attention::slab_len(&program.shape, program.group, window) + page_table,
         page: program.shape.page_bytes(),
+    }
+}
+
+pub(super) fn log_kernels(kernels: Kernels) {
+    tracing::info!("the kernels use {}", kernels.isa());
+    if !kernels.exact() {
+        tracing::warn!("an inexact kernel was chosen, so an answer may depend on what else is in its batch");
     }
 }
 
@@ -60,7 +64,7 @@ pub(crate) struct CpuExecutor {
 }
 
 impl CpuExecutor {
-    pub fn load(graph: &Graph, read: &ReadRows, team: &Team, options: &Options) -> Result<Self> {
+    pub(super) fn load(graph: &Graph, read: &ReadRows, team: &Team, options: &Options, rows: Rows) -> Result<Self> {
         let width = graph.cache.key_width.max(graph.cache.value_width);
         if width > MAX_WIDTH {
             return Err(Error::Unsupported(format!(
@@ -69,17 +73,20 @@ impl CpuExecutor {
             )));
         }
         let kernels = options.chosen_kernels()?;
-        tracing::info!("the kernels use {}", kernels.isa());
-        if !kernels.exact() {
-            tracing::warn!("an inexact kernel was chosen, so an answer may depend on what else is in its batch");
-        }
-        let (program, rope) = (program(graph, kernels, options), &graph.cache.rope);
-        let rotation = Rotation { adjacent: rope.pairing == Pairing::Adjacent, frequencies: rope.frequencies.clone() };
+        let (program, cache) = (program(graph, kernels, options, rows), &graph.cache);
+        let rotation = |rope: &Rope| Rotation {
+            adjacent: rope.pairing == Pairing::Adjacent,
+            frequencies: rope.frequencies.clone(),
+        };
         Ok(CpuExecutor {
             kernels,
             weights: Weights::load(graph, &program, read, team)?,
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
-            pages: Pages::new(program.shape, rotation),
+            pages: Pages::with_rotations(
+                program.shape,
+                cache.ropes.iter().map(rotation).collect(),
+                cache.rope_of.clone(),
+            ),
             slabs: Slabs::default(),
             schedule: Schedule::default(),
             reporter: options.observer.clone().map(|observer| Reporter::new(observer, graph, &program)),
@@ -89,6 +96,21 @@ impl CpuExecutor {
 
     fn value(&mut self, value: ValueId, rows: usize) -> &mut [f32] {
         &mut bytemuck::cast_slice_mut(&mut self.arena)[self.program.value(value, rows)]
+    }
+
+    fn output(&mut self, rows: usize) -> &mut [f32] {
+        self.value(ValueId(self.program.widths.len() - 1), rows)
+    }
+
+    fn plan(&mut self, batch: &Batch) {
+        let runs = batch.runs.iter().map(|&Run { slot, position, len, pages, mutual }| attention::Run {
+            slab: slot,
+            position,
+            len,
+            pages,
+            mutual,
+        });
+        self.schedule.plan(&self.pages, self.program.group, runs);
     }
 
     /// Runs a stage: on the whole batch, or in the tail on the tokens `selected`.
@@ -122,6 +144,7 @@ impl CpuExecutor {
                 let products = products.iter().zip(outs).map(|(fused, out)| Product {
                     weight: matrix(fused.weight),
                     bias: fused.bias.map(vector),
+                    activation: fused.activation,
                     up: fused.up.map(matrix),
                     residual: fused.residual.map(read),
                     out,
@@ -132,7 +155,22 @@ impl CpuExecutor {
         let ([out], rest) = arena::split(arena, [program.value(out, rows)]);
         let read = |value| rest.read(program.value(value, rows));
         match *op {
-            Op::Embed { table } => kernels.embed(team, matrix(table), batch.tokens, out),
+            Op::Embed { table, scale } => {
+                kernels.embed(team, matrix(table), batch.tokens, out);
+                out.iter_mut().filter(|_| scale != 1.0).for_each(|value| *value *= scale);
+                for &(token, values) in batch.embedded {
+                    out[token * program.widths[0]..][..values.len()].copy_from_slice(values);
+                }
+            }
+            // The encoder has written it.
+            Op::Input => {}
+            Op::LayerNorm { x, weight, bias, epsilon } => {
+                kernels.layer_norm(team, read(x), [weight, bias].map(vector), epsilon, out)
+            }
+            Op::AddRows { x, table } => kernels.add(team, read(x), vector(table), out),
+            Op::Merge { x, side, factor, mean } => {
+                kernels.merge(team, rest.read(program.value(x, batch.tokens.len())), side, factor, mean, out);
+            }
             Op::RmsNorm { x, weight, epsilon } => kernels.rms_norm(team, read(x), vector(weight), epsilon, out),
             Op::MatMul { .. } => unreachable!("matmuls are lowered to products"),
             Op::Attention { q, k, v, layer, scale, span } => {
@@ -140,7 +178,7 @@ impl CpuExecutor {
                 let layer = Layer { index: layer, q: read(q), k: read(k), v: read(v), scale, span, wanted };
                 kernels.attention(team, pages, slabs, schedule, layer, out);
             }
-            Op::SwiGlu { gate, up } => kernels.swiglu(team, read(gate), read(up), out),
+            Op::Activate { x, activation, up } => kernels.activate(team, activation, read(x), up.map(read), out),
             Op::Add { a, b } => kernels.add(team, read(a), read(b), out),
             Op::Select { x } => {
                 let (all, width) = (rest.read(program.value(x, batch.tokens.len())), program.widths[x.0]);
@@ -163,15 +201,12 @@ impl Executor for CpuExecutor {
     }
 
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
-        let runs = batch.runs.iter();
-        let runs =
-            runs.map(|run| attention::Run { slab: run.slot, position: run.position, len: run.len, pages: run.pages });
-        self.schedule.plan(&self.pages, self.program.group, runs);
+        self.plan(batch);
         let Program { tail, tail_rows, .. } = self.program;
         (0..tail).for_each(|index| self.observed(team, index, batch, &[]));
         for (tile, selected) in batch.wanted.chunks(tail_rows).enumerate() {
             (tail..self.program.stages.len()).for_each(|index| self.observed(team, index, batch, selected));
-            sink(tile * tail_rows, self.value(ValueId(self.program.widths.len() - 1), selected.len()));
+            sink(tile * tail_rows, self.output(selected.len()));
         }
         Ok(())
     }

@@ -9,10 +9,7 @@ use tallow_models::graph::{Graph, Op, ValueId};
 
 use super::stages::{Stage, lower};
 use crate::arena::{self, Lifetime, Placement};
-
-/// Selected rows that go through the graph's tail at once. It bounds the logits in the arena, and is enough to hide
-/// the reading of the output weights.
-const TAIL_ROWS: usize = 32;
+use crate::exec::device::Rows;
 
 /// A weight's place among the packed ones. Vectors have no layout.
 pub(super) struct Packing {
@@ -37,10 +34,10 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn new(graph: &Graph, kernels: Kernels, batch_size: usize, fuse: bool) -> Program {
+    pub fn new(graph: &Graph, kernels: Kernels, rows: Rows, fuse: bool) -> Program {
         let stages = lower(graph, fuse);
         let tail = stages.partition_point(|stage| stage.last().0 < graph.first_selected());
-        let tail_rows = batch_size.min(TAIL_ROWS);
+        let Rows { all: batch_size, selected: tail_rows } = rows;
         let widths: Vec<usize> = graph.nodes.iter().map(|node| node.width).collect();
         let weights = packings(graph, kernels);
 
@@ -107,7 +104,7 @@ impl Program {
 fn packings(graph: &Graph, kernels: Kernels) -> Vec<Packing> {
     let mut is_matrix = vec![false; graph.weights.len()];
     for node in &graph.nodes {
-        if let Op::Embed { table: weight } | Op::MatMul { weight, .. } = node.op {
+        if let Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } = node.op {
             is_matrix[weight.0] = true;
         }
     }

@@ -40,8 +40,11 @@ impl Reporter {
                         Op::RmsNorm { .. } => "rms_norm",
                         Op::MatMul { .. } => "matmul",
                         Op::Attention { .. } => "attention",
-                        Op::SwiGlu { .. } => "swiglu",
-                        Op::Add { .. } => "add",
+                        Op::Activate { .. } => "activate",
+                        Op::Input => "input",
+                        Op::LayerNorm { .. } => "layer_norm",
+                        Op::Merge { .. } => "merge",
+                        Op::Add { .. } | Op::AddRows { .. } => "add",
                         Op::Select { .. } => "select",
                     });
                 }
@@ -78,7 +81,11 @@ impl Reporter {
             let width = program.shape.heads * (program.shape.key_width + program.shape.value_width);
             let seen = |position: usize| (position + 1).min(span.unwrap_or(usize::MAX));
             bytes += batch.runs.iter().map(|run| 2 * width * (seen(run.position) + run.len - 1)).sum::<usize>();
-            let positions = batch.runs.iter().flat_map(|run| run.position..run.position + run.len).enumerate();
+            let positions = batch
+                .runs
+                .iter()
+                .flat_map(|run| (0..run.len).map(|at| run.position + if run.mutual { run.len - 1 } else { at }))
+                .enumerate();
             let computed = positions.filter(|(token, _)| !selected || batch.wanted.binary_search(token).is_ok());
             macs += computed.map(|(_, position)| program.group * width * seen(position)).sum::<usize>();
         }

@@ -1,13 +1,14 @@
 //! The graph as the CPU runs it: a list of stages, in which matmuls take in their siblings and what follows them.
 
 use tallow_kernels::cpu::matmul::MAX_PRODUCTS;
-use tallow_models::graph::{Graph, Op, ValueId, WeightId};
+use tallow_models::graph::{Activation, Graph, Op, ValueId, WeightId};
 
 /// A matmul node and the nodes fused after it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fused {
     pub weight: WeightId,
     pub bias: Option<WeightId>,
+    pub activation: Option<Activation>,
     pub up: Option<WeightId>,
     pub residual: Option<ValueId>,
     pub out: ValueId,
@@ -73,14 +74,19 @@ pub(super) fn lower(graph: &Graph, fuse: bool) -> Vec<Stage> {
             index += 1;
             continue;
         };
-        let mut fused = Fused { weight, bias, up: None, residual: None, out: ValueId(index) };
+        let mut fused = Fused { weight, bias, activation: None, up: None, residual: None, out: ValueId(index) };
         if let Some(&Op::MatMul { x: also, weight, bias: None }) = op(index + 1)
-            && let Some(&Op::SwiGlu { gate, up }) = op(index + 2)
+            && let Some(&Op::Activate { x: gate, activation, up: Some(up) }) = op(index + 2)
             && (also, gate, up) == (x, ValueId(index), ValueId(index + 1))
             && read_once(gate)
             && read_once(up)
         {
-            (fused.up, fused.out) = (Some(weight), ValueId(index + 2));
+            (fused.activation, fused.up, fused.out) = (Some(activation), Some(weight), ValueId(index + 2));
+        } else if let Some(&Op::Activate { x, activation, up: None }) = op(index + 1)
+            && x == fused.out
+            && read_once(x)
+        {
+            (fused.activation, fused.out) = (Some(activation), ValueId(index + 1));
         }
         if let Some(&Op::Add { a, b }) = op(fused.out.0 + 1)
             && (a == fused.out || b == fused.out)

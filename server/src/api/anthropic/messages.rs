@@ -5,8 +5,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tallow::{Chat, Message, Role};
 
-use crate::api::content::{TextOr, any};
+use crate::api::content::{Said, TextOr, any, message};
 use crate::api::failure::Failure;
+use crate::api::image;
 
 /// Begins a line that differs in every request. At the prompt's very start, it would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -35,18 +36,29 @@ enum WireRole {
     Assistant,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Block {
     r#type: String,
     text: Option<String>,
+    source: Option<Value>,
 }
 
-fn texts(content: TextOr<Block>) -> Result<Vec<String>, Failure> {
-    let blocks = content.items(|text| Block { r#type: "text".into(), text: Some(text) });
+impl Block {
+    fn said(self) -> Result<Said, Failure> {
+        if self.r#type == "image" {
+            let data = self.source.as_ref().and_then(|source| source["data"].as_str());
+            return image::decode(data.ok_or_else(image::not_inline)?).map(Said::Image);
+        }
+        self.text.map(Said::Text).ok_or_else(|| {
+            Failure::invalid(format!("a block of type \"{:.40}\" has no text. Send text or images.", self.r#type))
+        })
+    }
+}
+
+fn turn(role: Role, content: TextOr<Block>) -> Result<Message, Failure> {
+    let blocks = content.items(|text| Block { text: Some(text), ..Block::default() });
     let said = blocks.into_iter().filter(|block| !matches!(&*block.r#type, "thinking" | "redacted_thinking"));
-    let textless =
-        |kind| Failure::invalid(format!("a block of type \"{kind:.40}\" has no text. Send only text blocks."));
-    said.map(|block| block.text.ok_or_else(|| textless(block.r#type))).collect()
+    message(role, said.map(Block::said), "\n")
 }
 
 impl Conversation {
@@ -58,19 +70,18 @@ impl Conversation {
         if self.messages.is_empty() {
             return Err(Failure::invalid("messages is empty. Send at least one."));
         }
-        let mut system = texts(self.system.unwrap_or_default())?;
-        if let Some(first) = system.first_mut().filter(|first| first.starts_with(BILLING_HEADER)) {
-            *first = first.split_once('\n').unwrap_or_default().1.trim_start().to_owned();
+        let mut system = turn(Role::System, self.system.unwrap_or_default())?;
+        if system.content.starts_with(BILLING_HEADER) {
+            system.content = system.content.split_once('\n').unwrap_or_default().1.trim_start_matches('\n').to_owned();
         }
-        system.retain(|text| !text.is_empty());
-        let mut chat = Chat::new((!system.is_empty()).then(|| Message::system(system.join("\n"))));
+        let mut chat = Chat::new((!system.content.is_empty()).then_some(system));
         for WireMessage { role, content } in self.messages {
             let role = match role {
                 WireRole::System => Role::System,
                 WireRole::User => Role::User,
                 WireRole::Assistant => Role::Assistant,
             };
-            chat.messages.push(Message::new(role, texts(content)?.join("\n")));
+            chat.messages.push(turn(role, content)?);
             chat.continue_last = role == Role::Assistant;
         }
         Ok(chat)

@@ -4,8 +4,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tallow::{Chat, Message, Role};
 
-use crate::api::content::any;
+use crate::api::content::{Said, any, message};
 use crate::api::failure::Failure;
+use crate::api::image;
 use crate::api::settings::Settings;
 use crate::sampling::Whole;
 
@@ -52,6 +53,26 @@ struct Content {
 struct Part {
     text: Option<String>,
     thought: Option<bool>,
+    #[serde(alias = "inlineData")]
+    inline_data: Option<Blob>,
+    #[serde(alias = "fileData")]
+    file_data: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Blob {
+    data: String,
+}
+
+impl Part {
+    fn said(self) -> Result<Said, Failure> {
+        match self {
+            Part { text: Some(text), .. } => Ok(Said::Text(text)),
+            Part { inline_data: Some(blob), .. } => image::decode(&blob.data).map(Said::Image),
+            Part { file_data: Some(_), .. } => Err(image::not_inline()),
+            _ => Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -84,10 +105,8 @@ struct Config {
 impl Content {
     fn into_message(self, role: Role) -> Result<Message, Failure> {
         let said = OneOrMany::items(self.parts).into_iter().filter(|part| part.thought != Some(true));
-        let texts: Option<Vec<_>> = said.map(|part| part.text).collect();
-        let texts = texts.ok_or_else(|| Failure::invalid("a part has no text. Send only text parts."))?;
         // A model's parts are the pieces of one stream.
-        Ok(Message::new(role, texts.join(if role == Role::Assistant { "" } else { "\n" })))
+        message(role, said.map(Part::said), if role == Role::Assistant { "" } else { "\n" })
     }
 }
 

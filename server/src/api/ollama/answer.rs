@@ -19,7 +19,8 @@ use crate::api::respond::{Event, Framing, Spelling, event};
 pub enum Route {
     Chat,
     Generate,
-    Raw,
+    /// `/api/generate`, for a prompt that its tokens could not be continued from.
+    WithoutContext,
 }
 
 pub struct Reply {
@@ -57,7 +58,7 @@ impl Reply {
         let mut part = json!({ "model": self.name, "created_at": timestamp(Some(SystemTime::now())) });
         match self.route {
             Route::Chat => part["message"] = json!({ "role": "assistant", "content": text_of(tokens) }),
-            Route::Generate | Route::Raw => part["response"] = text_of(tokens).into(),
+            Route::Generate | Route::WithoutContext => part["response"] = text_of(tokens).into(),
         }
         part["done"] = false.into();
         if let Some(served) = self.served.as_ref().filter(|_| tokens.iter().any(|token| token.logprob.is_some())) {

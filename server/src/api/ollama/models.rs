@@ -101,7 +101,7 @@ pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
             own("embedding_length"): info.width,
             own("vocab_size"): info.vocabulary,
         },
-        "capabilities": ["completion"],
+        "capabilities": Vec::from_iter(["completion"].into_iter().chain(info.vision.then_some("vision"))),
         "modified_at": timestamp(Some(entry.modified)),
     }))
 }

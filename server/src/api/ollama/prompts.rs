@@ -14,8 +14,9 @@ use super::options::Options;
 use super::{Error, Named};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::any;
+use crate::api::content::{Said, any, message};
 use crate::api::failure::Failure;
+use crate::api::image;
 use crate::api::respond::respond;
 use crate::api::settings::Settings;
 
@@ -28,13 +29,19 @@ struct ChatFields {
 struct WireMessage {
     role: String,
     content: Option<String>,
-    images: Option<Vec<IgnoredAny>>,
+    images: Option<Vec<String>>,
     tool_calls: Option<Vec<IgnoredAny>>,
+}
+
+/// A message's images come before its text.
+fn turn(role: Role, images: Option<Vec<String>>, text: String) -> Result<Message, Failure> {
+    let images = images.into_iter().flatten().map(|data| image::decode(&data).map(Said::Image));
+    message(role, images.chain([Ok(Said::Text(text))]), "")
 }
 
 impl WireMessage {
     fn into_message(self) -> Result<Message, Failure> {
-        Failure::refuse_any([("images", any(&self.images)), ("tool_calls", any(&self.tool_calls))])?;
+        Failure::refuse_any([("tool_calls", any(&self.tool_calls))])?;
         let role = match self.role.to_lowercase().as_str() {
             "system" | "developer" => Role::System,
             "user" => Role::User,
@@ -46,7 +53,7 @@ impl WireMessage {
                 )));
             }
         };
-        Ok(Message::new(role, self.content.unwrap_or_default()))
+        turn(role, self.images, self.content.unwrap_or_default())
     }
 }
 
@@ -72,7 +79,7 @@ struct GenerateFields {
     context: Option<Vec<u32>>,
     template: Option<String>,
     suffix: Option<String>,
-    images: Option<Vec<IgnoredAny>>,
+    images: Option<Vec<String>>,
 }
 
 fn given(text: &Option<String>) -> bool {
@@ -84,15 +91,16 @@ impl GenerateFields {
         Failure::refuse_any([
             ("a template in the request", given(&self.template)),
             ("suffix", given(&self.suffix)),
-            ("images", any(&self.images)),
+            ("images with context", any(&self.images) && any(&self.context)),
             ("system or context with raw", self.raw == Some(true) && (given(&self.system) || any(&self.context))),
         ])?;
         let text = self.prompt.unwrap_or_default();
         if self.raw == Some(true) {
-            return Ok(Prompt::Text(text));
+            let images = self.images.iter().flatten().map(|data| image::decode(data)).collect::<Result<Vec<_>, _>>()?;
+            return Ok(if images.is_empty() { Prompt::Text(text) } else { Prompt::Media(text, images) });
         }
         let system = self.system.filter(|system| !system.is_empty()).map(Message::system);
-        let chat = Chat::new(system.into_iter().chain([Message::user(text)]));
+        let chat = Chat::new(system.into_iter().chain([turn(Role::User, self.images, text)?]));
         let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
             return Ok(Prompt::Chat(chat));
         };
@@ -104,7 +112,7 @@ impl GenerateFields {
 
 pub async fn generate(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: GenerateFields = body.parse().await?;
-    let route = if fields.raw == Some(true) { Route::Raw } else { Route::Generate };
+    let route = if fields.raw == Some(true) || any(&fields.images) { Route::WithoutContext } else { Route::Generate };
     let prompt = (given(&fields.prompt) || any(&fields.images)).then_some(|model: &Model| fields.into_prompt(model));
     answer(&app, body, route, prompt).await
 }

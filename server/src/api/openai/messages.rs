@@ -5,8 +5,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tallow::{Chat, Message, Role};
 
-use crate::api::content::{TextOr, any};
+use crate::api::content::{self, Said, TextOr, any};
 use crate::api::failure::Failure;
+use crate::api::image;
 
 #[derive(Deserialize)]
 pub struct Conversation {
@@ -37,18 +38,24 @@ pub enum WireRole {
     Tool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Part {
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
+    /// A URL, or an object with one.
+    image_url: Option<Value>,
 }
 
 impl Part {
-    fn into_text(self) -> Result<String, Failure> {
-        self.text.or(self.refusal).ok_or_else(|| {
+    fn said(self) -> Result<Said, Failure> {
+        if matches!(&*self.r#type, "image_url" | "input_image") {
+            let url = self.image_url.as_ref().and_then(|url| url.as_str().or(url["url"].as_str()));
+            return image::decode(url.ok_or_else(image::not_inline)?).map(Said::Image);
+        }
+        self.text.or(self.refusal).map(Said::Text).ok_or_else(|| {
             Failure::invalid(format!(
-                "a content part of type \"{:.40}\" has no text. Send only text parts.",
+                "a content part of type \"{:.40}\" has no text. Send text or images.",
                 self.r#type
             ))
         })
@@ -62,9 +69,8 @@ pub fn message(role: WireRole, content: Option<TextOr<Part>>) -> Result<Message,
         WireRole::Assistant => Role::Assistant,
         WireRole::Tool => Role::Tool,
     };
-    let parts =
-        content.unwrap_or_default().items(|text| Part { r#type: "text".into(), text: Some(text), refusal: None });
-    Ok(Message::new(role, parts.into_iter().map(Part::into_text).collect::<Result<Vec<_>, _>>()?.join("\n")))
+    let parts = content.unwrap_or_default().items(|text| Part { text: Some(text), ..Part::default() });
+    content::message(role, parts.into_iter().map(Part::said), "\n")
 }
 
 impl WireMessage {

@@ -1,0 +1,166 @@
+//! The SigLIP vision encoder, with the projectors of Idefics3 (SmolVLM) and of Gemma 3.
+
+use std::path::Path;
+
+use crate::blocks::{Bias, Builder, Config, Name, activation};
+use crate::error::{Result, quoted};
+use crate::graph::{Activation, Cache, Graph, Op, Pairing, Rope, Transform, ValueId};
+use crate::image::{Filter, Layout, Processor};
+use crate::quant::Role;
+use crate::source::Metadata;
+
+const LAYERS: Name = Name("vision.block_count", "vision_config.num_hidden_layers");
+const WIDTH: Name = Name("vision.embedding_length", "vision_config.hidden_size");
+const HEADS: Name = Name("vision.attention.head_count", "vision_config.num_attention_heads");
+const EPSILON: Name = Name("vision.attention.layer_norm_epsilon", "vision_config.layer_norm_eps");
+const TILE: Name = Name("vision.image_size", "vision_config.image_size");
+const PATCH: Name = Name("vision.patch_size", "vision_config.patch_size");
+const ACTIVATION: Name = Name("vision.hidden_activation", "vision_config.hidden_act");
+const FACTOR: Name = Name("vision.projector.scale_factor", "scale_factor");
+
+const PATCHES: Name = Name("v.patch_embd", "embeddings.patch_embedding");
+const POSITIONS: Name = Name("v.position_embd", "embeddings.position_embedding");
+const QKV: [Name; 3] =
+    [Name("attn_q", "self_attn.q_proj"), Name("attn_k", "self_attn.k_proj"), Name("attn_v", "self_attn.v_proj")];
+const ATTENTION_OUTPUT: Name = Name("attn_out", "self_attn.out_proj");
+const FEED_FORWARD: [Name; 2] = [Name("ffn_up", "mlp.fc1"), Name("ffn_down", "mlp.fc2")];
+const SHUFFLE_PROJECTION: Name = Name("mm.model.fc", "projector.modality_projection.proj");
+const POOL_NORM: Name = Name("mm.soft_emb_norm", "projector.mm_soft_emb_norm");
+const POOL_PROJECTION: Name = Name("mm.input_projection", "projector.mm_input_projection");
+
+/// The most pixels on a side of a tile, and of a grid of tiles.
+const LONGEST_SIDE: usize = 4096;
+
+/// Whether a transformers model has an encoder that [`build`] knows.
+pub(crate) fn is_in(config: Config) -> bool {
+    matches!(config.architecture, "idefics3" | "smolvlm" | "gemma3")
+}
+
+/// The graph from a tile's patches to its tokens, each of `text_width`. `path` is the folder or the GGUF file.
+pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Result<(Graph, Processor)> {
+    let (config, b) = (builder.config, &mut builder);
+    b.layers = Name("v.blk", "encoder.layers");
+    let pools = match if config.is_gguf { config.metadata.require("clip.projector_type")? } else { config.architecture }
+    {
+        "gemma3" => true,
+        "idefics3" | "smolvlm" => false,
+        other => {
+            let what = format_args!("the projector {}", quoted(other));
+            return Err(config.unsupported(what, "It runs those of SmolVLM, Idefics3 and Gemma 3."));
+        }
+    };
+    activation(config, ACTIVATION, Activation::Gelu)?;
+    // These are transformers' defaults for each kind.
+    let (width, heads, patch) = if pools { (768, 12, 16) } else { (1152, 16, 32) };
+    let (width, heads) = (config.size(WIDTH, Some(width))?, config.size(HEADS, Some(heads))?);
+    let (tile, patch) = (config.size(TILE, Some(224))?, config.size(PATCH, Some(patch))?);
+    let (side, layers) = (tile / patch, config.size(LAYERS, Some(12))?);
+    let factor = match (pools, config.is_gguf) {
+        (true, false) => side / config.size(Name("", "mm_tokens_per_image"), Some(256))?.isqrt(),
+        _ => config.size(FACTOR, Some(if pools { 4 } else { 2 }))?,
+    };
+    if tile > LONGEST_SIDE || side == 0 || !side.is_multiple_of(factor) || !width.is_multiple_of(heads) {
+        return Err(config.corrupt("the sizes of its encoder's image, patches and heads do not fit together"));
+    }
+    let epsilon = config.positive(&config.key(EPSILON), Some(1e-6))?;
+
+    let pixels = b.push(Op::Input, 3 * patch * patch);
+    let weight = b.stored_as(PATCHES, &[width, 3, patch, patch], Role::Pixels, Transform::None)?;
+    let x = b.project(PATCHES, weight, Bias::Required, pixels, width)?;
+    let table = b.table(POSITIONS, side * side, width)?;
+    let mut x = b.push(Op::AddRows { x, table }, width);
+    for layer in 0..layers {
+        x = b.in_layer(layer, layers, |b| block(b, x, width / heads, epsilon))?;
+    }
+    let x = layer_norm(b, Name("v.post_ln", "post_layernorm"), x, epsilon)?;
+
+    let x = b.push(Op::Merge { x, side, factor, mean: pools }, if pools { width } else { width * factor * factor });
+    if pools {
+        let x = b.rms_norm(POOL_NORM, x, width, epsilon, true)?;
+        let weight = b.stored_as(POOL_PROJECTION, &[width, text_width], Role::Other, Transform::Transpose)?;
+        b.push(Op::MatMul { x, weight, bias: None }, text_width);
+    } else {
+        b.linear(SHUFFLE_PROJECTION, Role::Other, Bias::Optional, x, text_width)?;
+    }
+    // Each layer's keys and values take the place of the last's.
+    let (ropes, head) = (vec![Rope { pairing: Pairing::Halves, frequencies: Vec::new() }], width / heads);
+    let graph =
+        builder.finish(Cache { layers: 1, heads, key_width: head, value_width: head, ropes, rope_of: vec![0] })?;
+    Ok((graph, processor(config, path, pools, [tile, patch, factor])?))
+}
+
+fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
+    let width = b.width(x);
+    let (weight, bias) = (b.vector(module, "weight", width)?, b.vector(module, "bias", width)?);
+    Ok(b.push(Op::LayerNorm { x, weight, bias, epsilon }, width))
+}
+
+fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result<ValueId> {
+    let (width, normed) = (b.width(x), layer_norm(b, Name("ln1", "layer_norm1"), x, epsilon)?);
+    let [q, k, v] = QKV.map(|module| b.linear(module, Role::Other, Bias::Required, normed, width));
+    let scale = (head_width as f32).sqrt().recip();
+    let mixed = b.push(Op::Attention { q: q?, k: k?, v: v?, layer: 0, scale, span: None }, width);
+    let out = b.linear(ATTENTION_OUTPUT, Role::Other, Bias::Required, mixed, width)?;
+    let x = b.push(Op::Add { a: x, b: out }, width);
+
+    let normed = layer_norm(b, Name("ln2", "layer_norm2"), x, epsilon)?;
+    let rows = |module| b.shape(module, "weight").map_or(1, |shape| shape.first().copied().unwrap_or(1));
+    // Older GGUF files have the two names the wrong way round.
+    let [up, down] = FEED_FORWARD;
+    let (up, down) = if rows(up) == width && rows(down) > width { (down, up) } else { (up, down) };
+    let inner_width = rows(up);
+    let inner = b.linear(up, Role::Other, Bias::Required, normed, inner_width)?;
+    let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, inner_width);
+    let out = b.linear(down, Role::Down, Bias::Required, inner, width)?;
+    Ok(b.push(Op::Add { a: x, b: out }, width))
+}
+
+fn processor(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [usize; 3]) -> Result<Processor> {
+    let own;
+    let settings = match config.is_gguf {
+        true => config,
+        false => {
+            // transformers 5 keeps them inside the processor's settings.
+            own = match path.join("preprocessor_config.json") {
+                file if file.exists() => Metadata::read_json(&file)?,
+                _ => Metadata::read_json(&path.join("processor_config.json"))?.section("image_processor"),
+            };
+            Config { metadata: &own, ..config }
+        }
+    };
+    let is = |key, value| Ok::<_, crate::Error>(settings.get(Name("", key))? == Some(value));
+    if is("do_pan_and_scan", true)? || is("do_resize", false)? || is("do_normalize", false)? {
+        return Err(
+            settings.unsupported("pan and scan, or images that are not resized or normalized", "Turn that off.")
+        );
+    }
+    let triple = |name| match settings.get::<&[f32]>(name)? {
+        None => Ok([0.5; 3]),
+        Some(values) => values.try_into().map_err(|_| settings.corrupt("its image mean or deviation is not 3 numbers")),
+    };
+    let longest_edge = match is("do_image_splitting", false)? {
+        true => tile,
+        false => settings.size(Name("vision.preproc_image_size", "size.longest_edge"), Some(4 * tile))?,
+    };
+    let filter = match settings.get::<usize>(Name("", "resample"))?.unwrap_or(if pools { 2 } else { 1 }) {
+        1 => Filter::Lanczos3,
+        2 => Filter::Bilinear,
+        3 => Filter::CatmullRom,
+        other => return Err(settings.unsupported(format_args!("resampling method {other}"), "Use 1, 2 or 3.")),
+    };
+    Ok(Processor {
+        layout: if pools {
+            Layout::Gemma3
+        } else {
+            Layout::Idefics3 { longest_edge: longest_edge.min(LONGEST_SIDE) as u32 }
+        },
+        tile: tile as u32,
+        patch: patch as u32,
+        filter,
+        mean: triple(Name("vision.image_mean", "image_mean"))?,
+        deviation: triple(Name("vision.image_std", "image_std"))?,
+        patches: (tile / patch).pow(2),
+        tile_tokens: (tile / patch / factor).pow(2),
+        most_tokens: usize::MAX,
+    })
+}

@@ -1,0 +1,54 @@
+//! A model's vision encoder and projector, from its folder or from a GGUF file of their own.
+
+use std::path::Path;
+
+use super::Network;
+use crate::arch::siglip;
+use crate::blocks::{Builder, Config};
+use crate::error::{Error, Result};
+use crate::image::Processor;
+use crate::source::{Source, Tensors};
+use crate::{Definition, Quant};
+
+/// How a model sees.
+#[derive(Debug)]
+pub struct Vision {
+    /// From a tile's patches to its tokens' embeddings.
+    pub encoder: Network,
+    /// From an image to tiles.
+    pub processor: Processor,
+}
+
+impl Vision {
+    pub(super) fn read(
+        config: Config,
+        path: &Path,
+        tensors: Tensors,
+        quant: Option<Quant>,
+        width: usize,
+    ) -> Result<Vision> {
+        let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant), path, width)?;
+        Ok(Vision { encoder: Network { graph, tensors }, processor })
+    }
+}
+
+impl Definition {
+    /// Gives the model the encoder and projector of a GGUF file.
+    pub fn add_projector(&mut self, path: &Path) -> Result<()> {
+        let source = Source::open(path)?;
+        let config = source.gguf().map(|metadata| Config::new(metadata, true)).transpose()?;
+        let Some(config) = config.filter(|config| config.architecture == "clip") else {
+            let path = path.display();
+            return Err(Error::Unsupported(format!("{path} is not a vision projector. Give the model's mmproj file.")));
+        };
+        let width = self.text.graph.nodes[0].width;
+        if let Some(own) = config.metadata.get::<usize>("clip.vision.projection_dim")?.filter(|&own| own != width) {
+            return Err(Error::Corrupt(format!(
+                "{} is another model's projector: it gives {own} values for a token, not {width}. Use this model's.",
+                path.display()
+            )));
+        }
+        self.vision = Some(Vision::read(config, path, source.tensors()?, self.quant, width)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! A vision encoder over Candle tensors, which can rest between any two nodes.
+
+use std::time::Instant;
+
+use candle_core::Tensor;
+use tallow_kernels::cpu::Team;
+
+use super::{CandleExecutor, failed};
+use crate::Result;
+use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Run};
+
+pub(crate) struct CandleEncoder {
+    executor: CandleExecutor,
+    patches: usize,
+    pages: Vec<PageId>,
+    /// Those of the nodes that have run.
+    values: Vec<Option<Tensor>>,
+}
+
+impl CandleEncoder {
+    pub fn new(mut executor: CandleExecutor, patches: usize) -> Result<CandleEncoder> {
+        let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as PageId);
+        executor.grow(pages.len())?;
+        Ok(CandleEncoder { executor, patches, pages, values: Vec::new() })
+    }
+
+    fn piece(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
+        let runs = [Run { slot: 0, position: 0, len: self.patches, pages: &self.pages, mutual: true }];
+        let (batch, start) = (Batch { tokens: &[], runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
+        let mut walk = self.executor.begin(&batch, std::mem::take(&mut self.values))?;
+        while walk.values.len() < self.executor.graph.nodes.len() {
+            self.executor.next(&mut walk)?;
+            if start.elapsed() > PIECE {
+                self.values = walk.values;
+                return Ok(None);
+            }
+        }
+        walk.values.pop().flatten().map(|output| output.flatten_all()?.to_vec1()).transpose()
+    }
+}
+
+impl Encoder for CandleEncoder {
+    fn start(&mut self, input: &[f32]) -> Result<()> {
+        self.values = vec![Some(Tensor::from_slice(input, (self.patches, ()), &self.executor.device).map_err(failed)?)];
+        Ok(())
+    }
+
+    fn advance(&mut self, _: &Team) -> Result<Option<Vec<f32>>> {
+        self.piece().map_err(failed)
+    }
+}
