@@ -3,4 +3,5 @@
 #![allow(unsafe_code)]
 
 pub mod cpu;
+pub mod cuda;
 pub mod formats;

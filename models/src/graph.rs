@@ -107,6 +107,22 @@ pub enum Op {
 }
 
 impl Op {
+    /// What profiles call it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Op::Embed { .. } => "embed",
+            Op::Input => "input",
+            Op::RmsNorm { .. } => "rms_norm",
+            Op::LayerNorm { .. } => "layer_norm",
+            Op::MatMul { .. } => "matmul",
+            Op::Attention { .. } => "attention",
+            Op::Activate { .. } => "activate",
+            Op::Add { .. } | Op::AddRows { .. } => "add",
+            Op::Merge { .. } => "merge",
+            Op::Select { .. } => "select",
+        }
+    }
+
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<ValueId> {
         match *self {
@@ -144,6 +160,12 @@ impl Graph {
     /// Logits per token.
     pub fn vocabulary(&self) -> usize {
         self.nodes.last().map_or(0, |node| node.width)
+    }
+
+    /// Query heads for each KV head.
+    pub fn group(&self) -> usize {
+        let mixed = self.nodes.iter().find(|node| matches!(node.op, Op::Attention { .. }));
+        mixed.map_or(1, |node| node.width / (self.cache.heads * self.cache.value_width))
     }
 
     /// The index of the first node that works on selected rows.

@@ -6,7 +6,8 @@ use tallow_kernels::cpu::{Kernels, Team};
 use tallow_kernels::formats::Format;
 use tallow_models::graph::Op;
 
-use crate::{Error, Model, Options, Result, host};
+use crate::exec::Backend;
+use crate::{Device, Error, Model, Options, Result, host};
 
 /// What a machine does in a second at best.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +80,7 @@ pub struct Trial {
 pub struct Machine {
     team: Team,
     kernels: Kernels,
+    gpu: Option<Backend>,
 }
 
 /// The heads on which attention is timed: those of an 8B Llama.
@@ -96,7 +98,8 @@ impl Machine {
     /// Starts the threads.
     pub fn new(options: &Options) -> Result<Machine> {
         options.validate()?;
-        Ok(Machine { kernels: options.chosen_kernels()?, team: Team::new(host::threads(options)) })
+        let gpu = matches!(options.device, Device::Cuda(_)).then(|| Backend::open(options)).transpose()?;
+        Ok(Machine { gpu, kernels: options.chosen_kernels()?, team: Team::new(host::threads(options)) })
     }
 
     /// Its compute threads.
@@ -106,12 +109,15 @@ impl Machine {
 
     /// The instruction set in use.
     pub fn isa(&self) -> &'static str {
-        self.kernels.isa().name()
+        if self.gpu.is_some() { "cuda" } else { self.kernels.isa().name() }
     }
 
     /// Measures its ceilings, which takes a second or two.
     pub fn ceilings(&self) -> Result<Ceilings> {
-        let Machine { team, kernels } = self;
+        let Machine { team, kernels, gpu } = self;
+        if let Some(gpu) = gpu {
+            return gpu.ceilings().map_err(|cause| gpu.explain(cause));
+        }
         let bytes = kernels.bandwidth(team).map_err(unmappable)?;
         Ok(Ceilings { bytes, integer_macs: kernels.integer_peak(team), float_macs: kernels.float_peak(team) })
     }
@@ -119,6 +125,9 @@ impl Machine {
     /// Times each variant that `op` names: `OP` for all, or `OP=NAME`. A matmul's `shape` is tokens, outputs and
     /// inputs, and it runs in each of `formats`, or in all. Attention's is tokens, earlier tokens and a head's width.
     pub fn try_op(&self, op: &str, formats: &[String], shape: [usize; 3], report: &mut dyn FnMut(Trial)) -> Result<()> {
+        if self.gpu.is_some() {
+            return Err(Error::Invalid("single ops are timed only on the CPU. Add --device cpu.".into()));
+        }
         let mut choices = Kernels::choices();
         choices.retain(|choice| choice.split('=').next() == Some(op));
         if choices.is_empty() {

@@ -36,7 +36,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn for_host(options: &Options) -> Result<Arc<Engine>> {
-        Engine::start(Team::new(host::threads(options)), host::room(options))
+        Engine::start(Team::new(host::threads(options)), host::room(options)?)
     }
 
     pub fn start(team: Team, room: Room) -> Result<Arc<Engine>> {

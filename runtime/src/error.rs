@@ -52,6 +52,9 @@ pub enum Error {
     /// The device or the engine failed. The request was not at fault, and later ones may succeed.
     #[error("{0}")]
     Engine(String),
+    /// The GPU failed for good. No request will succeed until the process is restarted.
+    #[error("{0}")]
+    DeviceLost(String),
 }
 
 impl Error {

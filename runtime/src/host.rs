@@ -5,12 +5,16 @@ use std::fs::read_to_string;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::Options;
 use crate::kv::Room;
+use crate::{Device, Options, Result};
 
-/// What models may take now. A sixteenth is held back for tokenizers, requests and the rest of the process.
-pub(crate) fn room(options: &Options) -> Room {
-    Room { memory: available_memory() / 16 * 15, kv: options.kv_memory }
+/// What models may take of their device now. A sixteenth is held back for the rest of the process.
+pub(crate) fn room(options: &Options) -> Result<Room> {
+    let free = match options.device {
+        Device::Cuda(ordinal) => crate::exec::free_memory(ordinal)?,
+        _ => available_memory(),
+    };
+    Ok(Room { memory: free / 16 * 15, kv: options.kv_memory })
 }
 
 pub(crate) fn threads(options: &Options) -> usize {

@@ -35,11 +35,14 @@ pub struct Options {
     pub sampling: Sampling,
     /// The token limit of a request that names none.
     pub max_tokens: Option<usize>,
-    /// Where the model runs.
+    /// Where the model runs. By default the first GPU in a build with the `cuda` feature, and else the CPU.
     pub device: Device,
+    /// Puts the CUDA kernels, emulated by this program, into [`Device::CandleCpu`]. For tests.
+    #[doc(hidden)]
+    pub cuda_emulator: Option<std::path::PathBuf>,
     /// Kernel variants to use in place of the defaults, each as `op=name`.
     pub kernels: Vec<String>,
-    /// Hears of each op that the CPU runs.
+    /// Hears of each op that runs.
     pub observer: Option<Observer>,
     /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
     pub kv_memory: Option<u64>,
@@ -68,7 +71,8 @@ impl Default for Options {
             chat_template: None,
             sampling: Sampling::default(),
             max_tokens: None,
-            device: Device::Cpu,
+            device: Device::default(),
+            cuda_emulator: None,
             kernels: Vec::new(),
             observer: None,
             kv_memory: None,
@@ -106,21 +110,31 @@ impl Options {
 }
 
 /// Where a model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
     /// Tallow's own CPU kernels: `cpu`.
-    #[default]
     Cpu,
     /// Candle's CPU backend: `candle-cpu`. Slower, and its bits may depend on the batch.
     CandleCpu,
+    /// The NVIDIA GPU with this index: `cuda` or `cuda:N`. It needs the `cuda` feature, and its bits may depend on the
+    /// batch.
+    Cuda(usize),
 }
 
-const DEVICES: [(Device, &str); 2] = [(Device::Cpu, "cpu"), (Device::CandleCpu, "candle-cpu")];
+impl Default for Device {
+    fn default() -> Device {
+        if cfg!(feature = "cuda") { Device::Cuda(0) } else { Device::Cpu }
+    }
+}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(DEVICES[*self as usize].1)
+        match self {
+            Device::Cpu => f.pad("cpu"),
+            Device::CandleCpu => f.pad("candle-cpu"),
+            Device::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
     }
 }
 
@@ -128,9 +142,18 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Device> {
-        DEVICES.iter().find(|row| row.1 == name).map(|row| row.0).ok_or_else(|| {
-            Error::Invalid(format!("there is no device {name:?}. Choose from {}.", DEVICES.map(|row| row.1).join(", ")))
-        })
+        match name {
+            "cpu" => Ok(Device::Cpu),
+            "candle-cpu" => Ok(Device::CandleCpu),
+            "cuda" => Ok(Device::Cuda(0)),
+            _ => {
+                name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda).ok_or_else(|| {
+                    Error::Invalid(format!(
+                        "there is no device {name:?}. Choose from cpu, candle-cpu, cuda and cuda:N."
+                    ))
+                })
+            }
+        }
     }
 }
 

@@ -49,7 +49,7 @@ impl Plan {
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
         let blueprint = Blueprint::read(&crate::model::find(model, options)?, options.clone())?;
-        Plan::within(&blueprint.definition, options, host::room(options)).inspect(|plan| blueprint.log(plan))
+        Plan::within(&blueprint.definition, options, host::room(options)?).inspect(|plan| blueprint.log(plan))
     }
 
     pub(crate) fn within(definition: &Definition, options: &Options, room: Room) -> Result<Plan> {
@@ -109,6 +109,7 @@ impl Planner<'_> {
 
     fn refusal(&self, window: usize, fitting_pages: usize) -> String {
         let (name, (fixed, kv)) = (self.name, self.needs(window));
+        let memory = if let crate::Device::Cuda(_) = self.options.device { "the GPU's memory" } else { "memory" };
         let (cause, way_out, pages) = match self.options.kv_memory.filter(|&cap| cap < kv && fixed + cap <= self.memory)
         {
             Some(cap) => (
@@ -118,7 +119,7 @@ impl Planner<'_> {
             ),
             // Free memory drifts, and the window that is named should still fit when it is tried.
             None => (
-                format!("{} of memory, but {} is available", Bytes(fixed.saturating_add(kv)), Bytes(self.memory)),
+                format!("{} of {memory}, but {} is available", Bytes(fixed.saturating_add(kv)), Bytes(self.memory)),
                 "use a smaller model, quantization or batch size",
                 fitting_pages - fitting_pages / 10,
             ),

@@ -18,6 +18,8 @@ pub struct Snapshot {
     pub pages_cached: usize,
     /// The rest of the pool.
     pub pages_free: usize,
+    /// Whether a request has failed with [`Error::DeviceLost`](crate::Error::DeviceLost).
+    pub device_lost: bool,
     /// Steps run.
     pub steps: u64,
     /// The streams in each step, summed over all steps.
@@ -84,6 +86,7 @@ impl Snapshot {
         add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
         add!(self, other: reloads merged_chats folded_chats encoded_tiles cached_tiles);
+        self.device_lost |= other.device_lost;
         self.longest_stream = self.longest_stream.max(other.longest_stream);
         self.time_to_first_token.add(&other.time_to_first_token);
         self.inter_token_time.add(&other.inter_token_time);

@@ -80,7 +80,7 @@ struct Seeing {
 
 /// One of `tests/fixtures/pictures`.
 pub fn picture(name: &str) -> Image {
-    Image::open(format!("{}/fixtures/pictures/{name}.png", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    Image::open(path(&format!("pictures/{name}.png"))).unwrap()
 }
 
 impl Recipe {
@@ -106,17 +106,25 @@ impl Recipe {
         names.map(tensor).collect()
     }
 
-    /// The largest distance from transformers' logprobs on the case of a model with an encoder.
-    pub fn distance_with_images(&self, model: &Model) -> f32 {
-        let (seeing, mut request) = (self.seeing.as_ref().unwrap(), library::request(&[], self.case.generated.len()));
-        request.prompt = Prompt::Media(seeing.text.clone(), seeing.pictures.iter().map(|name| picture(name)).collect());
+    /// Gives each axis of one size another.
+    pub fn resize<const N: usize>(&mut self, sizes: [(usize, usize); N]) {
+        let resized = |size: &mut usize| *size = sizes.iter().find(|pair| pair.0 == *size).map_or(*size, |pair| pair.1);
+        self.shapes.values_mut().flatten().for_each(resized);
+    }
+
+    /// The largest distance from transformers' logprobs over its case's answer, and the tokens that were cached.
+    pub fn distance(&self, model: &Model) -> (f32, usize) {
+        let mut request = library::request(&self.case.prompt, self.case.generated.len());
+        if let Some(Seeing { text, pictures, .. }) = &self.seeing {
+            request.prompt = Prompt::Media(text.clone(), pictures.iter().map(|name| picture(name)).collect());
+        }
         let (tokens, summary) = library::answer(model, request);
         assert_eq!(summary.prompt_tokens, self.case.prompt.len());
         let distances = tokens.iter().zip(&self.case.generated).flat_map(|(token, expected)| {
             let logprob = |id| token.top.iter().find(|top| top.0 == id).map_or(f32::NEG_INFINITY, |top| top.1);
             expected.iter().map(move |&(id, expected)| (logprob(id) - expected).abs())
         });
-        distances.max_by(f32::total_cmp).unwrap()
+        (distances.max_by(f32::total_cmp).unwrap(), summary.cached_tokens)
     }
 
     /// Writes it into `folder` as transformers would, with its weights in this many files.
@@ -170,9 +178,15 @@ pub fn model(name: &str) -> PathBuf {
     folder
 }
 
+/// The variable is read at run time, so that the tests can be carried to another machine.
+fn path(name: &str) -> PathBuf {
+    let package = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&package).join("fixtures").join(name)
+}
+
 /// A JSON file under `tests/fixtures`.
 pub fn read<T: DeserializeOwned>(name: &str) -> T {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name);
+    let path = path(name);
     serde_json::from_slice(&fs::read(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()))).unwrap()
 }
 

@@ -51,6 +51,11 @@ const SIZES: [(&str, &str); 9] = [
 
 /// Writes the model to `path`.
 pub fn write(recipe: &Recipe, path: &Path) {
+    write_as(recipe, path, GgmlDType::F32);
+}
+
+/// Writes it with its matrices in this format.
+pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     let (config, rope) = (&recipe.config, &recipe.config["rope_parameters"]);
     let (architecture, rope, renamed) = match config["model_type"].as_str() {
         Some("qwen2") => ("qwen2", rope, &[][..]),
@@ -63,6 +68,8 @@ pub fn write(recipe: &Recipe, path: &Path) {
         ("rope.freq_base", float(&rope["rope_theta"])),
     ];
     own.extend(SIZES.iter().filter_map(|(from, to)| Some((*to, Value::U32(config[from].as_u64()? as u32)))));
+    // Candle's own llama insists on this one.
+    own.extend(config["head_dim"].as_u64().map(|width| ("rope.dimension_count", Value::U32(width as u32))));
     if rope["rope_type"] == "linear" {
         own.extend([("rope.scaling.type", text("linear")), ("rope.scaling.factor", float(&rope["factor"]))]);
     }
@@ -87,7 +94,10 @@ pub fn write(recipe: &Recipe, path: &Path) {
         tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));
     }
 
-    let stored: Vec<_> = tensors.iter().map(|(_, tensor)| QTensor::quantize(tensor, GgmlDType::F32).unwrap()).collect();
+    let stored: Vec<_> = tensors
+        .iter()
+        .map(|(_, tensor)| QTensor::quantize(tensor, if tensor.rank() > 1 { format } else { GgmlDType::F32 }).unwrap())
+        .collect();
     let tensors: Vec<_> = tensors.iter().map(|(name, _)| &name[..]).zip(&stored).collect();
     let settings: Vec<_> = settings.iter().map(|(key, value)| (&key[..], value)).collect();
     let mut file = BufWriter::new(File::create(path).unwrap());

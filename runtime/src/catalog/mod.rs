@@ -51,9 +51,9 @@ impl Catalog {
     /// Finds or downloads the models that are given, and checks their headers. It loads none.
     pub fn open(settings: CatalogOptions) -> Result<Catalog> {
         settings.options.validate()?;
+        let (residents, engine) = (Arc::<Residents>::default(), Engine::for_host(&settings.options)?);
         let shelves = Shelves::open(&settings)?;
         let CatalogOptions { options, max_loaded, keep_alive, .. } = settings;
-        let (residents, engine) = (Arc::<Residents>::default(), Engine::for_host(&options)?);
         let max_loaded = max_loaded.max(1);
         let keeper = Keeper { residents: residents.clone(), engine, options: options.clone(), max_loaded, keep_alive };
         let keeper = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| keeper.run());

@@ -54,7 +54,7 @@ pub(crate) fn footprint(
 ) -> Footprint {
     let of = |graph: &Graph, rows: Rows, window: usize| match options.device {
         Device::Cpu => cpu::footprint(graph, kernels, options, rows, window),
-        Device::CandleCpu => candle::footprint(graph, rows, window),
+        device => candle::footprint(graph, device, rows, window),
     };
     let mut whole = of(&definition.text.graph, Rows::of_model(definition, options), window);
     whole.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
@@ -73,14 +73,18 @@ fn reader(network: &Network) -> Box<ReadRows<'_>> {
     Box::new(|weight, rows, out| Ok(network.read_rows(weight, rows, out)?))
 }
 
-pub(crate) fn load(definition: &Definition, team: &Team, options: &Options) -> Result<Box<dyn Executor>> {
+/// `pages` is the planned size of the pool.
+pub(crate) fn load(definition: &Definition, team: &Team, options: &Options, pages: usize) -> Result<Box<dyn Executor>> {
     let (graph, read, rows) = (&definition.text.graph, &*reader(&definition.text), Rows::of_model(definition, options));
     Ok(match options.device {
         Device::Cpu => {
             cpu::log_kernels(options.chosen_kernels()?);
             Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows)?)
         }
-        Device::CandleCpu => Box::new(candle::CandleExecutor::load(graph, read)?),
+        device => {
+            tracing::info!("the model runs on {device}");
+            Box::new(candle::CandleExecutor::load(graph, read, options, pages)?)
+        }
     })
 }
 
@@ -90,8 +94,9 @@ pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> R
         Device::Cpu => {
             Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows)?, rows.all)?)
         }
-        Device::CandleCpu => {
-            Box::new(candle::CandleEncoder::new(candle::CandleExecutor::load(graph, read)?, rows.all)?)
+        _ => {
+            let executor = candle::CandleExecutor::load(graph, read, options, rows.all.div_ceil(PAGE_TOKENS))?;
+            Box::new(candle::CandleEncoder::new(executor, rows.all)?)
         }
     })
 }

@@ -4,8 +4,9 @@ mod candle;
 mod cpu;
 mod device;
 
+pub(crate) use candle::{Backend, free_memory};
 pub(crate) use device::{Footprint, footprint, load, load_encoder, token_bytes};
-use tallow_kernels::cpu::Team;
+use tallow_kernels::cpu::{Team, attention};
 use tallow_models::graph::Weight;
 
 /// Tokens in a KV page. A page holds them for every layer.
@@ -31,6 +32,13 @@ pub(crate) struct Run<'a> {
     pub mutual: bool,
 }
 
+impl Run<'_> {
+    fn for_kernels(&self) -> attention::Run<'_> {
+        let Run { slot, position, len, pages, mutual } = *self;
+        attention::Run { slab: slot, position, len, pages, mutual }
+    }
+}
+
 /// One step's work.
 pub(crate) struct Batch<'a> {
     /// The tokens of each run in turn: at most the batch size, and one mutual run more. An image's are 0.
@@ -40,6 +48,18 @@ pub(crate) struct Batch<'a> {
     pub wanted: &'a [usize],
     /// The embeddings of images' tokens, each with the index of its first.
     pub embedded: &'a [(usize, &'a [f32])],
+}
+
+impl Batch<'_> {
+    /// The bytes of pages that a layer reads, and its multiply-adds, where a token has `row_len` elements in them.
+    fn attention_work(&self, row_len: usize, group: usize, span: Option<usize>, only_wanted: bool) -> (usize, usize) {
+        let seen = |position: usize| (position + 1).min(span.unwrap_or(usize::MAX));
+        let keys: usize = self.runs.iter().map(|run| seen(run.position) + run.len - 1).sum();
+        let last_seen = |run: &Run, at| run.position + if run.mutual { run.len - 1 } else { at };
+        let positions = self.runs.iter().flat_map(|run| (0..run.len).map(move |at| last_seen(run, at))).enumerate();
+        let computed = positions.filter(|(token, _)| !only_wanted || self.wanted.binary_search(token).is_ok());
+        (2 * row_len * keys, computed.map(|(_, position)| group * row_len * seen(position)).sum())
+    }
 }
 
 /// A token's seat in the pool.

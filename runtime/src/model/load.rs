@@ -52,7 +52,7 @@ impl Blueprint {
     /// Other processes may have taken memory since the engine started.
     fn plan(&self, engine: &Engine) -> Result<Plan> {
         let room = *engine.budget.room();
-        let memory = room.memory.min(host::room(&self.options).memory);
+        let memory = room.memory.min(host::room(&self.options)?.memory);
         Plan::within(&self.definition, &self.options, Room { memory, ..room })
     }
 
@@ -71,9 +71,11 @@ impl Blueprint {
         // The slabs of streams that the pool has no room for are never all in use.
         let fixed =
             (plan.weights_bytes + plan.arena_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
-        let allowance =
-            Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, (plan.kv_bytes / plan.page_bytes) as usize);
-        window::claim(&allowance, plan.window)?;
+        let pages = (plan.kv_bytes / plan.page_bytes) as usize;
+        let allowance = Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, pages);
+        // A GPU's pool is taken whole.
+        let on_gpu = matches!(options.device, crate::Device::Cuda(_));
+        window::claim(&allowance, if on_gpu { pages * plan.page_tokens } else { plan.window })?;
         let mut tokenizer = Tokenizer::read(&source, &options)?;
         definition.vision.iter().try_for_each(|vision| tokenizer.text.see_with(vision.processor.clone()))?;
         let tokens = Arc::new(Tokens { tokenizer, logits: info.vocabulary });
@@ -81,7 +83,7 @@ impl Blueprint {
 
         // The engine's own team may be stepping other models.
         let team = Team::new(plan.threads);
-        let executor = exec::load(&definition, &team, &options)?;
+        let executor = exec::load(&definition, &team, &options, pages)?;
         let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel), Desk::new(&options));
         let mut scheduler = Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
         if let Some(vision) = &definition.vision {

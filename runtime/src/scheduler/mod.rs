@@ -195,6 +195,7 @@ impl Scheduler {
         };
         *count += 1;
         if let Some(Err(error)) = &last {
+            self.stats.device_lost |= matches!(error, Error::DeviceLost(_));
             tracing::warn!("request {} in slot {slot} failed: {error}", stream.serial());
         }
         stream.job.reply.unsent.extend(last);

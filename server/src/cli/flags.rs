@@ -38,9 +38,11 @@ pub struct ComputeFlags {
     /// What safetensors become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0]
     #[arg(long)]
     quant: Option<Quant>,
-    /// Where the model runs: cpu or candle-cpu
+    /// Where the model runs: cpu, candle-cpu, or cuda[:N] in a CUDA build
     #[arg(long, default_value_t)]
     device: Device,
+    #[arg(long, hide = true)]
+    cuda_emulator: Option<PathBuf>,
     /// Use another variant of a CPU kernel, as in matmul=plain; may be repeated
     #[arg(long, value_name = "OP=NAME")]
     kernel: Vec<String>,
@@ -51,6 +53,7 @@ impl ComputeFlags {
         options.batch_size = self.batch_size;
         options.quant = self.quant;
         options.device = self.device;
+        options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);
     }
 }

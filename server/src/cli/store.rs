@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use tallow::{Catalog, CatalogOptions};
+use tallow::{Catalog, CatalogOptions, Device};
 
 use super::{note, print, progress};
 use crate::api::ollama;
@@ -20,7 +20,10 @@ pub struct Repository {
 }
 
 fn catalog() -> Result<Catalog> {
-    Ok(Catalog::open(CatalogOptions::default())?)
+    let mut settings = CatalogOptions::default();
+    // Nothing is loaded, so no GPU is needed.
+    settings.options.device = Device::Cpu;
+    Ok(Catalog::open(settings)?)
 }
 
 pub fn pull(Repository { name }: Repository) -> Result<()> {

@@ -4,6 +4,7 @@ mod bad_requests;
 mod bench;
 mod catalog;
 mod cli;
+mod cuda;
 mod dialects;
 mod library;
 mod llama;

@@ -47,7 +47,7 @@ fn tiny_vision_models_match_transformers_at_any_batch_size() {
             let model = load(folder, |options| {
                 (options.device, options.batch_size, options.quant) = (device, batch_size, Some(Quant::F32))
             });
-            let distance = recipe.distance_with_images(&model);
+            let distance = recipe.distance(&model).0;
             println!("{name} on {device}: {distance}");
             assert!(distance < 0.02, "{name} on {device} is {distance} away");
         }

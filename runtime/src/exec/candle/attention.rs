@@ -56,11 +56,11 @@ pub(super) fn attend(
     queries: &Tensor,
     span: Option<usize>,
 ) -> Result<Tensor> {
-    let shape = &pages.shape;
+    let shape = &pages.heads;
     let oldest_seen = |position: usize| span.map_or(0, |span| (position + 1).saturating_sub(span));
     // `[token][head, width]` as `[KV head][token, query of its group][width]`.
     let by_head = |x: &Tensor, width: usize| {
-        x.reshape((x.dim(0)?, shape.heads, ()))?.transpose(0, 1)?.contiguous()?.reshape((shape.heads, (), width))
+        x.reshape((x.dim(0)?, shape.count, ()))?.transpose(0, 1)?.contiguous()?.reshape((shape.count, (), width))
     };
     let (mut outputs, mut row) = (Vec::new(), 0);
     for run in runs {
@@ -78,10 +78,10 @@ pub(super) fn attend(
             let mask = Tensor::from_iter(mask, queries.device())?.reshape((tokens, 1, seen.len()))?;
 
             let scores = by_head(&queries.narrow(0, row, tokens)?, shape.key_width)?.matmul(&in_sight(&keys)?.t()?)?;
-            let scores = scores.reshape((shape.heads, tokens, (), seen.len()))?.broadcast_add(&mask)?.flatten(1, 2)?;
+            let scores = scores.reshape((shape.count, tokens, (), seen.len()))?.broadcast_add(&mask)?.flatten(1, 2)?;
             let shares = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
             let mixed = shares.matmul(&in_sight(&values)?)?.broadcast_div(&shares.sum_keepdim(D::Minus1)?)?;
-            outputs.push(mixed.reshape((shape.heads, tokens, ()))?.transpose(0, 1)?.flatten_from(1)?);
+            outputs.push(mixed.reshape((shape.count, tokens, ()))?.transpose(0, 1)?.flatten_from(1)?);
             row += tokens;
         }
     }

@@ -30,6 +30,7 @@ impl CandleEncoder {
         let mut walk = self.executor.begin(&batch, std::mem::take(&mut self.values))?;
         while walk.values.len() < self.executor.graph.nodes.len() {
             self.executor.next(&mut walk)?;
+            self.executor.backend.device.synchronize()?;
             if start.elapsed() > PIECE {
                 self.values = walk.values;
                 return Ok(None);
@@ -41,11 +42,12 @@ impl CandleEncoder {
 
 impl Encoder for CandleEncoder {
     fn start(&mut self, input: &[f32]) -> Result<()> {
-        self.values = vec![Some(Tensor::from_slice(input, (self.patches, ()), &self.executor.device).map_err(failed)?)];
+        self.values =
+            vec![Some(Tensor::from_slice(input, (self.patches, ()), &self.executor.backend.device).map_err(failed)?)];
         Ok(())
     }
 
     fn advance(&mut self, _: &Team) -> Result<Option<Vec<f32>>> {
-        self.piece().map_err(failed)
+        self.piece().map_err(|cause| self.executor.backend.explain(cause))
     }
 }

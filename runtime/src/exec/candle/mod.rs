@@ -4,79 +4,121 @@
 //! bits may depend on the batch.
 
 mod attention;
+mod backend;
 mod encoder;
+mod nodes;
 mod pages;
 mod weights;
 
-use candle_core::quantized::QMatMul;
-use candle_core::{D, Device, Module, Tensor};
-use tallow_kernels::cpu::Team;
-use tallow_models::graph::{Activation, Graph, Op, ValueId, WeightId};
+use std::time::Instant;
 
-use super::device::Rows;
-use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows, token_bytes};
-use crate::Error;
-use attention::{Rotation, attend};
+pub(crate) use backend::{Backend, free_memory};
+use candle_core::Tensor;
+use candle_core::quantized::QMatMul;
 pub(super) use encoder::CandleEncoder;
 use pages::Pages;
+use tallow_kernels::cpu::Team;
+use tallow_kernels::cuda::{Rope, Step};
+use tallow_models::graph::{Graph, Op, Pairing};
 
-/// Candle allocates as it goes, so these are budgets: a few of the widest activations and one tile of logits, and for a
-/// stream one layer's keys and values, gathered and widened.
-pub(super) fn footprint(graph: &Graph, rows: Rows, window: usize) -> Footprint {
+use super::device::Rows;
+use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows, Run, token_bytes};
+use crate::{Device, Error, Observer, OpRun, Options};
+
+/// Rows of logits computed at a time, since each is as long as the vocabulary.
+const LOGIT_ROWS: usize = 64;
+
+/// What Candle's and cuBLAS's own kernels and workspaces take of a GPU.
+const LIBRARY_BYTES: usize = 512 << 20;
+
+/// Candle allocates as it goes, so these are budgets: a few of the widest activations and one tile of logits. For a
+/// stream, the partials of its attention on a GPU; else one layer's keys and values, gathered and widened.
+pub(super) fn footprint(graph: &Graph, device: Device, rows: Rows, window: usize) -> Footprint {
     let widest = graph.nodes[..graph.first_selected()].iter().map(|node| node.width).max().unwrap_or(0);
+    let (on_gpu, layer_bytes) = (matches!(device, Device::Cuda(_)), token_bytes(graph) / graph.cache.layers);
     Footprint {
-        weights: weights::weights_bytes(graph),
-        shared: (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.vocabulary()) * size_of::<f32>(),
-        per_stream: 5 * window * token_bytes(graph) / graph.cache.layers,
+        weights: weights::weights_bytes(graph, on_gpu),
+        shared: 4 * (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.vocabulary()) + usize::from(on_gpu) * LIBRARY_BYTES,
+        per_stream: if on_gpu {
+            2 * window.div_ceil(256) * graph.group() * layer_bytes
+        } else {
+            5 * window * layer_bytes
+        },
         page: PAGE_TOKENS * token_bytes(graph),
     }
 }
 
-/// Rows of logits computed at a time, since each is as long as the vocabulary.
-pub(super) const LOGIT_ROWS: usize = 64;
-
 pub(crate) struct CandleExecutor {
     graph: Graph,
-    device: Device,
+    backend: Backend,
     weights: Vec<QMatMul>,
+    ropes: Vec<Rope>,
     pages: Pages,
     /// For each value, the last node that reads it.
     last_reader: Vec<usize>,
+    observer: Option<Observer>,
 }
 
 /// What the nodes of one step share.
 struct Walk<'a> {
     batch: &'a Batch<'a>,
-    rotations: Vec<Rotation>,
+    /// Its own words are the batch's tokens, and then the wanted ones' indices.
+    step: Step,
     values: Vec<Option<Tensor>>,
 }
 
 impl CandleExecutor {
-    pub fn load(graph: &Graph, read_rows: &ReadRows) -> Result<CandleExecutor, Error> {
-        let device = Device::Cpu;
-        let mut last_reader = vec![0; graph.nodes.len()];
+    /// `pages` is the planned size of the pool.
+    pub fn load(graph: &Graph, read_rows: &ReadRows, options: &Options, pages: usize) -> Result<CandleExecutor, Error> {
+        let (backend, mut last_reader) = (Backend::open(options)?, vec![0; graph.nodes.len()]);
         for (index, node) in graph.nodes.iter().enumerate() {
             node.op.inputs().into_iter().for_each(|input| last_reader[input.0] = index);
         }
+        let (device, explain) = (&backend.device, |cause| backend.explain(cause));
+        let pages = Pages::new(&graph.cache, pages, device).map_err(explain)?;
+        if backend.launcher.is_some() && !pages.heads.are_supported() {
+            return Err(Error::Unsupported(format!(
+                "the model's heads have {} elements, and the CUDA kernels take multiples of 8 up to 576. Use --device cpu.",
+                pages.heads.key_width
+            )));
+        }
+        let ropes = graph
+            .cache
+            .ropes
+            .iter()
+            .map(|rope| Rope::new(&rope.frequencies, rope.pairing == Pairing::Adjacent, device));
+        let (ropes, weights) =
+            (ropes.collect::<Result<_, _>>().map_err(explain)?, weights::load(graph, read_rows, &backend)?);
         Ok(CandleExecutor {
-            weights: weights::load(graph, read_rows, &device)?,
-            pages: Pages::new(&graph.cache, &device),
             graph: graph.clone(),
-            device,
+            backend,
+            weights,
+            ropes,
+            pages,
             last_reader,
+            observer: options.observer.clone(),
         })
     }
 
     fn begin<'a>(&self, batch: &'a Batch, values: Vec<Option<Tensor>>) -> candle_core::Result<Walk<'a>> {
-        let positions = batch.runs.iter().flat_map(|run| run.position..run.position + run.len).map(|at| at as f64);
-        let rotations = self.graph.cache.ropes.iter().map(|rope| Rotation::new(rope, positions.clone(), &self.device));
-        Ok(Walk { batch, rotations: rotations.collect::<Result<_, _>>()?, values })
+        let runs = Vec::from_iter(batch.runs.iter().map(Run::for_kernels));
+        let extra = Vec::from_iter(batch.tokens.iter().copied().chain(batch.wanted.iter().map(|&row| row as u32)));
+        Ok(Walk {
+            batch,
+            step: Step::new(&runs, self.pages.heads, self.graph.group(), &extra, &self.backend.device)?,
+            values,
+        })
     }
 
-    /// Runs the next node.
-    fn next(&mut self, walk: &mut Walk) -> candle_core::Result<()> {
+    /// Runs the next node, or a projector's several.
+    fn next(&self, walk: &mut Walk) -> candle_core::Result<()> {
         let index = walk.values.len();
-        let value = self.run(index, walk)?;
+        if let Some(output) = self.project(index, walk)? {
+            walk.values = vec![None; self.graph.nodes.len() - 1];
+            walk.values.push(Some(output));
+            return Ok(());
+        }
+        let value = self.observed(index, walk)?;
         walk.values.push(Some(value));
         for input in self.graph.nodes[index].op.inputs() {
             walk.values[input.0].take_if(|_| self.last_reader[input.0] == index);
@@ -84,7 +126,38 @@ impl CandleExecutor {
         Ok(())
     }
 
-    fn walk(&mut self, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> candle_core::Result<()> {
+    fn observed(&self, index: usize, walk: &Walk) -> candle_core::Result<Tensor> {
+        let Some(observer) = &self.observer else { return self.run(index, walk) };
+        let (start, value) = (Instant::now(), self.run(index, walk)?);
+        self.backend.device.synchronize()?;
+        let (time, op, tokens) = (start..Instant::now(), &self.graph.nodes[index].op, value.dim(0)?);
+        let (mut detail, mut bytes, mut macs) = (String::new(), 8 * value.elem_count(), 0);
+        if let Op::MatMul { weight, .. } = op {
+            let weight = &self.graph.weights[weight.0];
+            (detail, macs) =
+                (format!("{} {}x{}", weight.format, weight.rows, weight.cols), tokens * weight.rows * weight.cols);
+            bytes += weight.format.bytes(weight.rows * weight.cols);
+        } else if let Op::Attention { span, .. } = *op {
+            (bytes, macs) = walk.batch.attention_work(self.pages.heads.row_len(), self.graph.group(), span, false);
+        }
+        let output = &if observer.tensors { value.flatten_all()?.to_vec1()? } else { Vec::new() };
+        let (bytes, macs, threads) = (bytes as u64, macs as u64, &[(0, time.clone())][..observer.threads.into()]);
+        (observer.listener)(&OpRun {
+            op: op.name(),
+            detail: &detail,
+            node: index,
+            tokens,
+            bytes,
+            macs,
+            integer: false,
+            time,
+            threads,
+            output,
+        });
+        Ok(value)
+    }
+
+    fn walk(&self, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> candle_core::Result<()> {
         let (mut walk, last) = (self.begin(batch, Vec::new())?, self.graph.nodes.len() - 1);
         while walk.values.len() < if batch.wanted.is_empty() { self.graph.first_selected() } else { last } {
             self.next(&mut walk)?;
@@ -94,65 +167,10 @@ impl CandleExecutor {
         for first in (0..batch.wanted.len()).step_by(LOGIT_ROWS) {
             let tile = |value: &Tensor| value.narrow(0, first, LOGIT_ROWS.min(batch.wanted.len() - first));
             walk.values = inputs.iter().map(|value| value.as_ref().map(tile).transpose()).collect::<Result<_, _>>()?;
-            sink(first, &mut self.run(last, &walk)?.flatten_all()?.to_vec1()?);
+            sink(first, &mut self.observed(last, &walk)?.flatten_all()?.to_vec1()?);
         }
-        Ok(())
-    }
-
-    fn run(&mut self, index: usize, walk: &Walk) -> candle_core::Result<Tensor> {
-        let value = |id: ValueId| walk.values[id.0].as_ref().expect("a value lives until its last reader");
-        let vector = |id: WeightId| match &self.weights[id.0] {
-            QMatMul::Tensor(vector) => Ok(vector),
-            _ => Err(candle_core::Error::msg("a vector is not f32")),
-        };
-        match self.graph.nodes[index].op {
-            Op::Embed { table, scale } => {
-                let rows = self.weights[table.0].embedding(&Tensor::new(walk.batch.tokens, &self.device)?)?;
-                let rows = (rows * f64::from(scale))?;
-                for &(token, values) in walk.batch.embedded {
-                    rows.slice_set(&Tensor::from_slice(values, ((), rows.dim(1)?), &self.device)?, 0, token)?;
-                }
-                Ok(rows)
-            }
-            Op::Input => Err(candle_core::Error::msg("an encoder has no input")),
-            Op::RmsNorm { x, weight, epsilon } => {
-                let parts = value(x).reshape(((), vector(weight)?.dim(1)?))?;
-                normed(&parts, epsilon)?.broadcast_mul(vector(weight)?)?.reshape(value(x).shape())
-            }
-            Op::LayerNorm { x, weight, bias, epsilon } => {
-                let centred = value(x).broadcast_sub(&value(x).mean_keepdim(D::Minus1)?)?;
-                normed(&centred, epsilon)?.broadcast_mul(vector(weight)?)?.broadcast_add(vector(bias)?)
-            }
-            Op::AddRows { x, table } => value(x) + vector(table)?.reshape(value(x).shape())?,
-            Op::Merge { x, side, factor, mean } => {
-                let squares = value(x).reshape((side / factor, factor, side / factor, factor, ()))?.transpose(1, 2)?;
-                let squares = squares.reshape(((side / factor).pow(2), factor * factor, ()))?;
-                if mean { squares.mean(1) } else { squares.flatten_from(1) }
-            }
-            Op::MatMul { x, weight, bias } => {
-                let product = self.weights[weight.0].forward(value(x))?;
-                match bias {
-                    Some(bias) => product.broadcast_add(vector(bias)?),
-                    None => Ok(product),
-                }
-            }
-            Op::Attention { q, k, v, layer, scale, span } => {
-                let (width, rotation) = (self.graph.cache.key_width, &walk.rotations[self.graph.cache.rope_of[layer]]);
-                let (q, k) = (rotation.turn(value(q), width)?, rotation.turn(value(k), width)?);
-                // A run may read a page that another fills in this same step, so all are written first.
-                self.pages.store(layer, walk.batch.runs, &k, value(v))?;
-                attend(&self.pages, layer, walk.batch.runs, &(q * f64::from(scale))?, span)
-            }
-            Op::Activate { x, activation, up } => {
-                let bent = if activation == Activation::Silu { value(x).silu()? } else { value(x).gelu()? };
-                up.map_or(Ok(bent.clone()), |up| bent * value(up))
-            }
-            Op::Add { a, b } => value(a) + value(b),
-            Op::Select { x } => {
-                let rows = walk.batch.wanted.iter().map(|&row| row as u32);
-                value(x).index_select(&Tensor::from_iter(rows, &self.device)?, 0)
-            }
-        }
+        // A launch that fails must fail its own step, and not the next.
+        self.backend.device.synchronize()
     }
 }
 
@@ -162,31 +180,31 @@ impl Executor for CandleExecutor {
     }
 
     fn grow(&mut self, pages: usize) -> Result<(), Error> {
-        self.pages.grow(pages);
-        Ok(())
+        self.pages.grow(pages).map_err(|cause| self.backend.explain(cause))
     }
 
     fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<(), Error> {
-        self.walk(batch, sink).map_err(failed)
+        self.walk(batch, sink).map_err(|cause| self.backend.explain(cause))
     }
 
     fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<(), Error> {
-        self.pages.copy(from, to, len, shift).map_err(failed)
+        let (pages, rows, cache) = (&self.pages, [from.row(), to.row(), len], &self.graph.cache);
+        let copy = |(layer, &rope): (usize, &usize)| match &self.backend.launcher {
+            Some(launcher) => launcher.copy(&pages.layers[layer], pages.heads, &self.ropes[rope], rows, shift),
+            None => pages.copy(layer, &cache.ropes[rope], rows, shift),
+        };
+        cache.rope_of.iter().enumerate().try_for_each(copy).map_err(|cause| self.backend.explain(cause))
     }
 
     fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), Error> {
-        self.pages.export(page, len, out).map_err(failed)
+        self.pages.export(page, len, out).map_err(|cause| self.backend.explain(cause))
     }
 
     fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<(), Error> {
-        self.pages.import(page, bytes).map_err(failed)
+        self.pages.import(page, bytes).map_err(|cause| self.backend.explain(cause))
     }
 }
 
 fn failed(cause: candle_core::Error) -> Error {
     Error::Engine(format!("Candle failed: {cause}"))
-}
-
-fn normed(x: &Tensor, epsilon: f32) -> candle_core::Result<Tensor> {
-    x.broadcast_div(&(x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(epsilon))?.sqrt()?)
 }

@@ -1,36 +1,56 @@
-//! The pool of KV pages. A page is an f16 tensor `[layer][token][every head's key, then every head's value]`.
+//! The pool of KV pages. A layer's is one f16 tensor, `[page × 32 tokens][every head's key, then every head's value]`.
 
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
-use tallow_models::graph::Cache;
+use tallow_kernels::cuda::Heads;
+use tallow_models::graph::{Cache, Rope};
 
 use super::attention::Rotation;
 use crate::exec::{PAGE_TOKENS, PageId, Place, Run};
 
+/// Past its plan, the pool grows by this many pages at a time.
+const BEYOND: usize = 16;
+
 pub(super) struct Pages {
-    pub shape: Cache,
-    device: Device,
-    /// `None` until first written.
-    pages: Vec<Option<Tensor>>,
+    pub heads: Heads,
+    pub layers: Vec<Tensor>,
+    planned: usize,
+}
+
+impl Place {
+    pub(super) fn row(self) -> usize {
+        self.page as usize * PAGE_TOKENS + self.offset
+    }
 }
 
 impl Pages {
-    pub fn new(shape: &Cache, device: &Device) -> Pages {
-        Pages { shape: shape.clone(), device: device.clone(), pages: Vec::new() }
+    /// On a GPU, the `planned` pages are taken at once, so that no other process can have their memory.
+    pub fn new(cache: &Cache, planned: usize, device: &Device) -> Result<Pages> {
+        let heads = Heads { count: cache.heads, key_width: cache.key_width, value_width: cache.value_width };
+        let shape = (if device.is_cpu() { 1 } else { planned } * PAGE_TOKENS, heads.row_len());
+        let layers = (0..cache.layers).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
+        Ok(Pages { heads, layers, planned })
     }
 
-    pub fn grow(&mut self, pages: usize) {
-        self.pages.resize(pages.max(self.pages.len()), None);
+    /// A layer at a time, so that only one is ever held twice.
+    pub fn grow(&mut self, pages: usize) -> Result<()> {
+        let wanted = if pages <= self.planned { (2 * pages).min(self.planned) } else { pages.next_multiple_of(BEYOND) };
+        for layer in self.layers.iter_mut().filter(|layer| layer.dims()[0] < pages * PAGE_TOKENS) {
+            let grown = Tensor::zeros((wanted * PAGE_TOKENS, self.heads.row_len()), DType::F16, layer.device())?;
+            grown.slice_set(layer, 0, 0)?;
+            *layer = grown;
+        }
+        Ok(())
     }
 
     /// Writes one layer's keys and values, which have a row for each token of the batch.
-    pub fn store(&mut self, layer: usize, runs: &[Run], keys: &Tensor, values: &Tensor) -> Result<()> {
+    pub fn store(&self, layer: usize, runs: &[Run], keys: &Tensor, values: &Tensor) -> Result<()> {
         let (rows, mut row) = (join(keys, values)?, 0);
         for run in runs {
             for (place, len) in places(run.pages, run.position..run.position + run.len) {
-                self.writable(place.page)?.get(layer)?.slice_set(&rows.narrow(0, row, len)?, 0, place.offset)?;
+                self.layers[layer].slice_set(&rows.narrow(0, row, len)?, 0, place.row())?;
                 row += len;
             }
         }
@@ -39,55 +59,39 @@ impl Pages {
 
     /// One layer's keys and values at a stream's `positions`, a row for each.
     pub fn gather(&self, layer: usize, table: &[PageId], positions: Range<usize>) -> Result<(Tensor, Tensor)> {
-        let piece = |(place, len): (Place, usize)| self.written(place.page)?.get(layer)?.narrow(0, place.offset, len);
+        let piece = |(place, len): (Place, usize)| self.layers[layer].narrow(0, place.row(), len);
         self.split(&Tensor::cat(&places(table, positions).map(piece).collect::<Result<Vec<_>>>()?, 0)?)
     }
 
-    pub fn copy(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
-        let mut tokens = self.written(from.page)?.narrow(1, from.offset, len)?.force_contiguous()?;
-        if shift != 0 {
-            let turn = |(layer, &rope): (usize, &usize)| {
-                let (keys, values) = self.split(&tokens.get(layer)?)?;
-                let rotation = Rotation::new(&self.shape.ropes[rope], [shift as f64].into_iter(), &self.device)?;
-                join(&rotation.turn(&keys, self.shape.key_width)?, &values)
-            };
-            tokens = Tensor::stack(&self.shape.rope_of.iter().enumerate().map(turn).collect::<Result<Vec<_>>>()?, 0)?;
-        }
-        self.writable(to.page)?.slice_set(&tokens, 1, to.offset)
+    pub fn copy(&self, layer: usize, rope: &Rope, [from, to, len]: [usize; 3], shift: isize) -> Result<()> {
+        let pool = &self.layers[layer];
+        let (keys, values) = self.split(&pool.narrow(0, from, len)?)?;
+        let rotation = Rotation::new(rope, [shift as f64].into_iter(), pool.device())?;
+        let keys = if shift == 0 { keys } else { rotation.turn(&keys, self.heads.key_width)? };
+        pool.slice_set(&join(&keys, &values)?, 0, to)
     }
 
     pub fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
-        let halves = self.written(page)?.narrow(1, 0, len)?.transpose(0, 1)?.flatten_all()?.to_vec1::<f16>()?;
+        let layers = self.layers.iter().map(|layer| layer.narrow(0, page as usize * PAGE_TOKENS, len));
+        let halves = Tensor::stack(&layers.collect::<Result<Vec<_>>>()?, 1)?.flatten_all()?.to_vec1::<f16>()?;
         out.extend(halves.iter().flat_map(|half| half.to_le_bytes()));
         Ok(())
     }
 
-    pub fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<()> {
+    pub fn import(&self, page: PageId, bytes: &[u8]) -> Result<()> {
         let halves = bytes.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half));
-        let tokens = Tensor::from_iter(halves, &self.device)?.reshape(((), self.shape.layers, self.row_len()))?;
-        self.writable(page)?.slice_set(&tokens.transpose(0, 1)?.contiguous()?, 1, 0)
-    }
-
-    fn row_len(&self) -> usize {
-        self.shape.heads * (self.shape.key_width + self.shape.value_width)
+        let tokens = Tensor::from_iter(halves, self.layers[0].device())?;
+        let tokens = tokens.reshape(((), self.layers.len(), self.heads.row_len()))?;
+        let write = |(index, layer): (usize, &Tensor)| {
+            layer.slice_set(&tokens.get_on_dim(1, index)?.contiguous()?, 0, page as usize * PAGE_TOKENS)
+        };
+        self.layers.iter().enumerate().try_for_each(write)
     }
 
     /// The reverse of [`join`].
     fn split(&self, rows: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (rows, keys) = (rows.to_dtype(DType::F32)?, self.shape.heads * self.shape.key_width);
-        Ok((rows.narrow(1, 0, keys)?, rows.narrow(1, keys, self.row_len() - keys)?))
-    }
-
-    fn written(&self, page: PageId) -> Result<&Tensor> {
-        self.pages[page as usize].as_ref().ok_or_else(|| candle_core::Error::msg(format!("page {page} is blank")))
-    }
-
-    fn writable(&mut self, page: PageId) -> Result<&Tensor> {
-        if self.pages[page as usize].is_none() {
-            let shape = (self.shape.layers, PAGE_TOKENS, self.row_len());
-            self.pages[page as usize] = Some(Tensor::zeros(shape, DType::F16, &self.device)?);
-        }
-        self.written(page)
+        let (rows, keys) = (rows.to_dtype(DType::F32)?, self.heads.count * self.heads.key_width);
+        Ok((rows.narrow(1, 0, keys)?, rows.narrow(1, keys, self.heads.row_len() - keys)?))
     }
 }
 

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use candle_core::Device;
 use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use tallow_kernels::formats::{Format, quantize};
 use tallow_models::graph::{Graph, Weight};
 
-use super::failed;
+use super::Backend;
 use crate::Error;
 use crate::exec::ReadRows;
 
 /// The format that Candle runs a weight in, by both names.
-fn held_as(format: Format) -> (Format, GgmlDType) {
+fn held_as(format: Format, on_gpu: bool) -> (Format, GgmlDType) {
     match format {
+        Format::F16 if on_gpu => (format, GgmlDType::F16),
         // Candle multiplies like types only, and activations are f32.
         Format::F32 | Format::F16 | Format::BF16 => (Format::F32, GgmlDType::F32),
         Format::Q4_0 => (format, GgmlDType::Q4_0),
@@ -31,26 +31,29 @@ fn held_as(format: Format) -> (Format, GgmlDType) {
 }
 
 /// The memory that the weights take on this executor.
-pub(crate) fn weights_bytes(graph: &Graph) -> usize {
+pub(crate) fn weights_bytes(graph: &Graph, on_gpu: bool) -> usize {
     let bytes = |weight: &Weight| {
-        let format = held_as(weight.format).0;
+        let format = held_as(weight.format, on_gpu).0;
         // On some CPUs Candle keeps a repacked copy of these beside the original.
-        let copies = if matches!(format, Format::Q4_K | Format::Q6_K | Format::Q8_0) { 2 } else { 1 };
+        let copies = if !on_gpu && matches!(format, Format::Q4_K | Format::Q6_K | Format::Q8_0) { 2 } else { 1 };
         copies * weight.rows * format.bytes(weight.cols)
     };
     graph.weights.iter().map(bytes).sum()
 }
 
-pub(super) fn load(graph: &Graph, read_rows: &ReadRows, device: &Device) -> Result<Vec<QMatMul>, Error> {
-    let formats: BTreeSet<_> = graph.weights.iter().map(|weight| (weight.format, held_as(weight.format).0)).collect();
+pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Result<Vec<QMatMul>, Error> {
+    let on_gpu = backend.device.is_cuda();
+    let formats: BTreeSet<_> =
+        graph.weights.iter().map(|weight| (weight.format, held_as(weight.format, on_gpu).0)).collect();
     for (from, to) in formats.into_iter().filter(|(from, to)| from != to) {
         tracing::info!("Candle cannot run {from} weights, so they are converted to {to} on load");
     }
-    graph.weights.iter().map(|weight| load_one(weight, read_rows, device)).collect()
+    graph.weights.iter().map(|weight| load_one(weight, read_rows, backend)).collect()
 }
 
-fn load_one(weight: &Weight, read_rows: &ReadRows, device: &Device) -> Result<QMatMul, Error> {
-    let (format, dtype) = held_as(weight.format);
+fn load_one(weight: &Weight, read_rows: &ReadRows, backend: &Backend) -> Result<QMatMul, Error> {
+    let (device, on_gpu) = (&backend.device, backend.device.is_cuda());
+    let (format, dtype) = held_as(weight.format, on_gpu);
     let mut bytes = Vec::new();
     read_rows(weight, 0..weight.rows, &mut bytes)?;
     if format != weight.format {
@@ -66,13 +69,16 @@ fn load_one(weight: &Weight, read_rows: &ReadRows, device: &Device) -> Result<QM
     drop(bytes);
     QStorage::from_data(aligned.into(), device, dtype)
         .and_then(|storage| QTensor::new(storage, (weight.rows, weight.cols)))
-        .and_then(QMatMul::from_qtensor)
-        .map_err(failed)
+        .and_then(|tensor| match dtype {
+            GgmlDType::F16 => tensor.dequantize_f16(device).map(QMatMul::TensorF16),
+            _ => QMatMul::from_qtensor(tensor),
+        })
+        .map_err(|cause| backend.explain(cause))
 }
 
 #[cfg(test)]
 mod tests {
-    use candle_core::{Module, Tensor};
+    use candle_core::{Device, Module, Tensor};
     use rand::rngs::StdRng;
     use rand::{Rng, SeedableRng};
 
@@ -106,7 +112,7 @@ mod tests {
             let loaded = load_one(
                 &Weight { name: String::new(), rows, cols, format, transform: tallow_models::graph::Transform::None },
                 &read,
-                &device,
+                &Backend { device: Device::Cpu, launcher: None },
             )
             .unwrap();
             let exact = Tensor::from_vec(values, (rows, cols), &device)?;

@@ -103,14 +103,7 @@ impl CpuExecutor {
     }
 
     fn plan(&mut self, batch: &Batch) {
-        let runs = batch.runs.iter().map(|&Run { slot, position, len, pages, mutual }| attention::Run {
-            slab: slot,
-            position,
-            len,
-            pages,
-            mutual,
-        });
-        self.schedule.plan(&self.pages, self.program.group, runs);
+        self.schedule.plan(&self.pages, self.program.group, batch.runs.iter().map(Run::for_kernels));
     }
 
     /// Runs a stage: on the whole batch, or in the tail on the tokens `selected`.

@@ -60,10 +60,6 @@ impl Program {
         }
 
         let cache = &graph.cache;
-        let queries = graph.nodes.iter().find_map(|node| match node.op {
-            Op::Attention { q, .. } => Some(widths[q.0]),
-            _ => None,
-        });
         Program {
             weights_bytes: weights.last().map_or(0, |last| last.bytes.end),
             shape: Shape {
@@ -72,7 +68,7 @@ impl Program {
                 key_width: cache.key_width,
                 value_width: cache.value_width,
             },
-            group: queries.map_or(1, |width| width / (cache.heads * cache.key_width)),
+            group: graph.group(),
             placement: arena::place(&buffers),
             stages,
             tail,

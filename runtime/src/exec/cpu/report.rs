@@ -34,20 +34,7 @@ impl Reporter {
             let plain = |op| Label { op, detail: String::new(), weight_bytes: 0, macs: 0, floats, integer: false };
             let products = match stage {
                 Stage::Products { products, .. } => products,
-                Stage::Node { op, .. } => {
-                    return plain(match op {
-                        Op::Embed { .. } => "embed",
-                        Op::RmsNorm { .. } => "rms_norm",
-                        Op::MatMul { .. } => "matmul",
-                        Op::Attention { .. } => "attention",
-                        Op::Activate { .. } => "activate",
-                        Op::Input => "input",
-                        Op::LayerNorm { .. } => "layer_norm",
-                        Op::Merge { .. } => "merge",
-                        Op::Add { .. } | Op::AddRows { .. } => "add",
-                        Op::Select { .. } => "select",
-                    });
-                }
+                Stage::Node { op, .. } => return plain(op.name()),
             };
             let ids: Vec<_> = products.iter().flat_map(|fused| fused.matrices()).collect();
             let weights: Vec<_> = ids.iter().map(|id| &graph.weights[id.0]).collect();
@@ -79,15 +66,8 @@ impl Reporter {
         let (mut bytes, mut macs) = (label.weight_bytes + 4 * tokens * label.floats, tokens * label.macs);
         if let Stage::Node { op: Op::Attention { span, .. }, selected, .. } = stage {
             let width = program.shape.heads * (program.shape.key_width + program.shape.value_width);
-            let seen = |position: usize| (position + 1).min(span.unwrap_or(usize::MAX));
-            bytes += batch.runs.iter().map(|run| 2 * width * (seen(run.position) + run.len - 1)).sum::<usize>();
-            let positions = batch
-                .runs
-                .iter()
-                .flat_map(|run| (0..run.len).map(|at| run.position + if run.mutual { run.len - 1 } else { at }))
-                .enumerate();
-            let computed = positions.filter(|(token, _)| !selected || batch.wanted.binary_search(token).is_ok());
-            macs += computed.map(|(_, position)| program.group * width * seen(position)).sum::<usize>();
+            let (keys, products) = batch.attention_work(width, program.group, *span, *selected);
+            (bytes, macs) = (bytes + keys, macs + products);
         }
         let threads: Vec<_> = shifts.iter().map(|shift| (shift.thread, shift.start..shift.end)).collect();
         (self.observer.listener)(&OpRun {

@@ -14,7 +14,7 @@ use tallow::{Model, Request, Slot};
 use super::Error;
 use super::completion::settings_in_force;
 use crate::api::App;
-use crate::api::failure::Failure;
+use crate::api::failure::{Failure, Kind};
 use crate::metrics::{self, Metrics};
 
 #[derive(Deserialize)]
@@ -38,7 +38,9 @@ async fn watched(app: &App, name: Option<&str>) -> Result<Option<Model>, Failure
 }
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    app.catalog()?;
+    if app.catalog()?.snapshot().device_lost {
+        return Err(Failure::new(Kind::Unavailable, "the GPU is lost. Restart the server.").into());
+    }
     Ok(Json(json!({ "status": "ok" })))
 }
 

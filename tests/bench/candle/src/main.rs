@@ -12,10 +12,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: candle-baseline FILE PROMPT_TOKENS GENERATED_TOKENS".into());
     };
     let (prompt, generated): (usize, usize) = (prompt.parse()?, generated.parse()?);
+    let device = Device::cuda_if_available(0)?;
     let mut file = std::fs::File::open(path)?;
-    let mut model = ModelWeights::from_gguf(Content::read(&mut file)?, &mut file, &Device::Cpu)?;
+    let mut model = ModelWeights::from_gguf(Content::read(&mut file)?, &mut file, &device)?;
     let mut step = |tokens: &[u32], position| -> candle_core::Result<u32> {
-        let logits = model.forward(&Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?, position)?;
+        let logits = model.forward(&Tensor::new(tokens, &device)?.unsqueeze(0)?, position)?;
         logits.squeeze(0)?.argmax(D::Minus1)?.to_scalar()
     };
     step(&[1], 0)?;

@@ -1,0 +1,73 @@
+//! The kernels of `kernels/cuda`, as Candle custom ops.
+//!
+//! A launch is described once. On a CUDA tensor it goes to the GPU, and on a CPU tensor to the emulator.
+
+mod emulator;
+#[cfg(feature = "cuda")]
+pub mod gpu;
+mod ops;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Mutex;
+
+use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor, bail};
+pub use emulator::Emulator;
+pub use ops::{Heads, Mask, Projector, Rope};
+pub use step::Step;
+
+/// What launches kernels.
+pub struct Launcher {
+    emulator: Option<Mutex<Emulator>>,
+}
+
+/// Everything about a launch but the buffer that it writes.
+struct Launch<'a> {
+    kernel: &'static str,
+    grid: [usize; 3],
+    threads: usize,
+    shared_bytes: usize,
+    inputs: &'a [&'a Tensor],
+    /// Integers, and the bits of floats.
+    numbers: &'a [u32],
+}
+
+struct Call<'a>(&'a Launcher, Launch<'a>);
+
+impl Launcher {
+    /// For tensors on a GPU, or else for CPU tensors through `emulator`.
+    pub fn new(emulator: Option<Emulator>) -> Launcher {
+        Launcher { emulator: emulator.map(Mutex::new) }
+    }
+
+    /// Whether its emulator has ended, as a GPU is lost.
+    pub fn is_lost(&self) -> bool {
+        self.emulator.as_ref().is_some_and(|emulator| emulator.lock().map_or(true, |mut one| one.has_ended()))
+    }
+
+    fn launch(&self, out: &Tensor, launch: Launch) -> Result<()> {
+        if launch.inputs.iter().chain([&out]).any(|tensor| !tensor.is_contiguous()) {
+            bail!("{} takes only contiguous tensors", launch.kernel);
+        }
+        out.inplace_op1(&Call(self, launch))
+    }
+}
+
+impl InplaceOp1 for Call<'_> {
+    fn name(&self) -> &'static str {
+        self.1.kernel
+    }
+
+    fn cpu_fwd(&self, out: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let Some(Ok(mut emulator)) = self.0.emulator.as_ref().map(Mutex::lock) else {
+            bail!("{} needs a GPU or the emulator", self.name())
+        };
+        emulator.launch(&self.1, out, layout)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, out: &mut candle_core::CudaStorage, layout: &Layout) -> Result<()> {
+        gpu::launch(&self.1, out, layout)
+    }
+}

@@ -1,0 +1,284 @@
+//! Each kernel against its formula in `f64`, and attention also against the CPU's kernel.
+//!
+//! `TALLOW_TEST_CUDA` is `gpu`, or the emulator that `kernels/cuda/host/build.sh` built.
+
+use std::process::{Command, Stdio};
+
+use candle_core::{DType, Device, ensure};
+use half::f16;
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::cpu::attention::{Layer, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
+use crate::cpu::{Isa, Kernels, PAGE_TOKENS, Team};
+
+const ORDERS: [&str; 3] = ["forward", "backward", "shuffled"];
+
+struct Rig {
+    launcher: Launcher,
+    device: Device,
+}
+
+impl Rig {
+    fn new(order: &str, left_out: Option<&str>) -> Rig {
+        let target = std::env::var("TALLOW_TEST_CUDA").expect("TALLOW_TEST_CUDA");
+        #[cfg(feature = "cuda")]
+        if target == "gpu" {
+            return Rig { launcher: Launcher::new(None), device: gpu::open(0).unwrap() };
+        }
+        let mut command = Command::new(target);
+        command.arg(order).args(left_out).stderr(if left_out.is_some() { Stdio::null() } else { Stdio::inherit() });
+        Rig { launcher: Launcher::new(Some(Emulator::start(&mut command).unwrap())), device: Device::Cpu }
+    }
+
+    fn tensor(&self, values: &[f32], width: usize) -> Result<Tensor> {
+        Tensor::from_slice(values, ((), width), &self.device)
+    }
+}
+
+fn noise(random: &mut StdRng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| random.random_range(-1.0..1.0)).collect()
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+}
+
+/// NaN is expected where nothing was written.
+fn close(what: &str, got: &[f32], expected: &[f64], tolerance: f64) -> Result<()> {
+    let differs = |(&got, &expected): &(&f32, &f64)| {
+        !((f64::from(got) - expected).abs() <= tolerance || got.is_nan() && expected.is_nan())
+    };
+    let first = got.iter().zip(expected).find(differs);
+    ensure!(got.len() == expected.len() && first.is_none(), "{what}: {first:?}");
+    Ok(())
+}
+
+fn turned(rotation: &Rotation, head: &[f64], position: isize) -> Vec<f64> {
+    let (mut out, pairs) = (head.to_vec(), rotation.frequencies.len());
+    for (pair, frequency) in rotation.frequencies.iter().enumerate() {
+        let (a, b) = if rotation.adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+        let (sin, cos) = f64::from(frequency * position as f32).sin_cos();
+        (out[a], out[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+    }
+    out
+}
+
+fn wide(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// A ragged batch over shuffled pages, of which the streams share the first. Rows that hold no token are NaN.
+struct Case {
+    heads: Heads,
+    group: usize,
+    rotation: Rotation,
+    mask: Mask,
+    /// Each run's position, length, pages and whether it is mutual.
+    runs: Vec<(usize, usize, Vec<u32>, bool)>,
+    pool: Vec<f32>,
+    qkv: [Vec<f32>; 3],
+}
+
+impl Case {
+    fn new(seed: u64) -> Case {
+        const WIDTHS: [(usize, usize); 7] =
+            [(40, 24), (32, 32), (64, 64), (72, 72), (128, 128), (256, 256), (576, 512)];
+        let random = &mut StdRng::seed_from_u64(seed);
+        let (key_width, value_width) = WIDTHS[seed as usize % WIDTHS.len()];
+        let heads = Heads { count: if key_width > 72 { 1 } else { 2 }, key_width, value_width };
+        let group = if key_width > 128 { 2 } else { [3, 1, 11, 2, 4][seed as usize % 5] };
+        let pairs = *[key_width / 2, key_width / 2, 8, 0].choose(random).unwrap();
+        let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
+        let span = (seed % 3 == 2).then(|| random.random_range(1..70));
+        let mask = Mask { scale: 4.0 / (key_width as f32).sqrt(), span, cap: (seed % 4 == 3).then_some(1.5) };
+
+        // The last run is a long one, so that a stray row falls off the batch's end.
+        let shapes =
+            [(random.random_range(257..330), 1), (0, random.random_range(1..9)), (random.random_range(32..70), 1)];
+        let shapes = shapes.into_iter().chain([(random.random_range(32..50), random.random_range(17..31))]);
+        let mut free = Vec::from_iter(0..20);
+        free.shuffle(random);
+        let (shared, mut pool, mut runs) =
+            (free.pop().unwrap(), vec![f32::NAN; 20 * PAGE_TOKENS * heads.row_len()], Vec::new());
+        for (position, len) in shapes {
+            let page = |index| if index == 0 && position >= PAGE_TOKENS { shared } else { free.pop().unwrap() };
+            let pages = Vec::from_iter((0..usize::div_ceil(position + len, PAGE_TOKENS)).map(page));
+            for at in 0..position {
+                let row = &mut pool[Case::row(&pages, at) * heads.row_len()..][..heads.row_len()];
+                row.fill_with(|| f16::from_f32(random.random_range(-1.0..1.0)).to_f32());
+            }
+            runs.push((position, len, pages, random.random_bool(0.3)));
+        }
+        let tokens = runs.iter().map(|run| run.1).sum::<usize>() * heads.count;
+        let qkv = [group * key_width, key_width, value_width].map(|width| noise(random, tokens * width));
+        Case { heads, group, rotation: Rotation { adjacent: random.random(), frequencies }, mask, runs, pool, qkv }
+    }
+
+    fn row(pages: &[u32], position: usize) -> usize {
+        pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
+    fn runs(&self) -> Vec<Run<'_>> {
+        let runs = self.runs.iter().enumerate();
+        runs.map(|(slab, (position, len, pages, mutual))| Run {
+            slab,
+            position: *position,
+            len: *len,
+            pages,
+            mutual: *mutual,
+        })
+        .collect()
+    }
+
+    /// Each token's run and position.
+    fn tokens(&self) -> impl Iterator<Item = (Run<'_>, usize)> {
+        self.runs()
+            .into_iter()
+            .flat_map(|run| (run.position..run.position + run.len).map(move |position| (run, position)))
+    }
+
+    fn stored(&self) -> Vec<f64> {
+        let (Heads { count, key_width, value_width }, [_, k, v], mut pool) = (self.heads, &self.qkv, wide(&self.pool));
+        for (((run, position), k), v) in
+            self.tokens().zip(k.chunks(count * key_width)).zip(v.chunks(count * value_width))
+        {
+            let row = k
+                .chunks(key_width)
+                .flat_map(|key| turned(&self.rotation, &wide(key), position as isize))
+                .chain(wide(v));
+            let to = &mut pool[Case::row(run.pages, position) * self.heads.row_len()..];
+            to.iter_mut().zip(row).for_each(|(to, value)| *to = f16::from_f64(value).to_f64());
+        }
+        pool
+    }
+
+    fn attended(&self, pool: &[f64]) -> Vec<f64> {
+        let (Heads { count, key_width, value_width }, mut queries) =
+            (self.heads, self.qkv[0].chunks(self.heads.key_width));
+        let mut out = Vec::new();
+        for ((run, position), head) in
+            self.tokens().flat_map(|token| (0..count * self.group).map(move |head| (token, head / self.group)))
+        {
+            let query = turned(&self.rotation, &wide(queries.next().unwrap()), position as isize);
+            let end = if run.mutual { run.position + run.len } else { position + 1 };
+            let seen = (position + 1).saturating_sub(self.mask.span.unwrap_or(usize::MAX))..end;
+            let rows = Vec::from_iter(seen.map(|key| &pool[Case::row(run.pages, key) * self.heads.row_len()..]));
+            let weights = Vec::from_iter(rows.iter().map(|row| {
+                let score = query.iter().zip(&row[head * key_width..]).map(|(q, k)| q * k).sum::<f64>()
+                    * f64::from(self.mask.scale);
+                self.mask.cap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh()).exp()
+            }));
+            let (total, first) = (weights.iter().sum::<f64>(), count * key_width + head * value_width);
+            out.extend(
+                (first..first + value_width)
+                    .map(|at| rows.iter().zip(&weights).map(|(row, weight)| row[at] * weight / total).sum::<f64>()),
+            );
+        }
+        out
+    }
+
+    fn on_the_cpu(&self) -> Vec<f32> {
+        let (Heads { count: heads, key_width, value_width }, [q, k, v]) = (self.heads, &self.qkv);
+        let shape = Shape { layers: 1, heads, key_width, value_width };
+        let (mut pages, mut slabs, mut schedule) =
+            (Pages::new(shape, self.rotation.clone()), Slabs::default(), Schedule::default());
+        pages.grow(20).unwrap();
+        for (page, rows) in (0..).zip(self.pool.chunks(PAGE_TOKENS * self.heads.row_len())) {
+            pages.import(page, &Vec::from_iter(rows.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())));
+        }
+        (0..self.runs.len()).for_each(|slab| slabs.resize(slab, slab_len(&shape, self.group, 512)));
+        schedule.plan(&pages, self.group, self.runs());
+        let (mut out, Mask { scale, span, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
+        let layer = Layer { index: 0, q, k, v, scale, span, wanted: None };
+        Kernels::new(Isa::best()).attention(&Team::new(1), &mut pages, &mut slabs, &schedule, layer, &mut out);
+        out
+    }
+
+    fn check(&self, rig: &Rig) -> Result<()> {
+        let (heads, tokens, len) = (self.heads, self.tokens().count(), self.heads.row_len());
+        let [q, k, v] = self.qkv.each_ref().map(|all| rig.tensor(all, all.len() / tokens).unwrap());
+        let pool = rig.tensor(&self.pool, len)?.to_dtype(DType::F16)?;
+        let rope = Rope::new(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
+        let step = Step::new(&self.runs(), heads, self.group, &[], &rig.device)?;
+        rig.launcher.store(&pool, heads, &rope, &step, &k, &v)?;
+        close("store", &values(&pool)?, &self.stored(), 1.5e-3)?;
+
+        let (out, mut expected) =
+            (values(&rig.launcher.attend(&pool, heads, &rope, &step, &q, self.mask)?)?, wide(&values(&pool)?));
+        close("attention", &out, &self.attended(&expected), 2e-3)?;
+        if self.mask.cap.is_none() && heads.key_width <= crate::cpu::attention::MAX_WIDTH {
+            close("attention beside the CPU's", &out, &wide(&self.on_the_cpu()), 3e-3)?;
+        }
+
+        let pages = &self.runs[0].2;
+        for (from, to, tokens, shift) in [(0, 32, 32, 0), (69, 99, 20, -41)] {
+            let (from, to) = (Case::row(pages, from), Case::row(pages, to));
+            rig.launcher.copy(&pool, heads, &rope, [from, to, tokens], shift)?;
+            expected.copy_within(from * len..(from + tokens) * len, to * len);
+            for row in expected[to * len..][..tokens * len].chunks_mut(len) {
+                for key in row.chunks_mut(heads.key_width).take(heads.count) {
+                    key.copy_from_slice(&turned(&self.rotation, key, shift));
+                }
+            }
+            close("copy", &values(&pool)?, &expected, if shift == 0 { 0.0 } else { 1.5e-3 })?;
+        }
+        Ok(())
+    }
+}
+
+fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
+    let (random, pools) = (&mut StdRng::seed_from_u64(seed), seed.is_multiple_of(2));
+    let (factor, width, outputs) =
+        (random.random_range(1..4), random.random_range(130..200), random.random_range(65..100));
+    let (side, inputs) = (2 * factor, if pools { width } else { width * factor * factor });
+    let [x, weight, norm] = [side * side * width, outputs * inputs, width].map(|len| noise(random, len));
+    let (kernels, team, mut merged) = (Kernels::new(Isa::best()), Team::new(1), vec![0.0; 4 * inputs]);
+    kernels.merge(&team, &x, side, factor, pools, &mut merged);
+    if pools {
+        kernels.rms_norm(&team, &merged.clone(), &norm, 0.01, &mut merged);
+    }
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+    let expected =
+        Vec::from_iter(merged.chunks(inputs).flat_map(|row| weight.chunks(inputs).map(|weights| dot(row, weights))));
+    let (weight, norm) = (&rig.tensor(&weight, inputs)?, rig.tensor(&norm, width)?);
+    let out = rig
+        .launcher
+        .project(&rig.tensor(&x, width)?, Projector { side, factor, norm: pools.then_some((&norm, 0.01)), weight })?;
+    close("projector", &values(&out.unwrap())?, &expected, 1e-4)
+}
+
+#[test]
+#[ignore = "needs TALLOW_TEST_CUDA"]
+fn every_kernel_matches_its_reference_in_any_order_of_threads() {
+    for (seed, order) in (0..21).zip(ORDERS.iter().flat_map(|order| [order; 7])) {
+        let rig = Rig::new(order, None);
+        Case::new(seed)
+            .check(&rig)
+            .and_then(|()| check_projector(&rig, seed))
+            .unwrap_or_else(|cause| panic!("seed {seed}: {cause}"));
+    }
+}
+
+#[test]
+#[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
+fn leaving_out_any_barrier_or_index_check_fails_that_test() {
+    let mut marked = Vec::new();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda")).unwrap().flatten() {
+        let Some(name) = file.file_name().into_string().ok().filter(|name| name.ends_with(".cu")) else { continue };
+        let source = std::fs::read_to_string(file.path()).unwrap();
+        let lines =
+            (1..).zip(source.lines()).filter(|(_, line)| line.contains("__syncthreads") || line.contains("WITHIN"));
+        marked.extend(lines.map(|(number, _)| format!("{name}:{number}")));
+    }
+    assert!(marked.len() > 10);
+    marked.retain(|place| {
+        let rigs = ORDERS.iter().map(|order| Rig::new(order, Some(place)));
+        (0..)
+            .zip(rigs)
+            .all(|(seed, rig)| Case::new(seed).check(&rig).and_then(|()| check_projector(&rig, seed)).is_ok())
+    });
+    assert_eq!(marked, [""; 0], "no test needs these");
+}
