@@ -12,6 +12,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -50,8 +51,9 @@ ROWS = [
 
 
 def output(*command: object, **variables: str) -> str:
+    """Runs it elsewhere, since the peer leaves a log where it runs."""
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, check=False
+        list(map(str, command)), env=os.environ | variables, cwd=tempfile.gettempdir(), capture_output=True, text=True, check=False
     )
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
@@ -131,8 +133,8 @@ def chart(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path)
-    parser.add_argument("--llama-bench", required=True)
-    parser.add_argument("--llama-batched-bench", required=True)
+    parser.add_argument("--llama-bench", type=os.path.abspath, required=True)
+    parser.add_argument("--llama-batched-bench", type=os.path.abspath, required=True)
     parser.add_argument("--candle", action="store_true", help="build and run stock candle-transformers, once a row")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -147,7 +149,7 @@ def main() -> None:
     print(f"{processor()}, {args.threads} threads, tokens a second, medians of {args.rounds}\n")
     print("| Work | Model | Tallow | Peer | Ratio | Target | Candle | Share of ceiling |\n" + "|---" * 8 + "|")
     for row in rows:
-        file = args.models / f"{row.model}.gguf"
+        file = args.models.resolve() / f"{row.model}.gguf"
         for _ in range(args.rounds):
             row.note("peer", peer(row, file, args, repack=False))
             row.note("tallow", tallow(row, file, args.threads))

@@ -4,7 +4,7 @@
 
 use std::process::{Command, Stdio};
 
-use candle_core::{DType, Device, ensure};
+use candle_core::{DType, Device};
 use half::f16;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -48,11 +48,13 @@ fn values(tensor: &Tensor) -> Result<Vec<f32>> {
 
 /// NaN is expected where nothing was written.
 fn close(what: &str, got: &[f32], expected: &[f64], tolerance: f64) -> Result<()> {
-    let differs = |(&got, &expected): &(&f32, &f64)| {
+    let differs = |&(&got, &expected): &(&f32, &f64)| {
         !((f64::from(got) - expected).abs() <= tolerance || got.is_nan() && expected.is_nan())
     };
     let first = got.iter().zip(expected).find(differs);
-    ensure!(got.len() == expected.len() && first.is_none(), "{what}: {first:?}");
+    if got.len() != expected.len() || first.is_some() {
+        bail!("{what}: {first:?}");
+    }
     Ok(())
 }
 

@@ -156,8 +156,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each lane of `sums` the products of its four unsigned `codes` and four signed `inputs`.
     ///
-    /// A lane may be two wrapping 16-bit sums, of the first two products and of the last two. So codes must be below
-    /// 128, and each of those sums must end within 16 bits.
+    /// A lane may be two wrapping 16-bit sums, of the first two products and of the last two. So the sum of two
+    /// products must fit in 16 bits, and each of those sums must end within 16 bits.
     fn dot(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
 
     /// The lane from which [`Simd::dot`] goes on as if it had come to these two sums.

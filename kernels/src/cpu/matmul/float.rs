@@ -52,7 +52,7 @@ impl<S: Simd, E: Element> Kernel for Float<S, E> {
         }
     }
 
-    fn input(&self) -> Input {
+    fn input(&self, _: usize) -> Input {
         Input::Floats
     }
 

@@ -39,6 +39,8 @@ pub enum Input {
         offset: i32,
         /// Words per four inputs if the codes use all 8 bits; else 0.
         wide_parts: usize,
+        /// Whether the two words are the inputs' low and high digits in base 16, each within ±8.
+        digits: bool,
     },
 }
 
@@ -76,10 +78,10 @@ impl Input {
                     let out = unsafe { out.part((chunk * tokens + token) * pitch, pitch) };
                     match self {
                         Input::Floats => out[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values)),
-                        Input::Bytes { halves, offset, wide_parts } => vectorized!(isa, |simd| {
+                        Input::Bytes { halves, offset, wide_parts, digits } => vectorized!(isa, |simd| {
                             let records = out.chunks_exact_mut(record_bytes(wide_parts));
                             for (values, record) in values.as_chunks().0.iter().zip(records) {
-                                round(simd, values, halves, offset, wide_parts > 0, record);
+                                round(simd, values, halves, offset, [wide_parts > 0, digits], record);
                             }
                         }),
                     }
@@ -91,7 +93,14 @@ impl Input {
 }
 
 #[inline(always)]
-fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, wide: bool, record: &mut [u8]) {
+fn round<S: Simd>(
+    simd: S,
+    values: &[f32; GROUP],
+    halves: bool,
+    offset: i32,
+    [wide, digits]: [bool; 2],
+    record: &mut [u8],
+) {
     let values = [simd.load(at(values, 0)), simd.load(at(values, LANES))];
     let unsigned = simd.splat_word(i32::MAX);
     let low = simd.with_bits(simd.and(simd.bits(values[0]), unsigned));
@@ -102,8 +111,16 @@ fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, wid
     let inputs = [simd.round(simd.mul(values[0], factor)), simd.round(simd.mul(values[1], factor))];
 
     let (bytes, meta) = record.split_at_mut(record.len() - 16);
-    for (inputs, bytes) in inputs.into_iter().zip(bytes.chunks_exact_mut(bytes.len() / 2)) {
-        if wide { simd.store_wide(inputs, bytes) } else { simd.store_bytes(inputs, at_mut(bytes, 0)) }
+    for (half, inputs) in inputs.into_iter().enumerate() {
+        if digits {
+            let (raised, lower) = (simd.add_words(inputs, simd.splat_word(0x88)), simd.splat_word(-8));
+            simd.store_bytes(simd.add_words(simd.and(raised, simd.splat_word(15)), lower), at_mut(bytes, half * LANES));
+            simd.store_bytes(simd.add_words(simd.shr(raised, 4), lower), at_mut(bytes, GROUP + half * LANES));
+        } else if wide {
+            simd.store_wide(inputs, &mut bytes[half * LANES * S::WIDE_PARTS..]);
+        } else {
+            simd.store_bytes(inputs, at_mut(bytes, half * LANES));
+        }
     }
     *at_mut(meta, SCALE) = scale.to_le_bytes();
     for half in 0..if halves { 2 } else { 1 } {
@@ -133,6 +150,11 @@ pub struct Prepared<'a> {
 impl<'a> Prepared<'a> {
     pub(super) fn tokens(self, first: usize, tokens: usize) -> Prepared<'a> {
         Prepared { bytes: &self.bytes[first * self.pitch..], tokens, ..self }
+    }
+
+    /// The tokens in the whole batch, of which these may be some.
+    pub fn batch_len(&self) -> usize {
+        self.stride / self.pitch
     }
 
     /// One chunk of every token.

@@ -62,7 +62,7 @@ impl Layout {
     pub fn prepared_bytes<'a>(layouts: impl IntoIterator<Item = &'a Layout>, tokens: usize) -> usize {
         let mut seen = Vec::new();
         let bytes = |layout: &Layout| {
-            let input = layout.kernel.input();
+            let input = layout.kernel.input(tokens);
             let new = !seen.contains(&input);
             seen.push(input);
             if new { input.bytes(layout.cols, tokens) } else { 0 }

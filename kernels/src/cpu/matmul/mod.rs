@@ -56,8 +56,8 @@ pub trait Kernel: Send + Sync {
     /// Decodes one row of a strip, for a table of embeddings.
     fn row(&self, strip: &Strip, row: usize, out: &mut [f32]);
 
-    /// The form in which it wants the activations.
-    fn input(&self) -> Input;
+    /// The form in which it wants the activations of a batch. All of its forms take the same room.
+    fn input(&self, tokens: usize) -> Input;
 
     /// Adds each token's products to its row of `out`, which starts as zeros. `scratch` is 128 KiB.
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
@@ -119,7 +119,7 @@ impl Kernels {
         for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
             for matrix in std::iter::once(weight).chain(up) {
                 assert!(matrix.layout.cols == cols && out.len() == tokens * matrix.layout.rows);
-                let input = matrix.layout.kernel.input();
+                let input = matrix.layout.kernel.input(tokens);
                 if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.0 == input)) {
                     let bytes = space.split_off_mut(..input.bytes(cols, tokens)).expect("space holds the inputs");
                     *free = Some((input, input.prepare(self.isa, team, x, cols, bytes)));
@@ -140,7 +140,7 @@ impl Kernels {
                 for (matrix, out) in [(Some(product.weight), &mut *sums), (product.up, &mut *ups)] {
                     let Some(matrix) = matrix else { continue };
                     let kernel = &matrix.layout.kernel;
-                    let input = kernel.input();
+                    let input = kernel.input(tokens);
                     let (_, x) = inputs.iter().flatten().find(|seen| seen.0 == input).expect("it was prepared");
                     out.fill([0.0; STRIP]);
                     kernel.multiply(&matrix.strip(strip), x.tokens(first, len), out, scratch);

@@ -29,7 +29,7 @@ impl Kernel for Plain {
         self.format.dequantize(&strip[row * bytes..][..bytes], out);
     }
 
-    fn input(&self) -> Input {
+    fn input(&self, _: usize) -> Input {
         Input::Floats
     }
 

@@ -13,11 +13,13 @@ use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
-/// The fewest tokens for which unpacking to scratch pays.
-const MANY: usize = 12;
+/// The fewest tokens for which unpacking to scratch pays: more than one tile takes.
+const fn many<S: Simd>(_: S) -> usize {
+    if S::ROOMY { 12 } else { 5 }
+}
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
-    with_simd!(isa, |simd| bind_with(simd, format, cols, MANY))
+    with_simd!(isa, |simd| bind_with(simd, format, cols, many(simd)))
 }
 
 /// The variant that never unpacks to scratch.
@@ -69,18 +71,19 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
         Packed::<FORMAT>::row(strip, row, out);
     }
 
-    fn input(&self) -> Input {
+    fn input(&self, tokens: usize) -> Input {
         Input::Bytes {
             halves: Packed::<FORMAT>::HALVES == 2,
             offset: Packed::<FORMAT>::OFFSET,
             wide_parts: if Packed::<FORMAT>::WIDE { S::WIDE_PARTS } else { 0 },
+            digits: parts::<S, FORMAT>() > 1 && tokens < self.many,
         }
     }
 
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
         let (factors, codes) = scratch.split_at_mut(size_of::<[Factors; PANELS]>() / 4);
         let factors: &mut [Factors; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(factors));
-        if out.len() < self.many {
+        if x.batch_len() < self.many {
             return self.simd.vectorize(
                 #[inline(always)]
                 || self.in_registers(strip, x, out, &mut factors[0]),

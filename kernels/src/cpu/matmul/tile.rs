@@ -11,7 +11,7 @@
 
 use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
-use super::input::{SCALE, SEED, SUM, record_bytes};
+use super::input::{GROUP, SCALE, SEED, SUM, record_bytes};
 use super::packed::{AHEAD, Factors, GROUPS, Packed};
 use super::planes::VECTOR;
 use super::{STRIP, Strip};
@@ -55,6 +55,9 @@ pub(super) fn operand<S: Simd, const FORMAT: usize>(simd: S, group: &[u8], index
 
 impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'_, S, FORMAT, UNPACKED, P> {
     const PARTS: usize = parts::<S, FORMAT>();
+    /// Where a wide code takes two multiplications, packed ones are cheaper to leave whole, and to multiply by each
+    /// digit of the inputs. Those products are small enough for 16-bit sums.
+    const DIGITS: bool = Self::PARTS > 1 && !UNPACKED;
     const RECORD: usize = record_bytes(Self::PARTS);
     const PITCH: usize = GROUPS * Self::RECORD;
     const UNPACKED_BYTES: usize = unpacked_bytes::<S, FORMAT>();
@@ -66,7 +69,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             token += match out.len() - token {
                 8.. if const { S::ROOMY && !UNPACKED } => self.tile::<8>(token, out),
                 6.. if const { S::ROOMY && UNPACKED } => self.tile::<6>(token, out),
-                4.. => self.tile::<4>(token, out),
+                4.. if const { !Self::DIGITS } => self.tile::<4>(token, out),
                 2.. => self.tile::<2>(token, out),
                 _ => self.tile::<1>(token, out),
             };
@@ -118,7 +121,21 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         if const { Packed::<FORMAT>::OFFSET != 0 } {
             unroll!(t < T => { sums[t] = [simd.splat_word(word(t, meta + SEED + 4 * half)); P] });
         }
-        unroll!(index < 8 / Packed::<FORMAT>::HALVES => {
+        if const { Self::DIGITS } {
+            let mut digits = [[[simd.splat_word(0); 2]; P]; T];
+            unroll!(index < 8 => { unroll!(p < P => {
+                let weights = Packed::<FORMAT>::levels(simd, codes[p], index);
+                unroll!(t < T => { for (digit, sum) in digits[t][p].iter_mut().enumerate() {
+                    let inputs = simd.splat_word(word(t, digit * GROUP + 4 * index));
+                    *sum = simd.dot(*sum, weights, inputs);
+                } });
+            }) });
+            unroll!(t < T => { unroll!(p < P => {
+                let [low, high] = digits[t][p];
+                sums[t][p] = simd.add_words(simd.add_words(sums[t][p], simd.total(low)), simd.shl(simd.total(high), 4));
+            }) });
+        }
+        unroll!(index < if Self::DIGITS { 0 } else { 8 / Packed::<FORMAT>::HALVES } => {
             let index = half * 8 / halves + index;
             unroll!(part < Self::PARTS => {
                 let step = index * Self::PARTS + part;
