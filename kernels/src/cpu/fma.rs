@@ -101,6 +101,9 @@ impl Product<'_> {
         let depth = self.weights.len() / line;
         assert!(depth <= DEPTH);
         let x = &self.x[row * STRIDE..][..(T - 1) * STRIDE + depth];
+        // Where registers are few, the optimizer must not keep one vector's inputs for the next, and spill sums for it.
+        let x: [&[f32]; P] =
+            std::array::from_fn(|p| if p > 0 && T > 2 && !S::ROOMY { std::hint::black_box(x) } else { x });
         let place = |t: usize, p: usize| (row + t) * self.out_stride + (vector + p) * LANES;
         let mut sums = [[simd.splat(0.0); P]; T];
         if !self.fresh {
@@ -116,7 +119,7 @@ impl Product<'_> {
                 let weights = E::load(simd, &weights[(vector + p) * LANES * E::BYTES..]);
                 for (t, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
-                    let input = unsafe { *x.get_unchecked(t * STRIDE + k) };
+                    let input = unsafe { *x[p].get_unchecked(t * STRIDE + k) };
                     sums[p] = simd.fma(weights, simd.splat(input), sums[p]);
                 }
             });

@@ -87,7 +87,7 @@ struct Case {
 impl Case {
     fn new(seed: u64) -> Case {
         const WIDTHS: [(usize, usize); 7] =
-            [(40, 24), (32, 32), (64, 64), (72, 72), (128, 128), (256, 256), (576, 512)];
+            [(40, 48), (32, 32), (64, 64), (72, 72), (128, 128), (256, 256), (576, 512)];
         let random = &mut StdRng::seed_from_u64(seed);
         let (key_width, value_width) = WIDTHS[seed as usize % WIDTHS.len()];
         let heads = Heads { count: if key_width > 72 { 1 } else { 2 }, key_width, value_width };

@@ -152,12 +152,12 @@ fn the_model_is_listed_by_its_file_name() {
 fn only_a_field_whose_neglect_would_mislead_is_refused() {
     let server = tiny();
     let (request, tools) = (with(&ask("Hi"), json!({"prompt": "Hi"})), json!([{"type": "function"}]));
-    let picture = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
+    let sound = json!([{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]);
     for (path, extra, words) in [
         (CHAT, json!({"tools": tools}), "tools"),
         (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
         (CHAT, json!({"modalities": ["text", "audio"]}), "modality"),
-        (CHAT, json!({"messages": picture}), "image_url"),
+        (CHAT, json!({"messages": sound}), "input_audio"),
         (CHAT, json!({"messages": [{"role": "assistant", "tool_calls": tools}]}), "tool_calls"),
         (TEXT, json!({"suffix": "end"}), "suffix"),
         (TEXT, json!({"best_of": 2}), "best_of"),

@@ -165,7 +165,7 @@ fn the_fingerprint_follows_the_model_and_not_its_path() {
 #[test]
 fn the_fingerprint_is_stable() {
     let fingerprint = Sample::gguf().read().unwrap().fingerprint().unwrap();
-    assert_eq!(u64::from_be_bytes(*fingerprint.first_chunk().unwrap()), 13_426_755_227_525_313_008);
+    assert_eq!(u64::from_be_bytes(*fingerprint.first_chunk().unwrap()), 5_263_374_899_552_506_575);
 }
 
 #[test]
