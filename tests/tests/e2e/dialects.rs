@@ -45,8 +45,8 @@ fn a_refused_conversation_is_repaired_alike_on_every_route_and_counted() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, strict).unwrap();
     let server = start(&["-n", "12", "--no-cache-prompt", "--chat-template-file", file.path().to_str().unwrap()]);
-    let expected = server.ok("/completion", &json!({"prompt": "[S\n\na\n\nb][c][d]"}));
-    let turns = [("system", "S"), ("user", "a"), ("user", "b"), ("assistant", "c"), ("user", "d")];
+    let expected = server.ok("/completion", &json!({"prompt": "[S\n\na\n\nb][c\n\nd][e]"}));
+    let turns = [("system", "S"), ("user", "a"), ("user", "b"), ("assistant", "c"), ("assistant", "d"), ("user", "e")];
     for [route, text, piece, tokens] in ROUTES {
         let (path, body) = ask(route, &turns, false);
         let whole = server.post_bytes(&path, "text/plain", body.to_string().as_bytes()).json(200);

@@ -103,6 +103,15 @@ struct Config {
 }
 
 impl Content {
+    fn into_turn(self) -> Result<Message, Failure> {
+        let role = match self.role.as_deref() {
+            None | Some("" | "user") => Role::User,
+            Some("model" | "assistant") => Role::Assistant,
+            Some(other) => return Err(Failure::invalid(format!("\"{other:.40}\" is no role. Use user or model."))),
+        };
+        self.into_message(role)
+    }
+
     fn into_message(self, role: Role) -> Result<Message, Failure> {
         let said = OneOrMany::items(self.parts).into_iter().filter(|part| part.thought != Some(true));
         // A model's parts are the pieces of one stream.
@@ -142,17 +151,13 @@ impl Ask {
             return Err(Failure::invalid("contents is not specified. Send at least one."));
         }
         let mut chat = Chat::new(self.system_instruction.map(|system| system.into_message(Role::System)).transpose()?);
-        for content in contents {
-            let role = match content.role.as_deref() {
-                None | Some("" | "user") => Role::User,
-                Some("model" | "assistant") => Role::Assistant,
-                Some(other) => return Err(Failure::invalid(format!("\"{other:.40}\" is no role. Use user or model."))),
-            };
-            let message = content.into_message(role)?;
-            match chat.messages.last_mut() {
-                // Google's chat helpers keep each streamed chunk as a content of its own.
-                Some(last) if role == Role::Assistant && last.role == role => last.content += &message.content,
-                _ => chat.messages.push(message),
+        let turns = contents.into_iter().map(Content::into_turn).collect::<Result<Vec<_>, _>>()?;
+        for run in turns.chunk_by(|a, b| a.role == Role::Assistant && b.role == Role::Assistant) {
+            // Google's chat helpers keep each chunk of a stream as a content of its own. Our last chunk is empty.
+            if run.len() > 2 || run.get(1).is_some_and(|last| last.content.is_empty()) {
+                chat.messages.push(Message::assistant(String::from_iter(run.iter().map(|chunk| &*chunk.content))));
+            } else {
+                chat.messages.extend_from_slice(run);
             }
         }
         Ok(chat)
