@@ -4,6 +4,7 @@
 //! positions, page tables) is an argument of the walk, so the graph is the same for any number of streams.
 
 pub use tallow_kernels::cpu::Activation;
+pub use tallow_kernels::cpu::matmul::Routing;
 use tallow_kernels::formats::Format;
 
 /// The output of the node with this index.
@@ -30,7 +31,7 @@ pub struct Weight {
 }
 
 /// What is done to a tensor as it is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transform {
     /// Nothing.
     None,
@@ -38,6 +39,13 @@ pub enum Transform {
     PlusOne,
     /// The file has a row for each input.
     Transpose,
+    /// Each value is multiplied, and the rows of each head may change from one [`Pairing`] to the other.
+    Scale {
+        /// The factor.
+        by: f32,
+        /// A head's width, and the pairing that its rows are to have.
+        to: Option<(usize, Pairing)>,
+    },
 }
 
 /// Which elements of a head rotate together.
@@ -94,6 +102,17 @@ pub enum Op {
     Attention { q: ValueId, k: ValueId, v: ValueId, layer: usize, scale: f32, span: Option<usize> },
     /// `activation(x)`, times `up` if there is one.
     Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
+    /// Each token's mixture of `down(activation(gate(x)) × up(x))` over the experts with its best `scores`. Each weight
+    /// has the rows of all experts in turn.
+    Experts {
+        x: ValueId,
+        scores: ValueId,
+        gate: WeightId,
+        up: WeightId,
+        down: WeightId,
+        activation: Activation,
+        routing: Routing,
+    },
     /// `a + b`.
     Add { a: ValueId, b: ValueId },
     /// `x + table`, where `table` is a vector of all of an encoder's rows.
@@ -118,8 +137,20 @@ impl Op {
             Op::Attention { .. } => "attention",
             Op::Activate { .. } => "activate",
             Op::Add { .. } | Op::AddRows { .. } => "add",
+            Op::Experts { .. } => "experts",
             Op::Merge { .. } => "merge",
             Op::Select { .. } => "select",
+        }
+    }
+
+    /// The matrices that it multiplies by, and the part of each that one token takes.
+    pub fn matrices(&self) -> (Vec<WeightId>, f64) {
+        match *self {
+            Op::MatMul { weight, .. } => (vec![weight], 1.0),
+            Op::Experts { gate, up, down, routing, .. } => {
+                (vec![gate, up, down], routing.used as f64 / routing.count as f64)
+            }
+            _ => (Vec::new(), 0.0),
         }
     }
 
@@ -130,7 +161,7 @@ impl Op {
             Op::RmsNorm { x, .. } | Op::LayerNorm { x, .. } | Op::MatMul { x, .. } => vec![x],
             Op::AddRows { x, .. } | Op::Merge { x, .. } | Op::Select { x } => vec![x],
             Op::Activate { x, up, .. } => std::iter::once(x).chain(up).collect(),
-            Op::Add { a, b } => vec![a, b],
+            Op::Add { a, b } | Op::Experts { x: a, scores: b, .. } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
         }
     }

@@ -37,6 +37,8 @@ pub(crate) enum Role {
     Down,
     /// Takes an image's pixels, which lose too much when rounded to 8 bits in blocks.
     Pixels,
+    /// Scores experts. A small error there changes which are chosen.
+    Router,
     Other,
 }
 
@@ -48,7 +50,7 @@ impl Quant {
         let eighth = layers / 8;
         let sensitive = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
         let choices: &[Format] = match (self, role) {
-            (Quant::F32, _) => &[Format::F32],
+            (Quant::F32, _) | (_, Role::Router) => &[Format::F32],
             (Quant::F16, _) => &[Format::F16],
             (Quant::BF16, _) => &[Format::BF16],
             (_, Role::Pixels) => &[Format::F16],

@@ -31,6 +31,11 @@ pub struct Work {
     pub integer: bool,
 }
 
+/// The part of a matrix that is read for tokens which each take `share` of it, if they choose independently.
+pub(crate) fn read_by(tokens: usize, share: f64) -> f64 {
+    1.0 - (1.0 - share).powf(tokens as f64)
+}
+
 impl Ceilings {
     /// The least time that `work` can take.
     pub fn seconds(&self, work: Work) -> f64 {
@@ -42,11 +47,13 @@ impl Ceilings {
         let graph = model.graph();
         let (cache, tail) = (&graph.cache, graph.first_selected());
         let work = |(index, node): (usize, &tallow_models::graph::Node)| match node.op {
-            Op::MatMul { weight, .. } => {
-                let (weight, rows) = (&graph.weights[weight.0], if index < tail { streams * tokens } else { streams });
-                let values = weight.rows * weight.cols;
-                let (bytes, macs) = (weight.format.bytes(values) as f64, (rows * values) as f64);
-                Work { bytes, macs, integer: weight.format.block_len() > 1 }
+            Op::MatMul { .. } | Op::Experts { .. } => {
+                let ((ids, share), rows) = (node.op.matrices(), if index < tail { streams * tokens } else { streams });
+                ids.iter().map(|id| &graph.weights[id.0]).fold(Work::default(), |sum, weight| Work {
+                    bytes: sum.bytes + weight.format.bytes(weight.rows * weight.cols) as f64 * read_by(rows, share),
+                    macs: sum.macs + (rows * weight.rows * weight.cols) as f64 * share,
+                    integer: weight.format.block_len() > 1,
+                })
             }
             Op::Attention { span, .. } => {
                 let seen = |keys: usize| (streams * keys.min(span.unwrap_or(usize::MAX))) as f64;

@@ -42,7 +42,7 @@ pub use event::{Event, Finish, Summary, Token};
 pub use image::Image;
 pub use model::{Info, Model, SlotFile};
 pub use observe::{Observer, OpRun};
-pub use options::{Device, Options, Progress};
+pub use options::{Device, Lora, Options, Progress};
 pub use plan::Plan;
 pub use request::{Prompt, Request};
 pub use sample::Sampling;

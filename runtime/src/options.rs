@@ -29,6 +29,8 @@ pub struct Options {
     pub projector: Option<std::path::PathBuf>,
     /// An image is cut into fewer tiles rather than take more tokens than this. It always gets one.
     pub image_max_tokens: Option<usize>,
+    /// LoRA adapters, which all apply to every request.
+    pub loras: Vec<Lora>,
     /// Jinja source to use in place of the model's chat template.
     pub chat_template: Option<String>,
     /// Values for whatever a request leaves unset. They come before the model's own.
@@ -68,6 +70,7 @@ impl Default for Options {
             quant: None,
             projector: None,
             image_max_tokens: None,
+            loras: Vec::new(),
             chat_template: None,
             sampling: Sampling::default(),
             max_tokens: None,
@@ -100,12 +103,32 @@ impl Options {
             ("the batch size", Some(self.batch_size), 1 << 20),
             ("the number of threads", self.threads, 1 << 10),
         ];
+        if let Some(Lora { path, scale }) = self.loras.iter().find(|lora| !lora.scale.is_finite()) {
+            return Err(Error::Invalid(format!("the scale of {} is {scale}, but must be finite.", path.display())));
+        }
         for (name, value, most) in counts {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
                 return Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}.")));
             }
         }
         Ok(())
+    }
+}
+
+/// A LoRA adapter.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Lora {
+    /// A PEFT folder or a GGUF file.
+    pub path: std::path::PathBuf,
+    /// Multiplies what it adds. 1 is as it was trained.
+    pub scale: f32,
+}
+
+impl Lora {
+    /// An adapter at this scale.
+    pub fn new(path: impl Into<std::path::PathBuf>, scale: f32) -> Lora {
+        Lora { path: path.into(), scale }
     }
 }
 

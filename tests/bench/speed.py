@@ -53,7 +53,12 @@ ROWS = [
 def output(*command: object, **variables: str) -> str:
     """Runs it elsewhere, since the peer leaves a log where it runs."""
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | variables, cwd=tempfile.gettempdir(), capture_output=True, text=True, check=False
+        list(map(str, command)),
+        env=os.environ | variables,
+        cwd=tempfile.gettempdir(),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")

@@ -44,6 +44,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 32.0, "original_max_position_embeddings": 256}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2-48": (
         "qwen2",
@@ -64,6 +65,18 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 24}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 3,
+            "head_dim": 32,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "norm_topk_prob": True,
+        },
+    ),
     "gemma3": (
         "gemma3_text",
         {
@@ -91,7 +104,7 @@ def weight(name: str, shape: list[int]) -> np.ndarray:
     """Matrices keep their input's size. Norms and biases are random too, so that ignoring one shows."""
     values = uniform(name, int(np.prod(shape))).reshape(shape)
     if len(shape) > 1:
-        return values * np.sqrt(np.float32(3) / np.float32(np.prod(shape[1:])))
+        return values * np.sqrt(np.float32(3) / np.float32(np.prod(shape[2:] if "experts" in name else shape[1:])))
     return values / np.float32(8) if name.endswith("bias") else values / np.float32(2) + np.float32(1)
 
 
@@ -123,17 +136,29 @@ def randomize(model: Any, damping: float) -> dict[str, list[int]]:
     return shapes
 
 
+def margin(scores: torch.Tensor, used: int) -> float:
+    """The least by which a token's last chosen expert beats the next."""
+    best = scores.topk(used + 1).values
+    return float((best[:, -2] - best[:, -1]).min())
+
+
 def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
     damping = 0.25 if config.num_hidden_layers > 8 else 1.0
     shapes = randomize(model, damping)
-    # Take the first prompt on whose greedy continuation rounding cannot change a pick.
-    for seed in range(100):
+    margins: list[float] = []
+    for router in (module for name, module in model.named_modules() if name.endswith("mlp.gate")):
+        router.register_forward_hook(lambda router, _, out: margins.append(margin(out[0], router.top_k)))
+    # Take the first prompt on whose greedy continuation rounding cannot change a pick, of a token or of an expert.
+    for seed in range(1000):
         prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
+        margins.clear()
         case = continuation(model, prompt, stride=9, steps=8)
-        if all(top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]):
+        if min(margins, default=1) > 0.004 and all(
+            top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]
+        ):
             return {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
     raise SystemExit(f"every prompt of {model_type} ends in a near tie")
 

@@ -7,6 +7,8 @@
 //! | `llama3` | Llama 3's RoPE scaling, one KV head, untied output |
 //! | `llama-biased` | Linear RoPE scaling, and a bias on every projection |
 //! | `mistral` | A window of 24, and heads wider than its width implies |
+//! | `qwen3` | Norms on heads, and YaRN |
+//! | `qwen3-moe` | Two of six experts for each token |
 //! | `gemma3` | Five layers with a window of 24 and one without, each kind with its own RoPE |
 //! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
 //! | `llama-1` | One layer |
@@ -27,7 +29,8 @@ use tallow::{Image, Model, Prompt};
 use crate::library;
 
 /// Every tiny model without an encoder.
-pub const NAMES: [&str; 7] = ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "gemma3", "llama-1"];
+pub const NAMES: [&str; 9] =
+    ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "qwen3", "qwen3-moe", "gemma3", "llama-1"];
 
 /// Their chat template.
 pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -65,6 +68,9 @@ pub struct Recipe {
     /// Parts of its tensors' names, and what to write instead.
     #[serde(skip)]
     pub renamed: Vec<(&'static str, &'static str)>,
+    /// Whether to write a tensor for each expert.
+    #[serde(skip)]
+    pub experts_apart: bool,
 }
 
 /// What a model with an encoder has besides.
@@ -106,6 +112,24 @@ impl Recipe {
         names.map(tensor).collect()
     }
 
+    /// Its tensors as published models have them, with one for each expert and projection.
+    fn published(&self) -> BTreeMap<String, Tensor> {
+        let mut tensors = BTreeMap::new();
+        for (name, (shape, values)) in self.tensors() {
+            let Some((layer, projections)) = name.split_once("experts.").filter(|_| self.experts_apart) else {
+                tensors.insert(name, (shape, values));
+                continue;
+            };
+            let projections = Vec::from_iter(projections.trim_end_matches("_proj").split('_'));
+            let (rows, each) = (shape[1] / projections.len(), projections.len());
+            for (index, part) in values.chunks(rows * shape[2]).enumerate() {
+                let name = format!("{layer}experts.{}.{}_proj.weight", index / each, projections[index % each]);
+                tensors.insert(name, (vec![rows, shape[2]], part.to_vec()));
+            }
+        }
+        tensors
+    }
+
     /// Gives each axis of one size another.
     pub fn resize<const N: usize>(&mut self, sizes: [(usize, usize); N]) {
         let resized = |size: &mut usize| *size = sizes.iter().find(|pair| pair.0 == *size).map_or(*size, |pair| pair.1);
@@ -143,7 +167,7 @@ impl Recipe {
         let settings = json!({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE});
         write("tokenizer_config.json", &settings);
 
-        let (tensors, mut index) = (self.tensors(), BTreeMap::new());
+        let (tensors, mut index) = (self.published(), BTreeMap::new());
         for shard in 0..shards {
             let file = match shards {
                 1 => "model.safetensors".to_owned(),
@@ -195,7 +219,7 @@ fn seed(text: &str) -> u64 {
 }
 
 /// The same numbers, bit for bit, as the oracle script's function of this name.
-fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
+pub fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
     let seed = seed(name);
     let value = |index: usize| {
         let mut state = (index as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(seed);
@@ -203,7 +227,7 @@ fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
             state = (state ^ (state >> shift)).wrapping_mul(factor);
         }
         let uniform = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
-        match shape {
+        match &shape[usize::from(name.contains("experts"))..] {
             [_, cols @ ..] if !cols.is_empty() => uniform * (3.0 / cols.iter().product::<usize>() as f32).sqrt(),
             _ if name.ends_with("bias") => uniform / 8.0,
             _ => uniform / 2.0 + 1.0,

@@ -12,7 +12,13 @@ use serde_json::Value as Json;
 
 use crate::fixtures::{self, Recipe, TEMPLATE};
 
-const RENAMED: [(&str, &str); 13] = [
+const RENAMED: [(&str, &str); 19] = [
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("mlp.gate.", "ffn_gate_inp."),
+    ("mlp.experts.gate_proj", "ffn_gate_exps.weight"),
+    ("mlp.experts.up_proj", "ffn_up_exps.weight"),
+    ("mlp.experts.down_proj", "ffn_down_exps.weight"),
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -29,15 +35,17 @@ const RENAMED: [(&str, &str); 13] = [
 ];
 
 /// These come first for Gemma.
-const GEMMA: [(&str, &str); 5] = [
+const GEMMA: [(&str, &str); 3] = [
     ("post_attention_layernorm", "post_attention_norm"),
     ("pre_feedforward_layernorm", "ffn_norm"),
     ("post_feedforward_layernorm", "post_ffw_norm"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
 ];
 
-const SIZES: [(&str, &str); 9] = [
+const SIZES: [(&str, &str); 13] = [
+    ("num_experts", "expert_count"),
+    ("num_local_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
     ("num_hidden_layers", "block_count"),
     ("max_position_embeddings", "context_length"),
     ("hidden_size", "embedding_length"),
@@ -57,8 +65,9 @@ pub fn write(recipe: &Recipe, path: &Path) {
 /// Writes it with its matrices in this format.
 pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     let (config, rope) = (&recipe.config, &recipe.config["rope_parameters"]);
-    let (architecture, rope, renamed) = match config["model_type"].as_str() {
-        Some("qwen2") => ("qwen2", rope, &[][..]),
+    let (architecture, rope, first) = match config["model_type"].as_str() {
+        Some(qwen @ ("qwen2" | "qwen3")) => (qwen, rope, &[][..]),
+        Some("qwen3_moe") => ("qwen3moe", rope, &[][..]),
         Some("gemma3_text") => ("gemma3", &rope["full_attention"], &GEMMA[..]),
         _ => ("llama", rope, &[][..]),
     };
@@ -70,8 +79,10 @@ pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     own.extend(SIZES.iter().filter_map(|(from, to)| Some((*to, Value::U32(config[from].as_u64()? as u32)))));
     // Candle's own llama insists on this one.
     own.extend(config["head_dim"].as_u64().map(|width| ("rope.dimension_count", Value::U32(width as u32))));
-    if rope["rope_type"] == "linear" {
-        own.extend([("rope.scaling.type", text("linear")), ("rope.scaling.factor", float(&rope["factor"]))]);
+    if let Some(kind @ ("linear" | "yarn")) = rope["rope_type"].as_str() {
+        own.extend([("rope.scaling.type", text(kind)), ("rope.scaling.factor", float(&rope["factor"]))]);
+        let original = rope["original_max_position_embeddings"].as_u64();
+        own.extend(original.map(|window| ("rope.scaling.original_context_length", Value::U32(window as u32))));
     }
     let mut settings = vec![("general.architecture".to_owned(), text(architecture))];
     settings.extend(own.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value)));
@@ -82,13 +93,20 @@ pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     for (name, (shape, values)) in recipe.tensors() {
         let mut tensor = Tensor::from_vec(values, &shape[..], &Device::Cpu).unwrap();
         if architecture == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
-            let halves = tensor.reshape((shape[0] / head_width(), 2, head_width() / 2, ())).unwrap();
-            tensor = halves.transpose(1, 2).unwrap().reshape(shape).unwrap();
+            tensor = interleaved(&tensor, head_width());
         }
         if architecture == "gemma3" && name.ends_with("norm.weight") {
             tensor = (tensor + 1.0).unwrap();
         }
-        tensors.push((renamed.iter().chain(&RENAMED).fold(name, |name, (from, to)| name.replace(from, to)), tensor));
+        let name = first.iter().fold(name, |name, (from, to)| name.replace(from, to));
+        if name.ends_with("gate_up_proj") {
+            let names = ["gate", "up"].map(|half| renamed(name.replace("gate_up", half)));
+            tensors.extend(
+                names.into_iter().zip(tensor.chunk(2, 1).unwrap().iter().map(|half| half.contiguous().unwrap())),
+            );
+        } else {
+            tensors.push((renamed(name), tensor));
+        }
     }
     if rope["rope_type"] == "llama3" {
         tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));
@@ -103,6 +121,17 @@ pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     let mut file = BufWriter::new(File::create(path).unwrap());
     gguf_file::write(&mut file, &settings, &tensors).unwrap();
     file.flush().unwrap();
+}
+
+/// GGUF's name for a tensor of transformers.
+pub fn renamed(name: String) -> String {
+    RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to))
+}
+
+/// The rows of Q or K in the order of GGUF's llama, in which neighbours turn together.
+pub fn interleaved(tensor: &Tensor, head_width: usize) -> Tensor {
+    let halves = tensor.reshape((tensor.dims()[0] / head_width, 2, head_width / 2, ())).unwrap();
+    halves.transpose(1, 2).unwrap().reshape(tensor.shape()).unwrap()
 }
 
 fn text(text: &str) -> Value {

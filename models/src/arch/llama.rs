@@ -4,11 +4,11 @@ use crate::blocks::{Bias, Builder, Config, Decoder, SLIDING_WINDOW};
 use crate::error::Result;
 use crate::graph::{Activation, Graph, Pairing};
 
-pub(super) fn build(builder: Builder) -> Result<Graph> {
+pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let config = builder.config;
     let mut decoder = Decoder::read(config, Activation::Silu)?;
+    builder.reordered_heads = Some(decoder.key_width).filter(|width| width.is_multiple_of(2));
     if config.is_gguf {
-        // The converter reorders the rows of Q and K.
         decoder.pairing = Pairing::Adjacent;
     }
     if config.metadata.get("attention_bias")? == Some(true) {

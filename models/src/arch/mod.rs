@@ -3,6 +3,7 @@
 mod gemma3;
 mod llama;
 mod qwen2;
+mod qwen3;
 pub(crate) mod siglip;
 
 use crate::blocks::{Builder, Config};
@@ -20,6 +21,9 @@ const TABLE: &[(&str, Build, Defaults)] = &[
     ("llama", llama::build, &[]),
     ("mistral", llama::build, &[]),
     ("qwen2", qwen2::build, &[]),
+    ("qwen3", qwen3::dense, &[("head_dim", Value::Integer(128))]),
+    ("qwen3moe", qwen3::experts, &[]),
+    ("qwen3_moe", qwen3::experts, &[]),
     ("gemma3", gemma3::build, gemma3::DEFAULTS),
     ("gemma3_text", gemma3::build, gemma3::DEFAULTS),
 ];

@@ -3,7 +3,7 @@
 //! Executors fuse neighbours, so the order of nodes matters: Q, K and V follow each other, as do gate, up and their
 //! product, and a projection is followed at once by its residual sum.
 
-use super::{Bias, Builder, Config, Name, rope};
+use super::{Bias, Builder, Config, Mixture, Name, rope};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Cache, Graph, Op, Pairing, Rope, ValueId, WeightId};
 use crate::quant::Role;
@@ -61,6 +61,7 @@ pub(crate) struct Decoder {
     pub width: usize,
     pub heads: usize,
     pub key_width: usize,
+    pub mixture: Option<Mixture>,
     activation: Activation,
     inner_width: usize,
     kv_heads: usize,
@@ -83,8 +84,12 @@ pub(crate) fn activation(config: Config, setting: Name, own: Activation) -> Resu
 impl Decoder {
     pub fn read(config: Config, own: Activation) -> Result<Decoder> {
         if config.get::<usize>(EXPERTS)?.is_some_and(|experts| experts > 0) {
-            return Err(config.unsupported("a mixture of experts", "Use a dense model."));
+            return Err(config.unsupported("a mixture of experts", "Use a dense model, or Qwen3-MoE."));
         }
+        Decoder::with_experts(config, own, None)
+    }
+
+    pub fn with_experts(config: Config, own: Activation, mixture: Option<Mixture>) -> Result<Decoder> {
         ACTIVATIONS.into_iter().try_for_each(|setting| activation(config, setting, own))?;
         let (width, heads) = (config.size(WIDTH, None)?, config.size(HEADS, None)?);
         let kv_heads = config.size(KV_HEADS, Some(heads))?;
@@ -108,6 +113,7 @@ impl Decoder {
             norms_from_one: false,
             embedding_scale: 1.0,
             scale: (key_width as f32).sqrt().recip(),
+            mixture,
             activation: own,
             width,
             inner_width: config.size(INNER_WIDTH, None)?,
@@ -137,19 +143,19 @@ impl Decoder {
         self.build_with(builder, vec![rope], |layer| (span(layer), 0))
     }
 
-    /// `kind` gives each layer's sliding window, and its index into `ropes`.
+    /// `kind` gives each layer's sliding window, and its index into `ropes`, each with its factor on scores.
     pub fn build_with(
         &self,
         mut builder: Builder,
-        ropes: Vec<Rope>,
+        ropes: Vec<(Rope, f32)>,
         kind: impl Fn(usize) -> (Option<usize>, usize),
     ) -> Result<Graph> {
-        let b = &mut builder;
+        let (b, (ropes, gains)): (_, (Vec<_>, Vec<_>)) = (&mut builder, ropes.into_iter().unzip());
         let (table, output, vocabulary) = self.tables(b)?;
         let mut x = b.push(Op::Embed { table, scale: self.embedding_scale }, self.width);
         for layer in 0..self.layers {
             x = b.in_layer(layer, self.layers, |b| {
-                let x = self.attention(b, x, layer, kind(layer).0)?;
+                let x = self.attention(b, x, layer, kind(layer).0, self.scale * gains[kind(layer).1])?;
                 self.feed_forward(b, x)
             })?;
         }
@@ -176,7 +182,14 @@ impl Decoder {
         Ok((table, b.matrix(OUTPUT, Role::Output, vocabulary, self.width)?, vocabulary))
     }
 
-    fn attention(&self, b: &mut Builder, mut x: ValueId, layer: usize, span: Option<usize>) -> Result<ValueId> {
+    fn attention(
+        &self,
+        b: &mut Builder,
+        mut x: ValueId,
+        layer: usize,
+        span: Option<usize>,
+        scale: f32,
+    ) -> Result<ValueId> {
         let normed = self.norm(b, ATTENTION_NORM, x)?;
         let mut q = b.linear(QUERY, Role::Other, self.qkv_bias, normed, self.heads * self.key_width)?;
         let mut k = b.linear(KEY, Role::Other, self.qkv_bias, normed, self.kv_heads * self.key_width)?;
@@ -185,7 +198,7 @@ impl Decoder {
             q = b.rms_norm(QUERY_NORM, q, self.key_width, self.epsilon, self.norms_from_one)?;
             k = b.rms_norm(KEY_NORM, k, self.key_width, self.epsilon, self.norms_from_one)?;
         }
-        let (scale, width) = (self.scale, self.heads * self.value_width);
+        let width = self.heads * self.value_width;
         let mut mixed = b.push(Op::Attention { q, k, v, layer, scale, span }, width);
         if layer + 1 == self.layers {
             // The last keys are stored, so nothing further on matters for a row whose logits nobody wants.
@@ -198,6 +211,11 @@ impl Decoder {
 
     fn feed_forward(&self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
         let normed = self.norm(b, if self.outer_norms { BEFORE_FEED_FORWARD } else { FEED_FORWARD_NORM }, x)?;
+        if let Some(mixture) = &self.mixture
+            && let Some(out) = mixture.build(b, normed, self.activation)?
+        {
+            return self.residual(b, AFTER_FEED_FORWARD, x, out);
+        }
         let gate = b.linear(GATE, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
         let up = b.linear(UP, Role::Other, self.feed_forward_bias, normed, self.inner_width)?;
         let inner = b.push(Op::Activate { x: gate, activation: self.activation, up: Some(up) }, self.inner_width);

@@ -3,8 +3,10 @@
 mod builder;
 mod config;
 mod decoder;
+mod experts;
 pub(crate) mod rope;
 
 pub(crate) use builder::{Bias, Builder};
 pub(crate) use config::{Config, Name};
 pub(crate) use decoder::{Decoder, SLIDING_WINDOW, activation};
+pub(crate) use experts::Mixture;

@@ -28,15 +28,16 @@ pub(crate) enum Kind {
     },
 }
 
-pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Result<Rope> {
+/// Also returns what its scaling multiplies attention scores by.
+pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Result<(Rope, f32)> {
     let (config, head_width, pairing) = (builder.config, decoder.key_width, decoder.pairing);
     let has = |section: &str| config.metadata.value(section).is_some();
     // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
     let old = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
     let shared = if old { "rope_scaling" } else { "rope_parameters" };
-    let frequencies = match kind {
+    let (frequencies, gain) = match kind {
         Kind::Sliding { base } if has(SLIDING) => from_json(config, head_width, SLIDING, base)?,
-        Kind::Sliding { base } => unscaled(config, base, head_width, head_width)?.collect(),
+        Kind::Sliding { base } => (unscaled(config, base, head_width, head_width)?.collect(), 1.0),
         Kind::Full { base } if config.is_gguf => from_gguf(builder, head_width, base)?,
         Kind::Full { base } => from_json(config, head_width, if has(FULL) && !old { FULL } else { shared }, base)?,
         Kind::Only if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
@@ -46,7 +47,43 @@ pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Resu
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
-    Ok(Rope { pairing, frequencies })
+    Ok((Rope { pairing, frequencies }, gain.powi(2) as f32))
+}
+
+/// The frequencies, and a factor on both queries and keys.
+type Scaled = (Vec<f64>, f64);
+
+/// YaRN: a pair that turns over `fast` times in the original window is kept, one that turns under `slow` times slows by
+/// `factor`, and those between blend by their index.
+struct Yarn {
+    base: f64,
+    factor: f64,
+    window: f64,
+    fast: f64,
+    slow: f64,
+    /// Whether the blend begins and ends on whole pairs.
+    whole: bool,
+}
+
+impl Yarn {
+    fn gain(&self, weight: f64) -> f64 {
+        0.1 * weight * self.factor.max(1.0).ln() + 1.0
+    }
+
+    fn scale(&self, frequencies: impl Iterator<Item = f64>, width: usize) -> Vec<f64> {
+        let pair = |turns: f64| width as f64 * (self.window / (turns * TAU)).ln() / (2.0 * self.base.ln());
+        let (low, high) = if self.whole {
+            (pair(self.fast).floor(), pair(self.slow).ceil())
+        } else {
+            (pair(self.fast), pair(self.slow))
+        };
+        let (low, high) = (low.max(0.0), high.min(width as f64 - 1.0));
+        let slowed = |pair: usize| ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+        frequencies
+            .enumerate()
+            .map(|(pair, frequency)| frequency * (1.0 - slowed(pair) + slowed(pair) / self.factor))
+            .collect()
+    }
 }
 
 fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Result<impl Iterator<Item = f64> + use<>> {
@@ -57,11 +94,11 @@ fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Res
 }
 
 fn unsupported(config: Config, kind: &str) -> Error {
-    let way_out = "Use a version of the model with no RoPE scaling, or with the linear or llama3 kind.";
+    let way_out = "Use a version of the model with no RoPE scaling, or with the linear, llama3 or yarn kind.";
     config.unsupported(format_args!("RoPE scaling of type {}", quoted(kind)), way_out)
 }
 
-fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Vec<f64>> {
+fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
     let config = builder.config;
     let name = |key| Name(key, "");
     let base = config.positive(&config.key(name("rope.freq_base")), Some(base))?;
@@ -70,6 +107,21 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Vec<
     let factor = match config.get(name("rope.scaling.type"))? {
         Some("none") => None,
         None | Some("linear") => config.get(name("rope.scaling.factor"))?.or(config.get(name("rope.scale_linear"))?),
+        Some("yarn") if rotated == head_width => {
+            let number = |key, absent| config.positive(&config.key(name(key)), absent).map(f64::from);
+            let yarn = Yarn {
+                base: base.into(),
+                factor: number("rope.scaling.factor", None)?,
+                window: number("rope.scaling.original_context_length", None)?,
+                fast: number("rope.scaling.yarn_beta_fast", Some(32.0))?,
+                slow: number("rope.scaling.yarn_beta_slow", Some(1.0))?,
+                whole: true,
+            };
+            return Ok((
+                yarn.scale(frequencies, rotated),
+                yarn.gain(1.0) * number("rope.scaling.attn_factor", Some(1.0))?,
+            ));
+        }
         Some(other) => return Err(unsupported(config, other)),
     };
     // GGUF writes 0 for no factor.
@@ -78,10 +130,10 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Vec<
         Some(_) => builder.constants(DIVISORS, rotated / 2)?,
         None => vec![1.0; rotated / 2],
     };
-    Ok(frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect())
+    Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect(), 1.0))
 }
 
-fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Result<Vec<f64>> {
+fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Result<Scaled> {
     let (settings, key) = (config.metadata, |field: &str| format!("{section}.{field}"));
     let number = |field: &str| config.positive(&key(field), None).map(f64::from);
 
@@ -97,10 +149,10 @@ fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Res
         None if settings.get::<f32>(&key("factor"))?.is_some() => {
             Err(config.corrupt(format_args!("it has {} but no {}", key("factor"), key("rope_type"))))
         }
-        None | Some("default") => Ok(frequencies.collect()),
+        None | Some("default") => Ok((frequencies.collect(), 1.0)),
         Some("linear") => {
             let factor = number("factor")?;
-            Ok(frequencies.map(|frequency| frequency / factor).collect())
+            Ok((frequencies.map(|frequency| frequency / factor).collect(), 1.0))
         }
         Some("llama3") => {
             let (factor, window) = (number("factor")?, number("original_max_position_embeddings")?);
@@ -111,7 +163,24 @@ fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Res
                 let kept = ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
             };
-            Ok(frequencies.map(scale).collect())
+            Ok((frequencies.map(scale).collect(), 1.0))
+        }
+        Some("yarn") => {
+            let given = |field: &str| {
+                Ok::<_, Error>(settings.get::<f32>(&key(field))?.filter(|&value| value != 0.0).map(f64::from))
+            };
+            let yarn = Yarn {
+                base: base.into(),
+                factor: number("factor")?,
+                window: number("original_max_position_embeddings")?,
+                fast: given("beta_fast")?.unwrap_or(32.0),
+                slow: given("beta_slow")?.unwrap_or(1.0),
+                whole: settings.get(&key("truncate"))? != Some(false),
+            };
+            let usual = given("mscale")?
+                .zip(given("mscale_all_dim")?)
+                .map_or(yarn.gain(1.0), |(own, all)| yarn.gain(own) / yarn.gain(all));
+            Ok((yarn.scale(frequencies, head_width), given("attention_factor")?.unwrap_or(usual)))
         }
         Some(other) => Err(unsupported(config, other)),
     }

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::Network;
 use crate::error::Result;
-use crate::graph::{Op, Pairing};
+use crate::graph::{Op, Pairing, Transform};
 
 const CHUNK_VALUES: usize = 1 << 20;
 
@@ -34,14 +34,20 @@ fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
     for weight in &graph.weights {
         let (tensor, values) = (network.stored(weight), weight.rows * weight.cols);
         let [from, to] = [tensor.format, weight.format].map(|format| format.gguf_id() as usize);
-        list(hash, &[weight.rows, weight.cols, from, to, weight.transform as usize]);
+        let transform = match weight.transform {
+            Transform::None => &[0][..],
+            Transform::PlusOne => &[1],
+            Transform::Transpose => &[2],
+            Transform::Scale { by, to } => &[3, bits(by), to.map_or(0, |(head, pairing)| 2 * head + pairing as usize)],
+        };
+        list(hash, &[&[weight.rows, weight.cols, from, to], transform].concat());
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();
             tensor.read(start..values.min(start + CHUNK_VALUES), &mut bytes)?;
             hash.update(&bytes);
         }
         // Otherwise the bytes just read may not be those that were loaded.
-        tensor.file.check_unchanged()?;
+        tensor.pieces.iter().try_for_each(|(file, _)| file.check_unchanged())?;
     }
     Ok(())
 }
@@ -55,6 +61,9 @@ fn describe(op: &Op) -> Vec<usize> {
         Op::Activate { activation, x: _, up: _ } => vec![4, activation as usize],
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],
+        Op::Experts { gate, up, down, activation, routing, x: _, scores: _ } => {
+            vec![11, gate.0, up.0, down.0, activation as usize, routing.count, routing.used, routing.normalize.into()]
+        }
         Op::Input => vec![7],
         Op::LayerNorm { weight, bias, epsilon, x: _ } => vec![8, weight.0, bias.0, bits(epsilon)],
         Op::AddRows { table, x: _ } => vec![9, table.0],

@@ -8,11 +8,12 @@ mod precision;
 mod tests;
 mod vision;
 
+use std::path::Path;
 use std::sync::OnceLock;
 
 use crate::blocks::{Builder, Config, Name};
 use crate::error::{Error, Result};
-use crate::source::{Metadata, Source};
+use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
 pub use generation::Generation;
 pub use network::Network;
@@ -47,17 +48,27 @@ impl Definition {
     ///
     /// Without a `quant`, a GGUF file runs as it is and safetensors are quantized to Q8_0.
     pub fn read(source: &Source, quant: Option<Quant>) -> Result<Definition> {
+        Definition::adapted(source, quant, &[])
+    }
+
+    /// Like [`Definition::read`], with LoRA adapters, each at a strength.
+    pub fn adapted(source: &Source, quant: Option<Quant>, loras: &[(&Path, f32)]) -> Result<Definition> {
         let json = source.folder().map(|folder| Metadata::read_json(&folder.join("config.json"))).transpose()?;
         let text = json.as_ref().map(arch::text_settings).transpose()?;
         let config = Config::new(source.gguf().or(text.as_ref()).expect("it is a file or a folder"), text.is_none())?;
         let build = arch::find(config)?;
-        let (tensors, vision_tensors) = source.tensors()?.split();
+        let (mut tensors, vision_tensors) = source.tensors()?.with_experts_stacked()?.split();
         if tensors.names().next().is_none() {
             let path = source.path().display();
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
         }
         let chosen = quant.or((!config.is_gguf).then_some(Quant::Q8_0));
-        let graph = build(Builder::new(config, source.path(), &tensors, chosen))?;
+        let adapters = loras
+            .iter()
+            .enumerate()
+            .map(|(index, &(path, strength))| Adapter::read(path, strength, index, &mut tensors));
+        let adapters = adapters.collect::<Result<Vec<_>>>()?;
+        let graph = build(Builder::new(config, source.path(), &tensors, chosen).with_adapters(&adapters)?)?;
         let vision = match json.as_ref().map(|json| Config::new(json, false)).transpose()? {
             _ if vision_tensors.names().next().is_none() => None,
             Some(whole) if arch::siglip::is_in(whole) => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tallow_kernels::formats::quantize;
 
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Transform, Weight};
+use crate::graph::{Graph, Pairing, Transform, Weight};
 use crate::source::{Tensor, Tensors};
 
 /// Values converted at a time: few enough to stay in the cache between reading, decoding and encoding.
@@ -37,7 +37,7 @@ impl Network {
             // Quantizing would turn these into ordinary numbers. No early exit, so that the loop is vectorized.
             if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
                 let cause = format_args!("tensor {} holds NaN or infinity", weight.name);
-                return Err(Error::corrupt(&tensor.file.path, cause));
+                return Err(Error::corrupt(tensor.path(), cause));
             }
             quantize(weight.format, &values, out).map_err(|cause| Error::Unsupported(cause.to_string()))?;
         }
@@ -54,6 +54,15 @@ fn values(tensor: &Tensor, weight: &Weight, rows: Range<usize>) -> Result<Vec<f3
     match weight.transform {
         Transform::None => whole_rows(),
         Transform::PlusOne => Ok(whole_rows()?.into_iter().map(|value| value + 1.0).collect()),
+        Transform::Scale { by, to } => {
+            let stored = |row: usize| match to {
+                None => row,
+                Some((head, Pairing::Adjacent)) => row / head * head + row % 2 * (head / 2) + row % head / 2,
+                Some((head, Pairing::Halves)) => row / head * head + row % (head / 2) * 2 + row % head / (head / 2),
+            };
+            let rows = rows.map(stored).map(|row| tensor.values(row * weight.cols..(row + 1) * weight.cols));
+            Ok(rows.collect::<Result<Vec<_>>>()?.iter().flatten().map(|value| value * by).collect())
+        }
         Transform::Transpose => {
             let (mut values, block) = (vec![0.0; rows.len() * weight.cols], tensor.format.block_len());
             let (start, end) = (rows.start / block * block, rows.end.next_multiple_of(block));

@@ -146,7 +146,10 @@ impl Header {
                 return Err(Error::corrupt(path, format_args!("tensor {name} is not aligned to {alignment} bytes")));
             }
             let offset = self.end.next_multiple_of(alignment).saturating_add(entry.offset);
-            Ok((entry.name.clone(), Tensor { file: self.file.clone(), offset, shape: entry.shape.clone(), format }))
+            Ok((
+                entry.name.clone(),
+                Tensor { pieces: vec![(self.file.clone(), offset)], shape: entry.shape.clone(), format },
+            ))
         };
         self.entries.iter().map(place).collect()
     }

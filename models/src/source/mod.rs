@@ -1,5 +1,7 @@
 //! A model's files: finding them, and reading their headers.
 
+mod adapter;
+mod experts;
 mod file;
 pub mod gguf;
 #[cfg(feature = "hub")]
@@ -12,6 +14,7 @@ mod tensors;
 
 use std::path::{Component, Path, PathBuf};
 
+pub(crate) use adapter::Adapter;
 pub use file::{read_json, read_text};
 pub use locate::{Download, Location, locate, pull};
 pub use metadata::{FromValue, Metadata, Value};

@@ -38,6 +38,11 @@ pub(super) fn tensors(folder: &Path) -> Result<Tensors> {
     Ok(tensors)
 }
 
+pub(super) fn file(path: &Path) -> Result<Tensors> {
+    let mut tensors = Tensors::default();
+    tensors.add_file(read_header(path)?).map(|()| tensors)
+}
+
 /// The files that an index names, which all lie beside it.
 pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
@@ -81,7 +86,7 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
             }
         };
         let offset = (8 + len).saturating_add(info.data_offsets.0 as u64);
-        tensors.push((name, Tensor { file: file.clone(), offset, shape: info.shape.clone(), format }));
+        tensors.push((name, Tensor { pieces: vec![(file.clone(), offset)], shape: info.shape.clone(), format }));
     }
     Ok(tensors)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
@@ -9,22 +10,27 @@ use tallow_kernels::formats::Format;
 use super::file::OpenFile;
 use crate::error::{Error, Result, grouped, quoted};
 
-/// A tensor that lies wholly inside its file.
+/// A tensor that lies wholly inside its files.
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
-    pub file: Arc<OpenFile>,
-    pub offset: u64,
+    /// Where its parts start, which are all as long. Only stacked experts have several.
+    pub pieces: Vec<(Arc<OpenFile>, u64)>,
     /// The slowest axis first, as PyTorch has it.
     pub shape: Vec<usize>,
     pub format: Format,
 }
 
 impl Tensor {
+    /// The file of its first piece.
+    pub fn path(&self) -> &Path {
+        &self.pieces[0].0.path
+    }
+
     /// The bytes of the file that it takes.
     fn extent(&self) -> Range<u128> {
         let values = self.shape.iter().fold(1u128, |product, &axis| product.saturating_mul(axis as u128));
         let bytes = (values / self.format.block_len() as u128).saturating_mul(self.format.block_bytes() as u128);
-        self.offset.into()..bytes.saturating_add(self.offset.into())
+        self.pieces[0].1.into()..bytes.saturating_add(self.pieces[0].1.into())
     }
 
     pub fn cols(&self) -> usize {
@@ -33,9 +39,15 @@ impl Tensor {
 
     /// Appends a range of its values, in whole blocks, as the file stores them.
     pub fn read(&self, values: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let start = out.len();
-        out.resize(start + self.format.bytes(values.len()), 0);
-        self.file.read_at(self.offset + self.format.bytes(values.start) as u64, &mut out[start..])
+        let (each, mut at) = (self.shape.iter().product::<usize>() / self.pieces.len(), values.start);
+        while at < values.end {
+            let ((file, offset), start, len) =
+                (&self.pieces[at / each], out.len(), (each - at % each).min(values.end - at));
+            out.resize(start + self.format.bytes(len), 0);
+            file.read_at(offset + self.format.bytes(at % each) as u64, &mut out[start..])?;
+            at += len;
+        }
+        Ok(())
     }
 
     /// Decodes such a range.
@@ -69,10 +81,10 @@ pub(crate) struct Tensors(BTreeMap<String, Tensor>);
 impl Tensors {
     /// Adds all the tensors of one file, once each is known to have a place of its own inside it.
     pub fn add_file(&mut self, mut tensors: Vec<(String, Tensor)>) -> Result<()> {
-        tensors.sort_by_key(|(_, tensor)| tensor.offset);
+        tensors.sort_by_key(|(_, tensor)| tensor.pieces[0].1);
         let mut free = 0;
         for (name, tensor) in tensors {
-            let (file, extent, shown) = (tensor.file.clone(), tensor.extent(), quoted(&name));
+            let (file, extent, shown) = (tensor.pieces[0].0.clone(), tensor.extent(), quoted(&name));
             let corrupt = |cause: &str| Err(Error::corrupt(&file.path, format_args!("tensor {shown} {cause}")));
             if !tensor.cols().is_multiple_of(tensor.format.block_len()) {
                 return corrupt(&format!("has rows of {}, not whole {} blocks", tensor.cols(), tensor.format));
@@ -103,6 +115,19 @@ impl Tensors {
             parts[part].0.insert(name.replace("projection_weight", "projection.weight"), tensor);
         }
         parts.into()
+    }
+
+    /// Gives each layer's experts one tensor for each projection.
+    pub fn with_experts_stacked(self) -> Result<Tensors> {
+        super::experts::stack(self.0).map(Tensors)
+    }
+
+    pub fn renamed(self, rename: impl Fn(&str) -> String) -> Tensors {
+        Tensors(self.0.into_iter().map(|(name, tensor)| (rename(&name), tensor)).collect())
+    }
+
+    pub fn extend(&mut self, other: Tensors) {
+        self.0.extend(other.0);
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use tallow_models::source::Location;
 
 use crate::model::Blueprint;
-use crate::{Error, Options, Quant, Result, Sampling};
+use crate::{Error, Lora, Options, Quant, Result, Sampling};
 
 /// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
 const SHORTEST_DIGEST: usize = 12;
@@ -33,6 +33,7 @@ pub struct Entry {
     pub(super) projector: Option<PathBuf>,
     /// Whether the projector was given, rather than found, so that it may not be left out.
     pub(super) needs_projector: bool,
+    pub(super) loras: Vec<Lora>,
     pub(super) quant: Option<Quant>,
     pub(super) origin: Origin,
     /// Its manifest in an Ollama store.
@@ -102,10 +103,21 @@ impl Entry {
             quant,
             origin,
             needs_projector: false,
+            loras: Vec::new(),
             manifest: None,
             fault: None,
             key,
         }
+    }
+
+    /// With adapters, it is another model than its files alone.
+    pub(super) fn adapted(self, loras: impl IntoIterator<Item = Lora>) -> Entry {
+        loras.into_iter().fold(self, |mut entry, lora| {
+            entry.key = hash(format!("{} {lora:?}", entry.key));
+            entry.digest.clone_from(&entry.key);
+            entry.loras.push(lora);
+            entry
+        })
     }
 
     pub(super) fn is_called(&self, name: &str) -> bool {
@@ -141,6 +153,7 @@ impl Entry {
     pub(super) fn options(&self, shared: &Options) -> Options {
         let mut options = shared.clone();
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
+        options.loras.clone_from(&self.loras);
         options.window = shared.window.or(self.preset.window);
         options
     }

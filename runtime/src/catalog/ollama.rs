@@ -14,7 +14,7 @@ use tallow_models::source::{read_json, read_text};
 
 use super::entry::{Entry, Origin, Preset, hash};
 use super::folder::children;
-use crate::{Error, Result, Sampling};
+use crate::{Error, Lora, Result, Sampling};
 
 pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
     format!(
@@ -109,11 +109,9 @@ fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
         digits.bytes().all(|digit| digit.is_ascii_hexdigit()).then(|| store.join(format!("blobs/sha256-{digits}")))
     };
     let path = blob("model").ok_or(Error::Unsupported("it has no GGUF layer, as with a cloud or MLX model.".into()))?;
-    if blob("adapter").is_some() {
-        return Err(Error::Unsupported("it has a LoRA adapter.".into()));
-    }
     let params = blob("params").map(|params| read_json::<Params>(&params)).transpose()?;
     let system = blob("system").map(|system| read_text(&system)).transpose()?;
     let preset = Preset { system, ..params.map(Preset::from).unwrap_or_default() };
-    Ok(Entry { preset, ..Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama) })
+    Ok(Entry { preset, ..Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama) }
+        .adapted(blob("adapter").map(|path| Lora::new(path, 1.0))))
 }

@@ -9,7 +9,7 @@ use tallow_models::source::locate;
 use super::entry::{Entry, Origin, plain};
 use super::home::Home;
 use super::{folder, ollama};
-use crate::{Download, Error, Options, Result};
+use crate::{Download, Error, Lora, Options, Result};
 
 const LONGEST_NAME: usize = 200;
 
@@ -23,12 +23,14 @@ pub struct Offer {
     pub names: Vec<String>,
     /// Its [`Options::projector`]. The one in [`CatalogOptions::options`] does not count.
     pub projector: Option<PathBuf>,
+    /// Its [`Options::loras`], likewise.
+    pub loras: Vec<Lora>,
 }
 
 impl Offer {
     /// An offer under the model's own name.
     pub fn new(model: impl Into<String>) -> Offer {
-        Offer { model: model.into(), names: Vec::new(), projector: None }
+        Offer { model: model.into(), names: Vec::new(), projector: None, loras: Vec::new() }
     }
 }
 
@@ -109,12 +111,12 @@ impl Shelves {
             None => entry,
             given => {
                 let whole = Entry::new(String::new(), entry.path, given, entry.quant, Origin::Given);
-                Entry { preset: entry.preset, needs_projector: true, ..whole }
+                Entry { preset: entry.preset, needs_projector: true, ..whole }.adapted(entry.loras)
             }
         };
         let mut names = offer.names.iter().cloned().chain([file_name.unwrap_or_else(|| model.clone())]);
         let (name, aliases) = (names.next().unwrap_or_default(), names.collect());
-        Ok(Entry { name, aliases, origin: Origin::Given, ..entry })
+        Ok(Entry { name, aliases, origin: Origin::Given, ..entry }.adapted(offer.loras.clone()))
     }
 
     pub fn list(&self) -> Vec<Arc<Entry>> {
@@ -163,6 +165,12 @@ impl Shelves {
         check_name(name)?;
         if self.find(name).is_ok_and(|taken| matches!(taken.origin, Origin::Given | Origin::Folder)) {
             return Err(Error::Invalid(format!("{name:?} is one of the server's own models. Choose another name.")));
+        }
+        if !entry.loras.is_empty() && entry.origin == Origin::Given {
+            return Err(Error::Invalid(format!(
+                "{:?} has adapters from --lora. Give it another --alias instead.",
+                entry.name
+            )));
         }
         self.home()?.copy(entry, name)
     }

@@ -30,7 +30,8 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     pub fn read(location: &Location, options: Options) -> Result<Blueprint> {
         let (source, quant) = (Source::open(&location.path)?, options.quant.or(location.quant));
-        let mut definition = Definition::read(&source, quant)?;
+        let loras = Vec::from_iter(options.loras.iter().map(|lora| (lora.path.as_path(), lora.scale)));
+        let mut definition = Definition::adapted(&source, quant, &loras)?;
         if let Some(given) = &options.projector {
             definition.add_projector(given)?;
         } else if let Some(Err(cause)) = location.projector.as_ref().map(|found| definition.add_projector(found)) {

@@ -26,10 +26,14 @@ impl Cost {
     pub fn of(graph: &Graph) -> Cost {
         let mut cost = Cost { per_token: 1.0, per_key: 0.0 };
         for node in &graph.nodes[..graph.first_selected()] {
-            match node.op {
-                Op::MatMul { weight, .. } => cost.per_token += (node.width * graph.weights[weight.0].cols) as f64,
-                Op::Attention { .. } => cost.per_key += 2.0 * node.width as f64 * ATTENTION_WEIGHT,
-                _ => {}
+            let (ids, share) = node.op.matrices();
+            cost.per_token += ids
+                .iter()
+                .map(|id| &graph.weights[id.0])
+                .map(|weight| (weight.rows * weight.cols) as f64 * share)
+                .sum::<f64>();
+            if let Op::Attention { .. } = node.op {
+                cost.per_key += 2.0 * node.width as f64 * ATTENTION_WEIGHT;
             }
         }
         cost

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use tallow::{Device, Options, Quant};
+use tallow::{Device, Lora, Options, Quant};
 
 use super::progress;
 use crate::sampling::SamplingFields;
@@ -21,6 +21,12 @@ pub struct LoadFlags {
     /// The GGUF file of the model's vision encoder and projector (also -mm)
     #[arg(long, value_name = "FILE")]
     pub mmproj: Vec<PathBuf>,
+    /// A LoRA adapter: a PEFT folder or a GGUF file; may be repeated
+    #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = |path: &str| Ok::<_, String>(Lora::new(path, 1.0)))]
+    pub lora: Vec<Lora>,
+    /// An adapter and what to multiply it by; may be repeated
+    #[arg(long, value_name = "PATH:SCALE", value_delimiter = ',', value_parser = scaled)]
+    pub lora_scaled: Vec<Lora>,
     /// Cut an image into fewer tiles rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
@@ -71,6 +77,7 @@ impl LoadFlags {
         options.parallel = 1;
         options.threads = chosen(self.threads);
         options.projector = self.mmproj.last().cloned();
+        options.loras = [&self.lora[..], &self.lora_scaled].concat();
         options.image_max_tokens = chosen(self.image_max_tokens);
         self.compute.apply(&mut options);
         options
@@ -120,6 +127,11 @@ impl AnswerFlags {
         options.sampling = self.sampling.to_sampling(self.logit_bias.clone());
         Ok(())
     }
+}
+
+pub fn scaled(text: &str) -> Result<Lora, &'static str> {
+    let lora = text.rsplit_once(':').and_then(|(path, scale)| Some(Lora::new(path, scale.parse().ok()?)));
+    lora.ok_or("write a path and a number, as in adapter.gguf:0.5")
 }
 
 fn bias(text: &str) -> Result<(u32, f32), &'static str> {

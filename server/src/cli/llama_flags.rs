@@ -53,6 +53,13 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
         let (flag, attached) = text.split_at(text.find('=').unwrap_or(text.len()));
         if let Some((_, long)) = RESPELLED.iter().find(|(short, _)| *short == flag) {
             line.args.push(format!("{long}{attached}").into());
+        } else if text == "--lora-scaled"
+            && let Some(mut path) =
+                args.next_if(|next| next.to_str().is_none_or(|next| super::flags::scaled(next).is_err()))
+        {
+            // Older versions took the scale as a word of its own.
+            path.extend([":".into(), args.next().unwrap_or_default()]);
+            line.args.extend([arg, path]);
         } else if is_ignored(flag) {
             if attached.is_empty() && listed(WITH_VALUE, flag) && args.next().is_none() {
                 bail!("{flag} needs a value.");

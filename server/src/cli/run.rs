@@ -70,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     options.observer = dump.as_ref().map(Dump::observer);
     let (mut settings, runtime) = (CatalogOptions::default(), super::async_runtime()?);
     let mut offer = Offer::new(args.model);
-    offer.projector = options.projector.take();
+    (offer.projector, offer.loras) = (options.projector.take(), options.loras.clone());
     (settings.models, settings.options) = (vec![offer], options);
     let catalog = Catalog::open(settings)?;
     let mut conversation = Conversation {

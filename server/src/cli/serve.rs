@@ -98,8 +98,9 @@ impl Args {
         let places = |id| matches.indices_of(id).into_iter().flatten();
         let owner = |place| places("model").filter(|&model| model < place).count().saturating_sub(1);
         let mut offers = Vec::from_iter(self.model.iter().map(Offer::new));
-        if offers.is_empty() && self.alias.len() + self.hf_file.len() + self.load.mmproj.len() > 0 {
-            bail!("--alias, --hf-file and --mmproj are about a model. Give one with -m.");
+        let owned = ["alias", "hf_file", "mmproj", "lora", "lora_scaled"];
+        if let Some(flag) = owned.into_iter().find(|&flag| offers.is_empty() && places(flag).next().is_some()) {
+            bail!("--{} is about a model. Give one with -m.", flag.replace('_', "-"));
         }
         for (alias, place) in self.alias.iter().zip(places("alias")).filter(|(alias, _)| !alias.trim().is_empty()) {
             offers[owner(place)].names.push(alias.trim().to_owned());
@@ -111,6 +112,11 @@ impl Args {
         }
         for (file, place) in self.load.mmproj.iter().zip(places("mmproj")) {
             offers[owner(place)].projector = Some(file.clone());
+        }
+        for (lora, place) in
+            self.load.lora.iter().chain(&self.load.lora_scaled).zip(places("lora").chain(places("lora_scaled")))
+        {
+            offers[owner(place)].loras.push(lora.clone());
         }
         Ok(offers)
     }

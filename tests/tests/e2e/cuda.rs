@@ -22,7 +22,7 @@ fn on_cuda(options: &mut Options) {
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn models_match_transformers_among_other_streams_and_from_the_cache() {
-    for name in ["llama3", "qwen2-sliding", "gemma3", "gemma3-vision", "idefics3"] {
+    for name in ["llama3", "qwen2-sliding", "qwen3-moe", "gemma3", "gemma3-vision", "idefics3"] {
         let (recipe, model) = (Recipe::of(name), load(fixtures::model(name), on_cuda));
         for round in 0..2 {
             let others = [1, 2].map(|seed| model.generate(request(&prompt(2 * round + seed, 20), 6)).unwrap());

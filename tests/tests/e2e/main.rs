@@ -1,5 +1,6 @@
 //! The end-to-end tests: one binary with a module for each subject, because each test binary takes a while to link.
 
+mod adapters;
 mod bad_requests;
 mod bench;
 mod catalog;

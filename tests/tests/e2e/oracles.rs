@@ -60,7 +60,7 @@ fn tiny_models_match_transformers() {
 #[test]
 fn tiny_models_match_transformers_from_gguf() {
     let folder = TempDir::new().unwrap();
-    for name in ["qwen2-48", "llama3", "llama-biased", "mistral", "gemma3"] {
+    for name in ["qwen2-48", "llama3", "llama-biased", "mistral", "qwen3", "qwen3-moe", "gemma3"] {
         let (recipe, path) = (Recipe::of(name), folder.path().join(format!("{name}.gguf")));
         gguf::write(&recipe, &path);
         assert_matches(path, None, &[recipe.case], TINY_TOLERANCE);
@@ -69,13 +69,14 @@ fn tiny_models_match_transformers_from_gguf() {
 
 #[test]
 fn sharded_folders_with_the_settings_of_transformers_4_match_too() {
-    for name in ["llama3", "qwen2-sliding"] {
+    for name in ["llama3", "qwen2-sliding", "qwen3", "qwen3-moe"] {
         let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
         let config = recipe.config.as_object_mut().unwrap();
         let mut rope = config.remove("rope_parameters").unwrap();
         config.insert("rope_theta".into(), rope.as_object_mut().unwrap().remove("rope_theta").unwrap());
-        config.insert("rope_scaling".into(), if name == "llama3" { rope } else { json!(null) });
-        config.retain(|key, _| key != "layer_types" && key != "head_dim");
+        config.insert("rope_scaling".into(), if rope["rope_type"] != "default" { rope } else { json!(null) });
+        config.retain(|key, _| key != "layer_types" && (key != "head_dim" || name.starts_with("qwen3")));
+        recipe.experts_apart = true;
         recipe.write(folder.path(), 3);
         assert_matches(folder.path(), Some(Quant::F32), &[recipe.case], TINY_TOLERANCE);
     }

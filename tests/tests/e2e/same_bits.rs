@@ -20,8 +20,15 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
         request.score_from = Some(len.saturating_sub(40));
         request
     });
-    let models =
-        [("llama3", Quant::F32), ("mistral", Quant::F16), ("qwen2-sliding", Quant::Q8_0), ("llama3", Quant::Q4_0)];
+    let models = [
+        ("llama3", Quant::F32),
+        ("mistral", Quant::F16),
+        ("qwen2-sliding", Quant::Q8_0),
+        ("llama3", Quant::Q4_0),
+        ("qwen3", Quant::BF16),
+        ("qwen3-moe", Quant::Q8_0),
+        ("gemma3", Quant::Q8_0),
+    ];
     for (name, quant) in models {
         let model = |batch_size, threads| {
             load(fixtures::model(name), |options| {
@@ -45,10 +52,10 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
 
 #[test]
 fn random_arrivals_prefixes_and_cancellations_in_a_starved_pool_change_nothing() {
-    let folder = fixtures::model("llama3");
-    let lone = load(&folder, |options| options.window = Some(192));
     let (mut preemptions, mut cached) = (0, 0);
-    for seed in 0..12 {
+    for (seed, name) in (0..2 * fixtures::NAMES.len() as u64).zip(fixtures::NAMES.iter().cycle()) {
+        let folder = fixtures::model(name);
+        let lone = load(&folder, |options| options.window = Some(192));
         let random = &mut StdRng::seed_from_u64(seed);
         let pages = random.random_range(6..12);
         let model = load(&folder, |options| {

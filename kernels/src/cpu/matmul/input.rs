@@ -65,8 +65,8 @@ impl Input {
         self,
         isa: Isa,
         team: &Team,
-        x: &[f32],
-        cols: usize,
+        (x, cols): (&[f32], usize),
+        batch_len: usize,
         bytes: &'a mut [u8],
     ) -> Prepared<'a> {
         let (tokens, pitch, each) = (x.len() / cols, self.pitch(), TASK_ELEMENTS.div_ceil(cols));
@@ -88,7 +88,7 @@ impl Input {
                 }
             }
         });
-        Prepared { bytes, pitch, stride: tokens * pitch, tokens }
+        Prepared { bytes, pitch, stride: tokens * pitch, tokens, batch_len }
     }
 }
 
@@ -145,6 +145,7 @@ pub struct Prepared<'a> {
     pitch: usize,
     stride: usize,
     tokens: usize,
+    batch_len: usize,
 }
 
 impl<'a> Prepared<'a> {
@@ -152,9 +153,9 @@ impl<'a> Prepared<'a> {
         Prepared { bytes: &self.bytes[first * self.pitch..], tokens, ..self }
     }
 
-    /// The tokens in the whole batch, of which these may be some.
+    /// What [`Kernel::input`](super::Kernel::input) was given: how many tokens a strip usually gets.
     pub fn batch_len(&self) -> usize {
-        self.stride / self.pitch
+        self.batch_len
     }
 
     /// One chunk of every token.

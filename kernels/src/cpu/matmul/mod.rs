@@ -2,6 +2,7 @@
 //!
 //! This file shares the strips out and applies what is fused after the product. A [`Kernel`] packs and multiplies one.
 
+mod experts;
 mod float;
 mod input;
 mod layout;
@@ -13,6 +14,7 @@ mod quantized;
 mod tests;
 mod tile;
 
+pub use experts::{Experts, Pair, Routing};
 pub use input::{CHUNK, Input, Prepared};
 pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
@@ -74,6 +76,15 @@ pub struct Product<'a> {
     pub out: &'a mut [f32],
 }
 
+/// Consecutive tokens that all take one expert's part of the rows.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Group {
+    expert: u32,
+    first: u32,
+    len: u32,
+}
+
 /// A product as its tasks see it.
 struct Shared<'a> {
     weight: Matrix<'a>,
@@ -82,6 +93,8 @@ struct Shared<'a> {
     up: Option<Matrix<'a>>,
     residual: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
+    /// Outputs for each token.
+    rows: usize,
     tasks: std::ops::Range<usize>,
 }
 
@@ -109,41 +122,67 @@ impl Kernels {
         team: &Team,
         x: &[f32],
         cols: usize,
-        mut space: &mut [u8],
+        space: &mut [u8],
         products: impl IntoIterator<Item = Product<'a>>,
     ) {
+        let all = Group { expert: 0, first: 0, len: (x.len() / cols) as u32 };
+        self.grouped(team, (x, cols), space, products, (&[all], 1));
+    }
+
+    /// Each matrix is `experts` matrices in turn, and each of the `groups`, which cover the tokens, takes one.
+    fn grouped<'a>(
+        &self,
+        team: &Team,
+        (x, cols): (&[f32], usize),
+        mut space: &mut [u8],
+        products: impl IntoIterator<Item = Product<'a>>,
+        (groups, experts): (&[Group], usize),
+    ) {
         let tokens = x.len() / cols;
+        let batch_len = tokens / groups.len();
         let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_PRODUCTS] = Default::default();
         let mut shared: [Option<Shared>; MAX_PRODUCTS] = Default::default();
         let mut tasks = 0;
         for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
+            let rows = weight.layout.rows / experts;
+            assert!(out.len() == tokens * rows && (experts == 1 || rows.is_multiple_of(STRIP)));
             for matrix in std::iter::once(weight).chain(up) {
-                assert!(matrix.layout.cols == cols && out.len() == tokens * matrix.layout.rows);
-                let input = matrix.layout.kernel.input(tokens);
+                assert!(matrix.layout.cols == cols && matrix.layout.rows == weight.layout.rows);
+                let input = matrix.layout.kernel.input(batch_len);
                 if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.0 == input)) {
                     let bytes = space.split_off_mut(..input.bytes(cols, tokens)).expect("space holds the inputs");
-                    *free = Some((input, input.prepare(self.isa, team, x, cols, bytes)));
+                    *free = Some((input, input.prepare(self.isa, team, (x, cols), batch_len, bytes)));
                 }
             }
             let first = tasks;
-            tasks += weight.layout.rows.div_ceil(STRIP);
-            shared[index] =
-                Some(Shared { weight, bias, activation, up, residual, out: Disjoint::new(out), tasks: first..tasks });
+            tasks += groups.len() * rows.div_ceil(STRIP);
+            shared[index] = Some(Shared {
+                weight,
+                bias,
+                activation,
+                up,
+                residual,
+                out: Disjoint::new(out),
+                rows,
+                tasks: first..tasks,
+            });
         }
         team.run_with_scratch(tasks, |task, scratch| {
             let product = shared.iter().flatten().find(|product| product.tasks.contains(&task)).expect("it has one");
-            let strip = task - product.tasks.start;
+            let (index, strips) = (task - product.tasks.start, product.rows.div_ceil(STRIP));
+            let (group, strip) = (groups[index / strips], index % strips);
+            let (stored, end) = (group.expert as usize * strips + strip, (group.first + group.len) as usize);
             let (sums, scratch) = scratch.split_at_mut(2 * BLOCK * STRIP);
-            for first in (0..tokens).step_by(BLOCK) {
-                let len = BLOCK.min(tokens - first);
+            for first in (group.first as usize..end).step_by(BLOCK) {
+                let len = BLOCK.min(end - first);
                 let (sums, ups) = sums.as_chunks_mut().0[..2 * len].split_at_mut(len);
                 for (matrix, out) in [(Some(product.weight), &mut *sums), (product.up, &mut *ups)] {
                     let Some(matrix) = matrix else { continue };
                     let kernel = &matrix.layout.kernel;
-                    let input = kernel.input(tokens);
+                    let input = kernel.input(batch_len);
                     let (_, x) = inputs.iter().flatten().find(|seen| seen.0 == input).expect("it was prepared");
                     out.fill([0.0; STRIP]);
-                    kernel.multiply(&matrix.strip(strip), x.tokens(first, len), out, scratch);
+                    kernel.multiply(&matrix.strip(stored), x.tokens(first, len), out, scratch);
                 }
                 vectorized!(self.isa, |simd| product.finish(simd, strip, first, sums, ups));
             }
@@ -154,7 +193,7 @@ impl Kernels {
 impl Shared<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
-        let rows = self.weight.layout.rows;
+        let rows = self.rows;
         for (token, (sums, ups)) in (first..).zip(sums.iter().zip(ups)) {
             for lane in [0, LANES] {
                 let row = strip * STRIP + lane;
@@ -175,7 +214,7 @@ impl Shared<'_> {
                 if let Some(residual) = self.residual {
                     value = simd.add(value, load_some(simd, &residual[place..], 0.0));
                 }
-                // SAFETY: these rows belong to this strip, which is one task's.
+                // SAFETY: these rows of these tokens are one strip of one group, which is one task's.
                 store_some(simd, value, unsafe { self.out.part(place, len) });
             }
         }

@@ -201,3 +201,53 @@ fn fused_products_of_mixed_formats_match_their_parts() {
     let second = other.iter().enumerate().map(|(index, sum)| sum + f64::from(bias[index % rows] + residual[index]));
     assert_close(&out, first.chain(second), 2e-5);
 }
+
+#[test]
+fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
+    let (count, width, inner, tokens) = (5, 64, 32, 40);
+    for (format, normalize, tolerance) in
+        [(Format::F32, false, 1e-4), (Format::Q8_0, true, 3e-2), (Format::Q4_0, true, 3e-2)]
+    {
+        let weights = [(inner, width, 1), (inner, width, 2), (width, inner, 3)]
+            .map(|(rows, cols, seed)| Weights::random(format, count * rows, cols, seed));
+        let (x, scores, routing) =
+            (values(4, tokens * width, 0.05), values(5, tokens * count, 2.0), Routing { count, used: 2, normalize });
+        let mix = |kernels: Kernels, team: &Team, batch: usize, out: &mut [f32]| {
+            let packed = weights.each_ref().map(|weights| weights.pack(kernels));
+            let [gate, up, down] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });
+            let mut space = vec![f32::NAN; routing.space([gate.layout, up.layout, down.layout], batch)];
+            for ((x, scores), out) in
+                x.chunks(batch * width).zip(scores.chunks(batch * count)).zip(out.chunks_mut(batch * width))
+            {
+                kernels.experts(
+                    team,
+                    x,
+                    scores,
+                    Experts { gate, up, down, activation: Activation::Silu, routing },
+                    &mut space,
+                    out,
+                );
+            }
+        };
+        let [together, alone] =
+            [tokens, 1].map(|batch| on_every_isa(x.len(), |kernels, team, out| mix(kernels, team, batch, out)));
+        assert!(bits(&together) == bits(&alone), "{format}");
+
+        let expected = x.chunks(width).zip(scores.chunks(count)).flat_map(|(x, scores)| {
+            let (mut order, [gates, ups]) = (Vec::from_iter(0..count), [0, 1].map(|which| weights[which].expected(x)));
+            order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+            let total: f64 =
+                order[..if normalize { 2 } else { count }].iter().map(|&one| f64::from(scores[one]).exp()).sum();
+            let results = [order[0], order[1]].map(|expert| {
+                let gated = (expert * inner..(expert + 1) * inner)
+                    .map(|at| (gates[at] / (1.0 + (-gates[at]).exp()) * ups[at]) as f32);
+                let all = weights[2].expected(&Vec::from_iter(gated));
+                Vec::from_iter(
+                    all[expert * width..][..width].iter().map(|value| value * f64::from(scores[expert]).exp() / total),
+                )
+            });
+            (0..width).map(move |at| results[0][at] + results[1][at])
+        });
+        assert_close(&together, expected, tolerance);
+    }
+}

@@ -86,7 +86,7 @@ fn settings_that_cannot_run_are_named() {
         (json!({"llama.expert_count": 8}), "mixture of experts"),
         (json!({"llama.rope.dimension_count": 10}), "cannot turn 10 elements of a head of 8"),
         (json!({"llama.rope.freq_base": 0.0}), "freq_base cannot be 0"),
-        (json!({"llama.rope.scaling.type": "yarn"}), "RoPE scaling of type \"yarn\""),
+        (json!({"llama.rope.scaling.type": "longrope"}), "RoPE scaling of type \"longrope\""),
     ] {
         assert_fails(Sample::gguf().with(change).read(), words);
     }

@@ -6,6 +6,7 @@
 mod attention;
 mod backend;
 mod encoder;
+mod experts;
 mod nodes;
 mod pages;
 mod weights;
@@ -51,7 +52,8 @@ pub(super) fn footprint(graph: &Graph, device: Device, rows: Rows, window: usize
 pub(crate) struct CandleExecutor {
     graph: Graph,
     backend: Backend,
-    weights: Vec<QMatMul>,
+    /// Each is one matrix, or one for each expert.
+    weights: Vec<Vec<QMatMul>>,
     ropes: Vec<Rope>,
     pages: Pages,
     /// For each value, the last node that reads it.

@@ -3,15 +3,16 @@
 use candle_core::quantized::QMatMul;
 use candle_core::{D, DType, Result, Tensor};
 use tallow_kernels::cuda::{Mask, Projector};
-use tallow_models::graph::{Activation, Op, ValueId, WeightId};
+use tallow_models::graph::{Op, ValueId, WeightId};
 
 use super::attention::{Rotation, attend};
+use super::experts::{activate, mix};
 use super::{CandleExecutor, Walk};
 
 impl CandleExecutor {
     /// A vector, or a matrix of floats.
     fn floats(&self, id: WeightId) -> Result<&Tensor> {
-        match &self.weights[id.0] {
+        match &self.weights[id.0][0] {
             QMatMul::Tensor(floats) => Ok(floats),
             _ => Err(candle_core::Error::msg("a weight is not f32")),
         }
@@ -22,7 +23,7 @@ impl CandleExecutor {
         let (value, device) = (|id| walk.value(id), &self.backend.device);
         match self.graph.nodes[index].op {
             Op::Embed { table, scale } => {
-                let rows = self.weights[table.0].embedding(&walk.step.extra(0, walk.batch.tokens.len())?)?;
+                let rows = self.weights[table.0][0].embedding(&walk.step.extra(0, walk.batch.tokens.len())?)?;
                 let rows = (rows.to_dtype(DType::F32)? * f64::from(scale))?;
                 for &(token, values) in walk.batch.embedded {
                     rows.slice_set(&Tensor::from_slice(values, ((), rows.dim(1)?), device)?, 0, token)?;
@@ -48,15 +49,18 @@ impl CandleExecutor {
                 if mean { squares.mean(1) } else { squares.flatten_from(1) }
             }
             Op::MatMul { x, weight, bias } => {
-                let product = self.weights[weight.0].forward(value(x))?;
+                let product = self.weights[weight.0][0].forward(value(x))?;
                 bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(self.floats(bias)?))
             }
             Op::Attention { q, k, v, layer, scale, span } => {
                 self.attention(walk, layer, [q, k, v].map(value), Mask { scale, span, cap: None })
             }
             Op::Activate { x, activation, up } => {
-                let bent = if activation == Activation::Silu { value(x).silu()? } else { value(x).gelu()? };
+                let bent = activate(value(x), activation)?;
                 up.map_or(Ok(bent.clone()), |up| bent * value(up))
+            }
+            Op::Experts { x, scores, gate, up, down, activation, routing } => {
+                mix(value(x), value(scores), [gate, up, down].map(|id| &self.weights[id.0][..]), activation, routing)
             }
             Op::Add { a, b } => value(a) + value(b),
             Op::Select { x } => {
@@ -96,7 +100,7 @@ impl CandleExecutor {
             }
             _ => return Ok(None),
         };
-        let weight = &match &self.weights[weight.0] {
+        let weight = &match &self.weights[weight.0][0] {
             QMatMul::QTensor(blocks) => blocks.dequantize(&self.backend.device)?,
             QMatMul::Tensor(floats) | QMatMul::TensorF16(floats) => floats.to_dtype(DType::F32)?,
         };

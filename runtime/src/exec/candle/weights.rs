@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use tallow_kernels::formats::{Format, quantize};
-use tallow_models::graph::{Graph, Weight};
+use tallow_models::graph::{Graph, Op, Weight};
 
 use super::Backend;
 use crate::Error;
@@ -41,21 +41,36 @@ pub(crate) fn weights_bytes(graph: &Graph, on_gpu: bool) -> usize {
     graph.weights.iter().map(bytes).sum()
 }
 
-pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Result<Vec<QMatMul>, Error> {
+pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Result<Vec<Vec<QMatMul>>, Error> {
     let on_gpu = backend.device.is_cuda();
     let formats: BTreeSet<_> =
         graph.weights.iter().map(|weight| (weight.format, held_as(weight.format, on_gpu).0)).collect();
     for (from, to) in formats.into_iter().filter(|(from, to)| from != to) {
         tracing::info!("Candle cannot run {from} weights, so they are converted to {to} on load");
     }
-    graph.weights.iter().map(|weight| load_one(weight, read_rows, backend)).collect()
+    let mut parts = vec![1; graph.weights.len()];
+    for node in &graph.nodes {
+        if let Op::Experts { gate, up, down, routing, .. } = node.op {
+            [gate, up, down].iter().for_each(|id| parts[id.0] = routing.count);
+        }
+    }
+    let load = |(weight, parts): (&Weight, usize)| {
+        let each = weight.rows / parts;
+        (0..parts).map(|part| load_one(weight, part * each..(part + 1) * each, read_rows, backend)).collect()
+    };
+    graph.weights.iter().zip(parts).map(load).collect()
 }
 
-fn load_one(weight: &Weight, read_rows: &ReadRows, backend: &Backend) -> Result<QMatMul, Error> {
+fn load_one(
+    weight: &Weight,
+    rows: std::ops::Range<usize>,
+    read_rows: &ReadRows,
+    backend: &Backend,
+) -> Result<QMatMul, Error> {
     let (device, on_gpu) = (&backend.device, backend.device.is_cuda());
     let (format, dtype) = held_as(weight.format, on_gpu);
     let mut bytes = Vec::new();
-    read_rows(weight, 0..weight.rows, &mut bytes)?;
+    read_rows(weight, rows.clone(), &mut bytes)?;
     if format != weight.format {
         let (stored, mut values) = (std::mem::take(&mut bytes), vec![0.0; weight.cols]);
         for row in stored.chunks_exact(weight.format.bytes(weight.cols)) {
@@ -68,7 +83,7 @@ fn load_one(weight: &Weight, read_rows: &ReadRows, backend: &Backend) -> Result<
     let aligned = &bytemuck::cast_slice(&words)[..bytes.len()];
     drop(bytes);
     QStorage::from_data(aligned.into(), device, dtype)
-        .and_then(|storage| QTensor::new(storage, (weight.rows, weight.cols)))
+        .and_then(|storage| QTensor::new(storage, (rows.len(), weight.cols)))
         .and_then(|tensor| match dtype {
             GgmlDType::F16 => tensor.dequantize_f16(device).map(QMatMul::TensorF16),
             _ => QMatMul::from_qtensor(tensor),
@@ -111,6 +126,7 @@ mod tests {
             };
             let loaded = load_one(
                 &Weight { name: String::new(), rows, cols, format, transform: tallow_models::graph::Transform::None },
+                0..rows,
                 &read,
                 &Backend { device: Device::Cpu, launcher: None },
             )

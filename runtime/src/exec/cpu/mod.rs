@@ -9,7 +9,7 @@ mod weights;
 use std::time::Instant;
 
 use tallow_kernels::cpu::attention::{self, Layer, MAX_WIDTH, Pages, Rotation, Schedule, Slabs};
-use tallow_kernels::cpu::matmul::{MAX_PRODUCTS, Product};
+use tallow_kernels::cpu::matmul::{Experts, MAX_PRODUCTS, Product};
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_models::graph::{Graph, Op, Pairing, Rope, ValueId};
 
@@ -145,7 +145,7 @@ impl CpuExecutor {
                 return kernels.matmul(team, read(*x), program.widths[x.0], bytemuck::cast_slice_mut(space), products);
             }
         };
-        let ([out], rest) = arena::split(arena, [program.value(out, rows)]);
+        let ([out, space], rest) = arena::split(arena, [program.value(out, rows), program.space(index)]);
         let read = |value| rest.read(program.value(value, rows));
         match *op {
             Op::Embed { table, scale } => {
@@ -172,6 +172,17 @@ impl CpuExecutor {
                 kernels.attention(team, pages, slabs, schedule, layer, out);
             }
             Op::Activate { x, activation, up } => kernels.activate(team, activation, read(x), up.map(read), out),
+            Op::Experts { x, scores, gate, up, down, activation, routing } => {
+                let [gate, up, down] = [gate, up, down].map(matrix);
+                kernels.experts(
+                    team,
+                    read(x),
+                    read(scores),
+                    Experts { gate, up, down, activation, routing },
+                    space,
+                    out,
+                );
+            }
             Op::Add { a, b } => kernels.add(team, read(a), read(b), out),
             Op::Select { x } => {
                 let (all, width) = (rest.read(program.value(x, batch.tokens.len())), program.widths[x.0]);

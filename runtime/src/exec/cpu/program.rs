@@ -56,6 +56,9 @@ impl Program {
                 let matrices = products.iter().flat_map(|fused| fused.matrices());
                 let bytes = Layout::prepared_bytes(matrices.filter_map(|id| weights[id.0].layout.as_ref()), rows);
                 buffers[widths.len() + index] = Lifetime { len: bytes.div_ceil(4), stages: index..=index };
+            } else if let Stage::Node { op: Op::Experts { gate, up, down, routing, .. }, .. } = stage {
+                let layouts = [gate, up, down].map(|id| weights[id.0].layout.as_ref().expect("it is a matrix"));
+                buffers[widths.len() + index] = Lifetime { len: routing.space(layouts, rows), stages: index..=index };
             }
         }
 
@@ -100,9 +103,8 @@ impl Program {
 fn packings(graph: &Graph, kernels: Kernels) -> Vec<Packing> {
     let mut is_matrix = vec![false; graph.weights.len()];
     for node in &graph.nodes {
-        if let Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } = node.op {
-            is_matrix[weight.0] = true;
-        }
+        let table = if let Op::Embed { table, .. } = node.op { Some(table) } else { None };
+        node.op.matrices().0.into_iter().chain(table).for_each(|weight| is_matrix[weight.0] = true);
     }
     let mut end = 0usize;
     let pack = |(weight, is_matrix): (&tallow_models::graph::Weight, bool)| {

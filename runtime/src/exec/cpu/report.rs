@@ -16,6 +16,8 @@ struct Label {
     op: &'static str,
     detail: String,
     weight_bytes: usize,
+    /// The part of the weights that one token takes.
+    share: f64,
     /// For each token.
     macs: usize,
     floats: usize,
@@ -31,12 +33,17 @@ impl Reporter {
     pub fn new(observer: Observer, graph: &Graph, program: &Program) -> Reporter {
         let label = |stage: &Stage| {
             let floats = stage.inputs().iter().chain(&stage.outputs()).map(|value| program.widths[value.0]).sum();
-            let plain = |op| Label { op, detail: String::new(), weight_bytes: 0, macs: 0, floats, integer: false };
-            let products = match stage {
-                Stage::Products { products, .. } => products,
-                Stage::Node { op, .. } => return plain(op.name()),
+            let plain =
+                |op| Label { op, detail: String::new(), weight_bytes: 0, share: 0.0, macs: 0, floats, integer: false };
+            let (op, (ids, share)) = match stage {
+                Stage::Products { products, .. } => {
+                    ("matmul", (products.iter().flat_map(|fused| fused.matrices()).collect(), 1.0))
+                }
+                Stage::Node { op, .. } => (op.name(), op.matrices()),
             };
-            let ids: Vec<_> = products.iter().flat_map(|fused| fused.matrices()).collect();
+            if ids.is_empty() {
+                return plain(op);
+            }
             let weights: Vec<_> = ids.iter().map(|id| &graph.weights[id.0]).collect();
             let mut formats: Vec<String> = weights.iter().map(|weight| weight.format.to_string()).collect();
             formats.dedup();
@@ -44,9 +51,10 @@ impl Reporter {
             Label {
                 detail: format!("{} {rows}x{}", formats.join("+"), weights[0].cols),
                 weight_bytes: ids.iter().map(|id| program.weights[id.0].bytes.len()).sum(),
-                macs: rows * weights[0].cols,
+                macs: (share * weights.iter().map(|weight| weight.rows * weight.cols).sum::<usize>() as f64) as usize,
+                share,
                 integer: weights[0].format.block_len() > 1,
-                ..plain("matmul")
+                ..plain(op)
             }
         };
         Reporter { observer, labels: program.stages.iter().map(label).collect() }
@@ -63,7 +71,11 @@ impl Reporter {
     ) {
         let (label, stage) = (&self.labels[index], &program.stages[index]);
         let tokens = output.len() / program.widths[stage.last().0];
-        let (mut bytes, mut macs) = (label.weight_bytes + 4 * tokens * label.floats, tokens * label.macs);
+        let (mut bytes, mut macs) = (
+            (label.weight_bytes as f64 * crate::bench::read_by(tokens, label.share)) as usize
+                + 4 * tokens * label.floats,
+            tokens * label.macs,
+        );
         if let Stage::Node { op: Op::Attention { span, .. }, selected, .. } = stage {
             let width = program.shape.heads * (program.shape.key_width + program.shape.value_width);
             let (keys, products) = batch.attention_work(width, program.group, *span, *selected);

@@ -1,5 +1,7 @@
 //! Collects a graph's nodes, and checks each weight against the model's files as it is asked for.
 
+mod lora;
+
 use std::collections::HashSet;
 use std::path::Path;
 
@@ -9,7 +11,7 @@ use super::{Config, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Cache, Graph, Node, Op, Transform, ValueId, Weight, WeightId};
 use crate::quant::{Quant, Role};
-use crate::source::{Tensor, Tensors};
+use crate::source::{Adapter, Tensor, Tensors};
 
 /// Whether a projection's bias must be in the files. One that is there is always used.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,6 +26,9 @@ pub(crate) struct Builder<'a> {
     pub layers: Name,
     path: &'a Path,
     tensors: &'a Tensors,
+    adapters: &'a [Adapter],
+    /// The width of the heads of Q and K, if GGUF has their rows in another order than transformers.
+    pub reordered_heads: Option<usize>,
     quant: Option<Quant>,
     /// The layer being built and the number of layers. Tensor names are looked up inside it.
     layer: Option<(usize, usize)>,
@@ -37,6 +42,8 @@ impl<'a> Builder<'a> {
         let layers = Name("blk", "model.layers");
         Builder {
             config,
+            adapters: &[],
+            reordered_heads: None,
             layers,
             path,
             tensors,
@@ -77,7 +84,6 @@ impl<'a> Builder<'a> {
     /// A matrix whose tensor has this shape. All axes but the first make one.
     pub fn stored_as(&mut self, module: Name, shape: &[usize], role: Role, transform: Transform) -> Result<WeightId> {
         let (name, tensor) = self.take(module, "weight", shape)?;
-        let (layer, layers) = self.layer.unwrap_or((0, 1));
         let (outer, inner) = (shape[0], shape[1..].iter().product());
         let (rows, cols, own) = match transform {
             // Its blocks would have to be made anew.
@@ -85,8 +91,20 @@ impl<'a> Builder<'a> {
             Transform::Transpose => (inner, outer, tensor.format),
             _ => (outer, inner, tensor.format),
         };
-        let format = self.quant.map_or(own, |quant| quant.format(role, cols, layer, layers));
+        let format = self.format(own, role, cols);
         Ok(self.add(Weight { name, rows, cols, format, transform }))
+    }
+
+    /// The matrices of several experts as one: `[experts, rows, cols]`.
+    pub fn stacked(&mut self, module: Name, role: Role, shape @ [count, rows, cols]: [usize; 3]) -> Result<WeightId> {
+        let (name, tensor) = self.take(module, "weight", &shape)?;
+        let format = self.format(tensor.format, role, cols);
+        Ok(self.add(Weight { name, rows: count * rows, cols, format, transform: Transform::None }))
+    }
+
+    fn format(&self, own: Format, role: Role, cols: usize) -> Format {
+        let (layer, layers) = self.layer.unwrap_or((0, 1));
+        self.quant.map_or(own, |quant| quant.format(role, cols, layer, layers))
     }
 
     pub fn vector(&mut self, module: Name, part: &str, len: usize) -> Result<WeightId> {
@@ -124,7 +142,8 @@ impl<'a> Builder<'a> {
     pub fn project(&mut self, module: Name, weight: WeightId, bias: Bias, x: ValueId, width: usize) -> Result<ValueId> {
         let has_bias = bias == Bias::Required || self.shape(module, "bias").is_some();
         let bias = has_bias.then(|| self.vector(module, "bias", width)).transpose()?;
-        Ok(self.push(Op::MatMul { x, weight, bias }, width))
+        let out = self.push(Op::MatMul { x, weight, bias }, width);
+        self.adapters.iter().try_fold(out, |out, adapter| self.adapt(adapter, module, x, out))
     }
 
     /// Lets the files hold a weight that the graph has no use for.
@@ -138,6 +157,11 @@ impl<'a> Builder<'a> {
         let spare = |name: &str| name.ends_with(".rotary_emb.inv_freq") || name.starts_with("head.");
         let needed = |name: &&str| !self.used.contains(*name) && !spare(name);
         if let Some(name) = self.tensors.names().find(needed) {
+            if let Some((adapter, own)) =
+                self.adapters.iter().find_map(|one| Some((one, name.strip_prefix(&one.prefix)?)))
+            {
+                return Err(adapter.mismatch(format_args!("there is no place for its tensor {}", quoted(own))));
+            }
             let what = format_args!("tensor {} in a {} model of its size", quoted(name), self.config.architecture);
             return Err(Error::unsupported(self.path, what, "Check that its settings and weights belong together."));
         }
@@ -145,11 +169,12 @@ impl<'a> Builder<'a> {
     }
 
     fn name(&self, module: Name, part: &str) -> String {
-        let (layers, module) = if self.config.is_gguf { (self.layers.0, module.0) } else { (self.layers.1, module.1) };
-        match self.layer {
-            Some((layer, _)) => format!("{layers}.{layer}.{module}.{part}"),
-            None => format!("{module}.{part}"),
-        }
+        format!("{}.{part}", self.module(module, self.config.is_gguf))
+    }
+
+    fn module(&self, module: Name, is_gguf: bool) -> String {
+        let (layers, module) = if is_gguf { (self.layers.0, module.0) } else { (self.layers.1, module.1) };
+        self.layer.map_or(module.to_owned(), |(layer, _)| format!("{layers}.{layer}.{module}"))
     }
 
     fn take(&mut self, module: Name, part: &str, shape: &[usize]) -> Result<(String, &'a Tensor)> {

@@ -1,0 +1,137 @@
+//! A mixture of experts, as two grouped matmuls that read only the experts that were chosen.
+//!
+//! Each token makes a *pair* with each of its experts. Pairs are sorted by expert, so that an expert's inputs are
+//! consecutive rows. A token's results add up from its likeliest expert on, whatever else is in the batch.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+
+use super::super::{Activation, Kernels, Team};
+use super::{Group, Layout, Matrix, Product};
+
+/// Gated feed-forward blocks. Each matrix has the rows of all `count` of them in turn, in whole strips.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Experts<'a> {
+    pub gate: Matrix<'a>,
+    pub up: Matrix<'a>,
+    pub down: Matrix<'a>,
+    pub activation: Activation,
+    pub routing: Routing,
+}
+
+/// How tokens choose among experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Routing {
+    /// The experts that there are.
+    pub count: usize,
+    /// Those that each token takes.
+    pub used: usize,
+    /// Whether their shares add up to 1, rather than those of all experts.
+    pub normalize: bool,
+}
+
+/// One of a token's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pair {
+    /// Its index.
+    pub expert: u32,
+    /// Its part in the token's result.
+    pub share: f32,
+    /// Its place once pairs are sorted.
+    row: u32,
+}
+
+impl Routing {
+    /// Writes a token's pairs, best first, from its score for each expert. Of equal scores the first wins.
+    pub fn choose(&self, scores: &[f32], pairs: &mut [Pair]) {
+        let mut last: Option<(usize, f32)> = None;
+        let order = |a: &(usize, f32), b: &(usize, f32)| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0));
+        for pair in pairs.iter_mut() {
+            let left =
+                scores.iter().copied().enumerate().filter(|one| last.is_none_or(|last| order(one, &last).is_lt()));
+            last = left.max_by(order);
+            let (expert, score) = last.expect("no more are used than there are");
+            *pair = Pair { expert: expert as u32, share: score, row: 0 };
+        }
+        let (most, all) = (pairs[0].share, scores.iter().copied());
+        pairs.iter_mut().for_each(|pair| pair.share = (pair.share - most).exp());
+        let total: f32 = if self.normalize {
+            pairs.iter().map(|pair| pair.share).sum()
+        } else {
+            all.map(|score| (score - most).exp()).sum()
+        };
+        pairs.iter_mut().for_each(|pair| pair.share /= total);
+    }
+
+    /// The floats in each part of the space: prepared inputs, each pair's input or result, its inner values, the pairs,
+    /// and the groups.
+    fn parts(&self, [gate, up, down]: [&Layout; 3], tokens: usize) -> [usize; 5] {
+        let pairs = tokens * self.used;
+        let prepared = Layout::prepared_bytes([gate, up], pairs).max(Layout::prepared_bytes([down], pairs));
+        [prepared.div_ceil(4), pairs * gate.cols, pairs * down.cols, 3 * pairs, 3 * self.count]
+    }
+
+    /// The floats of space that [`Kernels::experts`] needs with these layouts of gate, up and down.
+    pub fn space(&self, layouts: [&Layout; 3], tokens: usize) -> usize {
+        self.parts(layouts, tokens).iter().sum()
+    }
+}
+
+impl Kernels {
+    /// Writes each token's mixture.
+    pub fn experts(
+        &self,
+        team: &Team,
+        x: &[f32],
+        scores: &[f32],
+        experts: Experts,
+        mut space: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let Experts { gate, up, down, activation, routing } = experts;
+        let (width, Routing { count, used, .. }) = (gate.layout.cols, routing);
+        let parts = routing.parts([gate.layout, up.layout, down.layout], x.len() / width);
+        let [prepared, rows, inner, pairs, groups] =
+            parts.map(|len| space.split_off_mut(..len).expect("space holds its parts"));
+        let (prepared, pairs, groups): (&mut [u8], &mut [Pair], &mut [Group]) =
+            (cast_slice_mut(prepared), cast_slice_mut(pairs), cast_slice_mut(groups));
+        team.for_chunks(pairs, used, |token, pairs| routing.choose(&scores[token * count..][..count], pairs));
+
+        groups.iter_mut().zip(0..).for_each(|(group, expert)| *group = Group { expert, first: 0, len: 0 });
+        for pair in pairs.iter_mut() {
+            let len = &mut groups[pair.expert as usize].len;
+            (pair.row, *len) = (*len, *len + 1);
+        }
+        groups.iter_mut().fold(0, |first, group| {
+            group.first = first;
+            first + group.len
+        });
+        for (index, pair) in pairs.iter_mut().enumerate() {
+            pair.row += groups[pair.expert as usize].first;
+            rows[pair.row as usize * width..][..width].copy_from_slice(&x[index / used * width..][..width]);
+        }
+        groups.sort_unstable_by_key(|group| (group.len == 0, group.expert));
+        let chosen = &groups[..groups.partition_point(|group| group.len > 0)];
+
+        let gated = Product {
+            weight: gate,
+            bias: None,
+            activation: Some(activation),
+            up: Some(up),
+            residual: None,
+            out: inner,
+        };
+        self.grouped(team, (rows, width), prepared, [gated], (chosen, count));
+        let results = Product { weight: down, bias: None, activation: None, up: None, residual: None, out: rows };
+        self.grouped(team, (inner, down.layout.cols), prepared, [results], (chosen, count));
+        team.for_chunks(out, width, |token, out| {
+            out.fill(0.0);
+            for pair in &pairs[token * used..][..used] {
+                out.iter_mut()
+                    .zip(&rows[pair.row as usize * width..])
+                    .for_each(|(out, result)| *out += result * pair.share);
+            }
+        });
+    }
+}

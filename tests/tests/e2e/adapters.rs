@@ -1,0 +1,126 @@
+//! LoRA adapters against PEFT: see `tests/oracles/adapters.py`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use candle_core::quantized::gguf_file::{self, Value as Setting};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{Device as Candle, Tensor};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tallow::{Device, Error, Lora, Options, Plan, Quant};
+use tallow_tests::command::run;
+use tallow_tests::fixtures::{self, Case, Recipe};
+use tallow_tests::library::{answer, load, request};
+use tallow_tests::{gguf, with};
+use tempfile::TempDir;
+
+#[derive(Deserialize)]
+struct Expected {
+    adapters: Vec<Adapter>,
+    case: Case,
+}
+
+#[derive(Deserialize)]
+struct Adapter {
+    config: Value,
+    shapes: BTreeMap<String, Vec<usize>>,
+    strength: f32,
+}
+
+impl Adapter {
+    fn tensors(&self) -> impl Iterator<Item = (&String, Tensor)> {
+        self.shapes.iter().map(|(name, shape)| {
+            (name, Tensor::from_vec(fixtures::weight(name, shape), &shape[..], &Candle::Cpu).unwrap())
+        })
+    }
+
+    fn as_peft(&self, folder: &Path) -> Lora {
+        fs::create_dir(folder).unwrap();
+        fs::write(folder.join("adapter_config.json"), self.config.to_string()).unwrap();
+        candle_core::safetensors::save(&self.tensors().collect(), folder.join("adapter_model.safetensors")).unwrap();
+        Lora::new(folder, self.strength)
+    }
+
+    /// As llama.cpp's converter writes it, which folds PEFT's two kinds of scaling into one.
+    fn as_gguf(&self, path: &Path) -> Lora {
+        let tensors = Vec::from_iter(self.tensors().map(|(name, tensor)| {
+            let turns = name.ends_with("q_proj.lora_B.weight") || name.ends_with("k_proj.lora_B.weight");
+            let tensor = if turns { gguf::interleaved(&tensor, 32) } else { tensor };
+            let name = name
+                .replace("base_model.model.", "")
+                .replace("lora_A.weight", "weight.lora_a")
+                .replace("lora_B.weight", "weight.lora_b");
+            (gguf::renamed(name), QTensor::quantize(&tensor, GgmlDType::F32).unwrap())
+        }));
+        let [rank, alpha] = ["r", "lora_alpha"].map(|key| self.config[key].as_f64().unwrap() as f32);
+        let alpha = Setting::F32(if self.config["use_rslora"] == true { alpha * rank.sqrt() } else { alpha });
+        let [llama, lora] = ["llama", "lora"].map(|text| Setting::String(text.into()));
+        let settings = [("general.architecture", &llama), ("adapter.type", &lora), ("adapter.lora.alpha", &alpha)];
+        let tensors = Vec::from_iter(tensors.iter().map(|(name, tensor)| (&name[..], tensor)));
+        gguf_file::write(&mut fs::File::create(path).unwrap(), &settings, &tensors).unwrap();
+        Lora::new(path, self.strength)
+    }
+}
+
+#[test]
+fn adapters_of_either_kind_match_peft_on_a_model_of_either_kind() {
+    let (Expected { adapters, case }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
+    let (path, mut recipe) = (|name: &str| folder.path().join(name), Recipe::of("llama3"));
+    gguf::write(&recipe, &path("model.gguf"));
+    recipe.case = case;
+    let peft = vec![adapters[0].as_peft(&path("0")), adapters[1].as_peft(&path("1"))];
+    let files = vec![adapters[0].as_gguf(&path("0.gguf")), adapters[1].as_gguf(&path("1.gguf"))];
+    for (model, device) in [
+        (fixtures::model("llama3"), Device::Cpu),
+        (path("model.gguf"), Device::Cpu),
+        (path("model.gguf"), Device::CandleCpu),
+    ] {
+        for (loras, quant, tolerance) in
+            [(&peft, Quant::F32, 0.005), (&files, Quant::F32, 0.005), (&peft, Quant::Q8_0, 0.15)]
+        {
+            let model = load(&model, |options| {
+                (options.loras, options.quant, options.device) = (loras.clone(), Some(quant), device)
+            });
+            let distance = recipe.distance(&model).0;
+            assert!(distance < tolerance, "{loras:?} at {quant} on {device} is {distance} away");
+        }
+    }
+    assert!(recipe.distance(&load(fixtures::model("llama3"), |_| {})).0 > 1.0);
+}
+
+#[test]
+fn an_adapter_counts_in_the_plan_and_the_fingerprint() {
+    let (Expected { adapters, .. }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
+    let (model, lora, slot) =
+        (fixtures::model("llama3"), adapters[0].as_peft(&folder.path().join("0")), folder.path().join("slot"));
+    let plain = Plan::of(model.to_str().unwrap(), &Options::default()).unwrap().weights_bytes;
+    let [whole, half] =
+        [1.0, 0.5].map(|scale| load(&model, |options| options.loras = vec![Lora::new(&lora.path, scale)]));
+    let values: usize = adapters[0].shapes.values().map(|shape| shape[0] * shape[1]).sum();
+    assert!(whole.plan().weights_bytes >= plain + 4 * values as u64);
+    answer(&whole, request(&[5, 6], 0));
+    whole.save_slot(0, &slot).unwrap();
+    assert!(matches!(half.restore_slot(0, &slot), Err(Error::Corrupt(_))) && whole.restore_slot(0, &slot).is_ok());
+}
+
+#[test]
+fn the_flags_take_llama_servers_spellings_and_name_a_bad_adapter() {
+    let (Expected { mut adapters, .. }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
+    let text = |path: PathBuf| path.into_os_string().into_string().unwrap();
+    let lora = text(adapters[0].as_peft(&folder.path().join("0")).path);
+    let ask = |model: &str, flags: &[&str]| {
+        run(&[&["run", &text(fixtures::model(model)), "Hi", "-n", "12", "-s", "1"], flags].concat(), "")
+    };
+    let answer = |flags: &[&str]| ask("llama3", flags).success();
+    assert_eq!(answer(&["--lora-scaled", &lora, "0"]), answer(&[]));
+    assert_eq!(answer(&["--lora-scaled", &format!("{lora}:1")]), answer(&["--lora", &lora]));
+    assert_ne!(answer(&["--lora", &lora]), answer(&[]));
+    ask("mistral", &["--lora", &lora]).assert_failure(&["another model", "shape"]);
+    adapters[0].shapes.insert("base_model.model.model.layers.7.mlp.up_proj.lora_A.weight".into(), vec![4, 128]);
+    ask("llama3", &["--lora", &text(adapters[0].as_peft(&folder.path().join("1")).path)])
+        .assert_failure(&["another model", "layers.7"]);
+    adapters[1].config = with(&adapters[1].config, json!({"use_dora": true}));
+    ask("llama3", &["--lora", &text(adapters[1].as_peft(&folder.path().join("2")).path)]).assert_failure(&["use_dora"]);
+}
