@@ -5,7 +5,7 @@ use candle_core::cuda_backend::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
 };
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaStorage, Device, Layout, Result, Storage, bail};
+use candle_core::{CudaStorage, Device, Layout, Storage, bail};
 
 use super::Launch;
 
@@ -71,7 +71,7 @@ pub fn free_memory(ordinal: usize) -> Result<u64, String> {
     Ok(free?.0 as u64)
 }
 
-fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> Result<u64> {
+fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> candle_core::Result<u64> {
     // All of a device's work is on one stream, whose order makes the events of the guard needless.
     fn at<T>(slice: &CudaSlice<T>, offset: usize, stream: &CudaStream) -> u64 {
         slice.device_ptr(stream).0 + (offset * size_of::<T>()) as u64
@@ -84,7 +84,7 @@ fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> Resul
     })
 }
 
-pub(super) fn launch(launch: &Launch, out: &mut CudaStorage, layout: &Layout) -> Result<()> {
+pub(super) fn launch(launch: &Launch, out: &mut CudaStorage, layout: &Layout) -> candle_core::Result<()> {
     let Launch { kernel, grid, threads, shared_bytes, inputs, numbers } = *launch;
     let (stream, mut arguments) = (out.device.cuda_stream(), Arguments([0; 16]));
     arguments.0[0] = address(out, layout, &stream)?;
