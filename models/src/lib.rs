@@ -2,6 +2,7 @@
 
 mod arch;
 mod blocks;
+pub mod convert;
 mod definition;
 mod error;
 pub mod graph;

@@ -17,6 +17,7 @@ mod arena;
 #[doc(hidden)]
 pub mod bench;
 mod catalog;
+mod convert;
 mod engine;
 mod error;
 mod event;
@@ -37,6 +38,7 @@ mod stream;
 mod tokenizer;
 
 pub use catalog::{Catalog, CatalogOptions, Entry, Loaded, Offer, Preset, Stay};
+pub use convert::convert;
 pub use error::{Error, Result};
 pub use event::{Event, Finish, Summary, Token};
 pub use image::Image;

@@ -44,6 +44,8 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let (span, pattern) = (config.size(SLIDING_WINDOW, None)?, config.size(PATTERN, Some(6))?);
     let slides = decoder.sliding_layers(config, |layer| (layer + 1) % pattern != 0)?;
     let local_base = config.positive(&config.key(LOCAL_BASE), Some(1e4))?;
+    let first_full = (0..decoder.layers).find(|&layer| !slides(layer));
+    builder.note(PATTERN, first_full.unwrap_or(decoder.layers.max(pattern - 1)) + 1);
     let ropes = vec![
         rope::read(&mut builder, &decoder, rope::Kind::Full { base: 1e6 })?,
         rope::read(&mut builder, &decoder, rope::Kind::Sliding { base: local_base })?,

@@ -42,6 +42,11 @@ pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
     Ok(text)
 }
 
+/// GGUF's name for an architecture.
+pub(crate) fn gguf_name(architecture: &str) -> String {
+    architecture.replace("mistral", "llama").replace("_text", "").replace('_', "")
+}
+
 /// Needs no weights, so a model that cannot run is refused before they are downloaded.
 pub(crate) fn find(config: Config) -> Result<Build> {
     if config.metadata.keys().any(|key| key.starts_with("quantization_config.")) {

@@ -7,7 +7,7 @@ use crate::error::{Result, quoted};
 use crate::graph::{Activation, Cache, Graph, Op, Pairing, Rope, Transform, ValueId};
 use crate::image::{Filter, Layout, Processor};
 use crate::quant::Role;
-use crate::source::Metadata;
+use crate::source::{Metadata, Value};
 
 const LAYERS: Name = Name("vision.block_count", "vision_config.num_hidden_layers");
 const WIDTH: Name = Name("vision.embedding_length", "vision_config.hidden_size");
@@ -17,6 +17,9 @@ const TILE: Name = Name("vision.image_size", "vision_config.image_size");
 const PATCH: Name = Name("vision.patch_size", "vision_config.patch_size");
 const ACTIVATION: Name = Name("vision.hidden_activation", "vision_config.hidden_act");
 const FACTOR: Name = Name("vision.projector.scale_factor", "scale_factor");
+const LONGEST_EDGE: Name = Name("vision.preproc_image_size", "size.longest_edge");
+const MEAN: Name = Name("vision.image_mean", "image_mean");
+const DEVIATION: Name = Name("vision.image_std", "image_std");
 
 const PATCHES: Name = Name("v.patch_embd", "embeddings.patch_embedding");
 const POSITIONS: Name = Name("v.position_embd", "embeddings.position_embedding");
@@ -84,9 +87,27 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     }
     // Each layer's keys and values take the place of the last's.
     let (ropes, head) = (vec![Rope { pairing: Pairing::Halves, frequencies: Vec::new() }], width / heads);
-    let graph =
-        builder.finish(Cache { layers: 1, heads, key_width: head, value_width: head, ropes, rope_of: vec![0] })?;
-    Ok((graph, processor(config, path, pools, [tile, patch, factor])?))
+    let processor = processor(config, path, pools, [tile, patch, factor])?;
+    let sizes = [(LAYERS, layers), (WIDTH, width), (HEADS, heads), (TILE, tile), (PATCH, patch), (FACTOR, factor)];
+    sizes
+        .into_iter()
+        .chain([(Name("vision.projection_dim", ""), text_width)])
+        .for_each(|(name, size)| b.note(name, size));
+    if let Layout::Idefics3 { longest_edge } = processor.layout {
+        b.note(LONGEST_EDGE, longest_edge as usize);
+    }
+    for (name, value) in [
+        (EPSILON, epsilon.into()),
+        (MEAN, Value::Floats(processor.mean.into())),
+        (DEVIATION, Value::Floats(processor.deviation.into())),
+        (Name("projector_type", ""), Value::Text(if pools { "gemma3" } else { "idefics3" }.into())),
+        (Name("has_vision_encoder", ""), Value::Bool(true)),
+        (Name("use_gelu", ""), Value::Bool(true)),
+    ] {
+        b.note(name, value);
+    }
+    let cache = Cache { layers: 1, heads, key_width: head, value_width: head, ropes, rope_of: vec![0] };
+    Ok((builder.finish(cache)?, processor))
 }
 
 fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
@@ -109,6 +130,7 @@ fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result
     let [up, down] = FEED_FORWARD;
     let (up, down) = if rows(up) == width && rows(down) > width { (down, up) } else { (up, down) };
     let inner_width = rows(up);
+    b.note(Name("vision.feed_forward_length", ""), inner_width);
     let inner = b.linear(up, Role::Other, Bias::Required, normed, inner_width)?;
     let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, inner_width);
     let out = b.linear(down, Role::Down, Bias::Required, inner, width)?;
@@ -140,7 +162,7 @@ fn processor(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [u
     };
     let longest_edge = match is("do_image_splitting", false)? {
         true => tile,
-        false => settings.size(Name("vision.preproc_image_size", "size.longest_edge"), Some(4 * tile))?,
+        false => settings.size(LONGEST_EDGE, Some(4 * tile))?,
     };
     let filter = match settings.get::<usize>(Name("", "resample"))?.unwrap_or(if pools { 2 } else { 1 }) {
         1 => Filter::Lanczos3,
@@ -157,8 +179,8 @@ fn processor(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [u
         tile: tile as u32,
         patch: patch as u32,
         filter,
-        mean: triple(Name("vision.image_mean", "image_mean"))?,
-        deviation: triple(Name("vision.image_std", "image_std"))?,
+        mean: triple(MEAN)?,
+        deviation: triple(DEVIATION)?,
         patches: (tile / patch).pow(2),
         tile_tokens: (tile / patch / factor).pow(2),
         most_tokens: usize::MAX,

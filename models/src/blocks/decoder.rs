@@ -152,6 +152,19 @@ impl Decoder {
     ) -> Result<Graph> {
         let (b, (ropes, gains)): (_, (Vec<_>, Vec<_>)) = (&mut builder, ropes.into_iter().unzip());
         let (table, output, vocabulary) = self.tables(b)?;
+        let sizes = [
+            (LAYERS, self.layers),
+            (WIDTH, self.width),
+            (INNER_WIDTH, self.inner_width),
+            (HEADS, self.heads),
+            (KV_HEADS, self.kv_heads),
+            (KEY_WIDTH, self.key_width),
+            (VALUE_WIDTH, self.value_width),
+            (VOCABULARY, vocabulary),
+        ];
+        let window = (0..self.layers).find_map(|layer| Some((SLIDING_WINDOW, kind(layer).0?)));
+        sizes.into_iter().chain(window).for_each(|(name, size)| b.note(name, size));
+        b.note(EPSILON, self.epsilon);
         let mut x = b.push(Op::Embed { table, scale: self.embedding_scale }, self.width);
         for layer in 0..self.layers {
             x = b.in_layer(layer, self.layers, |b| {

@@ -5,6 +5,10 @@ use crate::error::Result;
 use crate::graph::{Activation, Op, Routing, ValueId};
 use crate::quant::Role;
 
+const COUNT: Name = Name("expert_count", "num_experts");
+const USED: Name = Name("expert_used_count", "num_experts_per_tok");
+const INNER_WIDTH: Name = Name("expert_feed_forward_length", "moe_intermediate_size");
+
 const ROUTER: Name = Name("ffn_gate_inp", "mlp.gate");
 const GATES: Name = Name("ffn_gate_exps", "mlp.experts.gate_proj");
 const UPS: Name = Name("ffn_up_exps", "mlp.experts.up_proj");
@@ -21,12 +25,12 @@ pub(crate) struct Mixture {
 
 impl Mixture {
     pub fn read(config: Config, normalize: bool) -> Result<Mixture> {
-        let count = config.size(Name("expert_count", "num_experts"), config.metadata.get("num_local_experts")?)?;
-        let used = config.size(Name("expert_used_count", "num_experts_per_tok"), None)?;
+        let count = config.size(COUNT, config.metadata.get("num_local_experts")?)?;
+        let used = config.size(USED, None)?;
         if used > count {
             return Err(config.corrupt(format_args!("a token cannot use {used} of {count} experts")));
         }
-        let inner_width = config.size(Name("expert_feed_forward_length", "moe_intermediate_size"), None)?;
+        let inner_width = config.size(INNER_WIDTH, None)?;
         Ok(Mixture { routing: Routing { count, used, normalize }, inner_width })
     }
 
@@ -39,6 +43,9 @@ impl Mixture {
             let what = format_args!("experts of {inner_width} by {width}");
             return Err(b.config.unsupported(what, format_args!("Both must be multiples of {STRIP}.")));
         }
+        [(COUNT, routing.count), (USED, routing.used), (INNER_WIDTH, inner_width)]
+            .into_iter()
+            .for_each(|(name, size)| b.note(name, size));
         let scores = b.linear(ROUTER, Role::Router, Bias::Optional, x, routing.count)?;
         let gate = b.stacked(GATES, Role::Other, [routing.count, inner_width, width])?;
         let up = b.stacked(UPS, Role::Other, [routing.count, inner_width, width])?;

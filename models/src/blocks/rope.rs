@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use super::{Builder, Config, Decoder, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::Rope;
+use crate::source::Value;
 
 /// What transformers and GGUF both take a missing base to be.
 const DEFAULT_BASE: f32 = 10_000.0;
@@ -36,12 +37,15 @@ pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Resu
     let old = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
     let shared = if old { "rope_scaling" } else { "rope_parameters" };
     let (frequencies, gain) = match kind {
-        Kind::Sliding { base } if has(SLIDING) => from_json(config, head_width, SLIDING, base)?,
-        Kind::Sliding { base } => (unscaled(config, base, head_width, head_width)?.collect(), 1.0),
+        Kind::Sliding { base } if has(SLIDING) => from_json(builder, head_width, SLIDING, base)?,
+        Kind::Sliding { base } => {
+            builder.note(Name("rope.freq_base_swa", ""), base);
+            (unscaled(config, base, head_width, head_width)?.collect(), 1.0)
+        }
         Kind::Full { base } if config.is_gguf => from_gguf(builder, head_width, base)?,
-        Kind::Full { base } => from_json(config, head_width, if has(FULL) && !old { FULL } else { shared }, base)?,
+        Kind::Full { base } => from_json(builder, head_width, if has(FULL) && !old { FULL } else { shared }, base)?,
         Kind::Only if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
-        Kind::Only => from_json(config, head_width, shared, DEFAULT_BASE)?,
+        Kind::Only => from_json(builder, head_width, shared, DEFAULT_BASE)?,
     };
     let frequencies: Vec<f32> = frequencies.into_iter().map(|frequency| frequency as f32).collect();
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
@@ -133,7 +137,8 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scal
     Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect(), 1.0))
 }
 
-fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Result<Scaled> {
+fn from_json(builder: &mut Builder, head_width: usize, section: &str, base: f32) -> Result<Scaled> {
+    let config = builder.config;
     let (settings, key) = (config.metadata, |field: &str| format!("{section}.{field}"));
     let number = |field: &str| config.positive(&key(field), None).map(f64::from);
 
@@ -145,7 +150,14 @@ fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Res
     let outer_base = settings.get("rope_theta")?.or(settings.get("rope_parameters.rope_theta")?);
     let base = config.positive(&key("rope_theta"), outer_base.or(Some(base)))?;
     let frequencies = unscaled(config, base, head_width, head_width)?;
-    match settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?) {
+    let kind = settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?);
+    builder.note(Name(if section == SLIDING { "rope.freq_base_swa" } else { "rope.freq_base" }, ""), base);
+    builder.note(Name("rope.dimension_count", ""), head_width);
+    if let Some(kind @ ("linear" | "yarn")) = kind {
+        builder.note(Name("rope.scaling.type", ""), Value::Text(kind.into()));
+        builder.note(Name("rope.scaling.factor", ""), number("factor")? as f32);
+    }
+    match kind {
         None if settings.get::<f32>(&key("factor"))?.is_some() => {
             Err(config.corrupt(format_args!("it has {} but no {}", key("factor"), key("rope_type"))))
         }
@@ -163,7 +175,9 @@ fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Res
                 let kept = ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
             };
-            Ok((frequencies.map(scale).collect(), 1.0))
+            let (scaled, divisors) = frequencies.map(|own| (scale(own), (own / scale(own)) as f32)).unzip();
+            builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors));
+            Ok((scaled, 1.0))
         }
         Some("yarn") => {
             let given = |field: &str| {
@@ -177,6 +191,7 @@ fn from_json(config: Config, head_width: usize, section: &str, base: f32) -> Res
                 slow: given("beta_slow")?.unwrap_or(1.0),
                 whole: settings.get(&key("truncate"))? != Some(false),
             };
+            builder.note(Name("rope.scaling.original_context_length", ""), yarn.window as usize);
             let usual = given("mscale")?
                 .zip(given("mscale_all_dim")?)
                 .map_or(yarn.gain(1.0), |(own, all)| yarn.gain(own) / yarn.gain(all));

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use crate::blocks::{Builder, Config, Name};
+use crate::convert::Notes;
 use crate::error::{Error, Result};
 use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
@@ -68,7 +69,10 @@ impl Definition {
             .enumerate()
             .map(|(index, &(path, strength))| Adapter::read(path, strength, index, &mut tensors));
         let adapters = adapters.collect::<Result<Vec<_>>>()?;
-        let graph = build(Builder::new(config, source.path(), &tensors, chosen).with_adapters(&adapters)?)?;
+        let mut notes = Notes::default();
+        let mut builder = Builder::new(config, source.path(), &tensors, chosen, &mut notes);
+        builder.note(TRAINED_WINDOW, config.size(TRAINED_WINDOW, None)?);
+        let graph = build(builder.with_adapters(&adapters)?)?;
         let vision = match json.as_ref().map(|json| Config::new(json, false)).transpose()? {
             _ if vision_tensors.names().next().is_none() => None,
             Some(whole) if arch::siglip::is_in(whole) => {
@@ -83,7 +87,7 @@ impl Definition {
             name: source.name(),
             architecture: config.architecture.to_owned(),
             precision: precision::name(chosen, config.metadata, &graph),
-            text: Network { graph, tensors },
+            text: Network { graph, tensors, notes },
             vision,
             trained_window: config.size(TRAINED_WINDOW, None)?,
             generation: Generation::read(source)?,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tallow_kernels::formats::quantize;
 
+use crate::convert::Notes;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Pairing, Transform, Weight};
 use crate::source::{Tensor, Tensors};
@@ -17,6 +18,7 @@ pub struct Network {
     /// What to compute.
     pub graph: Graph,
     pub(super) tensors: Tensors,
+    pub(crate) notes: Notes,
 }
 
 impl Network {
@@ -44,7 +46,7 @@ impl Network {
         Ok(())
     }
 
-    pub(super) fn stored(&self, weight: &Weight) -> &Tensor {
+    pub(crate) fn stored(&self, weight: &Weight) -> &Tensor {
         self.tensors.get(&weight.name).expect("the builder found each weight of the graph")
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::Network;
 use crate::arch::siglip;
 use crate::blocks::{Builder, Config};
+use crate::convert::Notes;
 use crate::error::{Error, Result};
 use crate::image::Processor;
 use crate::source::{Source, Tensors};
@@ -27,8 +28,9 @@ impl Vision {
         quant: Option<Quant>,
         width: usize,
     ) -> Result<Vision> {
-        let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant), path, width)?;
-        Ok(Vision { encoder: Network { graph, tensors }, processor })
+        let mut notes = Notes::default();
+        let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant, &mut notes), path, width)?;
+        Ok(Vision { encoder: Network { graph, tensors, notes }, processor })
     }
 }
 

@@ -14,7 +14,7 @@ pub const TILE_TOKEN: u32 = u32::MAX;
 
 pub(crate) type Filter = FilterType;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Layout {
     /// A grid of tiles whose longer side has this many pixels, and then the whole image as one more.
     Idefics3 { longest_edge: u32 },
@@ -23,7 +23,7 @@ pub(crate) enum Layout {
 }
 
 /// How a model sees images.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Processor {
     pub(crate) layout: Layout,
     /// Pixels on a side of a tile.

@@ -21,6 +21,18 @@ pub enum Value {
     Other,
 }
 
+impl From<usize> for Value {
+    fn from(number: usize) -> Value {
+        Value::Integer(number as i128)
+    }
+}
+
+impl From<f32> for Value {
+    fn from(number: f32) -> Value {
+        Value::Float(number.into())
+    }
+}
+
 /// A type that a setting can be read as.
 pub trait FromValue<'a>: Sized {
     /// The type in a message's words.

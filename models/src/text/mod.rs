@@ -13,6 +13,7 @@ pub use chat::{Chat, Message, Role};
 use mask::Mask;
 pub use repair::Repairs;
 use template::{Failure, Template};
+pub(crate) use tokenizer::pre_names;
 use tokenizer::{Kind, Tokenizer, folder, gguf};
 
 use crate::{
@@ -52,7 +53,7 @@ impl Text {
         Self::new(folder::read(source.path(), &settings)?, &settings.variables(), own.as_deref(), template_override)
     }
 
-    fn from_gguf(header: &Metadata, template_override: Option<&str>) -> Result<Self> {
+    pub(crate) fn from_gguf(header: &Metadata, template_override: Option<&str>) -> Result<Self> {
         let (tokenizer, variables) = gguf::read(header)?;
         Self::new(tokenizer, &variables, header.get("tokenizer.chat_template")?, template_override)
     }

@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand. Results go to standard output, and all else to standard error.
 
 mod bench;
+mod convert;
 mod dump;
 mod flags;
 mod listen;
@@ -48,6 +49,8 @@ enum Command {
     Show(store::Name),
     /// Remove a model that was pulled
     Rm(store::Name),
+    /// Write a transformers model as GGUF
+    Convert(convert::Args),
     /// Show the memory that serving a model would take, from its header alone
     Plan(plan::Args),
     /// Print the token ids of standard input
@@ -91,6 +94,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Show(args) => store::show(args)?,
         Command::Rm(args) => store::remove(args)?,
         Command::Bench(args) => bench::run(args)?,
+        Command::Convert(args) => convert::run(args)?,
         Command::Plan(args) => plan::run(args)?,
         Command::Tokenize(args) => tokenize::run(args)?,
         Command::Perplexity(args) => perplexity::run(args)?,

@@ -1,4 +1,4 @@
-//! Shows downloads: a bar on a terminal, and elsewhere a log line for each tenth of a large file.
+//! Shows progress: a bar on a terminal, and elsewhere a log line for each tenth of a large file.
 
 use std::io::{IsTerminal, stderr};
 use std::sync::{Mutex, PoisonError};
@@ -17,12 +17,18 @@ pub fn options() -> Options {
 }
 
 pub fn listener() -> impl Fn(Download) + Send + Sync {
+    let show = bars("downloading");
+    move |Download { file, done, total, .. }| show(file, done, total)
+}
+
+/// Shows what is being done to one file after another, given its name and its bytes that are done and in all.
+pub fn bars(doing: &'static str) -> impl Fn(&str, u64, u64) + Send + Sync {
     let shown = Mutex::new(None);
-    move |download| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), download)
+    move |file, done, total| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), doing, file, done, total)
 }
 
 /// `shown` is the bar of the file that was last reported. Off a terminal it draws nothing, and only remembers.
-fn show(shown: &mut Option<ProgressBar>, Download { file, done, total, .. }: Download) {
+fn show(shown: &mut Option<ProgressBar>, doing: &str, file: &str, done: u64, total: u64) {
     let name = file.escape_debug().to_string();
     let is_new = shown.as_ref().is_none_or(|bar| bar.message() != name);
     let bar = match shown {
@@ -34,7 +40,7 @@ fn show(shown: &mut Option<ProgressBar>, Download { file, done, total, .. }: Dow
     };
     let step = (total / 10).max(LEAST_BYTES_PER_LINE);
     if !stderr().is_terminal() && (is_new || done / step > bar.position() / step) {
-        tracing::info!("downloading {name}: {} of {}", HumanBytes(done), HumanBytes(total));
+        tracing::info!("{doing} {name}: {} of {}", HumanBytes(done), HumanBytes(total));
     }
     bar.set_position(done);
     if done >= total {

@@ -5,6 +5,7 @@ mod bad_requests;
 mod bench;
 mod catalog;
 mod cli;
+mod convert;
 mod cuda;
 mod dialects;
 mod library;

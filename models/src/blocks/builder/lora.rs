@@ -7,7 +7,7 @@ use crate::source::Adapter;
 
 impl<'a> Builder<'a> {
     pub fn with_adapters(self, adapters: &'a [Adapter]) -> Result<Builder<'a>> {
-        let own = self.config.architecture.replace("mistral", "llama").replace("_text", "").replace('_', "");
+        let own = crate::arch::gguf_name(self.config.architecture);
         match adapters.iter().find_map(|one| Some((one, one.architecture.as_ref().filter(|other| **other != own)?))) {
             Some((adapter, other)) => Err(adapter.mismatch(format_args!("its architecture is {}", quoted(other)))),
             None => Ok(Builder { adapters, ..self }),
@@ -24,9 +24,9 @@ impl<'a> Builder<'a> {
             let shapes = [&narrowing.shape, &widening.shape];
             return Err(adapter.mismatch(format_args!("its {own} has the shapes {shapes:?}, for {width} by {cols}")));
         }
-        let reordered = matches!(module.0, "attn_q" | "attn_k") && adapter.is_gguf != self.config.is_gguf;
+        let reordered = adapter.is_gguf != self.config.is_gguf;
         let pairing = if self.config.is_gguf { Pairing::Adjacent } else { Pairing::Halves };
-        let to = self.reordered_heads.filter(|_| reordered).map(|head| (head, pairing));
+        let to = self.reordered_heads(module).filter(|_| reordered).map(|head| (head, pairing));
         self.used.extend([a.clone(), b.clone()]);
 
         let weight =

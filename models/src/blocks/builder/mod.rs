@@ -8,10 +8,11 @@ use std::path::Path;
 use tallow_kernels::formats::Format;
 
 use super::{Config, Name};
+use crate::convert::Notes;
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Cache, Graph, Node, Op, Transform, ValueId, Weight, WeightId};
 use crate::quant::{Quant, Role};
-use crate::source::{Adapter, Tensor, Tensors};
+use crate::source::{Adapter, Tensor, Tensors, Value};
 
 /// Whether a projection's bias must be in the files. One that is there is always used.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +31,7 @@ pub(crate) struct Builder<'a> {
     /// The width of the heads of Q and K, if GGUF has their rows in another order than transformers.
     pub reordered_heads: Option<usize>,
     quant: Option<Quant>,
+    pub notes: &'a mut Notes,
     /// The layer being built and the number of layers. Tensor names are looked up inside it.
     layer: Option<(usize, usize)>,
     used: HashSet<String>,
@@ -38,10 +40,17 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(config: Config<'a>, path: &'a Path, tensors: &'a Tensors, quant: Option<Quant>) -> Builder<'a> {
+    pub fn new(
+        config: Config<'a>,
+        path: &'a Path,
+        tensors: &'a Tensors,
+        quant: Option<Quant>,
+        notes: &'a mut Notes,
+    ) -> Builder<'a> {
         let layers = Name("blk", "model.layers");
         Builder {
             config,
+            notes,
             adapters: &[],
             reordered_heads: None,
             layers,
@@ -61,6 +70,11 @@ impl<'a> Builder<'a> {
         let built = build(self);
         self.layer = None;
         built
+    }
+
+    /// Keeps a setting for writing GGUF.
+    pub fn note(&mut self, name: Name, value: impl Into<Value>) {
+        self.notes.settings.insert(name.0.to_owned(), value.into());
     }
 
     pub fn push(&mut self, op: Op, width: usize) -> ValueId {
@@ -172,6 +186,11 @@ impl<'a> Builder<'a> {
         format!("{}.{part}", self.module(module, self.config.is_gguf))
     }
 
+    /// The width of a module's heads, if GGUF has their rows in another order than transformers.
+    fn reordered_heads(&self, module: Name) -> Option<usize> {
+        self.reordered_heads.filter(|_| matches!(module.0, "attn_q" | "attn_k"))
+    }
+
     fn module(&self, module: Name, is_gguf: bool) -> String {
         let (layers, module) = if is_gguf { (self.layers.0, module.0) } else { (self.layers.1, module.1) };
         self.layer.map_or(module.to_owned(), |(layer, _)| format!("{layers}.{layer}.{module}"))
@@ -186,6 +205,8 @@ impl<'a> Builder<'a> {
             return Err(Error::corrupt(self.path, cause));
         }
         self.used.insert(name.clone());
+        let heads = self.reordered_heads(module);
+        self.notes.names.insert(name.clone(), (format!("{}.{part}", self.module(module, true)), heads));
         Ok((name, tensor))
     }
 

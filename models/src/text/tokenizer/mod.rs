@@ -38,6 +38,11 @@ const ENDS: [&str; 11] = [
     "<turn|>",
 ];
 
+/// One name for each of GGUF's ways to split text.
+pub fn pre_names() -> impl Iterator<Item = &'static str> {
+    pre::TABLE.iter().map(|pre| pre.names[0])
+}
+
 /// The tokens to which a model gives a role.
 #[derive(Default)]
 pub struct Roles {

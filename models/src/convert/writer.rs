@@ -1,0 +1,126 @@
+//! The bytes of a GGUF file, a few rows at a time. `source/gguf.rs` gives the layout.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use tallow_kernels::formats::Format;
+use tempfile::TempPath;
+
+use crate::Network;
+use crate::error::{Error, Result};
+use crate::graph::Weight;
+use crate::source::Value;
+
+const ALIGNMENT: usize = 32;
+
+/// Values that each thread converts at a time.
+const PIECE: usize = 1 << 20;
+
+pub(super) enum Item<'a> {
+    Weight { name: &'a str, shape: &'a [usize], network: &'a Network, weight: Weight },
+    Constant { name: &'a str, values: &'a [f32] },
+}
+
+impl Item<'_> {
+    fn describe(&self) -> (&str, Vec<usize>, Format) {
+        match self {
+            Item::Weight { name, shape, weight, .. } => (name, shape.to_vec(), weight.format),
+            Item::Constant { name, values } => (name, vec![values.len()], Format::F32),
+        }
+    }
+
+    fn write(&self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (network, weight) = match self {
+            Item::Weight { network, weight, .. } => (network, weight),
+            Item::Constant { values, .. } => {
+                return out(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
+            }
+        };
+        let (step, threads) =
+            (PIECE.div_ceil(weight.cols), std::thread::available_parallelism().map_or(1, usize::from));
+        let piece = |first: usize| {
+            let mut bytes = Vec::new();
+            network.read_rows(weight, first..weight.rows.min(first + step), &mut bytes).map(|()| bytes)
+        };
+        Vec::from_iter((0..weight.rows).step_by(step)).chunks(threads).try_for_each(|firsts| {
+            std::thread::scope(|scope| {
+                let pieces = Vec::from_iter(firsts.iter().map(|&first| scope.spawn(move || piece(first))));
+                pieces.into_iter().try_for_each(|piece| {
+                    out(&piece.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+                })
+            })
+        })
+    }
+}
+
+fn text(head: &mut Vec<u8>, text: &str) {
+    head.extend((text.len() as u64).to_le_bytes().iter().chain(text.as_bytes()));
+}
+
+/// Its type and then itself, in the types that llama.cpp expects.
+fn value(head: &mut Vec<u8>, value: &Value) {
+    let list =
+        |kind: u32, len: usize| [&9u32.to_le_bytes()[..], &kind.to_le_bytes(), &(len as u64).to_le_bytes()].concat();
+    match value {
+        Value::Integer(number) => head.extend([4, *number as u32].map(u32::to_le_bytes).as_flattened()),
+        Value::Float(number) => head.extend([6, (*number as f32).to_bits()].map(u32::to_le_bytes).as_flattened()),
+        Value::Bool(flag) => head.extend([7, 0, 0, 0, u8::from(*flag)]),
+        Value::Text(words) => {
+            head.extend(8u32.to_le_bytes());
+            text(head, words);
+        }
+        Value::Integers(all) => {
+            head.extend(list(5, all.len()).into_iter().chain(all.iter().flat_map(|&one| (one as i32).to_le_bytes())))
+        }
+        Value::Floats(all) => {
+            head.extend(list(6, all.len()).into_iter().chain(all.iter().flat_map(|one| one.to_le_bytes())))
+        }
+        Value::Texts(all) => {
+            head.extend(list(8, all.len()));
+            all.iter().for_each(|words| text(head, words));
+        }
+        Value::Null | Value::Other => unreachable!("no such setting is noted"),
+    }
+}
+
+/// Writes a hidden file beside `path`, which is deleted on drop.
+pub(super) fn write(
+    path: &Path,
+    settings: &[(String, Value)],
+    items: &[Item],
+    progress: &dyn Fn(&Path, u64, u64),
+) -> Result<TempPath> {
+    let mut head = b"GGUF\x03\0\0\0".to_vec();
+    head.extend([items.len(), settings.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
+    for (key, setting) in settings {
+        text(&mut head, key);
+        value(&mut head, setting);
+    }
+    let mut data = 0;
+    for (name, shape, format) in items.iter().map(Item::describe) {
+        text(&mut head, name);
+        head.extend((shape.len() as u32).to_le_bytes());
+        head.extend(shape.iter().rev().flat_map(|&axis| (axis as u64).to_le_bytes()));
+        head.extend(format.gguf_id().to_le_bytes().into_iter().chain((data as u64).to_le_bytes()));
+        data += format.bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
+    }
+    head.resize(head.len().next_multiple_of(ALIGNMENT), 0);
+
+    let failed = |cause: io::Error| Error::Io { path: path.to_owned(), cause };
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Made as any file is, and not for its owner alone.
+    let draft = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path)).map_err(failed)?;
+    let (mut file, mut done) = (BufWriter::new(draft.as_file()), 0);
+    let mut put = |bytes: &[u8]| {
+        done += bytes.len();
+        progress(path, done as u64, (head.len() + data) as u64);
+        file.write_all(bytes).map(|()| done).map_err(failed)
+    };
+    let mut end = put(&head)?;
+    for item in items {
+        item.write(&mut |bytes| put(bytes).map(|done| end = done))?;
+        end = put(&[0; ALIGNMENT][..end.next_multiple_of(ALIGNMENT) - end])?;
+    }
+    file.into_inner().map_err(|error| error.into_error()).and_then(|file| file.sync_all()).map_err(failed)?;
+    Ok(draft.into_temp_path())
+}

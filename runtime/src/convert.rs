@@ -1,0 +1,22 @@
+//! Writing a model as GGUF.
+
+use std::path::{Path, PathBuf};
+
+use tallow_models::source::Source;
+
+use crate::{Options, Quant, Result};
+
+/// Writes a transformers folder or hub repository as standard GGUF, whole or not at all, and its vision projector beside
+/// it as `mmproj-NAME`. Returns the files.
+///
+/// Of `options`, it reads `quant` and `progress`. `written` gets a file's path, and its bytes that are done and in all.
+pub fn convert(
+    model: &str,
+    out: impl AsRef<Path>,
+    options: &Options,
+    written: impl Fn(&Path, u64, u64),
+) -> Result<Vec<PathBuf>> {
+    let location = crate::model::find(model, options)?;
+    let quant = options.quant.or(location.quant).unwrap_or(Quant::Q8_0);
+    Ok(tallow_models::convert::convert(&Source::open(&location.path)?, quant, out.as_ref(), &written)?)
+}

@@ -1,0 +1,66 @@
+//! `tallow convert`. `tests/oracles/converted.py` has llama.cpp read the same files.
+
+use std::path::Path;
+
+use tallow::{Options, Tokenizer};
+use tallow_tests::SMOL;
+use tallow_tests::command::{Outcome, run};
+use tallow_tests::fixtures::{self, Recipe};
+use tallow_tests::library::{answer, load, request};
+
+fn convert(model: impl AsRef<Path>, out: &Path, quant: &str) -> Outcome {
+    run(&["convert", model.as_ref().to_str().unwrap(), out.to_str().unwrap(), "--quant", quant], "")
+}
+
+#[test]
+fn each_converted_model_matches_transformers() {
+    // With this set, the files stay for the oracle.
+    let (scratch, kept) = (tempfile::tempdir().unwrap(), std::env::var_os("TALLOW_TEST_CONVERTED"));
+    let folder = kept.as_ref().map_or(scratch.path(), Path::new);
+    for name in fixtures::NAMES.into_iter().filter(|name| *name != "qwen2-sliding").chain(["gemma3-vision", "idefics3"])
+    {
+        let out = folder.join(format!("{name}.gguf"));
+        let projector = convert(fixtures::model(name), &out, "f32")
+            .success()
+            .lines()
+            .find(|file| file.contains("mmproj-"))
+            .map(Into::into);
+        let distance = Recipe::of(name).distance(&load(&out, |options| options.projector = projector)).0;
+        assert!(distance < 0.005, "{name} is {distance} away");
+    }
+}
+
+#[test]
+fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().join("smol.gguf");
+    convert(SMOL, &out, "q8_0").success();
+    let [ours, theirs] =
+        [out.to_str().unwrap(), SMOL].map(|model| Tokenizer::load(model, &Options::default()).unwrap());
+    let text = include_str!("../../../LICENSE-APACHE").to_owned() + "<|im_end|> 12345 ünï 🦙";
+    assert_eq!(ours.tokenize(&text, true, true).unwrap(), theirs.tokenize(&text, true, true).unwrap());
+    let line = ["run", out.to_str().unwrap(), "What is the capital of France?", "--temp", "0", "-n", "16"];
+    assert_eq!(run(&line, "").success(), "The capital of France is Paris.\n");
+}
+
+#[test]
+fn a_quantized_file_gives_the_bits_of_quantizing_on_load() {
+    let (model, folder) = (fixtures::model("qwen3-moe"), tempfile::tempdir().unwrap());
+    convert(&model, &folder.path().join("m.gguf"), "q8_0").success();
+    let [file, on_load] =
+        [folder.path().join("m.gguf"), model].map(|model| answer(&load(model, |_| {}), request(&[5, 6, 7], 4)).0);
+    assert!(file == on_load);
+}
+
+#[test]
+fn what_gguf_cannot_say_is_refused_and_leaves_the_folder_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().join("m.gguf");
+    std::fs::write(&out, "before").unwrap();
+    convert(fixtures::model("qwen2-sliding"), &out, "f32").assert_failure(&["no keys", "sliding"]);
+    assert_eq!(
+        (folder.path().read_dir().unwrap().count(), std::fs::read_to_string(&out).unwrap()),
+        (1, "before".into())
+    );
+    convert(fixtures::model("llama-1"), &folder.path().join("absent/m.gguf"), "f32").assert_failure(&["absent"]);
+}
