@@ -26,7 +26,9 @@ def distance(binary: str, file: Path) -> float:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32".split()
-    with subprocess.Popen([binary, "-m", str(file), *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [binary, "-m", str(file), *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             server, ready = Server(process.pid, port), False
             while not ready:

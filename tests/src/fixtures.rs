@@ -136,13 +136,18 @@ impl Recipe {
         self.shapes.values_mut().flatten().for_each(resized);
     }
 
-    /// The largest distance from transformers' logprobs over its case's answer, and the tokens that were cached.
-    pub fn distance(&self, model: &Model) -> (f32, usize) {
+    /// What its case asks.
+    pub fn request(&self) -> tallow::Request {
         let mut request = library::request(&self.case.prompt, self.case.generated.len());
         if let Some(Seeing { text, pictures, .. }) = &self.seeing {
             request.prompt = Prompt::Media(text.clone(), pictures.iter().map(|name| picture(name)).collect());
         }
-        let (tokens, summary) = library::answer(model, request);
+        request
+    }
+
+    /// The largest distance from transformers' logprobs over its case's answer, and the tokens that were cached.
+    pub fn distance(&self, model: &Model) -> (f32, usize) {
+        let (tokens, summary) = library::answer(model, self.request());
         assert_eq!(summary.prompt_tokens, self.case.prompt.len());
         let distances = tokens.iter().zip(&self.case.generated).flat_map(|(token, expected)| {
             let logprob = |id| token.top.iter().find(|top| top.0 == id).map_or(f32::NEG_INFINITY, |top| top.1);

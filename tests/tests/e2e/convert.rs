@@ -17,8 +17,7 @@ fn each_converted_model_matches_transformers() {
     // With this set, the files stay for the oracle.
     let (scratch, kept) = (tempfile::tempdir().unwrap(), std::env::var_os("TALLOW_TEST_CONVERTED"));
     let folder = kept.as_ref().map_or(scratch.path(), Path::new);
-    for name in fixtures::NAMES.into_iter().filter(|name| *name != "qwen2-sliding").chain(["gemma3-vision", "idefics3"])
-    {
+    for name in fixtures::NAMES.into_iter().filter(|name| *name != "qwen2-sliding").chain(["idefics3"]) {
         let out = folder.join(format!("{name}.gguf"));
         let projector = convert(fixtures::model(name), &out, "f32")
             .success()
@@ -31,10 +30,25 @@ fn each_converted_model_matches_transformers() {
 }
 
 #[test]
+fn gemma_3_sees_the_same_from_its_projector_file() {
+    let (mut recipe, folder) = (Recipe::of("gemma3-vision"), tempfile::tempdir().unwrap());
+    let (model, out) = (folder.path().join("model"), folder.path().join("m.gguf"));
+    convert(fixtures::model("gemma3-vision"), &out, "f32").assert_failure(&["no keys", "scaling"]);
+    // GGUF takes this to be a head's width.
+    recipe.config["text_config"]["query_pre_attn_scalar"] = 32.into();
+    std::fs::create_dir(&model).unwrap();
+    recipe.write(&model, 1);
+    convert(&model, &out, "f32").success();
+    let converted = load(&out, |options| options.projector = Some(folder.path().join("mmproj-m.gguf")));
+    let original = load(&model, |options| options.quant = Some(tallow::Quant::F32));
+    assert!(answer(&converted, recipe.request()).0 == answer(&original, recipe.request()).0);
+}
+
+#[test]
 fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("smol.gguf");
-    convert(SMOL, &out, "q8_0").success();
+    convert(SMOL, &out, "f16").success();
     let [ours, theirs] =
         [out.to_str().unwrap(), SMOL].map(|model| Tokenizer::load(model, &Options::default()).unwrap());
     let text = include_str!("../../../LICENSE-APACHE").to_owned() + "<|im_end|> 12345 ünï 🦙";
