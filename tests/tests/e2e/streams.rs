@@ -207,7 +207,7 @@ fn soak_request(server: &Server, random: &mut StdRng) {
 #[cfg(target_os = "linux")]
 #[test]
 fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
-    // The pool holds two windows for eight slots, so streams are evicted and preempted all along.
+    // The pool holds two windows for eight slots, so streams are evicted and preempted.
     let flags = ["-np", "8", "-c", "256", "--kv-memory", "128K", "--ignore-eos", "--cache-reuse", "4"];
     let server = Server::start(fixtures::model("llama3"), &flags);
     assert_eq!(pages(&server), [0.0, 0.0, 16.0]);
@@ -217,6 +217,8 @@ fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
                 let (server, mut random) = (&server, StdRng::seed_from_u64(round * 64 + client));
                 scope.spawn(move || (0..8).for_each(|_| soak_request(server, &mut random)));
             }
+            // Whether the others outgrow the pool is up to their timing. Eight whole windows at once must.
+            server.ok("/completion", &json!({"prompt": Vec::from_iter((3..11).map(|id| [id])), "n_predict": 255}));
         });
         wait_until("all have ended", || pages(&server)[0] == 0.0 && server.metric("llamacpp:requests_deferred") == 0.0);
         let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
