@@ -81,7 +81,7 @@ def monitoring(args: argparse.Namespace) -> Figures:
             with repeating(lambda: server.timed("/metrics"), 0.1):
                 return decode(server)
 
-        yield "Decode time with `/metrics` scraped at 10 Hz", f"{ratio(lambda: decode(server), scraped, 15) - 1:+.1%}"
+        yield "Decode time with `/metrics` scraped at 10 Hz", f"{ratio(lambda: decode(server), scraped, 75) - 1:+.1%}"
 
 
 def pauses(args: argparse.Namespace) -> Figures:
