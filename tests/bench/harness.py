@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import random
+import socket
 import subprocess
 import tempfile
 import time
@@ -25,6 +26,12 @@ def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def free_port() -> int:
+    """For a peer, which cannot be told to pick its own."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 class Server:

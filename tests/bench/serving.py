@@ -10,7 +10,6 @@ MODELS is as for speed.py.
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from harness import Server, processor, serve, tokens
+from harness import Server, free_port, processor, serve, tokens
 
 SMALL, LARGE = "135M-Q8_0.gguf", "1.7B-Q4_K_M.gguf"
 Figures = Iterator[tuple[str, str]]
@@ -152,8 +151,7 @@ def memory(args: argparse.Namespace) -> Figures:
 
 @contextmanager
 def ollama(binary: str, file: Path) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as home:
         env = os.environ | {
             "HOME": home,

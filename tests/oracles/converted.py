@@ -6,7 +6,6 @@ tests/oracles/converted.py LLAMA_SERVER FOLDER
 """
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
-from harness import Server
+from harness import Server, free_port
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 # llama.cpp ignores a llama's sliding window, so `mistral` is not among them.
@@ -23,8 +22,7 @@ NAMES = ["llama3", "llama-biased", "qwen2-48", "qwen3", "qwen3-moe", "gemma3"]
 
 def distance(binary: str, file: Path) -> float:
     case = json.loads((FIXTURES / f"{file.stem}.json").read_text())["case"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32".split()
     with subprocess.Popen(
         [binary, "-m", str(file), *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
