@@ -9,7 +9,7 @@ fn main() {
     }
     println!("cargo::rerun-if-changed=cuda");
     let folder = std::env::var("OUT_DIR").expect("cargo sets it");
-    for name in ["decode", "prefill", "pages", "projector"] {
+    for name in ["decode", "prefill", "pages", "projector", "recurrent"] {
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["--ptx", "-arch=compute_80", "-std=c++17", "-o", &format!("{folder}/{name}.ptx")]);
         let status = nvcc.arg(format!("cuda/{name}.cu")).status().expect("the cuda feature needs nvcc on PATH");

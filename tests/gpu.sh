@@ -27,8 +27,9 @@ fi
 
 tar -C "$work" -xf .gpu/binaries.tar.xz
 checked=()
-command -v compute-sanitizer >/dev/null && checked=(compute-sanitizer --error-exitcode 1)
-tests=(env TALLOW_TEST_CUDA=gpu "CARGO_MANIFEST_DIR=$PWD/tests" "CARGO_BIN_EXE_tallow-under-test=$work/tallow" "${checked[@]}")
+command -v compute-sanitizer >/dev/null && checked=(compute-sanitizer --target-processes all --error-exitcode 1)
+# The sanitizer starts in a shell, which would drop a variable with a hyphen in its name.
+tests=("${checked[@]}" env TALLOW_TEST_CUDA=gpu "CARGO_MANIFEST_DIR=$PWD/tests" "CARGO_BIN_EXE_tallow-under-test=$work/tallow")
 "${tests[@]}" "$work/tallow_kernels" --ignored cuda::tests::every_kernel
 "${tests[@]}" "$work/e2e" --include-ignored --test-threads 1 cuda::
 

@@ -3,8 +3,11 @@
 //! A value is a matrix of `f32` with one row per token, and node `i` produces value `i`. The batch (streams,
 //! positions, page tables) is an argument of the walk, so the graph is the same for any number of streams.
 
+use std::sync::Arc;
+
 pub use tallow_kernels::cpu::Activation;
 pub use tallow_kernels::cpu::matmul::Routing;
+pub use tallow_kernels::cpu::recurrent::{Delta, Gates};
 use tallow_kernels::formats::Format;
 
 /// The output of the node with this index.
@@ -30,22 +33,29 @@ pub struct Weight {
     pub transform: Transform,
 }
 
-/// What is done to a tensor as it is read.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Transform {
-    /// Nothing.
-    None,
-    /// One is added to each value.
+/// What is done to a tensor as it is read, in this order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transform {
+    /// The stored rows to take.
+    pub rows: Option<Arc<[usize]>>,
+    /// The stored columns to take.
+    pub cols: Option<Arc<[usize]>>,
+    /// The rows are this many matrices in turn, and each is transposed.
+    pub transposed: Option<usize>,
+    /// What becomes of each value.
+    pub map: Map,
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
+pub enum Map {
+    #[default]
+    Same,
     PlusOne,
-    /// The file has a row for each input.
-    Transpose,
-    /// Each value is multiplied, and the rows of each head may change from one [`Pairing`] to the other.
-    Scale {
-        /// The factor.
-        by: f32,
-        /// A head's width, and the pairing that its rows are to have.
-        to: Option<(usize, Pairing)>,
-    },
+    Times(f32),
+    /// `−eˣ`.
+    NegativeExp,
 }
 
 /// Which elements of a head rotate together.
@@ -66,44 +76,94 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
 }
 
-/// What the attention layers keep of each token.
+/// Where an attention layer keeps its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    /// Those of every token.
+    Full,
+    /// Those of a sliding window.
+    Sliding,
+}
+
+impl Pool {
+    /// Both, in the order of `as usize`.
+    pub const ALL: [Pool; 2] = [Pool::Full, Pool::Sliding];
+}
+
+/// The attention layers of one pool, which are all alike.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cache {
-    /// Attention layers.
-    pub layers: usize,
-    /// Key and value heads in each layer.
+pub struct Layers {
+    /// Those that keep keys and values of their own.
+    pub count: usize,
+    /// Key and value heads in each.
     pub heads: usize,
+    /// Query heads for each of those.
+    pub group: usize,
     /// Elements in a query or key head.
     pub key_width: usize,
     /// Elements in a value head.
     pub value_width: usize,
-    /// The rotations of queries and keys.
-    pub ropes: Vec<Rope>,
-    /// For each layer, its index into `ropes`.
-    pub rope_of: Vec<usize>,
+    /// The rotation of queries and keys.
+    pub rope: Rope,
+    /// The most keys that a token sees, its own included.
+    pub span: Option<usize>,
+}
+
+impl Layers {
+    /// Elements that one layer keeps of a token.
+    pub fn row_len(&self) -> usize {
+        self.heads * (self.key_width + self.value_width)
+    }
+}
+
+/// What a stream keeps of its tokens.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cache {
+    /// By [`Pool`].
+    pub pools: [Option<Layers>; 2],
+    /// Floats in the state of all recurrent layers.
+    pub state_len: usize,
+}
+
+impl Cache {
+    /// The layers of a pool that an op names.
+    pub fn layers(&self, pool: Pool) -> &Layers {
+        self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers")
+    }
+
+    /// The bytes of one token's keys and values in a pool, as `f16`.
+    pub fn token_bytes(&self, pool: Pool) -> usize {
+        self.pools[pool as usize].as_ref().map_or(0, |layers| 2 * layers.count * layers.row_len())
+    }
 }
 
 /// One coarse operation.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Op {
-    /// Each token's row of `table`, times `scale`. The batch itself brings the rows of an image's tokens.
+    /// Each token's row of `table`, times `scale`. In the first node, the batch itself brings an image's rows.
     Embed { table: WeightId, scale: f32 },
     /// An encoder's input: a row for each patch.
     Input,
-    /// `x / sqrt(mean(x²) + epsilon) × weight`, over each part of a row that is as long as `weight`.
-    RmsNorm { x: ValueId, weight: WeightId, epsilon: f32 },
+    /// `x / sqrt(mean(x²) + epsilon) × weight`, over each `len` columns.
+    RmsNorm { x: ValueId, len: usize, weight: Option<WeightId>, epsilon: f32 },
     /// `(x − mean) / sqrt(variance + epsilon) × weight + bias`.
     LayerNorm { x: ValueId, weight: WeightId, bias: WeightId, epsilon: f32 },
     /// `x · weightᵀ + bias`.
     MatMul { x: ValueId, weight: WeightId, bias: Option<WeightId> },
-    /// Rotates `q` and `k`, stores `k` and `v` in cache layer `layer`, and attends with scores
-    /// `scale × q · k`. With a `span`, a token sees only that many keys, its own included.
-    Attention { q: ValueId, k: ValueId, v: ValueId, layer: usize, scale: f32, span: Option<usize> },
+    /// A [`Op::MatMul`] of each of `heads` parts of `x` by its own part of the rows.
+    ByHead { x: ValueId, weight: WeightId, heads: usize },
+    /// Rotates `q` and the key, stores the key and value in a pool's layer, and attends with scores `scale × q · k`.
+    /// Without `kv`, it reads what an earlier node stored.
+    Attention { q: ValueId, kv: Option<[ValueId; 2]>, pool: Pool, layer: usize, scale: f32 },
+    /// SiLU of a causal convolution of each column, by its row of `weight`. `state` is its place in a stream's.
+    Convolve { x: ValueId, weight: WeightId, state: usize },
+    /// The gated delta rule: see [`Gates`].
+    Delta { x: ValueId, forget: ValueId, strength: ValueId, rate: WeightId, bias: WeightId, shape: Delta, state: usize },
     /// `activation(x)`, times `up` if there is one.
     Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
     /// Each token's mixture of `down(activation(gate(x)) × up(x))` over the experts with its best `scores`. Each weight
-    /// has the rows of all experts in turn.
+    /// has the rows of all experts in turn. [`Routing::choose`] tells of `biases` and `gains`.
     Experts {
         x: ValueId,
         scores: ValueId,
@@ -112,7 +172,19 @@ pub enum Op {
         down: WeightId,
         activation: Activation,
         routing: Routing,
+        biases: Option<WeightId>,
+        gains: Option<WeightId>,
     },
+    /// `x × by`, times the one value of `weight` if there is one.
+    Scale { x: ValueId, by: f32, weight: Option<WeightId> },
+    /// `x × gate`, where `gate` has one column.
+    Weigh { x: ValueId, gate: ValueId },
+    /// `cap × tanh(x / cap)`.
+    Cap { x: ValueId, cap: f32 },
+    /// Keeps `len` columns, from `first` on, of each `each`.
+    Slice { x: ValueId, each: usize, first: usize, len: usize },
+    /// Cuts both into `parts`, and takes one of each in turn.
+    Join { a: ValueId, b: ValueId, parts: usize },
     /// `a + b`.
     Add { a: ValueId, b: ValueId },
     /// `x + table`, where `table` is a vector of all of an encoder's rows.
@@ -133,7 +205,11 @@ impl Op {
             Op::Input => "input",
             Op::RmsNorm { .. } => "rms_norm",
             Op::LayerNorm { .. } => "layer_norm",
-            Op::MatMul { .. } => "matmul",
+            Op::MatMul { .. } | Op::ByHead { .. } => "matmul",
+            Op::Convolve { .. } => "convolve",
+            Op::Delta { .. } => "delta_rule",
+            Op::Scale { .. } | Op::Weigh { .. } | Op::Cap { .. } => "scale",
+            Op::Slice { .. } | Op::Join { .. } => "copy",
             Op::Attention { .. } => "attention",
             Op::Activate { .. } => "activate",
             Op::Add { .. } | Op::AddRows { .. } => "add",
@@ -146,7 +222,7 @@ impl Op {
     /// The matrices that it multiplies by, and the part of each that one token takes.
     pub fn matrices(&self) -> (Vec<WeightId>, f64) {
         match *self {
-            Op::MatMul { weight, .. } => (vec![weight], 1.0),
+            Op::MatMul { weight, .. } | Op::ByHead { weight, .. } => (vec![weight], 1.0),
             Op::Experts { gate, up, down, routing, .. } => {
                 (vec![gate, up, down], routing.used as f64 / routing.count as f64)
             }
@@ -162,7 +238,11 @@ impl Op {
             Op::AddRows { x, .. } | Op::Merge { x, .. } | Op::Select { x } => vec![x],
             Op::Activate { x, up, .. } => std::iter::once(x).chain(up).collect(),
             Op::Add { a, b } | Op::Experts { x: a, scores: b, .. } => vec![a, b],
-            Op::Attention { q, k, v, .. } => vec![q, k, v],
+            Op::ByHead { x, .. } | Op::Convolve { x, .. } | Op::Scale { x, .. } => vec![x],
+            Op::Cap { x, .. } | Op::Slice { x, .. } => vec![x],
+            Op::Weigh { x: a, gate: b } | Op::Join { a, b, .. } => vec![a, b],
+            Op::Delta { x, forget, strength, .. } => vec![x, forget, strength],
+            Op::Attention { q, kv, .. } => std::iter::once(q).chain(kv.into_iter().flatten()).collect(),
         }
     }
 }
@@ -193,10 +273,14 @@ impl Graph {
         self.nodes.last().map_or(0, |node| node.width)
     }
 
-    /// Query heads for each KV head.
-    pub fn group(&self) -> usize {
-        let mixed = self.nodes.iter().find(|node| matches!(node.op, Op::Attention { .. }));
-        mixed.map_or(1, |node| node.width / (self.cache.heads * self.cache.value_width))
+    /// The index of the node that projects to the output.
+    pub fn head(&self) -> usize {
+        self.nodes.iter().rposition(|node| matches!(node.op, Op::MatMul { .. })).unwrap_or(0)
+    }
+
+    /// Whether a node that works on selected rows reads the cache.
+    pub fn attends_after_selecting(&self) -> bool {
+        self.nodes[self.first_selected()..].iter().any(|node| matches!(node.op, Op::Attention { .. }))
     }
 
     /// The index of the first node that works on selected rows.

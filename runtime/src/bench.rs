@@ -47,7 +47,7 @@ impl Ceilings {
         let graph = model.graph();
         let (cache, tail) = (&graph.cache, graph.first_selected());
         let work = |(index, node): (usize, &tallow_models::graph::Node)| match node.op {
-            Op::MatMul { .. } | Op::Experts { .. } => {
+            Op::MatMul { .. } | Op::ByHead { .. } | Op::Experts { .. } => {
                 let ((ids, share), rows) = (node.op.matrices(), if index < tail { streams * tokens } else { streams });
                 ids.iter().map(|id| &graph.weights[id.0]).fold(Work::default(), |sum, weight| Work {
                     bytes: sum.bytes + weight.format.bytes(weight.rows * weight.cols) as f64 * read_by(rows, share),
@@ -55,14 +55,11 @@ impl Ceilings {
                     integer: weight.format.block_len() > 1,
                 })
             }
-            Op::Attention { span, .. } => {
-                let seen = |keys: usize| (streams * keys.min(span.unwrap_or(usize::MAX))) as f64;
-                let bytes = seen(depth + tokens) * (2 * cache.heads * (cache.key_width + cache.value_width)) as f64;
-                Work {
-                    bytes,
-                    macs: seen(depth + tokens.div_ceil(2)) * (2 * tokens * node.width) as f64,
-                    integer: false,
-                }
+            Op::Attention { pool, .. } => {
+                let (layers, rows) = (cache.layers(pool), if index < tail { tokens } else { 1 });
+                let seen = |keys: usize| (streams * keys.min(layers.span.unwrap_or(usize::MAX))) as f64;
+                let bytes = seen(depth + tokens) * (2 * layers.row_len()) as f64;
+                Work { bytes, macs: seen(depth + tokens.div_ceil(2)) * (2 * rows * node.width) as f64, integer: false }
             }
             _ => Work::default(),
         };

@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use tallow_kernels::cpu::Team;
 use tallow_models::source::Source;
 
-use crate::{Options, Quant, Result};
+use crate::{Options, Quant, Result, host};
 
 /// Writes a transformers folder or hub repository as standard GGUF, whole or not at all, and its vision projector beside
 /// it as `mmproj-NAME`. Returns the files.
 ///
-/// Of `options`, it reads `quant` and `progress`. `written` gets a file's path, and its bytes that are done and in all.
+/// Of `options`, it reads `quant`, `threads` and `progress`. `written` gets a file's path, and its bytes that are done and in all.
 pub fn convert(
     model: &str,
     out: impl AsRef<Path>,
@@ -18,5 +19,11 @@ pub fn convert(
 ) -> Result<Vec<PathBuf>> {
     let location = crate::model::find(model, options)?;
     let quant = options.quant.or(location.quant).unwrap_or(Quant::Q8_0);
-    Ok(tallow_models::convert::convert(&Source::open(&location.path)?, quant, out.as_ref(), &written)?)
+    Ok(tallow_models::convert::convert(
+        &Source::open(&location.path)?,
+        quant,
+        out.as_ref(),
+        &Team::new(host::threads(options)),
+        &written,
+    )?)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
+use std::path::PathBuf;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -15,6 +16,16 @@ pub(crate) fn room(options: &Options) -> Result<Room> {
         _ => available_memory(),
     };
     Ok(Room { memory: free / 16 * 15, kv: options.kv_memory })
+}
+
+/// A path from the environment, unless it is empty.
+pub(crate) fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Where Tallow keeps what it makes.
+pub(crate) fn home() -> Option<PathBuf> {
+    path_in("TALLOW_HOME").or_else(|| Some(std::env::home_dir()?.join(".tallow")))
 }
 
 pub(crate) fn threads(options: &Options) -> usize {

@@ -24,6 +24,9 @@ pub struct Options {
     pub threads: Option<usize>,
     /// What safetensors are quantized to on load. Default Q8_0.
     pub quant: Option<Quant>,
+    /// The folder in which weights that are quantized on load are kept for the next start. By default `quantized` in
+    /// `TALLOW_HOME`, or in `~/.tallow`.
+    pub quantized_copies: Option<std::path::PathBuf>,
     /// A GGUF file with the model's vision encoder and projector. A transformers folder has its own, and a hub
     /// repository's is found.
     pub projector: Option<std::path::PathBuf>,
@@ -48,6 +51,9 @@ pub struct Options {
     pub observer: Option<Observer>,
     /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
     pub kv_memory: Option<u64>,
+    /// How many checkpoints to keep for each slot, as far as memory allows. A model with sliding-window or recurrent
+    /// layers can use its cache only from one. Default 4.
+    pub checkpoints: usize,
     /// Requests that may wait for a slot before the next gets [`Error::Busy`]. Default 512.
     pub max_queue: usize,
     /// Bytes that waiting requests may hold before the next gets [`Error::Busy`]. Default 256 MiB.
@@ -68,6 +74,7 @@ impl Default for Options {
             batch_size: 512,
             threads: None,
             quant: None,
+            quantized_copies: crate::host::home().map(|home| home.join("quantized")),
             projector: None,
             image_max_tokens: None,
             loras: Vec::new(),
@@ -79,6 +86,7 @@ impl Default for Options {
             kernels: Vec::new(),
             observer: None,
             kv_memory: None,
+            checkpoints: 4,
             max_queue: 512,
             max_queued_bytes: 256 << 20,
             cache_reuse: 0,

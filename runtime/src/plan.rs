@@ -5,7 +5,7 @@ use std::fmt;
 use tallow_models::Definition;
 
 use crate::exec::{self, Footprint, PAGE_TOKENS};
-use crate::kv::Room;
+use crate::kv::{Room, StateLayout};
 use crate::model::Blueprint;
 use crate::{Error, Options, Result, host};
 
@@ -39,7 +39,11 @@ pub struct Plan {
     pub kv_bytes_per_stream: u64,
     /// The pool of KV pages, when all are in use.
     pub kv_bytes: u64,
-    /// `weights_bytes + arena_bytes + kv_bytes`.
+    /// What a stream has in its sliding-window and recurrent layers, however long it is. 0 without such layers.
+    pub state_bytes: u64,
+    /// How many of those there is room for: one for each running stream, and the rest as checkpoints.
+    pub states: usize,
+    /// `weights_bytes + arena_bytes + kv_bytes + states × state_bytes`.
     pub total_bytes: u64,
 }
 
@@ -56,7 +60,13 @@ impl Plan {
         let (graph, threads, kernels) = (&definition.text.graph, host::threads(options), options.chosen_kernels()?);
         let footprint = |window| exec::footprint(definition, kernels, options, threads, window);
         let options = &Options { kv_memory: room.kv, ..options.clone() };
-        let planner = Planner { name: &definition.name, options, memory: room.memory, footprint: &footprint };
+        let planner = Planner {
+            name: &definition.name,
+            options,
+            layout: exec::state_layout(definition, options),
+            memory: room.memory,
+            footprint: &footprint,
+        };
         Ok(planner.plan(planner.window(definition.trained_window)?, graph.nodes.len(), threads))
     }
 
@@ -75,6 +85,7 @@ impl Plan {
 struct Planner<'a> {
     name: &'a str,
     options: &'a Options,
+    layout: StateLayout,
     memory: u64,
     footprint: &'a dyn Fn(usize) -> Footprint,
 }
@@ -82,8 +93,16 @@ struct Planner<'a> {
 impl Planner<'_> {
     /// What a lone stream needs: everything but its pages, and its pages.
     fn needs(&self, window: usize) -> (u64, u64) {
-        let Footprint { weights, shared, per_stream, page } = (self.footprint)(window);
-        ((weights + shared + per_stream) as u64, (page as u64).saturating_mul(window.div_ceil(PAGE_TOKENS) as u64))
+        let [weights, shared, per_stream, page, state] = self.sizes(window);
+        (weights + shared + per_stream + state, page.saturating_mul(window.div_ceil(PAGE_TOKENS) as u64))
+    }
+
+    /// The weights, the shared arena, a stream's slab, a page and a state.
+    fn sizes(&self, window: usize) -> [u64; 5] {
+        let Footprint { weights, shared, per_stream, pages: [page, sliding] } = (self.footprint)(window);
+        // Where every layer slides, pages hold nothing, but they still tell which tokens are cached.
+        [weights, shared, per_stream, page.max(1), self.layout.ring_pages * sliding + self.layout.recurrent_bytes]
+            .map(|bytes| bytes as u64)
     }
 
     fn fits(&self, window: usize) -> bool {
@@ -130,11 +149,16 @@ impl Planner<'_> {
     }
 
     fn plan(&self, window: usize, nodes: usize, threads: usize) -> Plan {
-        let Options { parallel, batch_size, kv_memory, .. } = *self.options;
-        let Footprint { weights, shared, per_stream, page } = (self.footprint)(window);
-        let [weights, shared, per_stream, page] = [weights, shared, per_stream, page].map(|bytes| bytes as u64);
+        let Options { parallel, batch_size, kv_memory, checkpoints, .. } = *self.options;
+        let [weights, shared, per_stream, page, state] = self.sizes(window);
         let (arena, kv_per_stream) = (shared + parallel as u64 * per_stream, self.needs(window).1);
-        let left = self.memory.saturating_sub(weights + arena).max(kv_per_stream);
+        // Checkpoints take at most half of what one window's pages leave.
+        let room =
+            self.memory.saturating_sub(weights + arena + kv_per_stream).checked_div(state).map(|room| room as usize);
+        let states = room.map_or(0, |room| {
+            (room / 2).max(room.min(parallel)).clamp(1, parallel.saturating_mul(checkpoints.saturating_add(1)))
+        });
+        let left = self.memory.saturating_sub(weights + arena + states as u64 * state).max(kv_per_stream);
         let kv_budget = kv_memory.map_or(left, |cap| cap.min(left));
         let kv = kv_memory.unwrap_or(kv_per_stream.saturating_mul(parallel as u64)).min(kv_budget) / page * page;
         Plan {
@@ -151,7 +175,9 @@ impl Planner<'_> {
             page_bytes: page,
             kv_bytes_per_stream: kv_per_stream,
             kv_bytes: kv,
-            total_bytes: weights + arena + kv,
+            state_bytes: state,
+            states,
+            total_bytes: weights + arena + kv + states as u64 * state,
         }
     }
 }
@@ -162,7 +188,11 @@ impl fmt::Display for Plan {
         write!(f, "{} nodes; weights {}, ", self.nodes, Bytes(self.weights_bytes))?;
         write!(f, "arena {} ({} shared, ", Bytes(self.arena_bytes), Bytes(self.arena_shared_bytes))?;
         write!(f, "{} per stream), KV up to {} ", Bytes(self.arena_per_stream_bytes), Bytes(self.kv_bytes))?;
-        write!(f, "({} per stream); total {}", Bytes(self.kv_bytes_per_stream), Bytes(self.total_bytes))
+        write!(f, "({} per stream)", Bytes(self.kv_bytes_per_stream))?;
+        if self.states > 0 {
+            write!(f, ", up to {} states of {}", self.states, Bytes(self.state_bytes))?;
+        }
+        write!(f, "; total {}", Bytes(self.total_bytes))
     }
 }
 
@@ -189,8 +219,15 @@ mod tests {
 
     /// A model trained on 4,096 tokens: 100 MiB of weights, 10 shared, 1 per stream and 1 per page.
     fn plan(memory: u64, options: Options) -> Result<Plan> {
-        let footprint = |_| Footprint { weights: 100 << 20, shared: 10 << 20, per_stream: 1 << 20, page: 1 << 20 };
-        let planner = Planner { name: "m", options: &options, memory: memory * MIB, footprint: &footprint };
+        let footprint =
+            |_| Footprint { weights: 100 << 20, shared: 10 << 20, per_stream: 1 << 20, pages: [1 << 20, 0] };
+        let planner = Planner {
+            name: "m",
+            options: &options,
+            layout: StateLayout::default(),
+            memory: memory * MIB,
+            footprint: &footprint,
+        };
         Ok(planner.plan(planner.window(4096)?, 7, 2))
     }
 

@@ -37,7 +37,22 @@ def url(tmp_path_factory):
     """The address of a server whose model is called `smol`, with a window of 512 and greedy by default."""
     log = tmp_path_factory.mktemp("tallow") / "log"
     with log.open("w") as sink:
-        command = [BINARY, "serve", "-m", MODEL, "--alias", "smol", "-c", "512", "--temp", "0", "--port", "0"]
+        command = [
+            BINARY,
+            "serve",
+            "-m",
+            MODEL,
+            "--alias",
+            "smol",
+            "--quant",
+            "f16",
+            "-c",
+            "512",
+            "--temp",
+            "0",
+            "--port",
+            "0",
+        ]
         stores = {"TALLOW_HOME": str(log.parent), "OLLAMA_MODELS": str(log.parent)}
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=sink, env=os.environ | stores)
     try:

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Write how the `gguf` package decodes random blocks of each format to kernels/tests/formats.json.
+"""Write how the `gguf` package decodes random blocks of each format to kernels/tests/formats.json, and the grids of
+the IQ formats to kernels/src/formats/grids.bin.
 
 pip install gguf numpy
 tests/oracles/block_formats.py
@@ -12,7 +13,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-FORMATS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+GRIDS = "IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
+FORMATS = f"F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 IQ1_M {GRIDS}"
 OUT = Path(__file__).parents[2] / "kernels" / "tests" / "formats.json"
 
 
@@ -32,7 +34,14 @@ def case(name: str, random: np.random.Generator) -> dict[str, Any]:
     return {"format": name, "id": kind.value, "blocks": data.tobytes().hex(), "values": values.tobytes().hex()}
 
 
+def grid(name: str) -> bytes:
+    kind = getattr(gguf.quants, name)
+    kind.init_grid()
+    return bytes(np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).ravel())
+
+
 def main() -> None:
+    (OUT.parents[1] / "src" / "formats" / "grids.bin").write_bytes(b"".join(map(grid, GRIDS.split())))
     random = np.random.default_rng(0)
     with np.errstate(all="ignore"):
         OUT.write_text(json.dumps([case(name, random) for name in FORMATS.split()], indent=1) + "\n")

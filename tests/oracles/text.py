@@ -72,6 +72,26 @@ def revealing_vocabulary(path: Path, pre: str, text: str) -> Path:
     writer.add_token_merges([f"{a} {b}" for a, b in pairs])
     writer.add_bos_token_id(257 + len(pairs))
     writer.add_eos_token_id(257 + len(pairs))
+    return finish(writer, path)
+
+
+def gemma4_vocabulary(path: Path, text: str) -> Path:
+    """Characters that merge at random, over the bytes that the rarest ones fall back to."""
+    text = text.replace(" ", "▁").replace("🦙", "")
+    pairs = sorted(set(itertools.pairwise(text)))
+    random.Random(0).shuffle(pairs)
+    pieces = [*sorted(set(text)), *(a + b for a, b in pairs)]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gemma4")
+    writer.add_token_list(["<pad>", "<eos>", "<bos>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces])
+    writer.add_token_types([3] * 3 + [6] * 256 + [1] * len(pieces))
+    # The real vocabulary joins a line break to nothing but another.
+    writer.add_token_merges([f"{a} {b}" for a, b in pairs if (a == "\n") == (b == "\n")])
+    writer.add_add_space_prefix(False)
+    return finish(writer, path)
+
+
+def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -153,6 +173,7 @@ def main() -> None:
         cases.append(by_tokenizers(model, marked) if model.is_dir() else by_llama(args.llama_tokenize, model, marked))
     for pre in pre_names():
         cases.append(by_llama(args.llama_tokenize, revealing_vocabulary(args.out / f"{pre}.gguf", pre, plain), plain))
+    cases.append(by_llama(args.llama_tokenize, gemma4_vocabulary(args.out / "gemma4.gguf", plain), plain))
     everything = {"tokenizers": cases, "templates": template_cases(templates, args.out / "tokenizer")}
     (args.out / "cases.json").write_text(json.dumps(everything))
 

@@ -2,7 +2,7 @@
 """Have transformers run tiny random models, and write their recipes and logprobs to tests/fixtures/tiny.
 
     pip install torch transformers
-    tests/oracles/tiny_models.py
+    tests/oracles/tiny_models.py [NAME…]
 
 No weight is stored: each is a function of its tensor's name and its index, which tests/src/fixtures.rs computes too.
 """
@@ -10,10 +10,13 @@ No weight is stored: each is a function of its tensor's name and its index, whic
 import hashlib
 import json
 import re
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -45,6 +48,34 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 32.0, "original_max_position_embeddings": 256}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA4 = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 24,
+    "final_logit_softcapping": 4.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+# By a model type's start: the end of a tensor's name, and a factor and an offset for its values. The first match counts.
+# A state must outlast a few tokens, and unscaled attention must not amplify the rounding of keys.
+SLOW_DECAY = ("A_log", 1, -4)
+FROM_ONE = [SLOW_DECAY, ("linear_attn.norm.weight", 1, 0), ("norm.weight", 1, -1)]
+CHANGES: dict[str, list[tuple[str, float, float]]] = {
+    "gemma4": [("q_norm.weight", 0.125, 0), ("router.scale", 8, 0)],
+    "qwen3_5": FROM_ONE,
+    "qwen3_next": FROM_ONE,
+    "kimi": [SLOW_DECAY],
+}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2-48": (
         "qwen2",
@@ -87,6 +118,44 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "hidden_size_per_layer_input": 0,
+        }
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
+    "qwen35": ("qwen3_5_text", HYBRID | {"num_hidden_layers": 5, "tie_word_embeddings": True}),
+    "qwen35-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}),
+    "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}),
+    "kimi": (
+        "kimi_linear",
+        {"num_hidden_layers": 4, "num_key_value_heads": 4, "pad_token_id": 0, "kv_lora_rank": 64, "v_head_dim": 32}
+        | {
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 16,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+        }
+        | {
+            "linear_attn_config": {
+                "kda_layers": [1, 2, 4],
+                "full_attn_layers": [3],
+                "head_dim": 32,
+                "num_heads": 4,
+                "short_conv_kernel_size": 4,
+            }
+        },
+    ),
     "llama-1": ("llama", {"num_hidden_layers": 1, "tie_word_embeddings": True}),
 }
 
@@ -104,7 +173,7 @@ def weight(name: str, shape: list[int]) -> np.ndarray:
     """Matrices keep their input's size. Norms and biases are random too, so that ignoring one shows."""
     values = uniform(name, int(np.prod(shape))).reshape(shape)
     if len(shape) > 1:
-        return values * np.sqrt(np.float32(3) / np.float32(np.prod(shape[2:] if "experts" in name else shape[1:])))
+        return values * np.sqrt(np.float32(3) / np.float32(np.prod(shape[-1:] if "experts" in name else shape[1:])))
     return values / np.float32(8) if name.endswith("bias") else values / np.float32(2) + np.float32(1)
 
 
@@ -136,9 +205,25 @@ def randomize(model: Any, damping: float) -> dict[str, list[int]]:
     return shapes
 
 
-def margin(scores: torch.Tensor, used: int) -> float:
+def republish(model: Any, changes: list[tuple[str, float, float]]) -> tuple[Any, dict[str, list[int]]]:
+    """Like `randomize`, for layers that differ: it sets the tensors of the saved file, and loads that."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        file = Path(folder, "model.safetensors")
+        shapes = {name: list(tensor.shape) for name, tensor in safetensors.torch.load_file(file).items()}
+        tensors = {}
+        for name, shape in shapes.items():
+            factor, offset = next((change[1:] for change in changes if name.endswith(change[0])), (1, 0))
+            tensors[name] = torch.from_numpy(weight(name, shape)) * factor + offset
+        safetensors.torch.save_file(tensors, file, {"format": "pt"})
+        return type(model).from_pretrained(folder, attn_implementation="eager").eval(), shapes
+
+
+def margin(router: Any, scores: torch.Tensor) -> float:
     """The least by which a token's last chosen expert beats the next."""
-    best = scores.topk(used + 1).values
+    if hasattr(router, "e_score_correction_bias"):
+        scores = 4 * (scores.sigmoid() + router.e_score_correction_bias)
+    best = (scores.log() if hasattr(router, "per_expert_scale") else scores).topk(3).values
     return float((best[:, -2] - best[:, -1]).min())
 
 
@@ -147,10 +232,11 @@ def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
     damping = 0.25 if config.num_hidden_layers > 8 else 1.0
-    shapes = randomize(model, damping)
+    changes = next((changes for start, changes in CHANGES.items() if model_type.startswith(start)), [])
+    model, shapes = republish(model, changes) if changes else (model, randomize(model, damping))
     margins: list[float] = []
-    for router in (module for name, module in model.named_modules() if name.endswith("mlp.gate")):
-        router.register_forward_hook(lambda router, _, out: margins.append(margin(out[0], router.top_k)))
+    for router in (module for name, module in model.named_modules() if name.endswith(("mlp.gate", "router"))):
+        router.register_forward_hook(lambda router, _, out: margins.append(margin(router, out[0])))
     # Take the first prompt on whose greedy continuation rounding cannot change a pick, of a token or of an expert.
     for seed in range(1000):
         prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
@@ -159,15 +245,16 @@ def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
         if min(margins, default=1) > 0.004 and all(
             top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]
         ):
-            return {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
+            recipe = {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
+            return recipe | ({"changes": changes} if changes else {})
     raise SystemExit(f"every prompt of {model_type} ends in a near tie")
 
 
-def main() -> None:
+def main(*names: str) -> None:
     (OUT / "tokenizer.json").write_text(make_tokenizer() + "\n")
-    for name, (model_type, settings) in MODELS.items():
-        (OUT / f"{name}.json").write_text(json.dumps(make_recipe(model_type, settings)) + "\n")
+    for name in names or MODELS:
+        (OUT / f"{name}.json").write_text(json.dumps(make_recipe(*MODELS[name])) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

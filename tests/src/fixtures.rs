@@ -10,6 +10,10 @@
 //! | `qwen3` | Norms on heads, and YaRN |
 //! | `qwen3-moe` | Two of six experts for each token |
 //! | `gemma3` | Five layers with a window of 24 and one without, each kind with its own RoPE |
+//! | `gemma4` | Embeddings for each layer, two layers that share keys, wider heads where they see all, capped logits |
+//! | `gemma4-moe` | Experts beside the feed-forward block, and keys that are values too |
+//! | `qwen35`, `qwen35-moe`, `qwen3-next` | The delta rule, gated attention, and in the last two a gated shared expert |
+//! | `kimi` | A finely gated delta rule, latent attention, and experts chosen by a sigmoid |
 //! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
 //! | `llama-1` | One layer |
 //!
@@ -29,8 +33,23 @@ use tallow::{Image, Model, Prompt};
 use crate::library;
 
 /// Every tiny model without an encoder.
-pub const NAMES: [&str; 9] =
-    ["qwen2-48", "qwen2-sliding", "llama3", "llama-biased", "mistral", "qwen3", "qwen3-moe", "gemma3", "llama-1"];
+pub const NAMES: [&str; 15] = [
+    "qwen2-48",
+    "qwen2-sliding",
+    "llama3",
+    "llama-biased",
+    "mistral",
+    "qwen3",
+    "qwen3-moe",
+    "gemma3",
+    "gemma4",
+    "gemma4-moe",
+    "qwen35",
+    "qwen35-moe",
+    "qwen3-next",
+    "kimi",
+    "llama-1",
+];
 
 /// Their chat template.
 pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -61,9 +80,12 @@ pub struct Recipe {
     /// What transformers computed with it.
     pub case: Case,
     /// By tensor name, with `N` for the layer.
-    shapes: BTreeMap<String, Vec<usize>>,
+    pub shapes: BTreeMap<String, Vec<usize>>,
     /// Scales what each layer adds to the residual stream.
     damping: f32,
+    /// The end of a tensor's name, and a factor and an offset for its values. The first match counts.
+    #[serde(default)]
+    changes: Vec<(String, f32, f32)>,
     seeing: Option<Seeing>,
     /// Parts of its tensors' names, and what to write instead.
     #[serde(skip)]
@@ -97,15 +119,18 @@ impl Recipe {
 
     /// Its weights, by transformers' names.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
-        let layers = 0..self.config["num_hidden_layers"].as_u64().unwrap_or(1);
-        let names = layers.flat_map(|layer| {
-            self.shapes.iter().map(move |(name, shape)| (name.replace(".N.", &format!(".{layer}.")), shape))
+        let layers = self.config["num_hidden_layers"].as_u64().unwrap_or(1);
+        let names = self.shapes.iter().flat_map(|(name, shape)| {
+            (0..if name.contains(".N.") { layers } else { 1 })
+                .map(move |layer| (name.replace(".N.", &format!(".{layer}.")), shape))
         });
         let tensor = |(name, shape): (String, &Vec<usize>)| {
             let scale = if name.contains("o_proj") || name.contains("down_proj") { self.damping } else { 1.0 };
             // Gemma stores its own norms less one.
             let is_gemma = self.config["model_type"].as_str().is_some_and(|kind| kind.starts_with("gemma3"));
             let offset = f32::from(is_gemma && name.ends_with("norm.weight") && !name.contains("vision"));
+            let change = self.changes.iter().find(|change| name.ends_with(&change.0));
+            let (scale, offset) = change.map_or((scale, offset), |change| (change.1, -change.2));
             let values = weight(&name, shape).iter().map(|value| value * scale - offset).collect();
             (self.renamed.iter().fold(name, |name, (from, to)| name.replace(from, to)), (shape.clone(), values))
         };
@@ -232,7 +257,7 @@ pub fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
             state = (state ^ (state >> shift)).wrapping_mul(factor);
         }
         let uniform = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
-        match &shape[usize::from(name.contains("experts"))..] {
+        match &shape[if name.contains("experts") { shape.len() - 2 } else { 0 }..] {
             [_, cols @ ..] if !cols.is_empty() => uniform * (3.0 / cols.iter().product::<usize>() as f32).sqrt(),
             _ if name.ends_with("bias") => uniform / 8.0,
             _ => uniform / 2.0 + 1.0,

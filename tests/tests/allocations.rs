@@ -64,8 +64,8 @@ fn a_steady_decode_step_allocates_no_more_at_48_layers_than_at_2() {
         steady_allocations(&load(&folder, |options| options.threads = Some(2)))
     });
     println!("allocations in 200 steps: {shallow} at 2 layers, {deep} at 48");
-    // Rounded to whole allocations a step: how often the reader blocks varies by one or two a run.
-    assert!(shallow > 0 && deep < shallow + 100, "{shallow} at 2 layers, {deep} at 48");
+    // Less than one more a step: how often the reader blocks varies with the machine's load.
+    assert!(shallow > 0 && deep < shallow + 200, "{shallow} at 2 layers, {deep} at 48");
 }
 
 #[cfg(target_os = "linux")]

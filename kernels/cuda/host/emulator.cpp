@@ -1,6 +1,7 @@
 // Runs launches on the host: `emulator forward|backward|shuffled [FILE:LINE]`. The second leaves out a barrier or check.
 //
-// It reads a launch from standard input, and answers with the buffer that the kernel writes. In little-endian u64s:
+// It reads a launch from standard input, and answers with its first two buffers, which a kernel may write.
+// In little-endian u64s:
 //
 //   [name's length][grid x, y, z][threads][shared bytes][buffers][numbers' length]  name  numbers  ([length] bytes)…
 //
@@ -157,7 +158,7 @@ void launch() {
         block = {index % blocks.x, index / blocks.x % blocks.y, index / blocks.x / blocks.y};
         run_block();
     }
-    std::fwrite(buffers[0].data(), 1, buffers[0].size(), stdout);
+    for (int at = 0; at < 2; at++) std::fwrite(buffers[at].data(), 1, buffers[at].size(), stdout);
     std::fflush(stdout);
 }
 }  // namespace

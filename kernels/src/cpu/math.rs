@@ -49,6 +49,8 @@ pub enum Activation {
     Silu,
     /// GELU in its tanh form, which is `x × sigmoid(√(8/π) × (x + 0.044715 x³))`.
     Gelu,
+    /// `1 / (1 + e⁻ˣ)`.
+    Sigmoid,
 }
 
 impl Activation {
@@ -56,11 +58,11 @@ impl Activation {
     pub(crate) fn apply<S: Simd>(self, simd: S, x: S::F) -> S::F {
         const SLOPE: f32 = -1.595_769_2 * LOG2_E;
         let factor = match self {
-            Activation::Silu => simd.splat(-LOG2_E),
+            Activation::Silu | Activation::Sigmoid => simd.splat(-LOG2_E),
             Activation::Gelu => simd.fma(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)),
         };
         let decay = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
-        simd.div(x, simd.add(decay, simd.splat(1.0)))
+        simd.div(if self == Activation::Sigmoid { simd.splat(1.0) } else { x }, simd.add(decay, simd.splat(1.0)))
     }
 }
 

@@ -155,11 +155,16 @@ impl Kernels {
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
         let (mut slabs, mut schedule) = (Slabs::default(), Schedule::default());
         slabs.resize(0, slab_len(&shape, group, depth + tokens));
-        schedule.plan(&pages, group, [Run { slab: 0, position: depth, len: tokens, pages: &table, mutual: false }]);
+        schedule.plan(
+            &pages,
+            group,
+            None,
+            [Run { slab: 0, position: depth, len: tokens, pages: &table, mutual: false }],
+        );
         let (q, kv) = (noise(tokens * heads * group * width), noise(tokens * heads * width));
         let (mut out, scale) = (vec![0.0; q.len()], (width as f32).powf(-0.5));
         Ok(median_time(|call| {
-            let layer = Layer { index: call % shape.layers, q: &q, k: &kv, v: &kv, scale, span: None, wanted: None };
+            let layer = Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, wanted: None };
             self.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut out);
         }))
     }

@@ -7,10 +7,11 @@ mod math;
 pub mod matmul;
 mod measure;
 mod memory;
+pub mod recurrent;
 mod rows;
 mod team;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 
 pub use attention::PAGE_TOKENS;
 pub use isa::Isa;

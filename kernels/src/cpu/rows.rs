@@ -1,5 +1,7 @@
 //! Ops that treat each token's row alone.
 
+use std::ops::Range;
+
 use super::isa::{LANES, Simd, vectorized};
 use super::math::{Activation, load_some, store_some};
 use super::{Kernels, Team};
@@ -11,11 +13,48 @@ impl Kernels {
     /// `out = x / sqrt(mean(x²) + epsilon) × weight`, for rows as long as `weight`.
     pub fn rms_norm(&self, team: &Team, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
         assert!(x.len() == out.len() && x.len().is_multiple_of(weight.len()));
-        let len = TASK_ELEMENTS.next_multiple_of(weight.len());
-        team.for_chunks(out, len, |task, out| {
-            for (x, out) in x[task * len..].chunks(weight.len()).zip(out.chunks_mut(weight.len())) {
-                vectorized!(self.isa, |simd| rms_norm(simd, x, weight, epsilon, out));
-            }
+        by_rows(team, weight.len(), out, |row, out| {
+            vectorized!(self.isa, |simd| rms_norm(
+                simd,
+                &x[row * weight.len()..][..weight.len()],
+                weight,
+                epsilon,
+                out
+            ));
+        });
+    }
+
+    /// `out = x × factor(row)`, for rows of `width`.
+    pub fn scale(&self, team: &Team, x: &[f32], width: usize, factor: impl Fn(usize) -> f32 + Sync, out: &mut [f32]) {
+        by_rows(team, width, out, |row, out| {
+            let factor = factor(row);
+            out.iter_mut().zip(&x[row * width..]).for_each(|(out, x)| *out = x * factor);
+        });
+    }
+
+    /// `out = cap × tanh(x / cap)`.
+    pub fn cap(&self, team: &Team, x: &[f32], cap: f32, out: &mut [f32]) {
+        pairwise(team, x, x, out, |x, _, out| {
+            vectorized!(self.isa, |simd| {
+                for (out, x) in out.chunks_mut(LANES).zip(x.chunks(LANES)) {
+                    let share =
+                        Activation::Sigmoid.apply(simd, simd.mul(load_some(simd, x, 0.0), simd.splat(2.0 / cap)));
+                    store_some(simd, simd.fma(share, simd.splat(2.0 * cap), simd.splat(-cap)), out);
+                }
+            })
+        });
+    }
+
+    /// Keeps the columns `kept` of each `each` columns.
+    pub fn slice(&self, team: &Team, x: &[f32], each: usize, kept: Range<usize>, out: &mut [f32]) {
+        by_rows(team, kept.len(), out, |part, out| out.copy_from_slice(&x[part * each..][kept.clone()]));
+    }
+
+    /// Takes parts of `a` and of `b` in turn, which have these `widths`.
+    pub fn join(&self, team: &Team, [a, b]: [&[f32]; 2], widths: [usize; 2], out: &mut [f32]) {
+        by_rows(team, widths[0] + widths[1], out, |part, out| {
+            out[..widths[0]].copy_from_slice(&a[part * widths[0]..][..widths[0]]);
+            out[widths[0]..].copy_from_slice(&b[part * widths[1]..][..widths[1]]);
         });
     }
 
@@ -43,11 +82,9 @@ impl Kernels {
     /// `out = (x − mean) / sqrt(variance + epsilon) × weight + bias`, for rows as long as `weight`.
     pub fn layer_norm(&self, team: &Team, x: &[f32], [weight, bias]: [&[f32]; 2], epsilon: f32, out: &mut [f32]) {
         assert!(x.len() == out.len() && x.len().is_multiple_of(weight.len()) && bias.len() == weight.len());
-        let len = TASK_ELEMENTS.next_multiple_of(weight.len());
-        team.for_chunks(out, len, |task, out| {
-            for (x, out) in x[task * len..].chunks(weight.len()).zip(out.chunks_mut(weight.len())) {
-                vectorized!(self.isa, |simd| layer_norm(simd, x, weight, bias, epsilon, out));
-            }
+        by_rows(team, weight.len(), out, |row, out| {
+            let x = &x[row * weight.len()..][..weight.len()];
+            vectorized!(self.isa, |simd| layer_norm(simd, x, weight, bias, epsilon, out));
         });
     }
 
@@ -83,6 +120,13 @@ fn layer_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], bias: &[f32], epsilon
     for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
         *out = (x - mean) * scale * weight + bias;
     }
+}
+
+pub(crate) fn by_rows(team: &Team, width: usize, out: &mut [f32], op: impl Fn(usize, &mut [f32]) + Sync) {
+    let rows = TASK_ELEMENTS.div_ceil(width);
+    team.for_chunks(out, rows * width, |task, out| {
+        (task * rows..).zip(out.chunks_mut(width)).for_each(|(row, out)| op(row, out))
+    });
 }
 
 fn pairwise(team: &Team, a: &[f32], b: &[f32], out: &mut [f32], op: impl Fn(&[f32], &[f32], &mut [f32]) + Sync) {

@@ -20,7 +20,8 @@ impl Emulator {
         !matches!(self.0.try_wait(), Ok(None))
     }
 
-    pub(super) fn launch(&mut self, launch: &Launch, out: &mut CpuStorage, layout: &Layout) -> Result<()> {
+    /// Returns what the kernel left in its first input.
+    pub(super) fn launch(&mut self, launch: &Launch, out: &mut CpuStorage, layout: &Layout) -> Result<Vec<u8>> {
         let range = |layout: &Layout| layout.start_offset()..layout.start_offset() + layout.shape().elem_count();
         let out: &mut [u8] = match out {
             CpuStorage::F32(values) => bytemuck::cast_slice_mut(&mut values[range(layout)]),
@@ -45,10 +46,16 @@ impl Emulator {
             });
         }
         let (Some(to), Some(from)) = (&mut self.0.stdin, &mut self.0.stdout) else { bail!("the emulator has ended") };
-        if to.write_all(&message).and_then(|()| from.read_exact(out)).is_err() {
+        let mut first = vec![0; inputs[0].elem_count() * inputs[0].dtype().size_in_bytes()];
+        if to
+            .write_all(&message)
+            .and_then(|()| from.read_exact(out))
+            .and_then(|()| from.read_exact(&mut first))
+            .is_err()
+        {
             bail!("the emulator ended in {kernel}: {}", self.0.wait()?);
         }
-        Ok(())
+        Ok(first)
     }
 }
 

@@ -10,7 +10,8 @@ use candle_core::{CudaStorage, Device, Layout, Storage, bail};
 use super::Launch;
 
 /// A kernel's name begins with the first, and its PTX is the second.
-const MODULES: [(&str, &str); 5] = {
+const MODULES: [(&str, &str); 7] = {
+    const RECURRENT: &str = include_str!(concat!(env!("OUT_DIR"), "/recurrent.ptx"));
     const PAGES: &str = include_str!(concat!(env!("OUT_DIR"), "/pages.ptx"));
     [
         ("decode", include_str!(concat!(env!("OUT_DIR"), "/decode.ptx"))),
@@ -18,6 +19,8 @@ const MODULES: [(&str, &str); 5] = {
         ("project", include_str!(concat!(env!("OUT_DIR"), "/projector.ptx"))),
         ("store", PAGES),
         ("copy", PAGES),
+        ("convolve", RECURRENT),
+        ("delta", RECURRENT),
     ]
 };
 

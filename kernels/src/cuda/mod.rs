@@ -6,15 +6,17 @@ mod emulator;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 mod ops;
+mod recurrent;
 mod step;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor, bail};
 pub use emulator::Emulator;
 pub use ops::{Heads, Mask, Projector, Rope};
+pub use recurrent::Runs;
 pub use step::Step;
 
 /// What launches kernels.
@@ -33,7 +35,8 @@ struct Launch<'a> {
     numbers: &'a [u32],
 }
 
-struct Call<'a>(&'a Launcher, Launch<'a>);
+/// The last is what the emulator left in the first input.
+struct Call<'a>(&'a Launcher, Launch<'a>, OnceLock<Vec<u8>>);
 
 impl Launcher {
     /// For tensors on a GPU, or else for CPU tensors through `emulator`.
@@ -47,10 +50,22 @@ impl Launcher {
     }
 
     fn launch(&self, out: &Tensor, launch: Launch) -> Result<()> {
+        self.call(out, launch).map(drop)
+    }
+
+    /// For a kernel that writes its first input too. A GPU does that in place.
+    fn launch_with_state(&self, out: &Tensor, launch: Launch) -> Result<()> {
+        let states = launch.inputs[0];
+        let Some(bytes) = self.call(out, launch)? else { return Ok(()) };
+        states.slice_set(&Tensor::from_raw_buffer(&bytes, states.dtype(), states.dims(), states.device())?, 0, 0)
+    }
+
+    fn call(&self, out: &Tensor, launch: Launch) -> Result<Option<Vec<u8>>> {
         if launch.inputs.iter().chain([&out]).any(|tensor| !tensor.is_contiguous()) {
             bail!("{} takes only contiguous tensors", launch.kernel);
         }
-        out.inplace_op1(&Call(self, launch))
+        let call = Call(self, launch, OnceLock::new());
+        out.inplace_op1(&call).map(|()| call.2.into_inner())
     }
 }
 
@@ -63,7 +78,7 @@ impl InplaceOp1 for Call<'_> {
         let Some(Ok(mut emulator)) = self.0.emulator.as_ref().map(Mutex::lock) else {
             bail!("{} needs a GPU or the emulator", self.name())
         };
-        emulator.launch(&self.1, out, layout)
+        emulator.launch(&self.1, out, layout).map(|first| _ = self.2.set(first))
     }
 
     #[cfg(feature = "cuda")]

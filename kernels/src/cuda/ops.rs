@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::{Launch, Launcher, Step};
 use crate::cpu::PAGE_TOKENS;
 
-const THREADS: usize = 128;
+pub(super) const THREADS: usize = 128;
 /// Keys in a block of `decode.cu`.
 const SPLIT: usize = 256;
 /// What every GPU from sm_80 on can give a block.
@@ -76,7 +76,7 @@ pub struct Projector<'a> {
 }
 
 /// The kernels trust their numbers, so each tensor is held to them here.
-fn check(tensor: &Tensor, dtype: DType, len: usize) -> Result<()> {
+pub(super) fn check(tensor: &Tensor, dtype: DType, len: usize) -> Result<()> {
     if tensor.dtype() != dtype || tensor.elem_count() < len {
         bail!("a kernel needs {len} of {dtype:?}, and got {:?} of {:?}", tensor.shape(), tensor.dtype());
     }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! [position, horizon, table] of each token   page tables   the token of each lone run
-//! [first row, end row] of each tile of the other runs   the caller's own words
+//! [first row, end row] of each tile of the other runs
 //! ```
 
 use candle_core::{Device, Result, Tensor};
@@ -26,8 +26,8 @@ pub struct Step {
 }
 
 impl Step {
-    /// Uploads a batch of `runs`, with `extra` words that [`Step::extra`] gives back on the device.
-    pub fn new(runs: &[Run], heads: Heads, group: usize, extra: &[u32], device: &Device) -> Result<Step> {
+    /// Uploads a batch of `runs`.
+    pub fn new(runs: &[Run], heads: Heads, group: usize, device: &Device) -> Result<Step> {
         let tokens: usize = runs.iter().map(|run| run.len).sum();
         let (mut words, mut tables, mut lone, mut tiles) = (Vec::new(), Vec::<u32>::new(), Vec::new(), Vec::new());
         for run in runs {
@@ -47,7 +47,7 @@ impl Step {
         let (lone_at, tiles_at) = (start..start + lone.len(), start + lone.len()..start + lone.len() + tiles.len());
         let all = narrow(words).chain(tables.iter().copied()).chain(narrow(lone)).chain(narrow(tiles));
         Ok(Step {
-            words: Tensor::from_iter(all.chain(extra.iter().copied()), device)?,
+            words: Tensor::from_iter(all, device)?,
             pages: tables.iter().max().map_or(0, |&last| last as usize + 1),
             deepest: runs.iter().filter(|run| run.len == 1).map(|run| run.position + 1).max().unwrap_or(0),
             lone: lone_at,
@@ -55,10 +55,5 @@ impl Step {
             tokens,
             group,
         })
-    }
-
-    /// Some of the caller's own words.
-    pub fn extra(&self, first: usize, len: usize) -> Result<Tensor> {
-        self.words.narrow(0, self.tiles.end + first, len)
     }
 }

@@ -12,6 +12,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::cpu::attention::{Layer, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
+use crate::cpu::recurrent::{self, Gates, States};
 use crate::cpu::{Isa, Kernels, PAGE_TOKENS, Team};
 
 const ORDERS: [&str; 3] = ["forward", "backward", "shuffled"];
@@ -192,9 +193,9 @@ impl Case {
             pages.import(page, &Vec::from_iter(rows.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())));
         }
         (0..self.runs.len()).for_each(|slab| slabs.resize(slab, slab_len(&shape, self.group, 512)));
-        schedule.plan(&pages, self.group, self.runs());
-        let (mut out, Mask { scale, span, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
-        let layer = Layer { index: 0, q, k, v, scale, span, wanted: None };
+        schedule.plan(&pages, self.group, self.mask.span, self.runs());
+        let (mut out, Mask { scale, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
+        let layer = Layer { index: 0, q, kv: Some([k, v]), scale, wanted: None };
         Kernels::new(Isa::best()).attention(&Team::new(1), &mut pages, &mut slabs, &schedule, layer, &mut out);
         out
     }
@@ -204,14 +205,14 @@ impl Case {
         let [q, k, v] = self.qkv.each_ref().map(|all| rig.tensor(all, all.len() / tokens).unwrap());
         let pool = rig.tensor(&self.pool, len)?.to_dtype(DType::F16)?;
         let rope = Rope::new(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
-        let step = Step::new(&self.runs(), heads, self.group, &[], &rig.device)?;
+        let step = Step::new(&self.runs(), heads, self.group, &rig.device)?;
         rig.launcher.store(&pool, heads, &rope, &step, &k, &v)?;
         close("store", &values(&pool)?, &self.stored(), 1.5e-3)?;
 
         let (out, mut expected) =
             (values(&rig.launcher.attend(&pool, heads, &rope, &step, &q, self.mask)?)?, wide(&values(&pool)?));
         close("attention", &out, &self.attended(&expected), 2e-3)?;
-        if self.mask.cap.is_none() && heads.key_width <= crate::cpu::attention::MAX_WIDTH {
+        if self.mask.cap.is_none() {
             close("attention beside the CPU's", &out, &wide(&self.on_the_cpu()), 3e-3)?;
         }
 
@@ -252,15 +253,46 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     close("projector", &values(&out.unwrap())?, &expected, 1e-4)
 }
 
+/// A convolution and then the delta rule, on three streams, of which one begins. The CPU's kernels are the reference.
+fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
+    let (random, shape, taps) = (&mut StdRng::seed_from_u64(seed), recurrent::tests::SHAPES[seed as usize % 3], 4);
+    let (channels, (x, gates)) = (shape.input_len(), recurrent::tests::operands(shape, 9));
+    let (offset, len) = ((taps - 1) * channels, (taps - 1) * channels + shape.state_len());
+    let runs = &[(2, 0, 1), (0, 1, 6), (1, 7, 2)].map(|(state, token, tokens)| recurrent::Run {
+        state: state * len,
+        token,
+        len: tokens,
+        fresh: state == 1,
+    });
+    let (mut all, weights) = (noise(random, 3 * len), noise(random, channels * taps));
+    let Gates { forget, strength, rate, bias } = &gates;
+
+    let (states, uploaded) = (&rig.tensor(&all, len)?, &Runs::new(runs, &rig.device)?);
+    let mixed =
+        rig.launcher.convolve(&rig.tensor(&x, channels)?, &rig.tensor(&weights, taps)?, (states, 0), uploaded)?;
+    let held = [forget, strength, rate, bias].map(|values| rig.tensor(values, 1).unwrap());
+    let gates = Gates { forget: &held[0], strength: &held[1], rate: &held[2], bias: &held[3] };
+    let out = values(&rig.launcher.delta(shape, &mixed, gates, (states, offset), uploaded)?)?;
+
+    let (kernels, team, mut mixed, mut expected) = (Kernels::new(Isa::best()), &Team::new(1), x.clone(), out.clone());
+    kernels.convolve(team, &x, &weights, taps, States { all: &mut all, offset: 0, runs }, &mut mixed);
+    let gates = Gates::<&[f32]> { forget, strength, rate, bias };
+    kernels.delta(team, shape, &mixed, gates, States { all: &mut all, offset, runs }, &mut expected);
+    close("the delta rule", &out, &wide(&expected), 1e-5).and(close("states", &values(states)?, &wide(&all), 1e-5))
+}
+
+fn check_all(rig: &Rig, seed: u64) -> Result<()> {
+    check_recurrent(rig, seed)?;
+    check_projector(rig, seed)?;
+    Case::new(seed).check(rig)
+}
+
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn every_kernel_matches_its_reference_in_any_order_of_threads() {
     for (seed, order) in (0..21).zip(ORDERS.iter().flat_map(|order| [order; 7])) {
         let rig = Rig::new(order, None);
-        Case::new(seed)
-            .check(&rig)
-            .and_then(|()| check_projector(&rig, seed))
-            .unwrap_or_else(|cause| panic!("seed {seed}: {cause}"));
+        check_all(&rig, seed).unwrap_or_else(|cause| panic!("seed {seed}: {cause}"));
     }
 }
 
@@ -278,9 +310,7 @@ fn leaving_out_any_barrier_or_index_check_fails_that_test() {
     assert!(marked.len() > 10);
     marked.retain(|place| {
         let rigs = ORDERS.iter().map(|order| Rig::new(order, Some(place)));
-        (0..)
-            .zip(rigs)
-            .all(|(seed, rig)| Case::new(seed).check(&rig).and_then(|()| check_projector(&rig, seed)).is_ok())
+        (0..).zip(rigs).all(|(seed, rig)| check_all(&rig, seed).is_ok())
     });
     assert_eq!(marked, [""; 0], "no test needs these");
 }

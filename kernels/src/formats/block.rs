@@ -5,7 +5,7 @@
 
 use half::f16;
 
-use super::Format;
+use super::{Format, grid};
 
 /// How a block's `d` is stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,8 @@ pub(crate) struct Coding {
     /// The level of each code, where it is not the code itself.
     pub levels: Option<[u8; 16]>,
     pub d: ScaleKind,
+    /// A power of two that multiplies `d`.
+    pub unit: f32,
     /// Whether `dmin` exists.
     pub has_min: bool,
     /// Bits in a group's scale and min; 0 where the block is one group and both are 1.
@@ -49,10 +51,12 @@ impl Coding {
             zero: 0,
             levels: None,
             d: ScaleKind::F16,
+            unit: 1.0,
             has_min: false,
             field_bits: 0,
             scale_zero: 0,
         };
+        let gridded = Coding { group: 16, zero: 32, field_bits: 6, ..plain };
         match format {
             Format::Q4_0 => Coding { zero: 8, ..plain },
             Format::Q4_1 => Coding { has_min: true, ..plain },
@@ -67,6 +71,12 @@ impl Coding {
             Format::IQ4_NL => Coding { zero: 128, levels: Some(IQ4_LEVELS), ..plain },
             Format::IQ4_XS => Coding { zero: 128, levels: Some(IQ4_LEVELS), field_bits: 8, scale_zero: 32, ..plain },
             Format::MXFP4 => Coding { zero: 16, levels: Some(FP4_LEVELS), d: ScaleKind::Exponent, ..plain },
+            Format::IQ1_S | Format::IQ1_M => Coding { bits: 3, levels: Some(grid::IQ1_LEVELS), unit: 0.125, ..gridded },
+            Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S => {
+                Coding { bits: 3, zero: 128, levels: Some(grid::IQ2_LEVELS), unit: 0.125, ..gridded }
+            }
+            Format::IQ3_XXS => Coding { levels: Some(grid::IQ3_XXS_LEVELS), unit: 0.5, ..gridded },
+            Format::IQ3_S => Coding { levels: Some(grid::IQ3_S_LEVELS), ..gridded },
             Format::F32 | Format::F16 | Format::BF16 => panic!("float formats have no blocks"),
         }
     }
@@ -157,12 +167,13 @@ impl Block {
                 spread::<4, 16>(&raw[8..136], codes, 0);
             }
             Format::F32 | Format::F16 | Format::BF16 => unreachable!("float formats have no blocks"),
+            _ => grid::parse(self, format, raw),
         }
     }
 
     pub fn decode(&self, coding: &Coding, out: &mut [f32]) {
         let d = match coding.d {
-            ScaleKind::F16 => f16::from_bits(self.d).to_f32(),
+            ScaleKind::F16 => f16::from_bits(self.d).to_f32() * coding.unit,
             ScaleKind::Exponent => 2f64.powi(i32::from(self.d) - 128) as f32,
         };
         let dmin = if coding.has_min { f16::from_bits(self.dmin).to_f32() } else { 0.0 };

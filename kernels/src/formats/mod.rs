@@ -1,6 +1,7 @@
 //! The block formats of GGUF files: their sizes, and conversion from and to `f32`.
 
 mod block;
+mod grid;
 mod quantize;
 
 pub(crate) use block::{Block, Coding, ScaleKind};
@@ -29,10 +30,17 @@ pub enum Format {
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
 }
 
 /// Format, GGUF type id, values per block and bytes per block, in the enum's order.
-const TABLE: [(Format, u32, usize, usize); 16] = [
+const TABLE: [(Format, u32, usize, usize); 23] = [
     (Format::F32, 0, 1, 4),
     (Format::F16, 1, 1, 2),
     (Format::BF16, 30, 1, 2),
@@ -49,6 +57,13 @@ const TABLE: [(Format, u32, usize, usize); 16] = [
     (Format::IQ4_NL, 20, 32, 18),
     (Format::IQ4_XS, 23, 256, 136),
     (Format::MXFP4, 39, 32, 17),
+    (Format::IQ1_S, 19, 256, 50),
+    (Format::IQ1_M, 29, 256, 56),
+    (Format::IQ2_XXS, 16, 256, 66),
+    (Format::IQ2_XS, 17, 256, 74),
+    (Format::IQ2_S, 22, 256, 82),
+    (Format::IQ3_XXS, 18, 256, 98),
+    (Format::IQ3_S, 21, 256, 110),
 ];
 
 impl Format {

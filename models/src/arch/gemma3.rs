@@ -1,6 +1,6 @@
 //! Gemma 3's text model: norms around each block and on each head, and five sliding layers for each full one.
 
-use crate::blocks::{Builder, Decoder, Name, SLIDING_WINDOW, rope};
+use crate::blocks::{Attention, Builder, Decoder, FeedForward, Name, SLIDING_WINDOW, rope};
 use crate::error::Result;
 use crate::graph::{Activation, Graph};
 use crate::source::Value::{self, Bool, Float, Integer};
@@ -20,35 +20,31 @@ pub(super) const DEFAULTS: &[(&str, Value)] = &[
     ("sliding_window", Integer(4096)),
 ];
 
-const PATTERN: Name = Name("attention.sliding_window_pattern", "sliding_window_pattern");
-const LOCAL_BASE: Name = Name("rope.freq_base_swa", "rope_local_base_freq");
-const SOFT_CAP: Name = Name("final_logit_softcapping", "final_logit_softcapping");
-const BOTH_WAYS: Name = Name("", "use_bidirectional_attention");
+pub(super) const PATTERN: Name = Name("attention.sliding_window_pattern", "sliding_window_pattern");
+pub(super) const LOCAL_BASE: Name = Name("rope.freq_base_swa", "rope_local_base_freq");
 
 pub(super) fn build(mut builder: Builder) -> Result<Graph> {
-    let config = builder.config;
-    if config.get::<f32>(SOFT_CAP)?.is_some_and(|cap| cap > 0.0) || config.get(BOTH_WAYS)? == Some(true) {
-        return Err(config.unsupported("soft-capped logits or attention both ways", "Use a Gemma 3 chat model."));
+    let (config, b) = (builder.config, &mut builder);
+    if config.get(Name("", "use_bidirectional_attention"))? == Some(true) {
+        return Err(config.unsupported("attention both ways", "Use a Gemma 3 chat model."));
     }
-    let mut decoder = Decoder::read(config, Activation::Gelu)?;
-    (decoder.head_norms, decoder.outer_norms, decoder.norms_from_one) = (true, true, true);
-    decoder.embedding_scale = (decoder.width as f32).sqrt();
+    let (mut decoder, feed_forward) =
+        (Decoder::read(config, Activation::Gelu)?.with_outer_norms(), FeedForward::read(b, None)?);
+    decoder.norms_from_one = true;
+    let attention = Attention::read(b, &decoder, 0)?;
     let scalar = match config.is_gguf {
         false => config.positive("query_pre_attn_scalar", None)?,
         // GGUF has no key for it. Only the 27B's is not a head's width.
-        true if decoder.layers == 62 => (decoder.width / decoder.heads) as f32,
-        true => decoder.key_width as f32,
+        true if decoder.layers == 62 => (decoder.width / attention.layers.heads / attention.layers.group) as f32,
+        true => attention.layers.key_width as f32,
     };
-    decoder.scale = scalar.sqrt().recip();
+    let attention = Attention { head_norms: true, scale: scalar.sqrt().recip(), ..attention };
 
     let (span, pattern) = (config.size(SLIDING_WINDOW, None)?, config.size(PATTERN, Some(6))?);
-    let slides = decoder.sliding_layers(config, |layer| (layer + 1) % pattern != 0)?;
-    let local_base = config.positive(&config.key(LOCAL_BASE), Some(1e4))?;
-    let first_full = (0..decoder.layers).find(|&layer| !slides(layer));
-    builder.note(PATTERN, first_full.unwrap_or(decoder.layers.max(pattern - 1)) + 1);
-    let ropes = vec![
-        rope::read(&mut builder, &decoder, rope::Kind::Full { base: 1e6 })?,
-        rope::read(&mut builder, &decoder, rope::Kind::Sliding { base: local_base })?,
-    ];
-    decoder.build_with(builder, ropes, |layer| (slides(layer).then_some(span), slides(layer).into()))
+    let slides = config.layers_of("sliding_attention", decoder.layers, |layer| (layer + 1) % pattern != 0)?;
+    b.note(PATTERN, slides.iter().position(|slides| !slides).unwrap_or(decoder.layers.max(pattern - 1)) + 1);
+    let base = config.positive(&config.key(LOCAL_BASE), Some(1e4))?;
+    let full = attention.clone().rotated(b, rope::Kind::Full { base: 1e6 })?;
+    let sliding = attention.rotated(b, rope::Kind::Sliding { base })?.sliding(b, Some(span));
+    decoder.with_attention(builder, &feed_forward, |layer| if slides[layer] { &sliding } else { &full })
 }

@@ -1,24 +1,23 @@
 //! Llama 2 and 3, SmolLM2 and Mistral.
 
-use crate::blocks::{Bias, Builder, Config, Decoder, SLIDING_WINDOW};
+use crate::blocks::{Attention, Bias, Builder, Config, Decoder, FeedForward, SLIDING_WINDOW, rope};
+use crate::definition::TRAINED_WINDOW;
 use crate::error::Result;
 use crate::graph::{Activation, Graph, Pairing};
 
 pub(super) fn build(mut builder: Builder) -> Result<Graph> {
-    let config = builder.config;
-    let mut decoder = Decoder::read(config, Activation::Silu)?;
-    builder.reordered_heads = Some(decoder.key_width).filter(|width| width.is_multiple_of(2));
-    if config.is_gguf {
-        decoder.pairing = Pairing::Adjacent;
-    }
+    let (config, b) = (builder.config, &mut builder);
+    let (decoder, mut feed_forward) = (Decoder::read(config, Activation::Silu)?, FeedForward::read(b, None)?);
+    let mut attention =
+        Attention::read(b, &decoder, 0)?.rotated(b, rope::Kind::Only)?.sliding(b, sliding_window(config)?);
+    attention.layers.rope.pairing = Pairing::Adjacent;
     if config.metadata.get("attention_bias")? == Some(true) {
-        (decoder.qkv_bias, decoder.attention_output_bias) = (Bias::Required, Bias::Required);
+        (attention.qkv_bias, attention.output_bias) = (Bias::Required, Bias::Required);
     }
     if config.metadata.get("mlp_bias")? == Some(true) {
-        decoder.feed_forward_bias = Bias::Required;
+        feed_forward.bias = Bias::Required;
     }
-    let span = sliding_window(config)?;
-    decoder.build(builder, |_| span)
+    decoder.with_attention(builder, &feed_forward, |_| &attention)
 }
 
 fn sliding_window(config: Config) -> Result<Option<usize>> {
@@ -28,5 +27,6 @@ fn sliding_window(config: Config) -> Result<Option<usize>> {
         (false, _) if config.metadata.value(SLIDING_WINDOW.1).is_none() => Some(4096),
         _ => config.get(SLIDING_WINDOW)?,
     };
-    Ok(span.filter(|&span| span > 0))
+    let trained = config.size(TRAINED_WINDOW, None)?;
+    Ok(span.filter(|span| (1..trained).contains(span)))
 }

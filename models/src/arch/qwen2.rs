@@ -1,24 +1,30 @@
 //! Qwen2 and Qwen2.5: biases on Q, K and V, and an optional sliding window in the upper layers.
 
-use crate::blocks::{Bias, Builder, Decoder};
+use crate::blocks::{Attention, Bias, Builder, Decoder, FeedForward, Mixture, SLIDING_WINDOW, rope};
 use crate::error::Result;
 use crate::graph::{Activation, Graph};
 
 pub(super) fn build(builder: Builder) -> Result<Graph> {
-    let mut decoder = Decoder::read(builder.config, Activation::Silu)?;
-    decoder.qkv_bias = Bias::Required;
-    with_windows(builder, &decoder)
+    with_windows(builder, None, |attention| Attention { qkv_bias: Bias::Required, ..attention })
 }
 
-pub(super) fn with_windows(builder: Builder, decoder: &Decoder) -> Result<Graph> {
-    let (config, settings) = (builder.config, builder.config.metadata);
+pub(super) fn with_windows(
+    mut builder: Builder,
+    mixture: Option<Mixture>,
+    own: fn(Attention) -> Attention,
+) -> Result<Graph> {
+    let (config, b) = (builder.config, &mut builder);
+    let (decoder, feed_forward) = (Decoder::read(config, Activation::Silu)?, FeedForward::read(b, mixture)?);
+    let full = own(Attention::read(b, &decoder, 0)?.rotated(b, rope::Kind::Only)?);
     // GGUF has no keys for the window.
-    if settings.get("use_sliding_window")? != Some(true) {
-        return decoder.build(builder, |_| None);
+    if config.metadata.get("use_sliding_window")? != Some(true) {
+        return decoder.with_attention(builder, &feed_forward, |_| &full);
     }
-    let span = settings.get::<usize>("sliding_window")?.filter(|&span| span > 0);
+    let sliding = full
+        .clone()
+        .sliding(b, config.get(SLIDING_WINDOW)?.map(|_: usize| config.size(SLIDING_WINDOW, None)).transpose()?);
     // With experts, every layer slides.
-    let first_sliding = if decoder.mixture.is_some() { 0 } else { settings.get("max_window_layers")?.unwrap_or(28) };
-    let slides = decoder.sliding_layers(config, move |layer| layer >= first_sliding)?;
-    decoder.build(builder, |layer| span.filter(|_| slides(layer)))
+    let first_sliding = if mixture.is_some() { 0 } else { config.metadata.get("max_window_layers")?.unwrap_or(28) };
+    let slides = config.layers_of("sliding_attention", decoder.layers, |layer| layer >= first_sliding)?;
+    decoder.with_attention(builder, &feed_forward, |layer| if slides[layer] { &sliding } else { &full })
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::blocks::{Bias, Builder, Config, Name, activation};
 use crate::error::{Result, quoted};
-use crate::graph::{Activation, Cache, Graph, Op, Pairing, Rope, Transform, ValueId};
+use crate::graph::{Activation, Graph, Layers, Op, Pairing, Rope, ValueId};
 use crate::image::{Filter, Layout, Processor};
 use crate::quant::Role;
 use crate::source::{Metadata, Value};
@@ -68,9 +68,9 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     let epsilon = config.positive(&config.key(EPSILON), Some(1e-6))?;
 
     let pixels = b.push(Op::Input, 3 * patch * patch);
-    let weight = b.stored_as(PATCHES, &[width, 3, patch, patch], Role::Pixels, Transform::None)?;
+    let weight = b.matrix(PATCHES, Role::Pixels, &[width, 3, patch, patch], 3)?;
     let x = b.project(PATCHES, weight, Bias::Required, pixels, width)?;
-    let table = b.table(POSITIONS, side * side, width)?;
+    let table = b.floats(POSITIONS, "weight", &[side * side, width])?;
     let mut x = b.push(Op::AddRows { x, table }, width);
     for layer in 0..layers {
         x = b.in_layer(layer, layers, |b| block(b, x, width / heads, epsilon))?;
@@ -80,19 +80,14 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     let x = b.push(Op::Merge { x, side, factor, mean: pools }, if pools { width } else { width * factor * factor });
     if pools {
         let x = b.rms_norm(POOL_NORM, x, width, epsilon, true)?;
-        let weight = b.stored_as(POOL_PROJECTION, &[width, text_width], Role::Other, Transform::Transpose)?;
+        let weight = b.transposed(POOL_PROJECTION, text_width, width)?;
         b.push(Op::MatMul { x, weight, bias: None }, text_width);
     } else {
         b.linear(SHUFFLE_PROJECTION, Role::Other, Bias::Optional, x, text_width)?;
     }
-    // Each layer's keys and values take the place of the last's.
-    let (ropes, head) = (vec![Rope { pairing: Pairing::Halves, frequencies: Vec::new() }], width / heads);
     let processor = processor(config, path, pools, [tile, patch, factor])?;
     let sizes = [(LAYERS, layers), (WIDTH, width), (HEADS, heads), (TILE, tile), (PATCH, patch), (FACTOR, factor)];
-    sizes
-        .into_iter()
-        .chain([(Name("vision.projection_dim", ""), text_width)])
-        .for_each(|(name, size)| b.note(name, size));
+    b.note_sizes(sizes.into_iter().chain([(Name("vision.projection_dim", ""), text_width)]));
     if let Layout::Idefics3 { longest_edge } = processor.layout {
         b.note(LONGEST_EDGE, longest_edge as usize);
     }
@@ -106,13 +101,12 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     ] {
         b.note(name, value);
     }
-    let cache = Cache { layers: 1, heads, key_width: head, value_width: head, ropes, rope_of: vec![0] };
-    Ok((builder.finish(cache)?, processor))
+    Ok((builder.finish()?, processor))
 }
 
 fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
     let width = b.width(x);
-    let (weight, bias) = (b.vector(module, "weight", width)?, b.vector(module, "bias", width)?);
+    let (weight, bias) = (b.floats(module, "weight", &[width])?, b.floats(module, "bias", &[width])?);
     Ok(b.push(Op::LayerNorm { x, weight, bias, epsilon }, width))
 }
 
@@ -120,9 +114,20 @@ fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result
     let (width, normed) = (b.width(x), layer_norm(b, Name("ln1", "layer_norm1"), x, epsilon)?);
     let [q, k, v] = QKV.map(|module| b.linear(module, Role::Other, Bias::Required, normed, width));
     let scale = (head_width as f32).sqrt().recip();
-    let mixed = b.push(Op::Attention { q: q?, k: k?, v: v?, layer: 0, scale, span: None }, width);
+    let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new() };
+    let kind = Layers {
+        count: 0,
+        heads: width / head_width,
+        group: 1,
+        key_width: head_width,
+        value_width: head_width,
+        rope,
+        span: None,
+    };
+    b.forget_keys();
+    let mixed = b.attend(&kind, q?, Some([k?, v?]), scale)?;
     let out = b.linear(ATTENTION_OUTPUT, Role::Other, Bias::Required, mixed, width)?;
-    let x = b.push(Op::Add { a: x, b: out }, width);
+    let x = b.add(x, out);
 
     let normed = layer_norm(b, Name("ln2", "layer_norm2"), x, epsilon)?;
     let rows = |module| b.shape(module, "weight").map_or(1, |shape| shape.first().copied().unwrap_or(1));
@@ -134,7 +139,7 @@ fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result
     let inner = b.linear(up, Role::Other, Bias::Required, normed, inner_width)?;
     let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, inner_width);
     let out = b.linear(down, Role::Down, Bias::Required, inner, width)?;
-    Ok(b.push(Op::Add { a: x, b: out }, width))
+    Ok(b.add(x, out))
 }
 
 fn processor(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [usize; 3]) -> Result<Processor> {

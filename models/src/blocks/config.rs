@@ -2,11 +2,11 @@
 
 use std::fmt::Display;
 
-use crate::error::{Error, Result};
-use crate::source::{FromValue, Metadata};
+use crate::error::{Error, Result, quoted};
+use crate::source::{FromValue, Metadata, Value};
 
-/// Bounds every size, so that a product of two cannot overflow.
-const MAX_SIZE: usize = 1 << 30;
+/// Bounds every size, so that a product of two cannot overflow, and a list that long is no burden.
+const MAX_SIZE: usize = 1 << 24;
 
 /// What GGUF and transformers call one setting or tensor, in that order.
 #[derive(Clone, Copy)]
@@ -37,6 +37,26 @@ impl<'a> Config<'a> {
     /// A count or width. `absent` is the value that the file's format defines for a missing key, if it has one.
     pub fn size(&self, name: Name, absent: Option<usize>) -> Result<usize> {
         self.checked(&self.key(name), absent, |size| (1..=MAX_SIZE).contains(size))
+    }
+
+    /// A size of one layer. GGUF has one for all, or a list.
+    pub fn size_in(&self, name: Name, layer: usize, absent: Option<usize>) -> Result<usize> {
+        let Some(Value::Integers(sizes)) = self.metadata.value(&self.key(name)) else { return self.size(name, absent) };
+        let size = sizes.get(layer).and_then(|&size| size.try_into().ok()).filter(|size| (1..=MAX_SIZE).contains(size));
+        size.ok_or_else(|| self.corrupt(format_args!("{} has no size for layer {layer}", self.key(name))))
+    }
+
+    /// For each layer, whether it is of a `kind`: as `layer_types` says, or else as `unlisted` does.
+    pub fn layers_of(&self, kind: &str, layers: usize, unlisted: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(kinds) = self.metadata.get::<&[String]>("layer_types")? else {
+            return Ok((0..layers).map(unlisted).collect());
+        };
+        if kinds.len() != layers {
+            return Err(self.corrupt(format_args!("layer_types lists {} of {layers} layers", kinds.len())));
+        } else if let Some(other) = kinds.iter().find(|own| ![kind, "full_attention"].contains(&own.as_str())) {
+            return Err(self.unsupported(format_args!("layers of type {}", quoted(other)), "Use another model."));
+        }
+        Ok(kinds.iter().map(|own| own == kind).collect())
     }
 
     /// A number above zero.

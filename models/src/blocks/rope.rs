@@ -2,9 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use super::{Builder, Config, Decoder, Name};
+use super::{Builder, Config, Name};
 use crate::error::{Error, Result, quoted};
-use crate::graph::Rope;
+
 use crate::source::Value;
 
 /// What transformers and GGUF both take a missing base to be.
@@ -15,11 +15,17 @@ const SLIDING: &str = "rope_parameters.sliding_attention";
 
 /// GGUF stores Llama 3's scaling as one divisor for each pair.
 const DIVISORS: Name = Name("rope_freqs", "");
+/// The divisor of a pair that does not turn.
+const STILL: f32 = 1e30;
 
 /// Which of a model's layers a rotation is for, and its base where the settings give none.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Only,
+    /// Only this share of a head turns, unless the settings name another.
+    Partial {
+        share: f32,
+    },
     Full {
         base: f32,
     },
@@ -30,28 +36,31 @@ pub(crate) enum Kind {
 }
 
 /// Also returns what its scaling multiplies attention scores by.
-pub(crate) fn read(builder: &mut Builder, decoder: &Decoder, kind: Kind) -> Result<(Rope, f32)> {
-    let (config, head_width, pairing) = (builder.config, decoder.key_width, decoder.pairing);
+pub(super) fn read(builder: &mut Builder, head_width: usize, kind: Kind) -> Result<(Vec<f32>, f32)> {
+    let config = builder.config;
     let has = |section: &str| config.metadata.value(section).is_some();
     // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
     let old = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
     let shared = if old { "rope_scaling" } else { "rope_parameters" };
     let (frequencies, gain) = match kind {
-        Kind::Sliding { base } if has(SLIDING) => from_json(builder, head_width, SLIDING, base)?,
+        Kind::Sliding { base } if has(SLIDING) => from_json(builder, head_width, SLIDING, base, None)?,
         Kind::Sliding { base } => {
             builder.note(Name("rope.freq_base_swa", ""), base);
             (unscaled(config, base, head_width, head_width)?.collect(), 1.0)
         }
         Kind::Full { base } if config.is_gguf => from_gguf(builder, head_width, base)?,
-        Kind::Full { base } => from_json(builder, head_width, if has(FULL) && !old { FULL } else { shared }, base)?,
-        Kind::Only if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
-        Kind::Only => from_json(builder, head_width, shared, DEFAULT_BASE)?,
+        Kind::Full { base } => {
+            from_json(builder, head_width, if has(FULL) && !old { FULL } else { shared }, base, None)?
+        }
+        Kind::Only | Kind::Partial { .. } if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
+        Kind::Only => from_json(builder, head_width, shared, DEFAULT_BASE, None)?,
+        Kind::Partial { share } => from_json(builder, head_width, shared, DEFAULT_BASE, Some(share))?,
     };
     let frequencies: Vec<f32> = frequencies.into_iter().map(|frequency| frequency as f32).collect();
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
-    Ok((Rope { pairing, frequencies }, gain.powi(2) as f32))
+    Ok((frequencies, gain.powi(2) as f32))
 }
 
 /// The frequencies, and a factor on both queries and keys.
@@ -98,7 +107,8 @@ fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Res
 }
 
 fn unsupported(config: Config, kind: &str) -> Error {
-    let way_out = "Use a version of the model with no RoPE scaling, or with the linear, llama3 or yarn kind.";
+    let way_out =
+        "Use a version of the model with no RoPE scaling, or with the linear, llama3, proportional or yarn kind.";
     config.unsupported(format_args!("RoPE scaling of type {}", quoted(kind)), way_out)
 }
 
@@ -111,7 +121,7 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scal
     let factor = match config.get(name("rope.scaling.type"))? {
         Some("none") => None,
         None | Some("linear") => config.get(name("rope.scaling.factor"))?.or(config.get(name("rope.scale_linear"))?),
-        Some("yarn") if rotated == head_width => {
+        Some("yarn") => {
             let number = |key, absent| config.positive(&config.key(name(key)), absent).map(f64::from);
             let yarn = Yarn {
                 base: base.into(),
@@ -137,22 +147,38 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scal
     Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect(), 1.0))
 }
 
-fn from_json(builder: &mut Builder, head_width: usize, section: &str, base: f32) -> Result<Scaled> {
+fn from_json(
+    builder: &mut Builder,
+    head_width: usize,
+    section: &str,
+    base: f32,
+    partial: Option<f32>,
+) -> Result<Scaled> {
     let config = builder.config;
     let (settings, key) = (config.metadata, |field: &str| format!("{section}.{field}"));
     let number = |field: &str| config.positive(&key(field), None).map(f64::from);
 
-    for key in [key("partial_rotary_factor"), "partial_rotary_factor".to_owned()] {
-        if settings.get::<f32>(&key)?.is_some_and(|share| share != 1.0) {
-            return Err(config.unsupported(format_args!("{key} in this architecture"), "Use another model."));
-        }
+    let kind = settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?);
+    let share = settings
+        .get(&key("partial_rotary_factor"))?
+        .or(settings.get("partial_rotary_factor")?)
+        .or(partial)
+        .unwrap_or(1.0);
+    if share != 1.0 && partial.is_none() && kind != Some("proportional") {
+        return Err(config.unsupported("partial_rotary_factor in this architecture", "Use another model."));
     }
     let outer_base = settings.get("rope_theta")?.or(settings.get("rope_parameters.rope_theta")?);
     let base = config.positive(&key("rope_theta"), outer_base.or(Some(base)))?;
-    let frequencies = unscaled(config, base, head_width, head_width)?;
-    let kind = settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?);
-    builder.note(Name(if section == SLIDING { "rope.freq_base_swa" } else { "rope.freq_base" }, ""), base);
-    builder.note(Name("rope.dimension_count", ""), head_width);
+    let turning = (head_width as f32 * share) as usize;
+    let rotated = if kind == Some("proportional") { head_width } else { turning };
+    let frequencies = unscaled(config, base, rotated, head_width)?;
+    let names = if section == SLIDING {
+        ["rope.freq_base_swa", "rope.dimension_count_swa"]
+    } else {
+        ["rope.freq_base", "rope.dimension_count"]
+    };
+    builder.note(Name(names[0], ""), base);
+    builder.note(Name(names[1], ""), rotated);
     if let Some(kind @ ("linear" | "yarn")) = kind {
         builder.note(Name("rope.scaling.type", ""), Value::Text(kind.into()));
         builder.note(Name("rope.scaling.factor", ""), number("factor")? as f32);
@@ -165,6 +191,12 @@ fn from_json(builder: &mut Builder, head_width: usize, section: &str, base: f32)
         Some("linear") => {
             let factor = number("factor")?;
             Ok((frequencies.map(|frequency| frequency / factor).collect(), 1.0))
+        }
+        Some("proportional") => {
+            let factor = config.positive(&key("factor"), Some(1.0))?;
+            let divisors = Vec::from_iter((0..rotated / 2).map(|pair| if pair < turning / 2 { factor } else { STILL }));
+            builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors.clone()));
+            Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor)).collect(), 1.0))
         }
         Some("llama3") => {
             let (factor, window) = (number("factor")?, number("original_max_position_embeddings")?);
@@ -195,7 +227,7 @@ fn from_json(builder: &mut Builder, head_width: usize, section: &str, base: f32)
             let usual = given("mscale")?
                 .zip(given("mscale_all_dim")?)
                 .map_or(yarn.gain(1.0), |(own, all)| yarn.gain(own) / yarn.gain(all));
-            Ok((yarn.scale(frequencies, head_width), given("attention_factor")?.unwrap_or(usual)))
+            Ok((yarn.scale(frequencies, rotated), given("attention_factor")?.unwrap_or(usual)))
         }
         Some(other) => Err(unsupported(config, other)),
     }

@@ -3,17 +3,19 @@
 //! The file is read back before it gets its name. If that gives another graph, GGUF has no way to say something about
 //! the model, and nothing is written.
 
+mod copy;
 mod tokenizer;
 mod writer;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use tallow_kernels::cpu::Team;
 use tallow_kernels::formats::Format;
 use writer::Item;
 
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Pairing, Transform, Weight};
+use crate::graph::{Graph, Transform, Weight, WeightId};
 use crate::source::{Source, Value};
 use crate::{Definition, Generation, Network, Quant};
 
@@ -22,8 +24,8 @@ use crate::{Definition, Generation, Network, Quant};
 pub(crate) struct Notes {
     /// Without the architecture's name before them.
     pub settings: BTreeMap<String, Value>,
-    /// By each tensor's own name: GGUF's, and its heads' width if GGUF has their rows in another order.
-    pub names: HashMap<String, (String, Option<usize>)>,
+    /// Each of the model's own weights, with its name and shape.
+    pub tensors: Vec<(WeightId, String, Vec<usize>)>,
     /// Vectors that GGUF has in place of settings.
     pub constants: Vec<(String, Vec<f32>)>,
 }
@@ -41,22 +43,17 @@ fn file_type(quant: Quant) -> i128 {
 }
 
 fn items(network: &Network) -> Vec<Item<'_>> {
-    let item = |weight: &Weight| {
-        let ((name, heads), mut weight) = (&network.notes.names[&weight.name], weight.clone());
-        if weight.transform == Transform::Transpose {
+    let items = network.notes.tensors.iter().map(|(id, name, shape)| {
+        let mut weight = network.graph.weights[id.0].clone();
+        if weight.transform.transposed.is_some() && shape.len() == 2 {
             // llama.cpp transposes it as it runs, which it cannot do to blocks.
             let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
-            weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::None, ..weight };
-        } else if let Some(head) = *heads {
-            weight.transform = Transform::Scale { by: 1.0, to: Some((head, Pairing::Adjacent)) };
-            if weight.rows == 1 {
-                (weight.rows, weight.cols) = (weight.cols, 1);
-            }
+            weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
         }
-        Item::Weight { name, shape: &network.stored(&weight).shape, network, weight }
-    };
+        Item::Weight { name, shape, network, weight }
+    });
     let constants = network.notes.constants.iter().map(|(name, values)| Item::Constant { name, values });
-    network.graph.weights.iter().map(item).chain(constants).collect()
+    items.chain(constants).collect()
 }
 
 fn settings(architecture: &str, network: &Network, quant: Quant) -> Vec<(String, Value)> {
@@ -79,14 +76,23 @@ fn sampling(generation: &Generation) -> impl Iterator<Item = (String, Value)> {
 
 fn are_alike(a: &Graph, b: &Graph) -> bool {
     let frequencies = |graph: &Graph| {
-        Vec::from_iter(graph.cache.rope_of.iter().flat_map(|&one| graph.cache.ropes[one].frequencies.clone()))
+        Vec::from_iter(graph.cache.pools.iter().flatten().flat_map(|layers| layers.rope.frequencies.clone()))
     };
-    a.nodes == b.nodes && frequencies(a).iter().zip(frequencies(b)).all(|(a, b)| (a - b).abs() <= 1e-6 * a)
+    let spans = |graph: &Graph| graph.cache.pools.each_ref().map(|layers| layers.as_ref().map(|layers| layers.span));
+    a.nodes == b.nodes
+        && spans(a) == spans(b)
+        && frequencies(a).iter().zip(frequencies(b)).all(|(a, b)| (a - b).abs() <= 1e-6 * a)
 }
 
 /// Writes a transformers folder to `out`, and its vision projector beside it. Returns the files. `progress` gets a
 /// file's path, and its bytes that are done and in all.
-pub fn convert(source: &Source, quant: Quant, out: &Path, progress: &dyn Fn(&Path, u64, u64)) -> Result<Vec<PathBuf>> {
+pub fn convert(
+    source: &Source,
+    quant: Quant,
+    out: &Path,
+    team: &Team,
+    progress: &dyn Fn(&Path, u64, u64),
+) -> Result<Vec<PathBuf>> {
     let Some(folder) = source.folder() else {
         let path = source.path().display();
         return Err(Error::Unsupported(format!(
@@ -94,14 +100,15 @@ pub fn convert(source: &Source, quant: Quant, out: &Path, progress: &dyn Fn(&Pat
         )));
     };
     let definition = Definition::read(source, Some(quant))?;
-    let mut own = settings(&crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
+    let mut own = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
     own.push(("general.name".into(), Value::Text(definition.name.clone())));
     own.extend(sampling(&definition.generation).chain(tokenizer::settings(source, &definition)?));
-    let mut drafts = vec![(writer::write(out, &own, &items(&definition.text), progress)?, out.to_owned())];
+    let mut drafts = vec![(writer::write(out, &own, &items(&definition.text), team, progress)?, out.to_owned())];
     let mut again = Definition::read(&Source::open(&drafts[0].0)?, None)?;
     if let Some(vision) = &definition.vision {
         let path = out.with_file_name(format!("mmproj-{}", out.file_name().unwrap_or_default().display()));
-        let draft = writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), progress)?;
+        let draft =
+            writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), team, progress)?;
         again.add_projector(&draft)?;
         drafts.push((draft, path));
     }

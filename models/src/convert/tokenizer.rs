@@ -23,6 +23,11 @@ const BYTE: i64 = 6;
 
 pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(String, Value)>> {
     let (path, text) = (source.path().join("tokenizer.json"), Text::load(source, None)?);
+    let template =
+        text.template_source().map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
+    if let Some(header) = Text::tiktoken(source.path())? {
+        return Ok(header.into_settings().into_iter().chain(template).collect());
+    }
     let (json, count): (Json, _) = (read_json(&path)?, definition.text.graph.vocabulary());
     let unfit = || Error::unsupported(&path, "a tokenizer that GGUF has no name for", "Run the model from its folder.");
     let by_characters = json["model"]["byte_fallback"] == true;
@@ -49,8 +54,20 @@ pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(
     let merges: Vec<[String; 2]> =
         json["model"]["merges"].as_array().and_then(|all| all.iter().map(pair).collect()).ok_or_else(unfit)?;
 
-    let mut settings = vec![("ggml.model", Value::Text(if by_characters { "llama" } else { "gpt2" }.into()))];
-    let choices: Vec<_> = if by_characters {
+    let is_gemma4 = by_characters && definition.architecture.starts_with("gemma4");
+    let model = if is_gemma4 {
+        "gemma4"
+    } else if by_characters {
+        "llama"
+    } else {
+        "gpt2"
+    };
+    let mut settings = vec![("ggml.model", Value::Text(model.into()))];
+    let joined = || ("ggml.merges", Value::Texts(merges.iter().map(|pair| pair.join(" ")).collect()));
+    let choices: Vec<_> = if is_gemma4 {
+        settings.push(joined());
+        vec![("ggml.add_space_prefix", Value::Bool(false))]
+    } else if by_characters {
         // A token's score is how early its first merge comes.
         let ranks: HashMap<String, usize> =
             merges.iter().enumerate().rev().map(|(rank, pair)| (pair.concat(), rank)).collect();
@@ -60,8 +77,8 @@ pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(
         ));
         [true, false].map(|prefix| ("ggml.add_space_prefix", Value::Bool(prefix))).into()
     } else {
-        settings.push(("ggml.merges", Value::Texts(merges.iter().map(|pair| pair.join(" ")).collect())));
-        let likeliest = ["llama-bpe", "qwen2", "smollm", "tekken", "gpt-2"].into_iter();
+        settings.push(joined());
+        let likeliest = ["llama-bpe", "qwen2", "qwen35", "smollm", "tekken", "gpt-2"].into_iter();
         likeliest.chain(pre_names()).map(|name| ("ggml.pre", Value::Text(name.into()))).collect()
     };
     let id = |id: u32| Value::Integer(id.into());
@@ -74,15 +91,11 @@ pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(
     );
     settings.push(("ggml.eos_token_ids", Value::Integers(text.ends().iter().map(|&end| end.into()).collect())));
     settings.push(("ggml.add_bos_token", Value::Bool(text.adds_bos())));
-    settings.extend(text.template_source().map(|template| ("chat_template", Value::Text(template.into()))));
-
-    let expected = text.encode(PROBE, true, true);
-    let with = |choice| {
-        Vec::from_iter(settings.iter().cloned().chain([choice]).map(|(key, value)| (format!("tokenizer.{key}"), value)))
+    let settings = settings.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).chain(template);
+    let (mut header, expected) = (Metadata::new(&path, settings.collect()), text.encode(PROBE, false, true));
+    let agrees = |(key, value): (&str, Value)| {
+        header.set(&format!("tokenizer.{key}"), &value);
+        Text::from_gguf(&header, None).is_ok_and(|text| text.encode(PROBE, false, true) == expected)
     };
-    let agrees = |settings: &Vec<(String, Value)>| {
-        let header = Metadata::new(&path, settings.iter().cloned().collect());
-        Text::from_gguf(&header, None).is_ok_and(|text| text.encode(PROBE, true, true) == expected)
-    };
-    choices.into_iter().map(with).find(agrees).ok_or_else(unfit)
+    if choices.into_iter().any(agrees) { Ok(header.into_settings()) } else { Err(unfit()) }
 }

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use tallow_kernels::cpu::Team;
 use tallow_kernels::formats::Format;
 use tempfile::TempPath;
 
@@ -29,26 +30,20 @@ impl Item<'_> {
         }
     }
 
-    fn write(&self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn write(&self, team: &Team, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let (network, weight) = match self {
             Item::Weight { network, weight, .. } => (network, weight),
             Item::Constant { values, .. } => {
                 return out(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
             }
         };
-        let (step, threads) =
-            (PIECE.div_ceil(weight.cols), std::thread::available_parallelism().map_or(1, usize::from));
-        let piece = |first: usize| {
-            let mut bytes = Vec::new();
-            network.read_rows(weight, first..weight.rows.min(first + step), &mut bytes).map(|()| bytes)
-        };
-        Vec::from_iter((0..weight.rows).step_by(step)).chunks(threads).try_for_each(|firsts| {
-            std::thread::scope(|scope| {
-                let pieces = Vec::from_iter(firsts.iter().map(|&first| scope.spawn(move || piece(first))));
-                pieces.into_iter().try_for_each(|piece| {
-                    out(&piece.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-                })
-            })
+        let step = PIECE.div_ceil(weight.cols);
+        Vec::from_iter((0..weight.rows).step_by(step)).chunks(team.threads()).try_for_each(|firsts| {
+            let mut pieces = Vec::from_iter(firsts.iter().map(|_| (Vec::new(), Ok(()))));
+            team.for_each(&mut pieces, |index, (bytes, outcome)| {
+                *outcome = network.read_rows(weight, firsts[index]..weight.rows.min(firsts[index] + step), bytes);
+            });
+            pieces.into_iter().try_for_each(|(bytes, outcome)| outcome.and_then(|()| out(&bytes)))
         })
     }
 }
@@ -69,6 +64,7 @@ fn value(head: &mut Vec<u8>, value: &Value) {
             head.extend(8u32.to_le_bytes());
             text(head, words);
         }
+        Value::Bools(all) => head.extend(list(7, all.len()).into_iter().chain(all.iter().map(|&one| u8::from(one)))),
         Value::Integers(all) => {
             head.extend(list(5, all.len()).into_iter().chain(all.iter().flat_map(|&one| (one as i32).to_le_bytes())))
         }
@@ -88,6 +84,7 @@ pub(super) fn write(
     path: &Path,
     settings: &[(String, Value)],
     items: &[Item],
+    team: &Team,
     progress: &dyn Fn(&Path, u64, u64),
 ) -> Result<TempPath> {
     let mut head = b"GGUF\x03\0\0\0".to_vec();
@@ -118,7 +115,7 @@ pub(super) fn write(
     };
     let mut end = put(&head)?;
     for item in items {
-        item.write(&mut |bytes| put(bytes).map(|done| end = done))?;
+        item.write(team, &mut |bytes| put(bytes).map(|done| end = done))?;
         end = put(&[0; ALIGNMENT][..end.next_multiple_of(ALIGNMENT) - end])?;
     }
     file.into_inner().map_err(|error| error.into_error()).and_then(|file| file.sync_all()).map_err(failed)?;

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::Network;
 use crate::error::Result;
-use crate::graph::{Op, Pairing, Transform};
+use crate::graph::{Delta, Layers, Map, Op, Routing, Transform, WeightId};
 
 const CHUNK_VALUES: usize = 1 << 20;
 
@@ -21,10 +21,10 @@ pub(crate) fn compute<'a>(networks: impl Iterator<Item = &'a Network>) -> Result
 
 fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
     let (graph, cache) = (&network.graph, &network.graph.cache);
-    list(hash, &[graph.nodes.len(), cache.layers, cache.heads, cache.key_width, cache.value_width]);
-    for rope in cache.rope_of.iter().map(|&index| &cache.ropes[index]) {
-        let frequencies = rope.frequencies.iter().map(|&frequency| bits(frequency));
-        list(hash, &Vec::from_iter(frequencies.chain([(rope.pairing == Pairing::Halves).into()])));
+    list(hash, &[graph.nodes.len(), cache.state_len]);
+    for Layers { count, heads, group, key_width, value_width, rope, span } in cache.pools.iter().flatten() {
+        list(hash, &[*count, *heads, *group, *key_width, *value_width, span.unwrap_or(0), rope.pairing as usize]);
+        list(hash, &Vec::from_iter(rope.frequencies.iter().copied().map(bits)));
     }
     for node in &graph.nodes {
         list(hash, &describe(&node.op));
@@ -32,15 +32,17 @@ fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
     }
     let mut bytes = Vec::new();
     for weight in &graph.weights {
-        let (tensor, values) = (network.stored(weight), weight.rows * weight.cols);
+        let (tensor, values) = (network.stored(weight), network.stored(weight).shape.iter().product());
         let [from, to] = [tensor.format, weight.format].map(|format| format.gguf_id() as usize);
-        let transform = match weight.transform {
-            Transform::None => &[0][..],
-            Transform::PlusOne => &[1],
-            Transform::Transpose => &[2],
-            Transform::Scale { by, to } => &[3, bits(by), to.map_or(0, |(head, pairing)| 2 * head + pairing as usize)],
+        let Transform { rows, cols, transposed, map } = &weight.transform;
+        let map = match *map {
+            Map::Same => [0, 0],
+            Map::PlusOne => [1, 0],
+            Map::Times(factor) => [2, bits(factor)],
+            Map::NegativeExp => [3, 0],
         };
-        list(hash, &[&[weight.rows, weight.cols, from, to], transform].concat());
+        list(hash, &[weight.rows, weight.cols, from, to, transposed.unwrap_or(0), map[0], map[1]]);
+        [rows, cols].into_iter().for_each(|taken| list(hash, taken.as_deref().unwrap_or_default()));
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();
             tensor.read(start..values.min(start + CHUNK_VALUES), &mut bytes)?;
@@ -53,17 +55,31 @@ fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
 }
 
 fn describe(op: &Op) -> Vec<usize> {
+    let id = |weight: Option<WeightId>| weight.map_or(0, |weight| weight.0 + 1);
     match *op {
         Op::Embed { table, scale } => vec![0, table.0, bits(scale)],
-        Op::RmsNorm { weight, epsilon, x: _ } => vec![1, weight.0, bits(epsilon)],
-        Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, bias.map_or(0, |bias| bias.0 + 1)],
-        Op::Attention { layer, scale, span, q: _, k: _, v: _ } => vec![3, layer, bits(scale), span.unwrap_or(0)],
+        Op::RmsNorm { len, weight, epsilon, x: _ } => vec![1, len, id(weight), bits(epsilon)],
+        Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, id(bias)],
+        Op::Attention { pool, layer, scale, q: _, kv: _ } => vec![3, pool as usize, layer, bits(scale)],
         Op::Activate { activation, x: _, up: _ } => vec![4, activation as usize],
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],
-        Op::Experts { gate, up, down, activation, routing, x: _, scores: _ } => {
-            vec![11, gate.0, up.0, down.0, activation as usize, routing.count, routing.used, routing.normalize.into()]
+        Op::Experts { gate, up, down, activation, routing, biases, gains, x: _, scores: _ } => {
+            let Routing { count, used, normalize, sigmoid, scale } = routing;
+            let routing = [count, used, normalize.into(), sigmoid.into(), bits(scale), id(biases), id(gains)];
+            [&[11, gate.0, up.0, down.0, activation as usize], &routing[..]].concat()
         }
+        Op::ByHead { weight, heads, x: _ } => vec![12, weight.0, heads],
+        Op::Convolve { weight, state, x: _ } => vec![13, weight.0, state],
+        Op::Delta { rate, bias, shape, state, x: _, forget: _, strength: _ } => {
+            let Delta { key_heads, heads, key_width, value_width, tiled, fine } = shape;
+            vec![14, rate.0, bias.0, state, key_heads, heads, key_width, value_width, tiled.into(), fine.into()]
+        }
+        Op::Scale { by, weight, x: _ } => vec![15, bits(by), id(weight)],
+        Op::Weigh { x: _, gate: _ } => vec![16],
+        Op::Cap { cap, x: _ } => vec![17, bits(cap)],
+        Op::Slice { each, first, len, x: _ } => vec![18, each, first, len],
+        Op::Join { parts, a: _, b: _ } => vec![19, parts],
         Op::Input => vec![7],
         Op::LayerNorm { weight, bias, epsilon, x: _ } => vec![8, weight.0, bias.0, bits(epsilon)],
         Op::AddRows { table, x: _ } => vec![9, table.0],

@@ -20,7 +20,7 @@ pub use generation::Generation;
 pub use network::Network;
 pub use vision::Vision;
 
-const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
+pub(crate) const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
 
 /// A checked model. It keeps its files open, but no weight and none of the header's vocabulary.
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Definition {
         let text = json.as_ref().map(arch::text_settings).transpose()?;
         let config = Config::new(source.gguf().or(text.as_ref()).expect("it is a file or a folder"), text.is_none())?;
         let build = arch::find(config)?;
-        let (mut tensors, vision_tensors) = source.tensors()?.with_experts_stacked()?.split();
+        let (mut tensors, vision_tensors) = source.tensors()?.regular()?.split();
         if tensors.names().next().is_none() {
             let path = source.path().display();
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
@@ -87,7 +87,7 @@ impl Definition {
             name: source.name(),
             architecture: config.architecture.to_owned(),
             precision: precision::name(chosen, config.metadata, &graph),
-            text: Network { graph, tensors, notes },
+            text: Network::new(graph, tensors, notes),
             vision,
             trained_window: config.size(TRAINED_WINDOW, None)?,
             generation: Generation::read(source)?,

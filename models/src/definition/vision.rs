@@ -30,7 +30,7 @@ impl Vision {
     ) -> Result<Vision> {
         let mut notes = Notes::default();
         let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant, &mut notes), path, width)?;
-        Ok(Vision { encoder: Network { graph, tensors, notes }, processor })
+        Ok(Vision { encoder: Network::new(graph, tensors, notes), processor })
     }
 }
 

@@ -75,6 +75,7 @@ impl Adapter {
                 (Some(settings.require("lora_alpha")?), settings.get("use_rslora")? == Some(true));
             safetensors::file(&folder.join(WEIGHTS))?
                 .renamed(|name| name.trim_start_matches("base_model.model.").to_owned())
+                .regular()?
                 .split()
                 .0
         };

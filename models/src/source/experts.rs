@@ -1,5 +1,5 @@
 //! A layer's experts as GGUF has them: one tensor for each projection, with an axis of experts before its rows.
-//! transformers has a tensor for each expert, or keeps gate and up in one.
+//! transformers has a tensor for each expert, and either may keep gate and up in one.
 
 use std::collections::BTreeMap;
 
@@ -13,16 +13,20 @@ pub(super) fn stack(tensors: BTreeMap<String, Tensor>) -> Result<BTreeMap<String
     for (name, tensor) in tensors {
         let (layer, rest) = name.split_once(EXPERTS).unwrap_or_default();
         let whole = |projection: &str| format!("{layer}{EXPERTS}{projection}.weight");
+        let halves = match name.strip_suffix("gate_up_exps.weight") {
+            Some(start) => Some(["gate", "up"].map(|projection| format!("{start}{projection}_exps.weight"))),
+            None => (rest == "gate_up_proj").then(|| ["gate_proj", "up_proj"].map(whole)),
+        };
         if let Some((Ok(expert), rest)) = rest.split_once('.').map(|(index, rest)| (index.parse(), rest)) {
             apart.entry(format!("{layer}{EXPERTS}{rest}")).or_default().insert(expert, tensor);
-        } else if let ("gate_up_proj", &[count @ 1..=4096, rows, cols]) = (rest, &tensor.shape[..])
+        } else if let (Some(halves), &[count @ 1..=4096, rows, cols]) = (halves, &tensor.shape[..])
             && rows.is_multiple_of(2)
         {
             let ((file, start), bytes) = (&tensor.pieces[0], tensor.format.bytes(rows / 2 * cols));
-            for (half, projection) in ["gate_proj", "up_proj"].into_iter().enumerate() {
+            for (half, name) in halves.into_iter().enumerate() {
                 let pieces = (0..count).map(|expert| (file.clone(), start + ((2 * expert + half) * bytes) as u64));
                 stacked.insert(
-                    whole(projection),
+                    name,
                     Tensor { pieces: pieces.collect(), shape: vec![count, rows / 2, cols], format: tensor.format },
                 );
             }

@@ -35,6 +35,10 @@ impl OpenFile {
         self.opened.len()
     }
 
+    pub fn modified(&self) -> Option<std::time::SystemTime> {
+        self.opened.modified().ok()
+    }
+
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         read_exact_at(&self.file, offset, out).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => {
@@ -55,7 +59,7 @@ impl OpenFile {
     /// Fails if the file was written to after it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
         let now = self.file.metadata().map_err(|cause| Error::io(&self.path, cause))?;
-        if now.len() == self.len() && now.modified().ok() == self.opened.modified().ok() {
+        if now.len() == self.len() && now.modified().ok() == self.modified() {
             return Ok(());
         }
         Err(Error::Corrupt(format!("{} changed after the model was loaded. Load it again.", self.path.display())))

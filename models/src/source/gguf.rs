@@ -34,9 +34,8 @@ const ARRAY: u32 = 9;
 
 /// The tensor types that GGUF defines and Tallow cannot run.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 17] = [
-    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
-    (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"),
+const OTHER_TYPES: [(u32, &str); 10] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (34, "TQ1_0"),
     (35, "TQ2_0"), (40, "NVFP4"),
 ];
 

@@ -14,6 +14,8 @@ pub enum Value {
     Integer(i128),
     Float(f64),
     Text(String),
+    /// Only for writing: they are read as integers.
+    Bools(Vec<bool>),
     Integers(Vec<i64>),
     Floats(Vec<f32>),
     Texts(Vec<String>),
@@ -24,6 +26,12 @@ pub enum Value {
 impl From<usize> for Value {
     fn from(number: usize) -> Value {
         Value::Integer(number as i128)
+    }
+}
+
+impl FromIterator<usize> for Value {
+    fn from_iter<I: IntoIterator<Item = usize>>(numbers: I) -> Value {
+        Value::Integers(numbers.into_iter().map(|number| number as i64).collect())
     }
 }
 
@@ -113,6 +121,13 @@ impl Metadata {
     /// The file that these came from.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Every setting, in the order of their keys.
+    pub fn into_settings(self) -> Vec<(String, Value)> {
+        let mut settings = Vec::from_iter(self.values);
+        settings.sort_by(|a, b| a.0.cmp(&b.0));
+        settings
     }
 
     /// Every key, in no order.

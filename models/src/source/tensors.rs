@@ -60,7 +60,7 @@ impl Tensor {
 }
 
 /// How a tensor's name begins in a model of several parts, how it would alone, and the part. The first match counts.
-const PARTS: [(&str, &str, usize); 11] = [
+const PARTS: [(&str, &str, usize); 17] = [
     ("text_model.", "model.", 0),
     ("language_model.model.", "model.", 0),
     ("language_model.lm_head.", "lm_head.", 0),
@@ -72,6 +72,32 @@ const PARTS: [(&str, &str, usize); 11] = [
     ("multi_modal_projector.", "projector.", 1),
     ("v.", "v.", 1),
     ("mm.", "mm.", 1),
+    ("visual.", "visual.", 1),
+    ("embed_vision.", "embed_vision.", 1),
+    ("audio_tower.", "a.", 1),
+    ("embed_audio.", "embed_audio.", 1),
+    ("a.", "a.", 1),
+    ("mtp.", "mtp.", 0),
+];
+
+/// The ends or middles of names as some publishers spell them, and as the blocks do.
+const SPELLINGS: [(&str, &str); 13] = [
+    ("projection_weight", "projection.weight"),
+    // Gemma 4.
+    (".router.proj.", ".mlp.gate."),
+    (".mlp.experts.", ".experts."),
+    (".experts.", ".mlp.experts."),
+    // Kimi.
+    (".block_sparse_moe.mlp.", ".mlp."),
+    (".block_sparse_moe.", ".mlp."),
+    (".shared_experts.", ".shared_expert."),
+    (".w1.", ".gate_proj."),
+    (".w2.", ".down_proj."),
+    (".w3.", ".up_proj."),
+    (".forget_gate.", "."),
+    // Ollama.
+    (".ssm_dt.bias", ".ssm_dt"),
+    (".ssm_dt", ".ssm_dt.bias"),
 ];
 
 /// A model's tensors by name.
@@ -112,14 +138,16 @@ impl Tensors {
             let part =
                 PARTS.iter().find_map(|&(old, new, part)| Some((new.to_owned() + inner.strip_prefix(old)?, part)));
             let (name, part) = part.unwrap_or((name, 0));
-            parts[part].0.insert(name.replace("projection_weight", "projection.weight"), tensor);
+            parts[part].0.insert(name, tensor);
         }
         parts.into()
     }
 
-    /// Gives each layer's experts one tensor for each projection.
-    pub fn with_experts_stacked(self) -> Result<Tensors> {
-        super::experts::stack(self.0).map(Tensors)
+    /// Gives each tensor its usual name, and each layer's experts one tensor for each projection.
+    pub fn regular(self) -> Result<Tensors> {
+        let usual =
+            |name: &str| SPELLINGS.iter().fold(name.to_owned(), |name, (other, usual)| name.replace(other, usual));
+        super::experts::stack(self.renamed(usual).0).map(Tensors)
     }
 
     pub fn renamed(self, rename: impl Fn(&str) -> String) -> Tensors {

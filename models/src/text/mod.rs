@@ -14,7 +14,7 @@ use mask::Mask;
 pub use repair::Repairs;
 use template::{Failure, Template};
 pub(crate) use tokenizer::pre_names;
-use tokenizer::{Kind, Tokenizer, folder, gguf};
+use tokenizer::{Kind, Tokenizer, folder, gguf, tiktoken};
 
 use crate::{
     error::{Error, Result},
@@ -50,7 +50,16 @@ impl Text {
         }
         let settings = folder::Settings::read(source.path())?;
         let own = template::find::in_folder(source.path(), &settings.tokenizer)?;
-        Self::new(folder::read(source.path(), &settings)?, &settings.variables(), own.as_deref(), template_override)
+        let tokenizer = match tiktoken::read(source.path(), &settings)? {
+            Some(header) => gguf::read(&header)?.0,
+            None => folder::read(source.path(), &settings)?,
+        };
+        Self::new(tokenizer, &settings.variables(), own.as_deref(), template_override)
+    }
+
+    /// GGUF's settings for a folder's `tiktoken.model`, if that is its tokenizer.
+    pub(crate) fn tiktoken(folder: &std::path::Path) -> Result<Option<Metadata>> {
+        tiktoken::read(folder, &folder::Settings::read(folder)?)
     }
 
     pub(crate) fn from_gguf(header: &Metadata, template_override: Option<&str>) -> Result<Self> {

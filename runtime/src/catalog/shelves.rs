@@ -9,7 +9,7 @@ use tallow_models::source::locate;
 use super::entry::{Entry, Origin, plain};
 use super::home::Home;
 use super::{folder, ollama};
-use crate::{Download, Error, Lora, Options, Result};
+use crate::{Download, Error, Lora, Options, Result, host};
 
 const LONGEST_NAME: usize = 200;
 
@@ -56,14 +56,16 @@ pub struct CatalogOptions {
 
 impl Default for CatalogOptions {
     fn default() -> Self {
-        let variable = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let in_home = |path| Some(std::env::home_dir()?.join(path));
-        let stores = in_home(".ollama/models").into_iter().chain(["/usr/share/ollama/.ollama/models".into()]);
+        let stores = std::env::home_dir()
+            .map(|home| home.join(".ollama/models"))
+            .into_iter()
+            .chain(["/usr/share/ollama/.ollama/models".into()]);
         CatalogOptions {
             models: Vec::new(),
             folders: Vec::new(),
-            home: variable("TALLOW_HOME").or(in_home(".tallow")),
-            ollama: variable("OLLAMA_MODELS").or(stores.into_iter().find(|store| store.join("manifests").is_dir())),
+            home: host::home(),
+            ollama: host::path_in("OLLAMA_MODELS")
+                .or(stores.into_iter().find(|store| store.join("manifests").is_dir())),
             max_loaded: 3,
             keep_alive: None,
             options: Options::default(),

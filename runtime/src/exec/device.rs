@@ -4,7 +4,8 @@ use tallow_kernels::cpu::{Kernels, Team};
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
-use super::{Encoder, Executor, PAGE_TOKENS, ReadRows, candle, cpu};
+use super::{Encoder, Executor, PAGE_TOKENS, Pool, ReadRows, candle, cpu};
+use crate::kv::{StateLayout, pages_for};
 use crate::{Device, Options, Result};
 
 /// Selected rows that go through a model's tail at once. It bounds the logits in the arena, and is enough to hide the
@@ -36,13 +37,28 @@ pub(crate) struct Footprint {
     /// The activations of one batch.
     pub shared: usize,
     pub per_stream: usize,
-    pub page: usize,
+    /// A page of each pool.
+    pub pages: [usize; 2],
 }
 
-/// The bytes of one token's keys and values, over all layers.
-pub(crate) fn token_bytes(graph: &Graph) -> usize {
-    let cache = &graph.cache;
-    cache.layers * cache.heads * (cache.key_width + cache.value_width) * size_of::<half::f16>()
+/// How much a model's pools are planned to hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    /// By pool.
+    pub pages: [usize; 2],
+    pub states: usize,
+}
+
+pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateLayout {
+    let cache = &definition.text.graph.cache;
+    let span = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.span);
+    StateLayout {
+        // A run stores all its keys before its first token looks back, and may begin anywhere in a page.
+        ring_pages: span.map_or(0, |span| pages_for(span + Rows::of_model(definition, options).all) + 1),
+        span: span.unwrap_or(0),
+        ring_token_bytes: cache.token_bytes(Pool::Sliding),
+        recurrent_bytes: cache.state_len * size_of::<f32>(),
+    }
 }
 
 pub(crate) fn footprint(
@@ -60,11 +76,13 @@ pub(crate) fn footprint(
     whole.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
-        let Footprint { weights, shared, per_stream, page } =
+        let Footprint { weights, shared, per_stream, pages } =
             of(&vision.encoder.graph, Rows::of_encoder(vision), patches);
         whole.weights += weights;
-        whole.shared +=
-            shared + per_stream + page * patches.div_ceil(PAGE_TOKENS) + crate::scheduler::vision::CACHE_BYTES;
+        whole.shared += shared
+            + per_stream
+            + pages[Pool::Full as usize] * patches.div_ceil(PAGE_TOKENS)
+            + crate::scheduler::vision::CACHE_BYTES;
     }
     whole
 }
@@ -73,17 +91,21 @@ fn reader(network: &Network) -> Box<ReadRows<'_>> {
     Box::new(|weight, rows, out| Ok(network.read_rows(weight, rows, out)?))
 }
 
-/// `pages` is the planned size of the pool.
-pub(crate) fn load(definition: &Definition, team: &Team, options: &Options, pages: usize) -> Result<Box<dyn Executor>> {
+pub(crate) fn load(
+    definition: &Definition,
+    team: &Team,
+    options: &Options,
+    capacity: Capacity,
+) -> Result<Box<dyn Executor>> {
     let (graph, read, rows) = (&definition.text.graph, &*reader(&definition.text), Rows::of_model(definition, options));
     Ok(match options.device {
         Device::Cpu => {
             cpu::log_kernels(options.chosen_kernels()?);
-            Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows)?)
+            Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows, capacity.states)?)
         }
         device => {
             tracing::info!("the model runs on {device}");
-            Box::new(candle::CandleExecutor::load(graph, read, options, pages)?)
+            Box::new(candle::CandleExecutor::load(graph, read, options, capacity)?)
         }
     })
 }
@@ -92,10 +114,15 @@ pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> R
     let (graph, read, rows) = (&vision.encoder.graph, &*reader(&vision.encoder), Rows::of_encoder(vision));
     Ok(match options.device {
         Device::Cpu => {
-            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows)?, rows.all)?)
+            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows, 0)?, rows.all)?)
         }
         _ => {
-            let executor = candle::CandleExecutor::load(graph, read, options, rows.all.div_ceil(PAGE_TOKENS))?;
+            let executor = candle::CandleExecutor::load(
+                graph,
+                read,
+                options,
+                Capacity { pages: [pages_for(rows.all), 0], states: 0 },
+            )?;
             Box::new(candle::CandleEncoder::new(executor, rows.all)?)
         }
     })

@@ -7,19 +7,22 @@ mod pages;
 mod reuse;
 pub(crate) mod saved;
 pub(crate) mod shift;
+mod slots;
+mod states;
+mod table;
 
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use budget::{Allowance, Budget, Room};
 use pages::{Owner, Pages};
 pub(crate) use pages::{Prefix, common_len};
 pub(crate) use reuse::Reuse;
-use saved::Saved;
+pub(crate) use states::StateLayout;
+use states::States;
+pub(crate) use table::Table;
 
-use crate::exec::{Executor, PAGE_TOKENS, PageId};
-use crate::{Error, Result};
+use crate::Result;
+use crate::exec::{Executor, PAGE_TOKENS, PageId, Pool};
 
 /// The pages that this many tokens take.
 pub(crate) fn pages_for(tokens: usize) -> usize {
@@ -33,73 +36,6 @@ pub(crate) fn image_token(word: [u8; 4]) -> u32 {
 
 pub(crate) fn is_image(token: &u32) -> bool {
     token >> 31 == 1
-}
-
-/// A stream's pages. It must go back through [`Kv::close`] or [`Kv::abandon`].
-#[derive(Default)]
-pub(crate) struct Table {
-    slot: usize,
-    pages: Vec<PageId>,
-    /// Leading tokens whose keys and values are in place.
-    len: usize,
-    /// Leading pages that are in the tree. The rest are this stream's alone.
-    listed: usize,
-    /// Leading pages that came from the cache.
-    inherited: usize,
-    /// The first position that is approximate. All after it are too.
-    shifted_at: Option<usize>,
-    /// Shifted runs that lie past `len`, beyond tokens still to be computed.
-    ahead: VecDeque<Range<usize>>,
-    /// Keeps its pages out of the tree until it closes, and so never reads one that it did not compute.
-    apart: bool,
-}
-
-impl Table {
-    fn new(slot: usize) -> Table {
-        Table { slot, ..Table::default() }
-    }
-
-    pub fn pages(&self) -> &[PageId] {
-        &self.pages
-    }
-
-    /// Tokens that its pages have room for.
-    pub fn room(&self) -> usize {
-        self.pages.len() * PAGE_TOKENS
-    }
-
-    /// The next position to compute.
-    pub fn position(&self) -> usize {
-        self.len
-    }
-
-    /// Tokens in place, wherever they lie.
-    pub fn filled(&self) -> usize {
-        self.len + self.ahead.iter().map(Range::len).sum::<usize>()
-    }
-
-    /// How many tokens in a row can be computed next, in a sequence of `total`.
-    pub fn run_limit(&self, total: usize) -> usize {
-        self.ahead.front().map_or(total, |run| run.start) - self.len
-    }
-
-    /// How many of its leading tokens other streams may share, now or once they are computed.
-    pub fn shareable(&self) -> usize {
-        if self.apart { 0 } else { self.shifted_at.unwrap_or(usize::MAX) }
-    }
-
-    /// What it has now of its first `len` tokens, for another stream to share.
-    pub fn prefix(&self, len: usize) -> Prefix {
-        let len = len.min(self.len).min(self.shareable());
-        Prefix { pages: self.pages[..pages_for(len)].to_vec(), len }
-    }
-
-    fn advance(&mut self, tokens: usize) {
-        self.len += tokens;
-        while let Some(run) = self.ahead.pop_front_if(|run| run.start == self.len) {
-            self.len = run.end;
-        }
-    }
 }
 
 /// What a slot's last stream left in the cache. It holds no page, so some or all may have been evicted since.
@@ -119,18 +55,32 @@ pub(crate) struct Kv {
     pub executor: Box<dyn Executor>,
     allowance: Arc<Allowance>,
     pages: Pages,
+    states: States,
     /// One per slot. A slot owns no pages but those of its history or its running stream.
     histories: Vec<History>,
 }
 
 impl Kv {
-    pub fn new(executor: Box<dyn Executor>, allowance: Arc<Allowance>, slots: usize) -> Kv {
-        Kv { executor, allowance, pages: Pages::default(), histories: vec![History::default(); slots] }
+    pub fn new(
+        executor: Box<dyn Executor>,
+        allowance: Arc<Allowance>,
+        slots: usize,
+        layout: StateLayout,
+        states: usize,
+    ) -> Kv {
+        let (pages, states) = (Pages::default(), States::new(layout, states));
+        Kv { executor, allowance, pages, states, histories: vec![History::default(); slots] }
+    }
+
+    /// Whether streams have states, and so can resume only from a checkpoint.
+    pub fn has_states(&self) -> bool {
+        self.states.layout.exists()
     }
 
     /// Forgets everything. No table may be used afterwards.
     pub fn clear(&mut self) {
         self.pages = Pages::default();
+        self.states.clear();
         self.histories.fill(History::default());
     }
 
@@ -153,7 +103,7 @@ impl Kv {
     fn allocate(&mut self) -> Result<Option<PageId>> {
         let grown = self.pages.len() + 1;
         if !self.pages.has_free() && grown <= self.allowance.capacity() && self.allowance.claim(grown).is_ok() {
-            self.executor.grow(grown)?;
+            self.executor.grow(Pool::Full, grown)?;
             self.pages.grow();
         }
         Ok(self.pages.take())
@@ -165,14 +115,30 @@ impl Kv {
             let Some(page) = self.allocate()? else { return Ok(false) };
             table.pages.push(page);
         }
+        if let Some(state) = table.state.filter(|_| self.states.layout.ring_pages > 0) {
+            let missing = table.ring.len()..table.pages.len();
+            table.ring.extend(missing.map(|index| self.states.layout.page(state, index)));
+        }
         Ok(true)
     }
 
-    /// Notes that the next `computed` of `tokens` are in place, and offers the pages that are now full to others.
+    /// Notes that the next `computed` of `tokens` are in place, and offers the pages that are now full to others. A table
+    /// that has come to a mark leaves a checkpoint.
     pub fn commit(&mut self, table: &mut Table, tokens: &[u32], computed: usize) {
         table.advance(computed);
         if !table.apart {
             self.list(table, &tokens[..table.len / PAGE_TOKENS * PAGE_TOKENS]);
+        }
+        let Some(state) = &mut table.state else { return };
+        *state = self.states.layout.after(*state, table.len);
+        let owner = owner(table.slot, table.shifted_at, table.len);
+        while let Some(mark) = table.marks.pop_front_if(|mark| *mark <= table.len) {
+            // A copy that fails costs only a later hit. If the device is lost, the next step tells.
+            if !self.states.has(&tokens[..mark], owner)
+                && let Ok(Some(copy)) = self.states.copy(&mut *self.executor, *state, table.len)
+            {
+                self.states.keep(copy, &tokens[..table.len], owner, Some(table.slot));
+            }
         }
     }
 
@@ -195,87 +161,27 @@ impl Kv {
         self.list(&mut table, tokens);
         self.release(&table);
         let shifted_at = table.shifted_at.filter(|&at| at < tokens.len());
+        if let Some(state) = table.state {
+            self.states.keep(state, tokens, shifted_at.map(|_| table.slot), None);
+        }
+        self.states.settle(table.slot, true);
         self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at };
     }
 
     /// Gives the pages back, and keeps nothing that the stream computed or that only its slot could use.
     pub fn abandon(&mut self, table: Table) {
         self.release(&table);
+        table.state.into_iter().for_each(|state| self.states.release(state));
+        self.states.settle(table.slot, false);
         let kept = table.inherited.min(table.shifted_at.map_or(usize::MAX, |at| at / PAGE_TOKENS));
         table.pages[kept..].iter().rev().for_each(|&page| self.pages.discard(page));
-    }
-
-    /// What the cache still has of a slot's history.
-    fn remains(&self, slot: usize) -> Prefix {
-        let History { tokens, shifted_at } = &self.histories[slot];
-        self.pages.find(tokens, |end| owner(slot, *shifted_at, end))
-    }
-
-    /// Drops a slot's history, and with it the pages that no other slot may use.
-    fn forget(&mut self, slot: usize) {
-        if let Some(at) = self.histories[slot].shifted_at {
-            let owned = self.remains(slot).pages.into_iter().skip(at / PAGE_TOKENS);
-            owned.rev().for_each(|page| self.pages.discard(page));
-        }
-        self.histories[slot] = History::default();
-    }
-
-    /// What the cache still has of an idle slot, without the contents.
-    fn describe(&self, slot: usize, remains: &Prefix) -> Saved {
-        let History { tokens, shifted_at } = &self.histories[slot];
-        let shifted_at = shifted_at.filter(|&at| at < remains.len);
-        Saved { history: History { tokens: tokens[..remains.len].to_vec(), shifted_at }, state: Vec::new() }
-    }
-
-    /// Copies an idle slot out, at `token_bytes` a token.
-    pub fn export(&self, slot: usize, token_bytes: usize) -> Result<Saved> {
-        let remains = self.remains(slot);
-        let mut saved = self.describe(slot, &remains);
-        saved.state = saved::buffer(remains.len * token_bytes)?;
-        for (&page, tokens) in remains.pages.iter().zip(saved.history.tokens.chunks(PAGE_TOKENS)) {
-            self.executor.export(page, tokens.len(), &mut saved.state)?;
-        }
-        Ok(saved)
-    }
-
-    /// Makes `saved` an idle slot's history. Its pages must be [`available`](Kv::available).
-    pub fn import(&mut self, slot: usize, saved: &Saved) -> Result<()> {
-        let History { tokens, shifted_at } = &saved.history;
-        let mut table = Table { len: tokens.len(), shifted_at: *shifted_at, ..Table::new(slot) };
-        let page_bytes = saved.state.len().checked_div(tokens.len()).unwrap_or(1) * PAGE_TOKENS;
-        let filled = self.reserve(&mut table, tokens.len()).and_then(|reserved| {
-            reserved.then_some(()).ok_or(Error::Busy)?;
-            let mut pages = table.pages.iter().zip(saved.state.chunks(page_bytes));
-            pages.try_for_each(|(&page, bytes)| self.executor.import(page, bytes))
-        });
-        if filled.is_ok() {
-            self.forget(slot);
-            self.close(table, tokens);
-        } else {
-            self.release(&table);
-        }
-        filled
-    }
-
-    /// Frees an idle slot's pages, but for those that another slot or cached sequence builds on.
-    pub fn erase(&mut self, slot: usize) -> Saved {
-        let remains = self.remains(slot);
-        let erased = self.describe(slot, &remains);
-        let others = (0..self.histories.len()).filter(|&other| other != slot);
-        let shared = others.map(|other| {
-            // A history that only begins like one of these pages has no claim on it.
-            let theirs = self.remains(other);
-            if theirs.len == self.history(other).len() { common_len(&theirs.pages, &remains.pages) } else { 0 }
-        });
-        let shared = shared.max().unwrap_or(0);
-        remains.pages[shared..].iter().rev().for_each(|&page| self.pages.discard(page));
-        self.histories[slot] = History::default();
-        erased
     }
 
     /// Checks that these tables are all that hold pages, and that every other page is free or cached.
     #[cfg(test)]
     pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a Table>) {
-        self.pages.audit(tables.flat_map(|table| table.pages.iter().copied()));
+        let tables = Vec::from_iter(tables);
+        assert_eq!(self.states.held(), tables.iter().filter_map(|table| table.state).count());
+        self.pages.audit(tables.iter().flat_map(|table| table.pages.iter().copied()));
     }
 }

@@ -1,9 +1,10 @@
 //! Starts a stream's table from what is cached: a shared prefix, then runs shifted from its slot's history.
 
 use super::shift::{self, Chunk};
+use super::states::State;
 use super::{Kv, Prefix, Table, common_len, pages_for};
 use crate::Result;
-use crate::exec::{PAGE_TOKENS, PageId, Place};
+use crate::exec::{PAGE_TOKENS, PageId, Place, Pool};
 
 /// What a stream can take from the cache. It is good only until the pages next change.
 #[derive(Default)]
@@ -14,6 +15,10 @@ pub(crate) struct Reuse {
     chunks: Vec<Chunk>,
     /// The pages that the chunks come from.
     source: Vec<PageId>,
+    /// The checkpoint to go on from.
+    checkpoint: Option<State>,
+    /// Where to leave others.
+    marks: Vec<usize>,
 }
 
 impl Reuse {
@@ -65,6 +70,31 @@ impl Kv {
         }
     }
 
+    /// In a model with states, cuts `reuse` back to its last checkpoint, and has the stream leave others at `marks` and
+    /// where it parts from the cache. `whole` cuts a prefix back to where it may end.
+    pub fn find_checkpoint(
+        &self,
+        reuse: &mut Reuse,
+        slot: usize,
+        tokens: &[u32],
+        marks: impl Iterator<Item = usize>,
+        whole: impl Fn(usize) -> usize,
+    ) {
+        let (parting, owner) = (reuse.prefix.len, reuse.shifted_at.map(|_| slot));
+        let (len, checkpoint) = self.states.along(&tokens[..parting], owner, whole).first().copied().unzip();
+        reuse.cut(len.unwrap_or(0));
+        reuse.checkpoint = checkpoint;
+        let worthwhile = parting >= reuse.prefix.len + PAGE_TOKENS;
+        reuse.marks = marks.chain(worthwhile.then_some(parting)).filter(|&mark| mark > reuse.prefix.len).collect();
+        reuse.marks.sort_unstable();
+        reuse.marks.dedup();
+    }
+
+    /// Whether there is a state for one more stream.
+    pub fn has_room(&self) -> bool {
+        self.states.has_room()
+    }
+
     /// How many of the [`available`](Kv::available) pages a stream of `tokens` tokens would take.
     pub fn demand(&self, reuse: &Reuse, tokens: usize) -> usize {
         let shared = &reuse.prefix.pages[..reuse.prefix.len / PAGE_TOKENS];
@@ -82,19 +112,31 @@ impl Kv {
             inherited: shared,
             shifted_at: reuse.shifted_at,
             apart,
+            marks: reuse.marks.iter().copied().collect(),
+            stops_at_marks: self.states.layout.is_recurrent(),
             ..Table::new(slot)
         };
         table.pages.iter().chain(&reuse.source).for_each(|&page| self.pages.hold(page));
         let mut source: Source = reuse.source.iter().copied().map(Some).collect();
-        let filled = self.fill(&mut table, reuse, &mut source);
+        let filled = self.fill(&mut table, reuse, &mut source).and_then(|()| self.resume(&mut table, reuse));
         source.into_iter().rev().flatten().for_each(|page| self.pages.release(page));
         self.forget(slot);
+        self.states.forget(slot);
         if let Err(error) = filled {
             self.abandon(table);
             return Err(error);
         }
         self.commit(&mut table, tokens, 0);
         Ok(table)
+    }
+
+    /// Gives the table its state, if the model has them. There must be [room](Kv::has_room), and pages for the prefix.
+    fn resume(&mut self, table: &mut Table, reuse: &Reuse) -> Result<()> {
+        table.state = match reuse.checkpoint {
+            Some(checkpoint) => self.states.copy(&mut *self.executor, checkpoint, table.len)?,
+            None => self.states.take(&mut *self.executor)?,
+        };
+        Ok(())
     }
 
     /// Copies the prefix's partial page and the chunks, for as long as there are pages.
@@ -106,7 +148,7 @@ impl Kv {
             // The page to copy is not held, so it may be the very one that was evicted to make room.
             let from = Place { page: reuse.prefix.pages[table.listed], offset: 0 };
             if from != to {
-                self.executor.copy_tokens(from, to, partial, 0)?;
+                self.executor.copy_tokens(Pool::Full, from, to, partial, 0)?;
             }
             table.advance(partial);
         }
@@ -117,7 +159,7 @@ impl Kv {
                 let Some(page) = source[from / PAGE_TOKENS] else { return Ok(()) };
                 let origin = Place { page, offset: from % PAGE_TOKENS };
                 let len = (end - to).min(PAGE_TOKENS - origin.offset.max(target.offset));
-                self.executor.copy_tokens(origin, target, len, to as isize - from as isize)?;
+                self.executor.copy_tokens(Pool::Full, origin, target, len, to as isize - from as isize)?;
                 table.shifted_at.get_or_insert(to);
                 table.ahead.push_back(to..to + len);
                 table.advance(0);

@@ -9,6 +9,10 @@
 //!  4  how many leading tokens are exact
 //! 4n  token ids
 //!     keys and values, as `Executor::export` lays them out
+//!     then, only in a model with sliding or recurrent layers, each of up to 4 checkpoints:
+//!      4  its tokens
+//!      4  how many leading pages of 32 tokens its sliding layers no longer have
+//!         its recurrent state, and its sliding layers' keys and values
 //! 32  SHA-256 of all that comes before
 //! ```
 
@@ -18,7 +22,8 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::History;
+use super::{History, StateLayout};
+use crate::exec::PAGE_TOKENS;
 use crate::plan::Bytes;
 use crate::{Error, Result, host};
 
@@ -26,6 +31,7 @@ const MAGIC: &[u8; 8] = b"TALLOWKV";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 60;
 const CHECKSUM_BYTES: usize = 32;
+pub(super) const MOST_STATES: usize = 4;
 
 /// What a file must agree with.
 #[derive(Clone, Debug)]
@@ -34,16 +40,23 @@ pub(crate) struct Identity {
     /// State that was rounded another way is usable, but counts as approximate.
     arithmetic: [u8; 8],
     pub token_bytes: usize,
+    layout: StateLayout,
 }
 
 impl Identity {
-    pub fn new(model: [u8; 32], token_bytes: usize, arithmetic: &str) -> Identity {
+    pub fn new(model: [u8; 32], token_bytes: usize, layout: StateLayout, arithmetic: &str) -> Identity {
         let arithmetic = Sha256::digest(arithmetic);
-        Identity { model, arithmetic: std::array::from_fn(|index| arithmetic[index]), token_bytes }
+        Identity { model, arithmetic: std::array::from_fn(|index| arithmetic[index]), token_bytes, layout }
     }
 
-    /// The size of a file with this many tokens.
-    pub fn file_bytes(&self, tokens: usize) -> u64 {
+    /// The size of the file.
+    pub fn bytes_of(&self, saved: &Saved) -> u64 {
+        self.file_bytes(saved.history.tokens.len())
+            + saved.checkpoints.iter().map(|one| 8 + one.bytes.len() as u64).sum::<u64>()
+    }
+
+    /// The size of a file with this many tokens and no checkpoint.
+    fn file_bytes(&self, tokens: usize) -> u64 {
         (HEADER_BYTES + CHECKSUM_BYTES) as u64 + tokens as u64 * (size_of::<u32>() + self.token_bytes) as u64
     }
 }
@@ -52,7 +65,16 @@ impl Identity {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Saved {
     pub history: History,
-    pub state: Vec<u8>,
+    pub pages: Vec<u8>,
+    pub checkpoints: Vec<SavedState>,
+}
+
+/// A checkpoint after the first `len` of those tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SavedState {
+    pub len: usize,
+    pub lost: usize,
+    pub bytes: Vec<u8>,
 }
 
 /// Room for a slot's state, which may be large.
@@ -74,11 +96,17 @@ impl Saved {
         let counts = [tokens.len(), shifted_at.unwrap_or(tokens.len())].map(|count| count as u32);
         let mut head = [&MAGIC[..], &VERSION.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
         head.extend(counts.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
-        let checksum = Sha256::new_with_prefix(&head).chain_update(&self.state).finalize();
+        let counts = Vec::from_iter(
+            self.checkpoints.iter().map(|one| [one.len, one.lost].map(|count| (count as u32).to_le_bytes())),
+        );
+        let checkpoints =
+            counts.iter().zip(&self.checkpoints).flat_map(|(counts, one)| [counts.as_flattened(), &one.bytes]);
+        let parts = [&head[..], &self.pages].into_iter().chain(checkpoints);
+        let checksum = parts.clone().fold(Sha256::new(), Sha256::chain_update).finalize();
         let write = || -> io::Result<()> {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
             let mut file = tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new(".")))?;
-            [&head[..], &self.state, &checksum].into_iter().try_for_each(|part| file.write_all(part))?;
+            parts.chain([&checksum[..]]).try_for_each(|part| file.write_all(part))?;
             file.as_file().sync_all()?;
             file.persist(path)?;
             Ok(())
@@ -111,24 +139,44 @@ impl Saved {
             return Err(refuse(&format!("has format version {version}, but this Tallow reads version {VERSION}")));
         } else if header[12..44] != identity.model {
             return Err(refuse("was saved from another model, or another quantization of it"));
-        } else if metadata.len() != identity.file_bytes(len) {
+        } else if metadata.len() < identity.file_bytes(len)
+            || !identity.layout.exists() && metadata.len() > identity.file_bytes(len)
+        {
             return Err(refuse(&format!("has {} bytes, but should have {}", metadata.len(), identity.file_bytes(len))));
         }
         admit(len)?;
-        let (mut ids, mut stored) = (vec![0; len * size_of::<u32>()], [0; CHECKSUM_BYTES]);
-        let mut state = buffer(len * identity.token_bytes)?;
-        state.resize(len * identity.token_bytes, 0);
-        [&mut ids[..], &mut state, &mut stored]
-            .into_iter()
-            .try_for_each(|part| file.read_exact(part))
-            .map_err(failed)?;
-        let checksum = Sha256::new_with_prefix(header).chain_update(&ids).chain_update(&state).finalize();
+        let mut checksum = Sha256::new_with_prefix(header);
+        let mut part = |len: usize| {
+            let mut bytes = buffer(len)?;
+            bytes.resize(len, 0);
+            file.read_exact(&mut bytes).map_err(failed)?;
+            checksum.update(&bytes);
+            Ok::<_, Error>(bytes)
+        };
+        let (ids, pages) = (part(len * size_of::<u32>())?, part(len * identity.token_bytes)?);
+        let (mut checkpoints, mut left) = (Vec::new(), metadata.len() - identity.file_bytes(len));
+        while left > 0 {
+            let counts = part(8)?;
+            let [own, lost] = [0, 1].map(|index| u32::from_le_bytes(counts.as_chunks().0[index]) as usize);
+            if checkpoints.len() == MOST_STATES
+                || own > len
+                || lost * PAGE_TOKENS > own
+                || 8 + identity.layout.bytes(lost, own) as u64 > left
+            {
+                return Err(refuse("is damaged: a checkpoint does not fit it"));
+            }
+            let bytes = part(identity.layout.bytes(lost, own))?;
+            left -= 8 + bytes.len() as u64;
+            checkpoints.push(SavedState { len: own, lost, bytes });
+        }
+        let (checksum, mut stored) = (checksum.finalize(), [0; CHECKSUM_BYTES]);
+        file.read_exact(&mut stored).map_err(failed)?;
         if checksum[..] != stored {
             return Err(refuse("is damaged: its checksum does not match"));
         }
         let exact = if header[44..52] == identity.arithmetic { exact } else { 0 };
         let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-        Ok(Saved { history: History { tokens, shifted_at: (exact < len).then_some(exact) }, state })
+        Ok(Saved { history: History { tokens, shifted_at: (exact < len).then_some(exact) }, pages, checkpoints })
     }
 }
 
@@ -136,10 +184,15 @@ impl Saved {
 mod tests {
     use super::*;
 
-    const IDENTITY: Identity = Identity { model: [0xAA; 32], arithmetic: [0xBB; 8], token_bytes: 4 };
+    const IDENTITY: Identity = Identity { model: [0xAA; 32], arithmetic: [0xBB; 8], token_bytes: 4, layout: NO_STATES };
+    const NO_STATES: StateLayout = StateLayout { ring_pages: 0, span: 0, ring_token_bytes: 0, recurrent_bytes: 0 };
 
     fn saved() -> Saved {
-        Saved { history: History { tokens: vec![7, 0x0102_0304], shifted_at: Some(1) }, state: (1..=8).collect() }
+        Saved {
+            history: History { tokens: vec![7, 0x0102_0304], shifted_at: Some(1) },
+            pages: (1..=8).collect(),
+            checkpoints: Vec::new(),
+        }
     }
 
     /// Spelled out from the module's table. The checksum is `sha256sum`'s.
@@ -166,13 +219,31 @@ mod tests {
     }
 
     #[test]
+    fn checkpoints_follow_the_pages() {
+        let identity = &Identity {
+            layout: StateLayout { ring_pages: 1, span: 1, ring_token_bytes: 2, recurrent_bytes: 4 },
+            ..IDENTITY
+        };
+        let saved = Saved { checkpoints: vec![SavedState { len: 1, lost: 0, bytes: vec![9; 6] }], ..saved() };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        saved.write(file.path(), identity).unwrap();
+        let bytes = std::fs::read(file.path()).unwrap();
+        assert_eq!(bytes[..bytes.len() - 32], [&version_1()[..76], &[1, 0, 0, 0, 0, 0, 0, 0], &[9; 6]].concat());
+        assert_eq!(read(&bytes, identity), Ok(saved));
+        refuses_any_change(&bytes, identity);
+    }
+
+    #[test]
     fn any_changed_byte_or_length_is_refused() {
-        let sound = version_1();
+        refuses_any_change(&version_1(), &IDENTITY);
+    }
+
+    fn refuses_any_change(sound: &[u8], identity: &Identity) {
         for at in 0..sound.len() {
-            let mut changed = sound.clone();
+            let mut changed = sound.to_vec();
             changed[at] ^= 0x80;
-            for bytes in [&changed[..], &sound[..at], &[&sound[..], &sound[at..]].concat()] {
-                assert!(matches!(read(bytes, &IDENTITY), Err(Error::Corrupt(_))), "at {at}");
+            for bytes in [&changed[..], &sound[..at], &[sound, &sound[at..]].concat()] {
+                assert!(matches!(read(bytes, identity), Err(Error::Corrupt(_))), "at {at}");
             }
         }
     }

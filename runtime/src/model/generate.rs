@@ -84,6 +84,14 @@ impl Model {
         }
         request.sampling = sampling.or(&info.sampling);
         request.cache_reuse = request.cache_reuse.or(Some(options.cache_reuse).filter(|&shortest| shortest > 0));
+        if request.cache_reuse > Some(0) && self.plan().state_bytes > 0 {
+            self.loaded.cannot_shift.call_once(|| {
+                tracing::warn!(
+                    "sliding-window and recurrent layers cannot be shifted, so cache reuse takes only the exact prefix"
+                );
+            });
+            request.cache_reuse = request.slot.is_none().then_some(0);
+        }
     }
 
     /// Checks all but the prompt.

@@ -49,7 +49,11 @@ impl Info {
             precision: definition.precision.clone(),
             parameters: graph.weights.iter().map(|weight| (weight.rows * weight.cols) as u64).sum(),
             vision: definition.vision.is_some(),
-            layers: graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })).count(),
+            layers: graph
+                .nodes
+                .iter()
+                .filter(|node| matches!(node.op, Op::Attention { .. } | Op::Delta { .. }))
+                .count(),
             width: graph.nodes[0].width,
             vocabulary: graph.vocabulary(),
             trained_window: definition.trained_window,

@@ -1,6 +1,6 @@
 //! Loading, in two parts, so that a catalog can make room between them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use tallow_kernels::cpu::Team;
 use tallow_models::Definition;
@@ -8,6 +8,7 @@ use tallow_models::source::{Location, Source, locate};
 
 use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
+use crate::exec::Capacity;
 use crate::kv::{Allowance, Kv, Room};
 use crate::scheduler::vision::Vision;
 use crate::scheduler::{Cost, Desk, Scheduler};
@@ -67,11 +68,13 @@ impl Blueprint {
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         let plan = self.plan(&engine)?;
         self.log(&plan);
-        let Blueprint { source, definition, options, .. } = self;
+        let Blueprint { source, mut definition, options, .. } = self;
+        // The engine's own team may be stepping other models.
+        let team = Team::new(plan.threads);
+        options.quantized_copies.iter().for_each(|folder| definition.keep_copy(&source, folder, &team));
         let (graph, info) = (&definition.text.graph, Info::new(&definition, &options));
         // The slabs of streams that the pool has no room for are never all in use.
-        let fixed =
-            (plan.weights_bytes + plan.arena_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
+        let fixed = (plan.total_bytes - plan.kv_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
         let pages = (plan.kv_bytes / plan.page_bytes) as usize;
         let allowance = Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, pages);
         // A GPU's pool is taken whole.
@@ -81,11 +84,10 @@ impl Blueprint {
         definition.vision.iter().try_for_each(|vision| tokenizer.text.see_with(vision.processor.clone()))?;
         let tokens = Arc::new(Tokens { tokenizer, logits: info.vocabulary });
         drop(source);
-
-        // The engine's own team may be stepping other models.
-        let team = Team::new(plan.threads);
-        let executor = exec::load(&definition, &team, &options, pages)?;
-        let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel), Desk::new(&options));
+        let (layout, states) = (exec::state_layout(&definition, &options), plan.states);
+        let executor =
+            exec::load(&definition, &team, &options, Capacity { pages: [pages, states * layout.ring_pages], states })?;
+        let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel, layout, states), Desk::new(&options));
         let mut scheduler = Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
         if let Some(vision) = &definition.vision {
             scheduler.vision =
@@ -96,6 +98,7 @@ impl Blueprint {
             transfers: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
             window: plan.window.into(),
             reloads: 0.into(),
+            cannot_shift: Once::new(),
             desk,
             allowance,
             tokens,

@@ -9,7 +9,7 @@ mod window;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 pub use info::Info;
@@ -42,6 +42,8 @@ struct Loaded {
     options: Options,
     window: AtomicUsize,
     reloads: AtomicU64,
+    /// Whether the log has said that cache reuse is of no use.
+    cannot_shift: Once,
     /// One per slot, held while a copy of its state is in memory, so that copies cannot pile up.
     transfers: Vec<Mutex<()>>,
 }

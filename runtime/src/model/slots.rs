@@ -21,7 +21,7 @@ pub struct SlotFile {
 impl SlotFile {
     fn of(saved: &Saved, identity: &Identity) -> SlotFile {
         let tokens = saved.history.tokens.len();
-        SlotFile { tokens, bytes: identity.file_bytes(tokens) }
+        SlotFile { tokens, bytes: identity.bytes_of(saved) }
     }
 }
 
@@ -78,6 +78,7 @@ impl Model {
     fn identity(&self) -> Result<Identity> {
         let Loaded { definition, options, .. } = &*self.loaded;
         let arithmetic = format!("{} {} {}", env!("CARGO_PKG_VERSION"), options.device, options.kernels.join(" "));
-        Ok(Identity::new(definition.fingerprint()?, exec::token_bytes(&definition.text.graph), &arithmetic))
+        let token_bytes = definition.text.graph.cache.token_bytes(exec::Pool::Full);
+        Ok(Identity::new(definition.fingerprint()?, token_bytes, exec::state_layout(definition, options), &arithmetic))
     }
 }

@@ -3,7 +3,7 @@
 //! A stream starts only once the pages of its whole prompt can be had. To grow, it evicts from the cache, and then
 //! preempts the newest stream, which may be itself. The pool holds any one window, so the oldest always finishes.
 
-use super::{End, Scheduler, Stream};
+use super::{End, Job, Scheduler, Stream};
 use crate::Result;
 use crate::kv::{Reuse, Table, common_len};
 
@@ -29,7 +29,7 @@ impl Scheduler {
             let Some(reuse) = self.find_reuse(slot, stream) else { return Ok(true) };
             // Each running stream is left a page to grow into, so that this one is not preempted at once.
             let headroom = self.running().filter(|(_, other)| other.ready().is_some()).count();
-            if self.kv.demand(&reuse, stream.job.tokens.len()) + headroom <= self.kv.available() {
+            if self.kv.demand(&reuse, stream.job.tokens.len()) + headroom <= self.kv.available() && self.kv.has_room() {
                 break reuse;
             }
             match self.victim().filter(|&(paused, _)| paused) {
@@ -70,7 +70,21 @@ impl Scheduler {
             self.kv.find_own(&mut reuse, slot, &job.tokens, wanted.len(), shortest);
         }
         reuse.cut(job.before_tile(reuse.prefix_len()));
-        (coming <= reuse.prefix_len()).then_some(reuse)
+        if coming > reuse.prefix_len() {
+            return None;
+        }
+        if self.kv.has_states() {
+            self.kv.find_checkpoint(&mut reuse, slot, &job.tokens, self.marks(job), |len| job.before_tile(len));
+        }
+        Some(reuse)
+    }
+
+    /// Where later prompts are likeliest to part from this one: after its first turn, after its last two, and before its
+    /// last token.
+    fn marks(&self, job: &Job) -> impl Iterator<Item = usize> {
+        let prompt = &job.tokens[..job.prompt_len - 1];
+        let mut ends = (1..=prompt.len()).filter(|&len| self.vocabulary.ends_turn(prompt[len - 1]));
+        ends.next().into_iter().chain(ends.rev().take(2)).chain([prompt.len()])
     }
 
     /// Gives every stream in the coming step the pages that it will write.

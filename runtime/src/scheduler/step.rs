@@ -79,7 +79,7 @@ impl Scheduler {
             batched
                 .extend(tokens[position..position + len].iter().map(|token| if is_image(token) { 0 } else { *token }));
             let mutual = tiles_are_mutual && is_image(&tokens[position]);
-            runs.push(Run { slot, position, len, pages: table.pages(), mutual });
+            runs.push(Run { slot, position, len, pages: table.pages(), state: table.state(), mutual });
         }
         let width = self.vocabulary.logits();
         let batch = Batch { tokens: &batched, runs: &runs, wanted: &wanted, embedded: &embedded };

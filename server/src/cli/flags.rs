@@ -44,6 +44,9 @@ pub struct ComputeFlags {
     /// What safetensors become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0]
     #[arg(long)]
     quant: Option<Quant>,
+    /// Keep no copy of weights that are quantized on load
+    #[arg(long)]
+    no_quant_cache: bool,
     /// Where the model runs: cpu, candle-cpu, or cuda[:N] in a CUDA build
     #[arg(long, default_value_t)]
     device: Device,
@@ -58,6 +61,7 @@ impl ComputeFlags {
     pub fn apply(&self, options: &mut Options) {
         options.batch_size = self.batch_size;
         options.quant = self.quant;
+        options.quantized_copies.take_if(|_| self.no_quant_cache);
         options.device = self.device;
         options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);
@@ -94,12 +98,16 @@ pub struct StreamFlags {
     /// Cap the pool of KV pages, as in 64M or 8G [default: a window for each slot, or what memory holds]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_memory: Option<u64>,
+    /// Checkpoints for each slot of a sliding-window or recurrent model (also -ctxcp)
+    #[arg(long, alias = "swa-checkpoints", value_name = "N", default_value_t = Options::default().checkpoints)]
+    ctx_checkpoints: usize,
 }
 
 impl StreamFlags {
     pub fn apply(&self, options: &mut Options) {
         options.parallel = chosen(self.parallel).unwrap_or(Options::default().parallel);
         options.kv_memory = self.kv_memory;
+        options.checkpoints = self.ctx_checkpoints;
     }
 }
 

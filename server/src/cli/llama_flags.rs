@@ -5,8 +5,9 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const RESPELLED: [(&str, &str); 6] = [
+const RESPELLED: [(&str, &str); 7] = [
     ("-mm", "--mmproj"),
+    ("-ctxcp", "--ctx-checkpoints"),
     ("-np", "--parallel"),
     ("-hf", "--model"),
     ("-hfr", "--model"),
@@ -23,8 +24,8 @@ const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props 
 
 const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size -ctk --cache-type-k -ctv --cache-type-v \
     -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe \
-    --n-cpu-moe -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram -ctxcp --ctx-checkpoints \
-    --swa-checkpoints -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
+    --n-cpu-moe -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
+    -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
     --verbosity --log-verbosity --reasoning-format";
 
 /// These took no value in older versions.

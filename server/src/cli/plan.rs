@@ -38,6 +38,8 @@ pub fn run(args: Args) -> Result<()> {
         ("page_bytes", plan.page_bytes),
         ("kv_bytes_per_stream", plan.kv_bytes_per_stream),
         ("kv_bytes", plan.kv_bytes),
+        ("state_bytes", plan.state_bytes),
+        ("states", plan.states as u64),
         ("total_bytes", plan.total_bytes),
     ];
     if args.json {

@@ -28,7 +28,7 @@ fn answer(args: &[&str], input: &str) -> String {
 
 #[test]
 fn run_answers_a_question_and_logs_the_quantization() {
-    let outcome = run(&["run", SMOL, "What is the capital of France?", "--temp", "0", "-n", "16", "-t", "1"], "");
+    let outcome = run(&["run", SMOL, "What is the capital of France?", "--temp", "0", "-n", "7", "-t", "1"], "");
     assert!(outcome.stderr.contains("Q8_0"), "{outcome:?}");
     assert_eq!(outcome.success(), "The capital of France is Paris.\n");
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde_json::{Value, json};
 use tallow::{Options, Tokenizer};
 use tallow_tests::SMOL;
 use tallow_tests::command::{Outcome, run};
@@ -77,4 +78,50 @@ fn what_gguf_cannot_say_is_refused_and_leaves_the_folder_as_it_was() {
         (1, "before".into())
     );
     convert(fixtures::model("llama-1"), &folder.path().join("absent/m.gguf"), "f32").assert_failure(&["absent"]);
+}
+
+#[test]
+fn a_second_start_reads_the_kept_copy_and_a_damaged_one_is_made_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let ask = |copies: Option<&Path>| {
+        answer(&load(SMOL, |options| options.quantized_copies = copies.map(Into::into)), request(&[5, 6, 7], 2)).0
+    };
+    let (plain, first) = (ask(None), ask(Some(folder.path())));
+    let copy = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    let (file, made) = (std::fs::File::options().write(true).open(&copy).unwrap(), copy.metadata().unwrap());
+    assert!(first == plain && ask(Some(folder.path())) == plain);
+    assert_eq!(copy.metadata().unwrap().modified().unwrap(), made.modified().unwrap());
+    // With zeros for its later weights, the answer shows that it is read.
+    file.set_len(made.len() / 2).and_then(|()| file.set_len(made.len())).unwrap();
+    assert!(ask(Some(folder.path())) != plain);
+    file.set_len(made.len() / 2).unwrap();
+    assert!(ask(Some(folder.path())) == plain);
+}
+
+#[test]
+fn a_tokenizer_that_merges_characters_converts() {
+    let text = "ab  abc\n\nbc é<|im_end|> cab";
+    let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
+    let pieces = ["▁", "a", "b", "c", "\n", "bc", "ab", "▁ab", "▁▁", "\n\n"].map(String::from);
+    let tokens =
+        ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].map(String::from).into_iter().chain(bytes).chain(pieces);
+    let model = json!({
+        "type": "BPE", "byte_fallback": true, "vocab": serde_json::Map::from_iter(tokens.zip((0..).map(Into::<Value>::into))),
+        "merges": [["b", "c"], ["a", "b"], ["▁", "ab"], ["▁", "▁"], ["\n", "\n"]],
+    });
+    let tokenizer = json!({
+        "model": model, "added_tokens": fixtures::read::<Value>("tiny/tokenizer.json")["added_tokens"],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]},
+    });
+    for name in ["gemma3", "gemma4"] {
+        let folder = tempfile::tempdir().unwrap();
+        let out = folder.path().join("m.gguf");
+        Recipe::of(name).write(folder.path(), 1);
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        convert(folder.path(), &out, "f32").success();
+        let converted = Tokenizer::load(out.to_str().unwrap(), &Options::default()).unwrap();
+        let expected = [265, 267, 260, 264, 268, 264, 259, 3 + 0xc3, 3 + 0xa9, 2, 259, 262, 265];
+        assert_eq!(converted.tokenize(text, false, true).unwrap(), expected, "{name}");
+    }
 }

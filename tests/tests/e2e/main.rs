@@ -16,5 +16,6 @@ mod oracles;
 mod same_bits;
 mod slots;
 mod smolvlm;
+mod stateful;
 mod streams;
 mod vision;

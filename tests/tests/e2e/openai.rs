@@ -18,7 +18,8 @@ fn ask(question: &str) -> Value {
 
 #[test]
 fn a_chat_is_the_same_whole_and_streamed() {
-    let server = Server::start(SMOL, &[]);
+    // At Q8_0, ending the turn and going on are a near tie.
+    let server = Server::start(SMOL, &["--quant", "f16"]);
     let request = with(&ask("What is the capital of France?"), json!({"logprobs": true, "top_logprobs": 2}));
     let whole = server.ok(CHAT, &request);
     let choice = &whole["choices"][0];

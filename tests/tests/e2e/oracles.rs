@@ -83,6 +83,50 @@ fn sharded_folders_with_the_settings_of_transformers_4_match_too() {
 }
 
 #[test]
+fn text_models_inside_larger_ones_match_too() {
+    for (name, outer) in [("gemma4", "gemma4"), ("qwen35", "qwen3_5"), ("qwen35-moe", "qwen3_5_moe")] {
+        let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
+        recipe.shapes = Vec::from_iter(recipe.shapes)
+            .into_iter()
+            .chain(["visual.pos.weight", "audio_tower.x.weight", "mtp.fc.weight"].map(|name| (name.into(), vec![8, 8])))
+            .collect();
+        recipe.renamed = vec![("model.", "model.language_model."), ("visual.", "model.visual.")];
+        let config = recipe.config.as_object_mut().unwrap();
+        if let Some(layers) = config.remove("per_layer_config") {
+            config.insert(
+                "global_head_dim".into(),
+                layers.as_object().unwrap().values().next().unwrap()["head_dim"].clone(),
+            );
+        }
+        recipe.write(folder.path(), 2);
+        let config = json!({"model_type": outer, "text_config": recipe.config, "vision_config": {"hidden_size": 8}});
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        assert_matches(folder.path(), Some(Quant::F32), &[recipe.case], TINY_TOLERANCE);
+    }
+}
+
+#[test]
+fn a_setting_that_is_not_implemented_or_a_missing_tensor_is_named() {
+    let refusal = |name, change: &dyn Fn(&mut Recipe)| {
+        let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
+        change(&mut recipe);
+        recipe.write(folder.path(), 1);
+        Model::load(folder.path().to_str().unwrap(), Options::default()).err().unwrap().to_string()
+    };
+    for (name, key) in [("gemma4", "hidden_activation"), ("qwen35", "hidden_act"), ("kimi", "hidden_act")] {
+        let message = refusal(name, &|recipe| recipe.config[key] = "mish".into());
+        assert!(message.contains("mish"), "{message}");
+    }
+    for (name, tensor) in [("gemma4", "per_layer_input_gate"), ("qwen3-next", "A_log"), ("kimi", "kv_b_proj")] {
+        let missing = refusal(name, &|recipe| recipe.shapes.retain(|name, _| !name.contains(tensor)));
+        let misshapen = refusal(name, &|recipe| {
+            recipe.shapes.iter_mut().filter(|own| own.0.contains(tensor)).for_each(|own| own.1[0] += 1)
+        });
+        assert!(missing.contains(tensor) && misshapen.contains(tensor), "{missing}\n{misshapen}");
+    }
+}
+
+#[test]
 fn smollm2_matches_transformers_from_safetensors() {
     assert_matches(SMOL, Some(Quant::F32), &fixtures::read::<Vec<Case>>("smollm2-135m.json"), SMOL_TOLERANCE);
 }

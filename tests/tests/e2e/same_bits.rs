@@ -28,6 +28,12 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
         ("qwen3", Quant::BF16),
         ("qwen3-moe", Quant::Q8_0),
         ("gemma3", Quant::Q8_0),
+        ("gemma4", Quant::Q8_0),
+        ("gemma4-moe", Quant::F16),
+        ("qwen35", Quant::Q8_0),
+        ("qwen35-moe", Quant::Q4_0),
+        ("qwen3-next", Quant::F32),
+        ("kimi", Quant::Q8_0),
     ];
     for (name, quant) in models {
         let model = |batch_size, threads| {

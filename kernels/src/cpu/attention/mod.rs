@@ -39,6 +39,11 @@ pub const SEGMENT: usize = DEPTH;
 /// The most rows in a task.
 const ROWS: usize = 48;
 
+/// Wide heads get fewer, to fit in a thread's scratch.
+fn task_rows(shape: &Shape) -> usize {
+    if shape.key_width.max(shape.value_width) > DEPTH { ROWS / 2 } else { ROWS }
+}
+
 /// A partial is the greatest score (−∞ if the row sees no key), the sum of the weights `2^(score − greatest)`, and
 /// from this index on the weighted sum of the values.
 pub const VALUES: usize = LANES;
@@ -47,10 +52,11 @@ pub const VALUES: usize = LANES;
 pub struct Segment<'a> {
     /// The layout of a block.
     pub shape: Shape,
-    /// The head's block of each of the segment's pages. Those past the last key are empty.
+    /// The head's block of each of the segment's pages. Those that no row sees may be empty.
     pub blocks: [&'a [u16]; SEGMENT / PAGE_TOKENS],
     /// For each row, the keys that it sees.
     pub visible: &'a [Range<usize>],
+    /// `[256 elements at a time][row][STRIDE]`.
     queries: &'a [f32],
     /// The block that is likely to be needed next.
     next: *const u16,
@@ -58,8 +64,9 @@ pub struct Segment<'a> {
 
 impl Segment<'_> {
     /// A row's query, rotated, and scaled so that its product with a key is a power of 2.
-    pub fn query(&self, row: usize) -> &[f32] {
-        &self.queries[row * STRIDE..][..self.shape.key_width]
+    pub fn query(&self, row: usize) -> impl Iterator<Item = f32> {
+        let parts = self.queries.chunks(self.visible.len() * STRIDE);
+        parts.flat_map(move |part| &part[row * STRIDE..][..DEPTH]).take(self.shape.key_width).copied()
     }
 
     /// Floats in a partial.
@@ -83,11 +90,9 @@ pub fn slab_len(shape: &Shape, group: usize, window: usize) -> usize {
 pub struct Layer<'a> {
     pub index: usize,
     pub q: &'a [f32],
-    pub k: &'a [f32],
-    pub v: &'a [f32],
+    /// None if the layer's pages hold them already.
+    pub kv: Option<[&'a [f32]; 2]>,
     pub scale: f32,
-    /// The most keys that a token sees, its own included.
-    pub span: Option<usize>,
     /// If given, only these ascending tokens need an output. All are stored.
     pub wanted: Option<&'a [usize]>,
 }
@@ -141,12 +146,17 @@ impl Kernels {
             assert!(slab.len() >= slab_len(&shape, group, run.position + run.len), "a run outgrew its slab");
             slabs.partials.push(Address(slab.as_mut_ptr()));
         }
-        let rotation = pages.rotation_of[layer.index];
-        let (rotation, turns, out) = (&pages.rotations[rotation], &schedule.turns[rotation], Disjoint::new(out));
+        let (rotation, turns, out) = (&pages.rotation, &schedule.turns[..], Disjoint::new(out));
         let work = Work { kernels: self, shape, rotation, turns, slabs, schedule, layer, out };
-        team.run(schedule.stores.len(), |index, _| {
+        team.run_with_scratch(layer.kv.map_or(0, |_| schedule.stores.len()), |index, scratch| {
             let store = &schedule.stores[index];
-            vectorized!(self.isa, |simd| work.store(simd, &schedule.runs[store.run], store.head, store.tokens.clone()));
+            vectorized!(self.isa, |simd| work.store(
+                simd,
+                &schedule.runs[store.run],
+                store.head,
+                store.tokens.clone(),
+                scratch
+            ));
         });
         team.run_with_scratch(schedule.tasks.len(), |index, scratch| {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
@@ -173,7 +183,7 @@ impl Work<'_> {
     /// A head's block of the page at `index` in a run's table.
     #[inline(always)]
     fn block(&self, run: &Placed, head: usize, index: usize) -> *mut [u16] {
-        let (page, len) = (&self.slabs.pages[run.table + index], self.shape.block_len());
+        let (page, len) = (&self.slabs.pages[run.table + index - run.first_page], self.shape.block_len());
         std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
     }
 
@@ -199,16 +209,17 @@ impl Work<'_> {
     }
 
     #[inline(always)]
-    fn store<S: Simd>(&self, simd: S, run: &Placed, head: usize, tokens: Range<usize>) {
+    fn store<S: Simd>(&self, simd: S, run: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
         let Shape { heads, key_width, value_width, .. } = self.shape;
+        let Some([keys, values]) = self.layer.kv else { return };
         // SAFETY: the schedule gives a block that is written to one task, and no other reads it meanwhile.
         let block = unsafe { &mut *self.block(run, head, (run.position + tokens.start) / PAGE_TOKENS) };
-        let key = &mut [0.0; MAX_WIDTH][..key_width];
+        let key = &mut scratch[..key_width];
         for token in tokens {
             let index = (run.token + token) * heads + head;
-            key.copy_from_slice(&self.layer.k[index * key_width..][..key_width]);
+            key.copy_from_slice(&keys[index * key_width..][..key_width]);
             self.rotation.apply(key, self.turns(run.token + token));
-            let value = &self.layer.v[index * value_width..][..value_width];
+            let value = &values[index * value_width..][..value_width];
             self.shape.write(simd, block, (run.position + token) % PAGE_TOKENS, key, value);
         }
     }
@@ -217,21 +228,25 @@ impl Work<'_> {
     fn attend<S: Simd>(&self, simd: S, task: &Task, scratch: &mut [f32]) {
         let (run, group, width) = (&self.schedule.runs[task.run], self.schedule.group, self.shape.key_width);
         if task.stores {
-            self.store(simd, run, task.head, 0..1);
+            self.store(simd, run, task.head, 0..1, scratch);
         }
         let tokens = task.rows.start / group..task.rows.end.div_ceil(group);
         if !self.is_wanted(run.token + tokens.start..run.token + tokens.end) {
             return;
         }
         let (rows, len) = (task.rows.len(), partial_len(&self.shape));
-        let (queries, scratch) = scratch.split_at_mut(rows * STRIDE);
+        let (queries, scratch) = scratch.split_at_mut(width.div_ceil(DEPTH) * rows * STRIDE);
         let (merged, scratch) = scratch.split_at_mut(rows * len);
         let (partials, scratch) = scratch.split_at_mut(rows * len);
-        for (row, query) in task.rows.clone().zip(queries.chunks_exact_mut(STRIDE)) {
+        for (index, row) in task.rows.clone().enumerate() {
             let (from, scale) =
                 (&self.layer.q[self.query_head(run, task.head, row) * width..], self.layer.scale * LOG2_E);
-            query[..width].iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
-            self.rotation.apply(&mut query[..width], self.turns(run.token + row / group));
+            let query = &mut scratch[..width];
+            query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+            self.rotation.apply(query, self.turns(run.token + row / group));
+            for (part, elements) in query.chunks(DEPTH).enumerate() {
+                queries[(part * rows + index) * STRIDE..][..elements.len()].copy_from_slice(elements);
+            }
         }
         merged.chunks_exact_mut(len).for_each(clear);
 
@@ -241,17 +256,17 @@ impl Work<'_> {
             let mut visible = [const { 0..0 }; ROWS];
             for (row, visible) in task.rows.clone().zip(&mut visible) {
                 let (own, end) = (run.position + row / group + 1, run.horizon(row / group + 1));
-                let first = self.layer.span.map_or(0, |span| own.saturating_sub(span));
+                let first = self.schedule.span.map_or(0, |span| own.saturating_sub(span));
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
             let mut blocks = [&[][..]; SEGMENT / PAGE_TOKENS];
-            for (page, block) in (first_page..pages).zip(&mut blocks) {
+            for (page, block) in (first_page..pages).zip(&mut blocks).filter(|(page, _)| *page >= run.first_page) {
                 // SAFETY: only a task that stores writes a block now, and only it has that block's segment.
                 *block = unsafe { &*self.block(run, task.head, page) };
             }
             let next = match first_page + blocks.len() {
                 page if page < pages => self.block(run, task.head, page),
-                _ => self.block(run, task.head + 1, 0),
+                _ => self.block(run, task.head + 1, run.first_page),
             };
             let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries, next: next.cast() };
             if task.partial {
@@ -279,7 +294,7 @@ impl Work<'_> {
         let merged = &mut [0.0; VALUES + MAX_WIDTH][..len];
         for row in 0..self.schedule.group {
             clear(merged);
-            for segment in 0..=run.position / SEGMENT {
+            for segment in run.first_page * PAGE_TOKENS / SEGMENT..=run.position / SEGMENT {
                 // SAFETY: the slab is long enough, and the tasks that wrote it are done.
                 let partials = unsafe { &*self.partials(index, head, segment) };
                 merge(simd, merged, &partials[row * len..][..len]);

@@ -13,7 +13,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::super::Buffer;
-use super::super::fma::{COLUMNS, DEPTH};
+use super::super::fma::COLUMNS;
 use super::super::isa::{LANES, Simd};
 use super::super::math::load_some;
 use super::super::memory::at_mut;
@@ -22,7 +22,7 @@ use super::super::memory::at_mut;
 pub const PAGE_TOKENS: usize = COLUMNS;
 
 /// The most elements in a head.
-pub const MAX_WIDTH: usize = DEPTH;
+pub const MAX_WIDTH: usize = 576;
 
 /// The pool grows by whole pages in mappings of about this size.
 const SLAB_BYTES: usize = 64 << 20;
@@ -130,30 +130,24 @@ impl Rotation {
     }
 }
 
-/// A model's KV pages.
+/// The KV pages of some layers that are alike.
 pub struct Pages {
     pub(super) shape: Shape,
-    pub(super) rotations: Vec<Rotation>,
-    /// For each layer, the index of its rotation.
-    pub(super) rotation_of: Vec<usize>,
+    pub(super) rotation: Rotation,
     slabs: Vec<Buffer>,
     per_slab: usize,
 }
 
 impl Pages {
-    /// An empty pool whose layers all have one rotation.
-    pub fn new(shape: Shape, rotation: Rotation) -> Pages {
-        Pages::with_rotations(shape, vec![rotation], vec![0; shape.layers])
-    }
-
-    /// An empty pool. `rotation_of` has each layer's index into `rotations`.
+    /// An empty pool.
     ///
     /// # Panics
     /// If a head is wider than [`MAX_WIDTH`], or narrower than its rotation.
-    pub fn with_rotations(shape: Shape, rotations: Vec<Rotation>, rotation_of: Vec<usize>) -> Pages {
-        assert!(shape.key_width.max(shape.value_width) <= MAX_WIDTH);
-        assert!(rotations.iter().all(|rotation| 2 * rotation.frequencies.len() <= shape.key_width));
-        Pages { shape, rotations, rotation_of, slabs: Vec::new(), per_slab: (SLAB_BYTES / shape.page_bytes()).max(1) }
+    pub fn new(shape: Shape, rotation: Rotation) -> Pages {
+        assert!(
+            shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
+        );
+        Pages { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / shape.page_bytes()).max(1) }
     }
 
     /// Makes pages `0..pages` usable.
@@ -187,18 +181,22 @@ impl Pages {
     /// Copies `len` tokens between two places, each a page and an offset, and turns their keys by `shift` positions.
     pub fn copy(&mut self, from: (u32, usize), to: (u32, usize), len: usize, shift: isize) {
         assert!(from.1.max(to.1) + len <= PAGE_TOKENS);
-        let (shape, turns) = (self.shape, Vec::from_iter(self.rotations.iter().map(|rotation| rotation.turns(shift))));
+        if len == PAGE_TOKENS && shift == 0 {
+            let whole = self.page(from.0).to_vec();
+            return self.page_mut(to.0).copy_from_slice(&whole);
+        }
+        let (shape, turns) = (self.shape, self.rotation.turns(shift));
         let (mut block, keys_len) = (vec![0; shape.block_len()], shape.key_width * PAGE_TOKENS);
         let (mut keys, mut key) = (vec![0.0; keys_len], vec![0.0; shape.key_width]);
         for index in 0..shape.layers * shape.heads {
-            let (start, rotation) = (index * shape.block_len(), self.rotation_of[index / shape.heads]);
+            let start = index * shape.block_len();
             block.copy_from_slice(&self.page(from.0)[start..][..shape.block_len()]);
             if shift != 0 {
                 let halves = bytemuck::cast_slice_mut::<u16, f16>(&mut block[..keys_len]);
                 halves.convert_to_f32_slice(&mut keys);
                 for token in from.1..from.1 + len {
                     key.iter_mut().zip(keys[token..].iter().step_by(PAGE_TOKENS)).for_each(|(to, from)| *to = *from);
-                    self.rotations[rotation].apply(&mut key, &turns[rotation]);
+                    self.rotation.apply(&mut key, &turns);
                     for (to, from) in keys[token..].iter_mut().step_by(PAGE_TOKENS).zip(&key) {
                         *to = from.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
                     }

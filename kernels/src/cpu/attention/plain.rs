@@ -11,7 +11,7 @@ pub(super) fn attend(_: Isa, segment: &Segment, partials: &mut [f32], scores: &m
     for (row, (visible, partial)) in segment.visible.iter().zip(partials.chunks_mut(segment.partial_len())).enumerate()
     {
         for key in visible.clone() {
-            let elements = segment.query(row).iter().enumerate();
+            let elements = segment.query(row).enumerate();
             scores[key] = elements.map(|(element, q)| q * read(key, shape.key_at(key % PAGE_TOKENS, element))).sum();
         }
         partial.fill(0.0);

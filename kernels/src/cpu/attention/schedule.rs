@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{PAGE_TOKENS, Pages, ROWS, SEGMENT};
+use super::{PAGE_TOKENS, Pages, SEGMENT, task_rows};
 
 /// The consecutive tokens that one stream adds to a batch.
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub struct Run<'a> {
     pub position: usize,
     /// Its tokens.
     pub len: usize,
-    /// Its page table.
+    /// Its page table. Pages that lie wholly behind the window are never looked at.
     pub pages: &'a [u32],
     /// Whether its tokens see all of each other, and not only those before.
     pub mutual: bool,
@@ -26,6 +26,8 @@ pub(super) struct Placed {
     pub len: usize,
     pub token: usize,
     pub table: usize,
+    /// The first page that it sees, which is the one at `table`.
+    pub first_page: usize,
     pub mutual: bool,
 }
 
@@ -42,7 +44,7 @@ pub(super) struct Task {
     pub head: usize,
     pub rows: Range<usize>,
     pub segments: Range<usize>,
-    /// Whether it first stores the run's one token, which no other task sees.
+    /// Whether it first stores the run's one token, which no other task sees, if the layer brings keys.
     pub stores: bool,
     /// Whether other tasks have the other segments, so that its result goes to the slab.
     pub partial: bool,
@@ -59,12 +61,13 @@ pub(super) struct Store {
 #[derive(Default)]
 pub struct Schedule {
     pub(super) group: usize,
+    pub(super) span: Option<usize>,
     pub(super) tokens: usize,
     pub(super) runs: Vec<Placed>,
     /// The runs' page tables, end to end.
     pub(super) table: Vec<u32>,
-    /// For each rotation and token, the cosines and then the sines.
-    pub(super) turns: Vec<Vec<f32>>,
+    /// For each token, the cosines and then the sines.
+    pub(super) turns: Vec<f32>,
     pub(super) stores: Vec<Store>,
     pub(super) tasks: Vec<Task>,
     /// The runs whose tasks are partial.
@@ -74,39 +77,44 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Plans a batch of `runs`, with `group` query heads for each KV head.
+    /// Plans a batch of `runs`, with `group` query heads for each KV head. With a `span`, a token sees only that many
+    /// keys, its own included.
     ///
     /// # Panics
     /// If two runs have one slab, or a page that one writes is in the table a second time.
-    pub fn plan<'a>(&mut self, pages: &Pages, group: usize, runs: impl IntoIterator<Item = Run<'a>>) {
+    pub fn plan<'a>(
+        &mut self,
+        pages: &Pages,
+        group: usize,
+        span: Option<usize>,
+        runs: impl IntoIterator<Item = Run<'a>>,
+    ) {
         let Schedule { runs: placed, table, turns, stores, tasks, merges, .. } = self;
         placed.clear();
         table.clear();
-        turns.resize_with(pages.rotations.len(), Vec::new);
-        turns.iter_mut().for_each(Vec::clear);
+        turns.clear();
         stores.clear();
         tasks.clear();
         merges.clear();
-        let mut token = 0;
+        let (mut token, most_rows) = (0, task_rows(&pages.shape));
+        let oldest = |position: usize| span.map_or(0, |span| (position + 1).saturating_sub(span));
         for (run, Run { slab, position, len, pages: ids, mutual }) in runs.into_iter().enumerate() {
-            let end = position + len;
-            placed.push(Placed { slab, position, len, token, table: table.len(), mutual });
-            table.extend(&ids[..end.div_ceil(PAGE_TOKENS)]);
+            let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
+            placed.push(Placed { slab, position, len, token, table: table.len(), first_page, mutual });
+            table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
             token += len;
-            for (rotation, turns) in pages.rotations.iter().zip(&mut *turns) {
-                for position in position..end {
-                    // The angle is rounded to f32 first, as it is in training.
-                    let angles = rotation.frequencies.iter().map(|frequency| frequency * position as f32);
-                    turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
-                }
+            for position in position..end {
+                // The angle is rounded to f32 first, as it is in training.
+                let angles = pages.rotation.frequencies.iter().map(|frequency| frequency * position as f32);
+                turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
             }
             let heads = 0..pages.shape.heads;
-            if len == 1 && group <= ROWS {
+            if len == 1 && group <= most_rows {
                 // One token has too few heads to occupy a team, so its segments are shared out too.
-                let count = end.div_ceil(SEGMENT);
-                merges.extend((count > 1).then_some(run));
-                for (head, segment) in heads.flat_map(|head| (0..count).map(move |segment| (head, segment))) {
-                    let (stores, partial) = (segment + 1 == count, count > 1);
+                let seen = oldest(position) / SEGMENT..end.div_ceil(SEGMENT);
+                merges.extend((seen.len() > 1).then_some(run));
+                for (head, segment) in heads.flat_map(|head| seen.clone().map(move |segment| (head, segment))) {
+                    let (stores, partial) = (segment + 1 == seen.end, seen.len() > 1);
                     tasks.push(Task { run, head, rows: 0..group, segments: segment..segment + 1, stores, partial });
                 }
                 continue;
@@ -116,13 +124,14 @@ impl Schedule {
                     (page * PAGE_TOKENS).max(position) - position..((page + 1) * PAGE_TOKENS).min(end) - position;
                 stores.extend(heads.clone().map(|head| Store { run, head, tokens: tokens.clone() }));
             }
-            for (head, row) in heads.flat_map(|head| (0..len * group).step_by(ROWS).map(move |row| (head, row))) {
-                let rows = row..(row + ROWS).min(len * group);
-                let segments = 0..placed[run].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
+            for (head, row) in heads.flat_map(|head| (0..len * group).step_by(most_rows).map(move |row| (head, row))) {
+                let rows = row..(row + most_rows).min(len * group);
+                let segments = oldest(position + row / group) / SEGMENT
+                    ..placed[run].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
                 tasks.push(Task { run, head, rows, segments, stores: false, partial: false });
             }
         }
-        (self.group, self.tokens) = (group, token);
+        (self.group, self.span, self.tokens) = (group, span, token);
         if !self.is_disjoint() {
             *self = Schedule::default();
             panic!("two runs of a batch share a slab, or a page that one of them writes");
@@ -138,7 +147,8 @@ impl Schedule {
         let slabs_differ = claimed.windows(2).all(|pair| pair[0] != pair[1]);
         claimed.clear();
         for run in runs.iter().filter(|run| run.len > 0) {
-            let written = run.position / PAGE_TOKENS..(run.position + run.len).div_ceil(PAGE_TOKENS);
+            let written = run.position / PAGE_TOKENS - run.first_page
+                ..(run.position + run.len).div_ceil(PAGE_TOKENS) - run.first_page;
             claimed.extend(table[run.table..][written].iter().map(|&page| page as usize));
         }
         claimed.sort_unstable();

@@ -32,7 +32,7 @@ impl Case {
         Case {
             shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1 },
             rotation: Rotation { adjacent: group % 2 == 1, frequencies },
-            q: values(1, tokens * heads * group * widths.0, 2.0),
+            q: values(1, tokens * heads * group * widths.0, if widths.0 > 64 { 0.3 } else { 2.0 }),
             k: values(2, tokens * heads * widths.0, 2.0),
             v: values(3, tokens * heads * widths.1, 1.0),
             group,
@@ -41,12 +41,14 @@ impl Case {
         }
     }
 
-    fn all() -> [Case; 4] {
+    fn all() -> [Case; 6] {
         [
             Case::new(2, 3, (16, 16), 8, None, 530),
             Case::new(1, 2, (24, 40), 5, Some(70), 330),
             Case::new(3, 1, (64, 64), 32, None, 70),
             Case::new(1, 50, (8, 8), 4, None, 9),
+            Case::new(1, 5, (576, 512), 160, None, 40),
+            Case::new(1, 2, (16, 16), 8, Some(300), 630),
         ]
     }
 
@@ -75,13 +77,16 @@ impl Case {
             schedule.plan(
                 &pages,
                 self.group,
+                self.span,
                 (0..2).map(|slab| Run { slab, position, len, pages: &tables[slab], mutual: false }),
             );
             let out = &mut out[rows(self.out_len())];
             let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
-            let layer = Layer { index: 1, q: &q, k: &k, v: &v, scale: SCALE, span: self.span, wanted: Some(&wanted) };
+            let layer = Layer { index: 1, q: &q, kv: Some([&k, &v]), scale: SCALE, wanted: Some(&wanted) };
             kernels.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut both);
             out.copy_from_slice(&both[out.len()..]);
+            kernels.attention(team, &mut pages, &mut slabs, &schedule, Layer { kv: None, ..layer }, &mut both);
+            assert!(bits(out) == bits(&both[out.len()..]), "a layer that borrows its keys differs");
         }
         pages
     }
@@ -187,5 +192,5 @@ fn a_batch_may_not_read_a_page_that_another_run_writes() {
         Run { slab: 0, position: 5, len: 1, pages: &[3], mutual: false },
         Run { slab: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
     ];
-    Schedule::default().plan(&Case::all()[0].pool(), 3, runs);
+    Schedule::default().plan(&Case::all()[0].pool(), 3, None, runs);
 }

@@ -6,7 +6,7 @@
 use half::f16;
 
 use super::super::Isa;
-use super::super::fma::{COLUMNS, Product, STRIDE, tile_rows};
+use super::super::fma::{COLUMNS, DEPTH, Product, STRIDE, tile_rows};
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::exp2;
 use super::{PAGE_TOKENS, Segment, VALUES};
@@ -19,18 +19,21 @@ pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch:
 fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut [f32]) {
     let (shape, len, blocks) = (segment.shape, segment.partial_len(), &segment.blocks);
     let tiles = segment.visible.chunks(tile_rows::<S>()).zip(partials.chunks_mut(tile_rows::<S>() * len));
-    for ((visible, partials), queries) in tiles.zip(segment.queries.chunks(tile_rows::<S>() * STRIDE)) {
+    for (tile, (visible, partials)) in tiles.enumerate() {
         let (rows, keys) = (visible.len(), visible[0].start..visible[visible.len() - 1].end);
         let pages = keys.start / PAGE_TOKENS..if keys.is_empty() { 0 } else { keys.end.div_ceil(PAGE_TOKENS) };
         let values_at = shape.value_at(0, 0);
 
         for page in pages.clone() {
             let next = if page + 1 < pages.end { blocks[page + 1] } else { &blocks[pages.start][values_at..] };
-            let (weights, next) = (bytemuck::cast_slice(&blocks[page][..values_at]), next.as_ptr().cast());
-            let product = Product { weights, x: queries, rows, out_stride: STRIDE, fresh: true, next };
-            product.run::<S, f16>(simd, &mut scores[page * PAGE_TOKENS..]);
+            for (part, keys) in blocks[page][..values_at].chunks(DEPTH * PAGE_TOKENS).enumerate() {
+                let x = &segment.queries[(part * segment.visible.len() + tile * tile_rows::<S>()) * STRIDE..];
+                let (weights, next) =
+                    (bytemuck::cast_slice(keys), next.as_ptr().wrapping_add(part * DEPTH * PAGE_TOKENS).cast());
+                let product = Product { weights, x, rows, out_stride: STRIDE, fresh: part == 0, next };
+                product.run::<S, f16>(simd, &mut scores[page * PAGE_TOKENS..]);
+            }
         }
-
         for ((visible, scores), partial) in visible.iter().zip(scores.chunks_mut(STRIDE)).zip(partials.chunks_mut(len))
         {
             let covered = pages.start * PAGE_TOKENS..pages.end.max(pages.start) * PAGE_TOKENS;

@@ -9,6 +9,7 @@ use super::super::{Activation, Kernels, Team};
 use super::{Group, Layout, Matrix, Product};
 
 /// Gated feed-forward blocks. Each matrix has the rows of all `count` of them in turn, in whole strips.
+/// [`Routing::choose`] tells of `biases` and `gains`.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Experts<'a> {
@@ -17,6 +18,8 @@ pub struct Experts<'a> {
     pub down: Matrix<'a>,
     pub activation: Activation,
     pub routing: Routing,
+    pub biases: Option<&'a [f32]>,
+    pub gains: Option<&'a [f32]>,
 }
 
 /// How tokens choose among experts.
@@ -28,6 +31,10 @@ pub struct Routing {
     pub used: usize,
     /// Whether their shares add up to 1, rather than those of all experts.
     pub normalize: bool,
+    /// Whether each share is the sigmoid of its score, rather than its part in a softmax.
+    pub sigmoid: bool,
+    /// Multiplies every share.
+    pub scale: f32,
 }
 
 /// One of a token's experts.
@@ -44,24 +51,30 @@ pub struct Pair {
 
 impl Routing {
     /// Writes a token's pairs, best first, from its score for each expert. Of equal scores the first wins.
-    pub fn choose(&self, scores: &[f32], pairs: &mut [Pair]) {
-        let mut last: Option<(usize, f32)> = None;
-        let order = |a: &(usize, f32), b: &(usize, f32)| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0));
-        for pair in pairs.iter_mut() {
-            let left =
-                scores.iter().copied().enumerate().filter(|one| last.is_none_or(|last| order(one, &last).is_lt()));
-            last = left.max_by(order);
-            let (expert, score) = last.expect("no more are used than there are");
-            *pair = Pair { expert: expert as u32, share: score, row: 0 };
+    ///
+    /// An expert's bias counts in the choice and not in its share, and its gain the other way round.
+    pub fn choose(&self, scores: &[f32], biases: Option<&[f32]>, gains: Option<&[f32]>, pairs: &mut [Pair]) {
+        let squashed = |score: f32| if self.sigmoid { 1.0 / (1.0 + (-score).exp()) } else { score };
+        for (expert, &score) in scores.iter().enumerate() {
+            let (share, filled) =
+                (squashed(score) + biases.map_or(0.0, |biases| biases[expert]), expert.min(pairs.len()));
+            if filled < pairs.len() || share > pairs[filled - 1].share {
+                let (place, last) = (pairs[..filled].partition_point(|pair| pair.share >= share), pairs.len() - 1);
+                pairs.copy_within(place..filled.min(last), place + 1);
+                pairs[place] = Pair { expert: expert as u32, share, row: 0 };
+            }
         }
-        let (most, all) = (pairs[0].share, scores.iter().copied());
-        pairs.iter_mut().for_each(|pair| pair.share = (pair.share - most).exp());
-        let total: f32 = if self.normalize {
-            pairs.iter().map(|pair| pair.share).sum()
-        } else {
-            all.map(|score| (score - most).exp()).sum()
+        let most = pairs[0].share;
+        let weight = |score: f32| if self.sigmoid { squashed(score) } else { (score - most).exp() };
+        pairs.iter_mut().for_each(|pair| pair.share = weight(scores[pair.expert as usize]));
+        let total: f32 = match (self.normalize, self.sigmoid) {
+            (true, _) => pairs.iter().map(|pair| pair.share).sum::<f32>().max(f32::MIN_POSITIVE),
+            (false, true) => 1.0,
+            (false, false) => scores.iter().copied().map(weight).sum(),
         };
-        pairs.iter_mut().for_each(|pair| pair.share /= total);
+        for pair in pairs {
+            pair.share = pair.share / total * self.scale * gains.map_or(1.0, |gains| gains[pair.expert as usize]);
+        }
     }
 
     /// The floats in each part of the space: prepared inputs, each pair's input or result, its inner values, the pairs,
@@ -89,14 +102,16 @@ impl Kernels {
         mut space: &mut [f32],
         out: &mut [f32],
     ) {
-        let Experts { gate, up, down, activation, routing } = experts;
+        let Experts { gate, up, down, activation, routing, biases, gains } = experts;
         let (width, Routing { count, used, .. }) = (gate.layout.cols, routing);
         let parts = routing.parts([gate.layout, up.layout, down.layout], x.len() / width);
         let [prepared, rows, inner, pairs, groups] =
             parts.map(|len| space.split_off_mut(..len).expect("space holds its parts"));
         let (prepared, pairs, groups): (&mut [u8], &mut [Pair], &mut [Group]) =
             (cast_slice_mut(prepared), cast_slice_mut(pairs), cast_slice_mut(groups));
-        team.for_chunks(pairs, used, |token, pairs| routing.choose(&scores[token * count..][..count], pairs));
+        team.for_chunks(pairs, used, |token, pairs| {
+            routing.choose(&scores[token * count..][..count], biases, gains, pairs)
+        });
 
         groups.iter_mut().zip(0..).for_each(|(group, expert)| *group = Group { expert, first: 0, len: 0 });
         for pair in pairs.iter_mut() {

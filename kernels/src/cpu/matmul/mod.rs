@@ -4,6 +4,7 @@
 
 mod experts;
 mod float;
+mod heads;
 mod input;
 mod layout;
 mod packed;

@@ -1,4 +1,5 @@
-//! How a strip of a quantized matrix lies in memory. It is as large as in the file (IQ4_XS: 1.5% larger).
+//! How a strip of a quantized matrix lies in memory. It is as large as in the file, but for IQ4_XS (1.5% larger),
+//! IQ1 and IQ2 (3.4 bits a weight) and IQ3 (4.4).
 //!
 //! ```text
 //! strip     [chunk of 256 columns][panel of 16 rows]; a panel's chunk is a head and up to 8 groups of 32 columns
@@ -110,8 +111,10 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     }
 
     #[inline(always)]
-    pub fn pack(cols: usize, rows: &[u8], strip: &mut StripMut) {
-        let (coding, format) = (Self::CODING, Self::FORMAT);
+    pub fn pack(format: Format, cols: usize, rows: &[u8], strip: &mut StripMut) {
+        // A constant where it can be, which leaves one arm of the parser.
+        let (coding, format) =
+            (Self::CODING, if matches!(Self::FORMAT, Format::IQ1_S | Format::IQ2_S) { format } else { Self::FORMAT });
         let mut block = Block::new();
         for chunk in 0..cols.div_ceil(CHUNK) {
             for (row, raw) in rows.chunks_exact(format.bytes(cols)).enumerate() {
@@ -169,7 +172,8 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     fn d<S: Simd>(simd: S, head: &[u8], groups: usize, term: usize, block: usize) -> S::F {
         let place = Self::d_at(groups, term, block, 0);
         match Self::CODING.d {
-            ScaleKind::F16 => simd.load_f16(at(head, place)),
+            ScaleKind::F16 if const { Self::CODING.unit == 1.0 } => simd.load_f16(at(head, place)),
+            ScaleKind::F16 => simd.mul(simd.load_f16(at(head, place)), simd.splat(Self::CODING.unit)),
             ScaleKind::Exponent => {
                 simd.mul(simd.with_bits(simd.shl(simd.load_bytes(at(head, place)), 23)), simd.splat(0.5))
             }

@@ -28,29 +28,31 @@ pub(super) fn direct(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Ke
 }
 
 fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, many: usize) -> Option<Box<dyn Kernel>> {
-    /// Formats that are alike once unpacked share the code of the first of them.
+    /// Formats that are alike once unpacked share the code of the first of them. Those joined by `|` pack alike too.
     macro_rules! formats {
-        ($($like:ident: $($format:ident)*;)*) => {
+        ($($like:ident: $($format:ident $(| $also:ident)*),*;)*) => {
             match format {
-                $($(Format::$format => Some(Box::new(
-                    Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> { simd, cols, many }
+                $($(Format::$format $(| Format::$also)* => Some(Box::new(
+                    Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> { simd, format, cols, many }
                 )),)*)*
                 _ => None,
             }
         };
     }
     formats! {
-        Q4_0: Q4_0 Q5_0 MXFP4;
-        Q4_K: Q4_K Q4_1;
-        Q5_K: Q5_K Q5_1;
-        Q8_0: Q8_0 IQ4_NL IQ4_XS;
-        Q6_K: Q6_K Q3_K;
+        Q4_0: Q4_0, Q5_0, MXFP4;
+        Q4_K: Q4_K, Q4_1;
+        Q5_K: Q5_K, Q5_1;
+        Q8_0: Q8_0, IQ4_NL, IQ4_XS;
+        Q6_K: Q6_K, Q3_K, IQ1_S | IQ1_M, IQ3_XXS, IQ3_S;
         Q2_K: Q2_K;
+        IQ2_S: IQ2_S | IQ2_XS | IQ2_XXS;
     }
 }
 
 struct Quantized<S, const FORMAT: usize, const LIKE: usize> {
     simd: S,
+    format: Format,
     cols: usize,
     many: usize,
 }
@@ -63,7 +65,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
     fn pack(&self, rows: &[u8], strip: &mut StripMut) {
         self.simd.vectorize(
             #[inline(always)]
-            || Packed::<FORMAT>::pack(self.cols, rows, strip),
+            || Packed::<FORMAT>::pack(self.format, self.cols, rows, strip),
         );
     }
 

@@ -210,8 +210,11 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
     {
         let weights = [(inner, width, 1), (inner, width, 2), (width, inner, 3)]
             .map(|(rows, cols, seed)| Weights::random(format, count * rows, cols, seed));
-        let (x, scores, routing) =
-            (values(4, tokens * width, 0.05), values(5, tokens * count, 2.0), Routing { count, used: 2, normalize });
+        let (x, scores, routing) = (
+            values(4, tokens * width, 0.05),
+            values(5, tokens * count, 2.0),
+            Routing { count, used: 2, normalize, sigmoid: false, scale: 1.0 },
+        );
         let mix = |kernels: Kernels, team: &Team, batch: usize, out: &mut [f32]| {
             let packed = weights.each_ref().map(|weights| weights.pack(kernels));
             let [gate, up, down] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });
@@ -223,7 +226,7 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
                     team,
                     x,
                     scores,
-                    Experts { gate, up, down, activation: Activation::Silu, routing },
+                    Experts { gate, up, down, activation: Activation::Silu, routing, biases: None, gains: None },
                     &mut space,
                     out,
                 );

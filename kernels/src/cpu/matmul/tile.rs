@@ -123,7 +123,8 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         }
         if const { Self::DIGITS } {
             let mut digits = [[[simd.splat_word(0); 2]; P]; T];
-            unroll!(index < 8 => { unroll!(p < P => {
+            unroll!(index < 8 / Packed::<FORMAT>::HALVES => { unroll!(p < P => {
+                let index = half * 8 / halves + index;
                 let weights = Packed::<FORMAT>::levels(simd, codes[p], index);
                 unroll!(t < T => { for (digit, sum) in digits[t][p].iter_mut().enumerate() {
                     let inputs = simd.splat_word(word(t, digit * GROUP + 4 * index));

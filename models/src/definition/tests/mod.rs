@@ -87,7 +87,10 @@ fn every_spelling_of_linear_scaling_gives_the_same_frequencies() {
         Sample::folder().with(json!({"rope_scaling": {"type": "linear", "factor": 2}})),
         Sample::folder().with(json!({"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e4}})),
     ] {
-        assert_eq!(sample.read().unwrap().text.graph.cache.ropes[0].frequencies, [0.5, 0.05, 0.005, 0.0005]);
+        assert_eq!(
+            sample.read().unwrap().text.graph.cache.layers(crate::graph::Pool::Full).rope.frequencies,
+            [0.5, 0.05, 0.005, 0.0005]
+        );
     }
 }
 
@@ -165,7 +168,7 @@ fn the_fingerprint_follows_the_model_and_not_its_path() {
 #[test]
 fn the_fingerprint_is_stable() {
     let fingerprint = Sample::gguf().read().unwrap().fingerprint().unwrap();
-    assert_eq!(u64::from_be_bytes(*fingerprint.first_chunk().unwrap()), 5_263_374_899_552_506_575);
+    assert_eq!(u64::from_be_bytes(*fingerprint.first_chunk().unwrap()), 3_618_468_467_038_875_930);
 }
 
 #[test]
@@ -174,4 +177,36 @@ fn weights_overwritten_since_the_load_have_no_fingerprint() {
     let definition = written.read().unwrap();
     fs::write(&written.weights, Sample::sized(true, 3, 32, 64).bytes()).unwrap();
     assert_fails(definition.fingerprint(), "changed after the model was loaded");
+}
+
+#[test]
+#[ignore = "needs the files in TALLOW_TEST_CONVERTED, and what tests/oracles/header wrote beside them"]
+fn headers_read_as_gguf_rs_reads_them() {
+    use crate::source::Value;
+
+    let folder = std::path::PathBuf::from(std::env::var_os("TALLOW_TEST_CONVERTED").expect("TALLOW_TEST_CONVERTED"));
+    let files = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files = Vec::from_iter(files.filter(|file| file.extension().is_some_and(|kind| kind == "gguf")));
+    assert!(files.len() > 10);
+    for file in files {
+        let (source, listing) = (Source::open(&file).unwrap(), file.with_extension("gguf.json"));
+        let theirs = crate::source::Metadata::read_json(&listing).unwrap().section("settings");
+        let json: serde_json::Value = crate::source::read_json(&listing).unwrap();
+        let ours = source.gguf().unwrap().clone().into_settings();
+        assert_eq!(ours.len(), theirs.keys().count());
+        for (key, ours) in ours {
+            let flags: Option<Vec<bool>> = serde_json::from_value(json["settings"][&key].clone()).ok();
+            match (&ours, flags) {
+                (Value::Float(ours), _) => assert_eq!(theirs.get(&key).unwrap(), Some(*ours as f32), "{key}"),
+                (_, Some(flags)) => assert_eq!(ours, flags.into_iter().map(usize::from).collect(), "{key}"),
+                _ => assert_eq!(Some(&ours), theirs.value(&key), "{key}"),
+            }
+        }
+        let (tensors, theirs) = (source.tensors().unwrap(), json["tensors"].as_array().unwrap());
+        assert_eq!(tensors.names().count(), theirs.len());
+        for theirs in theirs {
+            let ours = tensors.get(theirs[0].as_str().unwrap()).unwrap();
+            assert_eq!(json!([theirs[0], Vec::from_iter(ours.shape.iter().rev()), ours.pieces[0].1]), *theirs);
+        }
+    }
 }

@@ -184,3 +184,23 @@ fn a_folder_that_cannot_be_used_says_why() {
         assert_fails(load_small(&[("tokenizer.json", file)]), words);
     }
 }
+
+#[test]
+fn tiktoken_joins_the_pair_that_spells_the_lowest_rank() {
+    use base64::Engine;
+
+    let tokens = (0..=255).map(|byte| vec![byte]).chain(["bc", "ab", "cd", "abc"].map(Vec::from));
+    let lines =
+        tokens.zip(0..).map(|(token, rank)| format!("{} {rank}\r\n", base64::prelude::BASE64_STANDARD.encode(token)));
+    let settings =
+        json!({"added_tokens_decoder": {"261": {"content": "[EOS]", "special": true}}, "eos_token": "[EOS]"});
+    let mut files = [
+        ("tiktoken.model", lines.collect()),
+        ("tokenizer_config.json", settings.to_string()),
+        ("config.json", "{}".into()),
+    ];
+    let text = load(&files).unwrap();
+    assert_eq!((text.encode("abcd[EOS]", true, true), text.eos()), (vec![259, 100, 261], Some(261)));
+    files[0].1 = "YQ== 1".into();
+    assert_fails(load(&files), "rank");
+}

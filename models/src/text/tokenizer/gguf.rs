@@ -18,8 +18,11 @@ const WAY_OUT: &str = "Use the model's transformers folder, whose tokenizer.json
 /// The tokenizer, and the template variables that spell its special tokens.
 pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     let path = header.path();
-    let pre = match header.require::<&str>("tokenizer.ggml.model")? {
-        "llama" => None,
+    let model = header.require::<&str>("tokenizer.ggml.model")?;
+    // Ollama names it in the other key.
+    let is_gemma4 = model == "gemma4" || header.get("tokenizer.ggml.pre")? == Some("gemma4");
+    let pre = match model {
+        "llama" | "gemma4" => None,
         "gpt2" => Some(pre_tokenizer(header)?),
         other => return Err(Error::unsupported(path, format_args!("the tokenizer {}", quoted(other)), WAY_OUT)),
     };
@@ -39,18 +42,25 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     let listed = header.get::<&[i64]>("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
     ends.extend(listed.iter().filter_map(|&id| u32::try_from(id).ok()));
     let like_llama3 = pre.is_some_and(|pre| pre.like_llama3);
-    let adds_bos = header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none() || like_llama3);
+    let adds_bos = is_gemma4 || header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none() || like_llama3);
     let roles = Roles { bos, eos, adds_bos, ends }.settle(&mut entries);
     restore_phi3_strips(header.get("general.name")?.unwrap_or_default(), &mut entries);
 
     let alphabet = if pre.is_some() { Alphabet::Bytes } else { Alphabet::Characters };
     let vocabulary = Vocabulary::new(&entries, alphabet);
     let corrupt = |cause| Error::corrupt(path, cause);
+    let by_merges = || {
+        let merges = header.require::<&[String]>("tokenizer.ggml.merges")?;
+        Ok::<_, Error>(Ranks::from_merges(
+            &vocabulary,
+            merges.iter().map(|merge| merge.split_once(' ').unwrap_or_default()),
+        ))
+    };
     let (steps, ranks, unknown) = if let Some(pre) = pre {
         let steps = pre.expressions.iter().map(|expression| Splitter::new(expression, true).map(Step::Split));
-        let merges = header.require::<&[String]>("tokenizer.ggml.merges")?;
-        let merges = merges.iter().map(|merge| merge.split_once(' ').unwrap_or_default());
-        (steps.collect::<Result<_, _>>().map_err(corrupt)?, Ranks::from_merges(&vocabulary, merges), Unknown::default())
+        (steps.collect::<Result<_, _>>().map_err(corrupt)?, by_merges()?, Unknown::default())
+    } else if is_gemma4 {
+        (vec![Step::MarkSpaces], by_merges()?, Unknown { id: unknown, fuse: true })
     } else {
         let prefix = header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
         let steps = [Step::MarkSpaces].into_iter().chain(prefix.then_some(Step::Prefix(SPACE_MARK, When::Always)));

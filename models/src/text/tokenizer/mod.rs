@@ -12,6 +12,7 @@ pub mod gguf;
 mod pre;
 mod split;
 mod steps;
+pub mod tiktoken;
 mod vocabulary;
 mod whole;
 
@@ -24,7 +25,7 @@ use whole::Part;
 pub use whole::WholeTokens;
 
 /// Spellings that end a turn in every model that has them, though its files may forget to say so.
-const ENDS: [&str; 11] = [
+const ENDS: [&str; 12] = [
     "<end_of_utterance>",
     "<|im_end|>",
     "<|eot_id|>",
@@ -36,6 +37,7 @@ const ENDS: [&str; 11] = [
     "<｜end▁of▁sentence｜>",
     "<end_of_turn>",
     "<turn|>",
+    "<|tool_response>",
 ];
 
 /// One name for each of GGUF's ways to split text.

@@ -53,6 +53,12 @@ const QWEN35: &str = gpt4!(r"[\p{L}\p{M}]+", r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]+[\
 const SEED_CODER: &str = gpt4!(r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+");
 const TEKKEN: &str = gpt4o!("", r"\p{N}");
 const GPT4O: &str = gpt4o!(concat!("(?:", contraction!(), ")?"), r"\p{N}{1,3}");
+const KIMI: &str = concat!(
+    r"\p{Han}+|[^\r\n\p{L}\p{N}]?[\p{L}--\p{Han}]+(?:",
+    contraction!(),
+    r")?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",
+    spaces!()
+);
 const DEEPSEEK_V3: &str =
     concat!(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}--~]?[\p{L}\p{M}]+| ?[\p{P}\p{S}--~]+[\r\n]*", spaces!());
 /// The letters that had a case when DeepSeek LLM was trained.
@@ -92,6 +98,7 @@ pub const TABLE: &[Pre] = &[
     pre(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "grok-2", "solar-open"], &[QWEN2]),
     pre(&["bailingmoe", "bailingmoe2"], &[QWEN2]),
     pre(&["qwen35"], &[QWEN35]),
+    pre(&["kimi-k2"], &[KIMI]),
     pre(&["seed-coder"], &[SEED_CODER]),
     pre(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
     pre(&["gpt-2", "phi-2", "mpt", "olmo", "jais", "gigachat", "mellum", "exaone4", "trillion", "a.x-4.0"], &[GPT2]),

@@ -1,10 +1,10 @@
 //! RoPE and causal attention, from Candle's general ops.
 
 use candle_core::{D, Device, Result, Tensor};
+use tallow_kernels::cpu::attention::Run;
 use tallow_models::graph::{Pairing, Rope};
 
 use super::pages::Pages;
-use crate::exec::Run;
 
 /// Tokens that attend at a time, which bounds the matrix of scores.
 const QUERY_TILE: usize = 64;

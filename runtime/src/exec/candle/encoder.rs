@@ -7,7 +7,7 @@ use tallow_kernels::cpu::Team;
 
 use super::{CandleExecutor, failed};
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Run};
+use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Pool, Run};
 
 pub(crate) struct CandleEncoder {
     executor: CandleExecutor,
@@ -20,12 +20,12 @@ pub(crate) struct CandleEncoder {
 impl CandleEncoder {
     pub fn new(mut executor: CandleExecutor, patches: usize) -> Result<CandleEncoder> {
         let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as PageId);
-        executor.grow(pages.len())?;
+        executor.grow(Pool::Full, pages.len())?;
         Ok(CandleEncoder { executor, patches, pages, values: Vec::new() })
     }
 
     fn piece(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
-        let runs = [Run { slot: 0, position: 0, len: self.patches, pages: &self.pages, mutual: true }];
+        let runs = [Run { slot: 0, position: 0, len: self.patches, pages: [&self.pages, &[]], state: 0, mutual: true }];
         let (batch, start) = (Batch { tokens: &[], runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
         let mut walk = self.executor.begin(&batch, std::mem::take(&mut self.values))?;
         while walk.values.len() < self.executor.graph.nodes.len() {

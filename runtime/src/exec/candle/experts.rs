@@ -7,7 +7,11 @@ use tallow_kernels::cpu::matmul::Pair;
 use tallow_models::graph::{Activation, Routing};
 
 pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
-    if activation == Activation::Silu { x.silu() } else { x.gelu() }
+    match activation {
+        Activation::Silu => x.silu(),
+        Activation::Gelu => x.gelu(),
+        Activation::Sigmoid => candle_nn::ops::sigmoid(x),
+    }
 }
 
 /// Each of `[gate, up, down]` has a matrix for each expert.
@@ -17,10 +21,11 @@ pub(super) fn mix(
     [gate, up, down]: [&[QMatMul]; 3],
     activation: Activation,
     routing: Routing,
+    [biases, gains]: [Option<Vec<f32>>; 2],
 ) -> Result<Tensor> {
     let (mut groups, mut pairs) = (vec![(Vec::new(), Vec::new()); routing.count], vec![Pair::zeroed(); routing.used]);
     for (token, scores) in (0u32..).zip(scores.to_vec2::<f32>()?) {
-        routing.choose(&scores, &mut pairs);
+        routing.choose(&scores, biases.as_deref(), gains.as_deref(), &mut pairs);
         for pair in &pairs {
             let (tokens, shares) = &mut groups[pair.expert as usize];
             tokens.push(token);

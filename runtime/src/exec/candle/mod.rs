@@ -9,21 +9,22 @@ mod encoder;
 mod experts;
 mod nodes;
 mod pages;
+mod recurrent;
 mod weights;
 
 use std::time::Instant;
 
 pub(crate) use backend::{Backend, free_memory};
-use candle_core::Tensor;
 use candle_core::quantized::QMatMul;
+use candle_core::{DType, Tensor};
 pub(super) use encoder::CandleEncoder;
 use pages::Pages;
 use tallow_kernels::cpu::Team;
-use tallow_kernels::cuda::{Rope, Step};
-use tallow_models::graph::{Graph, Op, Pairing};
+use tallow_kernels::cuda::{Runs, Step};
+use tallow_models::graph::{Graph, Layers, Op, ValueId};
 
 use super::device::Rows;
-use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows, Run, token_bytes};
+use super::{Batch, Capacity, Executor, Footprint, PAGE_TOKENS, PageId, Place, Pool, ReadRows, Run};
 use crate::{Device, Error, Observer, OpRun, Options};
 
 /// Rows of logits computed at a time, since each is as long as the vocabulary.
@@ -36,16 +37,14 @@ const LIBRARY_BYTES: usize = 512 << 20;
 /// stream, the partials of its attention on a GPU; else one layer's keys and values, gathered and widened.
 pub(super) fn footprint(graph: &Graph, device: Device, rows: Rows, window: usize) -> Footprint {
     let widest = graph.nodes[..graph.first_selected()].iter().map(|node| node.width).max().unwrap_or(0);
-    let (on_gpu, layer_bytes) = (matches!(device, Device::Cuda(_)), token_bytes(graph) / graph.cache.layers);
+    let on_gpu = matches!(device, Device::Cuda(_));
+    let per_stream =
+        |layers: &Layers| layers.row_len() * if on_gpu { 4 * window.div_ceil(256) * layers.group } else { 10 * window };
     Footprint {
         weights: weights::weights_bytes(graph, on_gpu),
         shared: 4 * (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.vocabulary()) + usize::from(on_gpu) * LIBRARY_BYTES,
-        per_stream: if on_gpu {
-            2 * window.div_ceil(256) * graph.group() * layer_bytes
-        } else {
-            5 * window * layer_bytes
-        },
-        page: PAGE_TOKENS * token_bytes(graph),
+        per_stream: graph.cache.pools.iter().flatten().map(per_stream).max().unwrap_or(0),
+        pages: Pool::ALL.map(|pool| PAGE_TOKENS * graph.cache.token_bytes(pool)),
     }
 }
 
@@ -54,8 +53,9 @@ pub(crate) struct CandleExecutor {
     backend: Backend,
     /// Each is one matrix, or one for each expert.
     weights: Vec<Vec<QMatMul>>,
-    ropes: Vec<Rope>,
-    pages: Pages,
+    pools: [Option<Pages>; 2],
+    /// Every recurrent state, end to end.
+    states: Tensor,
     /// For each value, the last node that reads it.
     last_reader: Vec<usize>,
     observer: Option<Observer>,
@@ -64,52 +64,75 @@ pub(crate) struct CandleExecutor {
 /// What the nodes of one step share.
 struct Walk<'a> {
     batch: &'a Batch<'a>,
-    /// Its own words are the batch's tokens, and then the wanted ones' indices.
-    step: Step,
+    /// Those of the rows that nodes work on by now, and the same in each pool for a launcher.
+    runs: Vec<Run<'a>>,
+    steps: [Option<Step>; 2],
+    recurrent: Vec<tallow_kernels::cpu::recurrent::Run>,
+    uploaded: Option<Runs>,
     values: Vec<Option<Tensor>>,
 }
 
 impl CandleExecutor {
-    /// `pages` is the planned size of the pool.
-    pub fn load(graph: &Graph, read_rows: &ReadRows, options: &Options, pages: usize) -> Result<CandleExecutor, Error> {
+    pub fn load(
+        graph: &Graph,
+        read_rows: &ReadRows,
+        options: &Options,
+        capacity: Capacity,
+    ) -> Result<CandleExecutor, Error> {
         let (backend, mut last_reader) = (Backend::open(options)?, vec![0; graph.nodes.len()]);
         for (index, node) in graph.nodes.iter().enumerate() {
             node.op.inputs().into_iter().for_each(|input| last_reader[input.0] = index);
         }
         let (device, explain) = (&backend.device, |cause| backend.explain(cause));
-        let pages = Pages::new(&graph.cache, pages, device).map_err(explain)?;
-        if backend.launcher.is_some() && !pages.heads.are_supported() {
+        let [full, sliding] = Pool::ALL.map(|pool| pool as usize).map(|pool| {
+            graph.cache.pools[pool]
+                .as_ref()
+                .map(|kind| Pages::new(kind, capacity.pages[pool], device).map_err(explain))
+                .transpose()
+        });
+        let pools = [full?, sliding?];
+        if let Some(pages) =
+            pools.iter().flatten().find(|pages| backend.launcher.is_some() && !pages.heads.are_supported())
+        {
             return Err(Error::Unsupported(format!(
                 "the model's heads have {} elements, and the CUDA kernels take multiples of 8 up to 576. Use --device cpu.",
                 pages.heads.key_width
             )));
         }
-        let ropes = graph
-            .cache
-            .ropes
-            .iter()
-            .map(|rope| Rope::new(&rope.frequencies, rope.pairing == Pairing::Adjacent, device));
-        let (ropes, weights) =
-            (ropes.collect::<Result<_, _>>().map_err(explain)?, weights::load(graph, read_rows, &backend)?);
-        Ok(CandleExecutor {
-            graph: graph.clone(),
-            backend,
-            weights,
-            ropes,
-            pages,
-            last_reader,
-            observer: options.observer.clone(),
-        })
+        // A device has no empty buffers.
+        let states =
+            Tensor::zeros((capacity.states * graph.cache.state_len).max(1), DType::F32, device).map_err(explain)?;
+        let (weights, observer) = (weights::load(graph, read_rows, &backend)?, options.observer.clone());
+        Ok(CandleExecutor { graph: graph.clone(), backend, weights, pools, states, last_reader, observer })
     }
 
     fn begin<'a>(&self, batch: &'a Batch, values: Vec<Option<Tensor>>) -> candle_core::Result<Walk<'a>> {
-        let runs = Vec::from_iter(batch.runs.iter().map(Run::for_kernels));
-        let extra = Vec::from_iter(batch.tokens.iter().copied().chain(batch.wanted.iter().map(|&row| row as u32)));
-        Ok(Walk {
-            batch,
-            step: Step::new(&runs, self.pages.heads, self.graph.group(), &extra, &self.backend.device)?,
-            values,
-        })
+        let (runs, state_len) = (batch.runs.to_vec(), self.graph.cache.state_len);
+        let recurrent = Vec::from_iter(batch.recurrent(state_len));
+        let uploaded = (state_len > 0).then(|| Runs::new(&recurrent, &self.backend.device)).transpose()?;
+        Ok(Walk { batch, steps: self.upload(&runs)?, runs, recurrent, uploaded, values })
+    }
+
+    fn upload(&self, runs: &[Run]) -> candle_core::Result<[Option<Step>; 2]> {
+        let [full, sliding] = Pool::ALL.map(|pool| {
+            let runs = Vec::from_iter(runs.iter().map(|run| run.in_pool(pool)));
+            let upload = |pages: &Pages| Step::new(&runs, pages.heads, pages.kind.group, &self.backend.device);
+            self.pools[pool as usize].as_ref().map(upload).transpose()
+        });
+        Ok([full?, sliding?])
+    }
+
+    fn with_pool(&self, pool: Pool, work: impl FnOnce(&Pages) -> candle_core::Result<()>) -> Result<(), Error> {
+        self.pools[pool as usize].as_ref().map_or(Ok(()), work).map_err(|cause| self.backend.explain(cause))
+    }
+
+    /// Has `work` use the state with this index, if the model has any.
+    fn with_state(&self, state: usize, work: impl FnOnce(Tensor) -> candle_core::Result<()>) -> Result<(), Error> {
+        let len = self.graph.cache.state_len;
+        if len == 0 {
+            return Ok(());
+        }
+        self.states.narrow(0, state * len, len).and_then(work).map_err(|cause| self.backend.explain(cause))
     }
 
     /// Runs the next node, or a projector's several.
@@ -139,8 +162,9 @@ impl CandleExecutor {
             (detail, macs) =
                 (format!("{} {}x{}", weight.format, weight.rows, weight.cols), tokens * weight.rows * weight.cols);
             bytes += weight.format.bytes(weight.rows * weight.cols);
-        } else if let Op::Attention { span, .. } = *op {
-            (bytes, macs) = walk.batch.attention_work(self.pages.heads.row_len(), self.graph.group(), span, false);
+        } else if let Op::Attention { pool, .. } = *op {
+            (bytes, macs) =
+                walk.batch.attention_work(self.graph.cache.layers(pool), index > self.graph.first_selected());
         }
         let output = &if observer.tensors { value.flatten_all()?.to_vec1()? } else { Vec::new() };
         let (bytes, macs, threads) = (bytes as u64, macs as u64, &[(0, time.clone())][..observer.threads.into()]);
@@ -160,16 +184,22 @@ impl CandleExecutor {
     }
 
     fn walk(&self, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> candle_core::Result<()> {
-        let (mut walk, last) = (self.begin(batch, Vec::new())?, self.graph.nodes.len() - 1);
-        while walk.values.len() < if batch.wanted.is_empty() { self.graph.first_selected() } else { last } {
-            self.next(&mut walk)?;
+        let (mut walk, head) = (self.begin(batch, Vec::new())?, self.graph.head());
+        (0..self.graph.first_selected()).try_for_each(|_| self.next(&mut walk))?;
+        if !batch.wanted.is_empty() {
+            if self.graph.attends_after_selecting() {
+                walk.runs = batch.narrowed(batch.wanted).collect();
+                walk.steps = self.upload(&walk.runs)?;
+            }
+            (walk.values.len()..head).try_for_each(|_| self.next(&mut walk))?;
         }
-        // Only the last node's inputs are still alive.
+        // Only the head's inputs are still alive.
         let inputs = std::mem::take(&mut walk.values);
         for first in (0..batch.wanted.len()).step_by(LOGIT_ROWS) {
             let tile = |value: &Tensor| value.narrow(0, first, LOGIT_ROWS.min(batch.wanted.len() - first));
             walk.values = inputs.iter().map(|value| value.as_ref().map(tile).transpose()).collect::<Result<_, _>>()?;
-            sink(first, &mut self.observed(last, &walk)?.flatten_all()?.to_vec1()?);
+            (head..self.graph.nodes.len()).try_for_each(|_| self.next(&mut walk))?;
+            sink(first, &mut walk.value(ValueId(self.graph.nodes.len() - 1)).flatten_all()?.to_vec1()?);
         }
         // A launch that fails must fail its own step, and not the next.
         self.backend.device.synchronize()
@@ -181,29 +211,43 @@ impl Executor for CandleExecutor {
         Ok(())
     }
 
-    fn grow(&mut self, pages: usize) -> Result<(), Error> {
-        self.pages.grow(pages).map_err(|cause| self.backend.explain(cause))
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<(), Error> {
+        self.pools[pool as usize]
+            .iter_mut()
+            .try_for_each(|own| own.grow(pages))
+            .map_err(|cause| self.backend.explain(cause))
     }
 
     fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<(), Error> {
         self.walk(batch, sink).map_err(|cause| self.backend.explain(cause))
     }
 
-    fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<(), Error> {
-        let (pages, rows, cache) = (&self.pages, [from.row(), to.row(), len], &self.graph.cache);
-        let copy = |(layer, &rope): (usize, &usize)| match &self.backend.launcher {
-            Some(launcher) => launcher.copy(&pages.layers[layer], pages.heads, &self.ropes[rope], rows, shift),
-            None => pages.copy(layer, &cache.ropes[rope], rows, shift),
-        };
-        cache.rope_of.iter().enumerate().try_for_each(copy).map_err(|cause| self.backend.explain(cause))
+    fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<(), Error> {
+        self.with_pool(pool, |pages| pages.copy(self.backend.launcher.as_ref(), [from.row(), to.row(), len], shift))
     }
 
-    fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), Error> {
-        self.pages.export(page, len, out).map_err(|cause| self.backend.explain(cause))
+    fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), Error> {
+        self.with_pool(pool, |pages| pages.export(page, len, out))
     }
 
-    fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<(), Error> {
-        self.pages.import(page, bytes).map_err(|cause| self.backend.explain(cause))
+    fn import(&mut self, pool: Pool, page: PageId, bytes: &[u8]) -> Result<(), Error> {
+        self.with_pool(pool, |pages| pages.import(page, bytes))
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<(), Error> {
+        self.with_state(from, |state| self.states.slice_set(&state.force_contiguous()?, 0, to * state.dim(0)?))
+    }
+
+    fn export_state(&self, state: usize, out: &mut Vec<u8>) -> Result<(), Error> {
+        self.with_state(state, |own| {
+            own.force_contiguous()?.to_vec1().map(|floats| out.extend(floats.into_iter().flat_map(f32::to_le_bytes)))
+        })
+    }
+
+    fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.with_state(state, |own| {
+            self.states.slice_set(&Tensor::from_iter(super::floats(bytes), own.device())?, 0, state * own.dim(0)?)
+        })
     }
 }
 

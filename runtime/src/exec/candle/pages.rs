@@ -1,20 +1,24 @@
-//! The pool of KV pages. A layer's is one f16 tensor, `[page × 32 tokens][every head's key, then every head's value]`.
+//! A pool of KV pages. A layer's is one f16 tensor, `[page × 32 tokens][every head's key, then every head's value]`.
 
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
-use tallow_kernels::cuda::Heads;
-use tallow_models::graph::{Cache, Rope};
+use tallow_kernels::cpu::attention::Run;
+use tallow_kernels::cuda::{Heads, Launcher, Rope};
+use tallow_models::graph::{Layers, Pairing};
 
 use super::attention::Rotation;
-use crate::exec::{PAGE_TOKENS, PageId, Place, Run};
+use crate::exec::{PAGE_TOKENS, PageId, Place};
 
 /// Past its plan, the pool grows by this many pages at a time.
 const BEYOND: usize = 16;
 
 pub(super) struct Pages {
+    pub kind: Layers,
+    /// The same sizes and rotation, as the CUDA kernels take them.
     pub heads: Heads,
+    pub rope: Rope,
     pub layers: Vec<Tensor>,
     planned: usize,
 }
@@ -27,11 +31,12 @@ impl Place {
 
 impl Pages {
     /// On a GPU, the `planned` pages are taken at once, so that no other process can have their memory.
-    pub fn new(cache: &Cache, planned: usize, device: &Device) -> Result<Pages> {
-        let heads = Heads { count: cache.heads, key_width: cache.key_width, value_width: cache.value_width };
+    pub fn new(kind: &Layers, planned: usize, device: &Device) -> Result<Pages> {
+        let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
+        let rope = Rope::new(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
         let shape = (if device.is_cpu() { 1 } else { planned } * PAGE_TOKENS, heads.row_len());
-        let layers = (0..cache.layers).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
-        Ok(Pages { heads, layers, planned })
+        let layers = (0..kind.count).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
+        Ok(Pages { kind: kind.clone(), heads, rope, layers, planned })
     }
 
     /// A layer at a time, so that only one is ever held twice.
@@ -63,12 +68,16 @@ impl Pages {
         self.split(&Tensor::cat(&places(table, positions).map(piece).collect::<Result<Vec<_>>>()?, 0)?)
     }
 
-    pub fn copy(&self, layer: usize, rope: &Rope, [from, to, len]: [usize; 3], shift: isize) -> Result<()> {
-        let pool = &self.layers[layer];
-        let (keys, values) = self.split(&pool.narrow(0, from, len)?)?;
-        let rotation = Rotation::new(rope, [shift as f64].into_iter(), pool.device())?;
-        let keys = if shift == 0 { keys } else { rotation.turn(&keys, self.heads.key_width)? };
-        pool.slice_set(&join(&keys, &values)?, 0, to)
+    pub fn copy(&self, launcher: Option<&Launcher>, rows @ [from, to, len]: [usize; 3], shift: isize) -> Result<()> {
+        self.layers.iter().try_for_each(|pool| {
+            if let Some(launcher) = launcher {
+                return launcher.copy(pool, self.heads, &self.rope, rows, shift);
+            }
+            let (keys, values) = self.split(&pool.narrow(0, from, len)?)?;
+            let rotation = Rotation::new(&self.kind.rope, [shift as f64].into_iter(), pool.device())?;
+            let keys = if shift == 0 { keys } else { rotation.turn(&keys, self.heads.key_width)? };
+            pool.slice_set(&join(&keys, &values)?, 0, to)
+        })
     }
 
     pub fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {

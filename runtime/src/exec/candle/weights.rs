@@ -25,7 +25,7 @@ fn held_as(format: Format, on_gpu: bool) -> (Format, GgmlDType) {
         Format::Q4_K => (format, GgmlDType::Q4K),
         Format::Q5_K => (format, GgmlDType::Q5K),
         Format::Q6_K => (format, GgmlDType::Q6K),
-        // Q8_0 itself, and the formats that Candle lacks: beside their four bits, its rounding is small.
+        // Q8_0 itself, and the formats that Candle lacks: beside their few bits, its rounding is small.
         _ => (Format::Q8_0, GgmlDType::Q8_0),
     }
 }
@@ -52,6 +52,8 @@ pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Re
     for node in &graph.nodes {
         if let Op::Experts { gate, up, down, routing, .. } = node.op {
             [gate, up, down].iter().for_each(|id| parts[id.0] = routing.count);
+        } else if let Op::ByHead { weight, heads, .. } = node.op {
+            parts[weight.0] = heads;
         }
     }
     let load = |(weight, parts): (&Weight, usize)| {
@@ -125,7 +127,7 @@ mod tests {
                 Ok(())
             };
             let loaded = load_one(
-                &Weight { name: String::new(), rows, cols, format, transform: tallow_models::graph::Transform::None },
+                &Weight { name: String::new(), rows, cols, format, transform: Default::default() },
                 0..rows,
                 &read,
                 &Backend { device: Device::Cpu, launcher: None },

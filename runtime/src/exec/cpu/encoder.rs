@@ -7,7 +7,7 @@ use tallow_models::graph::ValueId;
 
 use super::CpuExecutor;
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Run};
+use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Pool, Run};
 
 pub(crate) struct CpuEncoder {
     executor: CpuExecutor,
@@ -23,7 +23,7 @@ impl CpuEncoder {
     pub fn new(mut executor: CpuExecutor, patches: usize) -> Result<CpuEncoder> {
         let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as PageId);
         executor.seat(0, patches)?;
-        executor.grow(pages.len())?;
+        executor.grow(Pool::Full, pages.len())?;
         let rows = Vec::from_iter(0..executor.program.tail_rows);
         Ok(CpuEncoder { executor, tokens: vec![0; patches], pages, rows, next_stage: 0 })
     }
@@ -38,9 +38,9 @@ impl Encoder for CpuEncoder {
 
     fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>> {
         let CpuEncoder { executor, tokens, pages, rows, next_stage } = self;
-        let runs = [Run { slot: 0, position: 0, len: tokens.len(), pages, mutual: true }];
+        let runs = [Run { slot: 0, position: 0, len: tokens.len(), pages: [pages, &[]], state: 0, mutual: true }];
         let (batch, start) = (Batch { tokens, runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
-        executor.plan(&batch);
+        executor.memory.plan(&batch);
         while *next_stage < executor.program.stages.len() {
             if start.elapsed() > PIECE {
                 return Ok(None);

@@ -1,6 +1,7 @@
 //! The executor on Tallow's own CPU kernels. A step allocates nothing once its lists have grown to fit.
 
 mod encoder;
+mod memory;
 mod program;
 mod report;
 mod stages;
@@ -8,19 +9,23 @@ mod weights;
 
 use std::time::Instant;
 
-use tallow_kernels::cpu::attention::{self, Layer, MAX_WIDTH, Pages, Rotation, Schedule, Slabs};
+use tallow_kernels::cpu::attention::{Layer, MAX_WIDTH};
 use tallow_kernels::cpu::matmul::{Experts, MAX_PRODUCTS, Product};
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
-use tallow_models::graph::{Graph, Op, Pairing, Rope, ValueId};
+use tallow_models::graph::{Gates, Graph, Op, ValueId};
 
 use super::device::Rows;
-use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, ReadRows, Run};
+use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, Pool, ReadRows};
 use crate::{Error, Options, Result, arena};
 pub(super) use encoder::CpuEncoder;
+use memory::Memory;
 use program::Program;
 use report::Reporter;
 use stages::Stage;
 use weights::Weights;
+
+/// The weight of a norm that has none, for any head.
+static ONES: [f32; MAX_WIDTH] = [1.0; MAX_WIDTH];
 
 fn program(graph: &Graph, kernels: Kernels, options: &Options, rows: Rows) -> Program {
     let fuse = !options.observer.as_ref().is_some_and(|observer| observer.tensors);
@@ -34,8 +39,12 @@ pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows
     Footprint {
         weights: program.weights_bytes,
         shared: program.arena_bytes(),
-        per_stream: 4 * attention::slab_len(&program.shape, program.group, window) + page_table,
-        page: program.shape.page_bytes(),
+        per_stream: 4 * memory::slab_len(&graph.cache, window) + page_table,
+        pages: graph
+            .cache
+            .pools
+            .each_ref()
+            .map(|layers| layers.as_ref().map_or(0, |layers| memory::shape(layers).page_bytes())),
     }
 }
 
@@ -57,38 +66,26 @@ pub(crate) struct CpuExecutor {
     program: Program,
     weights: Weights,
     arena: Buffer,
-    pages: Pages,
-    slabs: Slabs,
-    schedule: Schedule,
+    memory: Memory,
     reporter: Option<Reporter>,
 }
 
 impl CpuExecutor {
-    pub(super) fn load(graph: &Graph, read: &ReadRows, team: &Team, options: &Options, rows: Rows) -> Result<Self> {
-        let width = graph.cache.key_width.max(graph.cache.value_width);
-        if width > MAX_WIDTH {
-            return Err(Error::Unsupported(format!(
-                "the model's attention heads have {width} elements, and the CPU kernels take at most {MAX_WIDTH}. \
-                 Try the candle-cpu device."
-            )));
-        }
+    pub(super) fn load(
+        graph: &Graph,
+        read: &ReadRows,
+        team: &Team,
+        options: &Options,
+        rows: Rows,
+        states: usize,
+    ) -> Result<Self> {
         let kernels = options.chosen_kernels()?;
-        let (program, cache) = (program(graph, kernels, options, rows), &graph.cache);
-        let rotation = |rope: &Rope| Rotation {
-            adjacent: rope.pairing == Pairing::Adjacent,
-            frequencies: rope.frequencies.clone(),
-        };
+        let program = program(graph, kernels, options, rows);
         Ok(CpuExecutor {
             kernels,
+            memory: Memory::new(&graph.cache, states)?,
             weights: Weights::load(graph, &program, read, team)?,
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
-            pages: Pages::with_rotations(
-                program.shape,
-                cache.ropes.iter().map(rotation).collect(),
-                cache.rope_of.clone(),
-            ),
-            slabs: Slabs::default(),
-            schedule: Schedule::default(),
             reporter: options.observer.clone().map(|observer| Reporter::new(observer, graph, &program)),
             program,
         })
@@ -100,10 +97,6 @@ impl CpuExecutor {
 
     fn output(&mut self, rows: usize) -> &mut [f32] {
         self.value(ValueId(self.program.widths.len() - 1), rows)
-    }
-
-    fn plan(&mut self, batch: &Batch) {
-        self.schedule.plan(&self.pages, self.program.group, batch.runs.iter().map(Run::for_kernels));
     }
 
     /// Runs a stage: on the whole batch, or in the tail on the tokens `selected`.
@@ -122,7 +115,7 @@ impl CpuExecutor {
     }
 
     fn run(&mut self, team: &Team, index: usize, rows: usize, batch: &Batch, selected: &[usize]) {
-        let CpuExecutor { kernels, program, weights, arena, pages, slabs, schedule, .. } = self;
+        let CpuExecutor { kernels, program, weights, arena, memory, .. } = self;
         let (program, arena) = (&*program, bytemuck::cast_slice_mut(arena));
         let (matrix, vector) = (|id| weights.matrix(program, id), |id| weights.vector(program, id));
         let (op, out, only_selected) = match &program.stages[index] {
@@ -151,7 +144,7 @@ impl CpuExecutor {
             Op::Embed { table, scale } => {
                 kernels.embed(team, matrix(table), batch.tokens, out);
                 out.iter_mut().filter(|_| scale != 1.0).for_each(|value| *value *= scale);
-                for &(token, values) in batch.embedded {
+                for &(token, values) in batch.embedded.iter().filter(|_| index == 0) {
                     out[token * program.widths[0]..][..values.len()].copy_from_slice(values);
                 }
             }
@@ -164,24 +157,43 @@ impl CpuExecutor {
             Op::Merge { x, side, factor, mean } => {
                 kernels.merge(team, rest.read(program.value(x, batch.tokens.len())), side, factor, mean, out);
             }
-            Op::RmsNorm { x, weight, epsilon } => kernels.rms_norm(team, read(x), vector(weight), epsilon, out),
+            Op::RmsNorm { x, len, weight, epsilon } => {
+                kernels.rms_norm(team, read(x), weight.map_or_else(|| &ONES[..len], vector), epsilon, out)
+            }
             Op::MatMul { .. } => unreachable!("matmuls are lowered to products"),
-            Op::Attention { q, k, v, layer, scale, span } => {
-                let wanted = only_selected.then_some(batch.wanted);
-                let layer = Layer { index: layer, q: read(q), k: read(k), v: read(v), scale, span, wanted };
-                kernels.attention(team, pages, slabs, schedule, layer, out);
+            Op::ByHead { x, weight, heads } => kernels.by_head(team, read(x), matrix(weight), heads, space, out),
+            Op::Attention { q, kv, pool, layer, scale } => {
+                let (kv, wanted) = (kv.map(|kv| kv.map(read)), only_selected.then_some(batch.wanted));
+                memory.attend(kernels, team, pool, Layer { index: layer, q: read(q), kv, scale, wanted }, out);
+            }
+            Op::Convolve { x, weight, state } => {
+                let taps = vector(weight).len() / program.widths[x.0];
+                kernels.convolve(team, read(x), vector(weight), taps, memory.layer(state), out);
+            }
+            Op::Delta { x, forget, strength, rate, bias, shape, state } => {
+                let gates =
+                    Gates { forget: read(forget), strength: read(strength), rate: vector(rate), bias: vector(bias) };
+                kernels.delta(team, shape, read(x), gates, memory.layer(state), out);
+            }
+            Op::Scale { x, by, weight } => {
+                let factor = by * weight.map_or(1.0, |weight| vector(weight)[0]);
+                kernels.scale(team, read(x), program.widths[x.0], |_| factor, out);
+            }
+            Op::Weigh { x, gate } => {
+                let gates = read(gate);
+                kernels.scale(team, read(x), program.widths[x.0], |row| gates[row], out);
+            }
+            Op::Cap { x, cap } => kernels.cap(team, read(x), cap, out),
+            Op::Slice { x, each, first, len } => kernels.slice(team, read(x), each, first..first + len, out),
+            Op::Join { a, b, parts } => {
+                kernels.join(team, [a, b].map(read), [a, b].map(|one| program.widths[one.0] / parts), out)
             }
             Op::Activate { x, activation, up } => kernels.activate(team, activation, read(x), up.map(read), out),
-            Op::Experts { x, scores, gate, up, down, activation, routing } => {
-                let [gate, up, down] = [gate, up, down].map(matrix);
-                kernels.experts(
-                    team,
-                    read(x),
-                    read(scores),
-                    Experts { gate, up, down, activation, routing },
-                    space,
-                    out,
-                );
+            Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
+                let ([gate, up, down], [biases, gains]) =
+                    ([gate, up, down].map(matrix), [biases, gains].map(|id| id.map(vector)));
+                let experts = Experts { gate, up, down, activation, routing, biases, gains };
+                kernels.experts(team, read(x), read(scores), experts, space, out);
             }
             Op::Add { a, b } => kernels.add(team, read(a), read(b), out),
             Op::Select { x } => {
@@ -196,37 +208,59 @@ impl CpuExecutor {
 
 impl Executor for CpuExecutor {
     fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
-        self.slabs.resize(slot, attention::slab_len(&self.program.shape, self.program.group, window));
+        self.memory.slabs.resize(slot, memory::slab_len(&self.program.cache, window));
         Ok(())
     }
 
-    fn grow(&mut self, pages: usize) -> Result<()> {
-        self.pages.grow(pages).map_err(unmappable("more KV pages"))
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        self.memory.pages[pool as usize]
+            .iter_mut()
+            .try_for_each(|own| own.grow(pages))
+            .map_err(unmappable("more KV pages"))
     }
 
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
-        self.plan(batch);
-        let Program { tail, tail_rows, .. } = self.program;
+        self.memory.plan(batch);
+        let Program { tail, tail_rows, tail_attends, .. } = self.program;
         (0..tail).for_each(|index| self.observed(team, index, batch, &[]));
         for (tile, selected) in batch.wanted.chunks(tail_rows).enumerate() {
+            if tail_attends {
+                self.memory.plan_attention(|| batch.narrowed(selected));
+            }
             (tail..self.program.stages.len()).for_each(|index| self.observed(team, index, batch, selected));
             sink(tile * tail_rows, self.output(selected.len()));
         }
         Ok(())
     }
 
-    fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
-        self.pages.copy((from.page, from.offset), (to.page, to.offset), len, shift);
+    fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
+        let (from, to) = ((from.page, from.offset), (to.page, to.offset));
+        self.memory.pages[pool as usize].iter_mut().for_each(|pages| pages.copy(from, to, len, shift));
         Ok(())
     }
 
-    fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
-        self.pages.export(page, len, out);
+    fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        self.memory.pages[pool as usize].iter().for_each(|pages| pages.export(page, len, out));
         Ok(())
     }
 
-    fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<()> {
-        self.pages.import(page, bytes);
+    fn import(&mut self, pool: Pool, page: PageId, bytes: &[u8]) -> Result<()> {
+        self.memory.pages[pool as usize].iter_mut().for_each(|pages| pages.import(page, bytes));
+        Ok(())
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.memory.copy_state(from, to);
+        Ok(())
+    }
+
+    fn export_state(&self, state: usize, out: &mut Vec<u8>) -> Result<()> {
+        out.extend(self.memory.state(state).iter().flat_map(|float| float.to_le_bytes()));
+        Ok(())
+    }
+
+    fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
+        self.memory.state_mut(state).iter_mut().zip(super::floats(bytes)).for_each(|(to, from)| *to = from);
         Ok(())
     }
 }

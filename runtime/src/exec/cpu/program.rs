@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use tallow_kernels::cpu::Kernels;
-use tallow_kernels::cpu::attention::Shape;
+
 use tallow_kernels::cpu::matmul::Layout;
-use tallow_models::graph::{Graph, Op, ValueId};
+use tallow_models::graph::{Cache, Graph, Op, ValueId};
 
 use super::stages::{Stage, lower};
 use crate::arena::{self, Lifetime, Placement};
@@ -24,9 +24,9 @@ pub(super) struct Program {
     pub tail_rows: usize,
     pub weights: Vec<Packing>,
     pub weights_bytes: usize,
-    pub shape: Shape,
-    /// Query heads for each KV head.
-    pub group: usize,
+    pub cache: Cache,
+    /// Whether the tail has attention of its own.
+    pub tail_attends: bool,
     pub widths: Vec<usize>,
     /// Each value, and then each stage's space for prepared inputs.
     buffers: Vec<Lifetime>,
@@ -59,19 +59,16 @@ impl Program {
             } else if let Stage::Node { op: Op::Experts { gate, up, down, routing, .. }, .. } = stage {
                 let layouts = [gate, up, down].map(|id| weights[id.0].layout.as_ref().expect("it is a matrix"));
                 buffers[widths.len() + index] = Lifetime { len: routing.space(layouts, rows), stages: index..=index };
+            } else if let Stage::Node { op: Op::ByHead { weight, heads, .. }, .. } = stage {
+                let len = weights[weight.0].layout.as_ref().expect("it is a matrix").head_space(*heads, rows);
+                buffers[widths.len() + index] = Lifetime { len, stages: index..=index };
             }
         }
 
-        let cache = &graph.cache;
         Program {
             weights_bytes: weights.last().map_or(0, |last| last.bytes.end),
-            shape: Shape {
-                layers: cache.layers,
-                heads: cache.heads,
-                key_width: cache.key_width,
-                value_width: cache.value_width,
-            },
-            group: graph.group(),
+            cache: graph.cache.clone(),
+            tail_attends: graph.attends_after_selecting(),
             placement: arena::place(&buffers),
             stages,
             tail,

@@ -76,9 +76,9 @@ impl Reporter {
                 + 4 * tokens * label.floats,
             tokens * label.macs,
         );
-        if let Stage::Node { op: Op::Attention { span, .. }, selected, .. } = stage {
-            let width = program.shape.heads * (program.shape.key_width + program.shape.value_width);
-            let (keys, products) = batch.attention_work(width, program.group, *span, *selected);
+        if let Stage::Node { op: Op::Attention { pool, .. }, selected, .. } = stage {
+            let (keys, products) =
+                batch.attention_work(program.cache.layers(*pool), *selected || index >= program.tail);
             (bytes, macs) = (bytes + keys, macs + products);
         }
         let threads: Vec<_> = shifts.iter().map(|shift| (shift.thread, shift.start..shift.end)).collect();

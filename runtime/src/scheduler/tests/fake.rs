@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
 
-use crate::exec::{Batch, Executor, PAGE_TOKENS, PageId, Place};
+use crate::exec::{Batch, Executor, PAGE_TOKENS, PageId, Place, Pool};
 use crate::kv::saved::Saved;
-use crate::kv::{Allowance, Budget, Kv};
+use crate::kv::{Allowance, Budget, Kv, StateLayout};
 use crate::output::Output;
 use crate::sample::{Sampler, logprobs};
 use crate::scheduler::{Cost, Desk, Job, Pace, Scheduler, SlotAction, SlotWork, Vocabulary, Work};
@@ -49,7 +49,10 @@ pub struct Probe {
 }
 
 struct Fake {
-    pages: Vec<[Cell; PAGE_TOKENS]>,
+    pages: [Vec<[Cell; PAGE_TOKENS]>; 2],
+    /// Each is the last cell of its stream. The ring and the states only have to agree with the pages.
+    states: Vec<Cell>,
+    layout: StateLayout,
     windows: Vec<usize>,
     deep: bool,
     batch_size: usize,
@@ -62,9 +65,10 @@ impl Executor for Fake {
         Ok(())
     }
 
-    fn grow(&mut self, pages: usize) -> Result<()> {
-        self.pages.resize(pages, [[u64::MAX; 3]; PAGE_TOKENS]);
-        self.probe.lock().unwrap().pages = pages;
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        let own = &mut self.pages[pool as usize];
+        own.resize(pages.max(own.len()), [[u64::MAX; 3]; PAGE_TOKENS]);
+        self.probe.lock().unwrap().pages = self.pages[0].len();
         Ok(())
     }
 
@@ -75,14 +79,25 @@ impl Executor for Fake {
         let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
         for run in batch.runs {
             assert!(run.position + run.len <= self.windows[run.slot]);
-            let page = |at: usize| run.pages[at / PAGE_TOKENS] as usize;
-            let mut cells: Vec<Cell> = (0..run.position).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
+            let (page, span) = (|pool: usize, at: usize| run.pages[pool][at / PAGE_TOKENS] as usize, self.layout.span);
+            let mut cells: Vec<Cell> =
+                (0..run.position).map(|at| self.pages[0][page(0, at)][at % PAGE_TOKENS]).collect();
             for (at, (index, &token)) in (run.position..).zip(tokens.by_ref().take(run.len)) {
                 cells.push(cell(&cells, token + u32::from(fault.is_some()), self.deep));
-                self.pages[page(at)][at % PAGE_TOKENS] = cells[at];
+                (0..1 + usize::from(span > 0))
+                    .for_each(|pool| self.pages[pool][page(pool, at)][at % PAGE_TOKENS] = cells[at]);
                 if batch.wanted.contains(&index) {
                     rows.extend(logits(&cells));
                 }
+            }
+            let mut window = ((run.position + 1).saturating_sub(span)..cells.len()).filter(|_| span > 0);
+            assert!(window.all(|at| self.pages[1][page(1, at)][at % PAGE_TOKENS] == cells[at]), "the ring lacks a key");
+            if self.layout.is_recurrent() {
+                assert!(
+                    run.position == 0 || self.states[run.state] == cells[run.position - 1],
+                    "the state is another's"
+                );
+                self.states[run.state] = cells[cells.len() - 1];
             }
         }
         for (tile, rows) in rows.chunks_mut(3 * VOCABULARY as usize).enumerate() {
@@ -91,23 +106,38 @@ impl Executor for Fake {
         fault.map_or(Ok(()), |fault| fault())
     }
 
-    fn copy_tokens(&mut self, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
+    fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
         assert_ne!(from.page, to.page);
         for index in 0..len {
-            let [token, position, before] = self.pages[from.page as usize][from.offset + index];
-            self.pages[to.page as usize][to.offset + index] =
+            let [token, position, before] = self.pages[pool as usize][from.page as usize][from.offset + index];
+            self.pages[pool as usize][to.page as usize][to.offset + index] =
                 [token, position.wrapping_add_signed(shift as i64), before];
         }
         Ok(())
     }
 
-    fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
-        out.extend_from_slice(bytemuck::cast_slice(&self.pages[page as usize][..len]));
+    fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(bytemuck::cast_slice(&self.pages[pool as usize][page as usize][..len]));
         Ok(())
     }
 
-    fn import(&mut self, page: PageId, bytes: &[u8]) -> Result<()> {
-        bytemuck::cast_slice_mut(&mut self.pages[page as usize])[..bytes.len()].copy_from_slice(bytes);
+    fn import(&mut self, pool: Pool, page: PageId, bytes: &[u8]) -> Result<()> {
+        bytemuck::cast_slice_mut(&mut self.pages[pool as usize][page as usize])[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.states[to] = self.states[from];
+        Ok(())
+    }
+
+    fn export_state(&self, state: usize, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(&bytemuck::bytes_of(&self.states[state])[..self.layout.recurrent_bytes]);
+        Ok(())
+    }
+
+    fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
+        bytemuck::bytes_of_mut(&mut self.states[state])[..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 }
@@ -187,11 +217,38 @@ pub struct Rig {
 impl Rig {
     /// A window as large as the pool, unless the options name one.
     pub fn new(options: Options, pages: usize, deep: bool) -> Rig {
+        Rig::with_states(options, pages, deep, (0, false), 0)
+    }
+
+    /// With layers that see `span` keys, unless that is 0, and maybe recurrent ones.
+    pub fn with_states(
+        options: Options,
+        pages: usize,
+        deep: bool,
+        (span, recurrent): (usize, bool),
+        states: usize,
+    ) -> Rig {
         let Options { parallel, batch_size, .. } = options;
+        let (slides, cell) = (usize::from(span > 0), size_of::<Cell>());
+        let ring_pages = slides * (crate::kv::pages_for(span + batch_size) + 1);
+        let layout = StateLayout {
+            ring_pages,
+            span,
+            ring_token_bytes: slides * cell,
+            recurrent_bytes: usize::from(recurrent) * cell,
+        };
         let (probe, desk) = (Arc::<Mutex<Probe>>::default(), Desk::new(&options));
-        let fake = Fake { pages: Vec::new(), windows: vec![0; parallel], deep, batch_size, probe: probe.clone() };
+        let fake = Fake {
+            pages: Default::default(),
+            states: vec![[0; 3]; states],
+            layout,
+            windows: vec![0; parallel],
+            deep,
+            batch_size,
+            probe: probe.clone(),
+        };
         let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
-        let kv = Kv::new(Box::new(fake), Allowance::new(budget, 0, 1, pages), parallel);
+        let kv = Kv::new(Box::new(fake), Allowance::new(budget, 0, 1, pages), parallel, layout, states);
         let cost = Cost { per_token: 1000.0, per_key: 1.0 };
         let scheduler = Scheduler::new(kv, Arc::new(Letters), cost, desk.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);

@@ -45,8 +45,10 @@ fn simulate(seed: u64) -> Snapshot {
     let (slots, window, deep) = (rng.random_range(1..=6), rng.random_range(40..=200usize), seed.is_multiple_of(2));
     let batch_size = *[1, 3, 16, 50, 512].choose(rng).unwrap();
     let pages = window.div_ceil(PAGE_TOKENS) + [0, 1, 3, 8, 40].choose(rng).unwrap();
-    let mut rig =
-        Rig::new(Options { parallel: slots, batch_size, window: Some(window), ..Options::default() }, pages, deep);
+    let kinds = [(0, false), (0, false), (0, false), (20, false), (0, true), (20, true)][seed as usize / 2 % 6];
+    let states = if kinds == (0, false) { 0 } else { *[1, 2, slots, 5 * slots].choose(rng).unwrap() };
+    let options = Options { parallel: slots, batch_size, window: Some(window), ..Options::default() };
+    let mut rig = Rig::with_states(options, pages, deep, kinds, states);
     let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
     let (mut submitted, mut saves) = (0, Vec::<flume::Receiver<crate::Result<_>>>::new());
     for _ in 0..60 {
@@ -60,7 +62,11 @@ fn simulate(seed: u64) -> Snapshot {
             }
             _ => {
                 let tokens = prompt(rng, &earlier, window);
-                readers.push(rig.submit(random_request(rng, &tokens, slots)));
+                let request = random_request(rng, &tokens, slots);
+                readers.push(rig.submit(Request {
+                    cache_reuse: if states > 0 { Some(0) } else { request.cache_reuse },
+                    ..request
+                }));
                 earlier.push(tokens);
                 submitted += 1;
             }
@@ -87,7 +93,7 @@ fn simulate(seed: u64) -> Snapshot {
 
 #[test]
 fn every_finished_stream_equals_its_cold_run_and_no_page_is_lost() {
-    let runs: Vec<Snapshot> = (0..600).map(simulate).collect();
+    let runs: Vec<Snapshot> = (0..900).map(simulate).collect();
     let met = |count: fn(&Snapshot) -> u64| runs.iter().filter(|run| count(run) > 0).count();
     let met = [met(|run| run.preemptions), met(|run| run.cancelled), met(|run| run.shifted_tokens)];
     assert!(met.iter().all(|&runs| runs > 100), "too few runs met preemption, cancelling or shifting: {met:?}");

@@ -53,7 +53,7 @@ impl Settings {
         names.filter_map(|name| Some((name.clone(), self.spelling(name)?.to_owned()))).collect()
     }
 
-    fn spelling(&self, name: &str) -> Option<&str> {
+    pub(super) fn spelling(&self, name: &str) -> Option<&str> {
         self.tokenizer[name].as_str().or(self.tokenizer[name]["content"].as_str())
     }
 

@@ -1,0 +1,90 @@
+// The layers that carry a state: `kernels/src/cpu/recurrent` gives their formulas and layouts.
+//
+// Each writes its output and its states. A thread keeps to its own part of a state, so there is no barrier.
+#include "common.cuh"
+
+constexpr int THREADS = 128;
+
+struct Run {
+    u32 state_low, state_high;
+    int token, len, fresh;
+
+    __device__ long long state() const { return (long long)state_high << 32 | state_low; }
+};
+
+__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+struct ConvolveArgs {
+    float* out;
+    float* states;
+    const Run* runs;
+    const float* x;
+    const float* weights;
+    int offset, channels, taps;
+};
+
+// Grid: [channels][run].
+KERNEL(convolve, ConvolveArgs) {
+    const int channel = blockIdx.x * THREADS + threadIdx.x, kept = a.taps - 1;
+    const Run run = a.runs[blockIdx.y];
+    float* state = a.states + run.state() + a.offset + channel;
+    const auto place = [&](int token) { return (long long)(run.token + token) * a.channels + channel; };
+    const auto input = [&](int token) { return token >= 0 ? a.x[place(token)] : run.fresh ? 0 : state[(kept + token) * a.channels]; };
+    if (WITHIN(channel < a.channels)) {
+        for (int token = 0; token < run.len; token++) {
+            float sum = 0;
+            for (int tap = 0; tap < a.taps; tap++) sum += a.weights[channel * a.taps + tap] * input(token - kept + tap);
+            a.out[place(token)] = sum * sigmoid(sum);
+        }
+        for (int tap = 0; tap < kept; tap++) state[tap * a.channels] = input(run.len - kept + tap);
+    }
+}
+
+struct DeltaArgs {
+    float* out;
+    float* states;
+    const Run* runs;
+    const float* x;
+    const float* forget;
+    const float* strength;
+    const float* rate;
+    const float* bias;
+    int offset, key_heads, key_width, tiled, decays;
+};
+
+constexpr int COLUMNS = 32;
+constexpr int PARTS = THREADS / COLUMNS;
+
+// Grid: [block of the state][head][run]. Four neighbouring threads share a column, which they hold in shared memory.
+KERNEL(delta, DeltaArgs) {
+    SHARED(held);
+    const int heads = gridDim.y, head = blockIdx.y, value_width = gridDim.x * COLUMNS, width = a.key_width;
+    const int part = threadIdx.x % PARTS, column = threadIdx.x / PARTS, element = blockIdx.x * COLUMNS + column;
+    const int key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads);
+    const Run run = a.runs[blockIdx.z];
+    float* state = a.states + run.state() + a.offset + (head * gridDim.x + blockIdx.x) * width * COLUMNS + column;
+    const auto own = [&](int row) -> float& { return held[row / PARTS * THREADS + threadIdx.x]; };
+
+    for (int row = part; row < width; row += PARTS) own(row) = run.fresh ? 0 : state[row * COLUMNS];
+    for (long long token = run.token; token < run.token + run.len; token++) {
+        const float* x = a.x + token * (2 * a.key_heads * width + heads * value_width);
+        const float *query = x + key_head * width, *key = query + a.key_heads * width;
+        const auto decay_of = [&](int row) {
+            const float sum = a.forget[(token * heads + head) * a.decays + row] + a.bias[head * a.decays + row];
+            return expf(a.rate[head] * (sum > 20 ? sum : log1pf(expf(sum))));
+        };
+        const float shared_decay = decay_of(0);
+        float queries = 0, keys = 0, both = 0, known = 0, found = 0;
+        for (int row = part; row < width; row += PARTS) {
+            const float q = query[row], k = key[row], faded = own(row) *= a.decays > 1 ? decay_of(row) : shared_decay;
+            queries += q * q, keys += k * k, both += q * k, known += faded * k, found += faded * q;
+        }
+        const float query_scale = 1 / sqrtf((lanes_sum(queries, PARTS) + 1e-6f) * width), key_scale = 1 / sqrtf(lanes_sum(keys, PARTS) + 1e-6f);
+        const float error = x[2 * a.key_heads * width + head * value_width + element] - lanes_sum(known, PARTS) * key_scale;
+        const float change = error * sigmoid(a.strength[token * heads + head]) * key_scale;
+        const float result = (lanes_sum(found, PARTS) + lanes_sum(both, PARTS) * change) * query_scale;
+        if (part == 0) a.out[(token * heads + head) * value_width + element] = result;
+        for (int row = part; row < width; row += PARTS) own(row) += key[row] * change;
+    }
+    for (int row = part; row < width; row += PARTS) state[row * COLUMNS] = own(row);
+}

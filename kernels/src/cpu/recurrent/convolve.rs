@@ -1,0 +1,55 @@
+//! A causal convolution of each channel alone, and SiLU. Its state is the last inputs, oldest first: `[taps − 1][channel]`.
+
+use super::super::isa::{LANES, Simd, vectorized};
+use super::super::math::{load_some, store_some};
+use super::super::memory::{Disjoint, at};
+use super::super::{Activation, Kernels, Team};
+use super::States;
+
+/// The most inputs that an output sees.
+pub const MAX_TAPS: usize = 16;
+
+/// Channels in a task.
+const TASK: usize = 512;
+
+impl Kernels {
+    /// `weights` is `[channel][taps]`, with the newest input's last.
+    pub fn convolve(&self, team: &Team, x: &[f32], weights: &[f32], taps: usize, states: States, out: &mut [f32]) {
+        assert!((1..=MAX_TAPS).contains(&taps));
+        let channels = weights.len() / taps;
+        let ((states, runs), out, parts) =
+            (states.share((taps - 1) * channels), Disjoint::new(out), channels.div_ceil(TASK));
+        team.run_with_scratch(runs.len() * parts, |task, scratch| {
+            let (run, first) = (runs[task / parts], task % parts * TASK);
+            let len = TASK.min(channels - first);
+            // `recent` is a ring, in which a run's token `t` finds its oldest input at `t % taps`.
+            let (by_tap, recent) = scratch.as_chunks_mut::<TASK>().0.split_at_mut(taps);
+            for (channel, weights) in weights.chunks_exact(taps).skip(first).take(len).enumerate() {
+                by_tap.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
+            }
+            // SAFETY: these channels of this run's state and tokens are this task's.
+            let kept = |tap: usize| unsafe { states.part(run.state + tap * channels + first, len) };
+            for (tap, recent) in recent[..taps - 1].iter_mut().enumerate() {
+                if run.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(kept(tap)) }
+            }
+            for token in 0..run.len {
+                let place = (run.token + token) * channels + first;
+                recent[(token + taps - 1) % taps][..len].copy_from_slice(&x[place..][..len]);
+                // SAFETY: as above.
+                let out = unsafe { out.part(place, len) };
+                let (newer, older) = recent[..taps].split_at(token % taps);
+                vectorized!(self.isa, |simd| {
+                    for (lanes, out) in out.chunks_mut(LANES).enumerate() {
+                        let mut sum = simd.splat(0.0);
+                        for (weights, inputs) in by_tap.iter().zip(older.iter().chain(newer)) {
+                            let inputs = load_some(simd, &inputs[lanes * LANES..len], 0.0);
+                            sum = simd.fma(simd.load(at(weights, lanes * LANES)), inputs, sum);
+                        }
+                        store_some(simd, Activation::Silu.apply(simd, sum), out);
+                    }
+                });
+            }
+            (0..taps - 1).for_each(|tap| kept(tap).copy_from_slice(&recent[(run.len + tap) % taps][..len]));
+        });
+    }
+}

@@ -1,0 +1,170 @@
+//! The gated delta rule. With `q` and `k` scaled to length 1, and `q` further by `1 / √key_width`, each head does
+//!
+//! ```text
+//! S = decay × S        decay = exp(rate × softplus(forget + bias)), for the head or for each element of its key
+//! S = S + k ⊗ sigmoid(strength) × (v − kᵀS)
+//! out = qᵀS
+//! ```
+//!
+//! A state is `[head][32 elements of a value at a time][element of a key][32]`. Such a *block* depends on no other, and
+//! stays in the first-level cache while tokens pass.
+
+use super::super::isa::{LANES, Simd, vectorized};
+use super::super::math::load_some;
+use super::super::memory::{Disjoint, at, at_mut};
+use super::super::{Kernels, Team};
+use super::States;
+
+const COLUMNS: usize = Delta::COLUMNS;
+
+/// Tokens that are prepared at a time.
+const CHUNK: usize = 32;
+
+/// A layer's sizes. A token's input is every key head's `q`, every one's `k`, and then every head's `v`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Delta {
+    pub key_heads: usize,
+    pub heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// Whether heads take the key heads in turn, rather than neighbours sharing one.
+    pub tiled: bool,
+    /// Whether each element of a key has its own decay.
+    pub fine: bool,
+}
+
+/// What opens and closes the state. `forget` and `strength` have a row for each token.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Gates<T> {
+    pub forget: T,
+    pub strength: T,
+    /// Negative, for each head.
+    pub rate: T,
+    /// As long as a row of `forget`.
+    pub bias: T,
+}
+
+impl Delta {
+    /// Elements of a value in a block of the state.
+    pub const COLUMNS: usize = 2 * LANES;
+
+    /// Whether the kernels take these sizes.
+    pub fn is_supported(&self) -> bool {
+        self.value_width.is_multiple_of(COLUMNS) && self.key_width <= 256 && self.heads.is_multiple_of(self.key_heads)
+    }
+
+    /// Floats in a state.
+    pub fn state_len(&self) -> usize {
+        self.heads * self.key_width * self.value_width
+    }
+
+    /// Floats in a token's input.
+    pub fn input_len(&self) -> usize {
+        2 * self.key_heads * self.key_width + self.heads * self.value_width
+    }
+
+    /// Decays for each head.
+    pub fn decays(&self) -> usize {
+        if self.fine { self.key_width } else { 1 }
+    }
+
+    /// The key head of a head.
+    pub fn key_head(&self, head: usize) -> usize {
+        if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
+    }
+
+    /// Writes `[decay][k][k × decay][q × decay][q · k, sigmoid(strength)]` of one head of one token.
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, x: &[f32], gates: &Gates<&[f32]>, [token, head]: [usize; 2], out: &mut [f32]) {
+        let (width, index, decays) = (self.key_width, token * self.heads + head, self.decays());
+        let query = &x[token * self.input_len() + self.key_head(head) * width..];
+        let (query, key) = (&query[..width], &query[self.key_heads * width..][..width]);
+        let [mut queries, mut keys, mut both] = [simd.splat(0.0); 3];
+        for (query, key) in query.chunks(LANES).zip(key.chunks(LANES)) {
+            let (query, key) = (load_some(simd, query, 0.0), load_some(simd, key, 0.0));
+            (queries, keys, both) =
+                (simd.fma(query, query, queries), simd.fma(key, key, keys), simd.fma(query, key, both));
+        }
+        let query_scale = 1.0 / ((simd.sum(queries) + 1e-6) * width as f32).sqrt();
+        let key_scale = 1.0 / (simd.sum(keys) + 1e-6).sqrt();
+        let (decay, out) = out.split_at_mut(width);
+        let forget = gates.forget[index * decays..][..decays].iter().zip(&gates.bias[head * decays..]);
+        for (decay, (forget, bias)) in decay.iter_mut().zip(forget) {
+            let sum = forget + bias;
+            *decay = (gates.rate[head] * if sum > 20.0 { sum } else { sum.exp().ln_1p() }).exp();
+        }
+        let first = decay[0];
+        decay[decays..].fill(first);
+        let (unit, out) = out.split_at_mut(width);
+        let (faded, out) = out.split_at_mut(width);
+        let (asking, out) = out.split_at_mut(width);
+        for element in 0..width {
+            unit[element] = key[element] * key_scale;
+            faded[element] = unit[element] * decay[element];
+            asking[element] = query[element] * query_scale * decay[element];
+        }
+        (out[0], out[1]) = (simd.sum(both) * query_scale * key_scale, 1.0 / (1.0 + (-gates.strength[index]).exp()));
+    }
+}
+
+/// One token through one block. The output comes of the old state, so that one pass gives both sums.
+#[inline(always)]
+fn advance<S: Simd>(simd: S, block: &mut [[f32; COLUMNS]], prepared: &[f32], value: &[f32; COLUMNS], out: &mut [f32]) {
+    let width = block.len();
+    let [decay, key, faded, asking] = [0, 1, 2, 3].map(|part| &prepared[part * width..][..width]);
+    let (overlap, strength) = (simd.splat(prepared[4 * width]), simd.splat(prepared[4 * width + 1]));
+    let [mut known, mut found, mut change] = [[simd.splat(0.0); 2]; 3];
+    for ((row, &faded), &asking) in block.iter().zip(faded).zip(asking) {
+        for half in 0..2 {
+            let state = simd.load(at(row, half * LANES));
+            known[half] = simd.fma(state, simd.splat(faded), known[half]);
+            found[half] = simd.fma(state, simd.splat(asking), found[half]);
+        }
+    }
+    for half in 0..2 {
+        change[half] = simd.mul(simd.sub(simd.load(at(value, half * LANES)), known[half]), strength);
+        simd.store(simd.fma(change[half], overlap, found[half]), at_mut(out, half * LANES));
+    }
+    for ((row, &decay), &key) in block.iter_mut().zip(decay).zip(key) {
+        for half in 0..2 {
+            let kept = simd.mul(simd.load(at(row, half * LANES)), simd.splat(decay));
+            simd.store(simd.fma(change[half], simd.splat(key), kept), at_mut(row, half * LANES));
+        }
+    }
+}
+
+impl Kernels {
+    /// Writes every head's output for each token, and moves the states on.
+    pub fn delta(&self, team: &Team, shape: Delta, x: &[f32], gates: Gates<&[f32]>, states: States, out: &mut [f32]) {
+        assert!(shape.is_supported());
+        let Delta { key_heads, heads, key_width, value_width, .. } = shape;
+        let ((states, runs), out, pitch) = (states.share(shape.state_len()), Disjoint::new(out), 4 * key_width + LANES);
+        team.run_with_scratch(runs.len() * heads, |task, scratch| {
+            let (run, head, len) = (runs[task / heads], task % heads, key_width * value_width);
+            // SAFETY: this head of this run's state and tokens is this task's.
+            let state = unsafe { states.part(run.state + head * len, len) };
+            if run.fresh {
+                state.fill(0.0);
+            }
+            for first in (0..run.len).step_by(CHUNK) {
+                let tokens = run.token + first..run.token + run.len.min(first + CHUNK);
+                vectorized!(self.isa, |simd| {
+                    for (token, prepared) in tokens.clone().zip(scratch.chunks_exact_mut(pitch)) {
+                        shape.prepare(simd, x, &gates, [token, head], prepared);
+                    }
+                    for (index, block) in state.as_chunks_mut().0.chunks_exact_mut(key_width).enumerate() {
+                        let column = head * value_width + index * COLUMNS;
+                        for (token, prepared) in tokens.clone().zip(scratch.chunks_exact(pitch)) {
+                            let value = at(x, token * shape.input_len() + 2 * key_heads * key_width + column);
+                            // SAFETY: as above.
+                            let out = unsafe { out.part(token * heads * value_width + column, COLUMNS) };
+                            advance(simd, block, prepared, value, out);
+                        }
+                    }
+                });
+            }
+        });
+    }
+}
