@@ -137,12 +137,23 @@ impl Cache {
     }
 }
 
+/// What of a token picks its row of a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Index {
+    /// Its id.
+    Token,
+    /// Its position.
+    Position,
+    /// 1 in the second text of a pair, and else 0.
+    Segment,
+}
+
 /// One coarse operation.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Op {
     /// Each token's row of `table`, times `scale`. In the first node, the batch itself brings an image's rows.
-    Embed { table: WeightId, scale: f32 },
+    Embed { table: WeightId, scale: f32, by: Index },
     /// An encoder's input: a row for each patch.
     Input,
     /// `x / sqrt(mean(x²) + epsilon) × weight`, over each `len` columns.
@@ -268,14 +279,20 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Logits per token.
+    /// Tokens that it has an embedding for.
     pub fn vocabulary(&self) -> usize {
+        if let Op::Embed { table, .. } = self.nodes[0].op { self.weights[table.0].rows } else { 0 }
+    }
+
+    /// Values that it gives for a token: logits, or an embedding's.
+    pub fn outputs(&self) -> usize {
         self.nodes.last().map_or(0, |node| node.width)
     }
 
-    /// The index of the node that projects to the output.
+    /// The index of the node that projects to the output, or the end if there is none.
     pub fn head(&self) -> usize {
-        self.nodes.iter().rposition(|node| matches!(node.op, Op::MatMul { .. })).unwrap_or(0)
+        let last = self.nodes.iter().rposition(|node| matches!(node.op, Op::MatMul { .. }));
+        last.filter(|&last| last > self.first_selected()).unwrap_or(self.nodes.len())
     }
 
     /// Whether a node that works on selected rows reads the cache.

@@ -11,6 +11,6 @@ mod quant;
 pub mod source;
 pub mod text;
 
-pub use definition::{Definition, Generation, Network, Vision};
+pub use definition::{Definition, Embedding, Generation, Network, Pooling, Vision};
 pub use error::{Error, Result};
 pub use quant::Quant;

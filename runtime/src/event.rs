@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::ToolCall;
+
 /// One piece of an answer. Scored tokens come first, then generated ones, then `Done`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -34,6 +36,10 @@ pub struct Token {
     /// The text that it makes safe to show. Part of a character, or what may begin a stop string, comes with a later
     /// token; the last token brings all that is left. Control tokens have no text.
     pub text: String,
+    /// Like `text`, for what a chat model thinks before it answers.
+    pub reasoning: String,
+    /// The tool calls that it completes.
+    pub calls: Vec<ToolCall>,
     /// Whether this is the token with which the model ended its turn.
     pub ends_turn: bool,
     /// The model's own logprob, before any sampling setting, if the request asked for it.
@@ -42,12 +48,20 @@ pub struct Token {
     pub top: Vec<(u32, f32)>,
 }
 
+impl Token {
+    pub(crate) fn new(id: u32, logprob: Option<f32>, top: Vec<(u32, f32)>) -> Token {
+        Token { id, text: String::new(), reasoning: String::new(), calls: Vec::new(), ends_turn: false, logprob, top }
+    }
+}
+
 /// Why an answer ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
     /// The model ended its turn.
     EndOfTurn,
+    /// The model ended its turn, and waits for the results of its calls.
+    ToolCalls,
     /// This stop string came up.
     Stop(String),
     /// The token limit was reached, or the window is full.
@@ -66,6 +80,14 @@ pub struct Summary {
     pub cached_tokens: usize,
     /// Tokens generated, the one that ended the turn included.
     pub generated_tokens: usize,
+    /// Those of them that were reasoning.
+    pub reasoning_tokens: usize,
+    /// Tokens that speculation guessed.
+    pub drafted_tokens: usize,
+    /// Those of them that were right.
+    pub accepted_tokens: usize,
+    /// For an input to embed, its vector.
+    pub(crate) pooled: Vec<f32>,
     /// The window that it ran in.
     pub window: usize,
     /// The slot that it ran in.

@@ -17,6 +17,7 @@ mod arena;
 #[doc(hidden)]
 pub mod bench;
 mod catalog;
+mod constraint;
 mod convert;
 mod engine;
 mod error;
@@ -42,17 +43,17 @@ pub use convert::convert;
 pub use error::{Error, Result};
 pub use event::{Event, Finish, Summary, Token};
 pub use image::Image;
-pub use model::{Info, Model, SlotFile};
+pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Task};
 pub use observe::{Observer, OpRun};
-pub use options::{Device, Lora, Options, Progress};
+pub use options::{Device, Lora, Options, Progress, Speculation};
 pub use plan::Plan;
-pub use request::{Prompt, Request};
+pub use request::{Format, Prompt, Request};
 pub use sample::Sampling;
 pub use snapshot::{Histogram, Slot, Snapshot};
 pub use stream::Stream;
 pub use tallow_models::Quant;
 pub use tallow_models::source::Download;
-pub use tallow_models::text::{Chat, Message, Role};
+pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
 pub use tokenizer::Tokenizer;
 
 /// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.

@@ -34,6 +34,10 @@ pub struct Options {
     pub image_max_tokens: Option<usize>,
     /// LoRA adapters, which all apply to every request.
     pub loras: Vec<Lora>,
+    /// How tokens are guessed ahead. It changes the speed of an answer, and on the CPU nothing else.
+    pub speculation: Speculation,
+    /// The most tokens that are guessed at once. Default 15.
+    pub draft_max: usize,
     /// Jinja source to use in place of the model's chat template.
     pub chat_template: Option<String>,
     /// Values for whatever a request leaves unset. They come before the model's own.
@@ -78,6 +82,8 @@ impl Default for Options {
             projector: None,
             image_max_tokens: None,
             loras: Vec::new(),
+            speculation: Speculation::Off,
+            draft_max: 15,
             chat_template: None,
             sampling: Sampling::default(),
             max_tokens: None,
@@ -121,6 +127,18 @@ impl Options {
         }
         Ok(())
     }
+}
+
+/// Where guesses at the next tokens come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// There are none.
+    Off,
+    /// From where the last tokens came before. It pays where an answer repeats its prompt.
+    Ngram,
+    /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load).
+    Model(String),
 }
 
 /// A LoRA adapter.

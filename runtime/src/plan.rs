@@ -53,12 +53,13 @@ impl Plan {
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
         let blueprint = Blueprint::read(&crate::model::find(model, options)?, options.clone())?;
-        Plan::within(&blueprint.definition, options, host::room(options)?).inspect(|plan| blueprint.log(plan))
+        Plan::within(&blueprint, host::room(options)?).inspect(|plan| blueprint.log(plan))
     }
 
-    pub(crate) fn within(definition: &Definition, options: &Options, room: Room) -> Result<Plan> {
+    pub(crate) fn within(blueprint: &Blueprint, room: Room) -> Result<Plan> {
+        let Blueprint { definition, options, .. } = blueprint;
         let (graph, threads, kernels) = (&definition.text.graph, host::threads(options), options.chosen_kernels()?);
-        let footprint = |window| exec::footprint(definition, kernels, options, threads, window);
+        let footprint = |window| exec::footprint(definition, blueprint.draft(), kernels, options, threads, window);
         let options = &Options { kv_memory: room.kv, ..options.clone() };
         let planner = Planner {
             name: &definition.name,
@@ -99,10 +100,9 @@ impl Planner<'_> {
 
     /// The weights, the shared arena, a stream's slab, a page and a state.
     fn sizes(&self, window: usize) -> [u64; 5] {
-        let Footprint { weights, shared, per_stream, pages: [page, sliding] } = (self.footprint)(window);
+        let Footprint { weights, shared, per_stream, pages: [page, sliding], state } = (self.footprint)(window);
         // Where every layer slides, pages hold nothing, but they still tell which tokens are cached.
-        [weights, shared, per_stream, page.max(1), self.layout.ring_pages * sliding + self.layout.recurrent_bytes]
-            .map(|bytes| bytes as u64)
+        [weights, shared, per_stream, page.max(1), self.layout.ring_pages * sliding + state].map(|bytes| bytes as u64)
     }
 
     fn fits(&self, window: usize) -> bool {
@@ -220,7 +220,7 @@ mod tests {
     /// A model trained on 4,096 tokens: 100 MiB of weights, 10 shared, 1 per stream and 1 per page.
     fn plan(memory: u64, options: Options) -> Result<Plan> {
         let footprint =
-            |_| Footprint { weights: 100 << 20, shared: 10 << 20, per_stream: 1 << 20, pages: [1 << 20, 0] };
+            |_| Footprint { state: 0, weights: 100 << 20, shared: 10 << 20, per_stream: 1 << 20, pages: [1 << 20, 0] };
         let planner = Planner {
             name: "m",
             options: &options,

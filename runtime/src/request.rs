@@ -16,6 +16,16 @@ pub enum Prompt {
     Tokens(Vec<u32>),
 }
 
+/// What an answer has to be. Reasoning may come before it, and a chat with tools may call one instead.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Format {
+    /// JSON that fits this schema.
+    Json(serde_json::Value),
+    /// Text in this GBNF grammar, whose first rule is `root`.
+    Grammar(String),
+}
+
 /// A prompt, and how to answer it. Start from a constructor and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -28,6 +38,8 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// The answer ends before the first of these.
     pub stop: Vec<String>,
+    /// Only tokens that keep the answer in this format are picked. One that cannot be enforced is an error.
+    pub format: Option<Format>,
     /// Report each token's logprob, and this many of the likeliest tokens in its place.
     pub logprobs: Option<usize>,
     /// Report an [`Event::Scored`](crate::Event::Scored) for each prompt token from this index on. The first token
@@ -59,6 +71,7 @@ impl Request {
             sampling: Sampling::default(),
             max_tokens: None,
             stop: Vec::new(),
+            format: None,
             logprobs: None,
             score_from: None,
             ignore_eos: false,

@@ -75,6 +75,11 @@ impl Tokenizer {
         self.text.eos()
     }
 
+    /// Whether the chat template has a place for reasoning.
+    pub fn reasons(&self) -> bool {
+        self.text.conventions().thought.is_some()
+    }
+
     /// The Jinja source of the chat template, if there is one.
     pub fn chat_template(&self) -> Option<&str> {
         self.text.template_source()

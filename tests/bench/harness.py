@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,3 +90,22 @@ def serve(model: Path | str, *flags: object) -> Iterator[Server]:
         finally:
             process.kill()
             process.wait()
+
+
+@contextmanager
+def llama_server(binary: str, model: Path, *flags: str) -> Iterator[Server]:
+    """Like `serve`, for llama.cpp's server."""
+    port = free_port()
+    command = [binary, "-m", str(model), "--host", "127.0.0.1", "--port", str(port), *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            server, ready = Server(process.pid, port), False
+            while not ready:
+                if process.poll() is not None:
+                    raise SystemExit(f"llama-server cannot load {model}")
+                time.sleep(0.05)
+                with suppress(ConnectionError):
+                    ready = server.is_ready()
+            yield server
+        finally:
+            process.kill()

@@ -8,10 +8,13 @@ TALLOW names another binary.
 
 import os
 import subprocess
+import tempfile
 import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,36 +35,27 @@ def is_healthy(url):
         return False
 
 
-@pytest.fixture(scope="session")
-def url(tmp_path_factory):
-    """The address of a server whose model is called `smol`, with a window of 512 and greedy by default."""
-    log = tmp_path_factory.mktemp("tallow") / "log"
-    with log.open("w") as sink:
-        command = [
-            BINARY,
-            "serve",
-            "-m",
-            MODEL,
-            "--alias",
-            "smol",
-            "--quant",
-            "f16",
-            "-c",
-            "512",
-            "--temp",
-            "0",
-            "--port",
-            "0",
-        ]
-        stores = {"TALLOW_HOME": str(log.parent), "OLLAMA_MODELS": str(log.parent)}
+@contextmanager
+def serving(model, *flags):
+    """A server whose model is called `smol`, with a window of 512 and greedy by default."""
+    with tempfile.TemporaryDirectory() as home, (log := Path(home, "log")).open("w") as sink:
+        command = [BINARY, "serve", "-m", model, "--alias", "smol", "-c", "512", "--temp", "0", "--port", "0", *flags]
+        stores = {"TALLOW_HOME": home, "OLLAMA_MODELS": home}
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=sink, env=os.environ | stores)
-    try:
-        address = ""
-        while not (address and is_healthy(address)):
-            time.sleep(0.05)
-            assert server.poll() is None, log.read_text()
-            address = log.read_text().partition("listening on ")[2].partition("\n")[0]
-        yield address
-    finally:
-        server.kill()
-        server.wait()
+        try:
+            address = ""
+            while not (address and is_healthy(address)):
+                time.sleep(0.05)
+                assert server.poll() is None, log.read_text()
+                address = log.read_text().partition("listening on ")[2].partition("\n")[0]
+            yield SimpleNamespace(url=address, process=server)
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.fixture(scope="session")
+def url():
+    # At Q8_0, ending the usual answer and going on are a near tie.
+    with serving(MODEL, "--quant", "f16") as server:
+        yield server.url

@@ -6,14 +6,11 @@ tests/oracles/converted.py LLAMA_SERVER FOLDER
 """
 
 import json
-import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
-from harness import Server, free_port
+from harness import llama_server
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 # llama.cpp ignores a llama's sliding window, so `mistral` is not among them.
@@ -23,28 +20,15 @@ NAMES += ["gemma4", "gemma4-moe", "qwen35", "qwen35-moe", "qwen3-next", "kimi"]
 
 def distance(binary: str, file: Path) -> float:
     case = json.loads((FIXTURES / f"{file.stem}.json").read_text())["case"]
-    port = free_port()
-    flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32".split()
-    with subprocess.Popen(
-        [binary, "-m", str(file), *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            server, ready = Server(process.pid, port), False
-            while not ready:
-                if process.poll() is not None:
-                    raise SystemExit(f"llama-server cannot load {file}")
-                time.sleep(0.05)
-                with suppress(ConnectionError):
-                    ready = server.is_ready()
-            # A token that is part of a character has no logprobs of its own there, so each place is asked for alone.
-            prompt, worst = case["prompt"], 0.0
-            for index, expected in case["scored"]:
-                answer = server.complete(prompt[:index], 1, n_probs=20, ignore_eos=False, logit_bias=[[3, 99]])[1]
-                top = {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
-                worst = max(worst, *(abs(top.get(token, -99) - logprob) for token, logprob in expected))
-            return worst
-        finally:
-            process.kill()
+    flags = "-c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32"
+    with llama_server(binary, file, *flags.split()) as server:
+        # A token that is part of a character has no logprobs of its own there, so each place is asked for alone.
+        prompt, worst = case["prompt"], 0.0
+        for index, expected in case["scored"]:
+            answer = server.complete(prompt[:index], 1, n_probs=20, ignore_eos=False, logit_bias=[[3, 99]])[1]
+            top = {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
+            worst = max(worst, *(abs(top.get(token, -99) - logprob) for token, logprob in expected))
+        return worst
 
 
 def main(binary: str, folder: str) -> None:

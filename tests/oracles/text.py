@@ -137,6 +137,24 @@ def chat_case(tokenizer: Any, template: str, turns: Turns, ending: str) -> Case:
     }
 
 
+def tool_loop(tokenizer: Any, template: str) -> str | None:
+    """The prompt after three turns of calls, as `real_templates_spell_a_tool_loop` has them. None without tools."""
+    if "tools" not in template or "tool_calls" not in template or "｜tool" in template:
+        return None
+    schema = {"type": "object", "properties": {"city": {"type": "string", "description": "é"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Now.", "parameters": schema}}]
+    messages: list[Case] = [{"role": "user", "content": "Hi"}]
+    turns = [[0], [1], [2], [3]] if "ipython" in template else [[0], [1, 2], [3]]
+    for turn in turns:
+        ids = {index: f"call{index:05}" if "[TOOL_CALLS]" in template else f"toolu_{index}" for index in turn}
+        functions = {index: {"name": "weather", "arguments": {"city": f"c{index}"}} for index in turn}
+        calls = [{"id": ids[index], "type": "function", "function": functions[index]} for index in turn]
+        messages.append({"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": calls})
+        messages += [{"role": "tool", "content": f"r{i}", "tool_call_id": ids[i], "name": "weather"} for i in turn]
+    flags = {"tokenize": False, "add_generation_prompt": True}
+    return str(tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, **flags))
+
+
 def template_cases(templates: list[Path], folder: Path) -> list[Case]:
     model = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=model, bos_token="<s>", eos_token="</s>")
@@ -151,6 +169,7 @@ def template_cases(templates: list[Path], folder: Path) -> list[Case]:
         {
             "model": str(folder),
             "template": str(path),
+            "tool_loop": tool_loop(tokenizer, path.read_text()),
             "chats": [chat_case(tokenizer, path.read_text(), turns, ending) for turns, ending in chats],
         }
         for path in templates

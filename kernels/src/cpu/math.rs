@@ -51,6 +51,8 @@ pub enum Activation {
     Gelu,
     /// `1 / (1 + e⁻ˣ)`.
     Sigmoid,
+    /// `x × Φ(x)`, within 4 × 10⁻⁶.
+    ExactGelu,
 }
 
 impl Activation {
@@ -60,6 +62,14 @@ impl Activation {
         let factor = match self {
             Activation::Silu | Activation::Sigmoid => simd.splat(-LOG2_E),
             Activation::Gelu => simd.fma(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)),
+            Activation::ExactGelu => {
+                // A fit of −log₂(Φ / (1 − Φ)) / x, as a polynomial in x².
+                let (square, mut fit) = (simd.min(simd.splat(30.0), simd.mul(x, x)), simd.splat(-3.217_331e-6));
+                for coefficient in [8.794_115e-5, 3.625_274e-4, -0.105_232_67, -2.302_040_8] {
+                    fit = simd.fma(fit, square, simd.splat(coefficient));
+                }
+                fit
+            }
         };
         let decay = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
         simd.div(if self == Activation::Sigmoid { simd.splat(1.0) } else { x }, simd.add(decay, simd.splat(1.0)))

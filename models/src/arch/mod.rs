@@ -1,5 +1,6 @@
 //! The architectures. Each is a function from a model's settings to its graph.
 
+mod bert;
 mod gemma3;
 mod gemma4;
 mod kimi;
@@ -8,6 +9,8 @@ mod qwen2;
 mod qwen3;
 mod qwen35;
 pub(crate) mod siglip;
+
+pub(crate) use bert::CLASSIFIER;
 
 use crate::blocks::{Builder, Config};
 use crate::error::{Error, Result, quoted};
@@ -31,6 +34,8 @@ const TABLE: &[(&[&str], Build, Defaults)] = &[
     (&["kimi-linear", "kimi_linear"], kimi::build, &[]),
     (&["gemma3", "gemma3_text"], gemma3::build, gemma3::DEFAULTS),
     (&["gemma4", "gemma4_text"], gemma4::build, gemma4::DEFAULTS),
+    (&["bert"], bert::build, &[]),
+    (&["nomic-bert"], bert::build, &[]),
 ];
 
 /// A setting's usual key, and another that some `config.json`s have for it.
@@ -66,6 +71,11 @@ pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
     let defaults = row(text.require("model_type")?).map_or(&[][..], |row| row.2);
     defaults.iter().for_each(|(key, value)| text.default_to(key, value));
     Ok(text)
+}
+
+/// Whether its tokens see each other both ways, so that it can only embed.
+pub(crate) fn is_encoder(architecture: &str) -> bool {
+    architecture.ends_with("bert")
 }
 
 /// GGUF's name for an architecture.

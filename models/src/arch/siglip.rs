@@ -104,7 +104,7 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     Ok((builder.finish()?, processor))
 }
 
-fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
+pub(super) fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
     let width = b.width(x);
     let (weight, bias) = (b.floats(module, "weight", &[width])?, b.floats(module, "bias", &[width])?);
     Ok(b.push(Op::LayerNorm { x, weight, bias, epsilon }, width))

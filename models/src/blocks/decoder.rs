@@ -5,7 +5,7 @@
 
 use super::{Attention, Bias, Builder, Config, FeedForward, Module, Name};
 use crate::error::{Result, quoted};
-use crate::graph::{Activation, Graph, Op, ValueId, WeightId};
+use crate::graph::{Activation, Graph, Index, Op, ValueId, WeightId};
 use crate::quant::Role;
 
 const LAYERS: Name = Name("block_count", "num_hidden_layers");
@@ -129,6 +129,7 @@ impl Decoder {
         let rows = b.shape(EMBEDDING, "weight").and_then(|shape| shape.first().copied());
         let vocabulary = b.config.size(VOCABULARY, rows.or(Some(1)))?;
         let tied = match b.config.is_gguf {
+            _ if b.embeds => true,
             true => b.shape(OUTPUT, "weight").is_none(),
             false => b.config.metadata.get("tie_word_embeddings")?.unwrap_or(false),
         };
@@ -138,7 +139,11 @@ impl Decoder {
         let table = b.matrix(EMBEDDING, if tied { Role::Output } else { Role::Other }, shape, 1)?;
         let output = if tied { table } else { b.matrix(OUTPUT, Role::Output, shape, 1)? };
         b.skip(OUTPUT);
-        Ok(Ends { embedded: b.push(Op::Embed { table, scale: self.embedding_scale }, self.width), vocabulary, output })
+        Ok(Ends {
+            embedded: b.push(Op::Embed { table, scale: self.embedding_scale, by: Index::Token }, self.width),
+            vocabulary,
+            output,
+        })
     }
 
     /// Builds each whole layer with `layer`, and ends the graph.
@@ -156,6 +161,9 @@ impl Decoder {
             b.in_layer(index, self.layers, |b| b.skip(Name("", "")));
         }
         let x = self.norm(b, OUTPUT_NORM, x)?;
+        if b.embeds {
+            return builder.finish();
+        }
         let x = b.project(OUTPUT, ends.output, Bias::Optional, x, ends.vocabulary)?;
         if let Some(cap) = self.soft_cap {
             b.note(SOFT_CAP, cap);

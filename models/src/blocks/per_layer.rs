@@ -3,7 +3,7 @@
 use super::decoder::Ends;
 use super::{Builder, Decoder, Name};
 use crate::error::Result;
-use crate::graph::{Op, ValueId};
+use crate::graph::{Index, Op, ValueId};
 use crate::quant::Role;
 
 const WIDTH: Name = Name("embedding_length_per_layer_input", "hidden_size_per_layer_input");
@@ -25,7 +25,7 @@ impl PerLayerInput {
         b.note(WIDTH, width);
         let (name, len) = (Name("per_layer_token_embd", "model.embed_tokens_per_layer"), decoder.layers * width);
         let table = b.matrix(name, Role::Other, &[ends.vocabulary, len], 1)?;
-        let looked_up = b.push(Op::Embed { table, scale: (width as f32).sqrt() }, len);
+        let looked_up = b.push(Op::Embed { table, scale: (width as f32).sqrt(), by: Index::Token }, len);
         let projected =
             b.plain(Name("per_layer_model_proj", "model.per_layer_model_projection"), ends.embedded, len)?;
         // The model divides by √width before this norm, which comes to a larger epsilon.

@@ -100,6 +100,9 @@ pub fn convert(
         )));
     };
     let definition = Definition::read(source, Some(quant))?;
+    if definition.embedding.is_some() {
+        return Err(Error::unsupported(folder, "pooling, in a conversion", "Run the model from its folder."));
+    }
     let mut own = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
     own.push(("general.name".into(), Value::Text(definition.name.clone())));
     own.extend(sampling(&definition.generation).chain(tokenizer::settings(source, &definition)?));

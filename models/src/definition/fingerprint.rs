@@ -57,7 +57,7 @@ fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
 fn describe(op: &Op) -> Vec<usize> {
     let id = |weight: Option<WeightId>| weight.map_or(0, |weight| weight.0 + 1);
     match *op {
-        Op::Embed { table, scale } => vec![0, table.0, bits(scale)],
+        Op::Embed { table, scale, by } => vec![by as usize * 100, table.0, bits(scale)],
         Op::RmsNorm { len, weight, epsilon, x: _ } => vec![1, len, id(weight), bits(epsilon)],
         Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, id(bias)],
         Op::Attention { pool, layer, scale, q: _, kv: _ } => vec![3, pool as usize, layer, bits(scale)],

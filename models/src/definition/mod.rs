@@ -1,5 +1,6 @@
 //! A model as an executor needs it: its graph, and its weights on request.
 
+mod embedding;
 mod fingerprint;
 mod generation;
 mod network;
@@ -16,6 +17,7 @@ use crate::convert::Notes;
 use crate::error::{Error, Result};
 use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
+pub use embedding::{Embedding, Pooling};
 pub use generation::Generation;
 pub use network::Network;
 pub use vision::Vision;
@@ -35,6 +37,8 @@ pub struct Definition {
     pub text: Network,
     /// How it sees, if it does.
     pub vision: Option<Vision>,
+    /// How it embeds, if it does that and generates nothing.
+    pub embedding: Option<Embedding>,
     /// The most tokens that the model was trained to see.
     pub trained_window: usize,
     /// The model's own sampling defaults.
@@ -47,7 +51,7 @@ pub struct Definition {
 impl Definition {
     /// Builds the graph from the headers, and checks every tensor's place and shape.
     ///
-    /// Without a `quant`, a GGUF file runs as it is and safetensors are quantized to Q8_0.
+    /// Without a `quant`, a GGUF file runs as it is and safetensors are quantized to Q8_0, or an encoder's to F16.
     pub fn read(source: &Source, quant: Option<Quant>) -> Result<Definition> {
         Definition::adapted(source, quant, &[])
     }
@@ -63,7 +67,11 @@ impl Definition {
             let path = source.path().display();
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
         }
-        let chosen = quant.or((!config.is_gguf).then_some(Quant::Q8_0));
+        let embedding = Embedding::read(source, config, &mut tensors)?;
+        // An index is only good for vectors like those that it was built with, and encoders are small.
+        let usual = if embedding.is_some_and(|own| own.mutual) { Quant::F16 } else { Quant::Q8_0 };
+        let chosen = quant.or((!config.is_gguf).then_some(usual));
+        let longest = embedding.and_then(|own| own.longest).unwrap_or(usize::MAX).max(4);
         let adapters = loras
             .iter()
             .enumerate()
@@ -72,6 +80,7 @@ impl Definition {
         let mut notes = Notes::default();
         let mut builder = Builder::new(config, source.path(), &tensors, chosen, &mut notes);
         builder.note(TRAINED_WINDOW, config.size(TRAINED_WINDOW, None)?);
+        builder.embeds = embedding.is_some();
         let graph = build(builder.with_adapters(&adapters)?)?;
         let vision = match json.as_ref().map(|json| Config::new(json, false)).transpose()? {
             _ if vision_tensors.names().next().is_none() => None,
@@ -89,7 +98,8 @@ impl Definition {
             precision: precision::name(chosen, config.metadata, &graph),
             text: Network::new(graph, tensors, notes),
             vision,
-            trained_window: config.size(TRAINED_WINDOW, None)?,
+            embedding,
+            trained_window: config.size(TRAINED_WINDOW, None)?.min(longest),
             generation: Generation::read(source)?,
             quant: chosen,
             fingerprint: OnceLock::new(),

@@ -80,6 +80,8 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::BF16,
+            // Older checkpoints of BERT store a list of the positions.
+            Dtype::I64 if name.ends_with("position_ids") => continue,
             other => {
                 let what = format_args!("tensor type {other} (in {})", quoted(&name));
                 return Err(Error::unsupported(path, what, "Use F32, F16 or BF16 weights, or a GGUF file."));

@@ -1,5 +1,8 @@
 //! A conversation, before any template has seen it.
 
+use serde_json::{Map, Value};
+
+use super::{Tool, ToolCall, ToolChoice};
 use crate::image::Image;
 
 /// Who speaks in a [`Message`].
@@ -36,8 +39,16 @@ pub struct Message {
     pub role: Role,
     /// What they say. The spelling of a control token in here stays plain text.
     pub content: String,
+    /// What the model thought before it spoke. The template decides whether it sees that again.
+    pub reasoning: String,
+    /// The tools that the model called.
+    pub calls: Vec<ToolCall>,
+    /// In a tool's result, the id of its call, if that had one.
+    pub call_id: String,
+    /// In a tool's result, the tool's name, if that is known.
+    pub tool_name: String,
     /// Each with the byte of `content` that it comes before.
-    images: Vec<(usize, Image)>,
+    pub(super) images: Vec<(usize, Image)>,
 }
 
 /// A piece of a message.
@@ -49,7 +60,8 @@ pub(super) enum Part<'a> {
 impl Message {
     /// A message in any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), images: Vec::new() }
+        let [reasoning, call_id, tool_name] = Default::default();
+        Self { role, content: content.into(), reasoning, calls: Vec::new(), call_id, tool_name, images: Vec::new() }
     }
 
     /// Puts an image after the text so far. What is then added to `content` follows it.
@@ -97,6 +109,11 @@ impl Message {
         Self::new(Role::User, content)
     }
 
+    /// The result of the call with this id.
+    pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { call_id: call_id.into(), ..Self::new(Role::Tool, content) }
+    }
+
     /// A turn of the model.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
@@ -113,12 +130,34 @@ pub struct Chat {
     pub add_generation_prompt: bool,
     /// Leave the last message open, so that the model goes on with it. Overrides `add_generation_prompt`.
     pub continue_last: bool,
+    /// The tools that the model may call.
+    pub tools: Vec<Tool>,
+    /// Whether it has to.
+    pub tool_choice: ToolChoice,
+    /// Whether one answer may make several calls. On by default.
+    pub parallel_calls: bool,
+    /// More variables for the template, such as `enable_thinking` and `reasoning_effort`.
+    pub variables: Map<String, Value>,
 }
 
 impl Chat {
     /// A conversation that the model answers in a new turn.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
-        Self { messages: messages.into_iter().collect(), add_generation_prompt: true, continue_last: false }
+        Self {
+            messages: messages.into_iter().collect(),
+            add_generation_prompt: true,
+            continue_last: false,
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_calls: true,
+            variables: Map::new(),
+        }
+    }
+
+    /// The tools that the model is told of.
+    #[doc(hidden)]
+    pub fn offered(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
 }
 

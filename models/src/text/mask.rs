@@ -8,10 +8,10 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-use super::{Message, Role, tokenizer::Tokenizer};
+use serde_json::Value;
 
-/// Templates look for these in the model's earlier turns, to take its reasoning out.
-const REASONING_MARKERS: [&str; 6] = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"];
+use super::{Conventions, Message, Role, ToolCall, tokenizer::Tokenizer};
+
 const ID_DIGITS: usize = 10;
 
 pub struct Mask<'a> {
@@ -29,19 +29,43 @@ impl<'a> Mask<'a> {
         Self { tokenizer, key: random_key() }
     }
 
+    fn push(&self, out: &mut String, text: &str, keeps_reasoning: bool) {
+        let mut done = 0;
+        for (range, id) in self.tokenizer.controls.find(text) {
+            if !(keeps_reasoning && Conventions::marks_reasoning(&text[range.clone()])) {
+                out.extend([&text[done..range.start], &self.key, &format!("{id:0ID_DIGITS$}")]);
+                done = range.end;
+            }
+        }
+        *out += &text[done..];
+    }
+
+    fn hide_text(&self, text: &str) -> String {
+        let mut hidden = String::new();
+        self.push(&mut hidden, text, false);
+        hidden
+    }
+
+    pub fn hide_json(&self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.hide_text(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.hide_json(item)).collect(),
+            Value::Object(fields) => {
+                fields.iter().map(|(key, own)| (self.hide_text(key), self.hide_json(own))).collect()
+            }
+            other => other.clone(),
+        }
+    }
+
     pub fn hide(&self, message: &Message) -> Message {
         let mut hidden = Message::new(message.role, "");
-        hidden.append(message, |content, text| {
-            let mut done = 0;
-            for (range, id) in self.tokenizer.controls.find(text) {
-                if !(message.role == Role::Assistant && REASONING_MARKERS.contains(&&text[range.clone()])) {
-                    content.extend([&text[done..range.start], &self.key, &format!("{id:0ID_DIGITS$}")]);
-                    done = range.end;
-                }
-            }
-            *content += &text[done..];
-        });
-        hidden
+        hidden.append(message, |content, text| self.push(content, text, message.role == Role::Assistant));
+        [hidden.reasoning, hidden.call_id, hidden.tool_name] =
+            [&message.reasoning, &message.call_id, &message.tool_name].map(|text| self.hide_text(text));
+        let hide = |call: &ToolCall| {
+            ToolCall::new(self.hide_text(&call.id), self.hide_text(&call.name), self.hide_json(&call.arguments))
+        };
+        Message { calls: message.calls.iter().map(hide).collect(), ..hidden }
     }
 
     pub fn reveal<'t>(&self, text: &'t str) -> Cow<'t, str> {

@@ -8,13 +8,15 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tools;
 
 pub use chat::{Chat, Message, Role};
 use mask::Mask;
 pub use repair::Repairs;
-use template::{Failure, Template};
+use template::{Failure, Template, Variables};
 pub(crate) use tokenizer::pre_names;
 use tokenizer::{Kind, Tokenizer, folder, gguf, tiktoken};
+pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice, json_rule};
 
 use crate::{
     error::{Error, Result},
@@ -138,11 +140,17 @@ impl Text {
         } else if chat.messages.is_empty() {
             return Err(Error::Template("the conversation has no messages. Send at least one.".to_owned()));
         }
+        let hidden = chat.variables.iter().map(|(name, value)| (name.clone(), mask.hide_json(value)));
+        let (mut variables, syntax) = (Variables::from_iter(hidden), template.conventions.syntax);
+        if syntax != Syntax::Generic && !chat.offered().is_empty() {
+            variables.insert("tools".into(), mask.hide_json(&chat.offered().iter().map(Tool::definition).collect()));
+        }
         let attempt = |messages: &[Message], repairs| match chat.continue_last {
-            true => template.render_open(messages, &mask::random_key()).map(|prompt| (prompt, repairs)),
-            false => template.render(messages, chat.add_generation_prompt).map(|prompt| (prompt, repairs)),
+            true => template.render_open(messages, &variables, &mask::random_key()).map(|prompt| (prompt, repairs)),
+            false => template.render(messages, &variables, chat.add_generation_prompt).map(|prompt| (prompt, repairs)),
         };
-        let messages: Vec<_> = chat.messages.iter().map(|message| mask.hide(message)).collect();
+        let messages =
+            Vec::from_iter(tools::fit(&chat.messages, chat.offered(), syntax).iter().map(|message| mask.hide(message)));
         let mut outcome = attempt(&messages, Repairs::default());
         let mut candidates = repair::candidates(&messages);
         while let Err(Failure::Refused(_)) = outcome
@@ -175,6 +183,26 @@ impl Text {
     /// Whether a token is structure, which an answer does not show.
     pub fn is_control(&self, id: u32) -> bool {
         self.tokenizer.vocabulary.kind(id) == Kind::Control
+    }
+
+    /// The control token with this spelling.
+    pub fn control(&self, spelling: &str) -> Option<u32> {
+        self.tokenizer
+            .controls
+            .find(spelling)
+            .next()
+            .filter(|found| found.0.len() == spelling.len())
+            .map(|found| found.1)
+    }
+
+    /// How the model spells calls and reasoning.
+    pub fn conventions(&self) -> Conventions {
+        self.template.as_ref().map(|template| template.conventions).unwrap_or_default()
+    }
+
+    /// The token that an input to embed ends with.
+    pub fn closing(&self) -> Option<u32> {
+        self.tokenizer.roles.closing
     }
 
     /// Whether a token ends the model's turn.

@@ -31,6 +31,7 @@ fn reshape(messages: &[Message], fold_from: usize) -> (Vec<Message>, Repairs) {
             Some(last) if last.role == role && matches!(role, Role::User | Role::Assistant) => {
                 last.content += "\n\n";
                 last.append(message, String::push_str);
+                last.calls.extend_from_slice(&message.calls);
                 repairs.merged |= !folds && messages[index - 1].role == role;
             }
             _ => shape.push_mut(message.clone()).role = role,

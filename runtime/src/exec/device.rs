@@ -4,6 +4,7 @@ use tallow_kernels::cpu::{Kernels, Team};
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
+use super::paired::Paired;
 use super::{Encoder, Executor, PAGE_TOKENS, Pool, ReadRows, candle, cpu};
 use crate::kv::{StateLayout, pages_for};
 use crate::{Device, Options, Result};
@@ -22,7 +23,11 @@ pub(super) struct Rows {
 impl Rows {
     fn of_model(definition: &Definition, options: &Options) -> Rows {
         let mutual = definition.vision.iter().map(|vision| &vision.processor).find(|processor| processor.is_mutual());
-        let all = options.batch_size + mutual.map_or(0, |processor| processor.tile_tokens);
+        let whole = definition
+            .embedding
+            .filter(|kind| kind.mutual)
+            .map(|_| options.window.unwrap_or(definition.trained_window));
+        let all = options.batch_size + mutual.map(|processor| processor.tile_tokens).or(whole).unwrap_or(0);
         Rows { all, selected: options.batch_size.min(TAIL_ROWS) }
     }
 
@@ -39,6 +44,8 @@ pub(crate) struct Footprint {
     pub per_stream: usize,
     /// A page of each pool.
     pub pages: [usize; 2],
+    /// A recurrent state.
+    pub state: usize,
 }
 
 /// How much a model's pools are planned to hold.
@@ -63,6 +70,7 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
 
 pub(crate) fn footprint(
     definition: &Definition,
+    draft: Option<&Definition>,
     kernels: Kernels,
     options: &Options,
     threads: usize,
@@ -73,10 +81,20 @@ pub(crate) fn footprint(
         device => candle::footprint(graph, device, rows, window),
     };
     let mut whole = of(&definition.text.graph, Rows::of_model(definition, options), window);
+    if let Some(draft) = draft {
+        let own = of(&draft.text.graph, Rows::of_model(definition, options), window);
+        whole = Footprint {
+            weights: whole.weights + own.weights,
+            shared: whole.shared + own.shared,
+            per_stream: whole.per_stream + own.per_stream,
+            pages: [0, 1].map(|pool| whole.pages[pool] + own.pages[pool]),
+            state: whole.state + own.state,
+        };
+    }
     whole.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
-        let Footprint { weights, shared, per_stream, pages } =
+        let Footprint { weights, shared, per_stream, pages, .. } =
             of(&vision.encoder.graph, Rows::of_encoder(vision), patches);
         whole.weights += weights;
         whole.shared += shared
@@ -93,21 +111,26 @@ fn reader(network: &Network) -> Box<ReadRows<'_>> {
 
 pub(crate) fn load(
     definition: &Definition,
+    draft: Option<&Definition>,
     team: &Team,
     options: &Options,
     capacity: Capacity,
 ) -> Result<Box<dyn Executor>> {
-    let (graph, read, rows) = (&definition.text.graph, &*reader(&definition.text), Rows::of_model(definition, options));
-    Ok(match options.device {
-        Device::Cpu => {
-            cpu::log_kernels(options.chosen_kernels()?);
-            Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows, capacity.states)?)
-        }
-        device => {
-            tracing::info!("the model runs on {device}");
-            Box::new(candle::CandleExecutor::load(graph, read, options, capacity)?)
-        }
-    })
+    match options.device {
+        Device::Cpu => cpu::log_kernels(options.chosen_kernels()?),
+        device => tracing::info!("the model runs on {device}"),
+    }
+    let rows = Rows::of_model(definition, options);
+    let load = |network: &Network| -> Result<Box<dyn Executor>> {
+        let (graph, read) = (&network.graph, &*reader(network));
+        Ok(match options.device {
+            Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows, capacity.states)?),
+            _ => Box::new(candle::CandleExecutor::load(graph, read, options, capacity)?),
+        })
+    };
+    let main = load(&definition.text)?;
+    let Some(Definition { text, .. }) = draft else { return Ok(main) };
+    Ok(Box::new(Paired { main, draft: load(text)?, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
 }
 
 pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> Result<Box<dyn Encoder>> {

@@ -3,12 +3,13 @@
 mod candle;
 mod cpu;
 mod device;
+mod paired;
 
 pub(crate) use candle::{Backend, free_memory};
 pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout};
 use tallow_kernels::cpu::{Team, attention, recurrent};
 pub(crate) use tallow_models::graph::Pool;
-use tallow_models::graph::{Layers, Weight};
+use tallow_models::graph::{Index, Layers, Weight};
 
 /// Tokens in a KV page. A page holds them for every layer of its pool.
 pub(crate) const PAGE_TOKENS: usize = tallow_kernels::cpu::PAGE_TOKENS;
@@ -34,9 +35,15 @@ pub(crate) struct Run<'a> {
     pub state: usize,
     /// Whether its tokens see all of each other, and not only those before.
     pub mutual: bool,
+    /// The position at which the second text of a pair begins.
+    pub second: usize,
 }
 
 impl<'a> Run<'a> {
+    pub fn new(slot: usize, position: usize, len: usize, pages: [&'a [PageId]; 2], state: usize) -> Run<'a> {
+        Run { slot, position, len, pages, state, mutual: false, second: usize::MAX }
+    }
+
     fn in_pool(self, pool: Pool) -> attention::Run<'a> {
         let Run { slot, position, len, pages, mutual, .. } = self;
         attention::Run { slab: slot, position, len, pages: pages[pool as usize], mutual }
@@ -61,6 +68,16 @@ impl<'a> Batch<'a> {
             *end += run.len;
             Some((*end - run.len, *run))
         })
+    }
+
+    /// Each token's row of a table.
+    fn rows(&self, by: Index) -> std::borrow::Cow<'a, [u32]> {
+        let row = |run: &Run, position: usize| {
+            if by == Index::Position { position as u32 } else { (position >= run.second).into() }
+        };
+        let rows =
+            self.runs.iter().flat_map(|run| (run.position..run.position + run.len).map(|position| row(run, position)));
+        if by == Index::Token { self.tokens.into() } else { rows.collect() }
     }
 
     /// The runs as the recurrent kernels take them, where a state is `len` floats.
@@ -112,6 +129,16 @@ pub(crate) trait Executor: Send {
     /// into `wanted` of the first, and the rows end to end. `team` is idle while `sink` runs.
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32]))
     -> Result<(), crate::Error>;
+
+    /// Like [`Executor::step`], through the draft model alone.
+    fn draft(
+        &mut self,
+        _team: &Team,
+        _batch: &Batch,
+        _sink: &mut dyn FnMut(usize, &mut [f32]),
+    ) -> Result<(), crate::Error> {
+        Err(crate::Error::Engine("there is no draft model.".into()))
+    }
 
     /// Copies `len` tokens from one page to another, turning their keys by `shift` positions. Exact if that is 0.
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize)

@@ -10,6 +10,7 @@ pub(crate) mod shift;
 mod slots;
 mod states;
 mod table;
+mod venture;
 
 use std::sync::Arc;
 
@@ -171,7 +172,7 @@ impl Kv {
     /// Gives the pages back, and keeps nothing that the stream computed or that only its slot could use.
     pub fn abandon(&mut self, table: Table) {
         self.release(&table);
-        table.state.into_iter().for_each(|state| self.states.release(state));
+        table.state.into_iter().chain(table.spare).for_each(|state| self.states.release(state));
         self.states.settle(table.slot, false);
         let kept = table.inherited.min(table.shifted_at.map_or(usize::MAX, |at| at / PAGE_TOKENS));
         table.pages[kept..].iter().rev().for_each(|&page| self.pages.discard(page));

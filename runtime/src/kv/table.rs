@@ -25,6 +25,8 @@ pub(crate) struct Table {
     /// Keeps its pages out of the tree until it closes, and so never reads one that it did not compute.
     pub(super) apart: bool,
     pub(super) state: Option<State>,
+    /// A copy of its recurrent state, during a venture.
+    pub(super) spare: Option<State>,
     /// Its page table in the sliding pool, which goes round its state's ring.
     pub(super) ring: Vec<PageId>,
     /// Ascending positions at which it leaves a checkpoint.

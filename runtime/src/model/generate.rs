@@ -38,13 +38,14 @@ impl Model {
         if request.ignore_eos {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
+        let (constraint, reader) = (self.constraint(&request, &tokens)?, self.reader(&request, &tokens));
         let stop_bytes: usize = request.stop.iter().map(String::len).sum();
         let ticket =
             desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + stop_bytes + tile_bytes)?;
         request.window.map_or(Ok(()), |window| self.set_window(window))?;
         let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
         let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
-        job.tiles = tiles;
+        (job.tiles, job.constraint, job.reader) = (tiles, constraint, reader);
         self.loaded.engine.submit(Work::Generate(Box::new(job)));
         Ok(Stream::new(events, prompt, dropped_messages, self.clone()))
     }
@@ -96,6 +97,9 @@ impl Model {
 
     /// Checks all but the prompt.
     fn check(&self, request: &Request) -> Result<()> {
+        if self.info().task != crate::Task::Generate {
+            return Err(Error::Invalid(format!("{} only embeds or ranks. Use a chat model.", self.info().name)));
+        }
         request.sampling.validate(self.info().vocabulary).map_err(Error::Invalid)?;
         request.slot.map_or(Ok(()), |slot| self.check_slot(slot))?;
         let (stops, logprobs) = (request.stop.len(), request.logprobs.unwrap_or(0));

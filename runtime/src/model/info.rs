@@ -5,6 +5,18 @@ use tallow_models::{Definition, Generation};
 
 use crate::{Options, Result, Sampling};
 
+/// What a model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// [`Model::generate`](crate::Model::generate).
+    Generate,
+    /// [`Model::embed`](crate::Model::embed).
+    Embed,
+    /// [`Model::embed`](crate::Model::embed), with a query.
+    Rank,
+}
+
 /// What a model is.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -19,6 +31,8 @@ pub struct Info {
     pub parameters: u64,
     /// Whether it takes images.
     pub vision: bool,
+    /// What it is for.
+    pub task: Task,
     /// Its layers.
     pub layers: usize,
     /// Values in a token's embedding.
@@ -49,6 +63,7 @@ impl Info {
             precision: definition.precision.clone(),
             parameters: graph.weights.iter().map(|weight| (weight.rows * weight.cols) as u64).sum(),
             vision: definition.vision.is_some(),
+            task: definition.embedding.map_or(Task::Generate, |kind| if kind.ranks { Task::Rank } else { Task::Embed }),
             layers: graph
                 .nodes
                 .iter()

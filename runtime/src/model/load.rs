@@ -6,13 +6,17 @@ use tallow_kernels::cpu::Team;
 use tallow_models::Definition;
 use tallow_models::source::{Location, Source, locate};
 
+use super::draft::DraftModel;
 use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
 use crate::exec::Capacity;
 use crate::kv::{Allowance, Kv, Room};
 use crate::scheduler::vision::Vision;
-use crate::scheduler::{Cost, Desk, Scheduler};
-use crate::{Error, Options, Plan, Result, Tokenizer, exec, host};
+use crate::scheduler::{Cost, Desk, Drafting, Scheduler};
+use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec, host};
+
+/// An encoder's inputs are short and keep nothing, so it takes many to fill a step.
+const ENCODER_SLOTS: usize = 16;
 
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
@@ -23,13 +27,14 @@ pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
 pub(crate) struct Blueprint {
     source: Source,
     pub definition: Definition,
-    options: Options,
+    draft: Option<DraftModel>,
+    pub options: Options,
     /// Whether the user chose its precision.
     quant_asked: bool,
 }
 
 impl Blueprint {
-    pub fn read(location: &Location, options: Options) -> Result<Blueprint> {
+    pub fn read(location: &Location, mut options: Options) -> Result<Blueprint> {
         let (source, quant) = (Source::open(&location.path)?, options.quant.or(location.quant));
         let loras = Vec::from_iter(options.loras.iter().map(|lora| (lora.path.as_path(), lora.scale)));
         let mut definition = Definition::adapted(&source, quant, &loras)?;
@@ -42,7 +47,30 @@ impl Blueprint {
             vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
-        Ok(Blueprint { source, definition, options, quant_asked: quant.is_some() })
+        if let Some(kind) = definition.embedding {
+            options.window = options.window.map(|window| window.min(definition.trained_window));
+            options.parallel = options.parallel.max(if kind.mutual { ENCODER_SLOTS } else { 0 });
+        }
+        let draft = DraftModel::read(&definition, &options)?;
+        Ok(Blueprint { source, definition, draft, options, quant_asked: quant.is_some() })
+    }
+
+    pub fn draft(&self) -> Option<&Definition> {
+        self.draft.as_ref().map(|draft| &draft.definition)
+    }
+
+    fn drafting(&self) -> Option<Drafting> {
+        let bytes = |own: &Definition| {
+            own.text.graph.weights.iter().map(|one| one.format.bytes(one.rows * one.cols)).sum::<usize>() as f32
+        };
+        let model = self.draft().map(|draft| (bytes(draft) / bytes(&self.definition), draft.text.graph.outputs()));
+        // A step of one token waits for memory. A CPU does the sums of about five more in that time.
+        let token_cost = if matches!(self.options.device, Device::Cuda(_)) { 0.05 } else { 0.2 };
+        (self.options.speculation != Speculation::Off).then_some(Drafting {
+            most: self.options.draft_max,
+            token_cost,
+            model,
+        })
     }
 
     /// Says what loading it by this plan would convert or cut.
@@ -55,20 +83,21 @@ impl Blueprint {
     fn plan(&self, engine: &Engine) -> Result<Plan> {
         let room = *engine.budget.room();
         let memory = room.memory.min(host::room(&self.options)?.memory);
-        Plan::within(&self.definition, &self.options, Room { memory, ..room })
+        Plan::within(self, Room { memory, ..room })
     }
 
     /// Whether it fits beside the engine's other models with a window of `useful` tokens, or with the one that it would
     /// have alone. An error means that it would not fit even then.
     pub fn fits(&self, engine: &Engine, useful: usize) -> Result<bool> {
-        let alone = Plan::within(&self.definition, &self.options, engine.whole_room)?;
+        let alone = Plan::within(self, engine.whole_room)?;
         Ok(self.plan(engine).is_ok_and(|plan| plan.window >= alone.window.min(useful)))
     }
 
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         let plan = self.plan(&engine)?;
         self.log(&plan);
-        let Blueprint { source, mut definition, options, .. } = self;
+        let drafting = self.drafting();
+        let Blueprint { source, mut definition, draft, options, .. } = self;
         // The engine's own team may be stepping other models.
         let team = Team::new(plan.threads);
         options.quantized_copies.iter().for_each(|folder| definition.keep_copy(&source, folder, &team));
@@ -78,17 +107,24 @@ impl Blueprint {
         let pages = (plan.kv_bytes / plan.page_bytes) as usize;
         let allowance = Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, pages);
         // A GPU's pool is taken whole.
-        let on_gpu = matches!(options.device, crate::Device::Cuda(_));
+        let on_gpu = matches!(options.device, Device::Cuda(_));
         window::claim(&allowance, if on_gpu { pages * plan.page_tokens } else { plan.window })?;
         let mut tokenizer = Tokenizer::read(&source, &options)?;
         definition.vision.iter().try_for_each(|vision| tokenizer.text.see_with(vision.processor.clone()))?;
-        let tokens = Arc::new(Tokens { tokenizer, logits: info.vocabulary });
+        draft.iter().try_for_each(|draft| draft.check_tokens(&definition, &tokenizer.text))?;
+        let tokens = Arc::new(Tokens { tokenizer, logits: graph.outputs() });
         drop(source);
         let (layout, states) = (exec::state_layout(&definition, &options), plan.states);
-        let executor =
-            exec::load(&definition, &team, &options, Capacity { pages: [pages, states * layout.ring_pages], states })?;
+        let executor = exec::load(
+            &definition,
+            draft.as_ref().map(|draft| &draft.definition),
+            &team,
+            &options,
+            Capacity { pages: [pages, states * layout.ring_pages], states },
+        )?;
         let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel, layout, states), Desk::new(&options));
         let mut scheduler = Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
+        scheduler.drafting = drafting;
         if let Some(vision) = &definition.vision {
             scheduler.vision =
                 Some(Vision::new(exec::load_encoder(vision, &team, &options)?, vision.processor.clone()));
@@ -99,6 +135,7 @@ impl Blueprint {
             window: plan.window.into(),
             reloads: 0.into(),
             cannot_shift: Once::new(),
+            compiler: Default::default(),
             desk,
             allowance,
             tokens,

@@ -1,18 +1,22 @@
 //! The handle to a loaded model.
 
+mod draft;
+mod embed;
 mod generate;
 mod info;
 mod load;
 mod prompt;
+mod shape;
 mod slots;
 mod window;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
-pub use info::Info;
+pub use embed::{Embeddings, Inputs};
+pub use info::{Info, Task};
 pub(crate) use load::{Blueprint, find};
 pub use slots::SlotFile;
 use tallow_models::Definition;
@@ -44,6 +48,8 @@ struct Loaded {
     reloads: AtomicU64,
     /// Whether the log has said that cache reuse is of no use.
     cannot_shift: Once,
+    /// Made for the first request with a grammar.
+    compiler: OnceLock<Result<crate::constraint::Compiler>>,
     /// One per slot, held while a copy of its state is in memory, so that copies cannot pile up.
     transfers: Vec<Mutex<()>>,
 }
@@ -59,9 +65,9 @@ impl Vocabulary for Tokens {
         self.logits
     }
 
-    fn shown(&self, token: u32) -> &[u8] {
+    fn shown(&self, token: u32, markers: &[u32]) -> &[u8] {
         let text = &self.tokenizer.text;
-        if text.is_control(token) { &[] } else { text.token_bytes(token) }
+        if text.is_control(token) && !markers.contains(&token) { &[] } else { text.token_bytes(token) }
     }
 
     fn ends_turn(&self, token: u32) -> bool {

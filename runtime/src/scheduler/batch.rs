@@ -76,7 +76,7 @@ pub(super) struct Bid {
 }
 
 /// Decoding streams go first, in turns if there are more than a batch holds. Prefills share the rest, shortest first.
-pub(super) fn share_out(bids: &mut [Bid], batch_size: usize, cost: &Cost) {
+pub(super) fn share_out(bids: &mut [Bid], batch_size: usize, cost: &Cost, awaited: bool) {
     let oldest = bids.iter().filter(|bid| !bid.decoding).min_by_key(|bid| bid.serial);
     let overdue = oldest.filter(|bid| bid.passed_over >= PATIENCE).map(|bid| bid.slot);
     bids.sort_unstable_by_key(|bid| match bid.decoding {
@@ -90,7 +90,7 @@ pub(super) fn share_out(bids: &mut [Bid], batch_size: usize, cost: &Cost) {
     let (mut room, mut least) = (batch_size - seats, SHORTEST_CHUNK);
     let mut budget = cost.run(0, TYPICAL_PROMPT) * SHARE;
     // A prompt that ends in this step waits for it just as a decoding stream does, and so does one that was overtaken.
-    let mut awaited = !decoding.is_empty() || overdue.is_some();
+    let mut awaited = awaited || !decoding.is_empty() || overdue.is_some();
     for bid in prefilling {
         let affordable = if awaited { cost.affordable(bid.position, budget.max(0.0)).max(least) } else { room };
         bid.granted = bid.most.min(room).min(affordable);

@@ -2,8 +2,12 @@
 
 use std::time::Instant;
 
+use tallow_models::text::{Read, Reader};
+use tallow_models::{Embedding, Pooling};
+
 use super::desk::Ticket;
 use super::vision::Placed;
+use crate::constraint::Constraint;
 use crate::output::Output;
 use crate::sample::Sampler;
 use crate::{Event, Finish, Request, Result, Token};
@@ -15,8 +19,8 @@ pub(super) const BACKLOG: usize = 1024;
 pub(crate) trait Vocabulary: Send + Sync {
     /// Logits in a row.
     fn logits(&self) -> usize;
-    /// What a token adds to the text.
-    fn shown(&self, token: u32) -> &[u8];
+    /// What a token adds to the text. A control token adds nothing, unless it is one of `markers`.
+    fn shown(&self, token: u32, markers: &[u32]) -> &[u8];
     fn ends_turn(&self, token: u32) -> bool;
 }
 
@@ -44,6 +48,14 @@ impl Reply {
     }
 }
 
+/// An input to embed, and the sum of its outputs so far.
+pub(crate) struct Pooled {
+    pub kind: Embedding,
+    /// The position at which the second text of a pair begins.
+    pub second: usize,
+    pub sum: Vec<f32>,
+}
+
 pub(crate) struct Job {
     /// The prompt, then what was generated.
     pub(super) tokens: Vec<u32>,
@@ -60,7 +72,12 @@ pub(crate) struct Job {
     /// None if it takes nothing approximate. Else the shortest run to shift, or 0 to take its slot's state as it lies.
     pub(super) cache_reuse: Option<usize>,
     pub(super) sampler: Sampler,
+    pub constraint: Option<Constraint>,
     output: Output,
+    /// For a chat that may reason or call tools, with the control tokens that it has to see.
+    pub reader: Option<(Reader, Vec<u32>)>,
+    pub(super) reasoning_tokens: usize,
+    pub(super) pooled: Option<Pooled>,
     pub(super) reply: Reply,
     pub(super) ticket: Ticket,
     pub(super) arrived: Instant,
@@ -93,12 +110,27 @@ impl Job {
             cache_prompt: request.cache_prompt,
             cache_reuse,
             sampler: Sampler::new(&request.sampling),
+            constraint: None,
+            reader: None,
+            reasoning_tokens: 0,
+            pooled: None,
             output,
             reply: Reply { events, unsent: Vec::new(), buffered: request.buffered },
             ticket,
             arrived: Instant::now(),
         };
         (job, receiver)
+    }
+
+    /// Makes it an input to embed. Then `next` is one more than the first position whose output is yet to be added.
+    pub fn pool(&mut self, pooled: Pooled) {
+        self.next = if pooled.kind.pooling == Pooling::Last { self.prompt_len } else { 1 };
+        self.cache_prompt = !pooled.kind.mutual;
+        self.pooled = Some(pooled);
+    }
+
+    pub(super) fn is_mutual(&self) -> bool {
+        self.pooled.as_ref().is_some_and(|pooled| pooled.kind.mutual)
     }
 
     pub(super) fn generated(&self) -> usize {
@@ -125,15 +157,24 @@ impl Job {
         self.tokens.push(token.id);
         token.ends_turn = vocabulary.ends_turn(token.id);
         if !token.ends_turn {
-            token.text = self.output.push(vocabulary.shown(token.id));
+            let markers = self.reader.as_ref().map_or(&[][..], |reader| &reader.1);
+            token.text = self.output.push(vocabulary.shown(token.id, markers));
         }
-        let finish = match self.output.stopped() {
+        let mut finish = match self.output.stopped() {
             Some(stop) => Some(Finish::Stop(stop.to_owned())),
             None if token.ends_turn => Some(Finish::EndOfTurn),
             None => (self.generated() == self.max_tokens).then_some(Finish::Length),
         };
         if finish.is_some() {
             token.text += &self.output.flush();
+        }
+        if let Some((reader, _)) = &mut self.reader {
+            Read { reasoning: token.reasoning, text: token.text, calls: token.calls } =
+                reader.push(&token.text, finish.is_some());
+            self.reasoning_tokens += usize::from(!token.reasoning.is_empty());
+            if reader.is_done() || reader.has_called() && token.ends_turn {
+                finish = Some(Finish::ToolCalls);
+            }
         }
         self.reply.unsent.push(Ok(Event::Token(token)));
         finish

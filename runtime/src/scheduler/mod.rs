@@ -1,13 +1,16 @@
 //! One model's streams: who gets a slot, who gets pages, and who is in the next step.
 //!
-//! Each [`turn`](Scheduler::turn) is one cycle: sweep, admit, open tables, encode, choose a batch, step, report. It deals in
+//! Each [`turn`](Scheduler::turn) is one cycle: sweep, admit, open tables, encode, choose a batch, draft, step, report. It deals in
 //! counts and ids, and leaves tensors to the executor.
 
 mod admit;
 mod batch;
 mod desk;
+mod draft;
 mod job;
+mod lookup;
 mod pressure;
+mod rows;
 mod step;
 mod stream;
 #[cfg(test)]
@@ -21,8 +24,9 @@ use std::time::{Duration, Instant};
 pub(crate) use admit::{SlotAction, SlotWork};
 pub(crate) use batch::Cost;
 pub(crate) use desk::Desk;
+pub(crate) use draft::Drafting;
 use job::Reply;
-pub(crate) use job::{Job, Vocabulary};
+pub(crate) use job::{Job, Pooled, Vocabulary};
 use stream::Stream;
 use tallow_kernels::cpu::Team;
 
@@ -58,6 +62,8 @@ pub(crate) struct Scheduler {
     kv: Kv,
     /// Set for a model that sees.
     pub vision: Option<vision::Vision>,
+    /// Set for one that speculates.
+    pub drafting: Option<Drafting>,
     vocabulary: Arc<dyn Vocabulary>,
     cost: Cost,
     batch_size: usize,
@@ -79,6 +85,7 @@ impl Scheduler {
         let mut scheduler = Scheduler {
             kv,
             vision: None,
+            drafting: None,
             vocabulary,
             cost,
             batch_size: options.batch_size,
@@ -113,6 +120,7 @@ impl Scheduler {
         if !chosen {
             return if encoding { Pace::Busy } else { Pace::Waiting };
         }
+        self.draft(team);
         self.step(team);
         self.report();
         Pace::Busy
@@ -165,7 +173,9 @@ impl Scheduler {
     fn choose(&mut self) -> bool {
         let mut bids: Vec<_> =
             self.running().filter_map(|(slot, stream)| stream.bid(slot, self.tiles_are_mutual())).collect();
-        batch::share_out(&mut bids, self.batch_size, &self.cost);
+        // Other models' streams wait for an embedder's steps, so those are always kept short.
+        let embeds = self.running().any(|(_, stream)| stream.job.pooled.is_some());
+        batch::share_out(&mut bids, self.batch_size, &self.cost, embeds);
         for bid in &bids {
             if let Some(stream) = &mut self.streams[bid.slot] {
                 stream.granted = bid.granted;
@@ -182,6 +192,8 @@ impl Scheduler {
         self.stats.slots[slot] = Slot { busy: false, ..stream.describe(slot) };
         match (stream.table.take(), &end) {
             (Some(table), End::Failed(_)) => self.kv.abandon(table),
+            // Its keys depend on the tokens after them, so no other input can use them.
+            (Some(table), _) if stream.job.is_mutual() => self.kv.abandon(table),
             (Some(table), _) => self.kv.close(table, &stream.job.tokens),
             (None, _) => {}
         }

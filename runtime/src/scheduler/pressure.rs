@@ -52,7 +52,7 @@ impl Scheduler {
     /// What the stream can take from the cache and from other streams. None if it does better to wait for one of them.
     fn find_reuse(&self, slot: usize, stream: &Stream) -> Option<Reuse> {
         let (job, resumed) = (&stream.job, stream.cached.is_some());
-        if !job.cache_prompt && !resumed {
+        if !job.cache_prompt && !resumed || job.is_mutual() {
             return Some(Reuse::default());
         }
         let wanted = &job.tokens[..job.reusable()];

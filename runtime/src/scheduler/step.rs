@@ -1,40 +1,21 @@
 //! One step: the chosen tokens go through the executor, and its logits become events.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use tallow_kernels::cpu::Team;
+use tallow_models::Pooling;
 
+use super::rows::{self, Ask, Rows};
 use super::vision::Placed;
 use super::{End, Job, Scheduler};
 use crate::engine::contain;
 use crate::exec::{Batch, Run};
 use crate::kv::is_image;
-use crate::sample::{self, Sampler};
-use crate::{Error, Finish, Result, Token};
+use crate::{Finish, Result, Token};
 
-/// A row of logits that a stream waits for.
-struct Row<'a> {
-    slot: usize,
-    ask: Ask<'a>,
-    logprobs: Option<usize>,
-    token: Option<Token>,
-}
-
-enum Ask<'a> {
-    Score(u32),
-    Pick { sampler: &'a mut Sampler, tokens: &'a [u32], prompt_len: usize },
-}
-
-impl Row<'_> {
-    fn read(&mut self, logits: &mut [f32]) {
-        let id = match &mut self.ask {
-            Ask::Score(id) => *id,
-            Ask::Pick { sampler, tokens, prompt_len } => sampler.pick(logits, tokens, *prompt_len),
-        };
-        let (logprob, top) = self.logprobs.map(|top| sample::logprobs(logits, id, top)).unzip();
-        self.token = Some(Token { id, text: String::new(), ends_turn: false, logprob, top: top.unwrap_or_default() });
-    }
-}
+/// The tokens that were scored or picked for a slot, or why there are none.
+type Outcome = (usize, Result<Vec<Token>>);
 
 impl Scheduler {
     pub(super) fn step(&mut self, team: &Team) {
@@ -43,31 +24,57 @@ impl Scheduler {
             return;
         }
         let start = Instant::now();
-        match contain(|| self.execute(team)) {
-            Ok(tokens) => self.settle(&slots, tokens, start),
+        // For the length of the step, drafts count as tokens.
+        self.streams.iter_mut().flatten().for_each(|stream| stream.job.tokens.extend(&stream.drafts.tokens));
+        let outcomes = contain(|| self.execute(team));
+        for stream in self.streams.iter_mut().flatten() {
+            stream.job.tokens.truncate(stream.job.tokens.len() - stream.drafts.tokens.len());
+        }
+        match outcomes {
+            Ok(outcomes) => self.settle(&slots, outcomes, start),
             Err(error) => slots.into_iter().for_each(|slot| self.end(slot, End::Failed(error.clone()))),
         }
     }
 
-    /// Returns each scored or picked token with its slot. No stream changes until the whole step has succeeded.
-    fn execute(&mut self, team: &Team) -> Result<Vec<(usize, Token)>> {
-        let (mut batched, mut runs, mut wanted, mut rows) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    fn execute(&mut self, team: &Team) -> Result<Vec<Outcome>> {
+        let (mut batched, mut runs, mut wanted, mut all) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let (mut embedded, tiles_are_mutual) = (Vec::new(), self.tiles_are_mutual());
         for (slot, stream) in self.streams.iter_mut().enumerate() {
             let Some(stream) = stream.as_mut().filter(|stream| stream.granted > 0) else { continue };
             let Some(table) = &stream.table else { continue };
-            let Job { ref tokens, ref tiles, ref mut sampler, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
-            let (position, len) = (table.position(), stream.granted);
-            // The logits at one position are about the token at the next.
-            let mut want = |index: usize, ask, logprobs| {
-                wanted.push(batched.len() + index - 1 - position);
-                rows.push(Row { slot, ask, logprobs, token: None });
+            let Job { ref tokens, ref tiles, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
+            let (position, len) = (table.position(), stream.granted + stream.drafts.tokens.len());
+            let mut run = Run::new(slot, position, len, table.pages(), table.state());
+            run.mutual = tiles_are_mutual && is_image(&tokens[position]);
+            let mut want = |positions: Range<usize>, ask, logprobs| {
+                let range = wanted.len()..wanted.len() + positions.len();
+                wanted.extend(positions.map(|own| batched.len() + own - position));
+                all.push(Rows { slot, range, ask, logprobs, tokens: Vec::new(), failure: None });
             };
-            for (index, &id) in tokens.iter().enumerate().take(position + len + 1).skip(next) {
-                want(index, Ask::Score(id), logprobs.or(Some(0)));
+            // The logits at one position are about the token at the next.
+            let scored = if stream.job.pooled.is_some() { 0 } else { prompt_len };
+            for (index, &id) in tokens[..scored].iter().enumerate().take(position + len + 1).skip(next) {
+                want(index - 1..index, Ask::Score(id), logprobs.or(Some(0)));
             }
-            if position + len == tokens.len() && max_tokens > 0 {
-                want(tokens.len(), Ask::Pick { sampler, tokens, prompt_len }, logprobs);
+            if let Some(pooled) = &mut stream.job.pooled {
+                (run.mutual, run.second) = (pooled.kind.mutual, pooled.second);
+                let taken = match pooled.kind.pooling {
+                    Pooling::First => 0..1,
+                    Pooling::Mean => 0..prompt_len,
+                    Pooling::Last => prompt_len - 1..prompt_len,
+                };
+                // After a preemption, some have been added already.
+                let now = taken.start.max(position).max(next - 1)..taken.end.min(position + len);
+                if !now.is_empty() {
+                    want(now, Ask::Pool(&mut pooled.sum, (taken.len() as f32).recip()), None);
+                }
+            } else if position + len == tokens.len() && max_tokens > 0 {
+                let (sampler, constraint) = (&mut stream.job.sampler, stream.job.constraint.as_mut());
+                want(
+                    position + stream.granted - 1..tokens.len(),
+                    Ask::Pick { sampler, constraint, tokens, prompt_len },
+                    logprobs,
+                );
             }
             for Placed { tokens: tile, encoded, .. } in tiles {
                 let (start, end) = (tile.start.max(position), tile.end.min(position + len));
@@ -78,55 +85,72 @@ impl Scheduler {
             }
             batched
                 .extend(tokens[position..position + len].iter().map(|token| if is_image(token) { 0 } else { *token }));
-            let mutual = tiles_are_mutual && is_image(&tokens[position]);
-            runs.push(Run { slot, position, len, pages: table.pages(), state: table.state(), mutual });
+            runs.push(run);
         }
         let width = self.vocabulary.logits();
         let batch = Batch { tokens: &batched, runs: &runs, wanted: &wanted, embedded: &embedded };
-        self.kv.executor.step(team, &batch, &mut |first, logits| {
-            let mut pairs: Vec<_> = rows[first..].iter_mut().zip(logits.chunks_exact_mut(width)).collect();
-            team.for_each(&mut pairs, |_, (row, logits)| row.read(logits));
-        })?;
-        let tokens: Option<_> = rows.into_iter().map(|row| Some((row.slot, row.token?))).collect();
-        tokens.ok_or_else(|| Error::Engine("the device left out logits that a step asked for.".into()))
+        self.kv
+            .executor
+            .step(team, &batch, &mut |first, logits| rows::share_out(&mut all, team, first, logits, width))?;
+        Ok(all.into_iter().map(|rows| (rows.slot, rows.failure.map_or(Ok(rows.tokens), Err))).collect())
     }
 
-    fn settle(&mut self, slots: &[usize], tokens: Vec<(usize, Token)>, start: Instant) {
+    fn settle(&mut self, slots: &[usize], outcomes: Vec<Outcome>, start: Instant) {
         let now = Instant::now();
         let (mut prefilled, mut decoded) = (false, false);
-        let mut tokens = tokens.into_iter().peekable();
+        let mut outcomes = outcomes.into_iter().peekable();
         for &slot in slots {
-            let Some(stream) = &mut self.streams[slot] else { continue };
-            let (computed, decoding) = (std::mem::take(&mut stream.granted), stream.decoding());
-            let (job, stats) = (&mut stream.job, &mut self.stats);
-            let Some(table) = &mut stream.table else { continue };
-            self.kv.commit(table, &job.tokens, computed);
+            let own = std::iter::from_fn(|| Some(outcomes.next_if(|outcome| outcome.0 == slot)?.1));
+            let decoding = self.streams[slot].as_ref().is_some_and(|stream| stream.decoding());
             (prefilled, decoded) = (prefilled || !decoding, decoded || decoding);
-            stats.prompt_tokens += if decoding { 0 } else { computed as u64 };
-
-            let known = job.tokens.len();
-            let mut finish = None;
-            while let Some((_, token)) = tokens.next_if(|token| token.0 == slot) {
-                finish = job.accept(token, &*self.vocabulary);
-            }
-            if job.tokens.len() > known {
-                stats.generated_tokens += 1;
-                match stream.generating {
-                    Some((_, last)) => stats.inter_token_time.record(now - last),
-                    None => stats.time_to_first_token.record(now - job.arrived),
-                }
-                stream.generating.get_or_insert((now, now)).1 = now;
-            } else if table.position() == known {
-                finish = Some(Finish::Length);
-            }
-            stats.longest_stream = stats.longest_stream.max(table.position());
-            if let Some(finish) = finish {
-                self.end(slot, End::Finished(finish));
+            match self.settle_stream(slot, Vec::from_iter(own), now) {
+                Ok(None) => {}
+                Ok(Some(finish)) => self.end(slot, End::Finished(finish)),
+                Err(error) => self.end(slot, End::Failed(error)),
             }
         }
         self.stats.steps += 1;
         self.stats.stream_steps += slots.len() as u64;
         self.stats.prompt_time += (now - start) * u32::from(prefilled);
         self.stats.generation_time += (now - start) * u32::from(decoded);
+    }
+
+    fn settle_stream(
+        &mut self,
+        slot: usize,
+        outcomes: Vec<Result<Vec<Token>>>,
+        now: Instant,
+    ) -> Result<Option<Finish>> {
+        let Some(stream) = &mut self.streams[slot] else { return Ok(None) };
+        let (granted, decoding) = (std::mem::take(&mut stream.granted), stream.decoding());
+        let (job, stats) = (&mut stream.job, &mut self.stats);
+        let Some(table) = &mut stream.table else { return Ok(None) };
+        let (known, mut finish) = (job.tokens.len(), None);
+        for tokens in outcomes {
+            for token in tokens? {
+                finish = finish.or_else(|| job.accept(token, &*self.vocabulary));
+            }
+        }
+        let generated = job.tokens.len() - known;
+        let (drafted, accepted) = (stream.drafts.tokens.len(), generated.saturating_sub(1));
+        self.kv.settle_venture(table, &job.tokens, granted + accepted, granted + drafted)?;
+        stream.drafts.settle(accepted);
+        stats.prompt_tokens += if decoding { 0 } else { granted as u64 };
+        stats.generated_tokens += generated as u64;
+        if generated > 0 {
+            match stream.generating {
+                Some((_, last)) => {
+                    (0..generated).for_each(|_| stats.inter_token_time.record((now - last) / generated as u32))
+                }
+                None => stats.time_to_first_token.record(now - job.arrived),
+            }
+            stream.generating.get_or_insert((now, now)).1 = now;
+        } else if table.position() == known {
+            finish = Some(Finish::Length);
+        } else if job.pooled.is_some() {
+            job.next = job.next.max(table.position() + 1);
+        }
+        stats.longest_stream = stats.longest_stream.max(table.position());
+        Ok(finish)
     }
 }

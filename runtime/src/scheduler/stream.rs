@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::batch::Bid;
+use super::draft::Drafts;
 use super::job::Job;
 use crate::kv::Table;
 use crate::{Finish, Slot, Summary};
@@ -16,6 +17,7 @@ pub(super) struct Stream {
     /// Its tokens in the coming step.
     pub granted: usize,
     pub passed_over: usize,
+    pub drafts: Drafts,
     /// Since when its reader has been too far behind.
     pub paused: Option<Instant>,
     pub admitted: Instant,
@@ -25,7 +27,17 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn new(job: Job, admitted: Instant) -> Stream {
-        Stream { job, table: None, cached: None, granted: 0, passed_over: 0, paused: None, admitted, generating: None }
+        Stream {
+            job,
+            table: None,
+            cached: None,
+            granted: 0,
+            passed_over: 0,
+            drafts: Drafts::default(),
+            paused: None,
+            admitted,
+            generating: None,
+        }
     }
 
     pub fn serial(&self) -> u64 {
@@ -59,7 +71,7 @@ impl Stream {
             decoding: self.decoding(),
             position,
             most: table.run_limit(end),
-            whole: tile.is_some_and(|tile| tile.start == position),
+            whole: self.job.is_mutual() || tile.is_some_and(|tile| tile.start == position),
             remaining: total - table.filled(),
             passed_over: self.passed_over,
             granted: 0,
@@ -80,13 +92,17 @@ impl Stream {
         }
     }
 
-    pub fn summary(&self, slot: usize, finish: Finish, now: Instant) -> Summary {
+    pub fn summary(&mut self, slot: usize, finish: Finish, now: Instant) -> Summary {
         let (first, last) = self.generating.unwrap_or((now, now));
         Summary {
             finish,
             prompt_tokens: self.job.prompt_len,
             cached_tokens: self.cached.unwrap_or(0),
             generated_tokens: self.job.generated(),
+            reasoning_tokens: self.job.reasoning_tokens,
+            drafted_tokens: self.drafts.made,
+            accepted_tokens: self.drafts.accepted,
+            pooled: self.job.pooled.take().map(|pooled| pooled.sum).unwrap_or_default(),
             window: self.job.window,
             slot,
             queue_time: self.admitted - self.job.arrived,

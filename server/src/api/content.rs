@@ -7,6 +7,7 @@ use tallow::{Image, Message, Role};
 use super::failure::Failure;
 
 /// A string, or an array of `T`. Unlike an untagged enum, it keeps the error that an item gives.
+#[derive(Clone)]
 pub enum TextOr<T> {
     Text(String),
     Items(Vec<T>),

@@ -27,6 +27,20 @@ pub fn text_of(tokens: &[Token]) -> String {
     tokens.iter().map(|token| token.text.as_str()).collect()
 }
 
+/// None if there is none.
+pub fn reasoning_of(tokens: &[Token]) -> Option<String> {
+    Some(tokens.iter().map(|token| token.reasoning.as_str()).collect()).filter(|all: &String| !all.is_empty())
+}
+
+pub fn calls_of(tokens: &[Token]) -> impl Iterator<Item = &tallow::ToolCall> {
+    tokens.iter().flat_map(|token| &token.calls)
+}
+
+/// Whether a token gives a client anything to show.
+pub fn says_something(token: &Token) -> bool {
+    !token.text.is_empty() || !token.reasoning.is_empty() || !token.calls.is_empty() || token.logprob.is_some()
+}
+
 /// What a choice yields.
 pub enum Piece {
     Token(Token),

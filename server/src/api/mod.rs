@@ -3,6 +3,7 @@
 
 mod anthropic;
 mod app;
+mod blocks;
 mod body;
 mod completion;
 mod content;
@@ -15,6 +16,8 @@ pub mod ollama;
 mod openai;
 mod respond;
 mod settings;
+mod tools;
+mod vectors;
 
 use std::sync::Arc;
 use std::time::SystemTime;

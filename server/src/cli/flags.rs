@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use tallow::{Device, Lora, Options, Quant};
+use tallow::{Device, Lora, Options, Quant, Speculation};
 
 use super::progress;
 use crate::sampling::SamplingFields;
@@ -30,8 +30,25 @@ pub struct LoadFlags {
     /// Cut an image into fewer tiles rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
+    /// Guess tokens ahead from the context. It changes no answer
+    #[arg(long, value_name = "TYPE", value_enum, default_value = "none")]
+    spec_type: SpecType,
+    /// Guess tokens ahead with this smaller model of the same family (also -md)
+    #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
+    model_draft: Option<String>,
+    /// The most tokens to guess at once
+    #[arg(long, aliases = ["draft", "draft-n", "spec-draft-n-max"], value_name = "N", default_value_t = Options::default().draft_max)]
+    draft_max: usize,
     #[command(flatten)]
     compute: ComputeFlags,
+}
+
+#[derive(Clone, PartialEq, clap::ValueEnum)]
+enum SpecType {
+    #[value(alias = "draft-simple")]
+    None,
+    #[value(aliases = ["ngram-simple", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
+    Ngram,
 }
 
 /// How a model's steps are computed.
@@ -83,6 +100,9 @@ impl LoadFlags {
         options.projector = self.mmproj.last().cloned();
         options.loras = [&self.lora[..], &self.lora_scaled].concat();
         options.image_max_tokens = chosen(self.image_max_tokens);
+        let otherwise = if self.spec_type == SpecType::Ngram { Speculation::Ngram } else { Speculation::Off };
+        (options.speculation, options.draft_max) =
+            (self.model_draft.clone().map_or(otherwise, Speculation::Model), self.draft_max);
         self.compute.apply(&mut options);
         options
     }

@@ -5,7 +5,9 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const RESPELLED: [(&str, &str); 7] = [
+const RESPELLED: [(&str, &str); 9] = [
+    ("-md", "--model-draft"),
+    ("-hfd", "--model-draft"),
     ("-mm", "--mmproj"),
     ("-ctxcp", "--ctx-checkpoints"),
     ("-np", "--parallel"),
@@ -20,13 +22,14 @@ const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props 
     --kv-offload -nkvo --no-kv-offload --repack -nr --no-repack --op-offload --no-op-offload -dio --direct-io -ndio \
     --no-direct-io --no-host --swa-full --context-shift --no-context-shift --cache-idle-slots --no-cache-idle-slots \
     --webui --no-webui --ui --no-ui --no-mmproj --no-mmproj-offload -cmoe --cpu-moe --perf --no-perf --check-tensors \
-    --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps";
+    --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps \
+    --embedding --embeddings --rerank --reranking";
 
 const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size -ctk --cache-type-k -ctv --cache-type-v \
     -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe \
     --n-cpu-moe -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
     -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
-    --verbosity --log-verbosity --reasoning-format";
+    --verbosity --log-verbosity --reasoning-format -ngld --gpu-layers-draft --draft-min --draft-p-min";
 
 /// These took no value in older versions.
 const WITH_STATE: &str = "-fa --flash-attn -fit --fit --log-colors";
@@ -73,7 +76,7 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
             .strip_prefix('-')
             .is_some_and(|name| name.len() > 1 && name.bytes().all(|c| c.is_ascii_alphabetic()))
         {
-            // Clap would read `-md` as `-m d`.
+            // Clap would read `-mv` as `-m v`.
             bail!("Tallow has no flag {flag}. See --help for those it has.");
         } else {
             line.args.push(arg);
@@ -106,7 +109,7 @@ mod tests {
 
     #[test]
     fn an_unknown_or_incomplete_flag_is_named() {
-        assert!(translated("-md draft.gguf").unwrap_err().to_string().contains("no flag -md"));
+        assert!(translated("-mv voice.gguf").unwrap_err().to_string().contains("no flag -mv"));
         assert!(translated("-m x -ngl").unwrap_err().to_string().contains("-ngl needs a value"));
     }
 }

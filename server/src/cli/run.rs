@@ -1,6 +1,6 @@
 //! `tallow run`.
 
-use std::io::{IsTerminal, stdin};
+use std::io::{IsTerminal, Write, stderr, stdin};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -149,9 +149,10 @@ impl Conversation {
     }
 }
 
+/// Reasoning goes to standard error, so that a pipe gets only the answer.
 async fn show(mut stream: Stream) -> Result<(String, Ending)> {
     let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
-    let (mut answer, mut filled) = (String::new(), None);
+    let (mut answer, mut filled, mut thinking) = (String::new(), None, false);
     let ending = loop {
         let event = tokio::select! {
             biased;
@@ -164,6 +165,12 @@ async fn show(mut stream: Stream) -> Result<(String, Ending)> {
                     Some(summary.window).filter(|&window| summary.prompt_tokens + summary.generated_tokens >= window);
             }
             Some(event) => {
+                if let Event::Token(token) = &event
+                    && (!token.reasoning.is_empty() || thinking && !token.text.is_empty())
+                {
+                    thinking = token.text.is_empty();
+                    write!(stderr(), "{}{}", token.reasoning, if thinking { "" } else { "\n\n" }).ok();
+                }
                 print(event.text())?;
                 answer.push_str(event.text());
             }

@@ -1,6 +1,7 @@
 //! The end-to-end tests: one binary with a module for each subject, because each test binary takes a while to link.
 
 mod adapters;
+mod agents;
 mod bad_requests;
 mod bench;
 mod catalog;
@@ -8,6 +9,7 @@ mod cli;
 mod convert;
 mod cuda;
 mod dialects;
+mod embeddings;
 mod library;
 mod llama;
 mod num_ctx;
@@ -16,6 +18,7 @@ mod oracles;
 mod same_bits;
 mod slots;
 mod smolvlm;
+mod speculation;
 mod stateful;
 mod streams;
 mod vision;

@@ -26,7 +26,9 @@ fn a_chat_is_the_same_whole_and_streamed() {
     assert_eq!(choice["message"], json!({"role": "assistant", "content": "The capital of France is Paris."}));
     assert_eq!([&whole["object"], &whole["model"], &choice["finish_reason"]], ["chat.completion", SMOL, "stop"]);
     let usage = json!({"prompt_tokens": 37, "completion_tokens": 8, "total_tokens": 45});
-    assert_eq!(whole["usage"], with(&usage, json!({"prompt_tokens_details": {"cached_tokens": 0}})));
+    let details =
+        json!({"prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}});
+    assert_eq!(whole["usage"], with(&usage, details));
     let logprobs = items(&choice["logprobs"]["content"]);
     assert_eq!(joined(logprobs, "/token"), "The capital of France is Paris.");
     assert!(logprobs.iter().all(|entry| items(&entry["top_logprobs"]).len() == 2));
@@ -152,17 +154,17 @@ fn the_model_is_listed_by_its_file_name() {
 #[test]
 fn only_a_field_whose_neglect_would_mislead_is_refused() {
     let server = tiny();
-    let (request, tools) = (with(&ask("Hi"), json!({"prompt": "Hi"})), json!([{"type": "function"}]));
+    let (request, tools) = (with(&ask("Hi"), json!({"prompt": "Hi"})), json!([{"function": {"name": "f"}}]));
     let sound = json!([{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]);
     for (path, extra, words) in [
-        (CHAT, json!({"tools": tools}), "tools"),
-        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
+        (CHAT, json!({"tools": [{"type": "web_search"}]}), "function tools"),
+        (CHAT, json!({"response_format": {"type": "yaml"}}), "format"),
         (CHAT, json!({"modalities": ["text", "audio"]}), "modality"),
         (CHAT, json!({"messages": sound}), "input_audio"),
-        (CHAT, json!({"messages": [{"role": "assistant", "tool_calls": tools}]}), "tool_calls"),
+        (CHAT, json!({"functions": tools}), "functions"),
         (TEXT, json!({"suffix": "end"}), "suffix"),
         (TEXT, json!({"best_of": 2}), "best_of"),
-        (TEXT, json!({"grammar": "root ::= \"a\""}), "grammar"),
+        (TEXT, json!({"grammar": "root ::= \"a\"", "json_schema": {}}), "only one"),
     ] {
         let error = &server.post(path, &with(&request, extra)).json(400)["error"];
         assert!(error["message"].as_str().unwrap().contains(words), "{error}");

@@ -19,6 +19,8 @@ pub(crate) struct Builder<'a> {
     pub config: Config<'a>,
     /// What the names of a layer's tensors begin with.
     pub layers: Name,
+    /// Whether a decoder ends before its output projection.
+    pub embeds: bool,
     path: &'a Path,
     tensors: &'a Tensors,
     adapters: &'a [Adapter],
@@ -46,6 +48,7 @@ impl<'a> Builder<'a> {
             config,
             notes,
             adapters: &[],
+            embeds: false,
             layers: Name("blk", "model.layers"),
             path,
             tensors,

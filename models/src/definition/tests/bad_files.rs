@@ -148,7 +148,8 @@ fn no_mutation_of_a_header_panics() {
         [(&gguf, &gguf.weights, 1600), (&folder, &folder.weights, 2100), (&folder, &config, 250)]
     {
         let (sound, mut refused) = (fs::read(file).unwrap(), 0);
-        for _ in 0..1500 {
+        let rounds = 1500 * std::env::var("TALLOW_TEST_FUZZ").map_or(1, |factor| factor.parse().unwrap());
+        for _ in 0..rounds {
             let mut bytes = sound.clone();
             for _ in 0..random.random_range(1..3) {
                 let at = random.random_range(0..header_len.min(bytes.len() - 8));
@@ -174,7 +175,7 @@ fn no_mutation_of_a_header_panics() {
                 Err(other) => panic!("{other}"),
             }
         }
-        assert!((750..1500).contains(&refused), "{refused} of the changes to {file:?} were refused");
+        assert!((rounds / 2..rounds).contains(&refused), "{refused} of the changes to {file:?} were refused");
         fs::write(file, sound).unwrap();
     }
 }

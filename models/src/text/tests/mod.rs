@@ -4,6 +4,7 @@ mod chats;
 mod folders;
 mod headers;
 mod oracles;
+mod tools;
 
 use std::{collections::HashMap, path::Path};
 

@@ -24,6 +24,7 @@ struct TemplateCase {
     model: PathBuf,
     template: PathBuf,
     chats: Vec<ChatCase>,
+    tool_loop: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -87,4 +88,35 @@ fn real_templates_render_as_transformers_does() {
         }
     }
     assert!(checked > 0 && wrong.is_empty(), "{} of {checked} differ:\n{}", wrong.len(), wrong.join("\n"));
+}
+
+#[test]
+#[ignore = "needs the cases that tests/oracles/text.py writes"]
+fn real_templates_spell_a_tool_loop() {
+    use serde_json::json;
+
+    let schema =
+        json!({"type": "object", "properties": {"city": {"type": "string", "description": "é"}}, "required": ["city"]});
+    let (mut chat, mut syntaxes) = (Chat::new([Message::user("Hi")]), Vec::new());
+    chat.tools = vec![Tool::new("weather", "Now.", schema)];
+    for turn in [0..1, 1..3, 3..4] {
+        let call =
+            |index| ToolCall::new(format!("toolu_{index}"), "weather", json!(format!(r#"{{"city": "c{index}"}}"#)));
+        chat.messages.push(Message {
+            reasoning: "Hm.".into(),
+            calls: turn.clone().map(call).collect(),
+            ..Message::assistant("")
+        });
+        chat.messages.extend(turn.rev().map(|index| Message::tool(format!("toolu_{index}"), format!("r{index}"))));
+    }
+    for case in cases().templates {
+        let template = crate::source::read_text(&case.template).unwrap();
+        let text = Text::load(&Source::open(&case.model).unwrap(), Some(&template)).unwrap();
+        let (prompt, syntax) = (text.render(&chat).unwrap().text, text.conventions().syntax);
+        assert_eq!(case.tool_loop.is_none(), syntax == Syntax::Generic, "{}", case.template.display());
+        case.tool_loop.iter().for_each(|expected| assert_eq!(prompt, *expected));
+        assert!(["Now.", "c0", "r1", "c2", "r3"].iter().all(|part| prompt.contains(part)), "{prompt}");
+        syntaxes.push(syntax as usize);
+    }
+    assert!((0..=Syntax::Gemma as usize).all(|syntax| syntaxes.contains(&syntax)), "{syntaxes:?}");
 }

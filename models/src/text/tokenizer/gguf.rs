@@ -22,7 +22,7 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     // Ollama names it in the other key.
     let is_gemma4 = model == "gemma4" || header.get("tokenizer.ggml.pre")? == Some("gemma4");
     let pre = match model {
-        "llama" | "gemma4" => None,
+        "llama" | "gemma4" | "bert" => None,
         "gpt2" => Some(pre_tokenizer(header)?),
         other => return Err(Error::unsupported(path, format_args!("the tokenizer {}", quoted(other)), WAY_OUT)),
     };
@@ -33,6 +33,11 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
         let id = stated.map_or(usual.filter(|_| pre.is_none()), |id| id.try_into().ok());
         Ok(id.filter(|&id| (id as usize) < entries.len()))
     };
+    if model == "bert" {
+        let named =
+            [id("unknown", Some(100))?, id("cls", id("bos", Some(101))?)?, id("seperator", id("eos", Some(102))?)?];
+        return Ok((super::wordpiece::read(&entries, named).map_err(|cause| Error::corrupt(path, cause))?, Vec::new()));
+    }
     let (unknown, bos, eos) = (id("unknown", Some(0))?, id("bos", Some(1))?, id("eos", Some(2))?);
     let named = [("unk_token", unknown), ("bos_token", bos), ("eos_token", eos), ("pad_token", id("padding", None)?)];
     let spelled = |(name, id): (&str, Option<u32>)| Some((name.to_owned(), entries[id? as usize].spelling.to_owned()));
@@ -43,7 +48,9 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     ends.extend(listed.iter().filter_map(|&id| u32::try_from(id).ok()));
     let like_llama3 = pre.is_some_and(|pre| pre.like_llama3);
     let adds_bos = is_gemma4 || header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none() || like_llama3);
-    let roles = Roles { bos, eos, adds_bos, ends }.settle(&mut entries);
+    let closing =
+        eos.filter(|_| header.value("tokenizer.ggml.add_eos_token") == Some(&crate::source::Value::Bool(true)));
+    let roles = Roles { bos, eos, adds_bos, closing, ends }.settle(&mut entries);
     restore_phi3_strips(header.get("general.name")?.unwrap_or_default(), &mut entries);
 
     let alphabet = if pre.is_some() { Alphabet::Bytes } else { Alphabet::Characters };

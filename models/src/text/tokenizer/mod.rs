@@ -15,6 +15,7 @@ mod steps;
 pub mod tiktoken;
 mod vocabulary;
 mod whole;
+mod wordpiece;
 
 use bpe::{Bpe, Scratch};
 use steps::Step;
@@ -52,6 +53,8 @@ pub struct Roles {
     pub eos: Option<u32>,
     /// Whether the model expects its input to begin with `bos`.
     pub adds_bos: bool,
+    /// What an input to embed ends with.
+    pub closing: Option<u32>,
     /// Every token that ends a turn, in order of id.
     pub ends: Vec<u32>,
 }

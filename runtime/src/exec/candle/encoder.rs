@@ -25,7 +25,7 @@ impl CandleEncoder {
     }
 
     fn piece(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
-        let runs = [Run { slot: 0, position: 0, len: self.patches, pages: [&self.pages, &[]], state: 0, mutual: true }];
+        let runs = [Run { mutual: true, ..Run::new(0, 0, self.patches, [&self.pages, &[]], 0) }];
         let (batch, start) = (Batch { tokens: &[], runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
         let mut walk = self.executor.begin(&batch, std::mem::take(&mut self.values))?;
         while walk.values.len() < self.executor.graph.nodes.len() {

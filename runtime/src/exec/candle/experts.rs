@@ -10,6 +10,7 @@ pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     match activation {
         Activation::Silu => x.silu(),
         Activation::Gelu => x.gelu(),
+        Activation::ExactGelu => x.gelu_erf(),
         Activation::Sigmoid => candle_nn::ops::sigmoid(x),
     }
 }

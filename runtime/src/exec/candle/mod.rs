@@ -41,8 +41,9 @@ pub(super) fn footprint(graph: &Graph, device: Device, rows: Rows, window: usize
     let per_stream =
         |layers: &Layers| layers.row_len() * if on_gpu { 4 * window.div_ceil(256) * layers.group } else { 10 * window };
     Footprint {
+        state: graph.cache.state_len * size_of::<f32>(),
         weights: weights::weights_bytes(graph, on_gpu),
-        shared: 4 * (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.vocabulary()) + usize::from(on_gpu) * LIBRARY_BYTES,
+        shared: 4 * (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.outputs()) + usize::from(on_gpu) * LIBRARY_BYTES,
         per_stream: graph.cache.pools.iter().flatten().map(per_stream).max().unwrap_or(0),
         pages: Pool::ALL.map(|pool| PAGE_TOKENS * graph.cache.token_bytes(pool)),
     }

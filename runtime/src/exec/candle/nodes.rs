@@ -22,8 +22,8 @@ impl CandleExecutor {
         use candle_core::Module;
         let (value, device) = (|id| walk.value(id), &self.backend.device);
         match self.graph.nodes[index].op {
-            Op::Embed { table, scale } => {
-                let rows = self.weights[table.0][0].embedding(&Tensor::new(walk.batch.tokens, device)?)?;
+            Op::Embed { table, scale, by } => {
+                let rows = self.weights[table.0][0].embedding(&Tensor::new(&*walk.batch.rows(by), device)?)?;
                 let rows = (rows.to_dtype(DType::F32)? * f64::from(scale))?;
                 for &(token, values) in walk.batch.embedded.iter().filter(|_| index == 0) {
                     rows.slice_set(&Tensor::from_slice(values, ((), rows.dim(1)?), device)?, 0, token)?;

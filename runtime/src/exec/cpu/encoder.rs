@@ -38,7 +38,7 @@ impl Encoder for CpuEncoder {
 
     fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>> {
         let CpuEncoder { executor, tokens, pages, rows, next_stage } = self;
-        let runs = [Run { slot: 0, position: 0, len: tokens.len(), pages: [pages, &[]], state: 0, mutual: true }];
+        let runs = [Run { mutual: true, ..Run::new(0, 0, tokens.len(), [pages, &[]], 0) }];
         let (batch, start) = (Batch { tokens, runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
         executor.memory.plan(&batch);
         while *next_stage < executor.program.stages.len() {

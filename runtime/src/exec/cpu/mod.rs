@@ -37,6 +37,7 @@ pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows
     let program = program(graph, kernels, options, rows);
     let page_table = window.div_ceil(PAGE_TOKENS) * size_of::<PageId>();
     Footprint {
+        state: graph.cache.state_len * size_of::<f32>(),
         weights: program.weights_bytes,
         shared: program.arena_bytes(),
         per_stream: 4 * memory::slab_len(&graph.cache, window) + page_table,
@@ -141,8 +142,8 @@ impl CpuExecutor {
         let ([out, space], rest) = arena::split(arena, [program.value(out, rows), program.space(index)]);
         let read = |value| rest.read(program.value(value, rows));
         match *op {
-            Op::Embed { table, scale } => {
-                kernels.embed(team, matrix(table), batch.tokens, out);
+            Op::Embed { table, scale, by } => {
+                kernels.embed(team, matrix(table), &batch.rows(by), out);
                 out.iter_mut().filter(|_| scale != 1.0).for_each(|value| *value *= scale);
                 for &(token, values) in batch.embedded.iter().filter(|_| index == 0) {
                     out[token * program.widths[0]..][..values.len()].copy_from_slice(values);

@@ -106,6 +106,14 @@ impl Executor for Fake {
         fault.map_or(Ok(()), |fault| fault())
     }
 
+    /// It drafts for itself, and is wrong about every fourth token.
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        self.step(team, batch, &mut |first, rows| {
+            rows.chunks_mut(VOCABULARY as usize).filter(|row| row[0] < 1.0).for_each(|row| row[1] = 99.0);
+            sink(first, rows);
+        })
+    }
+
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
         assert_ne!(from.page, to.page);
         for index in 0..len {
@@ -149,7 +157,7 @@ impl Vocabulary for Letters {
         VOCABULARY as usize
     }
 
-    fn shown(&self, token: u32) -> &[u8] {
+    fn shown(&self, token: u32, _: &[u32]) -> &[u8] {
         &b"abcdefghijklmnopqrstuvwxyz"[token as usize..][..1]
     }
 

@@ -4,9 +4,9 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::fake::{Reader, Rig, SAVE, request, words};
+use super::fake::{Reader, Rig, SAVE, VOCABULARY, request, words};
 use crate::exec::PAGE_TOKENS;
-use crate::scheduler::SlotAction;
+use crate::scheduler::{Drafting, SlotAction};
 use crate::{Options, Request, Snapshot};
 
 /// Often an earlier sequence, cut short, carried on, or with a piece removed.
@@ -49,6 +49,8 @@ fn simulate(seed: u64) -> Snapshot {
     let states = if kinds == (0, false) { 0 } else { *[1, 2, slots, 5 * slots].choose(rng).unwrap() };
     let options = Options { parallel: slots, batch_size, window: Some(window), ..Options::default() };
     let mut rig = Rig::with_states(options, pages, deep, kinds, states);
+    let drafters = [None, Some(None), Some(Some((0.0, VOCABULARY as usize)))];
+    rig.scheduler.drafting = drafters.choose(rng).unwrap().map(|model| Drafting { most: 6, token_cost: 0.01, model });
     let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
     let (mut submitted, mut saves) = (0, Vec::<flume::Receiver<crate::Result<_>>>::new());
     for _ in 0..60 {

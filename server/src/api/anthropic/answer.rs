@@ -6,14 +6,29 @@ use serde_json::{Value, json};
 use tallow::{Finish, Summary, Token};
 
 use super::Error;
+use crate::api::blocks::{Block, Blocks, Change};
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, text_of};
+use crate::api::generation::Answer;
 use crate::api::random_id;
 use crate::api::respond::{Event, Spelling, typed};
 
 pub struct Reply {
     model: String,
     prompt_tokens: usize,
+    blocks: Blocks,
+    /// That of the open block.
+    index: usize,
+}
+
+/// Clients send thinking back only with a signature. Nothing checks it.
+const SIGNATURE: &str = "tallow";
+
+fn content(block: &Block) -> Value {
+    match block {
+        Block::Reasoning(text) => json!({ "type": "thinking", "thinking": text, "signature": SIGNATURE }),
+        Block::Text(text) => json!({ "type": "text", "text": text }),
+        Block::Call(call) => json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments }),
+    }
 }
 
 /// The three counts of input add up to the prompt.
@@ -35,13 +50,43 @@ fn ending(summary: &Summary) -> (&'static str, Option<&str>) {
     match &summary.finish {
         Finish::Stop(text) => ("stop_sequence", Some(text)),
         Finish::Length => ("max_tokens", None),
+        Finish::ToolCalls => ("tool_use", None),
         _ => ("end_turn", None),
     }
 }
 
 impl Reply {
     pub fn new(model: String, prompt_tokens: usize) -> Reply {
-        Reply { model, prompt_tokens }
+        Reply { model, prompt_tokens, blocks: Blocks::default(), index: 0 }
+    }
+
+    fn spell(&mut self, changes: Vec<Change>) -> Vec<Event> {
+        let mut events = Vec::new();
+        for change in changes {
+            let delta = match &change {
+                Change::Add(Block::Reasoning(text)) => Some(json!({ "type": "thinking_delta", "thinking": text })),
+                Change::Add(Block::Text(text)) => Some(json!({ "type": "text_delta", "text": text })),
+                Change::Add(Block::Call(call)) => {
+                    Some(json!({ "type": "input_json_delta", "partial_json": call.arguments.to_string() }))
+                }
+                Change::Close(Block::Reasoning(_)) => {
+                    Some(json!({ "type": "signature_delta", "signature": SIGNATURE }))
+                }
+                _ => None,
+            };
+            events.extend(
+                delta.map(|delta| json!({ "type": "content_block_delta", "index": self.index, "delta": delta })),
+            );
+            if let Change::Open(block) = &change {
+                events.push(
+                    json!({ "type": "content_block_start", "index": self.index, "content_block": content(block) }),
+                );
+            } else if let Change::Close(_) = change {
+                events.push(json!({ "type": "content_block_stop", "index": self.index }));
+                self.index += 1;
+            }
+        }
+        events.into_iter().map(typed).collect()
     }
 
     fn message(&self, content: Value, summary: Option<&Summary>) -> Value {
@@ -62,32 +107,24 @@ impl Reply {
 impl Spelling for Reply {
     fn whole(self, answers: &[Answer]) -> Response {
         let Answer { tokens, summary } = &answers[0];
-        Json(self.message(json!([{ "type": "text", "text": text_of(tokens) }]), Some(summary))).into_response()
+        Json(self.message(Blocks::of(tokens).iter().map(content).collect(), Some(summary))).into_response()
     }
 
     fn open(&mut self) -> Vec<Event> {
-        vec![
-            typed(json!({ "type": "message_start", "message": self.message(json!([]), None) })),
-            typed(
-                json!({ "type": "content_block_start", "index": 0, "content_block": { "type": "text", "text": "" } }),
-            ),
-        ]
+        vec![typed(json!({ "type": "message_start", "message": self.message(json!([]), None) }))]
     }
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
-        let delta = json!({ "type": "text_delta", "text": token.text });
-        let event = || typed(json!({ "type": "content_block_delta", "index": 0, "delta": delta }));
-        Vec::from_iter((!token.text.is_empty()).then(event))
+        let changes = self.blocks.push(token);
+        self.spell(changes)
     }
 
     fn done(&mut self, _: usize, summary: &Summary) -> Vec<Event> {
-        let (reason, sequence) = ending(summary);
-        let delta = json!({ "stop_reason": reason, "stop_sequence": sequence });
-        vec![
-            typed(json!({ "type": "content_block_stop", "index": 0 })),
-            typed(json!({ "type": "message_delta", "delta": delta, "usage": final_usage(summary) })),
-            typed(json!({ "type": "message_stop" })),
-        ]
+        let (changes, (reason, sequence)) = (self.blocks.close(), ending(summary));
+        let (mut events, delta) = (self.spell(changes), json!({ "stop_reason": reason, "stop_sequence": sequence }));
+        events.push(typed(json!({ "type": "message_delta", "delta": delta, "usage": final_usage(summary) })));
+        events.push(typed(json!({ "type": "message_stop" })));
+        events
     }
 
     fn failed(&mut self, failure: Failure) -> Event {

@@ -40,6 +40,7 @@ async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Err
     let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, fields.stream == Some(true));
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_tokens;
+    settings.template.format = conversation.format()?;
     settings.template.stop = fields.stop_sequences.unwrap_or_default();
     let name = settings.served.entry.name.clone();
     let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;

@@ -47,6 +47,8 @@ pub struct Timings {
     predicted_ms: f64,
     predicted_per_token_ms: f64,
     predicted_per_second: f64,
+    draft_n: usize,
+    draft_n_accepted: usize,
 }
 
 impl From<&Summary> for Timings {
@@ -66,6 +68,8 @@ impl From<&Summary> for Timings {
             predicted_ms,
             predicted_per_token_ms: ratio(predicted_ms, timed),
             predicted_per_second: ratio(timed * 1e3, predicted_ms),
+            draft_n: summary.drafted_tokens,
+            draft_n_accepted: summary.accepted_tokens,
         }
     }
 }

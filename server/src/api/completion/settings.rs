@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use crate::api::tools;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tallow::Tokenizer;
+use serde_json::Value;
+use tallow::{Format, Tokenizer};
 
 use crate::api::App;
 use crate::api::body::Body;
@@ -28,8 +30,8 @@ struct Fields {
     cache_prompt: Option<bool>,
     n_cache_reuse: Option<usize>,
     id_slot: Option<i64>,
-    response_format: Option<ResponseFormat>,
-    json_schema: Option<IgnoredAny>,
+    response_format: Option<Value>,
+    json_schema: Option<Value>,
     grammar: Option<String>,
     lora: Option<Vec<IgnoredAny>>,
     post_sampling_probs: Option<bool>,
@@ -55,11 +57,6 @@ enum Biased {
 enum Bias {
     Add(f32),
     Allow(bool),
-}
-
-#[derive(Deserialize)]
-struct ResponseFormat {
-    r#type: Option<String>,
 }
 
 impl Biases {
@@ -89,15 +86,18 @@ impl Biases {
 }
 
 impl Fields {
-    fn refuse_unsupported(&self) -> Result<(), Failure> {
-        let format = self.response_format.as_ref().and_then(|format| format.r#type.as_deref());
-        Failure::refuse_any([
-            ("a response_format other than text", format.is_some_and(|format| format != "text")),
-            ("json_schema", self.json_schema.is_some()),
-            ("grammar", self.grammar.as_ref().is_some_and(|grammar| !grammar.is_empty())),
-            ("lora", any(&self.lora)),
-            ("post_sampling_probs", self.post_sampling_probs == Some(true)),
-        ])
+    fn format(&mut self) -> Result<Option<Format>, Failure> {
+        let grammar = self.grammar.take().filter(|grammar| !grammar.is_empty()).map(Format::Grammar);
+        let formats = [
+            tools::format(&self.response_format.take().unwrap_or_default())?,
+            self.json_schema.take().map(Format::Json),
+            grammar,
+        ];
+        let mut formats = formats.into_iter().flatten();
+        match (formats.next(), formats.next()) {
+            (only, None) => Ok(only),
+            _ => Err(Failure::invalid("only one of response_format, json_schema and grammar can hold. Send one.")),
+        }
     }
 
     fn max_tokens(&self) -> Result<Option<usize>, Failure> {
@@ -114,7 +114,10 @@ impl Fields {
 impl Settings {
     pub async fn read(app: &App, body: &Body) -> Result<Settings, Failure> {
         let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
-        fields.refuse_unsupported()?;
+        Failure::refuse_any([
+            ("lora", any(&fields.lora)),
+            ("post_sampling_probs", fields.post_sampling_probs == Some(true)),
+        ])?;
         let served = app.resolve(fields.model.as_deref()).await?;
         let logit_bias = match (fields.logit_bias.take(), served.model.clone()) {
             (Some(biases), model) => app.compute(move || biases.resolve(model.tokenizer())).await?,
@@ -124,6 +127,7 @@ impl Settings {
         let template = &mut settings.template;
         template.sampling = sampling.to_sampling(logit_bias);
         template.max_tokens = fields.max_tokens()?;
+        template.format = fields.format()?;
         template.stop = fields.stop.unwrap_or_default().items(|text| text);
         template.ignore_eos = fields.ignore_eos.unwrap_or(template.ignore_eos);
         template.cache_prompt = fields.cache_prompt.unwrap_or(template.cache_prompt);

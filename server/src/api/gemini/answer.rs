@@ -9,7 +9,7 @@ use tallow::{Finish, Summary, Token};
 
 use super::Error;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, text_of};
+use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::respond::{Event, Framing, Spelling, event};
 use crate::api::{Served, random_id};
 
@@ -17,11 +17,12 @@ pub struct Reply {
     id: String,
     served: Arc<Served>,
     framing: Framing,
+    shows_thoughts: bool,
 }
 
 impl Reply {
-    pub fn new(served: Arc<Served>, framing: Framing) -> Reply {
-        Reply { id: random_id(""), served, framing }
+    pub fn new(served: Arc<Served>, framing: Framing, shows_thoughts: bool) -> Reply {
+        Reply { id: random_id(""), served, framing, shows_thoughts }
     }
 
     fn logprobs(&self, tokens: &[Token]) -> Option<Value> {
@@ -35,8 +36,17 @@ impl Reply {
     }
 
     fn candidate(&self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Value {
-        let mut candidate =
-            json!({ "content": { "role": "model", "parts": [{ "text": text_of(tokens) }] }, "index": index });
+        let thought =
+            reasoning_of(tokens).filter(|_| self.shows_thoughts).map(|text| json!({ "text": text, "thought": true }));
+        let (mut parts, text) = (Vec::from_iter(thought), text_of(tokens));
+        if !text.is_empty() || parts.is_empty() && calls_of(tokens).next().is_none() {
+            parts.push(json!({ "text": text }));
+        }
+        parts.extend(
+            calls_of(tokens)
+                .map(|call| json!({ "functionCall": { "id": call.id, "name": call.name, "args": call.arguments } })),
+        );
+        let mut candidate = json!({ "content": { "role": "model", "parts": parts }, "index": index });
         if let Some(summary) = summary {
             candidate["finishReason"] = if summary.finish == Finish::Length { "MAX_TOKENS" } else { "STOP" }.into();
         }
@@ -73,8 +83,9 @@ impl Spelling for Reply {
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        let says_something = !token.text.is_empty() || token.logprob.is_some();
-        Vec::from_iter(says_something.then(|| event(self.wrap(vec![self.candidate(choice, &[token], None)], &[]))))
+        Vec::from_iter(
+            says_something(&token).then(|| event(self.wrap(vec![self.candidate(choice, &[token], None)], &[]))),
+        )
     }
 
     /// All candidates end in the last event, with the usage.

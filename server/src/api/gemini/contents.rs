@@ -2,12 +2,16 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tallow::{Chat, Message, Role};
+use serde_json::{Value, json};
+use tallow::{Chat, Format, Message, Role, ToolCall};
 
-use crate::api::content::{Said, any, message};
+use super::schema::to_json_schema;
+use super::tools::{Declarations, ToolConfig, offer};
+
+use crate::api::content::{Said, message};
 use crate::api::failure::Failure;
-use crate::api::image;
 use crate::api::settings::Settings;
+use crate::api::{image, tools};
 use crate::sampling::Whole;
 
 #[derive(Deserialize)]
@@ -17,7 +21,9 @@ pub struct Ask {
     system_instruction: Option<Content>,
     #[serde(alias = "generationConfig")]
     generation_config: Option<Config>,
-    tools: Option<Vec<IgnoredAny>>,
+    tools: Option<OneOrMany<Declarations>>,
+    #[serde(alias = "toolConfig")]
+    tool_config: Option<ToolConfig>,
     #[serde(alias = "cachedContent")]
     cached_content: Option<String>,
     /// How `countTokens` takes more than contents.
@@ -57,6 +63,29 @@ struct Part {
     inline_data: Option<Blob>,
     #[serde(alias = "fileData")]
     file_data: Option<IgnoredAny>,
+    #[serde(alias = "functionCall")]
+    function_call: Option<Function>,
+    #[serde(alias = "functionResponse")]
+    function_response: Option<Function>,
+}
+
+/// A call, or its result.
+#[derive(Deserialize)]
+struct Function {
+    id: Option<String>,
+    name: String,
+    #[serde(alias = "response")]
+    args: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+struct Thinking {
+    #[serde(alias = "includeThoughts")]
+    include_thoughts: Option<bool>,
+    #[serde(alias = "thinkingBudget")]
+    thinking_budget: Option<i64>,
+    #[serde(alias = "thinkingLevel")]
+    thinking_level: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +104,7 @@ impl Part {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct Config {
     temperature: Option<f32>,
     #[serde(alias = "topP")]
@@ -100,22 +129,64 @@ struct Config {
     response_mime_type: Option<String>,
     #[serde(alias = "responseModalities")]
     response_modalities: Option<Vec<String>>,
+    #[serde(alias = "responseSchema")]
+    response_schema: Option<Value>,
+    #[serde(alias = "responseJsonSchema")]
+    response_json_schema: Option<Value>,
+    #[serde(alias = "thinkingConfig")]
+    thinking_config: Option<Thinking>,
+}
+
+impl Config {
+    fn format(&self) -> Result<Option<Format>, Failure> {
+        let schema = self.response_json_schema.clone().or(self.response_schema.as_ref().map(to_json_schema));
+        match (self.response_mime_type.as_deref(), schema) {
+            (None | Some("text/plain"), None) => Ok(None),
+            (None | Some("application/json"), schema) => {
+                Ok(Some(Format::Json(schema.unwrap_or(json!({ "type": ["object", "array"] })))))
+            }
+            (Some("text/x.enum"), Some(ref schema)) if let Some(words) = schema["enum"].as_array() => Ok(Some(
+                Format::Grammar(format!("root ::= {}", Vec::from_iter(words.iter().map(Value::to_string)).join(" | "))),
+            )),
+            _ => Err(Failure::invalid(
+                "responseMimeType must be application/json, text/x.enum with an enum, or text/plain with no schema.",
+            )),
+        }
+    }
 }
 
 impl Content {
-    fn into_turn(self) -> Result<Message, Failure> {
-        let role = match self.role.as_deref() {
-            None | Some("" | "user") => Role::User,
-            Some("model" | "assistant") => Role::Assistant,
-            Some(other) => return Err(Failure::invalid(format!("\"{other:.40}\" is no role. Use user or model."))),
-        };
-        self.into_message(role)
+    fn role(&self) -> Result<Role, Failure> {
+        match self.role.as_deref() {
+            None | Some("" | "user" | "tool" | "function") => Ok(Role::User),
+            Some("model" | "assistant") => Ok(Role::Assistant),
+            Some(other) => Err(Failure::invalid(format!("\"{other:.40}\" is no role. Use user or model."))),
+        }
     }
 
-    fn into_message(self, role: Role) -> Result<Message, Failure> {
-        let said = OneOrMany::items(self.parts).into_iter().filter(|part| part.thought != Some(true));
-        // A model's parts are the pieces of one stream.
-        message(role, said.map(Part::said), if role == Role::Assistant { "" } else { "\n" })
+    /// The results of functions are messages of their own, before whatever else the turn says.
+    fn into_messages(self, role: Role) -> Result<Vec<Message>, Failure> {
+        let (mut messages, mut said, mut reasoning, mut calls) = (Vec::new(), Vec::new(), String::new(), Vec::new());
+        for part in OneOrMany::items(self.parts) {
+            match part {
+                Part { function_call: Some(Function { id, name, args }), .. } => {
+                    calls.push(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
+                }
+                Part { function_response: Some(Function { id, name, args }), .. } => {
+                    messages
+                        .push_mut(Message::tool(id.unwrap_or_default(), args.unwrap_or_default().to_string()))
+                        .tool_name = name;
+                }
+                Part { thought: Some(true), text, .. } => reasoning.extend(text),
+                _ => said.push(part.said()),
+            }
+        }
+        if messages.is_empty() || !said.is_empty() {
+            // A model's parts are the pieces of one stream.
+            let own = messages.push_mut(message(role, said, if role == Role::Assistant { "" } else { "\n" })?);
+            (own.reasoning, own.calls) = (reasoning, calls);
+        }
+        Ok(messages)
     }
 }
 
@@ -124,13 +195,19 @@ impl Ask {
         self.generate_content_request.take().map_or(self, |inner| *inner)
     }
 
-    pub fn configure(&mut self, settings: &mut Settings) -> Result<(), Failure> {
-        let (config, request) = (self.generation_config.take().unwrap_or_default(), &mut settings.template);
+    fn thinking(&self) -> Option<&Thinking> {
+        self.generation_config.as_ref()?.thinking_config.as_ref()
+    }
+
+    pub fn shows_thoughts(&self) -> bool {
+        self.thinking().is_some_and(|thinking| thinking.include_thoughts == Some(true))
+    }
+
+    pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
+        let (Some(config), request) = (&self.generation_config, &mut settings.template) else { return Ok(()) };
         let only_text = config.response_modalities.iter().flatten().all(|kind| kind.eq_ignore_ascii_case("text"));
-        Failure::refuse_any([
-            ("a responseMimeType other than text", config.response_mime_type.is_some_and(|kind| kind != "text/plain")),
-            ("a modality other than text", !only_text),
-        ])?;
+        Failure::refuse_any([("a modality other than text", !only_text)])?;
+        request.format = config.format()?;
         request.sampling.temperature = config.temperature;
         request.sampling.top_p = config.top_p;
         request.sampling.top_k = config.top_k.map(|count| count.positive().unwrap_or(0));
@@ -138,24 +215,39 @@ impl Ask {
         request.sampling.frequency_penalty = config.frequency_penalty;
         request.sampling.seed = config.seed.map(|seed| seed as u64);
         request.max_tokens = config.max_output_tokens;
-        request.stop = config.stop_sequences.unwrap_or_default();
+        request.stop = config.stop_sequences.clone().unwrap_or_default();
         request.logprobs = (config.response_logprobs == Some(true)).then_some(config.logprobs.unwrap_or(0));
         settings.copies = config.candidate_count.unwrap_or(1);
         Ok(())
     }
 
     pub fn into_chat(self) -> Result<Chat, Failure> {
-        Failure::refuse_any([("tools", any(&self.tools)), ("cachedContent", self.cached_content.is_some())])?;
+        Failure::refuse_any([("cachedContent", self.cached_content.is_some())])?;
+        let mut chat = Chat::default();
+        if let Some(Thinking { thinking_budget, thinking_level, .. }) = self.thinking() {
+            tools::think(
+                &mut chat,
+                &thinking_level.clone().unwrap_or(thinking_budget.map(|budget| budget != 0).into()),
+            );
+        }
+        offer(&mut chat, OneOrMany::items(self.tools), self.tool_config.unwrap_or_default())?;
         let contents = OneOrMany::items(self.contents);
         if contents.is_empty() {
             return Err(Failure::invalid("contents is not specified. Send at least one."));
         }
-        let mut chat = Chat::new(self.system_instruction.map(|system| system.into_message(Role::System)).transpose()?);
-        let turns = contents.into_iter().map(Content::into_turn).collect::<Result<Vec<_>, _>>()?;
+        let mut turns = self.system_instruction.map_or(Ok(Vec::new()), |system| system.into_messages(Role::System))?;
+        for content in contents {
+            let role = content.role()?;
+            turns.extend(content.into_messages(role)?);
+        }
         for run in turns.chunk_by(|a, b| a.role == Role::Assistant && b.role == Role::Assistant) {
             // Google's chat helpers keep each chunk of a stream as a content of its own. Our last chunk is empty.
             if run.len() > 2 || run.get(1).is_some_and(|last| last.content.is_empty()) {
-                chat.messages.push(Message::assistant(String::from_iter(run.iter().map(|chunk| &*chunk.content))));
+                let whole = chat
+                    .messages
+                    .push_mut(Message::assistant(String::from_iter(run.iter().map(|chunk| &*chunk.content))));
+                whole.reasoning = run.iter().map(|chunk| &*chunk.reasoning).collect();
+                whole.calls = run.iter().flat_map(|chunk| chunk.calls.clone()).collect();
             } else {
                 chat.messages.extend_from_slice(run);
             }

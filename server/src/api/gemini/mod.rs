@@ -2,6 +2,8 @@
 
 mod answer;
 mod contents;
+mod schema;
+mod tools;
 
 use std::sync::Arc;
 
@@ -70,7 +72,7 @@ async fn call(
     let (name, method) = path.rsplit_once(':').filter(|(_, method)| METHODS.contains(method)).ok_or_else(|| {
         Failure::new(Kind::NotFound, format!("the URL must end in a model's name and :{}.", METHODS.join(" or :")))
     })?;
-    let (mut ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
+    let (ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
     drop(body);
     if method == "countTokens" {
         let tokens = app.compute(move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
@@ -79,7 +81,11 @@ async fn call(
     let server_sent = query.is_some_and(|query| query.split('&').any(|pair| pair == "alt=sse"));
     let mut settings = Settings::new(&app, Arc::clone(&served), method == "streamGenerateContent");
     ask.configure(&mut settings)?;
-    let reply = answer::Reply::new(served, if server_sent { Framing::ServerSent } else { Framing::Array });
+    let reply = answer::Reply::new(
+        served,
+        if server_sent { Framing::ServerSent } else { Framing::Array },
+        ask.shows_thoughts(),
+    );
     let generation = app.compute(move || settings.start(vec![Prompt::Chat(ask.into_chat()?)])).await?;
     Ok(respond(generation, reply).await?)
 }

@@ -12,7 +12,7 @@ use super::{Error, timestamp};
 use crate::api::Served;
 use crate::api::completion::Logprob;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, text_of};
+use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::respond::{Event, Framing, Spelling, event};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,11 +32,20 @@ pub struct Reply {
     served: Option<Arc<Served>>,
     /// The prompt's tokens and the answer's.
     context: Vec<u32>,
+    calls: usize,
 }
 
 impl Reply {
     pub fn new(name: String, route: Route) -> Reply {
-        Reply { name, route, arrived: Instant::now(), load_time: Duration::ZERO, served: None, context: Vec::new() }
+        Reply {
+            name,
+            route,
+            arrived: Instant::now(),
+            load_time: Duration::ZERO,
+            served: None,
+            context: Vec::new(),
+            calls: 0,
+        }
     }
 
     pub fn loaded(&mut self, served: &Arc<Served>) {
@@ -56,9 +65,20 @@ impl Reply {
     fn part(&mut self, tokens: &[Token]) -> Value {
         self.context.extend(tokens.iter().map(|token| token.id));
         let mut part = json!({ "model": self.name, "created_at": timestamp(Some(SystemTime::now())) });
-        match self.route {
-            Route::Chat => part["message"] = json!({ "role": "assistant", "content": text_of(tokens) }),
-            Route::Generate | Route::WithoutContext => part["response"] = text_of(tokens).into(),
+        let said = if self.route == Route::Chat {
+            part["message"] = json!({ "role": "assistant", "content": text_of(tokens) });
+            &mut part["message"]
+        } else {
+            part["response"] = text_of(tokens).into();
+            &mut part
+        };
+        reasoning_of(tokens).into_iter().for_each(|text| said["thinking"] = text.into());
+        let calls = Vec::from_iter((self.calls..).zip(calls_of(tokens)).map(|(index, call)| {
+    json!({ "id": call.id, "function": { "index": index, "name": call.name, "arguments": call.arguments } })
+}));
+        self.calls += calls.len();
+        if !calls.is_empty() {
+            said["tool_calls"] = calls.into();
         }
         part["done"] = false.into();
         if let Some(served) = self.served.as_ref().filter(|_| tokens.iter().any(|token| token.logprob.is_some())) {
@@ -100,7 +120,7 @@ impl Spelling for Reply {
     }
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
-        let says_something = !token.text.is_empty() || token.logprob.is_some();
+        let says_something = says_something(&token);
         let part = self.part(&[token]);
         Vec::from_iter(says_something.then(|| event(part)))
     }

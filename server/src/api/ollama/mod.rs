@@ -1,6 +1,7 @@
 //! Ollama's dialect.
 
 mod answer;
+mod embed;
 mod manage;
 mod models;
 mod options;
@@ -29,6 +30,8 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/api/version", get(async || Json(json!({ "version": VERSION }))))
         .route("/api/chat", post(prompts::chat))
         .route("/api/generate", post(prompts::generate))
+        .route("/api/embed", post(embed::several))
+        .route("/api/embeddings", post(embed::one))
         .route("/api/tags", get(models::tags))
         .route("/api/show", post(models::show))
         .route("/api/ps", get(models::running))

@@ -85,6 +85,14 @@ fn parameters(Preset { sampling, stop, max_tokens, window, .. }: &Preset) -> Str
 /// The body of `/api/show`. It reads the model's header and tokenizer.
 pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
     let (info, tokenizer) = (catalog.info(entry)?, catalog.tokenizer(entry)?);
+    let generates = info.task == tallow::Task::Generate;
+    let capabilities = [
+        ("completion", generates),
+        ("vision", info.vision),
+        ("tools", generates && tokenizer.chat_template().is_some()),
+        ("thinking", generates && tokenizer.reasons()),
+        ("embedding", info.task == tallow::Task::Embed),
+    ];
     let own = |key: &str| format!("{}.{key}", info.architecture);
     Ok(json!({
         "modelfile": format!("FROM {}\n", tagged(&entry.name)),
@@ -101,7 +109,7 @@ pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
             own("embedding_length"): info.width,
             own("vocab_size"): info.vocabulary,
         },
-        "capabilities": Vec::from_iter(["completion"].into_iter().chain(info.vision.then_some("vision"))),
+        "capabilities": Vec::from_iter(capabilities.into_iter().filter(|own| own.1).map(|own| own.0)),
         "modified_at": timestamp(Some(entry.modified)),
     }))
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+
+use crate::api::tools;
 use serde_json::Value;
-use tallow::Stay;
+use tallow::{Chat, Format, Stay};
 
 use crate::api::body::Body;
-use crate::api::content::{TextOr, any};
+use crate::api::content::TextOr;
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::sampling::{SamplingFields, Whole};
@@ -22,10 +23,10 @@ struct Fields {
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
     format: Option<Value>,
-    tools: Option<Vec<IgnoredAny>>,
+    think: Option<Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct Limits {
     num_ctx: Option<Whole>,
     num_predict: Option<Whole>,
@@ -46,8 +47,6 @@ pub struct Options {
 impl Options {
     pub async fn read(body: &Body) -> Result<Options, Failure> {
         let (fields, sampled): (Fields, Sampled) = (body.parse().await?, body.parse().await?);
-        let format = fields.format.as_ref().is_some_and(|format| format != "");
-        Failure::refuse_any([("format", format), ("tools", any(&fields.tools))])?;
         let mut stay = Stay::default();
         stay.window = fields.options.as_ref().and_then(|options| options.num_ctx?.positive());
         stay.keep_alive = match &fields.keep_alive {
@@ -63,14 +62,22 @@ impl Options {
         self.fields.stream != Some(false)
     }
 
-    pub fn apply(self, settings: &mut Settings) {
-        let (request, limits) = (&mut settings.template, self.fields.options.unwrap_or_default());
-        request.sampling = self.sampling.map(|fields| fields.to_sampling(Vec::new())).unwrap_or_default();
+    pub fn think(&self, chat: &mut Chat) {
+        self.fields.think.iter().for_each(|asked| tools::think(chat, asked));
+    }
+
+    pub fn apply(&self, settings: &mut Settings) {
+        let (request, limits) = (&mut settings.template, self.fields.options.as_ref());
+        request.sampling = self.sampling.as_ref().map(|fields| fields.to_sampling(Vec::new())).unwrap_or_default();
         request.window = self.stay.window;
         // Below 0 is "until the window is full", and 0 is how Go's clients leave it out.
-        request.max_tokens =
-            limits.num_predict.filter(|count| count.0 != 0).map(|n| n.positive().unwrap_or(usize::MAX));
-        request.stop = limits.stop.unwrap_or_default().items(|text| text);
+        request.max_tokens = limits
+            .and_then(|own| own.num_predict)
+            .filter(|count| count.0 != 0)
+            .map(|n| n.positive().unwrap_or(usize::MAX));
+        request.stop = limits.and_then(|own| own.stop.clone()).unwrap_or_default().items(|text| text);
+        let format = self.fields.format.clone().filter(|format| format != "");
+        request.format = format.map(|format| if format == "json" { tools::any_object() } else { Format::Json(format) });
         request.drop_oldest = self.fields.truncate != Some(false);
         request.logprobs = (self.fields.logprobs == Some(true)).then_some(self.fields.top_logprobs.unwrap_or(0));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::Value;
 use tallow::{Chat, Message, Model, Prompt, Role};
 
 use super::answer::{Reply, Route};
@@ -16,13 +16,14 @@ use crate::api::App;
 use crate::api::body::Body;
 use crate::api::content::{Said, any, message};
 use crate::api::failure::Failure;
-use crate::api::image;
 use crate::api::respond::respond;
 use crate::api::settings::Settings;
+use crate::api::{image, tools};
 
 #[derive(Deserialize)]
 struct ChatFields {
     messages: Option<Vec<WireMessage>>,
+    tools: Option<Vec<Value>>,
 }
 
 #[derive(Deserialize)]
@@ -30,7 +31,10 @@ struct WireMessage {
     role: String,
     content: Option<String>,
     images: Option<Vec<String>>,
-    tool_calls: Option<Vec<IgnoredAny>>,
+    thinking: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
+    tool_name: Option<String>,
 }
 
 /// A message's images come before its text.
@@ -41,7 +45,6 @@ fn turn(role: Role, images: Option<Vec<String>>, text: String) -> Result<Message
 
 impl WireMessage {
     fn into_message(self) -> Result<Message, Failure> {
-        Failure::refuse_any([("tool_calls", any(&self.tool_calls))])?;
         let role = match self.role.to_lowercase().as_str() {
             "system" | "developer" => Role::System,
             "user" => Role::User,
@@ -53,17 +56,24 @@ impl WireMessage {
                 )));
             }
         };
-        turn(role, self.images, self.content.unwrap_or_default())
+        let mut message = turn(role, self.images, self.content.unwrap_or_default())?;
+        [message.reasoning, message.call_id, message.tool_name] =
+            [self.thinking, self.tool_call_id, self.tool_name].map(Option::unwrap_or_default);
+        message.calls = tools::calls(self.tool_calls);
+        Ok(message)
     }
 }
 
 pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let messages = body.parse::<ChatFields>().await?.messages.filter(|messages| !messages.is_empty());
-    let prompt = messages.map(|messages| {
-        |_: &Model| {
+    let ChatFields { messages, tools } = body.parse().await?;
+    let prompt = messages.filter(|messages| !messages.is_empty()).map(|messages| {
+        |_: &Model, options: &Options| {
             let mut chat =
                 Chat::new(messages.into_iter().map(WireMessage::into_message).collect::<Result<Vec<_>, _>>()?);
-            chat.continue_last = chat.messages.last().is_some_and(|last| last.role == Role::Assistant);
+            chat.continue_last =
+                chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
+            chat.tools = tools::functions(tools)?;
+            options.think(&mut chat);
             Ok(Prompt::Chat(chat))
         }
     });
@@ -87,7 +97,7 @@ fn given(text: &Option<String>) -> bool {
 }
 
 impl GenerateFields {
-    fn into_prompt(self, model: &Model) -> Result<Prompt, Failure> {
+    fn into_prompt(self, model: &Model, options: &Options) -> Result<Prompt, Failure> {
         Failure::refuse_any([
             ("a template in the request", given(&self.template)),
             ("suffix", given(&self.suffix)),
@@ -100,7 +110,8 @@ impl GenerateFields {
             return Ok(if images.is_empty() { Prompt::Text(text) } else { Prompt::Media(text, images) });
         }
         let system = self.system.filter(|system| !system.is_empty()).map(Message::system);
-        let chat = Chat::new(system.into_iter().chain([turn(Role::User, self.images, text)?]));
+        let mut chat = Chat::new(system.into_iter().chain([turn(Role::User, self.images, text)?]));
+        options.think(&mut chat);
         let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
             return Ok(Prompt::Chat(chat));
         };
@@ -113,7 +124,8 @@ impl GenerateFields {
 pub async fn generate(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: GenerateFields = body.parse().await?;
     let route = if fields.raw == Some(true) || any(&fields.images) { Route::WithoutContext } else { Route::Generate };
-    let prompt = (given(&fields.prompt) || any(&fields.images)).then_some(|model: &Model| fields.into_prompt(model));
+    let prompt = (given(&fields.prompt) || any(&fields.images))
+        .then_some(|model: &Model, options: &Options| fields.into_prompt(model, options));
     answer(&app, body, route, prompt).await
 }
 
@@ -122,7 +134,7 @@ async fn answer(
     app: &App,
     body: Body,
     route: Route,
-    prompt: Option<impl FnOnce(&Model) -> Result<Prompt, Failure> + Send + 'static>,
+    prompt: Option<impl FnOnce(&Model, &Options) -> Result<Prompt, Failure> + Send + 'static>,
 ) -> Result<Response, Error> {
     let (name, options) = (body.parse::<Named>().await?.name()?, Options::read(&body).await?);
     drop(body);
@@ -139,7 +151,7 @@ async fn answer(
     };
     reply.loaded(&settings.served);
     options.apply(&mut settings);
-    let generation = app.compute(move || settings.start(vec![prompt(&settings.served.model)?])).await?;
+    let generation = app.compute(move || settings.start(vec![prompt(&settings.served.model, &options)?])).await?;
     let dropped = generation.streams()[0].dropped_messages();
     reply.begin(generation.streams()[0].prompt());
     let mut response = respond(generation, reply).await?;

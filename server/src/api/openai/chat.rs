@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use tallow::{Prompt, Summary, Token};
+use serde_json::{Value, json};
+use tallow::{Prompt, Summary, Token, ToolCall};
 
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
 use super::{Conversation, Error};
@@ -13,7 +14,7 @@ use crate::api::App;
 use crate::api::body::Body;
 use crate::api::completion::Logprob;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, text_of};
+use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::respond::{Event, Spelling, event, respond};
 use crate::api::settings::Settings;
 
@@ -36,8 +37,9 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
     settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
-    let reply = Reply { envelope, choices: settings.copies, logprobs };
+
     let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;
+    let reply = Reply { envelope, calls: vec![0; generation.streams().len()], logprobs };
     Ok(respond(generation, reply).await?)
 }
 
@@ -62,16 +64,27 @@ struct Turn {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    content: Option<String>,
+    content: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
 }
 
 impl Turn {
-    fn opening(content: String) -> Turn {
-        Turn { role: Some("assistant"), content: Some(content) }
+    /// `calls` is how many calls came before these tokens.
+    fn more(tokens: &[Token], calls: usize) -> Turn {
+        let spell = |(index, ToolCall { id, name, arguments, .. }): (usize, &ToolCall)| {
+            let function = json!({ "name": name, "arguments": arguments.to_string() });
+            json!({ "index": index, "id": id, "type": "function", "function": function })
+        };
+        let (text, tool_calls) = (text_of(tokens), Vec::from_iter((calls..).zip(calls_of(tokens)).map(spell)));
+        let content = Some(if text.is_empty() && !tool_calls.is_empty() { Value::Null } else { text.into() });
+        Turn { role: None, content, reasoning_content: reasoning_of(tokens), tool_calls }
     }
 
-    fn more(content: String) -> Turn {
-        Turn { role: None, content: Some(content) }
+    fn opening(tokens: &[Token]) -> Turn {
+        Turn { role: Some("assistant"), ..Turn::more(tokens, 0) }
     }
 }
 
@@ -82,7 +95,8 @@ struct Logprobs<'a> {
 
 struct Reply {
     envelope: Envelope,
-    choices: usize,
+    /// How many each choice has streamed.
+    calls: Vec<usize>,
     logprobs: bool,
 }
 
@@ -101,20 +115,21 @@ impl Reply {
 impl Spelling for Reply {
     fn whole(self, answers: &[Answer]) -> Response {
         let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
-            self.choice(index, Said::Message(Turn::opening(text_of(tokens))), Some(tokens), Some(summary))
+            self.choice(index, Said::Message(Turn::opening(tokens)), Some(tokens), Some(summary))
         });
         self.envelope.whole(&Vec::from_iter(choices), answers)
     }
 
     fn open(&mut self) -> Vec<Event> {
-        (0..self.choices).map(|choice| self.chunk(choice, Turn::opening(String::new()), None, None)).collect()
+        (0..self.calls.len()).map(|choice| self.chunk(choice, Turn::opening(&[]), None, None)).collect()
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        if token.text.is_empty() && !self.logprobs {
-            return Vec::new();
-        }
-        vec![self.chunk(choice, Turn::more(token.text.clone()), Some(&[token]), None)]
+        let (tokens, before) = (std::slice::from_ref(&token), self.calls[choice]);
+        self.calls[choice] += token.calls.len();
+        Vec::from_iter(
+            says_something(&token).then(|| self.chunk(choice, Turn::more(tokens, before), Some(tokens), None)),
+        )
     }
 
     fn done(&mut self, choice: usize, summary: &Summary) -> Vec<Event> {
@@ -130,6 +145,6 @@ impl Spelling for Reply {
     }
 
     fn idle(&mut self) -> Event {
-        self.chunk(0, Turn::more(String::new()), None, None)
+        self.chunk(0, Turn::more(&[], 0), None, None)
     }
 }

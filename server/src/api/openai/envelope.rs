@@ -40,7 +40,11 @@ struct Wire<'a, C> {
 }
 
 pub fn finish_reason(summary: &Summary) -> &'static str {
-    if summary.finish == Finish::Length { "length" } else { "stop" }
+    match summary.finish {
+        Finish::Length => "length",
+        Finish::ToolCalls => "tool_calls",
+        _ => "stop",
+    }
 }
 
 pub struct Envelope {
@@ -87,11 +91,13 @@ impl Envelope {
         let prompt: usize = prompts().map(|choices| choices[0].prompt_tokens).sum();
         let cached: usize = prompts().flat_map(|choices| choices.iter().map(|choice| choice.cached_tokens).min()).sum();
         let completion: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
+        let reasoning: usize = summaries.iter().map(|summary| summary.reasoning_tokens).sum();
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": { "cached_tokens": cached },
+            "completion_tokens_details": { "reasoning_tokens": reasoning },
         })
     }
 

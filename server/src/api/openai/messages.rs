@@ -7,7 +7,7 @@ use tallow::{Chat, Message, Role};
 
 use crate::api::content::{self, Said, TextOr, any};
 use crate::api::failure::Failure;
-use crate::api::image;
+use crate::api::{image, tools};
 
 #[derive(Deserialize)]
 pub struct Conversation {
@@ -15,7 +15,10 @@ pub struct Conversation {
     /// This and the next are transformers' names, which vLLM and llama-server also take.
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
-    tools: Option<Vec<IgnoredAny>>,
+    tools: Option<Vec<Value>>,
+    parallel_tool_calls: Option<bool>,
+    reasoning_effort: Option<Value>,
+    chat_template_kwargs: Option<serde_json::Map<String, Value>>,
     tool_choice: Option<Value>,
     functions: Option<Vec<IgnoredAny>>,
 }
@@ -24,7 +27,11 @@ pub struct Conversation {
 struct WireMessage {
     role: WireRole,
     content: Option<TextOr<Part>>,
-    tool_calls: Option<Vec<IgnoredAny>>,
+    tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<Value>,
     function_call: Option<IgnoredAny>,
 }
 
@@ -75,15 +82,20 @@ pub fn message(role: WireRole, content: Option<TextOr<Part>>) -> Result<Message,
 
 impl WireMessage {
     fn into_message(self) -> Result<Message, Failure> {
-        Failure::refuse_any([("tool_calls", any(&self.tool_calls)), ("function_call", self.function_call.is_some())])?;
-        message(self.role, self.content)
+        Failure::refuse_any([("the older function_call", self.function_call.is_some())])?;
+        let mut message = message(self.role, self.content)?;
+        message.calls = tools::calls(self.tool_calls);
+        message.reasoning =
+            self.reasoning_content.or(self.reasoning.and_then(|own| Some(own.as_str()?.into()))).unwrap_or_default();
+        message.call_id = self.tool_call_id.unwrap_or_default();
+        message.tool_name = self.name.filter(|_| message.role == Role::Tool).unwrap_or_default();
+        Ok(message)
     }
 }
 
 impl Conversation {
     pub fn into_chat(self) -> Result<Chat, Failure> {
-        let may_call = self.tool_choice.is_none_or(|choice| choice != "none");
-        Failure::refuse_any([("tools", may_call && any(&self.tools)), ("functions", any(&self.functions))])?;
+        Failure::refuse_any([("the older functions", any(&self.functions))])?;
         if self.messages.is_empty() {
             return Err(Failure::invalid("messages is empty. Send at least one."));
         }
@@ -91,6 +103,10 @@ impl Conversation {
         let mut chat = Chat::new(messages?);
         chat.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
         chat.continue_last = self.continue_final_message.unwrap_or(false);
+        (chat.tools, chat.tool_choice) = (tools::functions(self.tools)?, tools::choice(self.tool_choice.as_ref())?);
+        chat.parallel_calls = self.parallel_tool_calls != Some(false);
+        tools::think(&mut chat, &self.reasoning_effort.unwrap_or_default());
+        chat.variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(chat)
     }
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod embeddings;
 mod envelope;
 mod messages;
 mod models;
@@ -25,6 +26,10 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/v1/completions", post(completions::complete))
         .route("/v1/responses", post(responses::create))
         .route("/responses", post(responses::create))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(embeddings::rerank))
+        .route("/rerank", post(embeddings::rerank))
         .route("/v1/models", get(models::list))
         .route("/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))

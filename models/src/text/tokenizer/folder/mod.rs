@@ -76,7 +76,11 @@ impl Settings {
         let opening = stages(post_processor, "processors")
             .into_iter()
             .find_map(|stage| find(stage["single"][0]["SpecialToken"]["id"].as_str()?));
+        let closing = stages(post_processor, "processors")
+            .into_iter()
+            .find_map(|stage| find(stage["single"].as_array()?.last()?["SpecialToken"]["id"].as_str()?));
         Roles {
+            closing,
             bos: opening.or(named("bos_token")).or(self.ids("bos_token_id").next()),
             eos: named("eos_token").or(self.ids("eos_token_id").next()),
             adds_bos: opening.is_some() || self.tokenizer["add_bos_token"] == true,

@@ -2,12 +2,14 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
-use tallow::{Chat, Message};
+use serde_json::{Value, json};
+use tallow::{Chat, Format, Message, Role, Tool, ToolCall, ToolChoice};
 
 use super::super::messages::{Part, WireRole, message};
-use crate::api::content::{TextOr, any};
+use super::tools::{Origins, full_name};
+use crate::api::content::TextOr;
 use crate::api::failure::Failure;
+use crate::api::tools;
 
 #[derive(Deserialize)]
 pub struct Input {
@@ -17,41 +19,101 @@ pub struct Input {
     conversation: Option<IgnoredAny>,
     prompt: Option<IgnoredAny>,
     background: Option<bool>,
-    tools: Option<Vec<IgnoredAny>>,
+    tools: Option<Vec<Value>>,
+    parallel_tool_calls: Option<bool>,
+    reasoning: Option<Value>,
     tool_choice: Option<Value>,
     text: Option<Value>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Item {
     r#type: Option<String>,
     role: Option<WireRole>,
     content: Option<TextOr<Part>>,
+    summary: Option<TextOr<Part>>,
+    call_id: Option<String>,
+    name: Option<String>,
+    namespace: Option<String>,
+    arguments: Option<Value>,
+    input: Option<Value>,
+    output: Option<Value>,
+}
+
+/// Reasoning, text and calls are items of their own, and together one turn.
+fn models_turn(messages: &mut Vec<Message>) -> &mut Message {
+    let open = messages.pop_if(|last| last.role == Role::Assistant);
+    messages.push_mut(open.unwrap_or_else(|| Message::assistant("")))
+}
+
+impl Item {
+    fn add_to(self, messages: &mut Vec<Message>) -> Result<(), Failure> {
+        match (self.r#type.as_deref().unwrap_or("message"), self.role) {
+            ("message", Some(role)) => {
+                let mut said = message(role, self.content)?;
+                let continues =
+                    |last: &mut Message| [last.role, said.role] == [Role::Assistant; 2] && last.content.is_empty();
+                if let Some(begun) = messages.pop_if(continues) {
+                    (said.reasoning, said.calls) = (begun.reasoning, begun.calls);
+                }
+                messages.push(said);
+            }
+            ("message", None) => return Err(Failure::invalid("a message in input has no role.")),
+            ("reasoning", _) => {
+                let [whole, summary] = [self.content, self.summary].map(|parts| message(WireRole::Assistant, parts));
+                let thought = Some(whole?.content).filter(|text| !text.is_empty()).unwrap_or(summary?.content);
+                if !thought.is_empty() {
+                    models_turn(messages).reasoning += &thought;
+                }
+            }
+            ("function_call" | "custom_tool_call", _) => {
+                let name = full_name(self.namespace.as_deref(), &self.name.unwrap_or_default());
+                let arguments =
+                    self.input.map(|input| json!({ "input": input })).or(self.arguments).unwrap_or_default();
+                models_turn(messages).calls.push(ToolCall::new(self.call_id.unwrap_or_default(), name, arguments));
+            }
+            ("function_call_output" | "custom_tool_call_output", _) => {
+                let output =
+                    self.output.map(|own| TextOr::deserialize(&own).unwrap_or_else(|_| TextOr::Text(own.to_string())));
+                messages.push_mut(message(WireRole::Tool, output)?).call_id = self.call_id.unwrap_or_default();
+            }
+            // The work of a tool that another server ran.
+            (other, _) if other.ends_with("_call") || other.ends_with("_output") => {}
+            (other, _) => {
+                return Err(Failure::invalid(format!("Tallow does not support an item of type \"{other:.40}\".")));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Input {
-    pub fn into_chat(self) -> Result<Chat, Failure> {
-        let format = self.text.as_ref().and_then(|text| text["format"]["type"].as_str());
+    pub fn format(&self) -> Result<Option<Format>, Failure> {
+        self.text.as_ref().map_or(Ok(None), |text| tools::format(&text["format"]))
+    }
+
+    pub fn tools(&self) -> Result<(Vec<Tool>, Origins), Failure> {
+        let mut origins = Origins::default();
+        Ok((origins.read(self.tools.as_deref().unwrap_or_default(), None)?, origins))
+    }
+
+    pub fn into_chat(self, tools: Vec<Tool>) -> Result<Chat, Failure> {
         Failure::refuse_any([
             ("previous_response_id, because it stores no responses", self.previous_response_id.is_some()),
             ("conversation, because it stores none", self.conversation.is_some()),
             ("a stored prompt", self.prompt.is_some()),
             ("background", self.background == Some(true)),
-            ("tools", any(&self.tools) && self.tool_choice.is_none_or(|choice| choice != "none")),
-            ("a text.format other than text", format.is_some_and(|format| format != "text")),
         ])?;
-        let from_text = |text| Item { r#type: None, role: Some(WireRole::User), content: Some(TextOr::Text(text)) };
+        let from_text =
+            |text| Item { role: Some(WireRole::User), content: Some(TextOr::Text(text)), ..Item::default() };
         let mut chat = Chat::new(self.instructions.filter(|text| !text.is_empty()).map(Message::system));
-        for item in self.input.items(from_text) {
-            match (item.r#type.as_deref().unwrap_or("message"), item.role) {
-                ("message", Some(role)) => chat.messages.push(message(role, item.content)?),
-                ("message", None) => return Err(Failure::invalid("a message in input has no role.")),
-                ("reasoning", _) => {}
-                (other, _) => {
-                    return Err(Failure::invalid(format!("Tallow does not support an item of type \"{other:.40}\".")));
-                }
-            }
+        self.input.items(from_text).into_iter().try_for_each(|item| item.add_to(&mut chat.messages))?;
+        (chat.tools, chat.tool_choice) = (tools, tools::choice(self.tool_choice.as_ref())?);
+        if let (ToolChoice::Named(names), Some(choice)) = (&mut chat.tool_choice, &self.tool_choice) {
+            names[0] = full_name(choice["namespace"].as_str(), &names[0]);
         }
+        chat.parallel_calls = self.parallel_tool_calls != Some(false);
+        tools::think(&mut chat, &self.reasoning.unwrap_or_default()["effort"]);
         Ok(chat)
     }
 }

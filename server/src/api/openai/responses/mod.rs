@@ -2,6 +2,7 @@
 
 mod answer;
 mod input;
+mod tools;
 
 use std::sync::Arc;
 
@@ -36,8 +37,10 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, streamed);
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_output_tokens;
-    let mut reply = Reply::new(&settings.served.entry.name, echo);
-    match app.compute(move || settings.start(vec![Prompt::Chat(input.into_chat()?)])).await {
+    settings.template.format = input.format()?;
+    let (tools, origins) = input.tools()?;
+    let mut reply = Reply::new(&settings.served.entry.name, echo, origins);
+    match app.compute(move || settings.start(vec![Prompt::Chat(input.into_chat(tools)?)])).await {
         Ok(generation) => Ok(respond(generation, reply).await?),
         // Agents shorten their history only on seeing this as an event.
         Err(failure) if streamed && matches!(failure.kind, Kind::PromptTooLong { .. }) => {

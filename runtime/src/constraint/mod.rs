@@ -1,0 +1,100 @@
+//! Keeps an answer inside a grammar. llguidance tells which tokens may come next.
+
+mod gbnf;
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use tallow_models::text::{Text, json_rule};
+
+use crate::{Error, Format, Result};
+
+const LONGEST_GRAMMAR: usize = 1 << 20;
+/// The compiler recurses through references, of which a grammar that long can chain tens of thousands.
+const STACK_BYTES: usize = 512 << 20;
+const LONGEST_CAUSE: usize = 400;
+
+fn refusal(what: &str, cause: impl std::fmt::Display) -> Error {
+    let cause = cause.to_string();
+    let cause: String =
+        cause.lines().find(|line| !line.is_empty()).unwrap_or_default().chars().take(LONGEST_CAUSE).collect();
+    Error::Invalid(format!("{what} cannot be enforced: {cause}. Simplify it."))
+}
+
+/// A Lark expression for a format, and the rules that it refers to.
+pub(crate) fn spell(format: &Format) -> Result<(String, String)> {
+    match format {
+        Format::Json(schema) if schema.is_object() || schema.is_boolean() => Ok((json_rule(schema), String::new())),
+        Format::Json(_) => Err(refusal("the schema", "it is not a JSON object")),
+        Format::Grammar(source) if source.len() > LONGEST_GRAMMAR => Err(refusal("the grammar", "it is over 1 MiB")),
+        Format::Grammar(source) => gbnf::to_lark(source).map_err(|cause| refusal("the grammar", cause)),
+    }
+}
+
+/// A vocabulary, indexed for grammars.
+pub(crate) struct Compiler(ParserFactory);
+
+impl Compiler {
+    pub fn new(text: &Text, vocabulary: usize) -> Result<Compiler> {
+        // No text can match a token that has this byte first.
+        let bytes = |id| match text.token_bytes(id) {
+            own if text.is_control(id) || own.is_empty() => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat()
+            }
+            own => own.to_vec(),
+        };
+        let ends = Vec::from_iter(text.ends().iter().copied().filter(|&end| (end as usize) < vocabulary));
+        let &end = ends.first().ok_or_else(|| refusal("a format", "the model has no token that ends a turn"))?;
+        let trie =
+            TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &Vec::from_iter((0..vocabulary as u32).map(bytes)));
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(|cause| refusal("a format", cause))?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Compiler(factory))
+    }
+
+    /// `what` is what an error calls the grammar.
+    pub fn compile(&self, lark: String, what: &str) -> Result<Constraint> {
+        if lark.len() > 4 * LONGEST_GRAMMAR {
+            return Err(refusal(what, "it is over 4 MiB"));
+        }
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+            let first = matcher.compute_mask_or_eos().err().map(|cause| cause.to_string());
+            first.into_iter().chain(matcher.grammar_warnings()).next().map_or(Ok(matcher), Err)
+        };
+        let matcher = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(|cause| cause.to_string())?.join().map_err(|_| "its compiler failed")?
+        });
+        Ok(Constraint { matcher: matcher.map_err(|cause| refusal(what, cause))?, masked: Vec::new() })
+    }
+}
+
+/// One answer's way through its grammar.
+pub(crate) struct Constraint {
+    matcher: Matcher,
+    masked: Vec<f32>,
+}
+
+impl Constraint {
+    /// Has `pick` choose among the tokens that may come next, and moves on by that token.
+    pub fn pick(&mut self, logits: &[f32], pick: impl FnOnce(&mut [f32]) -> u32) -> Result<u32> {
+        let failed = |cause| refusal("the format", cause);
+        let allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
+        self.masked.clear();
+        self.masked.resize(logits.len(), f32::NEG_INFINITY);
+        allowed.iter_set_entries(|id| self.masked[id] = logits[id]);
+        // Biases may have banned all that is allowed. The grammar comes first.
+        let picked = Some(pick(&mut self.masked)).filter(|&id| allowed.is_allowed(id));
+        let id = picked
+            .or(allowed.first_bit_set().map(|id| id as u32))
+            .ok_or_else(|| refusal("the format", "no token fits"))?;
+        if !self.matcher.is_stopped() {
+            self.matcher.consume_token(id).map_err(failed)?;
+        }
+        Ok(id)
+    }
+}

@@ -1,0 +1,68 @@
+//! A model and its draft model behind one set of page tables and states.
+//!
+//! The draft model takes every step and every copy with the main one, so its cache follows each prefix hit, shift and
+//! checkpoint. Slots are saved without it: after a restore it drafts badly, which changes no answer.
+
+use tallow_kernels::cpu::Team;
+
+use super::{Batch, Executor, PageId, Place, Pool};
+use crate::Result;
+
+pub(super) struct Paired {
+    pub main: Box<dyn Executor>,
+    pub draft: Box<dyn Executor>,
+    pub draft_vocabulary: usize,
+    pub tokens: Vec<u32>,
+}
+
+impl Paired {
+    fn both(&mut self, work: impl Fn(&mut dyn Executor) -> Result<()>) -> Result<()> {
+        work(&mut *self.main).and_then(|()| work(&mut *self.draft))
+    }
+}
+
+impl Executor for Paired {
+    fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
+        self.both(|own| own.seat(slot, window))
+    }
+
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        self.both(|own| own.grow(pool, pages))
+    }
+
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        self.main.step(team, batch, sink)?;
+        self.draft(team, &Batch { wanted: &[], ..*batch }, &mut |_, _| ())
+    }
+
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        // The larger models of a family have more padding in their vocabulary.
+        self.tokens.clear();
+        self.tokens.extend(batch.tokens.iter().map(|&token| token.min(self.draft_vocabulary as u32 - 1)));
+        self.draft.step(team, &Batch { tokens: &self.tokens, embedded: &[], ..*batch }, sink)
+    }
+
+    fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
+        self.both(|own| own.copy_tokens(pool, from, to, len, shift))
+    }
+
+    fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        self.main.export(pool, page, len, out)
+    }
+
+    fn import(&mut self, pool: Pool, page: PageId, bytes: &[u8]) -> Result<()> {
+        self.main.import(pool, page, bytes)
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.both(|own| own.copy_state(from, to))
+    }
+
+    fn export_state(&self, state: usize, out: &mut Vec<u8>) -> Result<()> {
+        self.main.export_state(state, out)
+    }
+
+    fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
+        self.main.import_state(state, bytes)
+    }
+}

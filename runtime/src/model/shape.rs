@@ -1,0 +1,80 @@
+//! What a request says of its answer's shape: the grammar that it keeps to, and how it is read.
+
+use tallow_models::text::{AnswerGrammar, Reader};
+
+use super::Model;
+use crate::constraint::{self, Compiler, Constraint};
+use crate::{Chat, Error, Prompt, Request, Result, Tool, ToolChoice};
+
+/// The last tokens of a prompt, which tell whether it has opened or closed the reasoning.
+const TAIL: usize = 16;
+
+impl Model {
+    /// Whether a chat's prompt has opened the reasoning. None if the answer can have none.
+    fn reasoning_after(&self, chat: &Chat, prompt: &[u32]) -> Option<bool> {
+        let text = &self.tokenizer().text;
+        let [opener, closer] = text.conventions().thought?;
+        let tail = text.decode(&prompt[prompt.len().saturating_sub(TAIL)..], true);
+        let tail = tail.trim_end();
+        match tail.strip_suffix("thought").unwrap_or(tail).ends_with(opener) {
+            true => Some(true),
+            false => (!tail.ends_with(closer) && !chat.continue_last).then_some(false),
+        }
+    }
+
+    /// With the reader come the control tokens that it has to see.
+    pub(super) fn reader(&self, request: &Request, prompt: &[u32]) -> Option<(Reader, Vec<u32>)> {
+        let (Prompt::Chat(chat), text) = (&request.prompt, &self.tokenizer().text) else { return None };
+        let (mut conventions, reasoning) = (text.conventions(), self.reasoning_after(chat, prompt));
+        conventions.thought = conventions.thought.filter(|_| reasoning.is_some());
+        (reasoning.is_some() || !chat.offered().is_empty()).then(|| {
+            let reader = Reader::new(conventions, chat.offered(), chat.parallel_calls, reasoning == Some(true));
+            let markers = reader.markers().filter_map(|marker| text.control(marker)).collect();
+            (reader, markers)
+        })
+    }
+
+    pub(super) fn constraint(&self, request: &Request, prompt: &[u32]) -> Result<Option<Constraint>> {
+        let (chat, text) =
+            (if let Prompt::Chat(chat) = &request.prompt { Some(chat) } else { None }, &self.tokenizer().text);
+        let must_call = chat.is_some_and(|chat| !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None));
+        let (mut grammar, mut answers, mut rules) = (AnswerGrammar::new(text), Vec::new(), String::new());
+        if let Some(format) = request.format.as_ref().filter(|_| !must_call) {
+            let answer;
+            (answer, rules) = constraint::spell(format)?;
+            answers.push(grammar.rule(&answer));
+        } else if !must_call {
+            return Ok(None);
+        }
+        if let Some(chat) = chat.filter(|chat| must_call || !chat.offered().is_empty()) {
+            let calls = grammar.calls(&callable(chat)?, chat.parallel_calls);
+            answers
+                .push(calls.map_err(|what| Error::Invalid(format!("{what} cannot be enforced. Simplify the tool.")))?);
+        }
+        let lark = grammar.finish(&answers, chat.and_then(|chat| self.reasoning_after(chat, prompt))) + &rules;
+        let compiler = self.loaded.compiler.get_or_init(|| Compiler::new(text, self.info().vocabulary));
+        compiler
+            .as_ref()
+            .map_err(Error::clone)?
+            .compile(lark, if must_call { "a tool's schema" } else { "the format" })
+            .map(Some)
+    }
+}
+
+fn callable(chat: &Chat) -> Result<Vec<&Tool>> {
+    let find = |name: &String| {
+        let found = chat.tools.iter().find(|tool| tool.name == *name);
+        found.ok_or_else(|| {
+            Error::Invalid(format!("the tool choice names \"{name:.60}\", which is not among the tools."))
+        })
+    };
+    let tools: Vec<_> = match &chat.tool_choice {
+        ToolChoice::Named(names) => names.iter().map(find).collect::<Result<_>>()?,
+        _ => chat.tools.iter().collect(),
+    };
+    if tools.is_empty() {
+        Err(Error::Invalid("a call is required, but there is no tool. Send one.".into()))
+    } else {
+        Ok(tools)
+    }
+}

@@ -1,0 +1,59 @@
+//! `/api/embed`, and the older `/api/embeddings`, whose one vector is not normalized.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tallow::Inputs;
+
+use super::options::Options;
+use super::{Error, Named};
+use crate::api::app::off_thread;
+use crate::api::body::Body;
+use crate::api::content::TextOr;
+use crate::api::{App, vectors};
+
+#[derive(Deserialize)]
+struct Fields {
+    #[serde(alias = "prompt")]
+    input: Option<TextOr<String>>,
+    truncate: Option<bool>,
+    dimensions: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Reply {
+    model: String,
+    embeddings: Vec<Vec<f32>>,
+    total_duration: u128,
+    load_duration: u128,
+    prompt_eval_count: usize,
+}
+
+/// With no input, the model is only loaded.
+async fn run(app: &App, body: Body, normalize: bool) -> Result<Reply, Error> {
+    let (arrived, model, fields) =
+        (Instant::now(), body.parse::<Named>().await?.name()?, body.parse::<Fields>().await?);
+    let served = app.load(app.find(&model).await?, Options::read(&body).await?.stay).await?;
+    let load_duration = arrived.elapsed().as_nanos();
+    let given = fields.input.filter(|input| !matches!(input, TextOr::Text(text) if text.is_empty()));
+    let mut inputs = Inputs::new(given.unwrap_or_default().items(|text| text));
+    (inputs.truncate, inputs.normalize) = (fields.truncate != Some(false), normalize);
+    inputs.dimensions = fields.dimensions.filter(|&count| count > 0);
+    let (embeddings, prompt_eval_count) = vectors::embed(app, &served, inputs).await?;
+    Ok(Reply { model, embeddings, total_duration: arrived.elapsed().as_nanos(), load_duration, prompt_eval_count })
+}
+
+pub async fn several(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let reply = run(&app, body, true).await?;
+    Ok(off_thread(|| Ok(Json(reply).into_response())).await?)
+}
+
+pub async fn one(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+    let vector = run(&app, body, false).await?.embeddings.pop();
+    Ok(Json(json!({ "embedding": vector.unwrap_or_default() })).into_response())
+}

@@ -1,0 +1,62 @@
+//! The kinds of tool that `/v1/responses` has, as plain functions and back.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use tallow::{Tool, ToolCall};
+
+use crate::api::failure::Failure;
+use crate::api::tools::tool;
+
+/// How the client knows a tool.
+#[derive(Clone, Default)]
+pub struct Origin {
+    pub name: String,
+    pub namespace: Option<String>,
+    /// A `custom` tool takes free text. The model sees a function with one string, `input`.
+    pub custom: bool,
+}
+
+/// By the names that the model sees.
+#[derive(Clone, Default)]
+pub struct Origins(HashMap<String, Origin>);
+
+pub fn full_name(namespace: Option<&str>, name: &str) -> String {
+    namespace.map_or(name.to_owned(), |namespace| format!("{namespace}__{name}"))
+}
+
+impl Origins {
+    /// Tools that the server itself would have to run, such as a web search, are left out.
+    pub fn read(&mut self, definitions: &[Value], namespace: Option<&str>) -> Result<Vec<Tool>, Failure> {
+        let mut tools = Vec::new();
+        for definition in definitions {
+            let mut own = match definition["type"].as_str() {
+                Some("function" | "custom") => tool(definition.clone(), "parameters")?,
+                Some("namespace") => {
+                    let inner = definition["tools"].as_array().map_or(&[][..], Vec::as_slice);
+                    tools.extend(self.read(inner, definition["name"].as_str())?);
+                    continue;
+                }
+                _ => continue,
+            };
+            let custom = definition["type"] == "custom";
+            if custom {
+                let grammar =
+                    own.extra.shift_remove("format").and_then(|format| Some(format["definition"].as_str()?.to_owned()));
+                let description =
+                    grammar.map_or("Free text.".into(), |grammar| format!("Text in this grammar:\n{grammar}"));
+                let input = json!({ "type": "string", "description": description });
+                own.parameters = json!({ "type": "object", "properties": { "input": input }, "required": ["input"] });
+            }
+            let origin = Origin { name: own.name, namespace: namespace.map(str::to_owned), custom };
+            own.name = full_name(namespace, &origin.name);
+            self.0.insert(own.name.clone(), origin);
+            tools.push(own);
+        }
+        Ok(tools)
+    }
+
+    pub fn of(&self, call: &ToolCall) -> Origin {
+        self.0.get(&call.name).cloned().unwrap_or_else(|| Origin { name: call.name.clone(), ..Origin::default() })
+    }
+}

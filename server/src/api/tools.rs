@@ -1,0 +1,81 @@
+//! Tools, formats and thinking, as more than one dialect asks for them.
+
+use serde_json::{Value, json};
+use tallow::{Chat, Format, Tool, ToolCall, ToolChoice};
+
+use super::failure::Failure;
+
+/// Keys of a definition that speak to the server, and not to the model.
+const FOR_THE_SERVER: [&str; 5] = ["type", "strict", "cache_control", "defer_loading", "eager_input_streaming"];
+
+/// A function's definition, whose schema is under `schema_key`.
+pub fn tool(definition: Value, schema_key: &str) -> Result<Tool, Failure> {
+    let Value::Object(mut fields) = definition else { return Err(Failure::invalid("a tool is not an object.")) };
+    let [name, description, schema] =
+        ["name", "description", schema_key].map(|key| fields.shift_remove(key).unwrap_or_default());
+    let name = name.as_str().filter(|name| !name.is_empty()).ok_or_else(|| Failure::invalid("a tool has no name."))?;
+    if !schema.is_null() && !schema.is_object() {
+        return Err(Failure::invalid(format!("the {schema_key} of tool \"{name:.60}\" is not a JSON schema.")));
+    }
+    let mut tool = Tool::new(name, description.as_str().unwrap_or_default(), schema);
+    fields.retain(|key, value| !value.is_null() && !FOR_THE_SERVER.contains(&key.as_str()));
+    tool.extra = fields;
+    Ok(tool)
+}
+
+/// OpenAI's and Ollama's list, in which each definition lies under `function`.
+pub fn functions(tools: Option<Vec<Value>>) -> Result<Vec<Tool>, Failure> {
+    let unwrap = |mut own: Value| match own.get_mut("function") {
+        Some(function) => tool(function.take(), "parameters"),
+        None => Err(Failure::invalid("a tool has no `function`. This route runs function tools only.")),
+    };
+    tools.into_iter().flatten().map(unwrap).collect()
+}
+
+/// The calls in a message of OpenAI's or Ollama's.
+pub fn calls(given: Option<Vec<Value>>) -> Vec<ToolCall> {
+    let call = |own: Value| {
+        let [id, name] = [&own["id"], &own["function"]["name"]].map(|text| text.as_str().unwrap_or_default());
+        ToolCall::new(id, name, own["function"]["arguments"].clone())
+    };
+    given.into_iter().flatten().map(call).collect()
+}
+
+/// OpenAI's and Anthropic's spellings: a word, or an object with a name.
+pub fn choice(given: Option<&Value>) -> Result<ToolChoice, Failure> {
+    let Some(given) = given else { return Ok(ToolChoice::Auto) };
+    match (given["name"].as_str().or(given["function"]["name"].as_str()), given.as_str().or(given["type"].as_str())) {
+        (Some(name), _) => Ok(ToolChoice::Named(vec![name.to_owned()])),
+        (_, Some("auto")) => Ok(ToolChoice::Auto),
+        (_, Some("none")) => Ok(ToolChoice::None),
+        (_, Some("required" | "any")) => Ok(ToolChoice::Required),
+        _ => Err(Failure::invalid("tool_choice cannot be read. Give auto, none, required, or one function's name.")),
+    }
+}
+
+/// Any JSON object.
+pub fn any_object() -> Format {
+    Format::Json(json!({ "type": "object" }))
+}
+
+/// OpenAI's and Anthropic's: an object with a `type`, and maybe a schema.
+pub fn format(given: &Value) -> Result<Option<Format>, Failure> {
+    let schema = [&given["json_schema"]["schema"], &given["schema"]].into_iter().find(|schema| !schema.is_null());
+    match (given["type"].as_str(), schema) {
+        (Some("text"), _) => Ok(None),
+        (None, None) if given.is_null() || given == &json!({}) => Ok(None),
+        (Some("json_object" | "json_schema"), Some(schema)) => Ok(Some(Format::Json(schema.clone()))),
+        (Some("json_object"), None) => Ok(Some(any_object())),
+        _ => Err(Failure::invalid("the format cannot be read. Give text, json_object, or json_schema with a schema.")),
+    }
+}
+
+/// Tells the template whether and how hard to think. `asked` is true, false, or an effort such as `low` or `none`.
+pub fn think(chat: &mut Chat, asked: &Value) {
+    if let Some(effort) = asked.as_str() {
+        chat.variables.insert("reasoning_effort".into(), effort.to_lowercase().into());
+    }
+    if let Some(on) = asked.as_bool().or(asked.as_str().map(|effort| effort != "none")) {
+        chat.variables.insert("enable_thinking".into(), on.into());
+    }
+}

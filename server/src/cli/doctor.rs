@@ -1,0 +1,52 @@
+//! `tallow doctor`.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use tallow::{Catalog, CatalogOptions, Machine};
+
+fn gibibytes(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+fn huge_pages() -> String {
+    let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
+    match modes.split(['[', ']']).nth(1) {
+        Some("never") => "off, which slows decoding. Write madvise to /sys/kernel/mm/transparent_hugepage/enabled".into(),
+        Some(mode) => format!("on ({mode})"),
+        None => "this system does not tell".into(),
+    }
+}
+
+/// Tries the nearest folder that exists, so that looking leaves nothing behind.
+fn try_writing(home: &Path) -> std::io::Result<()> {
+    let home = std::path::absolute(home)?;
+    tempfile::tempfile_in(home.ancestors().find(|folder| folder.exists()).unwrap_or(&home)).map(drop)
+}
+
+pub fn run() -> Result<()> {
+    let Machine { instruction_set, threads, memory, gpu, home, .. } = Machine::inspect()?;
+    let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2" } else { "" };
+    let written = home.as_deref().ok_or("there is no home folder".into()).and_then(|home| {
+        try_writing(home).map(|()| home.display()).map_err(|cause| format!("{} cannot be written: {cause}", home.display()))
+    });
+    let mut settings = CatalogOptions::default();
+    settings.options.device = tallow::Device::Cpu;
+    let store = match &written {
+        Ok(home) => format!("{home}; {} models are on offer", Catalog::open(settings)?.list().len()),
+        Err(cause) => cause.clone(),
+    };
+    for (name, found) in [
+        ("version", env!("CARGO_PKG_VERSION").to_owned()),
+        ("instruction set", format!("{instruction_set}{slow}")),
+        ("threads", threads.to_string()),
+        ("memory", format!("{} available", gibibytes(memory))),
+        ("huge pages", huge_pages()),
+        ("GPU", gpu.map_or_else(|cause| format!("none: {cause}"), |free| format!("{} free", gibibytes(free)))),
+        ("store", store),
+    ] {
+        super::print(format_args!("{name:<17}{found}\n"))?;
+    }
+    ensure!(written.is_ok(), "models cannot be stored. Set TALLOW_HOME to a folder that can be written.");
+    Ok(())
+}

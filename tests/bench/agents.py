@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""What schemas cost and whether they hold, and what speculation gains, against the same server without them.
+
+tests/bench/agents.py MODEL [schemas] [speculation] [--draft MODEL]
+"""
+
+import argparse
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import jsonschema
+from harness import Server, processor, serve
+
+Json = dict[str, Any]
+
+
+def record(**properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
+TREE = record(value=WHOLE, children={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2})
+SCHEMAS: list[Json] = [
+    {"type": "object"},
+    record(name=TEXT, age=WHOLE),
+    record(colour={"enum": ["red", "green", 3, None]}),
+    record(kind={"const": "cat"}, lives={"type": "integer", "minimum": 1, "maximum": 9}),
+    record(nickname={"type": ["string", "null"]}),
+    record(phone={"type": "string", "pattern": "^\\d{3}-\\d{4}$"}),
+    record(word={"type": "string", "pattern": "q[a-z]"}),
+    record(code={"type": "string", "minLength": 3, "maxLength": 5}),
+    record(day={"type": "string", "format": "date"}, id={"type": "string", "format": "uuid"}),
+    record(price={"type": "number", "exclusiveMinimum": 0, "maximum": 9.5}),
+    record(step={"type": "integer", "multipleOf": 5}),
+    {"type": "array", "items": TEXT, "minItems": 2, "maxItems": 3},
+    {"type": "array", "prefixItems": [WHOLE, {"type": "boolean"}], "items": False, "minItems": 2},
+    {"$defs": {"tree": TREE}, "$ref": "#/$defs/tree"},
+    {"$defs": {"a": record(b={"$ref": "#/$defs/b"}), "b": record(city=TEXT)}, **record(a={"$ref": "#/$defs/a"})},
+    {"anyOf": [record(yes=TEXT), record(no=WHOLE)]},
+    {"oneOf": [record(kind={"const": "a"}, n=WHOLE), record(kind={"const": "b"}, s=TEXT)]},
+    {"allOf": [{"type": "integer", "minimum": 10}, {"maximum": 99}]},
+    {"type": "object", "additionalProperties": WHOLE},
+    record(**{'é "quoted"': TEXT}) | {"required": []},
+]
+FILE = "".join(Path(__file__).with_name("harness.py").read_text().splitlines(keepends=True)[18:48])
+TASKS = {
+    "Repeat a file": f"```python\n{FILE}```\nRepeat this whole file, but rename `free_port` to `spare_port`.",
+    "Free prose": "Write a story about a lighthouse keeper.",
+}
+
+
+def ask(server: Server, question: str, count: int, **fields: Any) -> Json:
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": count, "temperature": 0} | fields
+    return dict(server.timed("/v1/chat/completions", body)[1])
+
+
+def schemas(model: str) -> None:
+    def sample(seed: int, count: int = 48, held: bool = True) -> Json:
+        limits = {"json_schema": SCHEMAS[seed % 20]} if held else {"ignore_eos": True}
+        return ask(server, "Give a short example in JSON.", count, temperature=1, seed=seed, **limits)
+
+    with serve(model, "-c", 512, "-np", 8) as server:
+        with ThreadPoolExecutor(8) as pool:
+            choices = [answer["choices"][0] for answer in pool.map(sample, range(200))]
+        whole = [(seed, one["message"]) for seed, one in enumerate(choices) if one["finish_reason"] != "length"]
+        for seed, message in whole:
+            jsonschema.validate(
+                json.loads(message["content"]), SCHEMAS[seed % 20], format_checker=jsonschema.FormatChecker()
+            )
+        ratios = []
+        for seed in range(20):
+            held, free = (sample(seed, 16, held)["timings"]["predicted_per_token_ms"] for held in (True, False))
+            ratios.append(held / free)
+    print(f"{len(whole)} of 200 samples ended and all are valid. A token costs {median(ratios) - 1:+.1%} (median)")
+
+
+def speculation(model: str, draft: str | None) -> None:
+    kinds = {"none": [], "ngram": ["--spec-type", "ngram"]} | ({"draft": ["-md", draft]} if draft else {})
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serve(model, "-c", 2048, *flags)) for name, flags in kinds.items()}
+        for task, question in TASKS.items():
+            rounds = [{name: ask(server, question, 200) for name, server in servers.items()} for _ in range(3)]
+            if len({answer["choices"][0]["message"]["content"] for one in rounds for answer in one.values()}) > 1:
+                raise SystemExit(f"{task}: the answers differ")
+            speeds = {name: median(one[name]["timings"]["predicted_per_second"] for one in rounds) for name in kinds}
+            for name, speed in speeds.items():
+                right, made = (rounds[0][name]["timings"][key] for key in ("draft_n_accepted", "draft_n"))
+                print(
+                    f"{task}, {name}: {speed:.1f} tokens a second, {speed / speeds['none']:.2f}×, {right}/{made} right"
+                )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("parts", nargs="*", default=["schemas", "speculation"])
+    parser.add_argument("--draft")
+    args = parser.parse_args()
+    print(processor())
+    if "schemas" in args.parts:
+        schemas(args.model)
+    if "speculation" in args.parts:
+        speculation(args.model, args.draft)

@@ -1,0 +1,248 @@
+//! Formats, tool calls and reasoning, on a random model that only its grammar keeps in shape.
+
+use serde_json::{Value, json};
+use tallow::{Chat, Finish, Format, Message, Model, Prompt, Request, Tool, ToolChoice};
+use tallow_tests::fixtures::{self, Recipe, TEMPLATE};
+use tallow_tests::library::{answer, load};
+use tallow_tests::server::Server;
+use tallow_tests::{items, joined, with};
+use tempfile::TempDir;
+
+/// The first three end something that would otherwise go on. All but the first are control tokens.
+const MARKERS: [&str; 8] =
+    ["\n</parameter>\n", "<|\"|>", "</think>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
+
+fn with_markers() -> TempDir {
+    let (mut recipe, folder) = (Recipe::of("llama-1"), TempDir::new().unwrap());
+    recipe.resize([(320, 328)]);
+    recipe.config["vocab_size"] = 328.into();
+    recipe.write(folder.path(), 1);
+    let mut tokenizer: Value = fixtures::read("tiny/tokenizer.json");
+    let added = (320..).zip(MARKERS).map(|(id, content)| json!({"id": id, "content": content, "special": id > 320}));
+    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    folder
+}
+
+/// A template that lists tools, and has the sign of a family.
+fn template(sign: &str) -> String {
+    format!("{{# tool_calls {sign} #}}{{{{ tools | tojson }}}}{TEMPLATE}")
+}
+
+fn schema() -> Value {
+    let point = json!({"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": false});
+    let unit = json!({"type": "string", "enum": ["C", "F"]});
+    json!({
+        "type": "object", "$defs": {"point": point}, "required": ["unit", "at"], "additionalProperties": false,
+        "properties": {"fast": {"type": ["boolean", "null"]}, "unit": unit, "at": {"$ref": "#/$defs/point"}},
+    })
+}
+
+#[track_caller]
+fn assert_fits(value: &Value) {
+    let known = value.as_object().unwrap().keys().all(|key| ["fast", "unit", "at", "note"].contains(&&**key));
+    let required =
+        [json!("C"), json!("F")].contains(&value["unit"]) && [json!({"x": 1}), json!({"x": 2})].contains(&value["at"]);
+    assert!(known && required && (value["fast"].is_boolean() || value["fast"].is_null()), "{value}");
+}
+
+fn sampled(prompt: Prompt, seed: u64) -> Request {
+    let mut request = Request::new(prompt);
+    (request.sampling.temperature, request.sampling.seed, request.max_tokens) = (Some(1.0), Some(seed), Some(3000));
+
+    request
+}
+
+#[test]
+fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
+    let folder = with_markers();
+    for sign in ["", "<tool_call>", "<function=", "ipython", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"] {
+        let model = load(&folder, |options| options.chat_template = Some(template(sign)));
+        let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
+        schema["properties"]["note"] = json!({"type": "string"});
+        chat.tools = ["a", "b"].map(|name| Tool::new(name, "", schema.clone())).into();
+        for seed in 0..12 {
+            chat.tool_choice = if seed % 2 == 0 { ToolChoice::Required } else { ToolChoice::Named(vec!["b".into()]) };
+            chat.parallel_calls = seed % 3 > 0;
+            let mut request = sampled(Prompt::Chat(chat.clone()), seed);
+            // The end of a turn, a quotation mark, and the other ends of a string.
+            request.sampling.logit_bias = [2, 4, 320, 321].map(|id| (id, 5.0)).into();
+            let (tokens, summary) = answer(&model, request);
+            let (calls, text) = (
+                Vec::from_iter(tokens.iter().flat_map(|token| &token.calls)),
+                String::from_iter(tokens.iter().map(|token| &*token.text)),
+            );
+            assert_eq!((summary.finish, &*text), (Finish::ToolCalls, ""), "{sign}, seed {seed}");
+            assert!(calls.len() == 1 || chat.parallel_calls, "{sign}");
+            assert!(calls.iter().all(|call| call.name == "b" || seed % 2 == 0 && call.name == "a"), "{sign}");
+            calls.iter().for_each(|call| assert_fits(&call.arguments));
+        }
+    }
+}
+
+fn in_grammar(model: &Model, grammar: &str, seed: u64) -> tallow::Result<String> {
+    let mut request = sampled(Prompt::Text("Hi".into()), seed);
+    request.format = Some(Format::Grammar(grammar.into()));
+    model.generate(request)?.text()
+}
+
+#[test]
+fn gbnf_holds_and_a_broken_grammar_is_named() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    let grammar = "\u{feff}root ::= ( # nested\r\n \"(\" root \")\" | my-word )\r\nmy-word ::= [a-c\\]-]{2,3} (\"\\u00e9/\" | ) [^\\x00-\\x2f\\x32-\\U0010FFFF]";
+    let answers = Vec::from_iter((0..60).map(|seed| in_grammar(&model, grammar, seed).unwrap()));
+    for text in &answers {
+        let (word, depth) = (text.trim_matches(['(', ')']), text.matches('(').count());
+        let letters = word.strip_suffix(['0', '1']).unwrap().trim_end_matches("é/");
+        assert!((2..=3).contains(&letters.len()) && letters.chars().all(|c| "abc]-".contains(c)), "{text}");
+        assert_eq!(*text, format!("{}{word}{}", "(".repeat(depth), ")".repeat(depth)));
+    }
+    assert!(["(", "é/", "]"].iter().all(|part| answers.iter().any(|text| text.contains(part))), "{answers:?}");
+    let chain =
+        String::from_iter((0..20_000).map(|index| format!("r{index} ::= \"a\" r{}\n", index + 1))) + "root ::= r0 x";
+    for (grammar, words) in [
+        ("a ::= \"a\"", "no rule root"),
+        ("root ::= \"a", "inside a string"),
+        ("root ::= (", "cannot be enforced"),
+        (&chain, "no rule"),
+    ] {
+        let error = in_grammar(&model, grammar, 0).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+const GEMINI: &str = "/v1beta/models/m:generateContent";
+
+#[test]
+fn every_dialects_format_holds_or_is_refused() {
+    let server = Server::start(fixtures::model("llama-1"), &["--alias", "m"]);
+    let chat = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": false});
+    let gemini = |key: &str, schema| json!({"contents": {"parts": {"text": "Hi"}}, "generationConfig": {"responseMimeType": "application/json", key: schema}});
+    let requests = |schema: Value| {
+        let typed = json!({"type": "json_schema", "schema": schema});
+        [
+            (
+                "/v1/chat/completions",
+                with(&chat, json!({"response_format": {"type": "json_schema", "json_schema": typed}})),
+                "/choices/0/message/content",
+            ),
+            ("/v1/responses", json!({"input": "Hi", "text": {"format": typed}}), "/output/0/content/0/text"),
+            ("/v1/messages", with(&chat, json!({"output_config": {"format": typed}})), "/content/0/text"),
+            ("/api/chat", with(&chat, json!({"format": schema})), "/message/content"),
+            ("/completion", json!({"prompt": "Hi", "json_schema": schema}), "/content"),
+            (GEMINI, gemini("responseJsonSchema", schema), "/candidates/0/content/parts/0/text"),
+        ]
+    };
+    let googles = json!({"type": "OBJECT", "required": ["unit", "at"], "additional_properties": false, "property_ordering": ["at"], "properties": {
+        "unit": {"type": "STRING", "format": "enum", "enum": ["C", "F"]}, "fast": {"type": "BOOLEAN", "nullable": true}, "at": schema()["$defs"]["point"],
+    }});
+    let googles = (GEMINI, gemini("responseSchema", googles), "/candidates/0/content/parts/0/text");
+    for (path, body, pointer) in requests(schema()).into_iter().chain([googles]) {
+        assert_fits(&serde_json::from_str(&joined(&[server.ok(path, &body)], pointer)).unwrap());
+    }
+    for (path, body, _) in requests(json!({"type": "array", "uniqueItems": true})) {
+        assert!(server.post(path, &body).json(400).to_string().contains("uniqueItems"), "{path}");
+    }
+}
+
+fn thinking_server(folder: &TempDir) -> Server {
+    let file = folder.path().join("template");
+    let opener =
+        "{{ reasoning_effort }}{% if enable_thinking is not false %}<think>\n{% else %}<think></think>{% endif %}";
+    std::fs::write(&file, template("<tool_call>") + opener).unwrap();
+    let flags = ["--alias", "m", "--temp", "1", "--seed", "1", "--chat-template-file", file.to_str().unwrap()];
+    Server::start(folder.path(), &[&flags, &["-l", "322+3"][..]].concat())
+}
+
+#[test]
+fn reasoning_and_a_call_have_their_own_fields_in_every_dialect_whole_and_streamed() {
+    let folder = with_markers();
+    let (server, function) = (thinking_server(&folder), json!({"name": "f", "parameters": schema()}));
+    let chat = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}]});
+    let both =
+        |path, body: Value| (server.ok(path, &body), server.post(path, &with(&body, json!({"stream": true}))).events());
+
+    let tools = json!([{"type": "function", "function": function}]);
+    let (whole, chunks) = both(
+        "/v1/chat/completions",
+        with(&chat, json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false})),
+    );
+    let (message, finish) = (&whole["choices"][0]["message"], &whole["choices"][0]["finish_reason"]);
+    let [thought, arguments] = [&message["reasoning_content"], &message["tool_calls"][0]["function"]["arguments"]]
+        .map(|text| text.as_str().unwrap());
+    let object: Value = serde_json::from_str(arguments).unwrap();
+    assert_fits(&object);
+    assert!(!thought.is_empty() && message["content"].is_null() && finish == "tool_calls");
+    let streamed = ["reasoning_content", "tool_calls/0/function/arguments"]
+        .map(|field| joined(&chunks, &format!("/choices/0/delta/{field}")));
+    assert_eq!(streamed, [thought, arguments]);
+
+    let tools = json!([with(&function, json!({"type": "function"})), {"type": "web_search"}]);
+    let (whole, events) = both(
+        "/v1/responses",
+        json!({"input": "Hi", "tools": tools, "tool_choice": "required", "parallel_tool_calls": false}),
+    );
+    for output in [&whole["output"], &events.last().unwrap()["response"]["output"]] {
+        assert_eq!(
+            [&output[0]["content"][0]["text"], &output[1]["arguments"], &output[1]["type"]],
+            [thought, arguments, "function_call"]
+        );
+    }
+    assert_eq!(joined(&events, "/delta"), [thought, arguments].concat());
+
+    let (tools, choice) =
+        (json!([{"name": "f", "input_schema": schema()}]), json!({"type": "any", "disable_parallel_tool_use": true}));
+    let (whole, events) = both("/v1/messages", with(&chat, json!({"tools": tools, "tool_choice": choice})));
+    assert_eq!(
+        [&whole["content"][0]["thinking"], &whole["content"][1]["input"], &whole["stop_reason"]],
+        [&json!(thought), &object, &json!("tool_use")]
+    );
+    assert_eq!(["/delta/thinking", "/delta/partial_json"].map(|field| joined(&events, field)), [thought, arguments]);
+
+    let body = json!({
+        "contents": {"parts": {"text": "Hi"}}, "tools": [{"functionDeclarations": [{"name": "f", "parametersJsonSchema": schema()}]}],
+        "toolConfig": {"functionCallingConfig": {"mode": "ANY"}}, "generationConfig": {"thinkingConfig": {"includeThoughts": true}, "maxOutputTokens": 600},
+    });
+    let parts = &server.ok(GEMINI, &body)["candidates"][0]["content"]["parts"];
+    assert!(
+        parts[0] == json!({"text": thought, "thought": true})
+            && items(parts).iter().any(|part| part["functionCall"]["args"] == object)
+    );
+
+    let body = with(&chat, json!({"format": schema()}));
+    let (whole, lines) =
+        (server.ok("/api/chat", &with(&body, json!({"stream": false}))), server.post("/api/chat", &body).lines());
+    assert_eq!(whole["message"]["thinking"], joined(&lines, "/message/thinking"));
+    assert_fits(&serde_json::from_str(&joined(&lines, "/message/content")).unwrap());
+    assert!(
+        server.ok("/api/chat", &with(&body, json!({"stream": false, "think": false})))["message"]["thinking"].is_null()
+    );
+    for (fields, end) in [
+        (json!({"reasoning_effort": "low"}), "low<think>\n"),
+        (json!({"chat_template_kwargs": {"enable_thinking": false}}), "</think>"),
+    ] {
+        assert!(server.ok("/apply-template", &with(&chat, fields))["prompt"].as_str().unwrap().ends_with(end));
+    }
+}
+
+#[test]
+fn responses_round_trips_a_custom_tool_inside_a_namespace() {
+    let folder = with_markers();
+    let server = Server::start(folder.path(), &["--temp", "1", "--seed", "1"]);
+    let tools = json!([{"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "patch"}]}]);
+    let ask = json!({"input": "Hi", "tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
+    let first = server.ok("/v1/responses", &ask);
+    let call = &first["output"][0];
+    assert!(
+        call["input"].is_string()
+            && [&call["type"], &call["namespace"], &call["name"]] == ["custom_tool_call", "files", "patch"]
+    );
+    let result = json!({"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "x".repeat(500)});
+    let input = json!([{"role": "user", "content": "Hi"}, call, result]);
+    let second = server.ok("/v1/responses", &with(&ask, json!({"input": input, "max_output_tokens": 1})));
+    assert!(
+        second["usage"]["input_tokens"].as_u64() > first["usage"]["input_tokens"].as_u64().map(|tokens| tokens + 500)
+    );
+    let unknown = with(&ask, json!({"tool_choice": {"type": "function", "name": "nope"}}));
+    assert!(server.post("/v1/responses", &unknown).json(400).to_string().contains("nope"));
+}

@@ -1,0 +1,117 @@
+//! Embeddings and reranking, against what `tests/oracles/embeddings.py` had sentence-transformers compute.
+
+use base64::Engine;
+use serde_json::{Value, json};
+use tallow::{Device, Inputs, Quant};
+use tallow_tests::fixtures::{self, Recipe};
+use tallow_tests::library::load;
+use tallow_tests::server::Server;
+use tallow_tests::{items, with};
+
+const EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const RERANKER: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
+
+fn expected<T: serde::de::DeserializeOwned>(key: &str) -> T {
+    serde_json::from_value(fixtures::read::<Value>("embeddings.json")[key].take()).unwrap()
+}
+
+fn inputs() -> Inputs {
+    let mut inputs = Inputs::new(expected::<Vec<String>>("texts"));
+    inputs.truncate = true;
+    inputs
+}
+
+#[track_caller]
+fn assert_close(ours: &[Vec<f32>], key: &str) {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let theirs: Vec<Vec<f32>> = expected(key);
+    let cosines = Vec::from_iter(ours.iter().zip(&theirs).map(|(a, b)| dot(a, b) / dot(b, b).sqrt()));
+    println!("{key}: {cosines:?}");
+    assert!(ours.len() == theirs.len() && cosines.iter().all(|cosine| (cosine - 1.0).abs() < 1e-4), "{cosines:?}");
+}
+
+#[test]
+fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
+    for device in [Device::Cpu, Device::CandleCpu] {
+        let run = |name, inputs| {
+            Vec::from_iter(load(name, |options| options.device = device).embed(inputs).unwrap().map(Result::unwrap))
+        };
+        assert_close(&run(EMBEDDER, inputs()), "minilm");
+        let mut pairs = inputs();
+        pairs.query = Some(expected("query"));
+        let (ours, theirs) = (run(RERANKER, pairs).concat(), expected::<Vec<f32>>("scores"));
+        println!("{device}: {ours:?}, {theirs:?}");
+        assert!(ours.len() == theirs.len() && ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 0.01), "{ours:?}");
+    }
+}
+
+#[test]
+fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() {
+    for pooling in ["lasttoken", "mean_tokens"] {
+        let (mut recipe, folder) = (Recipe::of("qwen3"), tempfile::tempdir().unwrap());
+        recipe.renamed = vec![("model.", "")];
+        recipe.write(folder.path(), 1);
+        std::fs::create_dir(folder.path().join("1_Pooling")).unwrap();
+        let write = |name: &str, json: Value| std::fs::write(folder.path().join(name), json.to_string()).unwrap();
+        write("modules.json", json!([{"type": "models.Transformer"}, {"type": "models.Pooling"}]));
+        write(
+            "1_Pooling/config.json",
+            json!({format!("pooling_mode_{pooling}"): true, "pooling_mode_cls_token": false}),
+        );
+        for device in [Device::Cpu, Device::CandleCpu] {
+            let model = load(&folder, |options| {
+                (options.quant, options.batch_size, options.device) = (Some(Quant::F32), 50, device)
+            });
+            (0..2).for_each(|_| {
+                assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), pooling)
+            });
+        }
+    }
+}
+
+#[test]
+fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
+    let tiny = fixtures::model("llama-1");
+    let flags = ["-a", "e", "-m", RERANKER, "-a", "r", "-m", tiny.to_str().unwrap(), "-a", "chat", "--max-queue", "40"];
+    let (server, texts) = (Server::start(EMBEDDER, &flags), expected::<Vec<String>>("texts"));
+    let floats = |vector: &Value| serde_json::from_value::<Vec<f32>>(vector.clone()).unwrap();
+    let ollama = server.ok("/api/embed", &json!({"model": "e", "input": texts}));
+    let vectors = Vec::from_iter(items(&ollama["embeddings"]).iter().map(floats));
+    assert_close(&vectors, "minilm");
+
+    // Among many others, and beside a chat, an input has the bits that it has alone.
+    let ask = json!({"model": "e", "input": texts[0]});
+    let many = Vec::from_iter((0..2048).map(|index| if index == 1000 { texts[0].clone() } else { index.to_string() }));
+    let batch = std::thread::scope(|scope| {
+        let batch = scope
+            .spawn(|| server.ok("/v1/embeddings", &with(&ask, json!({"input": many, "encoding_format": "base64"}))));
+        server.ok("/completion", &json!({"model": "chat", "prompt": "Hi", "n_predict": 2}));
+        assert!(!batch.is_finished());
+        batch.join().unwrap()
+    });
+    let bytes = base64::prelude::BASE64_STANDARD.decode(batch["data"][1000]["embedding"].as_str().unwrap()).unwrap();
+    assert!(items(&batch["data"]).len() == 2048 && bytes == bytemuck::cast_slice::<f32, u8>(&vectors[0]));
+
+    let unit = |vector: &[f32]| vector[0] / vector.iter().map(|value| value * value).sum::<f32>().sqrt();
+    let short = floats(&server.ok("/v1/embeddings", &with(&ask, json!({"dimensions": 8})))["data"][0]["embedding"]);
+    let raw = floats(&server.ok("/api/embeddings", &json!({"model": "e", "prompt": texts[0]}))["embedding"]);
+    assert!(short.len() == 8 && (short[0] - unit(&vectors[0][..8])).abs() < 1e-6);
+    assert!(raw != vectors[0] && (unit(&raw) - vectors[0][0]).abs() < 1e-6);
+
+    let rank = json!({"model": "r", "query": expected::<String>("query"), "documents": texts[..3], "top_n": 1});
+    assert_eq!(
+        items(&server.ok("/v1/rerank", &rank)["results"]).iter().map(|one| &one["index"]).collect::<Vec<_>>(),
+        [1]
+    );
+    for (path, body, words) in [
+        ("/v1/embeddings", with(&ask, json!({"input": texts})), "256"),
+        ("/api/embed", with(&ask, json!({"input": texts, "truncate": false})), "256"),
+        ("/v1/embeddings", with(&ask, json!({"input": [[1, 2]]})), "check_embedding_ctx_length"),
+        ("/v1/embeddings", with(&ask, json!({"dimensions": 385})), "384"),
+        ("/v1/embeddings", with(&ask, json!({"model": "chat"})), "embedding model"),
+        ("/v1/rerank", with(&rank, json!({"model": "e"})), "cross-encoder"),
+        ("/completion", json!({"model": "e", "prompt": "Hi"}), "chat model"),
+    ] {
+        assert!(server.post(path, &body).json(400).to_string().contains(words), "{words}");
+    }
+}
