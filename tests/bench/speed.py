@@ -48,6 +48,11 @@ ROWS = [
     Row("Prefill, 4,096 tokens", "135M-Q8_0", 1.5, prompt=4096),
     Row("Decode after 4,096 tokens", "135M-Q8_0", 2, prompt=4096, generated=64),
 ]
+ARCHITECTURES = [
+    row
+    for model in ["Qwen3-1.7B", "Qwen3-30B-A3B", "Gemma-4-E2B", "Qwen3.5-2B"]
+    for row in [Row("Prefill, 512 tokens", model, 1.2, prompt=512), Row("Decode, 64 tokens", model, 1, generated=64)]
+]
 
 
 def output(*command: object, **variables: str) -> str:
@@ -145,12 +150,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=range(len(ROWS)), help="indices, from 0")
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--architectures", action="store_true", help="run the files that shapes.py makes instead")
     args = parser.parse_args()
     usage = subprocess.run([args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
     args.can_repack = "-rtr" in usage
     binary = build_candle() if args.candle else None
 
-    rows = [ROWS[index] for index in args.rows]
+    rows = [(ARCHITECTURES if args.architectures else ROWS)[index] for index in args.rows]
     print(f"{processor()}, {args.threads} threads, tokens a second, medians of {args.rounds}\n")
     print("| Work | Model | Tallow | Peer | Ratio | Target | Candle | Share of ceiling |\n" + "|---" * 8 + "|")
     for row in rows:

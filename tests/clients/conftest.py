@@ -48,7 +48,7 @@ def serving(model, *flags):
                 time.sleep(0.05)
                 assert server.poll() is None, log.read_text()
                 address = log.read_text().partition("listening on ")[2].partition("\n")[0]
-            yield SimpleNamespace(url=address, process=server)
+            yield SimpleNamespace(url=address, process=server, log=log)
         finally:
             server.kill()
             server.wait()

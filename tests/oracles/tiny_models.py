@@ -69,7 +69,7 @@ HYBRID = {
 # By a model type's start: the end of a tensor's name, and a factor and an offset for its values. The first match counts.
 # A state must outlast a few tokens, and unscaled attention must not amplify the rounding of keys.
 SLOW_DECAY = ("A_log", 1, -4)
-FROM_ONE = [SLOW_DECAY, ("linear_attn.norm.weight", 1, 0), ("norm.weight", 1, -1)]
+FROM_ONE: list[tuple[str, float, float]] = [SLOW_DECAY, ("linear_attn.norm.weight", 1, 0), ("norm.weight", 1, -1)]
 CHANGES: dict[str, list[tuple[str, float, float]]] = {
     "gemma4": [("q_norm.weight", 0.125, 0), ("router.scale", 8, 0)],
     "qwen3_5": FROM_ONE,

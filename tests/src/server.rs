@@ -92,7 +92,7 @@ impl Server {
         let mut log = String::new();
         let address = lines.find_map(|line| {
             log += &format!("{line}\n");
-            line.split_once("listening on http://")?.1.parse().ok()
+            line.split_once("listening on http://")?.1.split('"').next()?.parse().ok()
         });
         let address = address.unwrap_or_else(|| panic!("the server ended without listening:\n{log}"));
         let log = Arc::new(Mutex::new(log));
@@ -173,6 +173,17 @@ impl Server {
         let find = || self.log.lock().unwrap().lines().find(|line| line.contains(words)).map(str::to_owned);
         wait_until(&format!("{words:?} is logged"), || find().is_some());
         find().unwrap()
+    }
+
+    /// The log so far.
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// Waits for it to end. None if a signal did that.
+    pub fn exit_code(&mut self) -> Option<i32> {
+        wait_until("the server ends", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
     }
 
     /// The process id.

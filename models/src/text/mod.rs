@@ -24,6 +24,11 @@ use crate::{
     source::{Metadata, Source},
 };
 
+/// In one chat: its messages and calls together, its tools, and its images.
+const MOST_MESSAGES: usize = 1 << 14;
+const MOST_TOOLS: usize = 1 << 10;
+const MOST_IMAGES: usize = 1 << 8;
+
 const OVERRIDE: &str = "Give a template with --chat-template-file, or send a raw completion.";
 
 /// A conversation as its template spells it.
@@ -135,7 +140,18 @@ impl Text {
 
     fn render_masked(&self, chat: &Chat, mask: &Mask) -> Result<(String, Repairs)> {
         let template = self.template.as_ref().map_err(|message| Error::Template(message.clone()))?;
-        if chat.messages.iter().any(|message| message.images().next().is_some()) {
+        let count = |each: fn(&Message) -> usize| chat.messages.iter().map(each).sum::<usize>();
+        let images = count(|message| message.images().count());
+        for (what, count, most) in [
+            ("messages and calls", count(|message| 1 + message.calls.len()), MOST_MESSAGES),
+            ("tools", chat.tools.len(), MOST_TOOLS),
+            ("images", images, MOST_IMAGES),
+        ] {
+            if count > most {
+                return Err(Error::Template(format!("the conversation has {count} {what}, but the most is {most}.")));
+            }
+        }
+        if images > 0 {
             self.processor()?;
         } else if chat.messages.is_empty() {
             return Err(Error::Template("the conversation has no messages. Send at least one.".to_owned()));

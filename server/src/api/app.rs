@@ -17,6 +17,10 @@ pub struct Policy {
     pub cache_prompt: bool,
     pub ignore_eos: bool,
     pub slot_folder: Option<PathBuf>,
+    /// The longest pause in a request's body.
+    pub idle_timeout: std::time::Duration,
+    /// The most bytes in the bodies that are in memory at once. A lone one may have more.
+    pub body_bytes: usize,
 }
 
 /// A model that stays loaded while this lives, and the entry by which it was asked for.
@@ -29,11 +33,13 @@ pub struct App {
     pub policy: Policy,
     catalog: OnceLock<Arc<Catalog>>,
     workers: Arc<Semaphore>,
+    /// The bytes of the bodies in memory.
+    pub(super) held: std::sync::atomic::AtomicUsize,
 }
 
 impl App {
     pub fn new(policy: Policy) -> App {
-        App { policy, catalog: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
+        App { policy, held: 0.into(), catalog: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
     }
 
     /// Ends the time in which every route answers that the model is loading.
@@ -105,5 +111,6 @@ pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
     let fault = |_| Failure::new(Kind::Internal, "the request met an internal fault. The log says more.");
-    tokio::task::spawn_blocking(work).await.map_err(fault)?
+    let span = tracing::Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(work)).await.map_err(fault)?
 }

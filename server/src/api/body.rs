@@ -3,16 +3,21 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::Bytes;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
+use tokio::time::{Instant, timeout_at};
 
 use super::App;
 use super::failure::{Failure, Kind};
 
-pub const LIMIT: usize = 64 << 20;
+const LIMIT: usize = 64 << 20;
+/// A whole body may take this many times its longest pause.
+const PAUSES: u32 = 10;
 
 /// A body up to this size is parsed sooner than it could be handed to another thread.
 const SMALL: usize = 16 << 10;
@@ -24,23 +29,68 @@ const LONGEST_CAUSE: usize = 300;
 pub struct Body {
     bytes: Result<Bytes, Failure>,
     app: Arc<App>,
+    /// What it has added to the app's count.
+    held: usize,
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        self.app.held.fetch_sub(self.held, Relaxed);
+    }
 }
 
 impl FromRequest<Arc<App>> for Body {
     type Rejection = Infallible;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Body, Infallible> {
-        let bytes = Bytes::from_request(request, app).await.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                Failure::new(Kind::TooLarge, format!("the request is larger than {} MiB. Send less.", LIMIT >> 20))
-            }
-            _ => Failure::invalid(rejection.body_text()),
-        });
-        Ok(Body { bytes, app: Arc::clone(app) })
+        let mut body = Body { bytes: Ok(Bytes::new()), app: Arc::clone(app), held: 0 };
+        body.bytes = body.receive(request.into_body()).await;
+        Ok(body)
     }
 }
 
 impl Body {
+    /// A body that is refused is still read to its end, or many clients would miss the answer.
+    async fn receive(&mut self, body: axum::body::Body) -> Result<Bytes, Failure> {
+        let too_large =
+            || Failure::new(Kind::TooLarge, format!("the request is larger than {} MiB. Send less.", LIMIT >> 20));
+        let too_slow = |_| Failure::new(Kind::Stalled, "the request's body came too slowly. Send it again.");
+        let (pause, announced) = (self.app.policy.idle_timeout, body.size_hint().lower());
+        if announced > 2 * LIMIT as u64 {
+            return Err(too_large());
+        }
+        let (deadline, mut chunks, mut len, mut kept) =
+            (Instant::now() + PAUSES * pause, body.into_data_stream(), 0, Ok(Vec::new()));
+        while len <= 2 * LIMIT
+            && let Some(chunk) =
+                timeout_at(deadline.min(Instant::now() + pause), chunks.next()).await.map_err(too_slow)?
+        {
+            let chunk =
+                chunk.map_err(|cause| Failure::invalid(format!("the request's body cannot be read: {cause}.")))?;
+            len += chunk.len();
+            let others = self.app.held.load(Relaxed) - self.held;
+            if len > LIMIT || announced > LIMIT as u64 {
+                kept = Err(too_large());
+            } else if len > SMALL && others > SMALL && others + len > self.app.policy.body_bytes {
+                kept = Err(Failure::new(
+                    Kind::Unavailable,
+                    "other requests take all the memory there is for them. Try again shortly.",
+                ));
+            }
+            kept.iter_mut().for_each(|bytes| bytes.extend_from_slice(&chunk));
+            let held = kept.as_ref().map_or(0, Vec::len);
+            self.app.held.fetch_add(held, Relaxed);
+            self.app.held.fetch_sub(std::mem::replace(&mut self.held, held), Relaxed);
+        }
+        kept.map(Bytes::from)
+    }
+
+    /// Frees the bytes. They count until the result is dropped, since what was parsed from them is about as large.
+    pub fn spent(mut self) -> Body {
+        self.bytes = Ok(Bytes::new());
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
         self.bytes.as_ref().is_ok_and(Bytes::is_empty)
     }
@@ -66,7 +116,7 @@ fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
         let named = error.path().iter().next_back().is_some_and(|last| !matches!(last, Segment::Unknown));
-        refuse(&if named { format!("{}: ", error.path()) } else { String::new() }, error.inner())
+        refuse(&if named { format!("{:.100}: ", error.path().to_string()) } else { String::new() }, error.inner())
     })?;
     json.end().map_err(|cause| refuse("", &cause))?;
     Ok(value)

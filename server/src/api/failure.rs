@@ -14,6 +14,9 @@ pub enum Kind {
         tokens: usize,
         window: usize,
     },
+    Unauthorized,
+    /// The host or origin is foreign.
+    Forbidden,
     NotFound,
     UnknownModel,
     WrongMethod,
@@ -22,7 +25,7 @@ pub enum Kind {
     NotEnabled,
     /// Loading, or the queue is full. Worth retrying.
     Unavailable,
-    /// The client stopped reading.
+    /// The client stopped sending or reading.
     Stalled,
     /// The hub could not be reached, or sent the wrong bytes.
     Upstream,
@@ -56,6 +59,8 @@ impl Failure {
         match self.kind {
             Kind::Invalid | Kind::PromptTooLong { .. } => StatusCode::BAD_REQUEST,
             Kind::Upstream => StatusCode::BAD_GATEWAY,
+            Kind::Unauthorized => StatusCode::UNAUTHORIZED,
+            Kind::Forbidden => StatusCode::FORBIDDEN,
             Kind::NotFound | Kind::UnknownModel => StatusCode::NOT_FOUND,
             Kind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,

@@ -80,10 +80,16 @@ impl Generation {
 
     /// The pieces of all choices as they come, each with its choice's index.
     pub fn pieces(self) -> impl Stream<Item = Result<(usize, Piece), Failure>> + Unpin {
+        // A streamed body is read outside the request's span.
         select_all(self.streams.into_iter().enumerate().map(|(choice, stream)| {
+            let span = tracing::Span::current();
             StreamExt::filter_map(stream, move |event| {
                 std::future::ready(
-                    event.map(piece).map_err(Failure::from).transpose().map(|piece| Ok((choice, piece?))),
+                    event
+                        .map(|event| span.in_scope(|| piece(event)))
+                        .map_err(Failure::from)
+                        .transpose()
+                        .map(|piece| Ok((choice, piece?))),
                 )
             })
         }))
@@ -113,9 +119,9 @@ fn piece(event: Event) -> Option<Piece> {
                 prompt_tokens = summary.prompt_tokens,
                 cached_tokens = summary.cached_tokens,
                 generated_tokens = summary.generated_tokens,
-                queue_ms = summary.queue_time.as_millis(),
-                prompt_ms = summary.prompt_time.as_millis(),
-                generation_ms = summary.generation_time.as_millis(),
+                queue_ms = summary.queue_time.as_millis() as u64,
+                prompt_ms = summary.prompt_time.as_millis() as u64,
+                generation_ms = summary.generation_time.as_millis() as u64,
                 "answered"
             );
             Some(Piece::Done(summary))

@@ -52,7 +52,7 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<String> {
 
 impl Guard {
     pub fn new(keys: &[String], on_loopback: bool, hosts: &[String], origins: &[String]) -> Guard {
-        let machine = sysinfo::System::host_name().unwrap_or_else(|| "localhost".into()).to_lowercase();
+        let machine = sysinfo::System::host_name().unwrap_or_else(|_| "localhost".into()).to_lowercase();
         let names = LOCAL_NAMES.into_iter().chain([&*machine]).chain(machine.split('.').next());
         let origins = origins.iter().map(|origin| origin.trim_end_matches('/')).chain(APP_ORIGINS);
         Guard {
@@ -73,10 +73,15 @@ impl Guard {
 
     fn check_caller(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let refuse = |what: &str, name: &str| {
-            Err(Failure::new(Kind::Forbidden, format!("the {what} \"{name:.100}\" is not allowed. Admit it with --allow-{what}.")))
+            Err(Failure::new(
+                Kind::Forbidden,
+                format!("the {what} \"{name:.100}\" is not allowed. Admit it with --allow-{what}."),
+            ))
         };
         let host = text(headers, header::HOST);
-        if let Some(host) = host.as_ref().filter(|host| self.on_loopback && !self.is_own(host) && !matches(&self.hosts, bare(host))) {
+        if let Some(host) =
+            host.as_ref().filter(|host| self.on_loopback && !self.is_own(host) && !matches(&self.hosts, bare(host)))
+        {
             return refuse("host", host);
         }
         let Some(origin) = text(headers, header::ORIGIN) else { return Ok(()) };
@@ -90,7 +95,8 @@ impl Guard {
             return Ok(());
         }
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
         // Gemini's clients may put it in the URL.
         let query = Query::<HashMap<String, String>>::try_from_uri(uri).unwrap_or_default();
         let given = KEY_HEADERS.iter().filter_map(|name| headers.get(*name)).map(HeaderValue::as_bytes);
@@ -115,9 +121,15 @@ pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next
         shared.insert(header::VARY, HeaderValue::from_static("origin, access-control-request-headers"));
     }
     // A browser sends no key with a preflight.
-    if let Some(method) = headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| request.method() == Method::OPTIONS) {
+    if let Some(method) =
+        headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| request.method() == Method::OPTIONS)
+    {
         shared.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
-        shared.extend(headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())));
+        shared.extend(
+            headers
+                .get(header::ACCESS_CONTROL_REQUEST_HEADERS)
+                .map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())),
+        );
         shared.insert("access-control-allow-private-network", HeaderValue::from_static("true"));
         return (StatusCode::NO_CONTENT, shared).into_response();
     }

@@ -10,13 +10,16 @@ mod content;
 mod failure;
 mod gemini;
 mod generation;
+mod guard;
 mod image;
 mod llama;
+mod logging;
 pub mod ollama;
 mod openai;
 mod respond;
 mod settings;
 mod tools;
+mod ui;
 mod vectors;
 
 use std::sync::Arc;
@@ -24,30 +27,35 @@ use std::time::SystemTime;
 
 pub use app::{App, Policy, Served};
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use failure::{Failure, Kind};
+pub use guard::Guard;
 use tallow::{Catalog, Entry};
 
-pub fn router(app: Arc<App>) -> Router {
+pub fn router(app: Arc<App>, guard: Guard) -> Router {
     Router::new()
         .merge(openai::routes())
         .merge(llama::routes())
         .merge(ollama::routes())
         .merge(anthropic::routes())
         .merge(gemini::routes())
-        .fallback(async |uri: Uri| refuse(&uri, Kind::NotFound, format!("there is no route {}.", uri.path())))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            refuse(&uri, Kind::WrongMethod, format!("{} does not take {method}.", uri.path()))
+        .route("/ui", get(ui::page))
+        .fallback(async |uri: Uri| {
+            refuse(&uri, Failure::new(Kind::NotFound, format!("there is no route {}.", uri.path())))
         })
-        .layer(DefaultBodyLimit::max(body::LIMIT))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            refuse(&uri, Failure::new(Kind::WrongMethod, format!("{} does not take {method}.", uri.path())))
+        })
+        .layer(from_fn_with_state(Arc::new(guard), guard::admit))
+        .layer(from_fn(logging::log))
         .with_state(app)
 }
 
 /// Fails in the dialect that the path suggests.
-fn refuse(uri: &Uri, kind: Kind, message: String) -> Response {
-    let failure = Failure::new(kind, message);
+fn refuse(uri: &Uri, failure: Failure) -> Response {
     match uri.path() {
         path if path.starts_with("/v1/messages") => anthropic::Error(failure).into_response(),
         path if path.starts_with("/v1/") => openai::Error(failure).into_response(),

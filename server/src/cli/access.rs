@@ -40,7 +40,9 @@ impl AccessFlags {
     pub fn guard(&self, keys: &[String], address: IpAddr) -> Guard {
         let on_loopback = address.to_canonical().is_loopback();
         if !on_loopback && keys.is_empty() {
-            tracing::warn!("the server is open to the network with no --api-key: whoever reaches it can use it, and pull or delete models");
+            tracing::warn!(
+                "the server is open to the network with no --api-key: whoever reaches it can use it, and pull or delete models"
+            );
         }
         Guard::new(keys, on_loopback, &self.allow_host, &self.allow_origin)
     }

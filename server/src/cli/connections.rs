@@ -57,7 +57,8 @@ pub async fn serve(listener: TcpListener, router: Router, timeouts: Timeouts, mu
             accepted = listener.accept() => accepted,
             () = signals.next() => break,
         };
-        let Ok((socket, _)) = connection.inspect_err(|cause| tracing::warn!("cannot accept a connection: {cause}")) else {
+        let Ok((socket, _)) = connection.inspect_err(|cause| tracing::warn!("cannot accept a connection: {cause}"))
+        else {
             tokio::time::sleep(PAUSE).await;
             continue;
         };
@@ -65,7 +66,8 @@ pub async fn serve(listener: TcpListener, router: Router, timeouts: Timeouts, mu
         socket.set_nodelay(true).ok();
         let mut socket = TimeoutWriter::new(socket);
         socket.set_timeout(Some(timeouts.unread));
-        let connection = http.serve_connection(TokioIo::new(Box::pin(socket)), TowerToHyperService::new(router.clone()));
+        let connection =
+            http.serve_connection(TokioIo::new(Box::pin(socket)), TowerToHyperService::new(router.clone()));
         tokio::spawn(running.watch(connection));
     }
     drop(listener);

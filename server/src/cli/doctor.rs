@@ -12,7 +12,9 @@ fn gibibytes(bytes: u64) -> String {
 fn huge_pages() -> String {
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     match modes.split(['[', ']']).nth(1) {
-        Some("never") => "off, which slows decoding. Write madvise to /sys/kernel/mm/transparent_hugepage/enabled".into(),
+        Some("never") => {
+            "off, which slows decoding. Write madvise to /sys/kernel/mm/transparent_hugepage/enabled".into()
+        }
         Some(mode) => format!("on ({mode})"),
         None => "this system does not tell".into(),
     }
@@ -28,7 +30,9 @@ pub fn run() -> Result<()> {
     let Machine { instruction_set, threads, memory, gpu, home, .. } = Machine::inspect()?;
     let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2" } else { "" };
     let written = home.as_deref().ok_or("there is no home folder".into()).and_then(|home| {
-        try_writing(home).map(|()| home.display()).map_err(|cause| format!("{} cannot be written: {cause}", home.display()))
+        try_writing(home)
+            .map(|()| home.display())
+            .map_err(|cause| format!("{} cannot be written: {cause}", home.display()))
     });
     let mut settings = CatalogOptions::default();
     settings.options.device = tallow::Device::Cpu;

@@ -1,7 +1,10 @@
 //! The command line: one file for each subcommand. Results go to standard output, and all else to standard error.
 
+mod access;
 mod bench;
+mod connections;
 mod convert;
+mod doctor;
 mod dump;
 mod flags;
 mod listen;
@@ -32,6 +35,23 @@ struct Cli {
     /// Log in more detail
     #[arg(short, long, global = true, help_heading = "Logging")]
     verbose: bool,
+    /// How log lines are written
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        default_value = "text",
+        env = "TALLOW_LOG_FORMAT",
+        value_name = "FORMAT",
+        help_heading = "Logging"
+    )]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -59,6 +79,10 @@ enum Command {
     Perplexity(perplexity::Args),
     /// Measure the speed of a model or of one op, against what this machine can do
     Bench(bench::Args),
+    /// Show what Tallow finds on this machine, and what stands in its way
+    Doctor,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -77,12 +101,24 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// Lets `TALLOW_CTX_SIZE` stand for `--ctx-size`, and so on.
+fn with_variable(flag: clap::Arg) -> clap::Arg {
+    let name = format!("TALLOW_{}", flag.get_long().unwrap_or_default().to_uppercase().replace('-', "_"));
+    // Kubernetes sets TALLOW_PORT to a URL wherever a service is called tallow.
+    if std::env::var(&name).is_ok_and(|value| value.starts_with("tcp://")) {
+        return flag;
+    }
+    let flag = flag.env(&*name.leak());
+    if flag.get_action().takes_values() { flag } else { flag.value_parser(clap::builder::FalseyValueParser::new()) }
+}
+
 fn dispatch() -> Result<ExitCode> {
     let line = llama_flags::translate(std::env::args_os())?;
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
+    let parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     let matches = parser.get_matches_from(line.args);
     let cli = Cli::from_arg_matches(&matches)?;
-    start_logging(cli.verbose, matches!(cli.command, Command::Serve(_)));
+    start_logging(cli.verbose, cli.log_format, matches!(cli.command, Command::Serve(_)));
     if !line.ignored.is_empty() {
         tracing::info!("ignoring flags that have nothing to do in Tallow: {}", line.ignored.join(" "));
     }
@@ -98,11 +134,17 @@ fn dispatch() -> Result<ExitCode> {
         Command::Plan(args) => plan::run(args)?,
         Command::Tokenize(args) => tokenize::run(args)?,
         Command::Perplexity(args) => perplexity::run(args)?,
+        Command::Doctor => doctor::run()?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tallow", &mut script);
+            print(String::from_utf8_lossy(&script))?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn start_logging(verbose: bool, serving: bool) {
+fn start_logging(verbose: bool, format: LogFormat, serving: bool) {
     let default = match (verbose, serving) {
         (true, _) => "warn,tallow=debug",
         (_, true) => "warn,tallow=info",
@@ -115,7 +157,11 @@ fn start_logging(verbose: bool, serving: bool) {
         .with_target(false)
         // It would report a closed standard error there, and panic.
         .log_internal_errors(false);
-    if serving { log.init() } else { log.without_time().init() }
+    match format {
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+        LogFormat::Text if serving => log.init(),
+        LogFormat::Text => log.without_time().init(),
+    }
 }
 
 /// Writes to standard output at once. Unlike `print!`, it does not panic on a closed pipe.

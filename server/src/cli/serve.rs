@@ -1,14 +1,17 @@
 //! `tallow serve`.
 
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
-use clap::ArgMatches;
-use tallow::{Catalog, CatalogOptions, Offer, Options, Stay};
 
+use clap::ArgMatches;
+use tallow::{Catalog, CatalogOptions, Machine, Offer, Options, Stay};
+
+use super::access::AccessFlags;
+use super::connections::{self, Signals, Timeouts};
 use super::flags::{self, AnswerFlags, LoadFlags, StreamFlags};
 use super::listen::listen;
 use crate::api::{self, App, Policy};
@@ -42,12 +45,18 @@ pub struct Args {
     /// Requests that may wait for a slot before the next gets 503
     #[arg(long, value_name = "N", default_value_t = Options::default().max_queue)]
     max_queue: usize,
-    /// Memory that waiting requests may hold before the next gets 503 [default: 256M]
+    /// Memory that waiting requests may hold before the next gets 503 [default: 256M, or 1/64 of memory if that is less]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     max_queue_memory: Option<u64>,
     /// How long a client that has stopped reading keeps its slot (also -to)
     #[arg(long, value_name = "SECONDS", default_value_t = Options::default().stall_timeout.as_secs() as u32)]
     timeout: u32,
+    /// How long a connection may wait for its next request, or pause inside one
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    idle_timeout: std::num::NonZeroU16,
+    /// How long running requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    shutdown_timeout: u32,
     /// Where text was removed from a slot's last prompt, shift and reuse runs of at least N tokens; 0 is off
     #[arg(long, value_name = "N", default_value_t)]
     cache_reuse: usize,
@@ -63,6 +72,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
     #[command(flatten)]
+    access: AccessFlags,
+    #[command(flatten)]
     load: LoadFlags,
     #[command(flatten)]
     streams: StreamFlags,
@@ -76,13 +87,15 @@ impl Args {
         self.streams.apply(&mut options);
         self.answers.apply(&mut options)?;
         options.max_queue = self.max_queue;
-        options.max_queued_bytes = self.max_queue_memory.map_or(options.max_queued_bytes, |bytes| bytes as usize);
+        // Models leave a sixteenth of memory. Waiting requests, their bodies and what is parsed from those share it.
+        let usual = (options.max_queued_bytes as u64).min(Machine::available_memory() / 64);
+        options.max_queued_bytes = self.max_queue_memory.unwrap_or(usual) as usize;
         options.stall_timeout = Duration::from_secs(self.timeout.into());
         options.cache_reuse = self.cache_reuse;
         Ok(options)
     }
 
-    fn policy(&self) -> Result<Policy> {
+    fn policy(&self, options: &Options) -> Result<Policy> {
         if let Some(folder) = &self.slot_save_path {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot save slots in {}", folder.display()))?;
         }
@@ -90,6 +103,8 @@ impl Args {
             cache_prompt: !self.no_cache_prompt,
             ignore_eos: self.ignore_eos,
             slot_folder: self.slot_save_path.clone(),
+            idle_timeout: Duration::from_secs(self.idle_timeout.get().into()),
+            body_bytes: options.max_queued_bytes,
         })
     }
 
@@ -130,21 +145,32 @@ impl Args {
     }
 }
 
+async fn open(app: &App, settings: CatalogOptions) -> Result<()> {
+    let catalog = tokio::task::spawn_blocking(move || Catalog::open(settings)).await??;
+    // After a signal, dropping it would wait for the load to end.
+    let catalog = ManuallyDrop::new(catalog);
+    match catalog.given() {
+        [only] => drop(catalog.acquire(only, Stay::default()).await?),
+        _ => tracing::info!("{} models are on offer, and load on demand", catalog.list().len()),
+    }
+    app.offer(ManuallyDrop::into_inner(catalog));
+    Ok(())
+}
+
 pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
-    let (settings, app) = (args.catalog(matches)?, Arc::new(App::new(args.policy()?)));
-    super::async_runtime()?.block_on(async {
+    let (settings, keys) = (args.catalog(matches)?, args.access.keys()?);
+    // The process ends with this function, and must not wait for a load or a download.
+    let app = ManuallyDrop::new(Arc::new(App::new(args.policy(&settings.options)?)));
+    let (idle, stall) = (app.policy.idle_timeout, settings.options.stall_timeout);
+    let timeouts = Timeouts { idle, unread: stall + idle, shutdown: Duration::from_secs(args.shutdown_timeout.into()) };
+    ManuallyDrop::new(super::async_runtime()?).block_on(async {
         // Listening comes first, so that a port in use fails at once and /health can say that the model is loading.
-        let listener = listen(&args.host, args.port).await?;
-        // Without this, a token can wait for the acknowledgement of the one before.
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        let serving = tokio::spawn(axum::serve(listener, api::router(Arc::clone(&app))).into_future());
-        let catalog = tokio::task::spawn_blocking(move || Catalog::open(settings)).await??;
-        match catalog.given() {
-            [only] => drop(catalog.acquire(only, Stay::default()).await?),
-            _ => tracing::info!("{} models are on offer, and load on demand", catalog.list().len()),
+        let (signals, listener) = (Signals::catch()?, listen(&args.host, args.port).await?);
+        let router = api::router(Arc::clone(&app), args.access.guard(&keys, listener.local_addr()?.ip()));
+        tokio::select! {
+            Err(error) = open(&app, settings) => Err(error),
+            () = connections::serve(listener, router, timeouts, signals) => Ok(()),
         }
-        app.offer(catalog);
-        serving.await?.context("the server stopped")
     })
 }
 

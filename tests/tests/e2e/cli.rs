@@ -174,3 +174,27 @@ fn a_llama_server_command_line_starts_as_it_is() {
     let shown = ["temperature", "top_k", "n_predict", "seed"].map(|name| defaults["params"][name].as_f64().unwrap());
     assert_eq!(shown, [0.5, 7.0, -1.0, -1.0]);
 }
+
+#[test]
+fn doctor_reports_the_machine_and_fails_on_a_store_that_cannot_be_written() {
+    let doctor = |name, value: &str| {
+        tallow_tests::command::Outcome::of(tallow_tests::command::tallow().arg("doctor").env(name, value), "")
+    };
+    let report = doctor("TALLOW_ISA", "scalar").success();
+    assert!(
+        ["scalar, which is slow", "threads", "GiB available", "huge pages", "GPU", "0 models"]
+            .iter()
+            .all(|words| report.contains(words)),
+        "{report}"
+    );
+    let outcome = doctor("TALLOW_HOME", &format!("{}/config.json", tiny()));
+    assert!(outcome.code == Some(1) && outcome.stdout.contains("cannot be written"), "{outcome:?}");
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = run(&["completions", shell], "").success();
+        assert!(script.contains("perplexity") && script.contains("api-key-file"), "{shell}");
+    }
+}

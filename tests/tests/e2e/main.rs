@@ -10,6 +10,8 @@ mod convert;
 mod cuda;
 mod dialects;
 mod embeddings;
+mod faults;
+mod guard;
 mod library;
 mod llama;
 mod num_ctx;

@@ -26,9 +26,8 @@ fn a_chat_is_the_same_whole_and_streamed() {
     assert_eq!(choice["message"], json!({"role": "assistant", "content": "The capital of France is Paris."}));
     assert_eq!([&whole["object"], &whole["model"], &choice["finish_reason"]], ["chat.completion", SMOL, "stop"]);
     let usage = json!({"prompt_tokens": 37, "completion_tokens": 8, "total_tokens": 45});
-    let details =
-        json!({"prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}});
-    assert_eq!(whole["usage"], with(&usage, details));
+    let details = |cached| json!({"prompt_tokens_details": {"cached_tokens": cached}, "completion_tokens_details": {"reasoning_tokens": 0}});
+    assert_eq!(whole["usage"], with(&usage, details(0)));
     let logprobs = items(&choice["logprobs"]["content"]);
     assert_eq!(joined(logprobs, "/token"), "The capital of France is Paris.");
     assert!(logprobs.iter().all(|entry| items(&entry["top_logprobs"]).len() == 2));
@@ -42,7 +41,7 @@ fn a_chat_is_the_same_whole_and_streamed() {
     assert_eq!(joined(&chunks, "/choices/0/delta/content"), "The capital of France is Paris.");
     assert!(chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/logprobs/content/0")).eq(logprobs));
     assert_eq!((&finish["choices"][0]["finish_reason"], &last["choices"]), (&json!("stop"), &json!([])));
-    assert_eq!(last["usage"], with(&usage, json!({"prompt_tokens_details": {"cached_tokens": 36}})));
+    assert_eq!(last["usage"], with(&usage, details(36)));
 
     let chunks = server.post(CHAT, &with(&request, json!({"stream": true, "stop": "ce is P"}))).events();
     assert_eq!(joined(&chunks, "/choices/0/delta/content"), "The capital of Fran");

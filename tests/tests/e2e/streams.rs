@@ -137,11 +137,11 @@ fn a_silent_stream_sends_an_event_that_adds_nothing() {
         ("/v1/completions", 0, "/choices/0/text"),
         ("/v1/chat/completions", 1, "/choices/0/delta/content"),
     ];
-    for (connection, opening, text) in waiting.map(|(path, opening, text)| (server.open(path, &request), opening, text))
-    {
+    let waiting = waiting.map(|(path, opening, text)| (server.open(path, &request), opening, text));
+    for (connection, opening, text) in &waiting {
         let lines = BufReader::new(connection).lines().map(Result::unwrap);
         let mut events = lines.filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());
-        assert_eq!(events.nth(opening).unwrap().pointer(text).unwrap(), "");
+        assert_eq!(events.nth(*opening).unwrap().pointer(text).unwrap(), "");
     }
     server.wait_for_load(1, 3);
 }

@@ -13,10 +13,6 @@ use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
-/// A core has only some twenty cache lines under way, and stalls if it is asked for a whole chunk at once. So the next
-/// chunk is fetched in parts, with work between them.
-const FETCHES: usize = 2 * PANELS;
-
 /// The fewest tokens for which unpacking to scratch pays: more than one tile takes.
 const fn many<S: Simd>(_: S) -> usize {
     if S::ROOMY { 12 } else { 5 }
@@ -101,9 +97,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
                 #[inline(always)]
                 || self.unpack(strip, chunk, codes, factors),
             );
-            unpacked::<S, LIKE>(self.simd, codes, factors, groups, x.chunk(chunk), out, &|part| {
-                self.fetch_next(strip, chunk, part)
-            });
+            unpacked::<S, LIKE>(self.simd, codes, factors, groups, x.chunk(chunk), out);
         }
     }
 }
@@ -122,17 +116,6 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
         }
     }
 
-    /// Asks memory for one of the [`FETCHES`] parts of the chunk after this one.
-    fn fetch_next(&self, strip: &Strip, chunk: usize, part: usize) {
-        let (parts, Place { groups, before, .. }) =
-            (FETCHES / PANELS, Packed::<FORMAT>::locate(self.cols, chunk, part % PANELS));
-        for group in part / PANELS * groups / parts..(part / PANELS + 1) * groups / parts {
-            let group = Packed::<FORMAT>::group(strip, before + group);
-            let next_chunk = PANELS * GROUPS / RUNS * group.len();
-            (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
-        }
-    }
-
     /// Returns the groups in the chunk.
     #[inline(always)]
     fn unpack(&self, strip: &Strip, chunk: usize, codes: &mut [u8], factors: &mut [Factors; PANELS]) -> usize {
@@ -142,6 +125,8 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
             Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
             for (group, codes) in (before..before + groups).zip(codes.chunks_exact_mut(len)) {
                 let group = Packed::<FORMAT>::group(strip, group);
+                let next_chunk = PANELS * GROUPS / RUNS * group.len();
+                (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
                 unroll!(index < 8 => {
                     unroll!(part < parts::<S, FORMAT>() => {
                         let step = index * parts::<S, FORMAT>() + part;
@@ -163,7 +148,6 @@ fn unpacked<S: Simd, const FORMAT: usize>(
     groups: usize,
     x: &[u8],
     out: &mut [[f32; STRIP]],
-    fetch: &dyn Fn(usize),
 ) {
     simd.vectorize(
         #[inline(always)]
@@ -172,21 +156,15 @@ fn unpacked<S: Simd, const FORMAT: usize>(
             let panels =
                 [0, 1].map(|panel| Panel { codes: &codes[panel * len..][..len], before: 0, factors: &factors[panel] });
             if const { S::ROOMY } {
-                (0..FETCHES).for_each(fetch);
                 Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x, strip }.run(out);
             } else {
                 // A few tokens at a time, so that the second panel finds their inputs in the cache.
-                let (pitch, mut start, mut fetches) = (x.len() / out.len(), 0, 0..FETCHES);
-                while start < out.len() {
-                    let tokens = start..out.len().min(start + if start == 0 { 4 } else { 12 });
-                    let (x, out) = (&x[start * pitch..tokens.end * pitch], &mut out[tokens.clone()]);
-                    start = tokens.end;
+                let pitch = x.len() / out.len();
+                for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
                     for (first, panel) in panels.into_iter().enumerate() {
-                        fetches.next().into_iter().for_each(fetch);
                         Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x, strip }.run(out);
                     }
                 }
-                fetches.for_each(fetch);
             }
         },
     );

@@ -128,9 +128,9 @@ fn advance<S: Simd>(simd: S, block: &mut [[f32; COLUMNS]], prepared: &[f32], val
         simd.store(simd.fma(change[half], overlap, found[half]), at_mut(out, half * LANES));
     }
     for ((row, &decay), &key) in block.iter_mut().zip(decay).zip(key) {
-        for half in 0..2 {
+        for (half, &change) in change.iter().enumerate() {
             let kept = simd.mul(simd.load(at(row, half * LANES)), simd.splat(decay));
-            simd.store(simd.fma(change[half], simd.splat(key), kept), at_mut(row, half * LANES));
+            simd.store(simd.fma(change, simd.splat(key), kept), at_mut(row, half * LANES));
         }
     }
 }

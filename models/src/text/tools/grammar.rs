@@ -172,7 +172,7 @@ impl<'a> AnswerGrammar<'a> {
                 format!("({})", Vec::from_iter(all.iter().map(spell)).join(" | "))
             }
             _ if takes(schema, "string") => {
-                return enforceable(schema).map(|()| format!("{head} {}", self.until(tail)));
+                return enforceable(schema).map(|()| format!(r#"{head} {} "\n""#, self.until(tail.trim())));
             }
             _ => self.json(schema, root),
         };

@@ -36,7 +36,7 @@ struct Fields {
 async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
     let sampling: SamplingFields = body.parse().await?;
-    drop(body);
+    let _counted = body.spent();
     let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, fields.stream == Some(true));
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_tokens;
@@ -62,6 +62,8 @@ impl Error {
         let Failure { kind, message } = &self.0;
         let name = match kind {
             Kind::NotFound | Kind::UnknownModel => "not_found_error",
+            Kind::Unauthorized => "authentication_error",
+            Kind::Forbidden => "permission_error",
             Kind::TooLarge => "request_too_large",
             Kind::Unavailable => "overloaded_error",
             _ if self.0.status().is_server_error() => "api_error",

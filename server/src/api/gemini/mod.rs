@@ -73,7 +73,7 @@ async fn call(
         Failure::new(Kind::NotFound, format!("the URL must end in a model's name and :{}.", METHODS.join(" or :")))
     })?;
     let (ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
-    drop(body);
+    let _counted = body.spent();
     if method == "countTokens" {
         let tokens = app.compute(move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
         return Ok(Json(json!({ "totalTokens": tokens.len() })).into_response());
@@ -98,6 +98,8 @@ impl Error {
         let status = match kind {
             Kind::NotFound | Kind::UnknownModel => "NOT_FOUND",
             Kind::Unavailable => "UNAVAILABLE",
+            Kind::Unauthorized => "UNAUTHENTICATED",
+            Kind::Forbidden => "PERMISSION_DENIED",
             Kind::Stalled => "DEADLINE_EXCEEDED",
             _ if self.0.status().is_server_error() => "INTERNAL",
             _ => "INVALID_ARGUMENT",

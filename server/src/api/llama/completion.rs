@@ -27,7 +27,7 @@ struct Fields {
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, mut settings): (Fields, _) = (body.parse().await?, Settings::read(&app, &body).await?);
-    drop(body);
+    let _counted = body.spent();
     settings.template.logprobs = fields.n_probs.filter(|&count| count > 0);
     let mut reply = Reply {
         served: Arc::clone(&settings.served),

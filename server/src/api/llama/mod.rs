@@ -49,6 +49,8 @@ impl Error {
             Kind::Invalid | Kind::WrongMethod | Kind::TooLarge | Kind::Stalled => "invalid_request_error",
             Kind::PromptTooLong { .. } => "exceed_context_size_error",
             Kind::NotFound | Kind::UnknownModel => "not_found_error",
+            Kind::Unauthorized => "authentication_error",
+            Kind::Forbidden => "permission_error",
             Kind::NotEnabled => "not_supported_error",
             Kind::Unavailable => "unavailable_error",
             Kind::Upstream | Kind::Internal => "server_error",

@@ -137,7 +137,7 @@ async fn answer(
     prompt: Option<impl FnOnce(&Model, &Options) -> Result<Prompt, Failure> + Send + 'static>,
 ) -> Result<Response, Error> {
     let (name, options) = (body.parse::<Named>().await?.name()?, Options::read(&body).await?);
-    drop(body);
+    let _counted = body.spent();
     let entry = app.find(&name).await?;
     let mut reply = Reply::new(name, route);
     if prompt.is_none() && options.stay.keep_alive == Some(Duration::ZERO) {

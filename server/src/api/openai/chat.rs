@@ -33,7 +33,7 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let only_text = fields.modalities.iter().flatten().all(|modality| modality == "text");
     Failure::refuse_any([("a modality other than text", !only_text)])?;
     let mut settings = Settings::read(&app, &body).await?;
-    drop(body);
+    let _counted = body.spent();
     let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
     settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);

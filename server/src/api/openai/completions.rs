@@ -32,7 +32,7 @@ struct Fields {
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, settings) = (body.parse().await?, Settings::read(&app, &body).await?);
-    drop(body);
+    let _counted = body.spent();
     let (generation, reply) = app.compute(move || start(fields, settings)).await?;
     Ok(respond(generation, reply).await?)
 }

@@ -50,6 +50,7 @@ impl Error {
                 Some("context_length_exceeded"),
             ),
             Kind::UnknownModel => (&self.0.message, Some("model_not_found")),
+            Kind::Unauthorized => (&self.0.message, Some("invalid_api_key")),
             _ => (&self.0.message, None),
         };
         json!({ "error": { "message": message, "type": kind, "param": null, "code": code } })

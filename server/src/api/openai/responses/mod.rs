@@ -32,7 +32,7 @@ struct Fields {
 pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, input): (Fields, Input) = (body.parse().await?, body.parse().await?);
     let (sampling, echo): (SamplingFields, _) = (body.parse().await?, body.parse().await?);
-    drop(body);
+    let _counted = body.spent();
     let streamed = fields.stream == Some(true);
     let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, streamed);
     settings.template.sampling = sampling.to_sampling(Vec::new());
