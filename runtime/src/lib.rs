@@ -11,7 +11,7 @@
 //! ```
 //!
 //! A [`Model`] is a handle: clone it, and requests from any thread or task are batched together. The library touches
-//! no global thread pool, signal or standard stream, and logs through `tracing`.
+//! no signal or standard stream, nor on the `cpu` device a global thread pool, and logs through `tracing`.
 
 mod arena;
 #[doc(hidden)]

@@ -16,13 +16,13 @@ pub struct Options {
     /// Tokens that each stream can hold, prompt and answer together. By default the trained window, cut to what memory
     /// holds for one stream.
     pub window: Option<usize>,
-    /// Slots: how many streams run at once. Default 4.
+    /// Slots: how many streams run at once. Default 4. An encoder gets at least 16.
     pub parallel: usize,
     /// The most tokens in one step. Default 512.
     pub batch_size: usize,
     /// Compute threads. By default the physical cores that affinity and the cgroup quota allow.
     pub threads: Option<usize>,
-    /// What safetensors are quantized to on load. Default Q8_0.
+    /// What the weights become on load. By default GGUF stays as it is, and safetensors become Q8_0, or an encoder's F16.
     pub quant: Option<Quant>,
     /// The folder in which weights that are quantized on load are kept for the next start. By default `quantized` in
     /// `TALLOW_HOME`, or in `~/.tallow`.

@@ -5,7 +5,7 @@ use std::fmt;
 use tallow_models::Definition;
 
 use crate::exec::{self, Footprint, PAGE_TOKENS};
-use crate::kv::{Room, StateLayout};
+use crate::kv::{Room, StateLayout, pages_for};
 use crate::model::Blueprint;
 use crate::{Error, Options, Result, host};
 
@@ -95,7 +95,7 @@ impl Planner<'_> {
     /// What a lone stream needs: everything but its pages, and its pages.
     fn needs(&self, window: usize) -> (u64, u64) {
         let [weights, shared, per_stream, page, state] = self.sizes(window);
-        (weights + shared + per_stream + state, page.saturating_mul(window.div_ceil(PAGE_TOKENS) as u64))
+        (weights + shared + per_stream + state, page.saturating_mul(pages_for(window) as u64))
     }
 
     /// The weights, the shared arena, a stream's slab, a page and a state.
@@ -115,7 +115,7 @@ impl Planner<'_> {
         if self.fits(wanted) {
             return Ok(wanted);
         }
-        let (mut fitting, mut too_many) = (0, wanted.div_ceil(PAGE_TOKENS));
+        let (mut fitting, mut too_many) = (0, pages_for(wanted));
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
             *(if self.fits(middle * PAGE_TOKENS) { &mut fitting } else { &mut too_many }) = middle;

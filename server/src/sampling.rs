@@ -30,39 +30,39 @@ impl std::str::FromStr for Whole {
     }
 }
 
-#[derive(clap::Args, Deserialize)]
+#[derive(clap::Args, Default, Deserialize)]
 #[command(next_help_heading = "Sampling (what is not given comes from the model's generation config)")]
 pub struct SamplingFields {
     /// Divides the logits; 0 always takes the likeliest token
     #[arg(long = "temp", visible_alias = "temperature", value_name = "X")]
-    temperature: Option<f32>,
+    pub temperature: Option<f32>,
     /// Keep the N likeliest tokens; 0 keeps all
     #[arg(long, value_name = "N")]
-    top_k: Option<Whole>,
+    pub top_k: Option<Whole>,
     /// Keep the fewest tokens whose probabilities add up to X; 1 keeps all
     #[arg(long, value_name = "X")]
-    top_p: Option<f32>,
+    pub top_p: Option<f32>,
     /// Drop tokens less likely than X times the likeliest
     #[arg(long, value_name = "X")]
-    min_p: Option<f32>,
+    pub min_p: Option<f32>,
     /// Penalize recent tokens by this factor; 1 is off
     #[arg(long, value_name = "X")]
-    repeat_penalty: Option<f32>,
+    pub repeat_penalty: Option<f32>,
     /// vLLM's name for `repeat_penalty`. Not an alias, because some clients send both.
     #[arg(skip)]
-    repetition_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
     /// How many tokens count as recent; -1 is all
     #[arg(long, value_name = "N")]
-    repeat_last_n: Option<Whole>,
+    pub repeat_last_n: Option<Whole>,
     /// Subtract X from the logit of each token already in the answer
     #[arg(long, value_name = "X")]
-    presence_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
     /// Subtract X from a token's logit for each time it is in the answer
     #[arg(long, value_name = "X")]
-    frequency_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
     /// Make answers repeatable; -1 is random
     #[arg(short, long, value_name = "N")]
-    seed: Option<i128>,
+    pub seed: Option<i128>,
 }
 
 impl SamplingFields {

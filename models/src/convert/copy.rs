@@ -19,15 +19,15 @@ const VERSION: u32 = 1;
 /// Fewer values are quantized in no time.
 const WORTH_KEEPING: usize = 1 << 25;
 
-fn hex(text: String) -> String {
-    Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+fn digest(text: String) -> String {
+    crate::source::hex(&Sha256::digest(text)[..8])
 }
 
 impl Definition {
     /// Has the weights come from their copy in `folder`, and makes that first if need be. If that fails, it only warns.
     pub fn keep_copy(&mut self, source: &Source, folder: &Path, team: &Team) {
         let Some(quant) = self.quant else { return };
-        let place = hex(format!("{:?}", source.path().canonicalize().ok()));
+        let place = digest(format!("{:?}", source.path().canonicalize().ok()));
         let name = self.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let parts = [(&mut self.text, crate::arch::gguf_name(&self.architecture))].into_iter();
         for (network, architecture) in parts.chain(self.vision.iter_mut().map(|vision| (&mut vision.encoder, "clip"))) {
@@ -60,9 +60,9 @@ fn stamp(network: &Network) -> String {
     let describe = |(id, ..): &(crate::graph::WeightId, _, _)| {
         let weight = &network.graph.weights[id.0];
         let (file, offset) = &network.stored(weight).pieces[0];
-        hex(format!("{weight:?} {offset} {} {:?}", file.len(), file.modified()))
+        digest(format!("{weight:?} {offset} {} {:?}", file.len(), file.modified()))
     };
-    format!("{VERSION} {}", hex(network.notes.tensors.iter().map(describe).collect()))
+    format!("{VERSION} {}", digest(network.notes.tensors.iter().map(describe).collect()))
 }
 
 impl Network {

@@ -102,3 +102,8 @@ fn is_file_name(name: &str) -> bool {
     let plain = !name.contains(|c: char| c.is_control() || matches!(c, '/' | '\\' | ':'));
     plain && matches!(Path::new(name).components().next(), Some(Component::Normal(_)))
 }
+
+/// A digest's hex digits.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -69,7 +69,7 @@ pub(super) enum Origin {
 }
 
 pub(super) fn hash(bytes: impl AsRef<[u8]>) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    tallow_models::source::hex(&Sha256::digest(bytes))
 }
 
 /// The size of a model's weights, and when they were last written.

@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::io::{self, Write};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -141,10 +141,7 @@ impl Home {
     fn save(&self, file: &Path, record: &Record) -> Result<()> {
         let write = || -> io::Result<()> {
             std::fs::create_dir_all(&self.0)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
-            draft.write_all(&serde_json::to_vec_pretty(record)?)?;
-            draft.as_file().sync_all()?;
-            Ok(draft.persist(file).map(drop)?)
+            crate::host::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]])
         };
         write().map_err(|cause| unwritable(file, cause))
     }

@@ -2,7 +2,7 @@
 
 mod gbnf;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -14,6 +14,8 @@ use crate::{Error, Format, Result};
 const LONGEST_GRAMMAR: usize = 1 << 20;
 /// The compiler recurses through references, of which a grammar that long can chain tens of thousands.
 const STACK_BYTES: usize = 512 << 20;
+/// How much larger than its text a compiled grammar is taken to be.
+const GROWTH: usize = 32;
 const LONGEST_CAUSE: usize = 400;
 
 fn refusal(what: &str, cause: impl std::fmt::Display) -> Error {
@@ -34,7 +36,11 @@ pub(crate) fn spell(format: &Format) -> Result<(String, String)> {
 }
 
 /// A vocabulary, indexed for grammars.
-pub(crate) struct Compiler(ParserFactory);
+pub(crate) struct Compiler {
+    factory: ParserFactory,
+    /// The last grammar, which the choices of a request and the turns of an agent all have.
+    last: Mutex<Option<(String, Matcher)>>,
+}
 
 impl Compiler {
     pub fn new(text: &Text, vocabulary: usize) -> Result<Compiler> {
@@ -51,8 +57,10 @@ impl Compiler {
             TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &Vec::from_iter((0..vocabulary as u32).map(bytes)));
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|cause| refusal("a format", cause))?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Compiler(factory))
+        let limits = factory.quiet().limits_mut();
+        // Each optional property of an object takes four items.
+        (limits.verbose_errors, limits.max_items_in_row) = (false, 20_000);
+        Ok(Compiler { factory, last: Mutex::default() })
     }
 
     /// `what` is what an error calls the grammar.
@@ -60,8 +68,17 @@ impl Compiler {
         if lark.len() > 4 * LONGEST_GRAMMAR {
             return Err(refusal(what, "it is over 4 MiB"));
         }
+        let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = |matcher: &Matcher| Constraint {
+            matcher: matcher.deep_clone(),
+            masked: Vec::new(),
+            bytes: GROWTH * lark.len(),
+        };
+        if let Some((_, matcher)) = last().as_ref().filter(|last| last.0 == lark) {
+            return Ok(start(matcher));
+        }
         let compile = || {
-            let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark.clone())));
             let first = matcher.compute_mask_or_eos().err().map(|cause| cause.to_string());
             first.into_iter().chain(matcher.grammar_warnings()).next().map_or(Ok(matcher), Err)
         };
@@ -69,7 +86,10 @@ impl Compiler {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
             thread.map_err(|cause| cause.to_string())?.join().map_err(|_| "its compiler failed")?
         });
-        Ok(Constraint { matcher: matcher.map_err(|cause| refusal(what, cause))?, masked: Vec::new() })
+        let matcher = matcher.map_err(|cause| refusal(what, cause))?;
+        let constraint = start(&matcher);
+        *last() = Some((lark, matcher));
+        Ok(constraint)
     }
 }
 
@@ -77,6 +97,8 @@ impl Compiler {
 pub(crate) struct Constraint {
     matcher: Matcher,
     masked: Vec<f32>,
+    /// A guess at the memory that it holds.
+    pub bytes: usize,
 }
 
 impl Constraint {

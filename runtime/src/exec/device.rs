@@ -1,11 +1,11 @@
-//! The one place that tells devices apart.
+//! Chooses a device's executor, and says what it takes.
 
 use tallow_kernels::cpu::{Kernels, Team};
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
 use super::paired::Paired;
-use super::{Encoder, Executor, PAGE_TOKENS, Pool, ReadRows, candle, cpu};
+use super::{Encoder, Executor, Pool, ReadRows, candle, cpu};
 use crate::kv::{StateLayout, pages_for};
 use crate::{Device, Options, Result};
 
@@ -99,7 +99,7 @@ pub(crate) fn footprint(
         whole.weights += weights;
         whole.shared += shared
             + per_stream
-            + pages[Pool::Full as usize] * patches.div_ceil(PAGE_TOKENS)
+            + pages[Pool::Full as usize] * pages_for(patches)
             + crate::scheduler::vision::CACHE_BYTES;
     }
     whole

@@ -17,7 +17,7 @@
 //! ```
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -103,15 +103,8 @@ impl Saved {
             counts.iter().zip(&self.checkpoints).flat_map(|(counts, one)| [counts.as_flattened(), &one.bytes]);
         let parts = [&head[..], &self.pages].into_iter().chain(checkpoints);
         let checksum = parts.clone().fold(Sha256::new(), Sha256::chain_update).finalize();
-        let write = || -> io::Result<()> {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-            let mut file = tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new(".")))?;
-            parts.chain([&checksum[..]]).try_for_each(|part| file.write_all(part))?;
-            file.as_file().sync_all()?;
-            file.persist(path)?;
-            Ok(())
-        };
-        write().map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))
+        crate::host::write_whole(path, parts.chain([&checksum[..]]))
+            .map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))
     }
 
     /// Reads and checks a whole file. `admit` sees the number of tokens before anything is allocated for them.

@@ -39,9 +39,10 @@ impl Model {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
         let (constraint, reader) = (self.constraint(&request, &tokens)?, self.reader(&request, &tokens));
-        let stop_bytes: usize = request.stop.iter().map(String::len).sum();
+        let rule_bytes: usize =
+            request.stop.iter().map(String::len).chain(constraint.iter().map(|own| own.bytes)).sum();
         let ticket =
-            desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + stop_bytes + tile_bytes)?;
+            desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + rule_bytes + tile_bytes)?;
         request.window.map_or(Ok(()), |window| self.set_window(window))?;
         let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
         let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
@@ -72,7 +73,8 @@ impl Model {
     }
 
     /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.
-    fn fill_in(&self, request: &mut Request) {
+    /// [`Model::generate`] does this by itself.
+    pub fn fill_in(&self, request: &mut Request) {
         let Loaded { info, options, .. } = &*self.loaded;
         let mut sampling = std::mem::take(&mut request.sampling).or(&options.sampling);
         request.max_tokens = request.max_tokens.or(options.max_tokens);

@@ -3,7 +3,7 @@
 use tallow_models::graph::Op;
 use tallow_models::{Definition, Generation};
 
-use crate::{Options, Result, Sampling};
+use crate::{Options, Sampling};
 
 /// What a model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +50,6 @@ pub struct Info {
 }
 
 impl Info {
-    /// What [`Model::info`](crate::Model::info) would give. It reads only the model's header.
-    pub fn of(model: &str, options: &Options) -> Result<Info> {
-        Ok(Info::new(&super::Blueprint::read(&super::find(model, options)?, options.clone())?.definition, options))
-    }
-
     pub(crate) fn new(definition: &Definition, options: &Options) -> Info {
         let graph = &definition.text.graph;
         Info {

@@ -39,7 +39,7 @@ impl Model {
     /// [`Error::Corrupt`], and changes nothing.
     pub fn restore_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
         let _turn = self.transfer(slot)?;
-        let (identity, window) = (self.identity()?, self.plan().window);
+        let (identity, window) = (self.identity()?, self.default_window());
         let saved = Saved::read(path.as_ref(), &identity, |tokens| match tokens <= window {
             true => Ok(()),
             false => Err(Error::Invalid(format!(

@@ -16,6 +16,11 @@ impl Model {
         self.loaded.window.load(Relaxed)
     }
 
+    /// The window of a request that names none: the larger of that and the plan's.
+    pub fn default_window(&self) -> usize {
+        self.window().max(self.plan().window)
+    }
+
     /// Makes `window` the current one, as [`Request::window`](crate::Request::window) does. If memory cannot hold it,
     /// the model stays as it was.
     pub fn set_window(&self, window: usize) -> Result<()> {
@@ -37,7 +42,7 @@ impl Model {
     pub(super) fn window_for(&self, asked: Option<usize>) -> usize {
         match asked {
             Some(window) => window.max(SMALLEST).min(self.info().trained_window),
-            None => self.window().max(self.plan().window),
+            None => self.default_window(),
         }
     }
 }

@@ -16,6 +16,8 @@ use super::App;
 use super::failure::{Failure, Kind};
 
 const LIMIT: usize = 64 << 20;
+/// A parsed value takes some 70 bytes, however few it is spelled with.
+const MOST_VALUES: usize = 1 << 21;
 /// A whole body may take this many times its longest pause.
 const PAUSES: u32 = 10;
 
@@ -85,7 +87,7 @@ impl Body {
         kept.map(Bytes::from)
     }
 
-    /// Frees the bytes. They count until the result is dropped, since what was parsed from them is about as large.
+    /// Frees the bytes. They count until the result is dropped, in place of what was parsed from them.
     pub fn spent(mut self) -> Body {
         self.bytes = Ok(Bytes::new());
         self
@@ -103,10 +105,24 @@ impl Body {
     }
 }
 
+/// About how many values some JSON holds.
+fn count_values(bytes: &[u8]) -> usize {
+    let (mut in_string, mut escaped) = (false, false);
+    let begins_value = |byte: &&u8| {
+        in_string ^= **byte == b'"' && !escaped;
+        escaped = **byte == b'\\' && !escaped;
+        !in_string && matches!(byte, b',' | b'[' | b'{')
+    };
+    bytes.iter().filter(begins_value).count()
+}
+
 fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     if !bytes.trim_ascii_start().starts_with(b"{") {
         return Err(Failure::invalid("the request's body must be a JSON object."));
+    }
+    if bytes.len() > MOST_VALUES && count_values(bytes) > MOST_VALUES {
+        return Err(Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less.")));
     }
     let refuse = |place: &str, cause: &serde_json::Error| {
         let what = if cause.is_data() { "does not fit this route" } else { "is not valid JSON" };

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde::de::{Deserializer, SeqAccess, Visitor, value::SeqAccessDeserializer};
-use tallow::{Image, Message, Role};
+use tallow::{Image, Message, Role, ToolCall};
 
 use super::failure::Failure;
 
@@ -80,4 +80,34 @@ pub fn message(
         }
     }
     Ok(message)
+}
+
+/// A part of a turn, in a dialect that keeps all of these in one list.
+pub enum Piece {
+    Said(Said),
+    Reasoning(String),
+    Call(ToolCall),
+    Result(Message),
+}
+
+/// The results of tools are messages of their own, before whatever else the turn says.
+pub fn turn(
+    role: Role,
+    pieces: impl IntoIterator<Item = Result<Piece, Failure>>,
+    between: &str,
+) -> Result<Vec<Message>, Failure> {
+    let (mut messages, mut said, mut reasoning, mut calls) = (Vec::new(), Vec::new(), String::new(), Vec::new());
+    for piece in pieces {
+        match piece? {
+            Piece::Said(part) => said.push(Ok(part)),
+            Piece::Reasoning(text) => reasoning += &text,
+            Piece::Call(call) => calls.push(call),
+            Piece::Result(result) => messages.push(result),
+        }
+    }
+    if messages.is_empty() || !said.is_empty() || !calls.is_empty() {
+        let own = messages.push_mut(message(role, said, between)?);
+        (own.reasoning, own.calls) = (reasoning, calls);
+    }
+    Ok(messages)
 }

@@ -141,7 +141,7 @@ pub fn count_choices(prompts: usize, copies: usize) -> Result<usize, Failure> {
 }
 
 fn check_alternatives(model: &Model, requests: &[Request], copies: usize) -> Result<(), Failure> {
-    let (info, window) = (model.info(), model.plan().window);
+    let (info, window) = (model.info(), model.default_window());
     let alternatives = requests.iter().map(|request| {
         let scored = match &request.prompt {
             Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),

@@ -86,7 +86,10 @@ impl Guard {
         }
         let Some(origin) = text(headers, header::ORIGIN) else { return Ok(()) };
         let page = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
-        let is_own = page.is_some_and(|page| self.is_own(page) || host.as_deref() == Some(page));
+        // A page that has rebound its name looks like the server's own. It has no key, and is not called by an address.
+        let vouched =
+            |page| !self.keys.is_empty() || bare(page).parse::<IpAddr>().is_ok() || matches(&self.hosts, bare(page));
+        let is_own = page.is_some_and(|page| self.is_own(page) || host.as_deref() == Some(page) && vouched(page));
         if is_own || matches(&self.origins, &origin) { Ok(()) } else { refuse("origin", &origin) }
     }
 

@@ -3,11 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use tallow::{Catalog, CatalogOptions, Machine};
-
-fn gibibytes(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
-}
+use indicatif::HumanBytes;
+use tallow::Machine;
 
 fn huge_pages() -> String {
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
@@ -34,19 +31,17 @@ pub fn run() -> Result<()> {
             .map(|()| home.display())
             .map_err(|cause| format!("{} cannot be written: {cause}", home.display()))
     });
-    let mut settings = CatalogOptions::default();
-    settings.options.device = tallow::Device::Cpu;
     let store = match &written {
-        Ok(home) => format!("{home}; {} models are on offer", Catalog::open(settings)?.list().len()),
+        Ok(home) => format!("{home}; {} models are on offer", super::store::catalog()?.list().len()),
         Err(cause) => cause.clone(),
     };
     for (name, found) in [
         ("version", env!("CARGO_PKG_VERSION").to_owned()),
         ("instruction set", format!("{instruction_set}{slow}")),
         ("threads", threads.to_string()),
-        ("memory", format!("{} available", gibibytes(memory))),
+        ("memory", format!("{} available", HumanBytes(memory))),
         ("huge pages", huge_pages()),
-        ("GPU", gpu.map_or_else(|cause| format!("none: {cause}"), |free| format!("{} free", gibibytes(free)))),
+        ("GPU", gpu.map_or_else(|cause| format!("none: {cause}"), |free| format!("{} free", HumanBytes(free)))),
         ("store", store),
     ] {
         super::print(format_args!("{name:<17}{found}\n"))?;

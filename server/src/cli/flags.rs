@@ -58,7 +58,7 @@ pub struct ComputeFlags {
     /// The most tokens in one step
     #[arg(short, long, value_name = "N", default_value_t = Options::default().batch_size)]
     batch_size: usize,
-    /// What safetensors become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0]
+    /// What the weights become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: q8_0; f16 for BERT; GGUF as it is]
     #[arg(long)]
     quant: Option<Quant>,
     /// Keep no copy of weights that are quantized on load
@@ -112,7 +112,7 @@ impl LoadFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Streams")]
 pub struct StreamFlags {
-    /// Slots: how many streams run at once (also -np) [default: 4]
+    /// Slots: how many streams run at once (also -np) [default: 4; BERT gets at least 16]
     #[arg(long, value_name = "N")]
     parallel: Option<i64>,
     /// Cap the pool of KV pages, as in 64M or 8G [default: a window for each slot, or what memory holds]

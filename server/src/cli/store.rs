@@ -19,7 +19,7 @@ pub struct Repository {
     name: String,
 }
 
-fn catalog() -> Result<Catalog> {
+pub fn catalog() -> Result<Catalog> {
     let mut settings = CatalogOptions::default();
     // Nothing is loaded, so no GPU is needed.
     settings.options.device = Device::Cpu;

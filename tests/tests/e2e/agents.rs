@@ -31,7 +31,7 @@ fn template(sign: &str) -> String {
 
 fn schema() -> Value {
     let point = json!({"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": false});
-    let unit = json!({"type": "string", "enum": ["C", "F"]});
+    let unit = json!({"anyOf": [{"type": "string", "enum": ["C"]}, {"const": "F"}]});
     json!({
         "type": "object", "$defs": {"point": point}, "required": ["unit", "at"], "additionalProperties": false,
         "properties": {"fast": {"type": ["boolean", "null"]}, "unit": unit, "at": {"$ref": "#/$defs/point"}},

@@ -182,7 +182,7 @@ fn doctor_reports_the_machine_and_fails_on_a_store_that_cannot_be_written() {
     };
     let report = doctor("TALLOW_ISA", "scalar").success();
     assert!(
-        ["scalar, which is slow", "threads", "GiB available", "huge pages", "GPU", "0 models"]
+        ["scalar, which is slow", "threads", "iB available", "huge pages", "GPU", "0 models"]
             .iter()
             .all(|words| report.contains(words)),
         "{report}"

@@ -128,8 +128,9 @@ fn beyond_loopback_any_host_passes_and_having_no_key_is_logged() {
     server.address.set_ip([127, 0, 0, 1].into());
     server.wait_until_loaded();
     server.logged("no --api-key");
-    let status = |origin| ask(&server, "GET /api/tags", &["Host: box.example", origin]).0;
-    assert_eq!([status("Origin: http://box.example"), status("Origin: http://evil.example")], [200, 403]);
+    let status = |host: &str, origin: &str| ask(&server, "GET /api/tags", &[&format!("Host: {host}"), origin]).0;
+    assert_eq!([status("box.example", "Accept: */*"), status("192.0.2.1:8", "Origin: http://192.0.2.1:8")], [200; 2]);
+    assert_eq!(["box.example", "evil.example"].map(|host| status(host, "Origin: http://evil.example")), [403; 2]);
 }
 
 #[test]
@@ -156,6 +157,7 @@ fn past_each_limit_comes_a_refusal_that_names_it() {
         (json!({"messages": [{"role": "user", "content": vec![picture; 257]}]}), "the most is 256"),
         (json!({"tools": vec![json!({"function": {"name": "f"}}); 1025]}), "the most is 1024"),
         (json!({"n": 257}), "256"),
+        (json!({"tools": vec![0; 1 << 21]}), "more than 2097152 values"),
         (json!({"stop": vec!["x"; 257]}), "the most is 256"),
         (json!({"json_schema": nested(130)}), "recursion limit"),
         (json!({"json_schema": {"$defs": chained, "$ref": "#/$defs/0"}}), "cannot be enforced"),

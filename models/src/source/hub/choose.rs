@@ -15,7 +15,8 @@ use crate::source::{Location, Metadata};
 const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
 
 /// The small files of a transformers model that are read if they are there.
-const COMPANIONS: [&str; 11] = [
+const COMPANIONS: [&str; 12] = [
+    "tiktoken.model",
     "modules.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",

@@ -117,7 +117,7 @@ impl Transfer<'_> {
             while let read @ 1.. = file.read(&mut chunk)? {
                 hash.update(&chunk[..read]);
             }
-            Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+            Ok(crate::source::hex(&hash.finalize()))
         }
         let draft = File::open(self.draft)?;
         match self.file.is_large() {

@@ -101,6 +101,8 @@ fn a_malformed_call_stays_text() {
     let bad = "So:\n<tool_call>{\"name\": \"f\", \"arguments\": 1}</tool_call>";
     let (_, text, calls) = read_at_every_split(Conventions::default(), &format!("{bad}<tool_call>{{\"name\": \"f\"}}"));
     assert_eq!((&*text, calls), (bad, vec![("f".into(), json!({}))]));
+    let cut = "[TOOL_CALLS]f[ARGS]";
+    assert_eq!(read_at_every_split(Conventions { syntax: Syntax::Mistral, thought: None }, cut).1, cut);
     let answer = r#"{"name": "Ada", "parameters": {}}"#;
     assert_eq!(read_at_every_split(Conventions { syntax: Syntax::Llama, thought: None }, answer).1, answer);
 }

@@ -11,8 +11,8 @@ use super::vocabulary::{Alphabet, Entry, Kind, Vocabulary, char_of, spelled_byte
 
 /// In place of an id: a character that has no token.
 const UNKNOWN: u32 = u32::MAX;
-/// Offsets are 32 bits wide, so a word beyond this is cut.
-const LONGEST_WORD: usize = 1 << 30;
+/// Merging takes some 40 bytes for each of a word's, and slows as it outgrows the caches. So a word beyond this is cut.
+const LONGEST_WORD: usize = 1 << 20;
 
 /// Which neighbours merge, and how early.
 pub enum Ranks {

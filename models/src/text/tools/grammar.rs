@@ -2,14 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::parse::takes;
 use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE};
 use super::{Syntax, Tool};
 use crate::text::Text;
 
-/// The levels of a Gemma call's arguments that are spelled out. Only a schema that refers to itself has more.
+/// The levels of arguments that are spelled out where they are not JSON. Only a schema that refers to itself has more.
 const DEEPEST: usize = 8;
-const MOST_RULES: usize = 1 << 14;
+/// A rule may hold a copy of all of a tool's definitions, so rules can far outgrow their schema.
+const MOST_BYTES: usize = 4 << 20;
+/// The types that JSON has.
+const TYPES: usize = 7;
 
 /// The keywords that hold for values which are not spelled as JSON. Any other that constrains is refused.
 const UNENFORCED: [&str; 16] = [
@@ -42,6 +44,7 @@ pub fn json_rule(schema: &Value) -> String {
 pub struct AnswerGrammar<'a> {
     text: &'a Text,
     rules: Vec<String>,
+    bytes: usize,
 }
 
 type Spelled = Result<String, String>;
@@ -53,13 +56,18 @@ fn literal(text: &str) -> String {
 impl<'a> AnswerGrammar<'a> {
     /// For the model whose text this is.
     pub fn new(text: &'a Text) -> Self {
-        AnswerGrammar { text, rules: Vec::new() }
+        AnswerGrammar { text, rules: Vec::new(), bytes: 0 }
     }
 
     /// Names an expression.
     pub fn rule(&mut self, expression: &str) -> String {
+        self.bytes += expression.len() + 16;
         self.rules.push(format!("part{}: {expression}", self.rules.len()));
         format!("part{}", self.rules.len() - 1)
+    }
+
+    fn has_room(&self) -> Result<(), String> {
+        if self.bytes <= MOST_BYTES { Ok(()) } else { Err("a schema this large".into()) }
     }
 
     /// Text never matches a control token, so that is named by its id.
@@ -118,7 +126,10 @@ impl<'a> AnswerGrammar<'a> {
         }
         Ok(match syntax {
             Syntax::Xml => {
-                let fields = self.fields(&schema, "", |own, key, field| own.parameter(key, field, &schema))?;
+                let parameter = |own: &mut Self, key: &str, field: &Value| {
+                    Ok(format!("{} {}", literal(&format!("<parameter={key}>\n")), own.parameter(field, &schema, 0)?))
+                };
+                let fields = self.fields(&schema, "", parameter)?;
                 format!(r#"{} {fields} "</function>""#, literal(&format!("<function={name}>\n")))
             }
             Syntax::Gemma => format!("{} {}", literal(&format!("call:{name}")), self.gemma(&schema, &schema, 0)?),
@@ -142,9 +153,13 @@ impl<'a> AnswerGrammar<'a> {
         mut spell: impl FnMut(&mut Self, &str, &Value) -> Spelled,
     ) -> Spelled {
         enforceable(schema)?;
+        if let Some(keyword) = ["$ref", "anyOf", "oneOf"].into_iter().find(|keyword| schema.get(keyword).is_some()) {
+            return Err(format!("{keyword} in place of properties"));
+        }
         // From the last one back: what may follow a property, and what may begin the object.
         let (mut later, mut first) = (String::new(), String::new());
         for (key, field) in schema["properties"].as_object().into_iter().flatten().rev() {
+            self.has_room()?;
             let own = spell(self, key, field)?;
             let own = self.rule(&own);
             (first, later) = match schema["required"].as_array().is_some_and(|keys| keys.contains(&json!(key))) {
@@ -164,36 +179,47 @@ impl<'a> AnswerGrammar<'a> {
         self.rule(&json_rule(&whole))
     }
 
-    fn parameter(&mut self, key: &str, schema: &Value, root: &Value) -> Spelled {
-        let (head, tail) = (literal(&format!("<parameter={key}>\n")), "\n</parameter>\n");
-        let value = match constants(schema) {
-            Some(all) if takes(schema, "string") => {
+    /// A value in XML, and the tag that ends it.
+    fn parameter(&mut self, schema: &Value, root: &Value, depth: usize) -> Spelled {
+        let (choices, tail) = (self.choices(schema, root, depth)?, "\n</parameter>\n");
+        let spelled = match constants(schema) {
+            Some(all) => {
                 let spell = |one: &Value| literal(&one.as_str().map_or(one.to_string(), str::to_owned));
-                format!("({})", Vec::from_iter(all.iter().map(spell)).join(" | "))
+                format!("({}) {}", Vec::from_iter(all.iter().map(spell)).join(" | "), literal(tail))
             }
-            _ if takes(schema, "string") => {
-                return enforceable(schema).map(|()| format!(r#"{head} {} "\n""#, self.until(tail.trim())));
+            _ if !choices.is_empty() => choices
+                .iter()
+                .map(|one| self.parameter(one, root, depth + 1))
+                .collect::<Result<Vec<_>, _>>()?
+                .join(" | "),
+            _ if schema["type"] == "string" => {
+                enforceable(schema).map(|()| format!(r#"{} "\n""#, self.until(tail.trim())))?
             }
-            _ => self.json(schema, root),
+            _ => format!("{} {}", self.json(schema, root), literal(tail)),
         };
-        Ok(format!("{head} {value} {}", literal(tail)))
+        Ok(self.rule(&spelled))
     }
 
-    fn gemma(&mut self, schema: &Value, root: &Value, depth: usize) -> Spelled {
-        enforceable(schema)?;
-        let quote = self.marker(GEMMA_QUOTE);
+    /// The schemas that one stands for, if it is a reference or a choice.
+    fn choices(&self, schema: &Value, root: &Value, depth: usize) -> Result<Vec<Value>, String> {
+        self.has_room()?;
         let of_type = |kind: &Value| {
             let mut one = schema.clone();
             one["type"] = kind.clone();
             one
         };
-        let choices = match (schema["$ref"].as_str(), schema.get("anyOf").or(schema.get("oneOf")), &schema["type"]) {
-            _ if depth > DEEPEST || self.rules.len() > MOST_RULES => return Err("arguments this deep".into()),
+        Ok(match (schema["$ref"].as_str(), schema.get("anyOf").or(schema.get("oneOf")), &schema["type"]) {
+            _ if depth > DEEPEST => return Err("arguments this deep".into()),
             (Some(path), ..) => vec![root.pointer(path.trim_start_matches('#')).ok_or("an unknown $ref")?.clone()],
             (_, Some(Value::Array(choices)), _) => choices.clone(),
-            (.., Value::Array(kinds)) => kinds.iter().map(of_type).collect(),
+            (.., Value::Array(kinds)) => kinds.iter().take(TYPES).map(of_type).collect(),
             _ => Vec::new(),
-        };
+        })
+    }
+
+    fn gemma(&mut self, schema: &Value, root: &Value, depth: usize) -> Spelled {
+        enforceable(schema)?;
+        let (choices, quote) = (self.choices(schema, root, depth)?, self.marker(GEMMA_QUOTE));
         let spelled = match (constants(schema), schema["type"].as_str()) {
             (Some(all), _) => {
                 let spell = |one: &Value| {

@@ -27,8 +27,10 @@ pub fn fit(messages: &[Message], tools: &[Tool], syntax: Syntax) -> Vec<Message>
                 result.map(|result| Message { call_id: call.id.clone(), tool_name: call.name.clone(), ..result });
             calls.push((ToolCall { arguments, ..call }, result));
         }
-        // A result of no call is the template's to judge, if the turn never had any.
-        let strays = results.into_iter().map(|one| if turn[0].calls.is_empty() { one } else { as_text(one) });
+        // A result that refers to no call at all is the template's to judge.
+        let strays = results
+            .into_iter()
+            .map(|one| if turn[0].calls.is_empty() && one.call_id.is_empty() { one } else { as_text(one) });
         if syntax == Syntax::Gemma && !calls.is_empty() {
             // Its template would put the text after the results, and end the turn there.
             first.reasoning += &std::mem::take(&mut first.content);

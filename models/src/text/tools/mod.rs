@@ -37,7 +37,8 @@ impl Tool {
     pub(super) fn definition(&self) -> Value {
         let own = [("name", json!(self.name)), ("description", json!(self.description))];
         let own = own.into_iter().chain([("parameters", self.parameters.clone())]);
-        let function = Map::from_iter(own.map(|(key, value)| (key.to_owned(), value)).chain(self.extra.clone()));
+        let mut function = Map::from_iter(own.map(|(key, value)| (key.to_owned(), value)));
+        self.extra.iter().for_each(|(key, value)| _ = function.entry(key).or_insert_with(|| value.clone()));
         json!({"type": "function", "function": function})
     }
 }

@@ -67,7 +67,7 @@ fn objects(mut rest: &str) -> Parsed<Vec<ToolCall>> {
 }
 
 fn mistral(body: &str) -> Parsed<ToolCall> {
-    let (head, given) = body.split_once(ARGS).ok_or(Unfit::Malformed)?;
+    let (head, given) = body.split_once(ARGS).filter(|parts| !parts.1.trim().is_empty()).ok_or(Unfit::Malformed)?;
     call(head.split(CALL_ID).next().unwrap_or(head), given.into())
 }
 
@@ -89,7 +89,7 @@ fn xml(body: &str, tools: &[Tool]) -> Parsed<ToolCall> {
 }
 
 /// Whether a schema names this type, alone or among others.
-pub(super) fn takes(schema: &Value, kind: &str) -> bool {
+fn takes(schema: &Value, kind: &str) -> bool {
     let listed = |key: &str| schema[key].as_array().into_iter().flatten();
     schema["type"] == kind
         || listed("type").any(|own| own == kind)

@@ -7,7 +7,8 @@ use tallow_kernels::cpu::Team;
 
 use super::{CandleExecutor, failed};
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Pool, Run};
+use crate::exec::{Batch, Encoder, Executor, PIECE, PageId, Pool, Run};
+use crate::kv::pages_for;
 
 pub(crate) struct CandleEncoder {
     executor: CandleExecutor,
@@ -19,7 +20,7 @@ pub(crate) struct CandleEncoder {
 
 impl CandleEncoder {
     pub fn new(mut executor: CandleExecutor, patches: usize) -> Result<CandleEncoder> {
-        let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as PageId);
+        let pages = Vec::from_iter(0..pages_for(patches) as PageId);
         executor.grow(Pool::Full, pages.len())?;
         Ok(CandleEncoder { executor, patches, pages, values: Vec::new() })
     }

@@ -7,7 +7,8 @@ use tallow_models::graph::ValueId;
 
 use super::CpuExecutor;
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PAGE_TOKENS, PIECE, PageId, Pool, Run};
+use crate::exec::{Batch, Encoder, Executor, PIECE, PageId, Pool, Run};
+use crate::kv::pages_for;
 
 pub(crate) struct CpuEncoder {
     executor: CpuExecutor,
@@ -21,7 +22,7 @@ pub(crate) struct CpuEncoder {
 
 impl CpuEncoder {
     pub fn new(mut executor: CpuExecutor, patches: usize) -> Result<CpuEncoder> {
-        let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as PageId);
+        let pages = Vec::from_iter(0..pages_for(patches) as PageId);
         executor.seat(0, patches)?;
         executor.grow(Pool::Full, pages.len())?;
         let rows = Vec::from_iter(0..executor.program.tail_rows);

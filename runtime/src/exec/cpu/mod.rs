@@ -15,7 +15,8 @@ use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_models::graph::{Gates, Graph, Op, ValueId};
 
 use super::device::Rows;
-use super::{Batch, Executor, Footprint, PAGE_TOKENS, PageId, Place, Pool, ReadRows};
+use super::{Batch, Executor, Footprint, PageId, Place, Pool, ReadRows};
+use crate::kv::pages_for;
 use crate::{Error, Options, Result, arena};
 pub(super) use encoder::CpuEncoder;
 use memory::Memory;
@@ -35,7 +36,7 @@ fn program(graph: &Graph, kernels: Kernels, options: &Options, rows: Rows) -> Pr
 /// The memory that a model takes with streams of `window` tokens.
 pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows: Rows, window: usize) -> Footprint {
     let program = program(graph, kernels, options, rows);
-    let page_table = window.div_ceil(PAGE_TOKENS) * size_of::<PageId>();
+    let page_table = pages_for(window) * size_of::<PageId>();
     Footprint {
         state: graph.cache.state_len * size_of::<f32>(),
         weights: program.weights_bytes,

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tallow::{Chat, Format, Message, Role, ToolCall};
 
-use crate::api::content::{Said, TextOr, message};
+use crate::api::content::{self, Piece, Said, TextOr};
 use crate::api::failure::Failure;
 use crate::api::{image, tools};
 
@@ -51,6 +51,32 @@ struct Block {
 }
 
 impl Block {
+    fn of_text(text: String) -> Block {
+        Block { text: Some(text), ..Block::default() }
+    }
+
+    fn piece(self) -> Result<Piece, Failure> {
+        Ok(match &*self.r#type {
+            "thinking" | "redacted_thinking" => Piece::Reasoning(self.thinking.unwrap_or_default()),
+            "tool_use" => {
+                let [id, name] = [self.id, self.name].map(Option::unwrap_or_default);
+                Piece::Call(ToolCall::new(id, name, self.input.unwrap_or_default()))
+            }
+            "tool_result" => {
+                // A result stays in the history, so refusing one of its blocks would end the conversation.
+                let readable = |block: Block| match block.text.is_some() || block.r#type == "image" {
+                    true => block.said(),
+                    false => Ok(Said::Text(format!("[a {:.40} block, which cannot be shown]", block.r#type))),
+                };
+                let blocks = self.content.unwrap_or_default().items(Block::of_text);
+                let mut result = content::message(Role::Tool, blocks.into_iter().map(readable), "\n")?;
+                result.call_id = self.tool_use_id.unwrap_or_default();
+                Piece::Result(result)
+            }
+            _ => Piece::Said(self.said()?),
+        })
+    }
+
     fn said(self) -> Result<Said, Failure> {
         if self.r#type == "image" {
             let data = self.source.as_ref().and_then(|source| source["data"].as_str());
@@ -62,32 +88,8 @@ impl Block {
     }
 }
 
-/// The results of tools are messages of their own, before whatever else the turn says.
 fn turn(role: Role, content: TextOr<Block>) -> Result<Vec<Message>, Failure> {
-    let (mut messages, mut said, mut reasoning, mut calls) = (Vec::new(), Vec::new(), String::new(), Vec::new());
-    for block in content.items(|text| Block { text: Some(text), ..Block::default() }) {
-        match &*block.r#type {
-            "thinking" | "redacted_thinking" => reasoning.extend(block.thinking),
-            "tool_use" => calls.push(ToolCall::new(
-                block.id.unwrap_or_default(),
-                block.name.unwrap_or_default(),
-                block.input.unwrap_or_default(),
-            )),
-            "tool_result" => {
-                messages.extend(turn(Role::Tool, block.content.unwrap_or_default())?);
-                messages
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|last: &mut Message| last.call_id = block.tool_use_id.clone().unwrap_or_default());
-            }
-            _ => said.push(block.said()),
-        }
-    }
-    if messages.is_empty() || !said.is_empty() {
-        let own = messages.push_mut(message(role, said, "\n")?);
-        (own.reasoning, own.calls) = (reasoning, calls);
-    }
-    Ok(messages)
+    content::turn(role, content.items(Block::of_text).into_iter().map(Block::piece), "\n")
 }
 
 impl Conversation {

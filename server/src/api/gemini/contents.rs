@@ -8,11 +8,11 @@ use tallow::{Chat, Format, Message, Role, ToolCall};
 use super::schema::to_json_schema;
 use super::tools::{Declarations, ToolConfig, offer};
 
-use crate::api::content::{Said, message};
+use crate::api::content::{Piece, Said, turn};
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::api::{image, tools};
-use crate::sampling::Whole;
+use crate::sampling::{SamplingFields, Whole};
 
 #[derive(Deserialize)]
 pub struct Ask {
@@ -94,13 +94,22 @@ struct Blob {
 }
 
 impl Part {
-    fn said(self) -> Result<Said, Failure> {
-        match self {
-            Part { text: Some(text), .. } => Ok(Said::Text(text)),
-            Part { inline_data: Some(blob), .. } => image::decode(&blob.data).map(Said::Image),
-            Part { file_data: Some(_), .. } => Err(image::not_inline()),
-            _ => Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
-        }
+    fn piece(self) -> Result<Piece, Failure> {
+        Ok(match self {
+            Part { function_call: Some(Function { id, name, args }), .. } => {
+                Piece::Call(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
+            }
+            Part { function_response: Some(Function { id, name, args }), .. } => {
+                let mut result = Message::tool(id.unwrap_or_default(), args.unwrap_or_default().to_string());
+                result.tool_name = name;
+                Piece::Result(result)
+            }
+            Part { thought: Some(true), text, .. } => Piece::Reasoning(text.unwrap_or_default()),
+            Part { text: Some(text), .. } => Piece::Said(Said::Text(text)),
+            Part { inline_data: Some(blob), .. } => Piece::Said(Said::Image(image::decode(&blob.data)?)),
+            Part { file_data: Some(_), .. } => return Err(image::not_inline()),
+            _ => return Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
+        })
     }
 }
 
@@ -164,29 +173,13 @@ impl Content {
         }
     }
 
-    /// The results of functions are messages of their own, before whatever else the turn says.
     fn into_messages(self, role: Role) -> Result<Vec<Message>, Failure> {
-        let (mut messages, mut said, mut reasoning, mut calls) = (Vec::new(), Vec::new(), String::new(), Vec::new());
-        for part in OneOrMany::items(self.parts) {
-            match part {
-                Part { function_call: Some(Function { id, name, args }), .. } => {
-                    calls.push(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
-                }
-                Part { function_response: Some(Function { id, name, args }), .. } => {
-                    messages
-                        .push_mut(Message::tool(id.unwrap_or_default(), args.unwrap_or_default().to_string()))
-                        .tool_name = name;
-                }
-                Part { thought: Some(true), text, .. } => reasoning.extend(text),
-                _ => said.push(part.said()),
-            }
-        }
-        if messages.is_empty() || !said.is_empty() {
-            // A model's parts are the pieces of one stream.
-            let own = messages.push_mut(message(role, said, if role == Role::Assistant { "" } else { "\n" })?);
-            (own.reasoning, own.calls) = (reasoning, calls);
-        }
-        Ok(messages)
+        // A model's parts are the pieces of one stream.
+        turn(
+            role,
+            OneOrMany::items(self.parts).into_iter().map(Part::piece),
+            if role == Role::Assistant { "" } else { "\n" },
+        )
     }
 }
 
@@ -208,12 +201,17 @@ impl Ask {
         let only_text = config.response_modalities.iter().flatten().all(|kind| kind.eq_ignore_ascii_case("text"));
         Failure::refuse_any([("a modality other than text", !only_text)])?;
         request.format = config.format()?;
-        request.sampling.temperature = config.temperature;
-        request.sampling.top_p = config.top_p;
-        request.sampling.top_k = config.top_k.map(|count| count.positive().unwrap_or(0));
-        request.sampling.presence_penalty = config.presence_penalty;
-        request.sampling.frequency_penalty = config.frequency_penalty;
-        request.sampling.seed = config.seed.map(|seed| seed as u64);
+        let Config { temperature, top_p, top_k, presence_penalty, frequency_penalty, seed, .. } = *config;
+        let sampling = SamplingFields {
+            temperature,
+            top_p,
+            top_k,
+            presence_penalty,
+            frequency_penalty,
+            seed: seed.map(i128::from),
+            ..SamplingFields::default()
+        };
+        request.sampling = sampling.to_sampling(Vec::new());
         request.max_tokens = config.max_output_tokens;
         request.stop = config.stop_sequences.clone().unwrap_or_default();
         request.logprobs = (config.response_logprobs == Some(true)).then_some(config.logprobs.unwrap_or(0));

@@ -80,13 +80,18 @@ async fn call(
     }
     let server_sent = query.is_some_and(|query| query.split('&').any(|pair| pair == "alt=sse"));
     let mut settings = Settings::new(&app, Arc::clone(&served), method == "streamGenerateContent");
-    ask.configure(&mut settings)?;
+
     let reply = answer::Reply::new(
         served,
         if server_sent { Framing::ServerSent } else { Framing::Array },
         ask.shows_thoughts(),
     );
-    let generation = app.compute(move || settings.start(vec![Prompt::Chat(ask.into_chat()?)])).await?;
+    let generation = app
+        .compute(move || {
+            ask.configure(&mut settings)?;
+            settings.start(vec![Prompt::Chat(ask.into_chat()?)])
+        })
+        .await?;
     Ok(respond(generation, reply).await?)
 }
 

@@ -1,5 +1,7 @@
 //! Google's `Schema`, which is OpenAPI's with its own spellings, as a JSON schema.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
 fn camel_case(key: &str) -> String {
@@ -39,8 +41,10 @@ pub fn to_json_schema(schema: &Value) -> Value {
         fields.insert(if matches!(&*key, "ref" | "defs") { format!("${key}") } else { key }, converted);
     }
     if let Some(Value::Object(properties)) = fields.get_mut("properties") {
-        let first = Vec::from_iter(order.iter().filter_map(|name| properties.shift_remove_entry(name.as_str()?)));
-        *properties = first.into_iter().chain(std::mem::take(properties)).collect();
+        let places = HashMap::<_, _>::from_iter(order.iter().filter_map(Value::as_str).zip(0..));
+        let mut all = Vec::from_iter(std::mem::take(properties));
+        all.sort_by_cached_key(|(name, _)| places.get(name.as_str()).copied().unwrap_or(usize::MAX));
+        *properties = all.into_iter().collect();
     }
     if nullable { json!({ "anyOf": [fields, { "type": "null" }] }) } else { fields.into() }
 }

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tallow::{Finish, Info, Request, Summary, Token};
+use tallow::{Finish, Model, Request, Summary, Token};
 
 use super::Error;
 use crate::api::body::Body;
@@ -31,7 +31,7 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     settings.template.logprobs = fields.n_probs.filter(|&count| count > 0);
     let mut reply = Reply {
         served: Arc::clone(&settings.served),
-        settings: settings_in_force(&settings.template, settings.served.model.info()),
+        settings: settings_in_force(settings.template.clone(), &settings.served.model),
         with_ids: settings.streamed || fields.return_tokens == Some(true),
         counts: Vec::new(),
     };
@@ -41,20 +41,21 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
 }
 
 /// What a request runs with, once the flags and the model have filled in what it left out.
-pub fn settings_in_force(request: &Request, info: &Info) -> Value {
-    let (own, default) = (&request.sampling, &info.sampling);
+pub fn settings_in_force(mut request: Request, model: &Model) -> Value {
+    model.fill_in(&mut request);
+    let own = &request.sampling;
     let or_minus_one = |count: Option<usize>| count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1);
-    let max_tokens = or_minus_one(request.max_tokens.or(info.max_tokens));
+    let max_tokens = or_minus_one(request.max_tokens);
     json!({
-        "seed": own.seed.or(default.seed).map_or(Value::from(-1), Value::from),
-        "temperature": own.temperature.or(default.temperature),
-        "top_k": own.top_k.or(default.top_k),
-        "top_p": own.top_p.or(default.top_p),
-        "min_p": own.min_p.or(default.min_p),
-        "repeat_last_n": or_minus_one(own.repeat_last_n.or(default.repeat_last_n)),
-        "repeat_penalty": own.repeat_penalty.or(default.repeat_penalty),
-        "presence_penalty": own.presence_penalty.or(default.presence_penalty),
-        "frequency_penalty": own.frequency_penalty.or(default.frequency_penalty),
+        "seed": own.seed.map_or(Value::from(-1), Value::from),
+        "temperature": own.temperature,
+        "top_k": own.top_k,
+        "top_p": own.top_p,
+        "min_p": own.min_p,
+        "repeat_last_n": or_minus_one(own.repeat_last_n),
+        "repeat_penalty": own.repeat_penalty,
+        "presence_penalty": own.presence_penalty,
+        "frequency_penalty": own.frequency_penalty,
         "stop": request.stop,
         "max_tokens": max_tokens,
         "n_predict": max_tokens,

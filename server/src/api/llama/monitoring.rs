@@ -1,4 +1,4 @@
-//! `/health`, `/props`, `/metrics` and `/slots`. They read a snapshot, and wait for neither a step nor a worker.
+//! The routes that tell how the server is doing. Only `/props` may load a model, and none waits for a step.
 
 use std::sync::Arc;
 
@@ -52,7 +52,7 @@ pub async fn props(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Val
     let mut plain = Request::tokens([]);
     plain.ignore_eos = app.policy.ignore_eos;
     Ok(Json(json!({
-        "default_generation_settings": { "params": settings_in_force(&plain, served.model.info()), "n_ctx": plan.window },
+        "default_generation_settings": { "params": settings_in_force(plain, &served.model), "n_ctx": served.model.default_window() },
         "total_slots": plan.parallel,
         "model_alias": served.entry.name,
         "model_path": served.entry.path.to_string_lossy(),

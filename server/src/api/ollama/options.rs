@@ -1,4 +1,4 @@
-//! The fields that `/api/chat` and `/api/generate` share.
+//! The fields that the routes which run a model share.
 
 use std::time::Duration;
 

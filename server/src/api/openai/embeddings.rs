@@ -1,4 +1,4 @@
-//! `/v1/embeddings`, and `/v1/rerank` as Jina, Cohere and llama-server have it.
+//! `/v1/embeddings`.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ struct List<'a> {
     usage: Value,
 }
 
-fn usage(tokens: usize) -> Value {
+pub fn usage(tokens: usize) -> Value {
     json!({ "prompt_tokens": tokens, "total_tokens": tokens })
 }
 
@@ -92,43 +92,4 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, 
             .into_response())
     };
     Ok(off_thread(respond).await?)
-}
-
-#[derive(Deserialize)]
-struct Rerank {
-    model: Option<String>,
-    query: String,
-    #[serde(alias = "texts")]
-    documents: Vec<Document>,
-    top_n: Option<usize>,
-    return_documents: Option<bool>,
-    truncate: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, or an object with a text")]
-enum Document {
-    Plain(String),
-    Wrapped { text: String },
-}
-
-pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
-    let fields: Rerank = body.parse().await?;
-    let texts =
-        Vec::from_iter(fields.documents.into_iter().map(|(Document::Plain(text) | Document::Wrapped { text })| text));
-    let (mut inputs, served) = (Inputs::new(&texts), app.resolve(fields.model.as_deref()).await?);
-    (inputs.query, inputs.truncate) = (Some(fields.query), fields.truncate == Some(true));
-    let (scores, tokens) = vectors::embed(&app, &served, inputs).await?;
-    let mut ranked = Vec::from_iter(scores.into_iter().flatten().enumerate());
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let results = ranked.into_iter().take(fields.top_n.unwrap_or(usize::MAX)).map(|(index, score)| {
-        let mut result = json!({ "index": index, "relevance_score": score });
-        if fields.return_documents == Some(true) {
-            result["document"] = json!({ "text": texts[index] });
-        }
-        result
-    });
-    Ok(Json(
-        json!({ "object": "list", "model": served.entry.name, "results": Vec::from_iter(results), "usage": usage(tokens) }),
-    ))
 }

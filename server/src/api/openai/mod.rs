@@ -6,6 +6,7 @@ mod embeddings;
 mod envelope;
 mod messages;
 mod models;
+mod rerank;
 mod responses;
 
 use std::sync::Arc;
@@ -28,8 +29,8 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/responses", post(responses::create))
         .route("/v1/embeddings", post(embeddings::embed))
         .route("/embeddings", post(embeddings::embed))
-        .route("/v1/rerank", post(embeddings::rerank))
-        .route("/rerank", post(embeddings::rerank))
+        .route("/v1/rerank", post(rerank::rerank))
+        .route("/rerank", post(rerank::rerank))
         .route("/v1/models", get(models::list))
         .route("/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))

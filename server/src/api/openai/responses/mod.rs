@@ -38,7 +38,7 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_output_tokens;
     settings.template.format = input.format()?;
-    let (tools, origins) = input.tools()?;
+    let ((tools, origins), input) = app.compute(move || Ok((input.tools()?, input))).await?;
     let mut reply = Reply::new(&settings.served.entry.name, echo, origins);
     match app.compute(move || settings.start(vec![Prompt::Chat(input.into_chat(tools)?)])).await {
         Ok(generation) => Ok(respond(generation, reply).await?),

@@ -8,6 +8,9 @@ use tallow::{Tool, ToolCall};
 use crate::api::failure::Failure;
 use crate::api::tools::tool;
 
+/// Each tool in a namespace has a copy of its name.
+const LONGEST_NAMESPACE: usize = 128;
+
 /// How the client knows a tool.
 #[derive(Clone, Default)]
 pub struct Origin {
@@ -29,6 +32,9 @@ impl Origins {
     /// Tools that the server itself would have to run, such as a web search, are left out.
     pub fn read(&mut self, definitions: &[Value], namespace: Option<&str>) -> Result<Vec<Tool>, Failure> {
         let mut tools = Vec::new();
+        if namespace.is_some_and(|name| name.len() > LONGEST_NAMESPACE) {
+            return Err(Failure::invalid(format!("a namespace's name is longer than {LONGEST_NAMESPACE} bytes.")));
+        }
         for definition in definitions {
             let mut own = match definition["type"].as_str() {
                 Some("function" | "custom") => tool(definition.clone(), "parameters")?,
