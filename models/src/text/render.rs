@@ -6,7 +6,7 @@ use super::{Chat, Message, OVERRIDE, Repairs, Syntax, Text, Tool, repair, tools}
 use crate::error::{Error, Result};
 
 /// In one chat: its messages and calls together, its tools, and its images.
-const MOST_MESSAGES: usize = 1 << 14;
+const MOST_MESSAGES: usize = 1 << 15;
 const MOST_TOOLS: usize = 1 << 10;
 const MOST_IMAGES: usize = 1 << 8;
 

@@ -153,7 +153,7 @@ fn past_each_limit_comes_a_refusal_that_names_it() {
         (0..20_000).map(|index| (index.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", index + 1)}}))),
     );
     for (fields, words) in [
-        (json!({"messages": vec![&message; 16_385]}), "the most is 16384"),
+        (json!({"messages": vec![&message; 32_769]}), "the most is 32768"),
         (json!({"messages": [{"role": "user", "content": vec![picture; 257]}]}), "the most is 256"),
         (json!({"tools": vec![json!({"function": {"name": "f"}}); 1025]}), "the most is 1024"),
         (json!({"n": 257}), "256"),

@@ -1,5 +1,7 @@
 //! Fits the calls and results in a conversation to what its template can spell.
 
+use std::collections::VecDeque;
+
 use serde_json::{Value, json};
 
 use super::{Syntax, Tool, ToolCall, parse};
@@ -10,10 +12,11 @@ use crate::text::{Message, Role};
 pub fn fit(messages: &[Message], tools: &[Tool], syntax: Syntax) -> Vec<Message> {
     let (mut fitted, mut count) = (Vec::new(), 0..);
     for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut first, mut results) = (turn[0].clone(), turn[1..].to_vec());
+        let (mut first, mut results) = (turn[0].clone(), VecDeque::from(turn[1..].to_vec()));
         let mut calls = Vec::new();
         for mut call in std::mem::take(&mut first.calls) {
-            let result = results.iter().position(|result| answers(result, &call)).map(|index| results.remove(index));
+            let result =
+                results.iter().position(|result| answers(result, &call)).and_then(|index| results.remove(index));
             let Some(arguments) = parse::arguments(call.arguments.clone()).filter(|_| !call.name.is_empty()) else {
                 say(&mut first, &spell(&call));
                 results.extend(result.map(as_text));
