@@ -37,6 +37,8 @@ def check(name, arguments, answer):
 def test_openai_chat(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
     ask = {"model": "smol", "tools": [{"type": "function", "function": TOOL | {"parameters": SCHEMA, "strict": True}}]}
+    # The small model would go on calling until its tokens ran out.
+    ask["parallel_tool_calls"] = bool(ABLE)
     with client.chat.completions.stream(messages=ASKED, tool_choice="auto" if ABLE else "required", **ask) as stream:
         message = stream.get_final_completion().choices[0].message
     call = message.tool_calls[0]
@@ -48,6 +50,7 @@ def test_openai_chat(url):
 def test_openai_responses(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
     ask = {"model": "smol", "tools": [TOOL | {"type": "function", "parameters": SCHEMA, "strict": False}]}
+    ask["parallel_tool_calls"] = bool(ABLE)
     with client.responses.stream(input=ASKED, tool_choice="auto" if ABLE else "required", **ask) as stream:
         call = stream.get_final_response().output[0]
     items = [*ASKED, call, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}]
