@@ -81,7 +81,7 @@ impl Kernels {
     pub fn integer_peak(&self, team: &Team) -> f64 {
         #[inline(always)]
         fn spin<S: Simd>(simd: S) {
-            let (mut sums, codes) = ([simd.splat_word(0); 12], simd.splat_word(black_box(1)));
+            let (mut sums, codes) = ([simd.splat_word(0); 12], simd.load_words(&black_box([1; 64])));
             let inputs = black_box([1; 96]);
             for _ in 0..ROUNDS / 8 {
                 for inputs in black_box(&inputs).chunks_exact(chains::<S>()) {

@@ -141,6 +141,7 @@ impl Simd for Avx2 {
         fn add_words(a: I, b: I) -> I = both!(_mm256_add_epi32, a, b);
         fn and(a: I, b: I) -> I = both!(_mm256_and_si256, a, b);
         fn or(a: I, b: I) -> I = both!(_mm256_or_si256, a, b);
+        fn xor(a: I, b: I) -> I = both!(_mm256_xor_si256, a, b);
         fn shl(a: I, bits: usize) -> I = both!(|h| _mm256_sllv_epi32(a[h], _mm256_set1_epi32(bits as i32)));
         fn shr(a: I, bits: usize) -> I = both!(|h| _mm256_srlv_epi32(a[h], _mm256_set1_epi32(bits as i32)));
         fn lookup(table: &[u8; 16], a: I) -> I =
@@ -151,9 +152,17 @@ impl Simd for Avx2 {
             pinned(both!(_mm256_add_epi16, sums, products))
         };
         fn total(sums: I) -> I = both!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
-        fn wide_part(codes: I, part: usize) -> I = both!(|h| match part {
-            0 => _mm256_and_si256(codes[h], _mm256_set1_epi16(0xff)),
-            _ => _mm256_srli_epi16::<8>(codes[h]),
+        fn weights(bytes: I, zero: i32) -> F = both!(|h| {
+            let twice = _mm256_blend_epi16::<0xaa>(bytes[h], _mm256_slli_epi32::<16>(bytes[h]));
+            _mm256_castsi256_ps(_mm256_sub_epi16(twice, _mm256_set1_epi16(zero as i16)))
+        });
+        fn weigh(sums: [I; 2], weights: [F; 2]) -> F = both!(|h| {
+            let products = both!(|part| _mm256_madd_epi16(sums[part][h], _mm256_castps_si256(weights[part][h])));
+            _mm256_cvtepi32_ps(_mm256_add_epi32(products[0], products[1]))
+        });
+        fn wide_part(codes: I, part: usize) -> I = both!(|h| {
+            let signed = _mm256_xor_si256(codes[h], _mm256_set1_epi8(-128));
+            _mm256_srai_epi16::<8>(if part == 0 { _mm256_slli_epi16::<8>(signed) } else { signed })
         });
         fn store_wide(a: I, bytes: &mut [u8]) = {
             let even_first = both!(|h| _mm256_shuffle_epi32::<0b11_01_10_00>(a[h]));

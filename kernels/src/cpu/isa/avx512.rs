@@ -74,6 +74,7 @@ impl Simd for Avx512 {
         fn add_words(a: I, b: I) -> I = _mm512_add_epi32(a, b);
         fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
         fn or(a: I, b: I) -> I = _mm512_or_si512(a, b);
+        fn xor(a: I, b: I) -> I = _mm512_xor_si512(a, b);
         fn shl(a: I, bits: usize) -> I = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
         fn shr(a: I, bits: usize) -> I = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
         fn lookup(table: &[u8; 16], a: I) -> I =

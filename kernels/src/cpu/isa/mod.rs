@@ -147,6 +147,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn add_words(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, a: Self::I, bits: usize) -> Self::I;
     fn shr(self, a: Self::I, bits: usize) -> Self::I;
     /// Replaces each byte, which is below 16, by that entry of `table`.
@@ -172,7 +173,20 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         sums
     }
 
-    /// One of the operands of [`Simd::dot_wide`] that `codes` make.
+    /// The whole numbers `bytes − zero`, in a form that only [`Simd::weigh`] reads.
+    #[inline(always)]
+    fn weights(self, bytes: Self::I, zero: i32) -> Self::F {
+        self.float(self.add_words(bytes, self.splat_word(-zero)))
+    }
+
+    /// The totals of two [`Simd::dot`]s, each times its weight, added. Below 2²⁴ that is exact.
+    #[inline(always)]
+    fn weigh(self, sums: [Self::I; 2], weights: [Self::F; 2]) -> Self::F {
+        self.fma(self.float(sums[1]), weights[1], self.mul(self.float(sums[0]), weights[0]))
+    }
+
+    /// One of the operands of [`Simd::dot_wide`] that `codes` make. Where there are several, 128 is taken from each
+    /// code, so their sums need no seed.
     #[inline(always)]
     fn wide_part(self, codes: Self::I, _part: usize) -> Self::I {
         codes

@@ -75,6 +75,7 @@ impl Simd for Scalar {
         fn add_words(a: I, b: I) -> I = from_fn(|i| a[i].wrapping_add(b[i]));
         fn and(a: I, b: I) -> I = from_fn(|i| a[i] & b[i]);
         fn or(a: I, b: I) -> I = from_fn(|i| a[i] | b[i]);
+        fn xor(a: I, b: I) -> I = from_fn(|i| a[i] ^ b[i]);
         fn shl(a: I, bits: usize) -> I = a.map(|lane| lane << bits);
         fn shr(a: I, bits: usize) -> I = a.map(|lane| (lane as u32 >> bits) as i32);
         fn lookup(table: &[u8; 16], a: I) -> I =

@@ -123,6 +123,10 @@ fn round<S: Simd>(
         }
     }
     *at_mut(meta, SCALE) = scale.to_le_bytes();
+    if wide && !digits && S::WIDE_PARTS > 1 {
+        // Parts of wide codes need no seed, and none has a minimum.
+        return;
+    }
     for half in 0..if halves { 2 } else { 1 } {
         let sums = simd.pair_sums(if halves { inputs[half] } else { simd.add_words(inputs[0], inputs[1]) });
         let sum = sums[0].wrapping_add(sums[1]);

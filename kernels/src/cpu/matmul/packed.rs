@@ -47,6 +47,8 @@ pub(super) struct Packed<const FORMAT: usize>;
 pub(super) struct Factors {
     pub scales: [[f32; LANES]; 2 * GROUPS],
     pub mins: [[f32; LANES]; 2 * GROUPS],
+    /// Where scales are [whole](Packed::WHOLE), they are kept as [`Simd::weights`], and this multiplies them all.
+    pub d: [f32; LANES],
 }
 
 impl<const FORMAT: usize> Packed<FORMAT> {
@@ -58,6 +60,8 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     pub const OFFSET: i32 = if Self::CODING.bits == 5 { 16 } else { Self::CODING.zero };
     /// Whether a code, once looked up, can reach 128.
     pub const WIDE: bool = Self::CODING.zero == 128;
+    /// Whether the halves of a group are weighed by their whole-number scales and added, before any rounding.
+    pub const WHOLE: bool = Self::HALVES == 2 && !Self::CODING.has_min && !Self::WIDE;
     pub const CODES: Planes = Planes { bits: Self::CODING.bits, count: GROUP / 4 };
     const TERMS: usize = 1 + Self::CODING.has_min as usize;
     /// A block's group scales, then its minimums.
@@ -73,7 +77,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         Self::blocks(groups) * Self::TERMS * Self::D_BYTES * LANES
     }
 
-    pub const fn head_bytes(groups: usize) -> usize {
+    const fn head_bytes(groups: usize) -> usize {
         if groups == 0 { 0 } else { Self::fields_at(groups) + Self::FIELDS.bytes() }
     }
 
@@ -188,34 +192,40 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         }
         if const { Self::CODING.field_bits == 0 } {
             for group in 0..groups.min(GROUPS) {
-                let min = Self::d(simd, head, groups, Self::TERMS - 1, group);
-                Self::set(simd, Self::d(simd, head, groups, 0, group), min, group, out);
+                let scale = Self::d(simd, head, groups, 0, group);
+                simd.store(scale, &mut out.scales[group]);
+                Self::set_min(simd, scale, Self::d(simd, head, groups, Self::TERMS - 1, group), &mut out.mins[group]);
             }
             return;
         }
         let head = &head[..Self::head_bytes(GROUPS)];
         let (d, dmin) = (Self::d(simd, head, GROUPS, 0, 0), Self::d(simd, head, GROUPS, Self::TERMS - 1, 0));
         let (fields, words) = (&head[Self::fields_at(GROUPS)..], Self::CODING.groups() / 4);
+        if const { Self::WHOLE } {
+            simd.store(d, &mut out.d);
+        }
         unroll!(word < Self::CODING.groups() / 4 => {
             let scales = Self::FIELDS.vector(simd, fields, word);
             let mins = Self::FIELDS.vector(simd, fields, (Self::TERMS - 1) * words + word);
             unroll!(byte < 4 => {
-                let scale = simd.and(simd.shr(scales, 8 * byte), simd.splat_word(255));
-                let scale = simd.float(simd.add_words(scale, simd.splat_word(-Self::CODING.scale_zero)));
+                let field = simd.and(simd.shr(scales, 8 * byte), simd.splat_word(255));
+                let whole = simd.add_words(field, simd.splat_word(-Self::CODING.scale_zero));
+                let (scale, index) = (simd.mul(d, simd.float(whole)), 4 * word + byte);
+                let weights = simd.weights(field, Self::CODING.scale_zero);
+                simd.store(if Self::WHOLE { weights } else { scale }, &mut out.scales[index]);
                 let min = simd.float(simd.and(simd.shr(mins, 8 * byte), simd.splat_word(255)));
-                Self::set(simd, simd.mul(d, scale), simd.mul(dmin, min), 4 * word + byte, out);
+                Self::set_min(simd, scale, simd.mul(dmin, min), &mut out.mins[index]);
             });
         });
     }
 
     #[inline(always)]
-    fn set<S: Simd>(simd: S, scale: S::F, mut min: S::F, index: usize, out: &mut Factors) {
-        simd.store(scale, &mut out.scales[index]);
+    fn set_min<S: Simd>(simd: S, scale: S::F, mut min: S::F, out: &mut [f32; LANES]) {
         if const { Self::CODING.has_min } {
             if const { Self::OFFSET != 0 } {
                 min = simd.fma(scale, simd.splat(-Self::OFFSET as f32), min);
             }
-            simd.store(min, &mut out.mins[index]);
+            simd.store(min, out);
         }
     }
 

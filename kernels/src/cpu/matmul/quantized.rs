@@ -13,9 +13,10 @@ use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
-/// The fewest tokens for which unpacking to scratch pays: more than one tile takes.
+/// The fewest tokens for which unpacking to scratch pays. Below that, the wait for memory is what counts, and a tile
+/// that unpacks for itself hides it.
 const fn many<S: Simd>(_: S) -> usize {
-    if S::ROOMY { 12 } else { 5 }
+    if S::ROOMY { 12 } else { 17 }
 }
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
@@ -110,8 +111,10 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
             for first in 0..PANELS {
                 let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
                 Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
-                let panels = [Panel { codes: &[], before, factors }];
-                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk), strip }.run(out);
+                let mut codes = [&[][..]; GROUPS];
+                unroll!(group < GROUPS => { if group < groups { codes[group] = Packed::<FORMAT>::group(strip, before + group) } });
+                let panels = [Panel { codes: &codes, factors }];
+                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk) }.run(out);
             }
         }
     }
@@ -152,17 +155,17 @@ fn unpacked<S: Simd, const FORMAT: usize>(
     simd.vectorize(
         #[inline(always)]
         || {
-            let (len, strip) = (GROUPS * unpacked_bytes::<S, FORMAT>(), &Strip::default());
-            let panels =
-                [0, 1].map(|panel| Panel { codes: &codes[panel * len..][..len], before: 0, factors: &factors[panel] });
-            if const { S::ROOMY } {
-                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x, strip }.run(out);
+            let len = GROUPS * unpacked_bytes::<S, FORMAT>();
+            let codes = [0, 1].map(|panel| [&codes[panel * len..][..len]]);
+            let panels = [0, 1].map(|panel| Panel { codes: &codes[panel], factors: &factors[panel] });
+            if const { S::ROOMY || Packed::<FORMAT>::WIDE } {
+                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x }.run(out);
             } else {
                 // A few tokens at a time, so that the second panel finds their inputs in the cache.
                 let pitch = x.len() / out.len();
                 for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
                     for (first, panel) in panels.into_iter().enumerate() {
-                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x, strip }.run(out);
+                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x }.run(out);
                     }
                 }
             }

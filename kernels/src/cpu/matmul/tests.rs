@@ -132,7 +132,7 @@ fn instruction_sets_agree_where_sixteen_bit_sums_are_fullest() {
             let common = [0, 0xff, 0x7f, 0x80][rng.random_range(0..4)];
             block.fill_with(|| if rng.random_ratio(1, 24) { rng.random() } else { common });
         });
-        for tokens in [2, 14] {
+        for tokens in [2, 18] {
             let x: Vec<f32> = [0.01, -0.01].iter().cycle().take(tokens).flat_map(|&x| vec![x; weights.cols]).collect();
             let out = on_every_isa(tokens * 64, |kernels, team, out| weights.multiply(kernels, team, &x, out));
             assert_close(&out, weights.expected(&x), 2e-5);
@@ -204,7 +204,7 @@ fn fused_products_of_mixed_formats_match_their_parts() {
 
 #[test]
 fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
-    let (count, width, inner, tokens) = (5, 64, 32, 40);
+    let (count, width, inner, tokens) = (5, 64, 32, 45);
     for (format, normalize, tolerance) in
         [(Format::F32, false, 1e-4), (Format::Q8_0, true, 3e-2), (Format::Q4_0, true, 3e-2)]
     {

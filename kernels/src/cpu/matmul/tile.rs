@@ -7,21 +7,27 @@
 //! out = fma(min, −input scale × Σ input, out)                         where the format has minimums
 //! ```
 //!
+//! Where scales are [whole](Packed::WHOLE), a chunk's groups are added up alone, and the chunk then takes its `d`:
+//!
+//! ```text
+//! total = fma(Σ scale × (code − offset) × input, input scale, total)      the sum is exact here too
+//! out = fma(total, d, out)
+//! ```
+//!
 //! That is the same for any `P` and `T`, and for packed and unpacked codes.
 
 use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
+use super::STRIP;
 use super::input::{GROUP, SCALE, SEED, SUM, record_bytes};
 use super::packed::{AHEAD, Factors, GROUPS, Packed};
 use super::planes::VECTOR;
-use super::{STRIP, Strip};
 
 /// One chunk of one panel.
 #[derive(Clone, Copy)]
 pub(super) struct Panel<'a> {
-    /// Its unpacked codes; or nothing, and the groups of the strip that come before its first.
-    pub codes: &'a [u8],
-    pub before: usize,
+    /// Each group's packed codes; or, as one, all of its unpacked ones.
+    pub codes: &'a [&'a [u8]],
     pub factors: &'a Factors,
 }
 
@@ -33,7 +39,6 @@ pub(super) struct Tiles<'a, S, const FORMAT: usize, const UNPACKED: bool, const 
     pub first: usize,
     pub groups: usize,
     pub x: &'a [u8],
-    pub strip: &'a Strip<'a>,
 }
 
 /// Multiplications that a vector of codes takes.
@@ -58,9 +63,10 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
     /// Where a wide code takes two multiplications, packed ones are cheaper to leave whole, and to multiply by each
     /// digit of the inputs. Those products are small enough for 16-bit sums.
     const DIGITS: bool = Self::PARTS > 1 && !UNPACKED;
+    const WHOLE: bool = Packed::<FORMAT>::WHOLE;
     const RECORD: usize = record_bytes(Self::PARTS);
     const PITCH: usize = GROUPS * Self::RECORD;
-    const UNPACKED_BYTES: usize = unpacked_bytes::<S, FORMAT>();
+    const GROUP_BYTES: usize = if UNPACKED { unpacked_bytes::<S, FORMAT>() } else { Packed::<FORMAT>::CODES.bytes() };
 
     #[inline(always)]
     pub fn run(&self, out: &mut [[f32; STRIP]]) {
@@ -69,8 +75,9 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             token += match out.len() - token {
                 8.. if const { S::ROOMY && !UNPACKED } => self.tile::<8>(token, out),
                 6.. if const { S::ROOMY && UNPACKED } => self.tile::<6>(token, out),
-                4.. if const { !Self::DIGITS } => self.tile::<4>(token, out),
-                2.. => self.tile::<2>(token, out),
+                4.. if const { Self::PARTS == 1 } => self.tile::<4>(token, out),
+                // Split codes go a token at a time: each multiplication loads its own, and all else stays in registers.
+                2.. if const { Self::PARTS == 1 || Self::DIGITS } => self.tile::<2>(token, out),
                 _ => self.tile::<1>(token, out),
             };
         }
@@ -84,41 +91,93 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let out: &mut [_; T] = at_mut(out, token);
         let first = self.first.min(STRIP / LANES - P);
         let mut totals = [[simd.splat(0.0); P]; T];
-        unroll!(t < T => { unroll!(p < P => { totals[t][p] = simd.load(at(&out[t], (first + p) * LANES)) }) });
-        for group in 0..self.groups.min(GROUPS) {
-            let mut codes = [&[][..]; P];
+        unroll!(t < if Self::WHOLE { 0 } else { T } => { unroll!(p < P => {
+            totals[t][p] = simd.load(at(&out[t], (first + p) * LANES));
+        }) });
+        for group in 0..if Self::WHOLE { GROUPS } else { self.groups.min(GROUPS) } {
+            let (mut codes, len) = ([&[][..]; P], Self::GROUP_BYTES);
             for (codes, panel) in codes.iter_mut().zip(self.panels) {
-                if const { UNPACKED } {
-                    *codes = &panel.codes[..GROUPS * Self::UNPACKED_BYTES][group * Self::UNPACKED_BYTES..]
-                        [..Self::UNPACKED_BYTES];
+                *codes = if UNPACKED {
+                    &panel.codes[0][..GROUPS * len][group * len..][..len]
                 } else {
-                    *codes = Packed::<FORMAT>::group(self.strip, panel.before + group);
-                    (0..codes.len()).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
+                    &panel.codes[group][..len]
+                };
+                if !UNPACKED && token == 0 {
+                    (0..len).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
                 }
             }
+            if const { UNPACKED } {
+                // The next tile's inputs. Those of a large batch outgrow the core's caches.
+                let next = T * Self::PITCH + group * T * Self::RECORD;
+                (0..T * Self::RECORD).step_by(64).for_each(|line| prefetch(x.as_ptr(), next + line));
+            }
             let records = &x[group * Self::RECORD..][..(T - 1) * Self::PITCH + Self::RECORD];
-            unroll!(half < Packed::<FORMAT>::HALVES => { self.half(group, half, codes, records, &mut totals) });
+            totals = self.group(group, codes, records, &totals);
+            if const { !S::ROOMY && T > 2 && !Packed::<FORMAT>::CODING.has_min } {
+                // The sums take the registers, so the totals are best left in memory and not moved in and out.
+                // With minimums, that measures slower.
+                std::hint::black_box(&mut totals);
+            }
         }
-        unroll!(t < T => { unroll!(p < P => { simd.store(totals[t][p], at_mut(&mut out[t], (first + p) * LANES)) }) });
+        unroll!(t < T => { unroll!(p < P => {
+            let (mut total, out) = (totals[t][p], at_mut(&mut out[t], (first + p) * LANES));
+            if const { Self::WHOLE } {
+                total = simd.fma(total, simd.load(&self.panels[p].factors.d), simd.load(out));
+            }
+            simd.store(total, out);
+        }) });
         T
     }
 
-    /// Adds the columns that share one scale.
+    /// Adds one group's products. Each step is done for all outputs before the next, so that none waits for its last.
     #[inline(always)]
-    fn half<const T: usize>(
+    fn group<const T: usize>(
         &self,
         group: usize,
-        half: usize,
         codes: [&[u8]; P],
         records: &[u8],
-        totals: &mut [[S::F; P]; T],
-    ) {
+        before: &[[S::F; P]; T],
+    ) -> [[S::F; P]; T] {
+        let (simd, halves) = (self.simd, Packed::<FORMAT>::HALVES);
+        let float =
+            |t: usize, offset: usize| f32::from_le_bytes(*at(records, t * Self::PITCH + Self::RECORD - 16 + offset));
+        let mut totals = [[simd.splat(0.0); P]; T];
+        let mut floats = totals;
+        if const { Self::WHOLE } {
+            let sums = [self.sums::<T>(0, codes, records), self.sums::<T>(1, codes, records)];
+            unroll!(t < T => { unroll!(p < P => {
+                let [low, high]: &[_; 2] = at(&self.panels[p].factors.scales, 2 * group);
+                floats[t][p] = simd.weigh([sums[0][t][p], sums[1][t][p]], [simd.load(low), simd.load(high)]);
+            }) });
+            unroll!(t < T => { unroll!(p < P => {
+                totals[t][p] = simd.fma(floats[t][p], simd.splat(float(t, SCALE)), before[t][p]);
+            }) });
+        }
+        unroll!(half < if Self::WHOLE { 0 } else { Packed::<FORMAT>::HALVES } => {
+            let (sums, index) = (self.sums::<T>(half, codes, records), group * halves + half);
+            unroll!(t < T => { unroll!(p < P => {
+                floats[t][p] = simd.float(if Packed::<FORMAT>::WIDE { sums[t][p] } else { simd.total(sums[t][p]) });
+            }) });
+            unroll!(t < T => { unroll!(p < P => {
+                let scale = simd.mul(simd.load(&self.panels[p].factors.scales[index]), simd.splat(float(t, SCALE)));
+                totals[t][p] = simd.fma(floats[t][p], scale, if half == 0 { before[t][p] } else { totals[t][p] });
+            }) });
+            unroll!(t < if Packed::<FORMAT>::CODING.has_min { T } else { 0 } => { unroll!(p < P => {
+                let min = simd.load(&self.panels[p].factors.mins[index]);
+                totals[t][p] = simd.fma(min, simd.splat(float(t, SUM + 4 * half)), totals[t][p]);
+            }) });
+        });
+        totals
+    }
+
+    /// The integer sums of the columns that share one scale.
+    #[inline(always)]
+    fn sums<const T: usize>(&self, half: usize, codes: [&[u8]; P], records: &[u8]) -> [[S::I; P]; T] {
         let (simd, halves, meta) = (self.simd, Packed::<FORMAT>::HALVES, Self::RECORD - 16);
         let word = |t: usize, offset: usize| i32::from_le_bytes(*at(records, t * Self::PITCH + offset));
-        let float = |t: usize, offset: usize| f32::from_le_bytes(*at(records, t * Self::PITCH + offset));
 
         let mut sums = [[simd.splat_word(0); P]; T];
-        if const { Packed::<FORMAT>::OFFSET != 0 } {
+        if const { Packed::<FORMAT>::OFFSET != 0 && (Self::PARTS == 1 || Self::DIGITS) } {
             unroll!(t < T => { sums[t] = [simd.splat_word(word(t, meta + SEED + 4 * half)); P] });
         }
         if const { Self::DIGITS } {
@@ -158,18 +217,6 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
                 }
             });
         });
-
-        for (p, panel) in self.panels.iter().enumerate() {
-            let scale = simd.load(&panel.factors.scales[group * halves + half]);
-            unroll!(t < T => {
-                let sum = if Packed::<FORMAT>::WIDE { sums[t][p] } else { simd.total(sums[t][p]) };
-                let scale = simd.mul(scale, simd.splat(float(t, meta + SCALE)));
-                totals[t][p] = simd.fma(simd.float(sum), scale, totals[t][p]);
-                if const { Packed::<FORMAT>::CODING.has_min } {
-                    let min = simd.load(&panel.factors.mins[group * halves + half]);
-                    totals[t][p] = simd.fma(min, simd.splat(float(t, meta + SUM + 4 * half)), totals[t][p]);
-                }
-            });
-        }
+        sums
     }
 }
