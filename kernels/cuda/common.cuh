@@ -86,6 +86,8 @@ struct Token {
     int table;
 };
 
+__device__ inline float widen(float value) { return value; }
+
 struct Rope {
     int pairs;
     // Whether element 2i turns with 2i + 1, rather than i with i + pairs.
@@ -95,10 +97,11 @@ struct Rope {
     __device__ int second(int pair) const { return adjacent ? 2 * pair + 1 : pair + pairs; }
 
     // One element of a head that is turned to `position`.
-    __device__ float turned(const float* head, int element, const float* frequencies, int position) const {
-        if (element >= 2 * pairs) return head[element];
+    template <typename Element>
+    __device__ float turned(const Element* head, int element, const float* frequencies, int position) const {
+        if (element >= 2 * pairs) return widen(head[element]);
         const int pair = adjacent ? element / 2 : element % pairs;
-        const float x = head[first(pair)], y = head[second(pair)];
+        const float x = widen(head[first(pair)]), y = widen(head[second(pair)]);
         float sine, cosine;
         sincosf(frequencies[pair] * position, &sine, &cosine);
         return element == first(pair) ? x * cosine - y * sine : y * cosine + x * sine;

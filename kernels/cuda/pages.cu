@@ -39,11 +39,7 @@ KERNEL(copy, CopyArgs) {
     const f16* from = a.pool + (long long)(a.from + blockIdx.x) * a.heads.row_len();
     f16* to = a.pool + (long long)(a.to + blockIdx.x) * a.heads.row_len();
     if (a.shift != 0 && at < a.heads.value(0) && element < 2 * a.rope.pairs) {
-        const int pair = a.rope.adjacent ? element / 2 : element % a.rope.pairs;
-        const float x = widen(from[at - element + a.rope.first(pair)]), y = widen(from[at - element + a.rope.second(pair)]);
-        float sine, cosine;
-        sincosf(a.frequencies[pair] * a.shift, &sine, &cosine);
-        to[at] = narrow(element == a.rope.first(pair) ? x * cosine - y * sine : y * cosine + x * sine);
+        to[at] = narrow(a.rope.turned(from + at - element, element, a.frequencies, a.shift));
     } else if (WITHIN(at < a.heads.row_len())) {
         to[at] = from[at];
     }

@@ -126,6 +126,11 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// Bytes in a stream's recurrent state.
+    pub fn state_bytes(&self) -> usize {
+        self.state_len * size_of::<f32>()
+    }
+
     /// The layers of a pool that an op names.
     pub fn layers(&self, pool: Pool) -> &Layers {
         self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers")

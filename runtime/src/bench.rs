@@ -4,68 +4,10 @@ use std::time::Duration;
 
 use tallow_kernels::cpu::{Kernels, Team};
 use tallow_kernels::formats::Format;
-use tallow_models::graph::Op;
 
 use crate::exec::Backend;
-use crate::{Device, Error, Model, Options, Result, host};
-
-/// What a machine does in a second at best.
-#[derive(Clone, Copy, Debug)]
-pub struct Ceilings {
-    /// Bytes read from memory.
-    pub bytes: f64,
-    /// Multiply-adds of 8-bit integers.
-    pub integer_macs: f64,
-    /// Multiply-adds of `f32`.
-    pub float_macs: f64,
-}
-
-/// What an op has to do.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
-    /// Bytes to read and write.
-    pub bytes: f64,
-    /// Multiply-adds.
-    pub macs: f64,
-    /// Whether they are of 8-bit integers.
-    pub integer: bool,
-}
-
-/// The part of a matrix that is read for tokens which each take `share` of it, if they choose independently.
-pub(crate) fn read_by(tokens: usize, share: f64) -> f64 {
-    1.0 - (1.0 - share).powf(tokens as f64)
-}
-
-impl Ceilings {
-    /// The least time that `work` can take.
-    pub fn seconds(&self, work: Work) -> f64 {
-        (work.bytes / self.bytes).max(work.macs / if work.integer { self.integer_macs } else { self.float_macs })
-    }
-
-    /// The least time of a step in which each of `streams` adds `tokens` after `depth` others.
-    pub fn step_seconds(&self, model: &Model, streams: usize, tokens: usize, depth: usize) -> f64 {
-        let graph = model.graph();
-        let (cache, tail) = (&graph.cache, graph.first_selected());
-        let work = |(index, node): (usize, &tallow_models::graph::Node)| match node.op {
-            Op::MatMul { .. } | Op::ByHead { .. } | Op::Experts { .. } => {
-                let ((ids, share), rows) = (node.op.matrices(), if index < tail { streams * tokens } else { streams });
-                ids.iter().map(|id| &graph.weights[id.0]).fold(Work::default(), |sum, weight| Work {
-                    bytes: sum.bytes + weight.format.bytes(weight.rows * weight.cols) as f64 * read_by(rows, share),
-                    macs: sum.macs + (rows * weight.rows * weight.cols) as f64 * share,
-                    integer: weight.format.block_len() > 1,
-                })
-            }
-            Op::Attention { pool, .. } => {
-                let (layers, rows) = (cache.layers(pool), if index < tail { tokens } else { 1 });
-                let seen = |keys: usize| (streams * keys.min(layers.span.unwrap_or(usize::MAX))) as f64;
-                let bytes = seen(depth + tokens) * (2 * layers.row_len()) as f64;
-                Work { bytes, macs: seen(depth + tokens.div_ceil(2)) * (2 * rows * node.width) as f64, integer: false }
-            }
-            _ => Work::default(),
-        };
-        graph.nodes.iter().enumerate().map(work).map(|work| self.seconds(work)).sum()
-    }
-}
+pub use crate::roofline::{Ceilings, Work};
+use crate::{Device, Error, Options, Result, host};
 
 /// One op, timed on made-up operands.
 #[derive(Clone, Debug)]

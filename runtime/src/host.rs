@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -17,25 +15,6 @@ pub(crate) fn room(options: &Options) -> Result<Room> {
         _ => available_memory(),
     };
     Ok(Room { memory: free / 16 * 15, kv: options.kv_memory })
-}
-
-/// A path from the environment, unless it is empty.
-pub(crate) fn path_in(variable: &str) -> Option<PathBuf> {
-    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
-}
-
-/// Where Tallow keeps what it makes.
-pub(crate) fn home() -> Option<PathBuf> {
-    path_in("TALLOW_HOME").or_else(|| Some(std::env::home_dir()?.join(".tallow")))
-}
-
-/// Gives a file its contents whole, or leaves it as it was. Only its owner can read it.
-pub(crate) fn write_whole<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let mut draft = tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new(".")))?;
-    parts.into_iter().try_for_each(|part| draft.write_all(part))?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
 }
 
 pub(crate) fn threads(options: &Options) -> usize {

@@ -29,7 +29,7 @@ impl Machine {
             threads: host::threads(&options),
             memory: host::available_memory(),
             gpu: crate::exec::free_memory(0),
-            home: host::home(),
+            home: crate::files::home(),
         })
     }
 

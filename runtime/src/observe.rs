@@ -1,4 +1,4 @@
-//! A view of each op as the CPU runs it, for profiles, traces and comparing kernels.
+//! A view of each op as it runs, for profiles, traces and comparing kernels.
 
 use std::fmt;
 use std::ops::Range;

@@ -78,7 +78,7 @@ impl Default for Options {
             batch_size: 512,
             threads: None,
             quant: None,
-            quantized_copies: crate::host::home().map(|home| home.join("quantized")),
+            quantized_copies: crate::files::home().map(|home| home.join("quantized")),
             projector: None,
             image_max_tokens: None,
             loras: Vec::new(),

@@ -36,8 +36,8 @@ impl Tokenizer {
 
     /// The ids of `text`. With `add_bos` they start with one BOS, if the model wants one. With `parse_special`, a
     /// control token's spelling becomes that token.
-    pub fn tokenize(&self, text: &str, add_bos: bool, parse_special: bool) -> Result<Vec<u32>> {
-        Ok(self.text.encode(text, add_bos, parse_special))
+    pub fn tokenize(&self, text: &str, add_bos: bool, parse_special: bool) -> Vec<u32> {
+        self.text.encode(text, add_bos, parse_special)
     }
 
     /// The ids that a request with this conversation would run on. An image's are `u32::MAX`.

@@ -7,7 +7,9 @@ use crate::cpu::PAGE_TOKENS;
 
 pub(super) const THREADS: usize = 128;
 /// Keys in a block of `decode.cu`.
-const SPLIT: usize = 256;
+pub const SPLIT: usize = 256;
+/// The most elements in a head.
+pub const MAX_WIDTH: usize = 576;
 /// What every GPU from sm_80 on can give a block.
 const MOST_SHARED_BYTES: usize = 99 << 10;
 
@@ -28,7 +30,9 @@ impl Heads {
 
     /// Whether the kernels take heads of these widths.
     pub fn are_supported(&self) -> bool {
-        [self.key_width, self.value_width].iter().all(|width| width.is_multiple_of(8) && (8..=576).contains(width))
+        [self.key_width, self.value_width]
+            .iter()
+            .all(|width| width.is_multiple_of(8) && (8..=MAX_WIDTH).contains(width))
     }
 
     /// Rows in a block of `prefill.cu`. Wide heads get fewer, to fit in shared memory.

@@ -1,7 +1,6 @@
 //! BERT, and Nomic's kind of it, with RoPE and a gated feed-forward block. Each layer's norms follow its sums.
 
-use super::siglip::layer_norm;
-use crate::blocks::{Attention, Bias, Builder, Name, rope};
+use crate::blocks::{Attention, Bias, Builder, HEADS, INNER_WIDTH, LAYERS, Name, WIDTH, rope};
 use crate::definition::TRAINED_WINDOW;
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId};
@@ -30,9 +29,9 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
             return Err(config.unsupported(format_args!("{key} {}", quoted(other)), format_args!("It runs {only}.")));
         }
     }
-    let width = config.size(Name("embedding_length", "hidden_size"), None)?;
-    let heads = config.size(Name("attention.head_count", "num_attention_heads"), None)?;
-    let inner_width = config.size(Name("feed_forward_length", "intermediate_size"), None)?;
+    let width = config.size(WIDTH, None)?;
+    let heads = config.size(HEADS, None)?;
+    let inner_width = config.size(INNER_WIDTH, None)?;
     let epsilon = config.positive(&config.key(Name("attention.layer_norm_epsilon", "layer_norm_eps")), Some(1e-12))?;
     let mut attention = Attention::sized(b, 0, heads, [(width / heads).max(1); 2])?;
     if rotates {
@@ -47,9 +46,9 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
         let looked_up = b.push(Op::Embed { table, scale: 1.0, by }, width);
         sum = Some(sum.map_or(looked_up, |sum| b.add(sum, looked_up)));
     }
-    let mut x = layer_norm(b, Name("token_embd_norm", "embeddings.LayerNorm"), sum.unwrap_or(ValueId(0)), epsilon)?;
+    let mut x = b.layer_norm(Name("token_embd_norm", "embeddings.LayerNorm"), sum.unwrap_or(ValueId(0)), epsilon)?;
 
-    let layers = config.size(Name("block_count", "num_hidden_layers"), None)?;
+    let layers = config.size(LAYERS, None)?;
     for layer in 0..layers {
         x = b.in_layer(layer, layers, |b| {
             let fused = b.shape(FUSED, "weight").map(|_| b.plain(FUSED, x, 3 * width)).transpose()?;
@@ -61,7 +60,7 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
             let mixed = b.attend(&attention.layers, q?, Some([k?, v?]), attention.scale)?;
             let out = b.plain(Name("attn_output", "attention.output.dense"), mixed, width)?;
             let x = b.add(x, out);
-            let x = layer_norm(b, Name("attn_output_norm", "attention.output.LayerNorm"), x, epsilon)?;
+            let x = b.layer_norm(Name("attn_output_norm", "attention.output.LayerNorm"), x, epsilon)?;
 
             let gate = rotates.then(|| b.plain(Name("ffn_gate", ""), x, inner_width)).transpose()?;
             let up = b.plain(Name("ffn_up", "intermediate.dense"), x, inner_width)?;
@@ -71,7 +70,7 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
             };
             let out = b.linear(Name("ffn_down", "output.dense"), Role::Down, Bias::Optional, inner, width)?;
             let x = b.add(x, out);
-            layer_norm(b, Name("layer_output_norm", "output.LayerNorm"), x, epsilon)
+            b.layer_norm(Name("layer_output_norm", "output.LayerNorm"), x, epsilon)
         })?;
     }
     let x = b.select(x);

@@ -18,8 +18,9 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let mut mixture = Mixture::read(b, config.get(super::qwen3::NORMALIZE)? != Some(false))?;
     (mixture.routing.sigmoid, mixture.routing.scale, mixture.shared) =
         (true, scale, Some((shared * mixture.inner_width, false)));
-    let dense =
-        (0..decoder.layers).take_while(|&layer| !b.in_layer(layer, decoder.layers, |b| mixture.is_in_layer(b))).count();
+    let dense = (0..decoder.layers)
+        .take_while(|&layer| !b.in_layer(layer, decoder.layers, |b| Mixture::is_in_layer(b)))
+        .count();
     // 2 is the sigmoid.
     b.note_sizes([
         (SHARED, shared),

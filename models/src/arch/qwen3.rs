@@ -11,7 +11,7 @@ pub(super) fn dense(builder: Builder) -> Result<Graph> {
 }
 
 pub(super) fn experts(mut builder: Builder) -> Result<Graph> {
-    // GGUF has no key for it, and every published model does.
+    // GGUF files leave the key out, and every published model normalizes.
     let normalize = builder.config.get(NORMALIZE)?.unwrap_or(builder.config.is_gguf);
     let mixture = Mixture::read(&mut builder, normalize)?;
     build(builder, Some(mixture))

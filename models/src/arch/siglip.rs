@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use crate::blocks::{Bias, Builder, Config, Name, activation};
+use crate::blocks::{Attention, Bias, Builder, Config, Name, activation};
 use crate::error::{Result, quoted};
-use crate::graph::{Activation, Graph, Layers, Op, Pairing, Rope, ValueId};
-use crate::image::{Filter, Layout, Processor};
+use crate::graph::{Activation, Graph, Op, ValueId};
+use crate::image::Processor;
+use crate::image::settings::{self, LONGEST_SIDE};
 use crate::quant::Role;
-use crate::source::{Metadata, Value};
+use crate::source::Value;
 
 const LAYERS: Name = Name("vision.block_count", "vision_config.num_hidden_layers");
 const WIDTH: Name = Name("vision.embedding_length", "vision_config.hidden_size");
@@ -17,9 +18,6 @@ const TILE: Name = Name("vision.image_size", "vision_config.image_size");
 const PATCH: Name = Name("vision.patch_size", "vision_config.patch_size");
 const ACTIVATION: Name = Name("vision.hidden_activation", "vision_config.hidden_act");
 const FACTOR: Name = Name("vision.projector.scale_factor", "scale_factor");
-const LONGEST_EDGE: Name = Name("vision.preproc_image_size", "size.longest_edge");
-const MEAN: Name = Name("vision.image_mean", "image_mean");
-const DEVIATION: Name = Name("vision.image_std", "image_std");
 
 const PATCHES: Name = Name("v.patch_embd", "embeddings.patch_embedding");
 const POSITIONS: Name = Name("v.position_embd", "embeddings.position_embedding");
@@ -30,9 +28,6 @@ const FEED_FORWARD: [Name; 2] = [Name("ffn_up", "mlp.fc1"), Name("ffn_down", "ml
 const SHUFFLE_PROJECTION: Name = Name("mm.model.fc", "projector.modality_projection.proj");
 const POOL_NORM: Name = Name("mm.soft_emb_norm", "projector.mm_soft_emb_norm");
 const POOL_PROJECTION: Name = Name("mm.input_projection", "projector.mm_input_projection");
-
-/// The most pixels on a side of a tile, and of a grid of tiles.
-const LONGEST_SIDE: usize = 4096;
 
 /// Whether a transformers model has an encoder that [`build`] knows.
 pub(crate) fn is_in(config: Config) -> bool {
@@ -66,6 +61,7 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
         return Err(config.corrupt("the sizes of its encoder's image, patches and heads do not fit together"));
     }
     let epsilon = config.positive(&config.key(EPSILON), Some(1e-6))?;
+    let attention = Attention::new(config, heads, heads, [width / heads; 2])?;
 
     let pixels = b.push(Op::Input, 3 * patch * patch);
     let weight = b.matrix(PATCHES, Role::Pixels, &[width, 3, patch, patch], 3)?;
@@ -73,9 +69,9 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     let table = b.floats(POSITIONS, "weight", &[side * side, width])?;
     let mut x = b.push(Op::AddRows { x, table }, width);
     for layer in 0..layers {
-        x = b.in_layer(layer, layers, |b| block(b, x, width / heads, epsilon))?;
+        x = b.in_layer(layer, layers, |b| block(b, x, &attention, epsilon))?;
     }
-    let x = layer_norm(b, Name("v.post_ln", "post_layernorm"), x, epsilon)?;
+    let x = b.layer_norm(Name("v.post_ln", "post_layernorm"), x, epsilon)?;
 
     let x = b.push(Op::Merge { x, side, factor, mean: pools }, if pools { width } else { width * factor * factor });
     if pools {
@@ -85,16 +81,12 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     } else {
         b.linear(SHUFFLE_PROJECTION, Role::Other, Bias::Optional, x, text_width)?;
     }
-    let processor = processor(config, path, pools, [tile, patch, factor])?;
+    let processor = settings::read(config, path, pools, [tile, patch, factor])?;
     let sizes = [(LAYERS, layers), (WIDTH, width), (HEADS, heads), (TILE, tile), (PATCH, patch), (FACTOR, factor)];
     b.note_sizes(sizes.into_iter().chain([(Name("vision.projection_dim", ""), text_width)]));
-    if let Layout::Idefics3 { longest_edge } = processor.layout {
-        b.note(LONGEST_EDGE, longest_edge as usize);
-    }
+    settings::note(&processor, b);
     for (name, value) in [
         (EPSILON, epsilon.into()),
-        (MEAN, Value::Floats(processor.mean.into())),
-        (DEVIATION, Value::Floats(processor.deviation.into())),
         (Name("projector_type", ""), Value::Text(if pools { "gemma3" } else { "idefics3" }.into())),
         (Name("has_vision_encoder", ""), Value::Bool(true)),
         (Name("use_gelu", ""), Value::Bool(true)),
@@ -104,32 +96,15 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
     Ok((builder.finish()?, processor))
 }
 
-pub(super) fn layer_norm(b: &mut Builder, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
-    let width = b.width(x);
-    let (weight, bias) = (b.floats(module, "weight", &[width])?, b.floats(module, "bias", &[width])?);
-    Ok(b.push(Op::LayerNorm { x, weight, bias, epsilon }, width))
-}
-
-fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result<ValueId> {
-    let (width, normed) = (b.width(x), layer_norm(b, Name("ln1", "layer_norm1"), x, epsilon)?);
+fn block(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f32) -> Result<ValueId> {
+    let (width, normed) = (b.width(x), b.layer_norm(Name("ln1", "layer_norm1"), x, epsilon)?);
     let [q, k, v] = QKV.map(|module| b.linear(module, Role::Other, Bias::Required, normed, width));
-    let scale = (head_width as f32).sqrt().recip();
-    let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new() };
-    let kind = Layers {
-        count: 0,
-        heads: width / head_width,
-        group: 1,
-        key_width: head_width,
-        value_width: head_width,
-        rope,
-        span: None,
-    };
     b.forget_keys();
-    let mixed = b.attend(&kind, q?, Some([k?, v?]), scale)?;
+    let mixed = b.attend(&attention.layers, q?, Some([k?, v?]), attention.scale)?;
     let out = b.linear(ATTENTION_OUTPUT, Role::Other, Bias::Required, mixed, width)?;
     let x = b.add(x, out);
 
-    let normed = layer_norm(b, Name("ln2", "layer_norm2"), x, epsilon)?;
+    let normed = b.layer_norm(Name("ln2", "layer_norm2"), x, epsilon)?;
     let rows = |module| b.shape(module, "weight").map_or(1, |shape| shape.first().copied().unwrap_or(1));
     // Older GGUF files have the two names the wrong way round.
     let [up, down] = FEED_FORWARD;
@@ -140,54 +115,4 @@ fn block(b: &mut Builder, x: ValueId, head_width: usize, epsilon: f32) -> Result
     let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, inner_width);
     let out = b.linear(down, Role::Down, Bias::Required, inner, width)?;
     Ok(b.add(x, out))
-}
-
-fn processor(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [usize; 3]) -> Result<Processor> {
-    let own;
-    let settings = match config.is_gguf {
-        true => config,
-        false => {
-            // transformers 5 keeps them inside the processor's settings.
-            own = match path.join("preprocessor_config.json") {
-                file if file.exists() => Metadata::read_json(&file)?,
-                _ => Metadata::read_json(&path.join("processor_config.json"))?.section("image_processor"),
-            };
-            Config { metadata: &own, ..config }
-        }
-    };
-    let is = |key, value| Ok::<_, crate::Error>(settings.get(Name("", key))? == Some(value));
-    if is("do_pan_and_scan", true)? || is("do_resize", false)? || is("do_normalize", false)? {
-        return Err(
-            settings.unsupported("pan and scan, or images that are not resized or normalized", "Turn that off.")
-        );
-    }
-    let triple = |name| match settings.get::<&[f32]>(name)? {
-        None => Ok([0.5; 3]),
-        Some(values) => values.try_into().map_err(|_| settings.corrupt("its image mean or deviation is not 3 numbers")),
-    };
-    let longest_edge = match is("do_image_splitting", false)? {
-        true => tile,
-        false => settings.size(LONGEST_EDGE, Some(4 * tile))?,
-    };
-    let filter = match settings.get::<usize>(Name("", "resample"))?.unwrap_or(if pools { 2 } else { 1 }) {
-        1 => Filter::Lanczos3,
-        2 => Filter::Bilinear,
-        3 => Filter::CatmullRom,
-        other => return Err(settings.unsupported(format_args!("resampling method {other}"), "Use 1, 2 or 3.")),
-    };
-    Ok(Processor {
-        layout: if pools {
-            Layout::Gemma3
-        } else {
-            Layout::Idefics3 { longest_edge: longest_edge.min(LONGEST_SIDE) as u32 }
-        },
-        tile: tile as u32,
-        patch: patch as u32,
-        filter,
-        mean: triple(MEAN)?,
-        deviation: triple(DEVIATION)?,
-        patches: (tile / patch).pow(2),
-        tile_tokens: (tile / patch / factor).pow(2),
-        most_tokens: usize::MAX,
-    })
 }

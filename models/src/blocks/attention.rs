@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::graph::{Activation, Layers, Op, Pairing, Rope, ValueId};
 use crate::quant::Role;
 
-pub(super) const HEADS: Name = Name("attention.head_count", "num_attention_heads");
+pub(crate) const HEADS: Name = Name("attention.head_count", "num_attention_heads");
 pub(crate) const KV_HEADS: Name = Name("attention.head_count_kv", "num_key_value_heads");
 pub(crate) const KEY_WIDTH: Name = Name("attention.key_length", "head_dim");
 pub(crate) const VALUE_WIDTH: Name = Name("attention.value_length", "head_dim");
@@ -18,7 +18,7 @@ pub(super) const OUTPUT: Name = Name("attn_output", "self_attn.o_proj");
 const QUERY_NORM: Name = Name("attn_q_norm", "self_attn.q_norm");
 const KEY_NORM: Name = Name("attn_k_norm", "self_attn.k_norm");
 
-const MAX_HEAD_WIDTH: usize = 1024;
+pub(super) const MAX_HEAD_WIDTH: usize = 1024;
 const MAX_HEADS: usize = 1024;
 
 /// One kind of layer, and the choices that an architecture may change.
@@ -51,20 +51,24 @@ impl Attention {
         Attention::sized(b, layer, kv_heads, [key_width, value_width])
     }
 
-    pub fn sized(
-        b: &mut Builder,
-        layer: usize,
+    pub fn sized(b: &mut Builder, layer: usize, kv_heads: usize, widths: [usize; 2]) -> Result<Attention> {
+        let heads = b.config.size_in(HEADS, layer, None)?;
+        b.note(HEADS, heads);
+        Attention::new(b.config, heads, kv_heads, widths)
+    }
+
+    pub fn new(
+        config: Config,
+        heads: usize,
         kv_heads: usize,
         [key_width, value_width]: [usize; 2],
     ) -> Result<Attention> {
-        let (config, heads): (Config, _) = (b.config, b.config.size_in(HEADS, layer, None)?);
         if !heads.is_multiple_of(kv_heads) || heads > MAX_HEADS {
             return Err(config.corrupt(format_args!("its {heads} heads cannot share {kv_heads} key heads evenly")));
         } else if key_width.max(value_width) > MAX_HEAD_WIDTH {
             let what = format_args!("heads of {} elements", key_width.max(value_width));
             return Err(config.unsupported(what, format_args!("The most is {MAX_HEAD_WIDTH}.")));
         }
-        b.note(HEADS, heads);
         let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new() };
         Ok(Attention {
             layers: Layers {

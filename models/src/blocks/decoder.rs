@@ -8,10 +8,10 @@ use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId, WeightId};
 use crate::quant::Role;
 
-const LAYERS: Name = Name("block_count", "num_hidden_layers");
+pub(crate) const LAYERS: Name = Name("block_count", "num_hidden_layers");
 /// GGUF counts the layers that draft tokens among the others.
 const DRAFTING_LAYERS: Name = Name("nextn_predict_layers", "");
-const WIDTH: Name = Name("embedding_length", "hidden_size");
+pub(crate) const WIDTH: Name = Name("embedding_length", "hidden_size");
 const EPSILON: Name = Name("attention.layer_norm_rms_epsilon", "rms_norm_eps");
 const VOCABULARY: Name = Name("vocab_size", "vocab_size");
 const SOFT_CAP: Name = Name("final_logit_softcapping", "final_logit_softcapping");
@@ -38,10 +38,10 @@ pub(crate) struct Decoder {
     pub activation: Activation,
     pub feed_forward_norm: Name,
     /// Whether a block's output has a norm too.
-    pub outer_norms: bool,
+    outer_norms: bool,
     /// Whether transformers stores a norm's weight less one.
     pub norms_from_one: bool,
-    pub embedding_scale: f32,
+    embedding_scale: f32,
     soft_cap: Option<f32>,
 }
 

@@ -49,7 +49,7 @@ impl Mixture {
     }
 
     /// A layer without a router is dense.
-    pub fn is_in_layer(&self, b: &Builder) -> bool {
+    pub fn is_in_layer(b: &Builder) -> bool {
         b.shape(ROUTER, "weight").is_some()
     }
 

@@ -35,7 +35,7 @@ impl FeedForward {
 
     pub fn build(&self, b: &mut Builder, activation: Activation, x: ValueId) -> Result<ValueId> {
         match &self.mixture {
-            Some(mixture) if mixture.is_in_layer(b) => mixture.build(b, activation, x),
+            Some(mixture) if Mixture::is_in_layer(b) => mixture.build(b, activation, x),
             _ => gated(b, DENSE, self.inner_width, self.bias, activation, x),
         }
     }

@@ -32,7 +32,7 @@ impl Latent {
             return Err(config.unsupported("q_lora_rank", "Use another model."));
         } else if ![rank, value_width].iter().all(|rows| rows.is_multiple_of(STRIP))
             || own == 0
-            || own.max(value_width) > 1024
+            || own.max(value_width) > super::attention::MAX_HEAD_WIDTH
         {
             let what = format_args!("latent attention of rank {rank}, with keys of {own} and values of {value_width}");
             return Err(config.unsupported(what, format_args!("The rank and values must be multiples of {STRIP}.")));

@@ -1,6 +1,6 @@
 //! The copy that is kept of weights which are quantized on load, so that the next start only reads them.
 //!
-//! It is a GGUF file with a *stamp* of what it was made from. One that is missing, damaged or has another stamp is made
+//! It is a GGUF file with a *stamp* of what it was made from. One that is missing, cut short or has another stamp is made
 //! anew. Settings and the tokenizer always come from the model itself.
 
 use std::path::Path;

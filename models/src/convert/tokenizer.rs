@@ -1,58 +1,48 @@
 //! A `tokenizer.json` as GGUF's settings. GGUF names its ways to split text, so each is tried until one gives the
 //! folder's own ids on a text that tells them apart.
 
-use std::collections::HashMap;
-
-use serde_json::Value as Json;
+use std::collections::{HashMap, HashSet};
 
 use crate::Definition;
 use crate::error::{Error, Result};
-use crate::source::{Metadata, Source, Value, read_json};
-use crate::text::{Text, pre_names};
+use crate::source::{Metadata, Source, Value, read_text};
+use crate::text::{BpeModel, Kind, Text, TokenizerFile, pre_names, spelled_byte};
 
 const PROBE: &str = "Hello, World! I'M sure it's fine; WE'LL see (camelCaseWords, snake_case).\n\n\n  12345678 3.14159 \
                      x=42;\r\n\t\tif (a<=b) { return -1; }   \n naïve café — Привет, мир! 你好,世界。こんにちは 🦙🦙 नमस्ते \
                      http://a.b/c?d=e//\n/ ...!!!\n\n$100,000 a1b2  end  ";
 
-/// GGUF's kinds of token.
-const NORMAL: i64 = 1;
-const CONTROL: i64 = 3;
-const ADDED: i64 = 4;
-const UNUSED: i64 = 5;
-const BYTE: i64 = 6;
-
 pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(String, Value)>> {
     let (path, text) = (source.path().join("tokenizer.json"), Text::load(source, None)?);
     let template =
         text.template_source().map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
-    if let Some(header) = Text::tiktoken(source.path())? {
+    let count = definition.text.graph.vocabulary();
+    if let Some(header) = Text::tiktoken(source.path(), count)? {
         return Ok(header.into_settings().into_iter().chain(template).collect());
     }
-    let (json, count): (Json, _) = (read_json(&path)?, definition.text.graph.vocabulary());
     let unfit = || Error::unsupported(&path, "a tokenizer that GGUF has no name for", "Run the model from its folder.");
-    let by_characters = json["model"]["byte_fallback"] == true;
+    let json = read_text(&path)?;
+    let file: TokenizerFile<BpeModel> = serde_json::from_str(&json).map_err(|_| unfit())?;
+    let by_characters = file.model.byte_fallback == Some(true);
 
-    let (mut tokens, mut kinds) = (Vec::from_iter((0..count).map(|id| format!("[PAD{id}]"))), vec![UNUSED; count]);
-    for (spelling, id) in json["model"]["vocab"].as_object().ok_or_else(unfit)? {
-        if let Some(id) = id.as_u64().map(|id| id as usize).filter(|&id| id < count) {
-            let is_byte = by_characters && spelling.len() == 6 && spelling.starts_with("<0x");
-            (tokens[id], kinds[id]) = (spelling.clone(), if is_byte { BYTE } else { NORMAL });
-        }
+    let (mut tokens, mut kinds) =
+        (Vec::from_iter((0..count).map(|id| format!("[PAD{id}]"))), vec![Kind::Unused; count]);
+    for (spelling, id) in file.model.vocab.iter().filter(|token| (token.1 as usize) < count) {
+        let is_byte = by_characters && spelled_byte(&spelling.0).is_some();
+        (tokens[*id as usize], kinds[*id as usize]) =
+            (spelling.0.to_string(), if is_byte { Kind::Byte } else { Kind::Normal });
     }
-    let added =
-        Vec::from_iter(json["added_tokens"].as_array().into_iter().flatten().filter_map(|token| token["id"].as_u64()));
+    let added: HashSet<usize> = file.added_tokens.iter().map(|token| token.id as usize).collect();
     for id in 0..count.min(text.len()) {
         let (is_control, own) = (text.is_control(id as u32), text.token_bytes(id as u32));
-        if is_control || (kinds[id] == UNUSED || added.contains(&(id as u64))) && kinds[id] != BYTE && !own.is_empty() {
-            (tokens[id], kinds[id]) = (String::from_utf8_lossy(own).into(), if is_control { CONTROL } else { ADDED });
+        if is_control
+            || (kinds[id] == Kind::Unused || added.contains(&id)) && kinds[id] != Kind::Byte && !own.is_empty()
+        {
+            (tokens[id], kinds[id]) =
+                (String::from_utf8_lossy(own).into(), if is_control { Kind::Control } else { Kind::Added });
         }
     }
-    let pair = |merge: &Json| match merge {
-        Json::String(both) => both.split_once(' ').map(|(left, right)| [left.to_owned(), right.to_owned()]),
-        _ => serde_json::from_value(merge.clone()).ok(),
-    };
-    let merges: Vec<[String; 2]> =
-        json["model"]["merges"].as_array().and_then(|all| all.iter().map(pair).collect()).ok_or_else(unfit)?;
+    let merges = Vec::from_iter(file.model.merges.iter().map(|merge| <[&str; 2]>::from(merge.halves())));
 
     let is_gemma4 = by_characters && definition.architecture.starts_with("gemma4");
     let model = if is_gemma4 {
@@ -82,7 +72,10 @@ pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(
         likeliest.chain(pre_names()).map(|name| ("ggml.pre", Value::Text(name.into()))).collect()
     };
     let id = |id: u32| Value::Integer(id.into());
-    settings.extend([("ggml.tokens", Value::Texts(tokens)), ("ggml.token_type", Value::Integers(kinds))]);
+    settings.extend([
+        ("ggml.tokens", Value::Texts(tokens)),
+        ("ggml.token_type", Value::Integers(kinds.into_iter().map(Kind::number).collect())),
+    ]);
     settings.extend(
         text.bos()
             .map(|bos| ("ggml.bos_token_id", id(bos)))

@@ -5,16 +5,19 @@
 
 use sha2::{Digest, Sha256};
 
-use super::Network;
+use super::{Network, Vision};
 use crate::error::Result;
 use crate::graph::{Delta, Layers, Map, Op, Routing, Transform, WeightId};
 
 const CHUNK_VALUES: usize = 1 << 20;
 
-pub(crate) fn compute<'a>(networks: impl Iterator<Item = &'a Network>) -> Result<[u8; 32]> {
+pub(crate) fn compute(text: &Network, vision: Option<&Vision>) -> Result<[u8; 32]> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
-    for network in networks {
-        add(&mut hash, network)?;
+    add(&mut hash, text)?;
+    if let Some(Vision { encoder, processor }) = vision {
+        add(&mut hash, encoder)?;
+        // A tile's own hash covers all that is done to it before this.
+        [processor.mean, processor.deviation].iter().for_each(|colours| list(&mut hash, &colours.map(bits)));
     }
     Ok(hash.finalize().into())
 }

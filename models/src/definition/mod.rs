@@ -113,8 +113,7 @@ impl Definition {
         if let Some(known) = self.fingerprint.get() {
             return Ok(*known);
         }
-        let computed =
-            fingerprint::compute(std::iter::once(&self.text).chain(self.vision.iter().map(|own| &own.encoder)))?;
+        let computed = fingerprint::compute(&self.text, self.vision.as_ref())?;
         Ok(*self.fingerprint.get_or_init(|| computed))
     }
 

@@ -2,9 +2,9 @@
 
 mod decode;
 mod processor;
+pub(crate) mod settings;
 #[cfg(test)]
 mod tests;
 
 pub use decode::Image;
-pub(crate) use processor::{Filter, Layout};
 pub use processor::{Processor, TILE_TOKEN, Tile};

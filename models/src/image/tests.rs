@@ -2,6 +2,7 @@
 
 use std::io::Cursor;
 
+use super::processor::{Filter, Layout};
 use super::*;
 
 fn files() -> Vec<(String, Vec<u8>)> {

@@ -73,11 +73,14 @@ impl Adapter {
             }
             (adapter.alpha, adapter.stabilized) =
                 (Some(settings.require("lora_alpha")?), settings.get("use_rslora")? == Some(true));
-            safetensors::file(&folder.join(WEIGHTS))?
+            let (own, vision) = safetensors::file(&folder.join(WEIGHTS))?
                 .renamed(|name| name.trim_start_matches("base_model.model.").to_owned())
                 .regular()?
-                .split()
-                .0
+                .split();
+            if vision.names().next().is_some() {
+                return Err(Error::unsupported(path, "adapting a vision encoder", "Merge the adapter into its model."));
+            }
+            own
         };
         tensors.extend(own.renamed(|name| format!("{}{name}", adapter.prefix)));
         Ok(adapter)

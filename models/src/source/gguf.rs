@@ -17,7 +17,8 @@ use std::sync::Arc;
 use tallow_kernels::formats::Format;
 
 use super::file::{OpenFile, recognize};
-pub use super::metadata::{FromValue, Metadata, Value};
+use super::metadata::{Metadata, Value};
+use super::names::Shard;
 use super::tensors::{Tensor, Tensors};
 use crate::error::{Error, Result, grouped, quoted};
 
@@ -165,26 +166,6 @@ fn check_magic(file: &OpenFile) -> Result<()> {
     };
     let foreign = || Error::Corrupt(format!("{} is not a GGUF file. {way_out}", file.path.display()));
     Err(recognize(&file.path, &start, "a GGUF file").unwrap_or_else(foreign))
-}
-
-/// The parts of a name such as `model-00002-of-00003.gguf`.
-pub(super) struct Shard<'a> {
-    pub stem: &'a str,
-    pub count: usize,
-}
-
-impl Shard<'_> {
-    pub fn parse(name: &str) -> Option<Shard<'_>> {
-        let number = |digits: &str| digits.parse::<usize>().ok().filter(|number| format!("{number:05}") == digits);
-        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-        let (stem, own) = rest.rsplit_once('-')?;
-        number(own).and(number(count)).map(|count| Shard { stem, count })
-    }
-
-    /// The name of the shard with this number, from 1.
-    pub fn sibling(&self, number: usize) -> String {
-        format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count)
-    }
 }
 
 struct Reader<'a> {

@@ -60,6 +60,12 @@ fn from_hub(name: &HubName, _: &dyn Fn(Download)) -> Result<Location> {
     Err(Error::NotFound(format!("{name} does not exist here, and downloads need Tallow's `hub` feature.")))
 }
 
+/// What follows the hub's address, if a name begins with that.
+pub fn after_hub(name: &str) -> Option<&str> {
+    let address = name.strip_prefix("https://").unwrap_or(name);
+    ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host))
+}
+
 /// `owner/name[:tag]`, whose parts are safe in a path and in a URL.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct HubName<'a> {
@@ -69,8 +75,7 @@ pub(super) struct HubName<'a> {
 
 impl HubName<'_> {
     pub fn parse(model: &str) -> Option<HubName<'_>> {
-        let address = model.strip_prefix("https://").unwrap_or(model);
-        let hosted = ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host));
+        let hosted = after_hub(model);
         let name = hosted.unwrap_or(model);
         let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
         let plain = |part: &str| {

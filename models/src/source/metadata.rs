@@ -19,7 +19,7 @@ pub enum Value {
     Integers(Vec<i64>),
     Floats(Vec<f32>),
     Texts(Vec<String>),
-    /// A list of lists or of mixed kinds, which no model needs.
+    /// A list of lists or of mixed kinds, or the place of a JSON object, whose members have keys of their own.
     Other,
 }
 

@@ -3,21 +3,22 @@
 mod adapter;
 mod experts;
 mod file;
-pub mod gguf;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod locate;
 mod metadata;
 mod names;
 mod safetensors;
+mod spellings;
 mod tensors;
 
 use std::path::{Component, Path, PathBuf};
 
 pub(crate) use adapter::Adapter;
 pub use file::{read_json, read_text};
-pub use locate::{Download, Location, locate, pull};
-pub use metadata::{FromValue, Metadata, Value};
+pub use locate::{Download, Location, after_hub, locate, pull};
+pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_name, projector_beside, weight_files};
 pub(crate) use tensors::{Tensor, Tensors};
 
@@ -50,7 +51,7 @@ impl Source {
     }
 
     /// The header's settings, if this is a GGUF file.
-    pub fn gguf(&self) -> Option<&Metadata> {
+    pub(crate) fn gguf(&self) -> Option<&Metadata> {
         self.header.as_ref().map(|header| &header.metadata)
     }
 

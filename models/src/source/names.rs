@@ -2,14 +2,32 @@
 
 use std::path::{Path, PathBuf};
 
-use super::gguf::Shard;
+/// The parts of a name such as `model-00002-of-00003.gguf`.
+pub(super) struct Shard<'a> {
+    pub stem: &'a str,
+    pub count: usize,
+}
+
+impl Shard<'_> {
+    pub fn parse(name: &str) -> Option<Shard<'_>> {
+        let number = |digits: &str| digits.parse::<usize>().ok().filter(|number| format!("{number:05}") == digits);
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, own) = rest.rsplit_once('-')?;
+        number(own).and(number(count)).map(|count| Shard { stem, count })
+    }
+
+    /// The name of the shard with this number, from 1.
+    pub fn sibling(&self, number: usize) -> String {
+        format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count)
+    }
+}
 
 fn own_name(file: &str) -> String {
     file.rsplit(['/', '\\']).next().unwrap_or(file).to_lowercase()
 }
 
 /// Whether a file is named as a vision projector is.
-pub(super) fn is_projector(file: &str) -> bool {
+fn is_projector(file: &str) -> bool {
     file.ends_with(".gguf") && ["mmproj", "projector"].iter().any(|word| own_name(file).contains(word))
 }
 

@@ -15,8 +15,9 @@ pub use chat::{Chat, Message, Role};
 pub use render::Rendered;
 pub use repair::Repairs;
 use template::Template;
-pub(crate) use tokenizer::pre_names;
-use tokenizer::{Kind, Tokenizer, folder, gguf, tiktoken};
+pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
+pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
+use tokenizer::{Tokenizer, folder, gguf, tiktoken};
 pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice, json_rule};
 
 use crate::{
@@ -44,16 +45,16 @@ impl Text {
         }
         let settings = folder::Settings::read(source.path())?;
         let own = template::find::in_folder(source.path(), &settings.tokenizer)?;
-        let tokenizer = match tiktoken::read(source.path(), &settings)? {
+        let tokenizer = match tiktoken::read(source.path(), &settings, None)? {
             Some(header) => gguf::read(&header)?.0,
             None => folder::read(source.path(), &settings)?,
         };
         Self::new(tokenizer, &settings.variables(), own.as_deref(), template_override)
     }
 
-    /// GGUF's settings for a folder's `tiktoken.model`, if that is its tokenizer.
-    pub(crate) fn tiktoken(folder: &std::path::Path) -> Result<Option<Metadata>> {
-        tiktoken::read(folder, &folder::Settings::read(folder)?)
+    /// GGUF's settings for a folder's `tiktoken.model`, if that is its tokenizer, with `count` tokens.
+    pub(crate) fn tiktoken(folder: &std::path::Path, count: usize) -> Result<Option<Metadata>> {
+        tiktoken::read(folder, &folder::Settings::read(folder)?, Some(count))
     }
 
     pub(crate) fn from_gguf(header: &Metadata, template_override: Option<&str>) -> Result<Self> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
-use tallow_models::source::Location;
+use tallow_models::source::{Location, after_hub};
 
 use crate::model::Blueprint;
 use crate::{Error, Lora, Options, Quant, Result, Sampling};
@@ -134,6 +134,11 @@ impl Entry {
         self.fault.clone().map_or(Ok(()), |fault| Err(Error::Unsupported(fault)))
     }
 
+    /// Its own window, unless the options have one for all.
+    pub(crate) fn window(&self, shared: &Options) -> Option<usize> {
+        self.preset.window.filter(|_| shared.window.is_none())
+    }
+
     /// Adds the model's name to an error that knows only its blob's.
     pub(super) fn explain(&self, error: Error) -> Error {
         match error {
@@ -154,7 +159,6 @@ impl Entry {
         let mut options = shared.clone();
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
         options.loras.clone_from(&self.loras);
-        options.window = shared.window.or(self.preset.window);
         options
     }
 }
@@ -162,8 +166,9 @@ impl Entry {
 /// A name without what may be left out of it.
 pub(super) fn plain(name: &str) -> String {
     let name = name.trim().to_lowercase();
-    let mut rest = name.strip_suffix(":latest").unwrap_or(&name);
-    for prefix in ["https://", "hf.co/", "huggingface.co/", "registry.ollama.ai/", "library/"] {
+    let name = name.strip_suffix(":latest").unwrap_or(&name);
+    let mut rest = after_hub(name).unwrap_or(name);
+    for prefix in ["https://", "registry.ollama.ai/", "library/"] {
         rest = rest.strip_prefix(prefix).unwrap_or(rest);
     }
     rest.strip_suffix(".gguf").unwrap_or(rest).to_owned()

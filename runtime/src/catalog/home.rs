@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::io::{self};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -49,9 +49,11 @@ impl Record {
         Entry { origin: Origin::Home, modified, ..entry }
     }
 
-    fn uses(&self, file: &Path) -> bool {
-        let mut weights = tallow_models::source::weight_files(&self.path).into_iter().chain(self.projector.clone());
-        file.starts_with(&self.path) || weights.any(|own| own == file)
+    /// Whether it needs the file behind a link. In the cache, each commit that has a file has its own link to it.
+    fn uses(&self, link: &Path) -> bool {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let weights = tallow_models::source::weight_files(&self.path).into_iter().chain(self.projector.clone());
+        link.starts_with(&self.path) || weights.chain(folder::children(&self.path)).any(|own| real(&own) == real(link))
     }
 }
 
@@ -141,7 +143,7 @@ impl Home {
     fn save(&self, file: &Path, record: &Record) -> Result<()> {
         let write = || -> io::Result<()> {
             std::fs::create_dir_all(&self.0)?;
-            crate::host::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]])
+            crate::files::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]])
         };
         write().map_err(|cause| unwritable(file, cause))
     }

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tallow_models::source::locate;
+use tallow_models::source::after_hub;
 
 use super::entry::{Entry, Origin, plain};
 use super::home::Home;
 use super::{folder, ollama};
-use crate::{Download, Error, Lora, Options, Result, host};
+use crate::{Download, Error, Lora, Options, Result, files};
 
 const LONGEST_NAME: usize = 200;
 
@@ -63,8 +63,8 @@ impl Default for CatalogOptions {
         CatalogOptions {
             models: Vec::new(),
             folders: Vec::new(),
-            home: host::home(),
-            ollama: host::path_in("OLLAMA_MODELS")
+            home: files::home(),
+            ollama: files::path_in("OLLAMA_MODELS")
                 .or(stores.into_iter().find(|store| store.join("manifests").is_dir())),
             max_loaded: 3,
             keep_alive: None,
@@ -105,7 +105,7 @@ impl Shelves {
         let entry = match (!path.exists()).then(|| self.find(model)) {
             Some(Ok(entry)) => Arc::unwrap_or_clone(entry),
             _ => {
-                let location = locate(model, &|download| options.progress.report(download))?;
+                let location = crate::model::find(model, options)?;
                 Entry::new(String::new(), location.path, location.projector, location.quant, Origin::Given)
             }
         };
@@ -153,8 +153,9 @@ impl Shelves {
     }
 
     pub fn pull(&self, name: &str, progress: &dyn Fn(Download)) -> Result<Entry> {
+        let name = name.strip_prefix("https://").unwrap_or(name);
         check_name(name)?;
-        if !["hf.co/", "huggingface.co/"].iter().any(|host| name.starts_with(host)) {
+        if after_hub(name).is_none() {
             return Err(Error::Unsupported(format!(
                 "Tallow pulls from Hugging Face, not from Ollama's registry. Pull hf.co/owner/name[:quant], or pull \
                  {name} with Ollama itself, whose store (OLLAMA_MODELS) Tallow reads."

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use tallow_models::text::{Text, json_rule};
+use tallow_models::text::{AnswerGrammar, Text, json_rule};
 
 use crate::{Error, Format, Result};
 
@@ -65,8 +65,8 @@ impl Compiler {
 
     /// `what` is what an error calls the grammar.
     pub fn compile(&self, lark: String, what: &str) -> Result<Constraint> {
-        if lark.len() > 4 * LONGEST_GRAMMAR {
-            return Err(refusal(what, "it is over 4 MiB"));
+        if lark.len() > AnswerGrammar::MOST_BYTES {
+            return Err(refusal(what, format_args!("it is over {} MiB", AnswerGrammar::MOST_BYTES >> 20)));
         }
         let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
         let start = |matcher: &Matcher| Constraint {

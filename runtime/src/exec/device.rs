@@ -64,7 +64,7 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
         ring_pages: span.map_or(0, |span| pages_for(span + Rows::of_model(definition, options).all) + 1),
         span: span.unwrap_or(0),
         ring_token_bytes: cache.token_bytes(Pool::Sliding),
-        recurrent_bytes: cache.state_len * size_of::<f32>(),
+        recurrent_bytes: cache.state_bytes(),
     }
 }
 

@@ -103,7 +103,7 @@ impl Saved {
             counts.iter().zip(&self.checkpoints).flat_map(|(counts, one)| [counts.as_flattened(), &one.bytes]);
         let parts = [&head[..], &self.pages].into_iter().chain(checkpoints);
         let checksum = parts.clone().fold(Sha256::new(), Sha256::chain_update).finalize();
-        crate::host::write_whole(path, parts.chain([&checksum[..]]))
+        crate::files::write_whole(path, parts.chain([&checksum[..]]))
             .map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))
     }
 

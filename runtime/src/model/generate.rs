@@ -22,7 +22,8 @@ impl Model {
         let (Loaded { info, desk, .. }, text) = (&*self.loaded, &self.tokenizer().text);
         self.fill_in(&mut request);
         self.check(&request)?;
-        let window = self.window_for(request.window);
+        let asked = request.window.or(self.entry_window());
+        let window = self.window_for(asked);
         let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(&mut request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
@@ -38,12 +39,13 @@ impl Model {
         if request.ignore_eos {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
-        let (constraint, reader) = (self.constraint(&request, &tokens)?, self.reader(&request, &tokens));
+        let reasoning = self.reasoning_after(&request, &tokens);
+        let (constraint, reader) = (self.constraint(&request, reasoning)?, self.reader(&request, reasoning));
         let rule_bytes: usize =
             request.stop.iter().map(String::len).chain(constraint.iter().map(|own| own.bytes)).sum();
         let ticket =
             desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + rule_bytes + tile_bytes)?;
-        request.window.map_or(Ok(()), |window| self.set_window(window))?;
+        asked.map_or(Ok(()), |window| self.set_window(window))?;
         let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
         let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
         (job.tiles, job.constraint, job.reader) = (tiles, constraint, reader);
@@ -63,6 +65,7 @@ impl Model {
         } else if request.score_from.is_some() {
             return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
         }
+        // Nor does it build on a prefix that was shifted before.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
         let (processor, mut tiles) = (self.tokenizer().text.processor()?, Vec::new());
         for image in images {

@@ -11,8 +11,8 @@ const TAIL: usize = 16;
 
 impl Model {
     /// Whether a chat's prompt has opened the reasoning. None if the answer can have none.
-    fn reasoning_after(&self, chat: &Chat, prompt: &[u32]) -> Option<bool> {
-        let text = &self.tokenizer().text;
+    pub(super) fn reasoning_after(&self, request: &Request, prompt: &[u32]) -> Option<bool> {
+        let (Prompt::Chat(chat), text) = (&request.prompt, &self.tokenizer().text) else { return None };
         let [opener, closer] = text.conventions().thought?;
         let tail = text.decode(&prompt[prompt.len().saturating_sub(TAIL)..], true);
         let tail = tail.trim_end();
@@ -23,9 +23,9 @@ impl Model {
     }
 
     /// With the reader come the control tokens that it has to see.
-    pub(super) fn reader(&self, request: &Request, prompt: &[u32]) -> Option<(Reader, Vec<u32>)> {
+    pub(super) fn reader(&self, request: &Request, reasoning: Option<bool>) -> Option<(Reader, Vec<u32>)> {
         let (Prompt::Chat(chat), text) = (&request.prompt, &self.tokenizer().text) else { return None };
-        let (mut conventions, reasoning) = (text.conventions(), self.reasoning_after(chat, prompt));
+        let mut conventions = text.conventions();
         conventions.thought = conventions.thought.filter(|_| reasoning.is_some());
         (reasoning.is_some() || !chat.offered().is_empty()).then(|| {
             let reader = Reader::new(conventions, chat.offered(), chat.parallel_calls, reasoning == Some(true));
@@ -34,7 +34,7 @@ impl Model {
         })
     }
 
-    pub(super) fn constraint(&self, request: &Request, prompt: &[u32]) -> Result<Option<Constraint>> {
+    pub(super) fn constraint(&self, request: &Request, reasoning: Option<bool>) -> Result<Option<Constraint>> {
         let (chat, text) =
             (if let Prompt::Chat(chat) = &request.prompt { Some(chat) } else { None }, &self.tokenizer().text);
         let must_call = chat.is_some_and(|chat| !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None));
@@ -51,7 +51,7 @@ impl Model {
             answers
                 .push(calls.map_err(|what| Error::Invalid(format!("{what} cannot be enforced. Simplify the tool.")))?);
         }
-        let lark = grammar.finish(&answers, chat.and_then(|chat| self.reasoning_after(chat, prompt))) + &rules;
+        let lark = grammar.finish(&answers, reasoning) + &rules;
         let compiler = self.loaded.compiler.get_or_init(|| Compiler::new(text, self.info().vocabulary));
         compiler
             .as_ref()

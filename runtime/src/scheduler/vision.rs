@@ -1,4 +1,4 @@
-//! Images: a tile is encoded when a prefill is about to reach it, a piece in each turn, between steps.
+//! Images: a prompt's tiles are encoded in order, unless the cache is past them, a piece in each turn, between steps.
 
 use std::collections::VecDeque;
 use std::ops::Range;

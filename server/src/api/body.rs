@@ -84,7 +84,13 @@ impl Body {
             self.app.held.fetch_add(held, Relaxed);
             self.app.held.fetch_sub(std::mem::replace(&mut self.held, held), Relaxed);
         }
-        kept.map(Bytes::from)
+        let bytes = Bytes::from(kept?);
+        if bytes.len() <= MOST_VALUES {
+            return Ok(bytes);
+        }
+        let too_many =
+            || Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less."));
+        self.app.compute(move || if count_values(&bytes) > MOST_VALUES { Err(too_many()) } else { Ok(bytes) }).await
     }
 
     /// Frees the bytes. They count until the result is dropped, in place of what was parsed from them.
@@ -120,9 +126,6 @@ fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     if !bytes.trim_ascii_start().starts_with(b"{") {
         return Err(Failure::invalid("the request's body must be a JSON object."));
-    }
-    if bytes.len() > MOST_VALUES && count_values(bytes) > MOST_VALUES {
-        return Err(Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less.")));
     }
     let refuse = |place: &str, cause: &serde_json::Error| {
         let what = if cause.is_data() { "does not fit this route" } else { "is not valid JSON" };

@@ -34,7 +34,7 @@ pub fn run(args: Args) -> Result<()> {
     let model = Model::load(&args.model, options)?;
 
     // llama.cpp drops a file's last line break.
-    let tokens = model.tokenizer().tokenize(text.strip_suffix('\n').unwrap_or(&text), true, false)?;
+    let tokens = model.tokenizer().tokenize(text.strip_suffix('\n').unwrap_or(&text), true, false);
     ensure!(
         tokens.len() >= 2 * window,
         "{} has {} tokens, but two chunks of {window} need {}. Use a longer text or a smaller -c.",
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
         tokens.len(),
         2 * window
     );
-    let bos = model.tokenizer().tokenize("", true, false)?;
+    let bos = model.tokenizer().tokenize("", true, false);
     let chunks = tokens.chunks_exact(window).take(args.chunks.map_or(usize::MAX, NonZeroUsize::get));
     let (count, mut losses) = (chunks.len(), Losses::default());
     for (index, chunk) in chunks.enumerate() {

@@ -27,8 +27,7 @@ pub fn catalog() -> Result<Catalog> {
 }
 
 pub fn pull(Repository { name }: Repository) -> Result<()> {
-    let name = name.strip_prefix("https://").unwrap_or(&name);
-    let name = if name.matches('/').count() == 1 { format!("hf.co/{name}") } else { name.to_owned() };
+    let name = if name.matches('/').count() == 1 { format!("hf.co/{name}") } else { name };
     let entry = catalog()?.pull(&name, progress::listener())?;
     note(format_args!("pulled {} ({})", entry.name, DecimalBytes(entry.bytes)));
     Ok(())

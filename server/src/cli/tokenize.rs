@@ -14,6 +14,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let tokenizer = Tokenizer::load(&args.model, &super::progress::options())?;
-    let ids = tokenizer.tokenize(&super::read_stdin()?, false, !args.no_parse_special)?;
+    let ids = tokenizer.tokenize(&super::read_stdin()?, false, !args.no_parse_special);
     super::print(serde_json::to_string(&ids)? + "\n")
 }

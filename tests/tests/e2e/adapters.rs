@@ -121,6 +121,9 @@ fn the_flags_take_llama_servers_spellings_and_name_a_bad_adapter() {
     adapters[0].shapes.insert("base_model.model.model.layers.7.mlp.up_proj.lora_A.weight".into(), vec![4, 128]);
     ask("llama3", &["--lora", &text(adapters[0].as_peft(&folder.path().join("1")).path)])
         .assert_failure(&["another model", "layers.7"]);
+    adapters[1].shapes.insert("base_model.model.model.vision_model.q_proj.lora_A.weight".into(), vec![4, 128]);
+    ask("llama3", &["--lora", &text(adapters[1].as_peft(&folder.path().join("3")).path)])
+        .assert_failure(&["vision encoder"]);
     adapters[1].config = with(&adapters[1].config, json!({"use_dora": true}));
     ask("llama3", &["--lora", &text(adapters[1].as_peft(&folder.path().join("2")).path)]).assert_failure(&["use_dora"]);
 }

@@ -246,3 +246,23 @@ fn responses_round_trips_a_custom_tool_inside_a_namespace() {
     let unknown = with(&ask, json!({"tool_choice": {"type": "function", "name": "nope"}}));
     assert!(server.post("/v1/responses", &unknown).json(400).to_string().contains("nope"));
 }
+
+#[test]
+fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stands() {
+    let folder = with_markers();
+    for sign in ["<function=", "<|tool_call>"] {
+        let model = load(&folder, |options| options.chat_template = Some(template(sign)));
+        for beside in [
+            json!({"type": "string"}),
+            json!({"anyOf": [{"type": "string"}]}),
+            json!({"$ref": "#/$defs/point"}),
+            json!({"enum": ["long"]}),
+        ] {
+            let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
+            schema["properties"]["note"] = with(&beside, json!({"maxLength": 2}));
+            (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
+            let error = model.generate(Request::new(Prompt::Chat(chat))).err();
+            assert!(error.is_some_and(|error| error.to_string().contains("maxLength")), "{sign} {beside}");
+        }
+    }
+}

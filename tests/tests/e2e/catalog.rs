@@ -203,6 +203,26 @@ fn an_ollama_store_is_served_in_place_with_its_params_and_system() {
 }
 
 #[test]
+fn ollama_models_that_share_their_weights_each_have_their_own_num_ctx() {
+    let folder = TempDir::new().unwrap();
+    let (folder, weights) = (folder.path(), weights(folder.path()));
+    for (name, params) in [("small", r#"{"num_ctx": 100}"#), ("big", r#"{"num_ctx": 300}"#), ("plain", "{}")] {
+        store(folder, &format!("library/{name}/latest"), &[("model", &weights), ("params", params.as_bytes())]);
+    }
+    let fits = |server: &Server, model: &str, tokens: usize| {
+        let body = json!({"model": model, "prompt": vec![5; tokens], "max_tokens": 1});
+        server.post("/v1/completions", &body).status == 200
+    };
+    let server = ready(&mut command(folder, &["serve", "--max-queue", &usize::MAX.to_string()]));
+    for (name, expected) in [("small", [false; 2]), ("big", [true, false]), ("plain", [true; 2]), ("small", [false; 2])]
+    {
+        assert_eq!([200, 400].map(|tokens| fits(&server, name, tokens)), expected, "{name}");
+    }
+    assert_eq!(loads(&server), 1.0);
+    assert!(fits(&ready(&mut command(folder, &["serve", "-c", "500"])), "small", 400));
+}
+
+#[test]
 fn a_folders_models_are_offered_as_they_appear() {
     let folder = TempDir::new().unwrap();
     let server = ready(command(folder.path(), &["serve", "--models-dir"]).arg(folder.path()));
@@ -247,6 +267,26 @@ fn a_pulled_model_is_served_copied_and_deleted_with_its_last_name() {
     cli(&["rm", NAME]).success();
     cli(&["show", NAME]).assert_failure(&["not found"]);
     cli(&["pull", "llama3.2"]).assert_failure(&["hf.co/"]);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_file_stays_while_a_name_from_another_commit_uses_it() {
+    let folder = TempDir::new().unwrap();
+    let (folder, weights) = (folder.path(), weights(folder.path()));
+    let blob = folder.join("hub/models--owner--name/blobs").join(hub::sha256(&weights));
+    let endpoint = hub::start("m-Q8_0.gguf", weights);
+    let cli = |args: &[&str]| Outcome::of(command(folder, args).env("HF_ENDPOINT", &endpoint), "").success();
+    cli(&["pull", "https://hf.co/owner/name"]);
+    let link = folder.join("hub/models--owner--name/snapshots/later/m-Q8_0.gguf");
+    fs::create_dir(link.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink(&blob, &link).unwrap();
+    let record = json!({"version": 1, "name": "later", "path": link, "downloaded": []});
+    fs::write(folder.join(format!("home/models/{}.json", hub::sha256(b"later"))), record.to_string()).unwrap();
+    for (name, kept) in [("hf.co/owner/name", true), ("later", false)] {
+        cli(&["rm", name]);
+        assert_eq!(blob.exists(), kept, "{name}");
+    }
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
     let [ours, theirs] =
         [out.to_str().unwrap(), SMOL].map(|model| Tokenizer::load(model, &Options::default()).unwrap());
     let text = include_str!("../../../LICENSE-APACHE").to_owned() + "<|im_end|> 12345 ünï 🦙";
-    assert_eq!(ours.tokenize(&text, true, true).unwrap(), theirs.tokenize(&text, true, true).unwrap());
+    assert_eq!(ours.tokenize(&text, true, true), theirs.tokenize(&text, true, true));
     let line = ["run", out.to_str().unwrap(), "What is the capital of France?", "--temp", "0", "-n", "16"];
     assert_eq!(run(&line, "").success(), "The capital of France is Paris.\n");
 }
@@ -122,6 +122,6 @@ fn a_tokenizer_that_merges_characters_converts() {
         convert(folder.path(), &out, "f32").success();
         let converted = Tokenizer::load(out.to_str().unwrap(), &Options::default()).unwrap();
         let expected = [265, 267, 260, 264, 268, 264, 259, 3 + 0xc3, 3 + 0xa9, 2, 259, 262, 265];
-        assert_eq!(converted.tokenize(text, false, true).unwrap(), expected, "{name}");
+        assert_eq!(converted.tokenize(text, false, true), expected, "{name}");
     }
 }

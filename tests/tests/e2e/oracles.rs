@@ -127,6 +127,15 @@ fn a_setting_that_is_not_implemented_or_a_missing_tensor_is_named() {
 }
 
 #[test]
+fn a_bias_on_a_fused_projection_is_refused() {
+    let (mut recipe, folder) = (Recipe::of("qwen3-next"), TempDir::new().unwrap());
+    recipe.shapes.insert("model.layers.0.linear_attn.in_proj_qkvz.bias".into(), vec![384]);
+    recipe.write(folder.path(), 1);
+    let error = Model::load(folder.path().to_str().unwrap(), Options::default()).unwrap_err().to_string();
+    assert!(error.contains("in_proj_qkvz.bias"), "{error}");
+}
+
+#[test]
 fn smollm2_matches_transformers_from_safetensors() {
     assert_matches(SMOL, Some(Quant::F32), &fixtures::read::<Vec<Case>>("smollm2-135m.json"), SMOL_TOLERANCE);
 }

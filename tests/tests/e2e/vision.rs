@@ -99,6 +99,19 @@ fn an_image_is_encoded_once_whatever_text_surrounds_it_and_is_saved_with_its_slo
     }
 }
 
+#[test]
+fn a_slot_is_not_restored_where_pixels_are_normalized_otherwise() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), load(fixtures::model("idefics3"), |_| {}));
+    let (slot, settings) = (folder.path().join("slot"), folder.path().join("preprocessor_config.json"));
+    answer(&model, about(&[RED], ""));
+    model.save_slot(0, &slot).unwrap();
+    Recipe::of("idefics3").write(folder.path(), 1);
+    load(&folder, |_| {}).restore_slot(0, &slot).unwrap();
+    let own: Value = serde_json::from_slice(&std::fs::read(&settings).unwrap()).unwrap();
+    std::fs::write(settings, with(&own, json!({"image_mean": [0.1, 0.2, 0.3]})).to_string()).unwrap();
+    assert!(matches!(load(&folder, |_| {}).restore_slot(0, &slot), Err(tallow::Error::Corrupt(_))));
+}
+
 fn start(flags: &[&str]) -> Server {
     Server::start(
         fixtures::model("idefics3"),

@@ -6,6 +6,7 @@
 
 mod pages;
 mod plain;
+mod rotation;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,8 @@ mod tiled;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-pub use pages::{MAX_WIDTH, PAGE_TOKENS, Pages, Rotation, Shape};
+pub use pages::{MAX_WIDTH, PAGE_TOKENS, Pages, Shape};
+pub use rotation::Rotation;
 pub use schedule::{Run, Schedule};
 
 use super::fma::{DEPTH, STRIDE};

@@ -1,4 +1,4 @@
-//! The pool of KV pages, and the rotation of what goes into them.
+//! The pool of KV pages.
 //!
 //! ```text
 //! page    [layer][head] blocks
@@ -17,6 +17,7 @@ use super::super::fma::COLUMNS;
 use super::super::isa::{LANES, Simd};
 use super::super::math::load_some;
 use super::super::memory::at_mut;
+use super::Rotation;
 
 /// Tokens in a page.
 pub const PAGE_TOKENS: usize = COLUMNS;
@@ -93,40 +94,6 @@ impl Shape {
             let values = move |block| (0..self.value_width).map(move |element| block + self.value_at(token, element));
             blocks.clone().flat_map(keys).chain(blocks.flat_map(values))
         })
-    }
-}
-
-/// Rotary position embedding over the first `2 × frequencies.len()` elements of a head.
-#[derive(Clone, Debug)]
-pub struct Rotation {
-    /// Whether element `2i` turns with `2i + 1`, rather than `i` with `i + pairs`.
-    pub adjacent: bool,
-    /// Radians per position of each pair.
-    pub frequencies: Vec<f32>,
-}
-
-impl Rotation {
-    fn turns(&self, positions: isize) -> Vec<f32> {
-        let angles = self.frequencies.iter().map(|&frequency| f64::from(frequency) * positions as f64);
-        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|turn| turn as f32).collect()
-    }
-
-    /// Turns `head` by the angles whose cosines and then sines are `turns`.
-    #[inline(always)]
-    pub(super) fn apply(&self, head: &mut [f32], turns: &[f32]) {
-        let (cosines, sines) = turns.split_at(turns.len() / 2);
-        let turn =
-            |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-        if self.adjacent {
-            for ([a, b], angle) in head.as_chunks_mut().0.iter_mut().zip(cosines.iter().zip(sines)) {
-                turn(a, b, angle);
-            }
-        } else {
-            let (low, high) = head.split_at_mut(cosines.len());
-            for ((a, b), angle) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
-                turn(a, b, angle);
-            }
-        }
     }
 }
 

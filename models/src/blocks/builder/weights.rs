@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tallow_kernels::formats::Format;
 
 use super::{Builder, Name};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, quoted};
 use crate::graph::{Map, Op, Transform, ValueId, Weight, WeightId};
 use crate::quant::Role;
 use crate::source::Tensor;
@@ -125,6 +125,10 @@ impl<'a> Builder<'a> {
         let (module, outer) = (module.into(), shape.iter().position(|&axis| axis > 1).unwrap_or(0));
         let mut weight = self.take(&module, part, shape, shape.len() - outer - 1)?;
         if weight.cols == 1 {
+            if weight.transform.rows.as_deref().unwrap_or_default().iter().any(|&row| row >= weight.rows) {
+                let what = format_args!("the fused tensor {}", quoted(&weight.name));
+                return Err(self.config.unsupported(what, "Use a GGUF file of the model."));
+            }
             (weight.rows, weight.cols, weight.transform.cols) = (1, weight.rows, weight.transform.rows.take());
         }
         Ok(self.keep(Weight { format: Format::F32, ..weight }, module.name, part, shape))
@@ -141,6 +145,12 @@ impl<'a> Builder<'a> {
         let module = Module::from(module).mapped(if from_one { Map::PlusOne } else { Map::Same });
         let weight = Some(self.floats(module, "weight", &[len])?);
         Ok(self.push(Op::RmsNorm { x, len, weight, epsilon }, self.width(x)))
+    }
+
+    pub fn layer_norm(&mut self, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
+        let width = self.width(x);
+        let (weight, bias) = (self.floats(module, "weight", &[width])?, self.floats(module, "bias", &[width])?);
+        Ok(self.push(Op::LayerNorm { x, weight, bias, epsilon }, width))
     }
 
     pub fn linear(

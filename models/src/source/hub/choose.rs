@@ -5,9 +5,8 @@ use std::path::Path;
 use crate::arch;
 use crate::blocks::Config;
 use crate::error::{Error, Result, quoted};
-use crate::source::gguf::Shard;
 use crate::source::locate::HubName;
-use crate::source::names::{begins_model, best_projector};
+use crate::source::names::{Shard, begins_model, best_projector};
 use crate::source::safetensors::{INDEX, SINGLE, shard_names};
 use crate::source::{Location, Metadata};
 

@@ -9,6 +9,8 @@ use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use crate::source::hex;
+
 const FILES_PER_PAGE: usize = 3;
 
 #[derive(Clone, Debug)]
@@ -73,10 +75,6 @@ pub fn content(file: &str) -> Vec<u8> {
 
 pub fn sha256(bytes: &[u8]) -> String {
     hex(&Sha256::digest(bytes))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |text, byte| format!("{text}{byte:02x}"))
 }
 
 fn file_of(path: &str) -> Option<String> {

@@ -95,12 +95,9 @@ fn entries(header: &Metadata) -> Result<Vec<Entry<'_>>> {
         return Err(Error::corrupt(header.path(), "its vocabulary is empty"));
     }
     let types = per_token::<i64>(header, "tokenizer.ggml.token_type", spellings.len())?;
-    let kind = |id: usize, spelling| match types.map(|types| types[id]) {
-        Some(2 | 3) => Kind::Control,
-        Some(4) => Kind::Added,
-        Some(5) => Kind::Unused,
-        Some(6) | None if spelled_byte(spelling).is_some() => Kind::Byte,
-        _ => Kind::Normal,
+    let kind = |id: usize, spelling| match types.map_or(Kind::Byte, |types| Kind::numbered(types[id])) {
+        Kind::Byte if spelled_byte(spelling).is_none() => Kind::Normal,
+        kind => kind,
     };
     Ok(spellings.iter().enumerate().map(|(id, spelling)| Entry::new(spelling, kind(id, spelling))).collect())
 }

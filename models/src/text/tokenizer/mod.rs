@@ -20,8 +20,8 @@ mod wordpiece;
 use bpe::{Bpe, Scratch};
 use steps::Step;
 use tokenizers::{Model as _, ModelWrapper};
-pub use vocabulary::Kind;
 use vocabulary::{Entry, SPACE_MARK, Vocabulary};
+pub use vocabulary::{Kind, spelled_byte};
 use whole::Part;
 pub use whole::WholeTokens;
 

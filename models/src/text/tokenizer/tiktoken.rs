@@ -7,15 +7,15 @@ use std::path::Path;
 use base64::Engine;
 
 use super::folder::Settings;
-use super::vocabulary::char_of;
+use super::vocabulary::{Kind, char_of};
 use crate::error::{Error, Result};
 use crate::source::{Metadata, Value, read_text};
 
 /// The ids after the ordinary ones that are kept for control tokens.
 const RESERVED: usize = 258;
 
-/// None if the folder has no such file, or a `tokenizer.json` too.
-pub fn read(folder: &Path, settings: &Settings) -> Result<Option<Metadata>> {
+/// None if the folder has no such file, or a `tokenizer.json` too. With a `count`, the control tokens end there.
+pub fn read(folder: &Path, settings: &Settings, count: Option<usize>) -> Result<Option<Metadata>> {
     let path = folder.join("tiktoken.model");
     if folder.join("tokenizer.json").exists() || !path.exists() {
         return Ok(None);
@@ -37,17 +37,15 @@ pub fn read(folder: &Path, settings: &Settings) -> Result<Option<Metadata>> {
         splits.sort_unstable();
         merges.extend(splits.into_iter().map(|(_, left, right)| format!("{left} {right}")));
     }
-    let (ordinary, mut kinds) = (tokens.len(), vec![1; tokens.len()]);
-    for id in ordinary..ordinary + RESERVED {
+    let (ordinary, mut kinds) = (tokens.len(), vec![Kind::Normal.number(); tokens.len()]);
+    for id in ordinary..count.unwrap_or(ordinary + RESERVED) {
         let token = &settings.tokenizer["added_tokens_decoder"][id.to_string()];
         tokens.push(token["content"].as_str().map_or(format!("<|reserved_token_{id}|>"), str::to_owned));
-        kinds.push(if token["special"] == false { 4 } else { 3 });
+        kinds.push(if token["special"] == false { Kind::Added } else { Kind::Control }.number());
     }
     let id = |name| {
-        settings
-            .spelling(name)
-            .and_then(|spelling| tokens.iter().position(|token| token == spelling))
-            .map_or(Value::Null, Value::from)
+        let spelled = settings.spelling(name).and_then(|spelling| tokens.iter().position(|token| token == spelling));
+        spelled.or(settings.ids(&format!("{name}_id")).next().map(|id| id as usize)).map_or(Value::Null, Value::from)
     };
     let (bos, eos, text) = (id("bos_token"), id("eos_token"), |text: &str| Value::Text(text.into()));
     let header = [
@@ -58,6 +56,7 @@ pub fn read(folder: &Path, settings: &Settings) -> Result<Option<Metadata>> {
         ("merges", Value::Texts(merges)),
         ("bos_token_id", bos),
         ("eos_token_id", eos),
+        ("eos_token_ids", Value::Integers(settings.ids("eos_token_id").map(i64::from).collect())),
     ];
     let header = header.into_iter().filter(|setting| setting.1 != Value::Null);
     Ok(Some(Metadata::new(&path, header.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect())))

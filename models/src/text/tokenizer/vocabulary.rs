@@ -19,6 +19,25 @@ pub enum Kind {
     Unused,
 }
 
+impl Kind {
+    /// GGUF's number for it.
+    pub const fn number(self) -> i64 {
+        match self {
+            Kind::Normal => 1,
+            Kind::Control => 3,
+            Kind::Added => 4,
+            Kind::Unused => 5,
+            Kind::Byte => 6,
+        }
+    }
+
+    /// The reverse. 2 is the token for what is unknown.
+    pub fn numbered(number: i64) -> Kind {
+        let mut kinds = [Kind::Control, Kind::Added, Kind::Unused, Kind::Byte].into_iter();
+        kinds.find(|kind| kind.number() == number).unwrap_or(if number == 2 { Kind::Control } else { Kind::Normal })
+    }
+}
+
 /// How spellings stand for bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Alphabet {

@@ -1,5 +1,7 @@
 //! The grammar of a whole answer, in llguidance's dialect of Lark: maybe reasoning, and then calls or a format.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE};
@@ -8,8 +10,6 @@ use crate::text::Text;
 
 /// The levels of arguments that are spelled out where they are not JSON. Only a schema that refers to itself has more.
 const DEEPEST: usize = 8;
-/// A rule may hold a copy of all of a tool's definitions, so rules can far outgrow their schema.
-const MOST_BYTES: usize = 4 << 20;
 /// The types that JSON has.
 const TYPES: usize = 7;
 
@@ -54,6 +54,9 @@ fn literal(text: &str) -> String {
 }
 
 impl<'a> AnswerGrammar<'a> {
+    /// The longest grammar. A rule may hold a copy of all of a tool's definitions, so rules can far outgrow their schema.
+    pub const MOST_BYTES: usize = 4 << 20;
+
     /// For the model whose text this is.
     pub fn new(text: &'a Text) -> Self {
         AnswerGrammar { text, rules: Vec::new(), bytes: 0 }
@@ -67,7 +70,7 @@ impl<'a> AnswerGrammar<'a> {
     }
 
     fn has_room(&self) -> Result<(), String> {
-        if self.bytes <= MOST_BYTES { Ok(()) } else { Err("a schema this large".into()) }
+        if self.bytes <= Self::MOST_BYTES { Ok(()) } else { Err("a schema this large".into()) }
     }
 
     /// Text never matches a control token, so that is named by its id.
@@ -156,13 +159,15 @@ impl<'a> AnswerGrammar<'a> {
         if let Some(keyword) = ["$ref", "anyOf", "oneOf"].into_iter().find(|keyword| schema.get(keyword).is_some()) {
             return Err(format!("{keyword} in place of properties"));
         }
+        let required: HashSet<&str> =
+            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         // From the last one back: what may follow a property, and what may begin the object.
         let (mut later, mut first) = (String::new(), String::new());
         for (key, field) in schema["properties"].as_object().into_iter().flatten().rev() {
             self.has_room()?;
             let own = spell(self, key, field)?;
             let own = self.rule(&own);
-            (first, later) = match schema["required"].as_array().is_some_and(|keys| keys.contains(&json!(key))) {
+            (first, later) = match required.contains(key.as_str()) {
                 true => (format!("{own} {later}"), format!("{between} {own} {later}")),
                 false if first.is_empty() => (format!("{own}?"), format!("({between} {own})?")),
                 false => (format!("{own} {later} | {first}"), format!("({between} {own})? {later}")),
@@ -182,6 +187,9 @@ impl<'a> AnswerGrammar<'a> {
     /// A value in XML, and the tag that ends it.
     fn parameter(&mut self, schema: &Value, root: &Value, depth: usize) -> Spelled {
         let (choices, tail) = (self.choices(schema, root, depth)?, "\n</parameter>\n");
+        if constants(schema).is_some() || !choices.is_empty() || schema["type"] == "string" {
+            enforceable(schema)?;
+        }
         let spelled = match constants(schema) {
             Some(all) => {
                 let spell = |one: &Value| literal(&one.as_str().map_or(one.to_string(), str::to_owned));
@@ -192,9 +200,7 @@ impl<'a> AnswerGrammar<'a> {
                 .map(|one| self.parameter(one, root, depth + 1))
                 .collect::<Result<Vec<_>, _>>()?
                 .join(" | "),
-            _ if schema["type"] == "string" => {
-                enforceable(schema).map(|()| format!(r#"{} "\n""#, self.until(tail.trim())))?
-            }
+            _ if schema["type"] == "string" => format!(r#"{} "\n""#, self.until(tail.trim())),
             _ => format!("{} {}", self.json(schema, root), literal(tail)),
         };
         Ok(self.rule(&spelled))

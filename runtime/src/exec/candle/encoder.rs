@@ -5,7 +5,7 @@ use std::time::Instant;
 use candle_core::Tensor;
 use tallow_kernels::cpu::Team;
 
-use super::{CandleExecutor, failed};
+use super::CandleExecutor;
 use crate::Result;
 use crate::exec::{Batch, Encoder, Executor, PIECE, PageId, Pool, Run};
 use crate::kv::pages_for;
@@ -43,8 +43,9 @@ impl CandleEncoder {
 
 impl Encoder for CandleEncoder {
     fn start(&mut self, input: &[f32]) -> Result<()> {
-        self.values =
-            vec![Some(Tensor::from_slice(input, (self.patches, ()), &self.executor.backend.device).map_err(failed)?)];
+        let backend = &self.executor.backend;
+        let input = Tensor::from_slice(input, (self.patches, ()), &backend.device);
+        self.values = vec![Some(input.map_err(|cause| backend.explain(cause))?)];
         Ok(())
     }
 

@@ -10,9 +10,8 @@ mod experts;
 mod nodes;
 mod pages;
 mod recurrent;
+mod report;
 mod weights;
-
-use std::time::Instant;
 
 pub(crate) use backend::{Backend, free_memory};
 use candle_core::quantized::QMatMul;
@@ -20,12 +19,12 @@ use candle_core::{DType, Tensor};
 pub(super) use encoder::CandleEncoder;
 use pages::Pages;
 use tallow_kernels::cpu::Team;
-use tallow_kernels::cuda::{Runs, Step};
-use tallow_models::graph::{Graph, Layers, Op, ValueId};
+use tallow_kernels::cuda::{MAX_WIDTH, Runs, SPLIT, Step};
+use tallow_models::graph::{Graph, Layers, ValueId};
 
 use super::device::Rows;
 use super::{Batch, Capacity, Executor, Footprint, PAGE_TOKENS, PageId, Place, Pool, ReadRows, Run};
-use crate::{Device, Error, Observer, OpRun, Options};
+use crate::{Device, Error, Observer, Options};
 
 /// Rows of logits computed at a time, since each is as long as the vocabulary.
 const LOGIT_ROWS: usize = 64;
@@ -38,10 +37,11 @@ const LIBRARY_BYTES: usize = 512 << 20;
 pub(super) fn footprint(graph: &Graph, device: Device, rows: Rows, window: usize) -> Footprint {
     let widest = graph.nodes[..graph.first_selected()].iter().map(|node| node.width).max().unwrap_or(0);
     let on_gpu = matches!(device, Device::Cuda(_));
-    let per_stream =
-        |layers: &Layers| layers.row_len() * if on_gpu { 4 * window.div_ceil(256) * layers.group } else { 10 * window };
+    let per_stream = |layers: &Layers| {
+        layers.row_len() * if on_gpu { 4 * window.div_ceil(SPLIT) * layers.group } else { 10 * window }
+    };
     Footprint {
-        state: graph.cache.state_len * size_of::<f32>(),
+        state: graph.cache.state_bytes(),
         weights: weights::weights_bytes(graph, on_gpu),
         shared: 4 * (6 * widest * rows.all + 2 * LOGIT_ROWS * graph.outputs()) + usize::from(on_gpu) * LIBRARY_BYTES,
         per_stream: graph.cache.pools.iter().flatten().map(per_stream).max().unwrap_or(0),
@@ -96,8 +96,9 @@ impl CandleExecutor {
             pools.iter().flatten().find(|pages| backend.launcher.is_some() && !pages.heads.are_supported())
         {
             return Err(Error::Unsupported(format!(
-                "the model's heads have {} elements, and the CUDA kernels take multiples of 8 up to 576. Use --device cpu.",
-                pages.heads.key_width
+                "the model's keys have {} elements and its values {}, and the CUDA kernels take multiples of 8 up to \
+                 {MAX_WIDTH}. Use --device cpu.",
+                pages.heads.key_width, pages.heads.value_width
             )));
         }
         // A device has no empty buffers.
@@ -150,38 +151,6 @@ impl CandleExecutor {
             walk.values[input.0].take_if(|_| self.last_reader[input.0] == index);
         }
         Ok(())
-    }
-
-    fn observed(&self, index: usize, walk: &Walk) -> candle_core::Result<Tensor> {
-        let Some(observer) = &self.observer else { return self.run(index, walk) };
-        let (start, value) = (Instant::now(), self.run(index, walk)?);
-        self.backend.device.synchronize()?;
-        let (time, op, tokens) = (start..Instant::now(), &self.graph.nodes[index].op, value.dim(0)?);
-        let (mut detail, mut bytes, mut macs) = (String::new(), 8 * value.elem_count(), 0);
-        if let Op::MatMul { weight, .. } = op {
-            let weight = &self.graph.weights[weight.0];
-            (detail, macs) =
-                (format!("{} {}x{}", weight.format, weight.rows, weight.cols), tokens * weight.rows * weight.cols);
-            bytes += weight.format.bytes(weight.rows * weight.cols);
-        } else if let Op::Attention { pool, .. } = *op {
-            (bytes, macs) =
-                walk.batch.attention_work(self.graph.cache.layers(pool), index > self.graph.first_selected());
-        }
-        let output = &if observer.tensors { value.flatten_all()?.to_vec1()? } else { Vec::new() };
-        let (bytes, macs, threads) = (bytes as u64, macs as u64, &[(0, time.clone())][..observer.threads.into()]);
-        (observer.listener)(&OpRun {
-            op: op.name(),
-            detail: &detail,
-            node: index,
-            tokens,
-            bytes,
-            macs,
-            integer: false,
-            time,
-            threads,
-            output,
-        });
-        Ok(value)
     }
 
     fn walk(&self, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> candle_core::Result<()> {

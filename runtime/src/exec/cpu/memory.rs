@@ -51,8 +51,7 @@ impl Memory {
             pages: cache.pools.each_ref().map(|layers| layers.as_ref().map(pages)),
             schedules: Default::default(),
             slabs: Slabs::default(),
-            states: Buffer::new(states * cache.state_len * size_of::<f32>())
-                .map_err(unmappable("the streams' states"))?,
+            states: Buffer::new(states * cache.state_bytes()).map_err(unmappable("the streams' states"))?,
             runs: Vec::new(),
         })
     }

@@ -1,4 +1,4 @@
-//! The executor on Tallow's own CPU kernels. A step allocates nothing once its lists have grown to fit.
+//! The executor on Tallow's own CPU kernels. A decoder's step allocates nothing once its lists have grown to fit.
 
 mod encoder;
 mod memory;
@@ -38,7 +38,7 @@ pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows
     let program = program(graph, kernels, options, rows);
     let page_table = pages_for(window) * size_of::<PageId>();
     Footprint {
-        state: graph.cache.state_len * size_of::<f32>(),
+        state: graph.cache.state_bytes(),
         weights: program.weights_bytes,
         shared: program.arena_bytes(),
         per_stream: 4 * memory::slab_len(&graph.cache, window) + page_table,

@@ -72,7 +72,7 @@ impl Reporter {
         let (label, stage) = (&self.labels[index], &program.stages[index]);
         let tokens = output.len() / program.widths[stage.last().0];
         let (mut bytes, mut macs) = (
-            (label.weight_bytes as f64 * crate::bench::read_by(tokens, label.share)) as usize
+            (label.weight_bytes as f64 * crate::roofline::read_by(tokens, label.share)) as usize
                 + 4 * tokens * label.floats,
             tokens * label.macs,
         );

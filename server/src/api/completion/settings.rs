@@ -77,7 +77,7 @@ impl Biases {
             match biased {
                 Biased::Id(id) => biases.push((id, bias)),
                 Biased::Text(text) => {
-                    biases.extend(tokenizer.tokenize(&text, false, true)?.into_iter().map(|id| (id, bias)));
+                    biases.extend(tokenizer.tokenize(&text, false, true).into_iter().map(|id| (id, bias)));
                 }
             }
         }

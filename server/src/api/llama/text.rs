@@ -43,11 +43,8 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let (fields, served): (Tokenize, _) = (body.parse().await?, named_model(&app, &body).await?);
     let work = move || {
         let tokenizer = served.model.tokenizer();
-        let tokens = tokenizer.tokenize(
-            &fields.content,
-            fields.add_special == Some(true),
-            fields.parse_special != Some(false),
-        )?;
+        let tokens =
+            tokenizer.tokenize(&fields.content, fields.add_special == Some(true), fields.parse_special != Some(false));
         if fields.with_pieces != Some(true) {
             return Ok(Json(Tokens { tokens }).into_response());
         }

@@ -115,7 +115,7 @@ impl GenerateFields {
         let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
             return Ok(Prompt::Chat(chat));
         };
-        let (turn, start) = (model.tokenize_chat(&chat)?, model.tokenizer().tokenize("", true, false)?);
+        let (turn, start) = (model.tokenize_chat(&chat)?, model.tokenizer().tokenize("", true, false));
         tokens.extend(turn.strip_prefix(&start[..]).unwrap_or(&turn));
         Ok(Prompt::Tokens(tokens))
     }

@@ -99,7 +99,7 @@ impl Transcript {
     /// Turns `prompt` into token ids, so that it is tokenized only once.
     fn echoing(prompt: &mut Prompt, tokenizer: &Tokenizer) -> Result<Transcript, Failure> {
         let (text, ids) = match prompt {
-            Prompt::Text(text) => (text.clone(), tokenizer.tokenize(text, true, true)?),
+            Prompt::Text(text) => (text.clone(), tokenizer.tokenize(text, true, true)),
             Prompt::Tokens(ids) => (tokenizer.detokenize(ids)?, ids.clone()),
             _ => return Ok(Transcript::default()),
         };

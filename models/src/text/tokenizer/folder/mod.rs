@@ -1,6 +1,6 @@
 //! Reads the tokenizer in a transformers folder.
 
-mod file;
+pub mod file;
 mod pipeline;
 
 use std::path::Path;
@@ -58,7 +58,7 @@ impl Settings {
     }
 
     /// Every id that the model's configs give under `key`, alone or in a list.
-    fn ids(&self, key: &str) -> impl Iterator<Item = u32> {
+    pub(super) fn ids(&self, key: &str) -> impl Iterator<Item = u32> {
         let values = self.models.iter().flat_map(move |config| [&config[key], &config["text_config"][key]]);
         let values = values.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
         values.filter_map(|id| id.as_u64()?.try_into().ok())
