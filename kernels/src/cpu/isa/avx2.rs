@@ -1,7 +1,7 @@
 //! AVX2 with FMA and F16C. A vector is two registers.
 //!
 //! There is no instruction that sums byte products into words, so narrow codes take `vpmaddubsw` and stay in 16 bits
-//! for a whole group. That would saturate on wide codes, which are split into even and odd bytes for `vpmaddwd`.
+//! for a whole group. That would saturate on wide codes, which are multiplied by digits or by signs instead.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -81,7 +81,7 @@ impl Simd for Avx2 {
     type I = I;
 
     const ROOMY: bool = false;
-    const WIDE_PARTS: usize = 2;
+    const SATURATES: bool = true;
 
     fn name(self) -> &'static str {
         "avx2"
@@ -160,17 +160,9 @@ impl Simd for Avx2 {
             let products = both!(|part| _mm256_madd_epi16(sums[part][h], _mm256_castps_si256(weights[part][h])));
             _mm256_cvtepi32_ps(_mm256_add_epi32(products[0], products[1]))
         });
-        fn wide_part(codes: I, part: usize) -> I = both!(|h| {
-            let signed = _mm256_xor_si256(codes[h], _mm256_set1_epi8(-128));
-            _mm256_srai_epi16::<8>(if part == 0 { _mm256_slli_epi16::<8>(signed) } else { signed })
-        });
-        fn store_wide(a: I, bytes: &mut [u8]) = {
-            let even_first = both!(|h| _mm256_shuffle_epi32::<0b11_01_10_00>(a[h]));
-            let halves = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(even_first[0], even_first[1]));
-            _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), halves)
-        };
-        fn dot_wide(sums: I, codes: I, inputs: I) -> I = {
-            let products = pinned(both!(_mm256_madd_epi16, codes, inputs));
+        fn dot_signs(sums: I, sizes: I, weights: I, signs: I) -> I = {
+            let pairs = pinned(both!(_mm256_maddubs_epi16, sizes, weights));
+            let products = pinned(both!(_mm256_madd_epi16, pairs, signs));
             pinned(both!(_mm256_add_epi32, sums, products))
         };
     }

@@ -104,8 +104,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Whether 32 vectors fit in registers, rather than 8. It decides the shape of tiles.
     const ROOMY: bool;
-    /// The multiplications that a vector of *wide* codes takes: those that use all 8 bits.
-    const WIDE_PARTS: usize = 1;
+    /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They then go through
+    /// [`Simd::dot_signs`], which `matmul/signs.rs` explains.
+    const SATURATES: bool = false;
 
     fn name(self) -> &'static str;
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -185,22 +186,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.fma(self.float(sums[1]), weights[1], self.mul(self.float(sums[0]), weights[0]))
     }
 
-    /// One of the operands of [`Simd::dot_wide`] that `codes` make. Where there are several, 128 is taken from each
-    /// code, so their sums need no seed.
+    /// Adds to each lane of `sums` the products of its four unsigned `sizes` and four signed `weights`, those of each
+    /// pair times one 16-bit half of `signs`. Only needed where [`Simd::SATURATES`].
     #[inline(always)]
-    fn wide_part(self, codes: Self::I, _part: usize) -> Self::I {
-        codes
-    }
-
-    /// Stores 16 inputs for [`Simd::dot_wide`]: of each four, a word per part.
-    #[inline(always)]
-    fn store_wide(self, a: Self::I, bytes: &mut [u8]) {
-        self.store_bytes(a, super::memory::at_mut(bytes, 0));
-    }
-
-    /// [`Simd::dot`] for one part of wide codes, into plain 32-bit sums.
-    #[inline(always)]
-    fn dot_wide(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I {
-        self.dot(sums, codes, inputs)
+    fn dot_signs(self, _sums: Self::I, _sizes: Self::I, _weights: Self::I, _signs: Self::I) -> Self::I {
+        unreachable!("wide codes need no signs here")
     }
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! [chunk of 256 columns][token]   floats: 256 values and padding
 //!                                 bytes:  8 records, each of 32 columns:
-//!                                         [32 inputs][scale][seed][seed or sum][sum]
+//!                                         [32 inputs, in one of three spellings][scale][seed][seed or sum][sum]
 //! ```
 //!
 //! A token is rounded to 8 bits by its own greatest value in each 32 columns, so its neighbours do not matter.
@@ -13,6 +13,7 @@ use super::super::isa::{LANES, Simd, vectorized};
 use super::super::memory::{Disjoint, at, at_mut};
 use super::super::rows::TASK_ELEMENTS;
 use super::super::{Isa, Team};
+use super::signs;
 
 /// Columns in a chunk.
 pub const CHUNK: usize = DEPTH;
@@ -37,15 +38,27 @@ pub enum Input {
         halves: bool,
         /// What is taken from each weight's code. The seed is `−offset × Σ inputs`.
         offset: i32,
-        /// Words per four inputs if the codes use all 8 bits; else 0.
-        wide_parts: usize,
-        /// Whether the two words are the inputs' low and high digits in base 16, each within ±8.
-        digits: bool,
+        /// How the inputs are written.
+        spelling: Spelling,
     },
 }
 
-pub(super) const fn record_bytes(wide_parts: usize) -> usize {
-    GROUP * if wide_parts > 1 { wide_parts } else { 1 } + 16
+/// How a record's inputs are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Spelling {
+    /// As signed bytes.
+    Plain,
+    /// Their low digits in base 16 and then their high ones, each within ±8. With these, no code saturates.
+    Digits,
+    /// Their sizes and signs apart, for the same end.
+    Signs,
+}
+
+impl Spelling {
+    pub(super) const fn record_bytes(self) -> usize {
+        16 + if matches!(self, Spelling::Plain) { GROUP } else { signs::END }
+    }
 }
 
 impl Input {
@@ -53,7 +66,7 @@ impl Input {
     fn pitch(self) -> usize {
         match self {
             Input::Floats => STRIDE * 4,
-            Input::Bytes { wide_parts, .. } => CHUNK / GROUP * record_bytes(wide_parts),
+            Input::Bytes { spelling, .. } => CHUNK / GROUP * spelling.record_bytes(),
         }
     }
 
@@ -78,10 +91,10 @@ impl Input {
                     let out = unsafe { out.part((chunk * tokens + token) * pitch, pitch) };
                     match self {
                         Input::Floats => out[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values)),
-                        Input::Bytes { halves, offset, wide_parts, digits } => vectorized!(isa, |simd| {
-                            let records = out.chunks_exact_mut(record_bytes(wide_parts));
+                        Input::Bytes { halves, offset, spelling } => vectorized!(isa, |simd| {
+                            let records = out.chunks_exact_mut(spelling.record_bytes());
                             for (values, record) in values.as_chunks().0.iter().zip(records) {
-                                round(simd, values, halves, offset, [wide_parts > 0, digits], record);
+                                round(simd, values, halves, offset, spelling, record);
                             }
                         }),
                     }
@@ -93,14 +106,7 @@ impl Input {
 }
 
 #[inline(always)]
-fn round<S: Simd>(
-    simd: S,
-    values: &[f32; GROUP],
-    halves: bool,
-    offset: i32,
-    [wide, digits]: [bool; 2],
-    record: &mut [u8],
-) {
+fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, spelling: Spelling, record: &mut [u8]) {
     let values = [simd.load(at(values, 0)), simd.load(at(values, LANES))];
     let unsigned = simd.splat_word(i32::MAX);
     let low = simd.with_bits(simd.and(simd.bits(values[0]), unsigned));
@@ -111,20 +117,26 @@ fn round<S: Simd>(
     let inputs = [simd.round(simd.mul(values[0], factor)), simd.round(simd.mul(values[1], factor))];
 
     let (bytes, meta) = record.split_at_mut(record.len() - 16);
+    *at_mut(meta, SCALE) = scale.to_le_bytes();
+    let mut seeds = [0; 2];
     for (half, inputs) in inputs.into_iter().enumerate() {
-        if digits {
-            let (raised, lower) = (simd.add_words(inputs, simd.splat_word(0x88)), simd.splat_word(-8));
-            simd.store_bytes(simd.add_words(simd.and(raised, simd.splat_word(15)), lower), at_mut(bytes, half * LANES));
-            simd.store_bytes(simd.add_words(simd.shr(raised, 4), lower), at_mut(bytes, GROUP + half * LANES));
-        } else if wide {
-            simd.store_wide(inputs, &mut bytes[half * LANES * S::WIDE_PARTS..]);
-        } else {
-            simd.store_bytes(inputs, at_mut(bytes, half * LANES));
+        match spelling {
+            Spelling::Plain => simd.store_bytes(inputs, at_mut(bytes, half * LANES)),
+            Spelling::Digits => {
+                let (raised, lower) = (simd.add_words(inputs, simd.splat_word(0x88)), simd.splat_word(-8));
+                let digits = [simd.and(raised, simd.splat_word(15)), simd.shr(raised, 4)];
+                simd.store_bytes(simd.add_words(digits[0], lower), at_mut(bytes, half * LANES));
+                simd.store_bytes(simd.add_words(digits[1], lower), at_mut(bytes, GROUP + half * LANES));
+            }
+            Spelling::Signs => {
+                let mut plain = [0; LANES];
+                simd.store_bytes(inputs, &mut plain);
+                seeds[if halves { half } else { 0 }] += signs::store(plain, half, bytes);
+            }
         }
     }
-    *at_mut(meta, SCALE) = scale.to_le_bytes();
-    if wide && !digits && S::WIDE_PARTS > 1 {
-        // Parts of wide codes need no seed, and none has a minimum.
+    if spelling == Spelling::Signs {
+        *at_mut(meta, SEED) = bytemuck::cast::<_, [u8; 8]>(seeds);
         return;
     }
     for half in 0..if halves { 2 } else { 1 } {
@@ -132,7 +144,7 @@ fn round<S: Simd>(
         let sum = sums[0].wrapping_add(sums[1]);
         if offset != 0 {
             let seeds = [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
-            let seed = if wide { sum.wrapping_mul(-offset) } else { simd.seed(seeds) };
+            let seed = if spelling == Spelling::Digits { sum.wrapping_mul(-offset) } else { simd.seed(seeds) };
             *at_mut(meta, SEED + 4 * half) = seed.to_le_bytes();
         }
         // No format has halves, an offset and minimums together, so this never takes a seed's word.

@@ -11,12 +11,13 @@ mod packed;
 mod plain;
 mod planes;
 mod quantized;
+mod signs;
 #[cfg(test)]
 mod tests;
 mod tile;
 
 pub use experts::{Experts, Pair, Routing};
-pub use input::{CHUNK, Input, Prepared};
+pub use input::{CHUNK, Input, Prepared, Spelling};
 pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
 use super::isa::{LANES, Simd, vectorized};

@@ -9,8 +9,8 @@ use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
 use super::packed::{Factors, GROUPS, PANELS, Packed, Place, RUNS};
 use super::planes::VECTOR;
-use super::tile::{Panel, Tiles, operand, parts, unpacked_bytes};
-use super::{Kernel, PIECES, STRIP, Strip, StripMut};
+use super::tile::{Panel, Tiles, forms, spelling, unpacked_bytes};
+use super::{Kernel, PIECES, STRIP, Strip, StripMut, signs};
 use crate::formats::Format;
 
 /// The fewest tokens for which unpacking to scratch pays. Below that, the wait for memory is what counts, and a tile
@@ -78,8 +78,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
         Input::Bytes {
             halves: Packed::<FORMAT>::HALVES == 2,
             offset: Packed::<FORMAT>::OFFSET,
-            wide_parts: if Packed::<FORMAT>::WIDE { S::WIDE_PARTS } else { 0 },
-            digits: parts::<S, FORMAT>() > 1 && tokens < self.many,
+            spelling: spelling::<S, FORMAT>(tokens >= self.many),
         }
     }
 
@@ -114,7 +113,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 let mut codes = [&[][..]; GROUPS];
                 unroll!(group < GROUPS => { if group < groups { codes[group] = Packed::<FORMAT>::group(strip, before + group) } });
                 let panels = [Panel { codes: &codes, factors }];
-                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups, x: x.chunk(chunk) }.run(out);
+                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups: 0..groups, x: x.chunk(chunk) }.run(out);
             }
         }
     }
@@ -131,9 +130,10 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 let next_chunk = PANELS * GROUPS / RUNS * group.len();
                 (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
                 unroll!(index < 8 => {
-                    unroll!(part < parts::<S, FORMAT>() => {
-                        let step = index * parts::<S, FORMAT>() + part;
-                        simd.store_words(operand::<S, FORMAT>(simd, group, index, part), at_mut(codes, step * VECTOR));
+                    let levels = Packed::<FORMAT>::levels(simd, group, index);
+                    unroll!(form < forms::<S, FORMAT>() => {
+                        let vector = if forms::<S, FORMAT>() > 1 { signs::form(simd, levels, form) } else { levels };
+                        simd.store_words(vector, at_mut(codes, (index * forms::<S, FORMAT>() + form) * VECTOR));
                     });
                 });
             }
@@ -156,16 +156,21 @@ fn unpacked<S: Simd, const FORMAT: usize>(
         #[inline(always)]
         || {
             let len = GROUPS * unpacked_bytes::<S, FORMAT>();
-            let codes = [0, 1].map(|panel| [&codes[panel * len..][..len]]);
+            let codes = [0, 1].map(|panel| [&codes[panel * len..][..len + VECTOR]]);
             let panels = [0, 1].map(|panel| Panel { codes: &codes[panel], factors: &factors[panel] });
-            if const { S::ROOMY || Packed::<FORMAT>::WIDE } {
-                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x }.run(out);
+            if const { forms::<S, FORMAT>() > 1 } {
+                for start in (0..groups).step_by(signs::GROUPS) {
+                    let groups = start..groups.min(start + signs::GROUPS);
+                    Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x }.run(out);
+                }
+            } else if const { S::ROOMY } {
+                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups: 0..groups, x }.run(out);
             } else {
                 // A few tokens at a time, so that the second panel finds their inputs in the cache.
                 let pitch = x.len() / out.len();
                 for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
                     for (first, panel) in panels.into_iter().enumerate() {
-                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups, x }.run(out);
+                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups: 0..groups, x }.run(out);
                     }
                 }
             }

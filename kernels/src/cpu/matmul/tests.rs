@@ -132,8 +132,9 @@ fn instruction_sets_agree_where_sixteen_bit_sums_are_fullest() {
             let common = [0, 0xff, 0x7f, 0x80][rng.random_range(0..4)];
             block.fill_with(|| if rng.random_ratio(1, 24) { rng.random() } else { common });
         });
-        for tokens in [2, 18] {
-            let x: Vec<f32> = [0.01, -0.01].iter().cycle().take(tokens).flat_map(|&x| vec![x; weights.cols]).collect();
+        for tokens in [4, 18] {
+            let pairs = [[0.01, 0.01], [-0.01, -0.01], [0.01, -0.01], [-0.01, 0.01]].iter().cycle().take(tokens);
+            let x: Vec<f32> = pairs.flat_map(|pair| pair.repeat(weights.cols / 2)).collect();
             let out = on_every_isa(tokens * 64, |kernels, team, out| weights.multiply(kernels, team, &x, out));
             assert_close(&out, weights.expected(&x), 2e-5);
         }

@@ -16,12 +16,15 @@
 //!
 //! That is the same for any `P` and `T`, and for packed and unpacked codes.
 
+use std::ops::Range;
+
 use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
 use super::STRIP;
-use super::input::{GROUP, SCALE, SEED, SUM, record_bytes};
+use super::input::{GROUP, SCALE, SEED, SUM, Spelling};
 use super::packed::{AHEAD, Factors, GROUPS, Packed};
 use super::planes::VECTOR;
+use super::signs;
 
 /// One chunk of one panel.
 #[derive(Clone, Copy)]
@@ -37,34 +40,36 @@ pub(super) struct Tiles<'a, S, const FORMAT: usize, const UNPACKED: bool, const 
     pub panels: [Panel<'a>; P],
     /// The first one's index in its strip.
     pub first: usize,
-    pub groups: usize,
+    /// Those of the chunk to do: with signs, those of one half of it, and else all.
+    pub groups: Range<usize>,
     pub x: &'a [u8],
 }
 
-/// Multiplications that a vector of codes takes.
-pub(super) const fn parts<S: Simd, const FORMAT: usize>() -> usize {
-    if Packed::<FORMAT>::WIDE { S::WIDE_PARTS } else { 1 }
+/// How a format takes its inputs. Digits cost four operations for a vector, and signs three once they are unpacked.
+pub(super) const fn spelling<S: Simd, const FORMAT: usize>(unpacked: bool) -> Spelling {
+    match S::SATURATES && Packed::<FORMAT>::WIDE {
+        false => Spelling::Plain,
+        true if unpacked => Spelling::Signs,
+        true => Spelling::Digits,
+    }
+}
+
+/// The vectors that one of codes is unpacked to.
+pub(super) const fn forms<S: Simd, const FORMAT: usize>() -> usize {
+    if matches!(spelling::<S, FORMAT>(true), Spelling::Signs) { signs::FORMS } else { 1 }
 }
 
 /// Bytes in a group's unpacked codes.
 pub(super) const fn unpacked_bytes<S: Simd, const FORMAT: usize>() -> usize {
-    8 * parts::<S, FORMAT>() * VECTOR
-}
-
-/// What multiplication `part` takes of vector `index` of a group's packed codes.
-#[inline(always)]
-pub(super) fn operand<S: Simd, const FORMAT: usize>(simd: S, group: &[u8], index: usize, part: usize) -> S::I {
-    let levels = Packed::<FORMAT>::levels(simd, group, index);
-    if const { Packed::<FORMAT>::WIDE } { simd.wide_part(levels, part) } else { levels }
+    8 * forms::<S, FORMAT>() * VECTOR
 }
 
 impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'_, S, FORMAT, UNPACKED, P> {
-    const PARTS: usize = parts::<S, FORMAT>();
-    /// Where a wide code takes two multiplications, packed ones are cheaper to leave whole, and to multiply by each
-    /// digit of the inputs. Those products are small enough for 16-bit sums.
-    const DIGITS: bool = Self::PARTS > 1 && !UNPACKED;
+    const SPELLING: Spelling = spelling::<S, FORMAT>(UNPACKED);
+    const DIGITS: bool = matches!(Self::SPELLING, Spelling::Digits);
+    const SIGNS: bool = matches!(Self::SPELLING, Spelling::Signs);
     const WHOLE: bool = Packed::<FORMAT>::WHOLE;
-    const RECORD: usize = record_bytes(Self::PARTS);
+    const RECORD: usize = Self::SPELLING.record_bytes();
     const PITCH: usize = GROUPS * Self::RECORD;
     const GROUP_BYTES: usize = if UNPACKED { unpacked_bytes::<S, FORMAT>() } else { Packed::<FORMAT>::CODES.bytes() };
 
@@ -75,9 +80,9 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             token += match out.len() - token {
                 8.. if const { S::ROOMY && !UNPACKED } => self.tile::<8>(token, out),
                 6.. if const { S::ROOMY && UNPACKED } => self.tile::<6>(token, out),
-                4.. if const { Self::PARTS == 1 } => self.tile::<4>(token, out),
-                // Split codes go a token at a time: each multiplication loads its own, and all else stays in registers.
-                2.. if const { Self::PARTS == 1 || Self::DIGITS } => self.tile::<2>(token, out),
+                4.. if const { !Self::DIGITS && !Self::SIGNS } => self.tile::<4>(token, out),
+                // With signs, tokens share no weights.
+                2.. if const { !Self::SIGNS } => self.tile::<2>(token, out),
                 _ => self.tile::<1>(token, out),
             };
         }
@@ -94,28 +99,13 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         unroll!(t < if Self::WHOLE { 0 } else { T } => { unroll!(p < P => {
             totals[t][p] = simd.load(at(&out[t], (first + p) * LANES));
         }) });
-        for group in 0..if Self::WHOLE { GROUPS } else { self.groups.min(GROUPS) } {
-            let (mut codes, len) = ([&[][..]; P], Self::GROUP_BYTES);
-            for (codes, panel) in codes.iter_mut().zip(self.panels) {
-                *codes = if UNPACKED {
-                    &panel.codes[0][..GROUPS * len][group * len..][..len]
-                } else {
-                    &panel.codes[group][..len]
-                };
-                if !UNPACKED && token == 0 {
-                    (0..len).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
-                }
-            }
-            if const { UNPACKED } {
-                // The next tile's inputs. Those of a large batch outgrow the core's caches.
-                let next = T * Self::PITCH + group * T * Self::RECORD;
-                (0..T * Self::RECORD).step_by(64).for_each(|line| prefetch(x.as_ptr(), next + line));
-            }
-            let records = &x[group * Self::RECORD..][..(T - 1) * Self::PITCH + Self::RECORD];
-            totals = self.group(group, codes, records, &totals);
-            if const { !S::ROOMY && T > 2 && !Packed::<FORMAT>::CODING.has_min } {
+        let end = if Self::WHOLE { GROUPS } else { self.groups.end.min(GROUPS) };
+        for group in if Self::SIGNS { self.groups.start } else { 0 }..end {
+            // The remainder changes nothing, but spares checks of bounds.
+            let group = if Self::SIGNS { group % GROUPS } else { group };
+            totals = self.group(group, self.fetch::<T>(group, token, x), x, &totals);
+            if const { !S::ROOMY && T > 2 } {
                 // The sums take the registers, so the totals are best left in memory and not moved in and out.
-                // With minimums, that measures slower.
                 std::hint::black_box(&mut totals);
             }
         }
@@ -129,16 +119,40 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         T
     }
 
+    /// A group's codes in each panel. It also asks memory for what comes later.
+    #[inline(always)]
+    fn fetch<const T: usize>(&self, group: usize, token: usize, x: &[u8]) -> [&[u8]; P] {
+        let (mut codes, len) = ([&[][..]; P], Self::GROUP_BYTES);
+        for (codes, panel) in codes.iter_mut().zip(self.panels) {
+            *codes = if UNPACKED {
+                // With a vector to spare, any byte is a form's place, and needs no check.
+                &panel.codes[0][..GROUPS * len + VECTOR][group * len..][..len + VECTOR]
+            } else {
+                &panel.codes[group][..len]
+            };
+            if !UNPACKED && token == 0 {
+                (0..len).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
+            }
+        }
+        if const { UNPACKED } {
+            // Later tokens' inputs. Those of a large batch outgrow the core's caches.
+            let next = T.max(4) * Self::PITCH + group * T * Self::RECORD;
+            (0..T * Self::RECORD).step_by(64).for_each(|line| prefetch(x.as_ptr(), next + line));
+        }
+        codes
+    }
+
     /// Adds one group's products. Each step is done for all outputs before the next, so that none waits for its last.
     #[inline(always)]
     fn group<const T: usize>(
         &self,
         group: usize,
         codes: [&[u8]; P],
-        records: &[u8],
+        x: &[u8],
         before: &[[S::F; P]; T],
     ) -> [[S::F; P]; T] {
         let (simd, halves) = (self.simd, Packed::<FORMAT>::HALVES);
+        let records = &x[group * Self::RECORD..][..(T - 1) * Self::PITCH + Self::RECORD];
         let float =
             |t: usize, offset: usize| f32::from_le_bytes(*at(records, t * Self::PITCH + Self::RECORD - 16 + offset));
         let mut totals = [[simd.splat(0.0); P]; T];
@@ -156,7 +170,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         unroll!(half < if Self::WHOLE { 0 } else { Packed::<FORMAT>::HALVES } => {
             let (sums, index) = (self.sums::<T>(half, codes, records), group * halves + half);
             unroll!(t < T => { unroll!(p < P => {
-                floats[t][p] = simd.float(if Packed::<FORMAT>::WIDE { sums[t][p] } else { simd.total(sums[t][p]) });
+                floats[t][p] = simd.float(if Self::DIGITS || Self::SIGNS { sums[t][p] } else { simd.total(sums[t][p]) });
             }) });
             unroll!(t < T => { unroll!(p < P => {
                 let scale = simd.mul(simd.load(&self.panels[p].factors.scales[index]), simd.splat(float(t, SCALE)));
@@ -177,7 +191,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let word = |t: usize, offset: usize| i32::from_le_bytes(*at(records, t * Self::PITCH + offset));
 
         let mut sums = [[simd.splat_word(0); P]; T];
-        if const { Packed::<FORMAT>::OFFSET != 0 && (Self::PARTS == 1 || Self::DIGITS) } {
+        if const { Packed::<FORMAT>::OFFSET != 0 } {
             unroll!(t < T => { sums[t] = [simd.splat_word(word(t, meta + SEED + 4 * half)); P] });
         }
         if const { Self::DIGITS } {
@@ -197,25 +211,23 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         }
         unroll!(index < if Self::DIGITS { 0 } else { 8 / Packed::<FORMAT>::HALVES } => {
             let index = half * 8 / halves + index;
-            unroll!(part < Self::PARTS => {
-                let step = index * Self::PARTS + part;
-                let mut weights = [simd.splat_word(0); P];
-                unroll!(p < P => {
-                    weights[p] = match UNPACKED {
-                        true => simd.load_words(at(codes[p], step * VECTOR)),
-                        false => operand::<S, FORMAT>(simd, codes[p], index, part),
-                    };
-                });
-                for (t, sums) in sums.iter_mut().enumerate() {
-                    let inputs = simd.splat_word(word(t, 4 * step));
-                    for (sum, &weights) in sums.iter_mut().zip(&weights) {
-                        *sum = match Packed::<FORMAT>::WIDE {
-                            true => simd.dot_wide(*sum, weights, inputs),
-                            false => simd.dot(*sum, weights, inputs),
-                        };
-                    }
-                }
+            let place = if Self::SIGNS { index * signs::FORMS * VECTOR + usize::from(records[signs::PLACES + index]) } else { index * VECTOR };
+            let mut weights = [simd.splat_word(0); P];
+            unroll!(p < P => {
+                weights[p] = match UNPACKED {
+                    true => simd.load_words(at(codes[p], place)),
+                    false => Packed::<FORMAT>::levels(simd, codes[p], index),
+                };
             });
+            for (t, sums) in sums.iter_mut().enumerate() {
+                let inputs = simd.splat_word(word(t, 4 * index));
+                for (sum, &weights) in sums.iter_mut().zip(&weights) {
+                    *sum = match Self::SIGNS {
+                        true => simd.dot_signs(*sum, inputs, weights, simd.splat_word(word(t, signs::SIGNS + 4 * index))),
+                        false => simd.dot(*sum, weights, inputs),
+                    };
+                }
+            }
         });
         sums
     }
