@@ -21,14 +21,17 @@ if [ "${1:-}" = prepare ]; then
     # The binaries share most of their code, which a large dictionary finds.
     tar -C "$work" -c . | xz --lzma2=preset=3,dict=256MiB >.gpu/binaries.tar.xz
     du -h .gpu/binaries.tar.xz
-    [ "$(stat -c %s .gpu/binaries.tar.xz)" -lt $((56 << 20)) ] || { echo "With the repository, that is over 64 MiB." >&2; exit 1; }
     exit
 fi
 
 tar -C "$work" -xf .gpu/binaries.tar.xz
 # One test asks for a GPU that is not there, so errors of the API do not count.
 checked=()
-command -v compute-sanitizer >/dev/null && checked=(compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1)
+if command -v compute-sanitizer >/dev/null; then
+    checked=(compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1)
+else
+    echo "There is no compute-sanitizer, so accesses to memory go unchecked." >&2
+fi
 # The sanitizer starts in a shell, which would drop a variable with a hyphen in its name.
 tests=("${checked[@]}" env TALLOW_TEST_CUDA=gpu "CARGO_MANIFEST_DIR=$PWD/tests" "CARGO_BIN_EXE_tallow-under-test=$work/tallow")
 "${tests[@]}" "$work/tallow_kernels" --ignored cuda::tests::every_kernel

@@ -1,4 +1,6 @@
 //! Block formats, and how one op runs on one device.
+//!
+//! It is internal to Tallow, and any release may change it.
 
 #![allow(unsafe_code)]
 

@@ -1,4 +1,6 @@
 //! What a model is: files in; graph, weights, tokenizer and template out.
+//!
+//! It is internal to Tallow, and any release may change what the `tallow` crate does not export from it.
 
 mod arch;
 mod blocks;
@@ -13,4 +15,4 @@ pub mod text;
 
 pub use definition::{Definition, Embedding, Generation, Network, Pooling, Vision};
 pub use error::{Error, Result};
-pub use quant::Quant;
+pub use quant::{Quant, UnknownQuant};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use tallow_kernels::formats::Format;
 
-use crate::error::{Error, quoted};
+use crate::error::quoted;
 
 /// The precision that a model's matrices are converted to as they load. Norms and biases stay `f32`.
 #[allow(non_camel_case_types)]
@@ -72,14 +72,19 @@ impl fmt::Display for Quant {
     }
 }
 
+/// A name that is no [`Quant`]'s. Its message lists those that are.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct UnknownQuant(String);
+
 impl FromStr for Quant {
-    type Err = Error;
+    type Err = UnknownQuant;
 
     /// Reads a variant's name in any case.
-    fn from_str(name: &str) -> Result<Quant, Error> {
+    fn from_str(name: &str) -> Result<Quant, UnknownQuant> {
         Quant::ALL.into_iter().find(|quant| quant.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
             let names = Quant::ALL.map(|quant| quant.to_string().to_lowercase()).join(", ");
-            Error::Unsupported(format!("cannot quantize to {} on load. Choose one of {names}.", quoted(name)))
+            UnknownQuant(format!("cannot quantize to {} on load. Choose one of {names}.", quoted(name)))
         })
     }
 }

@@ -63,6 +63,7 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<tallow_models::Error> for Error {
     fn from(error: tallow_models::Error) -> Error {
         use tallow_models::Error as Cause;

@@ -23,6 +23,7 @@ impl Image {
     }
 }
 
+#[doc(hidden)]
 impl From<Image> for tallow_models::image::Image {
     fn from(image: Image) -> Self {
         image.0

@@ -55,9 +55,9 @@ pub use request::{Format, Prompt, Request};
 pub use sample::Sampling;
 pub use snapshot::{Histogram, Slot, Snapshot};
 pub use stream::Stream;
-pub use tallow_models::Quant;
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
+pub use tallow_models::{Quant, UnknownQuant};
 pub use tokenizer::Tokenizer;
 
 /// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.

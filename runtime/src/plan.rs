@@ -19,6 +19,8 @@ pub struct Plan {
     pub parallel: usize,
     /// The most tokens in one step.
     pub batch_size: usize,
+    /// Where it runs.
+    pub device: crate::Device,
     /// Compute threads.
     pub threads: usize,
     /// Nodes in the graph, whatever the number of streams.
@@ -165,6 +167,7 @@ impl Planner<'_> {
             window,
             parallel,
             batch_size,
+            device: self.options.device,
             threads,
             nodes,
             weights_bytes: weights,

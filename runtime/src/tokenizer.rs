@@ -57,7 +57,7 @@ impl Tokenizer {
     /// The text of these ids, control tokens included. Bytes that are not UTF-8 become U+FFFD.
     pub fn detokenize(&self, ids: &[u32]) -> Result<String> {
         check_ids(ids, self.text.len())?;
-        Ok(self.text.decode(ids, true))
+        Ok(self.text.decode(ids))
     }
 
     /// The bytes that a token stands for, which may be part of a character. None if there is no such token.

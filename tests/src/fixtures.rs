@@ -235,8 +235,8 @@ pub fn model(name: &str) -> PathBuf {
     folder
 }
 
-/// The variable is read at run time, so that the tests can be carried to another machine.
-fn path(name: &str) -> PathBuf {
+/// A file under `tests/fixtures`. The variable is read at run time, so that the tests can be carried to another machine.
+pub fn path(name: &str) -> PathBuf {
     let package = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
     Path::new(&package).join("fixtures").join(name)
 }

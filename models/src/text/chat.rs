@@ -64,7 +64,7 @@ impl Message {
         Self { role, content: content.into(), reasoning, calls: Vec::new(), call_id, tool_name, images: Vec::new() }
     }
 
-    /// Puts an image after the text so far. What is then added to `content` follows it.
+    /// Puts a `tallow::Image` after the text so far. What is then added to `content` follows it.
     pub fn push_image(&mut self, image: impl Into<Image>) {
         self.images.push((self.content.len(), image.into()));
     }

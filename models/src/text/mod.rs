@@ -97,9 +97,8 @@ impl Text {
     }
 
     /// The text of a whole sequence, without the space that encoding put before it. Invalid UTF-8 becomes U+FFFD.
-    pub fn decode(&self, ids: &[u32], show_control: bool) -> String {
-        let shown = ids.iter().filter(|&&id| show_control || !self.is_control(id));
-        let bytes: Vec<u8> = shown.flat_map(|&id| self.token_bytes(id)).copied().collect();
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
         String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.marks_first_word()).unwrap_or(&bytes)).into()
     }
 

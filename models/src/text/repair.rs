@@ -31,6 +31,8 @@ fn reshape(messages: &[Message], fold_from: usize) -> (Vec<Message>, Repairs) {
             Some(last) if last.role == role && matches!(role, Role::User | Role::Assistant) => {
                 last.content += "\n\n";
                 last.append(message, String::push_str);
+                let between = if last.reasoning.is_empty() || message.reasoning.is_empty() { "" } else { "\n\n" };
+                last.reasoning.extend([between, &message.reasoning]);
                 last.calls.extend_from_slice(&message.calls);
                 repairs.merged |= !folds && messages[index - 1].role == role;
             }
@@ -38,4 +40,19 @@ fn reshape(messages: &[Message], fold_from: usize) -> (Vec<Message>, Repairs) {
         }
     }
     (shape, repairs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merged_turns_keep_all_their_reasoning() {
+        let turns = ["a", "", "b"].map(|reasoning| {
+            let mut turn = Message::assistant("x");
+            turn.reasoning = reasoning.into();
+            turn
+        });
+        assert_eq!(candidates(&turns).next().unwrap().0[0].reasoning, "a\n\nb");
+    }
 }

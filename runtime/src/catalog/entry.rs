@@ -110,6 +110,12 @@ impl Entry {
         }
     }
 
+    /// A window is planned for at the load, so with one it shares no copy with those that have another.
+    pub(super) fn with_preset(self, preset: Preset) -> Entry {
+        let key = preset.window.map_or(self.key.clone(), |window| hash(format!("{} {window}", self.key)));
+        Entry { preset, key, ..self }
+    }
+
     /// With adapters, it is another model than its files alone.
     pub(super) fn adapted(self, loras: impl IntoIterator<Item = Lora>) -> Entry {
         loras.into_iter().fold(self, |mut entry, lora| {
@@ -134,11 +140,6 @@ impl Entry {
         self.fault.clone().map_or(Ok(()), |fault| Err(Error::Unsupported(fault)))
     }
 
-    /// Its own window, unless the options have one for all.
-    pub(crate) fn window(&self, shared: &Options) -> Option<usize> {
-        self.preset.window.filter(|_| shared.window.is_none())
-    }
-
     /// Adds the model's name to an error that knows only its blob's.
     pub(super) fn explain(&self, error: Error) -> Error {
         match error {
@@ -159,6 +160,7 @@ impl Entry {
         let mut options = shared.clone();
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
         options.loras.clone_from(&self.loras);
+        options.window = shared.window.or(self.preset.window);
         options
     }
 }

@@ -83,7 +83,7 @@ impl Keeper {
         let start = Instant::now();
         let model = blueprint.load(self.engine.clone())?;
         // One that does not fit is refused when the request itself comes.
-        stay.window.or(entry.window(&self.options)).map(|window| model.start_with_window(window));
+        stay.window.map(|window| model.start_with_window(window));
         tracing::info!(target: "tallow::loads", "plan: {}", model.plan());
         tracing::info!(target: "tallow::loads", "{:?} is ready after {:.2} s", entry.name, start.elapsed().as_secs_f64());
         let usual = if entry.origin == Origin::Given { Duration::MAX } else { Duration::from_secs(300) };

@@ -85,17 +85,12 @@ impl Catalog {
     pub fn info(&self, entry: &Entry) -> Result<Info> {
         entry.check()?;
         let infos = || self.infos.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = infos().get(&entry.key).cloned();
-        let mut info = match known {
-            Some(info) => info,
-            None => {
-                let blueprint = entry.read(&self.options).map_err(|error| entry.explain(error))?;
-                let info = Info::new(&blueprint.definition, &entry.options(&self.options));
-                infos().entry(entry.key.clone()).or_insert(info).clone()
-            }
-        };
-        info.window = entry.window(&self.options).map_or(info.window, |own| own.min(info.trained_window));
-        Ok(info)
+        if let Some(info) = infos().get(&entry.key) {
+            return Ok(info.clone());
+        }
+        let blueprint = entry.read(&self.options).map_err(|error| entry.explain(error))?;
+        let info = Info::new(&blueprint.definition, &entry.options(&self.options));
+        Ok(infos().entry(entry.key.clone()).or_insert(info).clone())
     }
 
     /// Reads an entry's tokenizer and chat template.

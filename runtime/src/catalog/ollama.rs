@@ -112,6 +112,7 @@ fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
     let params = blob("params").map(|params| read_json::<Params>(&params)).transpose()?;
     let system = blob("system").map(|system| read_text(&system)).transpose()?;
     let preset = Preset { system, ..params.map(Preset::from).unwrap_or_default() };
-    Ok(Entry { preset, ..Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama) }
+    Ok(Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama)
+        .with_preset(preset)
         .adapted(blob("adapter").map(|path| Lora::new(path, 1.0))))
 }

@@ -113,7 +113,7 @@ impl Shelves {
             None => entry,
             given => {
                 let whole = Entry::new(String::new(), entry.path, given, entry.quant, Origin::Given);
-                Entry { preset: entry.preset, needs_projector: true, ..whole }.adapted(entry.loras)
+                Entry { needs_projector: true, ..whole }.with_preset(entry.preset).adapted(entry.loras)
             }
         };
         let mut names = offer.names.iter().cloned().chain([file_name.unwrap_or_else(|| model.clone())]);

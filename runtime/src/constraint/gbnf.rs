@@ -2,7 +2,7 @@
 //!
 //! A rule without recursion becomes a terminal, which the lexer matches far faster than the parser would.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::iter::Peekable;
 use std::str::Chars;
 
@@ -21,7 +21,8 @@ enum Word {
 pub(super) fn to_lark(source: &str) -> Result<(String, String), String> {
     let words = words(source.trim_start_matches('\u{feff}'))?;
     let starts = Vec::from_iter((0..words.len()).filter(|&at| words.get(at + 1) == Some(&Word::Defines)));
-    let mut rules = HashMap::new();
+    // In a fixed order, so that the compiler knows a grammar that it has seen.
+    let mut rules = BTreeMap::new();
     for (index, &start) in starts.iter().enumerate() {
         let body = words.get(start + 2..starts.get(index + 1).copied().unwrap_or(words.len()));
         let (Word::Name(name), Some(body), 0) = (&words[start], body, starts[0]) else {
@@ -118,4 +119,13 @@ fn character(chars: &mut Peekable<Chars>) -> Result<char, String> {
     };
     let hex = String::from_iter(chars.take(digits));
     u32::from_str_radix(&hex, 16).ok().and_then(char::from_u32).ok_or_else(|| format!("{hex:?} is no character's code"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_grammar_is_spelled_the_same_each_time() {
+        let source = String::from_iter((0..20).map(|index| format!("r{index} ::= \"a\"\n"))) + "root ::= r0";
+        assert_eq!(super::to_lark(&source).unwrap(), super::to_lark(&source).unwrap());
+    }
 }

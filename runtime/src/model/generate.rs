@@ -22,8 +22,7 @@ impl Model {
         let (Loaded { info, desk, .. }, text) = (&*self.loaded, &self.tokenizer().text);
         self.fill_in(&mut request);
         self.check(&request)?;
-        let asked = request.window.or(self.entry_window());
-        let window = self.window_for(asked);
+        let window = self.window_for(request.window);
         let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(&mut request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
@@ -45,7 +44,7 @@ impl Model {
             request.stop.iter().map(String::len).chain(constraint.iter().map(|own| own.bytes)).sum();
         let ticket =
             desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + rule_bytes + tile_bytes)?;
-        asked.map_or(Ok(()), |window| self.set_window(window))?;
+        request.window.map_or(Ok(()), |window| self.set_window(window))?;
         let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
         let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
         (job.tiles, job.constraint, job.reader) = (tiles, constraint, reader);

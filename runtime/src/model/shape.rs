@@ -14,7 +14,7 @@ impl Model {
     pub(super) fn reasoning_after(&self, request: &Request, prompt: &[u32]) -> Option<bool> {
         let (Prompt::Chat(chat), text) = (&request.prompt, &self.tokenizer().text) else { return None };
         let [opener, closer] = text.conventions().thought?;
-        let tail = text.decode(&prompt[prompt.len().saturating_sub(TAIL)..], true);
+        let tail = text.decode(&prompt[prompt.len().saturating_sub(TAIL)..]);
         let tail = tail.trim_end();
         match tail.strip_suffix("thought").unwrap_or(tail).ends_with(opener) {
             true => Some(true),

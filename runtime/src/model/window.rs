@@ -16,14 +16,9 @@ impl Model {
         self.loaded.window.load(Relaxed)
     }
 
-    /// The window of a request that names none: its catalog entry's own, or else the larger of that and the plan's.
+    /// The window of a request that names none: the larger of that and the plan's.
     pub fn default_window(&self) -> usize {
-        self.window_for(self.entry_window())
-    }
-
-    /// Entries that share a loaded copy may each have their own.
-    pub(super) fn entry_window(&self) -> Option<usize> {
-        self.lease.as_ref()?.entry.window(&self.loaded.options)
+        self.window().max(self.plan().window)
     }
 
     /// Makes `window` the current one, as [`Request::window`](crate::Request::window) does. If memory cannot hold it,
@@ -47,7 +42,7 @@ impl Model {
     pub(super) fn window_for(&self, asked: Option<usize>) -> usize {
         match asked {
             Some(window) => window.max(SMALLEST).min(self.info().trained_window),
-            None => self.window().max(self.plan().window),
+            None => self.default_window(),
         }
     }
 }

@@ -42,7 +42,7 @@ impl App {
         App { policy, held: 0.into(), catalog: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
     }
 
-    /// Ends the time in which every route answers that the model is loading.
+    /// Ends the time in which the API's routes answer that the model is loading.
     pub fn offer(&self, catalog: Catalog) {
         self.catalog.get_or_init(|| Arc::new(catalog));
     }

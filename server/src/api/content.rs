@@ -111,3 +111,8 @@ pub fn turn(
     }
     Ok(messages)
 }
+
+/// Whether a chat ends in words of the assistant, which some dialects take as the start of the answer.
+pub fn ends_open(chat: &tallow::Chat) -> bool {
+    chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty())
+}

@@ -141,8 +141,9 @@ pub fn count_choices(prompts: usize, copies: usize) -> Result<usize, Failure> {
 }
 
 fn check_alternatives(model: &Model, requests: &[Request], copies: usize) -> Result<(), Failure> {
-    let (info, window) = (model.info(), model.default_window());
+    let info = model.info();
     let alternatives = requests.iter().map(|request| {
+        let window = request.window.map_or_else(|| model.default_window(), |own| own.min(info.trained_window));
         let scored = match &request.prompt {
             Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),
             _ => 0,

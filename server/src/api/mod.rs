@@ -67,7 +67,7 @@ fn refuse(uri: &Uri, failure: Failure) -> Response {
 
 /// The window that a request which names none would get, or at most get if the model is not loaded.
 fn offered_window(catalog: &Catalog, entry: &Entry) -> Option<usize> {
-    let loaded = catalog.peek(entry).filter(|_| entry.preset.window.is_none()).map(|model| model.default_window());
+    let loaded = catalog.peek(entry).map(|model| model.default_window());
     loaded.or_else(|| Some(catalog.info(entry).ok()?.window))
 }
 

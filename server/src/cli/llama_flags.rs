@@ -65,8 +65,11 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
             path.extend([":".into(), args.next().unwrap_or_default()]);
             line.args.extend([arg, path]);
         } else if is_ignored(flag) {
-            if attached.is_empty() && listed(WITH_VALUE, flag) && args.next().is_none() {
-                bail!("{flag} needs a value.");
+            let value =
+                if attached.is_empty() && listed(WITH_VALUE, flag) { args.next() } else { Some(attached.into()) };
+            let Some(value) = value else { bail!("{flag} needs a value.") };
+            if flag == "--reasoning-format" && (value == "none" || value == "=none") {
+                bail!("Tallow always gives reasoning a field of its own. Leave out {flag} none.");
             }
             if attached.is_empty() && listed(WITH_STATE, flag) {
                 args.next_if(|next| next.to_str().is_some_and(|next| listed(STATES, next)));
@@ -110,6 +113,7 @@ mod tests {
     #[test]
     fn an_unknown_or_incomplete_flag_is_named() {
         assert!(translated("-mv voice.gguf").unwrap_err().to_string().contains("no flag -mv"));
+        assert!(translated("--reasoning-format none").is_err() && translated("--reasoning-format auto").is_ok());
         assert!(translated("-m x -ngl").unwrap_err().to_string().contains("-ngl needs a value"));
     }
 }

@@ -9,20 +9,23 @@ mod dump;
 mod flags;
 mod listen;
 mod llama_flags;
+mod logging;
 mod perplexity;
 mod plan;
 mod progress;
 mod run;
 mod serve;
 mod store;
+mod terminal;
 mod tokenize;
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use logging::LogFormat;
+use terminal::{note, print, read_stdin};
 
 /// Run and serve language models.
 ///
@@ -46,12 +49,6 @@ struct Cli {
         help_heading = "Logging"
     )]
     log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
 }
 
 #[derive(Subcommand)]
@@ -113,12 +110,14 @@ fn with_variable(flag: clap::Arg) -> clap::Arg {
 }
 
 fn dispatch() -> Result<ExitCode> {
-    let line = llama_flags::translate(std::env::args_os())?;
+    let line = llama_flags::translate(std::env::args_os());
+    let line = line
+        .unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::UnknownArgument, format!("{cause}\n")).exit());
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
     let parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     let matches = parser.get_matches_from(line.args);
     let cli = Cli::from_arg_matches(&matches)?;
-    start_logging(cli.verbose, cli.log_format, matches!(cli.command, Command::Serve(_)));
+    logging::start(cli.verbose, cli.log_format, matches!(cli.command, Command::Serve(_)));
     if !line.ignored.is_empty() {
         tracing::info!("ignoring flags that have nothing to do in Tallow: {}", line.ignored.join(" "));
     }
@@ -142,43 +141,6 @@ fn dispatch() -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn start_logging(verbose: bool, format: LogFormat, serving: bool) {
-    let default = match (verbose, serving) {
-        (true, _) => "warn,tallow=debug",
-        (_, true) => "warn,tallow=info",
-        _ => "warn,tallow=info,tallow::loads=warn",
-    };
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("TALLOW_LOG").unwrap_or_else(|_| EnvFilter::new(default)))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .with_target(false)
-        // It would report a closed standard error there, and panic.
-        .log_internal_errors(false);
-    match format {
-        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
-        LogFormat::Text if serving => log.init(),
-        LogFormat::Text => log.without_time().init(),
-    }
-}
-
-/// Writes to standard output at once. Unlike `print!`, it does not panic on a closed pipe.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    let mut out = io::stdout().lock();
-    write!(out, "{text}").and_then(|()| out.flush()).context("cannot write to standard output")
-}
-
-/// Writes a line to standard error, if that is still open.
-fn note(line: impl std::fmt::Display) {
-    writeln!(io::stderr(), "{line}").ok();
-}
-
-fn read_stdin() -> Result<String> {
-    let mut text = String::new();
-    io::stdin().read_to_string(&mut text).context("cannot read standard input as UTF-8 text")?;
-    Ok(text)
 }
 
 /// One thread is enough, as it only moves bytes, and each further one would be woken to compete with the engine.

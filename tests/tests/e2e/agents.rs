@@ -266,3 +266,49 @@ fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stand
         }
     }
 }
+
+#[test]
+fn a_forced_call_keeps_the_types_of_referred_and_deeply_nested_arguments() {
+    let folder = with_markers();
+    let object = |field: Value| json!({"type": "object", "properties": {"x": field}, "required": ["x"]});
+    let nested = (0..5).fold(json!({"const": 1}), |inner, _| json!({"anyOf": [object(inner)]}));
+    for sign in ["<function=", "<|tool_call>"] {
+        let model = load(&folder, |options| options.chat_template = Some(template(sign)));
+        for (field, pointer, expected) in [
+            (json!({"const": "1"}), "/x", json!("1")),
+            (json!({"$ref": "#/$defs/zip"}), "/x", json!("12345")),
+            (nested.clone(), "/x/x/x/x/x/x", json!(1)),
+        ] {
+            let (mut chat, definitions) =
+                (Chat::new([Message::user("Hi")]), json!({"$defs": {"zip": {"enum": ["12345"]}}}));
+            chat.tools = vec![Tool::new("a", "", with(&object(field), definitions))];
+            (chat.tool_choice, chat.parallel_calls) = (ToolChoice::Required, false);
+            let mut request = sampled(Prompt::Chat(chat), 1);
+            // A closing brace, so that an object which may have more fields ends.
+            request.sampling.logit_bias = vec![(model.tokenizer().tokenize("}", false, false)[0], 20.0)];
+            let calls = Vec::from_iter(answer(&model, request).0.into_iter().flat_map(|token| token.calls));
+            assert_eq!(calls[0].arguments.pointer(pointer), Some(&expected), "{sign}");
+        }
+    }
+}
+
+#[test]
+fn ollama_round_trips_a_call() {
+    let folder = with_markers();
+    let server = thinking_server(&folder);
+    let (user, tool) = (json!({"role": "user", "content": "Hi"}), json!({"name": "f", "parameters": schema()}));
+    // Ollama cannot force a call, but beside a format the only other answer is that.
+    let ask = |messages: Value, seed: u64| {
+        let tools = json!([{"type": "function", "function": tool}]);
+        let body = json!({"model": "m", "messages": messages, "tools": tools, "format": {"const": 0}});
+        server.ok("/api/chat", &with(&body, json!({"think": false, "stream": false, "options": {"seed": seed}})))
+    };
+    let first = (0..40).map(|seed| ask(json!([user]), seed)).find(|reply| reply["message"]["tool_calls"].is_array());
+    let first = first.expect("some seed calls the tool");
+    let function = &first["message"]["tool_calls"][0]["function"];
+    assert!(function["name"] == "f" && function["index"] == 0, "{first}");
+    assert_fits(&function["arguments"]);
+    let second =
+        ask(json!([user, first["message"], {"role": "tool", "tool_name": "f", "content": "x".repeat(500)}]), 0);
+    assert!(second["prompt_eval_count"].as_u64() > first["prompt_eval_count"].as_u64().map(|tokens| tokens + 500));
+}

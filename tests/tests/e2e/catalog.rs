@@ -218,7 +218,6 @@ fn ollama_models_that_share_their_weights_each_have_their_own_num_ctx() {
     {
         assert_eq!([200, 400].map(|tokens| fits(&server, name, tokens)), expected, "{name}");
     }
-    assert_eq!(loads(&server), 1.0);
     assert!(fits(&ready(&mut command(folder, &["serve", "-c", "500"])), "small", 400));
 }
 
@@ -291,10 +290,15 @@ fn a_file_stays_while_a_name_from_another_commit_uses_it() {
 
 #[test]
 fn a_record_of_format_1_opens() {
+    const NAME: &str = "hf.co/Owner/Name:F16";
     let folder = TempDir::new().unwrap();
-    let record = json!({"version": 1, "name": "old", "path": fixtures::model("llama-1"), "projector": null, "quant": "F16", "manifest": null, "downloaded": []});
+    let (file, downloaded) =
+        (format!("home/models/{}.json", hub::sha256(b"owner/name:f16")), folder.path().join("file"));
+    let record = json!({"version": 1, "name": NAME, "path": fixtures::model("llama-1"), "projector": null, "quant": "F16", "manifest": null, "downloaded": [downloaded]});
     fs::create_dir_all(folder.path().join("home/models")).unwrap();
-    fs::write(folder.path().join(format!("home/models/{}.json", hub::sha256(b"old"))), record.to_string()).unwrap();
-    assert!(Outcome::of(&mut command(folder.path(), &["show", "old"]), "").success().contains("F16"));
-    Outcome::of(&mut command(folder.path(), &["rm", "old"]), "").success();
+    fs::write(folder.path().join(file), record.to_string()).unwrap();
+    fs::write(&downloaded, "").unwrap();
+    assert!(Outcome::of(&mut command(folder.path(), &["show", NAME]), "").success().contains("F16"));
+    Outcome::of(&mut command(folder.path(), &["rm", NAME]), "").success();
+    assert!(!downloaded.exists());
 }

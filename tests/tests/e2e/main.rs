@@ -18,6 +18,7 @@ mod num_ctx;
 mod openai;
 mod oracles;
 mod same_bits;
+mod slot_files;
 mod slots;
 mod smolvlm;
 mod speculation;

@@ -126,24 +126,20 @@ fn a_client_that_stops_reading_loses_its_slot() {
 }
 
 #[test]
-fn a_silent_stream_sends_an_event_that_adds_nothing() {
+fn a_silent_raw_completion_sends_an_event_that_adds_nothing() {
     let server = one_slot(&[]);
     // Once it has filled the connection's buffers, it holds the slot and costs nothing.
     let _holder = server.open("/completion", &json!({"prompt": "Hi", "stream": true, "n_probs": 100}));
     server.wait_for_load(1, 0);
-    let request = json!({"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "stream": true});
-    let waiting = [
-        ("/completion", 0, "/content"),
-        ("/v1/completions", 0, "/choices/0/text"),
-        ("/v1/chat/completions", 1, "/choices/0/delta/content"),
-    ];
-    let waiting = waiting.map(|(path, opening, text)| (server.open(path, &request), opening, text));
-    for (connection, opening, text) in &waiting {
+    let request = json!({"prompt": "Hi", "stream": true});
+    let waiting = [("/completion", "/content"), ("/v1/completions", "/choices/0/text")];
+    let waiting = waiting.map(|(path, text)| (server.open(path, &request), text));
+    for (connection, text) in &waiting {
         let lines = BufReader::new(connection).lines().map(Result::unwrap);
         let mut events = lines.filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());
-        assert_eq!(events.nth(*opening).unwrap().pointer(text).unwrap(), "");
+        assert_eq!(events.next().unwrap().pointer(text).unwrap(), "");
     }
-    server.wait_for_load(1, 3);
+    server.wait_for_load(1, 2);
 }
 
 #[test]

@@ -66,7 +66,11 @@ pub(super) fn choose(
     if !has_safetensors {
         return Err(nothing_matches(name, &models));
     }
-    let quant = name.tag.map(str::parse).transpose()?;
+    let quant = name
+        .tag
+        .map(str::parse)
+        .transpose()
+        .map_err(|cause: crate::UnknownQuant| Error::Unsupported(cause.to_string()))?;
     fetch("config.json")?;
     arch::find(Config::new(&arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?, false)?)?;
     // The weights come last, so a snapshot that has them is whole.

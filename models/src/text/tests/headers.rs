@@ -22,13 +22,13 @@ fn sentencepiece_merges_the_best_score_first_and_of_equals_the_leftmost() {
 fn sentencepiece_puts_a_space_before_each_run_and_decoding_takes_the_first_away() {
     let text = Header::sentencepiece(&[]).load(None).unwrap();
     assert_eq!(split(&text, "a</s>b"), [" ", "a", "</s>", " ", "b"]);
-    assert_eq!(text.decode(&text.encode(" é🦙", true, true), false), " é🦙");
-    assert_eq!(text.decode(&text.encode("a", true, true), true), "<s> a");
-    assert_eq!(text.decode(&[3 + 0xc3, 99_999], true), "\u{fffd}");
+    assert_eq!(text.decode(&text.encode(" é🦙", false, true)), " é🦙");
+    assert_eq!(text.decode(&text.encode("a", true, true)), "<s> a");
+    assert_eq!(text.decode(&[3 + 0xc3, 99_999]), "\u{fffd}");
 
     let unmarked = Header::sentencepiece(&[]).with("ggml.add_space_prefix", Value::Bool(false)).load(None).unwrap();
     assert_eq!(split(&unmarked, "a"), ["a"]);
-    assert_eq!(unmarked.decode(&unmarked.encode(" a", true, true), false), " a");
+    assert_eq!(unmarked.decode(&unmarked.encode(" a", false, true)), " a");
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn byte_level_text_survives_a_round_trip() {
     let mut rng = StdRng::seed_from_u64(0);
     let every_byte: String = ('\0'..'\u{900}').collect();
     for input in (0..200).map(|_| awkward_text(&mut rng, 30)).chain([every_byte]) {
-        assert_eq!(text.decode(&text.encode(&input, false, false), false), input);
+        assert_eq!(text.decode(&text.encode(&input, false, false)), input);
     }
 }
 

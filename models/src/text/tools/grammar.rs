@@ -8,12 +8,12 @@ use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE};
 use super::{Syntax, Tool};
 use crate::text::Text;
 
-/// The levels of arguments that are spelled out where they are not JSON. Only a schema that refers to itself has more.
-const DEEPEST: usize = 8;
+/// The levels of arguments that are spelled out where they are not JSON. Each choice and reference counts as one.
+const DEEPEST: usize = 32;
 /// The types that JSON has.
 const TYPES: usize = 7;
 
-/// The keywords that hold for values which are not spelled as JSON. Any other that constrains is refused.
+/// The keywords that are refused for values which are not spelled as JSON.
 const UNENFORCED: [&str; 16] = [
     "pattern",
     "minLength",

@@ -1,5 +1,7 @@
 //! From what stands between a call's markers to calls.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE};
@@ -81,31 +83,41 @@ fn xml(body: &str, tools: &[Tool]) -> Parsed<ToolCall> {
     while let Some((key, len)) = tag(&body[at..], "<parameter=") {
         let (text, rest) = body[at + len..].split_once("</parameter>").ok_or(Unfit::Open)?;
         let text = text.strip_prefix('\n').unwrap_or(text);
-        let schema = tool.map_or(&Value::Null, |tool| &tool.parameters["properties"][&key]);
-        fields.insert(key, typed(text.strip_suffix('\n').unwrap_or(text), schema));
+        let root = tool.map_or(&Value::Null, |tool| &tool.parameters);
+        let value = typed(text.strip_suffix('\n').unwrap_or(text), &root["properties"][&key], root);
+        fields.insert(key, value);
         at = body.len() - rest.len();
     }
     if body[at..].trim() == "</function>" { call(&name, fields.into()) } else { Err(Unfit::Malformed) }
 }
 
-/// Whether a schema names this type, alone or among others.
-fn takes(schema: &Value, kind: &str) -> bool {
-    let listed = |key: &str| schema[key].as_array().into_iter().flatten();
-    schema["type"] == kind
-        || listed("type").any(|own| own == kind)
-        || listed("anyOf").chain(listed("oneOf")).any(|own| takes(own, kind))
-        || kind == "string" && listed("enum").any(Value::is_string)
+/// Whether a schema within `root` takes strings or nulls, as `kind` says, alone or among others.
+fn takes(schema: &Value, root: &Value, kind: &str) -> bool {
+    let (mut open, mut followed) = (vec![schema], HashSet::new());
+    let is_kind = |value: &Value| if kind == "string" { value.is_string() } else { value.is_null() };
+    while let Some(schema) = open.pop() {
+        let listed = |key: &str| schema[key].as_array().into_iter().flatten();
+        if listed("type").chain([&schema["type"]]).any(|own| own == kind)
+            || listed("enum").chain(schema.get("const")).any(is_kind)
+        {
+            return true;
+        }
+        let path = schema["$ref"].as_str().filter(|path| followed.insert(*path));
+        open.extend(path.and_then(|path| root.pointer(path.trim_start_matches('#'))));
+        open.extend(listed("anyOf").chain(listed("oneOf")));
+    }
+    false
 }
 
 /// XML has only text, so the schema tells what it stands for. Templates write Python's spelling of the constants.
-fn typed(text: &str, schema: &Value) -> Value {
+fn typed(text: &str, schema: &Value, root: &Value) -> Value {
     let value = match text.trim() {
         "True" => Some(true.into()),
         "False" => Some(false.into()),
         "None" => Some(Value::Null),
         other => serde_json::from_str(other).ok(),
     };
-    let wanted = |value: &Value| !takes(schema, "string") || value.is_null() && takes(schema, "null");
+    let wanted = |value: &Value| !takes(schema, root, "string") || value.is_null() && takes(schema, root, "null");
     value.filter(wanted).unwrap_or_else(|| text.into())
 }
 

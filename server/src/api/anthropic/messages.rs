@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tallow::{Chat, Format, Message, Role, ToolCall};
 
-use crate::api::content::{self, Piece, Said, TextOr};
+use crate::api::content::{self, Piece, Said, TextOr, ends_open};
 use crate::api::failure::Failure;
 use crate::api::{image, tools};
 
@@ -114,8 +114,8 @@ impl Conversation {
                 WireRole::Assistant => Role::Assistant,
             };
             chat.messages.extend(turn(role, content)?);
-            chat.continue_last = role == Role::Assistant;
         }
+        chat.continue_last = ends_open(&chat);
         // A tool without a schema is one that Anthropic's own servers know.
         let own = self.tools.into_iter().flatten().filter(|tool| tool.get("input_schema").is_some());
         chat.tools = own.map(|tool| tools::tool(tool, "input_schema")).collect::<Result<_, _>>()?;

@@ -2,17 +2,16 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
-use tallow::{Chat, Format, Message, Role, ToolCall};
+use serde_json::Value;
+use tallow::{Chat, Message, Role, ToolCall};
 
-use super::schema::to_json_schema;
+use super::config::Config;
 use super::tools::{Declarations, ToolConfig, offer};
 
 use crate::api::content::{Piece, Said, turn};
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::api::{image, tools};
-use crate::sampling::{SamplingFields, Whole};
 
 #[derive(Deserialize)]
 pub struct Ask {
@@ -79,7 +78,7 @@ struct Function {
 }
 
 #[derive(Default, Deserialize)]
-struct Thinking {
+pub struct Thinking {
     #[serde(alias = "includeThoughts")]
     include_thoughts: Option<bool>,
     #[serde(alias = "thinkingBudget")]
@@ -110,57 +109,6 @@ impl Part {
             Part { file_data: Some(_), .. } => return Err(image::not_inline()),
             _ => return Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
         })
-    }
-}
-
-#[derive(Deserialize)]
-struct Config {
-    temperature: Option<f32>,
-    #[serde(alias = "topP")]
-    top_p: Option<f32>,
-    #[serde(alias = "topK")]
-    top_k: Option<Whole>,
-    #[serde(alias = "presencePenalty")]
-    presence_penalty: Option<f32>,
-    #[serde(alias = "frequencyPenalty")]
-    frequency_penalty: Option<f32>,
-    seed: Option<i64>,
-    #[serde(alias = "maxOutputTokens")]
-    max_output_tokens: Option<usize>,
-    #[serde(alias = "stopSequences")]
-    stop_sequences: Option<Vec<String>>,
-    #[serde(alias = "candidateCount")]
-    candidate_count: Option<usize>,
-    #[serde(alias = "responseLogprobs")]
-    response_logprobs: Option<bool>,
-    logprobs: Option<usize>,
-    #[serde(alias = "responseMimeType")]
-    response_mime_type: Option<String>,
-    #[serde(alias = "responseModalities")]
-    response_modalities: Option<Vec<String>>,
-    #[serde(alias = "responseSchema")]
-    response_schema: Option<Value>,
-    #[serde(alias = "responseJsonSchema")]
-    response_json_schema: Option<Value>,
-    #[serde(alias = "thinkingConfig")]
-    thinking_config: Option<Thinking>,
-}
-
-impl Config {
-    fn format(&self) -> Result<Option<Format>, Failure> {
-        let schema = self.response_json_schema.clone().or(self.response_schema.as_ref().map(to_json_schema));
-        match (self.response_mime_type.as_deref(), schema) {
-            (None | Some("text/plain"), None) => Ok(None),
-            (None | Some("application/json"), schema) => {
-                Ok(Some(Format::Json(schema.unwrap_or(json!({ "type": ["object", "array"] })))))
-            }
-            (Some("text/x.enum"), Some(ref schema)) if let Some(words) = schema["enum"].as_array() => Ok(Some(
-                Format::Grammar(format!("root ::= {}", Vec::from_iter(words.iter().map(Value::to_string)).join(" | "))),
-            )),
-            _ => Err(Failure::invalid(
-                "responseMimeType must be application/json, text/x.enum with an enum, or text/plain with no schema.",
-            )),
-        }
     }
 }
 
@@ -197,26 +145,7 @@ impl Ask {
     }
 
     pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
-        let (Some(config), request) = (&self.generation_config, &mut settings.template) else { return Ok(()) };
-        let only_text = config.response_modalities.iter().flatten().all(|kind| kind.eq_ignore_ascii_case("text"));
-        Failure::refuse_any([("a modality other than text", !only_text)])?;
-        request.format = config.format()?;
-        let Config { temperature, top_p, top_k, presence_penalty, frequency_penalty, seed, .. } = *config;
-        let sampling = SamplingFields {
-            temperature,
-            top_p,
-            top_k,
-            presence_penalty,
-            frequency_penalty,
-            seed: seed.map(i128::from),
-            ..SamplingFields::default()
-        };
-        request.sampling = sampling.to_sampling(Vec::new());
-        request.max_tokens = config.max_output_tokens;
-        request.stop = config.stop_sequences.clone().unwrap_or_default();
-        request.logprobs = (config.response_logprobs == Some(true)).then_some(config.logprobs.unwrap_or(0));
-        settings.copies = config.candidate_count.unwrap_or(1);
-        Ok(())
+        self.generation_config.iter().try_for_each(|config| config.configure(settings))
     }
 
     pub fn into_chat(self) -> Result<Chat, Failure> {

@@ -1,6 +1,7 @@
 //! Gemini's dialect. Its fields may be spelled `likeThis` or `like_this`.
 
 mod answer;
+mod config;
 mod contents;
 mod schema;
 mod tools;

@@ -55,7 +55,8 @@ pub async fn running(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> 
         let (mut listed, plan, now) = (listed(&entry, Some(model.info())), model.plan(), model.snapshot());
         let pages = (now.pages_used + now.pages_cached) as u64 * plan.page_bytes;
         listed["size"] = (plan.weights_bytes + plan.arena_bytes + pages).into();
-        listed["size_vram"] = 0.into();
+        listed["size_vram"] =
+            if matches!(plan.device, tallow::Device::Cuda(_)) { listed["size"].clone() } else { 0.into() };
         listed["expires_at"] = timestamp(expires).into();
         listed["context_length"] = model.window().into();
         listed

@@ -14,7 +14,7 @@ use super::options::Options;
 use super::{Error, Named};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::{Said, any, message};
+use crate::api::content::{Said, any, ends_open, message};
 use crate::api::failure::Failure;
 use crate::api::respond::respond;
 use crate::api::settings::Settings;
@@ -70,8 +70,7 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, E
         |_: &Model, options: &Options| {
             let mut chat =
                 Chat::new(messages.into_iter().map(WireMessage::into_message).collect::<Result<Vec<_>, _>>()?);
-            chat.continue_last =
-                chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
+            chat.continue_last = ends_open(&chat);
             chat.tools = tools::functions(tools)?;
             options.think(&mut chat);
             Ok(Prompt::Chat(chat))

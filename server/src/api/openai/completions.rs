@@ -101,7 +101,7 @@ impl Transcript {
         let (text, ids) = match prompt {
             Prompt::Text(text) => (text.clone(), tokenizer.tokenize(text, true, true)),
             Prompt::Tokens(ids) => (tokenizer.detokenize(ids)?, ids.clone()),
-            _ => return Ok(Transcript::default()),
+            _ => return Err(Failure::invalid("a prompt with an image cannot be echoed. Leave out echo or the image.")),
         };
         let offset = text.chars().count() as isize - ids.iter().map(|&id| characters(tokenizer, id)).sum::<isize>();
         let unsent_echo = Some((text, ids.first().copied()));

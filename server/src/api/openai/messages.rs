@@ -96,9 +96,6 @@ impl WireMessage {
 impl Conversation {
     pub fn into_chat(self) -> Result<Chat, Failure> {
         Failure::refuse_any([("the older functions", any(&self.functions))])?;
-        if self.messages.is_empty() {
-            return Err(Failure::invalid("messages is empty. Send at least one."));
-        }
         let messages: Result<Vec<_>, _> = self.messages.into_iter().map(WireMessage::into_message).collect();
         let mut chat = Chat::new(messages?);
         chat.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
