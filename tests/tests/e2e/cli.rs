@@ -123,6 +123,7 @@ fn bad_arguments_are_named() {
     ] {
         run(args, "").assert_failure(words);
     }
+    assert_eq!([["serve", "-mv"], ["serve", "--nope"]].map(|args| run(&args, "").code), [Some(2); 2]);
 }
 
 #[test]

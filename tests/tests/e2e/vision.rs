@@ -225,6 +225,8 @@ fn a_bad_image_is_a_400_that_names_the_cause() {
         assert!(error.contains(words), "{error}");
     }
     server.ok("/completion", &media("<__media__>", &[&png]));
+    let echoed = server.post("/v1/completions", &with(&media("<__media__>", &[&png]), json!({"echo": true})));
+    assert!(echoed.json(400).to_string().contains("echo"));
     let blind = Server::start(fixtures::model("llama-1"), &["-a", "m"]);
     let chat = json!({"model": "m", "prompt": "Hi", "images": [png]});
     for reply in [blind.post("/completion", &media("<__media__>", &[&png])), blind.post("/api/generate", &chat)] {
