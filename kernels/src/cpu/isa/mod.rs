@@ -104,8 +104,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Whether 32 vectors fit in registers, rather than 8. It decides the shape of tiles.
     const ROOMY: bool;
-    /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They then go through
-    /// [`Simd::dot_signs`], which `matmul/signs.rs` explains.
+    /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They are then multiplied by the
+    /// inputs' digits, or go through [`Simd::dot_signs`], which `matmul/signs.rs` explains.
     const SATURATES: bool = false;
 
     fn name(self) -> &'static str;

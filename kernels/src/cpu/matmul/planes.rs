@@ -1,8 +1,8 @@
 //! Vectors of byte-sized codes, stored in as many bits as they have.
 //!
-//! A code is split into a low and a high *plane* whose widths divide 8: 3 = 2 + 1, 5 = 4 + 1. A stored
-//! vector of a plane `w` bits wide holds `8 / w` vectors of codes, the first in each byte's lowest bits. So shifts and
-//! masks unpack it, and no byte leaves its lane.
+//! A code is split into a low and a high *plane* whose widths divide 8: 3 = 2 + 1, 5 = 4 + 1. A stored vector of a plane
+//! `w` bits wide holds `8 / w` vectors of codes, the first in each byte's lowest bits. So shifts and masks unpack it,
+//! and no byte leaves its lane.
 //!
 //! Six bits unpack in half as many steps another way. Three stored vectors hold a vector of codes each, and their top
 //! bits are chosen so that [`fourth`] makes one more of them.

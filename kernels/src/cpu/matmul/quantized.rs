@@ -111,7 +111,11 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
                 Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
                 let mut codes = [&[][..]; GROUPS];
-                unroll!(group < GROUPS => { if group < groups { codes[group] = Packed::<FORMAT>::group(strip, before + group) } });
+                unroll!(group < GROUPS => {
+                    if group < groups {
+                        codes[group] = Packed::<FORMAT>::group(strip, before + group);
+                    }
+                });
                 let panels = [Panel { codes: &codes, factors }];
                 Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups: 0..groups, x: x.chunk(chunk) }.run(out);
             }

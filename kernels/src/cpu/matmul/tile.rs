@@ -211,7 +211,10 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         }
         unroll!(index < if Self::DIGITS { 0 } else { 8 / Packed::<FORMAT>::HALVES } => {
             let index = half * 8 / halves + index;
-            let place = if Self::SIGNS { index * signs::FORMS * VECTOR + usize::from(records[signs::PLACES + index]) } else { index * VECTOR };
+            let place = match Self::SIGNS {
+                true => index * signs::FORMS * VECTOR + usize::from(records[signs::PLACES + index]),
+                false => index * VECTOR,
+            };
             let mut weights = [simd.splat_word(0); P];
             unroll!(p < P => {
                 weights[p] = match UNPACKED {
