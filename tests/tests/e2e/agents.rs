@@ -312,3 +312,21 @@ fn ollama_round_trips_a_call() {
         ask(json!([user, first["message"], {"role": "tool", "tool_name": "f", "content": "x".repeat(500)}]), 0);
     assert!(second["prompt_eval_count"].as_u64() > first["prompt_eval_count"].as_u64().map(|tokens| tokens + 500));
 }
+
+#[test]
+fn a_tool_that_refers_to_itself_is_refused_before_its_copies_pile_up() {
+    // It lists only the tools' descriptions, so that the prompt is short.
+    let (folder, listing) = (
+        with_markers(),
+        template("<function=").replace("tools | tojson", "tools | map(attribute='function.description') | list"),
+    );
+    let model = load(&folder, |options| options.chat_template = Some(listing));
+    for (padding, words) in [(0, "this deep"), (1 << 19, "this large")] {
+        let (mut chat, own) = (Chat::new([Message::user("Hi")]), json!({"$ref": "#/$defs/x"}));
+        let looping = json!({"anyOf": [own], "description": "a ".repeat(padding)});
+        let schema = json!({"properties": {"x": own}, "$defs": {"x": looping}});
+        (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
+        let error = model.generate(Request::new(Prompt::Chat(chat))).err().unwrap().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

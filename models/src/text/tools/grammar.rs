@@ -206,21 +206,23 @@ impl<'a> AnswerGrammar<'a> {
         Ok(self.rule(&spelled))
     }
 
-    /// The schemas that one stands for, if it is a reference or a choice.
-    fn choices(&self, schema: &Value, root: &Value, depth: usize) -> Result<Vec<Value>, String> {
+    /// The schemas that one stands for, if it is a reference or a choice. They are copies, so they take room too.
+    fn choices(&mut self, schema: &Value, root: &Value, depth: usize) -> Result<Vec<Value>, String> {
         self.has_room()?;
         let of_type = |kind: &Value| {
             let mut one = schema.clone();
             one["type"] = kind.clone();
             one
         };
-        Ok(match (schema["$ref"].as_str(), schema.get("anyOf").or(schema.get("oneOf")), &schema["type"]) {
+        let choices = match (schema["$ref"].as_str(), schema.get("anyOf").or(schema.get("oneOf")), &schema["type"]) {
             _ if depth > DEEPEST => return Err("arguments this deep".into()),
             (Some(path), ..) => vec![root.pointer(path.trim_start_matches('#')).ok_or("an unknown $ref")?.clone()],
             (_, Some(Value::Array(choices)), _) => choices.clone(),
             (.., Value::Array(kinds)) => kinds.iter().take(TYPES).map(of_type).collect(),
             _ => Vec::new(),
-        })
+        };
+        self.bytes += choices.iter().map(|one| one.to_string().len()).sum::<usize>();
+        Ok(choices)
     }
 
     fn gemma(&mut self, schema: &Value, root: &Value, depth: usize) -> Spelled {
