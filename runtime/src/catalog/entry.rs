@@ -72,6 +72,11 @@ pub(super) fn hash(bytes: impl AsRef<[u8]>) -> String {
     tallow_models::source::hex(&Sha256::digest(bytes))
 }
 
+/// The file that a path leads to, or the path itself if there is none.
+pub(super) fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
 /// The size of a model's weights, and when they were last written.
 fn measure(path: &Path) -> (u64, SystemTime) {
     let files = tallow_models::source::weight_files(path).into_iter().filter_map(|file| file.metadata().ok());
@@ -89,8 +94,7 @@ impl Entry {
         origin: Origin,
     ) -> Entry {
         let (bytes, modified) = measure(&path);
-        let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
-        let key = hash(format!("{:?}", (real(&path), projector.as_ref().map(real), quant, bytes, modified)));
+        let key = hash(format!("{:?}", (real(&path), projector.as_deref().map(real), quant, bytes, modified)));
         Entry {
             name,
             aliases: Vec::new(),

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tallow_models::source::{pull, read_json};
 
-use super::entry::{Entry, Origin, hash, plain};
+use super::entry::{Entry, Origin, hash, plain, real};
 use super::{folder, ollama};
 use crate::{Download, Error, Result};
 
@@ -51,9 +51,9 @@ impl Record {
 
     /// Whether it needs the file behind a link. In the cache, each commit that has a file has its own link to it.
     fn uses(&self, link: &Path) -> bool {
-        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let blob = real(link);
         let weights = tallow_models::source::weight_files(&self.path).into_iter().chain(self.projector.clone());
-        link.starts_with(&self.path) || weights.chain(folder::children(&self.path)).any(|own| real(&own) == real(link))
+        link.starts_with(&self.path) || weights.chain(folder::children(&self.path)).any(|own| real(&own) == blob)
     }
 }
 

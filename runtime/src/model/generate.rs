@@ -64,7 +64,7 @@ impl Model {
         } else if request.score_from.is_some() {
             return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
         }
-        // Nor does it build on a prefix that was shifted before.
+        // A prompt with images is never shifted.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
         let (processor, mut tiles) = (self.tokenizer().text.processor()?, Vec::new());
         for image in images {
