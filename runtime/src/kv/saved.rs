@@ -4,7 +4,7 @@
 //!  8  "TALLOWKV"
 //!  4  version
 //! 32  the model's fingerprint
-//!  8  the arithmetic: start of the SHA-256 of Tallow's version, the device and the kernels chosen
+//!  8  the arithmetic: start of the SHA-256 of the rounding's name, the device and the kernels chosen
 //!  4  n, the number of tokens
 //!  4  how many leading tokens are exact
 //! 4n  token ids

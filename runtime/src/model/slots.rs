@@ -8,6 +8,13 @@ use crate::kv::saved::{Identity, Saved};
 use crate::scheduler::{SlotAction, SlotWork, Work};
 use crate::{Error, Result, exec};
 
+/// Names the way in which keys, values and states are rounded, after the release that first rounded so. A slot that was
+/// saved under another name restores as approximate.
+///
+/// It does not follow the crate's version. Change it only when the same model, device and kernels give other bits,
+/// which the test `slots_of_release_0_1_0_are_exact_and_have_this_builds_bits` notices.
+const ROUNDING: &str = "0.1.0";
+
 /// What was written to, or read from, a saved slot's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -77,7 +84,7 @@ impl Model {
 
     fn identity(&self) -> Result<Identity> {
         let Loaded { definition, options, .. } = &*self.loaded;
-        let arithmetic = format!("{} {} {}", env!("CARGO_PKG_VERSION"), options.device, options.kernels.join(" "));
+        let arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
         let token_bytes = definition.text.graph.cache.token_bytes(exec::Pool::Full);
         Ok(Identity::new(definition.fingerprint()?, token_bytes, exec::state_layout(definition, options), &arithmetic))
     }
