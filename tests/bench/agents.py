@@ -2,6 +2,8 @@
 """What schemas cost and whether they hold, and what speculation gains, against the same server without them.
 
 tests/bench/agents.py MODEL [schemas] [speculation] [--draft MODEL]
+
+If a MODEL is a missing file that shapes.py knows, such as MODELS/135M-Q8_0.gguf, it gets random weights.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from typing import Any
 
 import jsonschema
 from harness import Server, processor, serve
+from shapes import real_or_random
 
 Json = dict[str, Any]
 
@@ -58,7 +61,7 @@ def ask(server: Server, question: str, count: int, **fields: Any) -> Json:
     return dict(server.timed("/v1/chat/completions", body)[1])
 
 
-def schemas(model: str) -> None:
+def schemas(model: Path) -> None:
     def sample(seed: int, count: int = 48, held: bool = True) -> Json:
         limits = {"json_schema": SCHEMAS[seed % 20]} if held else {"ignore_eos": True}
         return ask(server, "Give a short example in JSON.", count, temperature=1, seed=seed, **limits)
@@ -78,8 +81,8 @@ def schemas(model: str) -> None:
     print(f"{len(whole)} of 200 samples ended and all are valid. A token costs {median(ratios) - 1:+.1%} (median)")
 
 
-def speculation(model: str, draft: str | None) -> None:
-    kinds = {"none": [], "ngram": ["--spec-type", "ngram"]} | ({"draft": ["-md", draft]} if draft else {})
+def speculation(model: Path, draft: Path | None) -> None:
+    kinds = {"none": [], "ngram": ["--spec-type", "ngram"]} | ({"draft": ["-md", str(draft)]} if draft else {})
     with ExitStack() as stack:
         servers = {name: stack.enter_context(serve(model, "-c", 2048, *flags)) for name, flags in kinds.items()}
         for task, question in TASKS.items():
@@ -96,12 +99,16 @@ def speculation(model: str, draft: str | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", type=Path)
     parser.add_argument("parts", nargs="*", default=["schemas", "speculation"])
-    parser.add_argument("--draft")
+    parser.add_argument("--draft", type=Path)
     args = parser.parse_args()
+    model = real_or_random(args.model)
+    draft = real_or_random(args.draft) if args.draft else None
+    if (model, draft) != (args.model, args.draft):
+        print("With random weights, the share of right drafts says nothing about a real model's.")
     print(processor())
     if "schemas" in args.parts:
-        schemas(args.model)
+        schemas(model)
     if "speculation" in args.parts:
-        speculation(args.model, args.draft)
+        speculation(model, draft)

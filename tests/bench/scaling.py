@@ -2,14 +2,18 @@
 """How time and memory grow when a large request becomes ten times as large. Most are then refused as too long.
 
 tests/bench/scaling.py MODEL
+
+If MODEL is a missing file that shapes.py knows, such as MODELS/135M-Q8_0.gguf, it gets random weights.
 """
 
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from harness import serve
+from shapes import real_or_random
 
 
 def chat(**fields: Any) -> dict[str, Any]:
@@ -32,11 +36,12 @@ REQUESTS: dict[str, Callable[[int], dict[str, Any]]] = {
 }
 
 if __name__ == "__main__":
+    model = real_or_random(Path(sys.argv[1]))
     print("| Request | Time | Ten times as large | Memory | Ten times as large |\n" + "|---" * 5 + "|")
     for name, make in REQUESTS.items():
         times, sizes = [], []
         for factor in (1, 10):
-            with serve(sys.argv[1], "-c", 512) as server:
+            with serve(model, "-c", 512) as server:
                 server.timed("/v1/chat/completions", chat(json_schema={}))
                 before, body, start = server.peak_bytes(), make(factor), time.perf_counter()
                 with server.open("/v1/chat/completions", body) as response:

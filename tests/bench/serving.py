@@ -23,8 +23,11 @@ from pathlib import Path
 from statistics import median
 
 from harness import Server, free_port, processor, serve, tokens
+from shapes import real_or_random
 
-SMALL, LARGE = "135M-Q8_0.gguf", "1.7B-Q4_K_M.gguf"
+SMALL = "135M-Q8_0.gguf"
+LARGE = "1.7B-Q4_K_M.gguf"
+LARGEST = "1.7B-Q8_0.gguf"
 Figures = Iterator[tuple[str, str]]
 
 
@@ -55,7 +58,7 @@ def decode(server: Server, **fields: object) -> float:
 
 
 def cache(args: argparse.Namespace) -> Figures:
-    with serve(args.models / SMALL, "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2) as server:
         pairs = [[server.complete(prompt, 1)[0] for _ in range(2)] for prompt in map(tokens, [4000] * 3)]
     cold, warm = map(median, zip(*pairs, strict=True))
     yield (
@@ -65,7 +68,7 @@ def cache(args: argparse.Namespace) -> Figures:
 
 
 def monitoring(args: argparse.Namespace) -> Figures:
-    with serve(args.models / LARGE, "-t", 2) as server:
+    with serve(args.files[LARGE], "-t", 2) as server:
         times: list[float] = []
         with repeating(lambda: times.extend(server.timed(path)[0] for path in ["/metrics", "/slots", "/health"]), 0.05):
             step = min(server.complete(tokens(512), 1)[0] for _ in range(2))
@@ -74,7 +77,7 @@ def monitoring(args: argparse.Namespace) -> Figures:
         before = server.cpu_seconds()
         time.sleep(5)
         yield "An idle server", f"{(server.cpu_seconds() - before) / 5:.1%} of a core"
-    with serve(args.models / SMALL, "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2) as server:
 
         def scraped() -> float:
             with repeating(lambda: server.timed("/metrics"), 0.1):
@@ -84,7 +87,7 @@ def monitoring(args: argparse.Namespace) -> Figures:
 
 
 def pauses(args: argparse.Namespace) -> Figures:
-    with serve(args.models / SMALL, "-t", 2) as server, ThreadPoolExecutor() as pool:
+    with serve(args.files[SMALL], "-t", 2) as server, ThreadPoolExecutor() as pool:
         with server.open("/completion", {"prompt": [5], "stream": True, "ignore_eos": True}) as running:
             running.readline()
             long, arrivals = pool.submit(server.complete, tokens(4000), 1), [time.perf_counter()]
@@ -96,7 +99,7 @@ def pauses(args: argparse.Namespace) -> Figures:
 
 
 def reloads(args: argparse.Namespace) -> Figures:
-    with serve(args.models / LARGE, "-t", 2) as server:
+    with serve(args.files[LARGE], "-t", 2) as server:
         messages = [{"role": "user", "content": "Tell me about the sea. " * 40}]
 
         def ask(window: int) -> float:
@@ -114,14 +117,14 @@ def reloads(args: argparse.Namespace) -> Figures:
 
 def sampling(args: argparse.Namespace) -> Figures:
     usual = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "repeat_penalty": 1.1, "presence_penalty": 0.1}
-    with serve(args.models / SMALL, "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2) as server:
         cost = ratio(lambda: decode(server), lambda: decode(server, **usual), 15) - 1
     yield "Decode time with top-k, top-p and penalties, beside greedy", f"{cost:+.1%}"
 
 
 def contention(args: argparse.Namespace) -> Figures:
     cores = len(os.sched_getaffinity(0))
-    with serve(args.models / SMALL, "-t", cores) as fitting, serve(args.models / SMALL, "-t", 2 * cores) as crowded:
+    with serve(args.files[SMALL], "-t", cores) as fitting, serve(args.files[SMALL], "-t", 2 * cores) as crowded:
 
         def with_neighbour() -> float:
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
@@ -140,11 +143,11 @@ def contention(args: argparse.Namespace) -> Figures:
 
 
 def memory(args: argparse.Namespace) -> Figures:
-    for name in [LARGE, "1.7B-Q8_0.gguf"]:
-        with serve(args.models / name, "-t", 2) as server:
+    for name in [LARGE, LARGEST]:
+        with serve(args.files[name], "-t", 2) as server:
             server.complete(tokens(512), 64)
             # Tokens × layers × (K and V) × width × f16.
-            peak, file, kv = server.peak_bytes(), (args.models / name).stat().st_size, 576 * 24 * 2 * 2048 * 2
+            peak, file, kv = server.peak_bytes(), args.files[name].stat().st_size, 576 * 24 * 2 * 2048 * 2
         figure = f"{peak / 1e6:.0f} MB: the file's {file / 1e6:.0f}, {kv / 1e6:.0f} of KV and {(peak - file - kv) / 1e6:.0f} more"
         yield f"Peak memory, {name}, 576 tokens", figure
 
@@ -178,10 +181,10 @@ def ollama(binary: str, file: Path) -> Iterator[Server]:
 def startup(args: argparse.Namespace) -> Figures:
     ours, theirs = [], []
     with ExitStack() as stack:
-        peer = args.ollama and stack.enter_context(ollama(args.ollama, args.models / LARGE))
+        peer = args.ollama and stack.enter_context(ollama(args.ollama, args.files[LARGE]))
         for _ in range(5):
             start = time.perf_counter()
-            with serve(args.models / LARGE, "-t", 2) as server:
+            with serve(args.files[LARGE], "-t", 2) as server:
                 server.complete("Hi", 1)
                 ours.append(time.perf_counter() - start)
             if peer:
@@ -207,6 +210,7 @@ def main() -> None:
     parser.add_argument("measures", nargs="*", default=list(MEASURES), help=", ".join(MEASURES))
     parser.add_argument("--ollama", help="a binary to compare start-up with")
     args = parser.parse_args()
+    args.files = {name: real_or_random(args.models / name) for name in [SMALL, LARGE, LARGEST]}
     print(f"{processor()}\n\n| Measure | Result |\n|---|---|")
     for name in args.measures:
         for what, figure in MEASURES[name](args):

@@ -4,7 +4,8 @@
     cargo build --release
     tests/bench/speed.py MODELS --llama-bench PATH --llama-batched-bench PATH [--candle] [--chart FILE.svg]
 
-MODELS is a folder with SmolLM2 as 1.7B-Q4_K_M.gguf, 1.7B-Q8_0.gguf and 135M-Q8_0.gguf.
+MODELS is a folder with SmolLM2 as 1.7B-Q4_K_M.gguf, 1.7B-Q8_0.gguf and 135M-Q8_0.gguf. For each that it lacks,
+shapes.py makes a file with random weights there.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from harness import ROOT, TALLOW, processor, serve, tokens
+from shapes import real_or_random
 
 
 @dataclass
@@ -150,17 +152,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=range(len(ROWS)), help="indices, from 0")
     parser.add_argument("--chart", type=Path)
-    parser.add_argument("--architectures", action="store_true", help="run the files that shapes.py makes instead")
+    parser.add_argument("--architectures", action="store_true", help="run the other architectures of shapes.py instead")
     args = parser.parse_args()
     usage = subprocess.run([args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
     args.can_repack = "-rtr" in usage
     binary = build_candle() if args.candle else None
 
     rows = [(ARCHITECTURES if args.architectures else ROWS)[index] for index in args.rows]
+    files = {row.model: real_or_random(args.models.resolve() / f"{row.model}.gguf") for row in rows}
     print(f"{processor()}, {args.threads} threads, tokens a second, medians of {args.rounds}\n")
     print("| Work | Model | Tallow | Peer | Ratio | Target | Candle | Share of ceiling |\n" + "|---" * 8 + "|")
     for row in rows:
-        file = args.models.resolve() / f"{row.model}.gguf"
+        file = files[row.model]
         for _ in range(args.rounds):
             row.note("peer", peer(row, file, args, repack=False))
             row.note("tallow", tallow(row, file, args.threads))
