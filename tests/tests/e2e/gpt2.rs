@@ -1,0 +1,1 @@
+//! GPT-2, and `tallow run` on plain text.

@@ -1,0 +1,1 @@
+//! Each kind of RoPE in each kind of attention, against transformers.
