@@ -1,0 +1,1 @@
+//! What each model of a catalog is loaded with, and what happens when its files or names change.

@@ -1,0 +1,1 @@
+//! Files that Tallow is killed in the middle of writing.

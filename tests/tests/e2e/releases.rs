@@ -1,0 +1,1 @@
+//! Holds this build to what each release promised.
