@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tallow_kernels::cpu::{Kernels, Team};
+use tallow_kernels::cpu::{Kernels, Peaks, Team};
 use tallow_kernels::formats::Format;
 
 use crate::exec::Backend;
@@ -64,8 +64,8 @@ impl Machine {
         if let Some(gpu) = gpu {
             return gpu.ceilings().map_err(|cause| gpu.explain(cause));
         }
-        let bytes = kernels.bandwidth(team).map_err(unmappable)?;
-        Ok(Ceilings { bytes, integer_macs: kernels.integer_peak(team), float_macs: kernels.float_peak(team) })
+        let Peaks { bytes, integer_macs, float_macs } = kernels.peaks(team).map_err(unmappable)?;
+        Ok(Ceilings { bytes, integer_macs, float_macs })
     }
 
     /// Times each variant that `op` names: `OP` for all, or `OP=NAME`. A matmul's `shape` is tokens, outputs and

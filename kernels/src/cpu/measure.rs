@@ -14,6 +14,9 @@ use crate::formats::Format;
 /// More than a cache holds, as a model's weights and pages are.
 const COLD_BYTES: usize = 512 << 20;
 
+/// Bytes that one task reads of them.
+const READ_TASK: usize = 1 << 20;
+
 /// How long an op is repeated.
 const PATIENCE: Duration = Duration::from_millis(600);
 
@@ -29,14 +32,37 @@ fn median_time(mut op: impl FnMut(usize)) -> Duration {
     times[times.len() / 2]
 }
 
-/// Units a second, at the best of a few runs of `op`, which does `units`.
-fn best_rate(units: usize, op: impl Fn()) -> f64 {
-    let seconds = |_| {
-        let start = Instant::now();
-        op();
-        start.elapsed().as_secs_f64()
-    };
-    units as f64 / (0..12).map(seconds).fold(f64::INFINITY, f64::min)
+/// How often each ceiling is measured.
+const MEASUREMENTS: usize = 12;
+
+/// Units a second, in one run of `op`, which does `units`.
+fn rate(units: usize, op: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    op();
+    units as f64 / start.elapsed().as_secs_f64()
+}
+
+/// The best rate that each of `probes` gives. They take turns, so that each is spread over the whole measurement. A
+/// neighbour, or two threads that the system has put on one core, can halve every run in a tenth of a second.
+fn best_rates<const N: usize>(probes: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let mut best = [0.0_f64; N];
+    for _ in 0..MEASUREMENTS {
+        for (best, probe) in best.iter_mut().zip(probes) {
+            *best = best.max(probe());
+        }
+    }
+    best
+}
+
+/// What a team does in a second, with nothing else to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Peaks {
+    /// Bytes read from memory.
+    pub bytes: f64,
+    /// Multiply-adds of bytes.
+    pub integer_macs: f64,
+    /// Multiply-adds of `f32`.
+    pub float_macs: f64,
 }
 
 fn noise(len: usize) -> Vec<f32> {
@@ -52,52 +78,64 @@ const fn chains<S: Simd>() -> usize {
 }
 
 impl Kernels {
-    /// Bytes a second that the team reads from memory.
-    pub fn bandwidth(&self, team: &Team) -> io::Result<f64> {
-        const TASK: usize = 1 << 20;
-        let mut buffer = Buffer::new(COLD_BYTES)?;
-        team.for_chunks(&mut buffer, TASK, |_, bytes| bytes.fill(1));
-        let read = |streams: usize| {
-            team.run(COLD_BYTES / TASK, |task, _| {
-                let buffer = &buffer[..];
-                vectorized!(self.isa, |simd| {
-                    let mut all = simd.splat_word(0);
-                    for line in (0..TASK / streams).step_by(64) {
-                        for stream in 0..streams {
-                            let start = stream * (COLD_BYTES / streams - 4160) + task * TASK / streams + line;
-                            prefetch(buffer.as_ptr(), start + 1024);
-                            all = simd.or(all, simd.load_words(at(buffer, start)));
-                        }
+    /// Measures the team's peaks, which takes a second or two.
+    pub fn peaks(&self, team: &Team) -> io::Result<Peaks> {
+        let mut cold = Buffer::new(COLD_BYTES)?;
+        team.for_chunks(&mut cold, READ_TASK, |_, bytes| bytes.fill(1));
+        // Processors differ in how many sequential reads at once they like best.
+        let bandwidth =
+            || [1, 4, 8].map(|streams| self.read_rate(team, &cold, streams)).into_iter().fold(0.0, f64::max);
+        let [bytes, integer_macs, float_macs] =
+            best_rates([&bandwidth, &|| self.integer_rate(team), &|| self.float_rate(team)]);
+        Ok(Peaks { bytes, integer_macs, float_macs })
+    }
+
+    /// Bytes a second that the team reads from `cold`, each thread in this many sequential runs at once.
+    fn read_rate(&self, team: &Team, cold: &[u8], streams: usize) -> f64 {
+        let read = |task: usize, _| {
+            vectorized!(self.isa, |simd| {
+                let mut all = simd.splat_word(0);
+                for line in (0..READ_TASK / streams).step_by(64) {
+                    for stream in 0..streams {
+                        let start = stream * (COLD_BYTES / streams - 4160) + task * READ_TASK / streams + line;
+                        prefetch(cold.as_ptr(), start + 1024);
+                        all = simd.or(all, simd.load_words(at(cold, start)));
                     }
-                    black_box(all);
-                });
+                }
+                black_box(all);
             });
         };
-        // Processors differ in how many sequential reads at once they like best.
-        Ok([1, 4, 8].map(|streams| best_rate(COLD_BYTES, || read(streams))).into_iter().fold(0.0, f64::max))
+        rate(COLD_BYTES, || team.run(COLD_BYTES / READ_TASK, read))
     }
 
     /// Multiply-adds of bytes a second, with nothing else to do.
-    pub fn integer_peak(&self, team: &Team) -> f64 {
+    fn integer_rate(&self, team: &Team) -> f64 {
         #[inline(always)]
         fn spin<S: Simd>(simd: S) {
-            let (mut sums, codes) = ([simd.splat_word(0); 12], simd.load_words(&black_box([1; 64])));
+            // Inputs are loaded, so that no product can be hoisted out of the loop. With AVX-512, a load for each
+            // product would halve the rate, so there each input meets several vectors of codes.
+            let vectors = if S::ROOMY { 4 } else { 1 };
+            let mut codes = [simd.splat_word(0); 4];
+            for codes in &mut codes {
+                *codes = simd.load_words(&black_box([1; 64]));
+            }
+            let mut sums = [simd.splat_word(0); 12];
             let inputs = black_box([1; 96]);
-            for _ in 0..ROUNDS / 8 {
-                for inputs in black_box(&inputs).chunks_exact(chains::<S>()) {
-                    for (sum, &input) in sums.iter_mut().zip(inputs) {
-                        *sum = simd.dot(*sum, codes, simd.splat_word(input));
+            for _ in 0..ROUNDS / 8 / vectors {
+                for inputs in black_box(&inputs).chunks_exact(chains::<S>() / vectors) {
+                    for (chain, sum) in sums[..chains::<S>()].iter_mut().enumerate() {
+                        *sum = simd.dot(*sum, codes[chain % vectors], simd.splat_word(inputs[chain / vectors]));
                     }
                 }
             }
             black_box(sums);
         }
         let tasks = 4 * team.threads();
-        best_rate(tasks * ROUNDS * 12 * 4 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
+        rate(tasks * ROUNDS * 12 * 4 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
     }
 
     /// Multiply-adds of `f32` a second, with nothing else to do.
-    pub fn float_peak(&self, team: &Team) -> f64 {
+    fn float_rate(&self, team: &Team) -> f64 {
         #[inline(always)]
         fn spin<S: Simd>(simd: S) {
             let (mut sums, half) = (black_box([simd.splat(1.0); 12]), simd.splat(black_box(0.5)));
@@ -110,7 +148,7 @@ impl Kernels {
             black_box(sums);
         }
         let tasks = 4 * team.threads();
-        best_rate(tasks * ROUNDS * 12 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
+        rate(tasks * ROUNDS * 12 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
     }
 
     /// The time of `tokens` by a matrix of `rows` and `cols` that comes from memory, and that matrix's bytes.
@@ -167,5 +205,25 @@ impl Kernels {
             let layer = Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, wanted: None };
             self.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut out);
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_slow_spell_lowers_no_peak() {
+        // The machine runs at half speed for two thirds of the measurement, starting at any time.
+        for start in 0..=MEASUREMENTS {
+            let clock = Cell::new(0);
+            let probe = |peak: f64| {
+                let now = clock.replace(clock.get() + 1);
+                if (start..start + 2 * MEASUREMENTS).contains(&now) { peak / 2.0 } else { peak }
+            };
+            assert_eq!(best_rates([&|| probe(20.0), &|| probe(700.0), &|| probe(180.0)]), [20.0, 700.0, 180.0]);
+        }
     }
 }
