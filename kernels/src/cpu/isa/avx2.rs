@@ -73,6 +73,15 @@ fn pinned([mut low, mut high]: I) -> I {
     [low, high]
 }
 
+/// Like [`pinned`], for a tile that has only one register to spare.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned_half(mut half: __m256i) -> __m256i {
+    // SAFETY: it is a comment.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) half, options(nomem, nostack, preserves_flags)) };
+    half
+}
+
 type F = [__m256; 2];
 type I = [__m256i; 2];
 
@@ -82,6 +91,7 @@ impl Simd for Avx2 {
 
     const ROOMY: bool = false;
     const SATURATES: bool = true;
+    const UNSIGNED_BYTES: usize = 2;
 
     fn name(self) -> &'static str {
         "avx2"
@@ -151,6 +161,20 @@ impl Simd for Avx2 {
             let products = pinned(both!(_mm256_maddubs_epi16, codes, inputs));
             pinned(both!(_mm256_add_epi16, sums, products))
         };
+        fn store_unsigned(a: I, bytes: &mut [u8; 2 * LANES]) = {
+            // Each four codes become two words of 16-bit numbers: the even codes, and then the odd ones.
+            let even_then_odd = _mm_setr_epi8(0, -1, 8, -1, 4, -1, 12, -1, -1, -1, -1, -1, -1, -1, -1, -1);
+            let fours = both!(|h| _mm256_shuffle_epi8(a[h], _mm256_broadcastsi128_si256(even_then_odd)));
+            let in_order = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_unpacklo_epi64(fours[0], fours[1]));
+            _mm256_storeu_si256(bytes.as_mut_ptr().cast(), in_order)
+        };
+        fn widen(signed: I, word: usize) -> I = both!(|h| {
+            let in_high_bytes = if word == 0 { _mm256_slli_epi16::<8>(signed[h]) } else { signed[h] };
+            _mm256_srai_epi16::<8>(in_high_bytes)
+        });
+        fn dot_full(sums: I, unsigned: I, signed: I) -> I = both!(|h| {
+            pinned_half(_mm256_add_epi32(sums[h], _mm256_madd_epi16(unsigned[h], signed[h])))
+        });
         fn total(sums: I) -> I = both!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
         fn weights(bytes: I, zero: i32) -> F = both!(|h| {
             let twice = _mm256_blend_epi16::<0xaa>(bytes[h], _mm256_slli_epi32::<16>(bytes[h]));

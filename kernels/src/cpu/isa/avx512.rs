@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI. A vector is one register, and `vpdpbusd` serves narrow and wide codes alike.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, fold, intrinsics, pair_sums};
@@ -18,6 +19,40 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         Avx2::detect().and(present.then_some(Avx512(())))
     }
+}
+
+/// Folds each of `a` and `b` to half as many 128-bit blocks, by taking the greater of the blocks that `FIRST` and
+/// `SECOND` select. Those of `a` come first.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn fold_blocks<const FIRST: i32, const SECOND: i32>(a: F, b: F) -> F {
+    _mm512_max_ps(_mm512_shuffle_f32x4::<FIRST>(a, b), _mm512_shuffle_f32x4::<SECOND>(a, b))
+}
+
+/// One block for each of four vectors, whose greatest lane is that vector's.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn fold_four([a, b, c, d]: [F; 4]) -> F {
+    let first = fold_blocks::<0b01_00_01_00, 0b11_10_11_10>(a, b);
+    let second = fold_blocks::<0b01_00_01_00, 0b11_10_11_10>(c, d);
+    fold_blocks::<0b10_00_10_00, 0b11_01_11_01>(first, second)
+}
+
+/// The form of FMA that overwrites its sum. The optimizer picks another, and then copies every sum back in each turn.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn fma_in_place(a: F, b: F, mut sum: F) -> F {
+    // SAFETY: the instruction is AVX-512F's, and touches only these registers.
+    unsafe {
+        asm!(
+            "vfmadd231ps {sum}, {a}, {b}",
+            sum = inout(zmm_reg) sum,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 type F = __m512;
@@ -62,6 +97,14 @@ impl Simd for Avx512 {
         fn sum(a: F) -> f32 = fold!(_mm_add_ps, _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
         fn greatest(a: F) -> f32 =
             fold!(_mm_max_ps, _mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
+        fn greatest_of_each(vectors: &[[f32; LANES]; 8]) -> F = {
+            let [first, last] = vectors.as_ptr().cast::<[[F; 4]; 2]>().read_unaligned();
+            let first = fold_four(first);
+            let last = fold_four(last);
+            let pairs = _mm512_max_ps(_mm512_unpacklo_ps(first, last), _mm512_unpackhi_ps(first, last));
+            let each = _mm512_max_ps(pairs, _mm512_permute_ps::<0b01_00_11_10>(pairs));
+            _mm512_permutexvar_ps(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 4, 8, 12, 1, 5, 9, 13), each)
+        };
         fn float(a: I) -> F = _mm512_cvtepi32_ps(a);
         fn round(a: F) -> I = _mm512_cvtps_epi32(a);
         fn bits(a: F) -> I = _mm512_castps_si512(a);
@@ -80,6 +123,7 @@ impl Simd for Avx512 {
         fn lookup(table: &[u8; 16], a: I) -> I =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a);
         fn pair_sums(a: I) -> [i32; 2] = pair_sums(_mm512_castsi512_si256(a), _mm512_extracti64x4_epi64::<1>(a));
+        fn accumulate(a: F, b: F, sum: F) -> F = fma_in_place(a, b, sum);
         fn dot(sums: I, codes: I, inputs: I) -> I = _mm512_dpbusd_epi32(sums, codes, inputs);
     }
 }

@@ -107,6 +107,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They are then multiplied by the
     /// inputs' digits, or go through [`Simd::dot_signs`], which `matmul/signs.rs` explains.
     const SATURATES: bool = false;
+    /// Bytes that [`Simd::store_unsigned`] gives each code. They are 2 where codes must be widened to be exact.
+    const UNSIGNED_BYTES: usize = 1;
 
     fn name(self) -> &'static str;
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -161,6 +163,43 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// A lane may be two wrapping 16-bit sums, of the first two products and of the last two. So the sum of two
     /// products must fit in 16 bits, and each of those sums must end within 16 bits.
     fn dot(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
+
+    /// [`Simd::fma`] for a sum that a loop carries, which then stays in its register.
+    #[inline(always)]
+    fn accumulate(self, a: Self::F, b: Self::F, sum: Self::F) -> Self::F {
+        self.fma(a, b, sum)
+    }
+
+    /// Writes the lowest byte of each lane as an unsigned code of [`Simd::dot_full`]. Each four codes take
+    /// [`Simd::UNSIGNED_BYTES`] words.
+    #[inline(always)]
+    fn store_unsigned(self, a: Self::I, bytes: &mut [u8; 2 * LANES]) {
+        self.store_bytes(a, bytes.first_chunk_mut().expect("it is twice as long"));
+    }
+
+    /// Of each lane's four signed codes, those that meet word `word` of four unsigned ones.
+    #[inline(always)]
+    fn widen(self, signed: Self::I, _word: usize) -> Self::I {
+        signed
+    }
+
+    /// Adds to each lane of `sums` the products of a word of unsigned codes and its [widened](Simd::widen) signed ones.
+    /// Unlike [`Simd::dot`], it is exact for any codes.
+    #[inline(always)]
+    fn dot_full(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I {
+        self.dot(sums, unsigned, signed)
+    }
+
+    /// The greatest lane of each of eight vectors, in lanes 0 to 7 and again in lanes 8 to 15.
+    #[inline(always)]
+    fn greatest_of_each(self, vectors: &[[f32; LANES]; 8]) -> Self::F {
+        let mut lanes = [0.0; LANES];
+        for (index, vector) in vectors.iter().enumerate() {
+            lanes[index] = self.greatest(self.load(vector));
+            lanes[index + 8] = lanes[index];
+        }
+        self.load(&lanes)
+    }
 
     /// The lane from which [`Simd::dot`] goes on as if it had come to these two sums.
     #[inline(always)]

@@ -174,7 +174,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             }) });
             unroll!(t < T => { unroll!(p < P => {
                 let scale = simd.mul(simd.load(&self.panels[p].factors.scales[index]), simd.splat(float(t, SCALE)));
-                totals[t][p] = simd.fma(floats[t][p], scale, if half == 0 { before[t][p] } else { totals[t][p] });
+                totals[t][p] = simd.accumulate(floats[t][p], scale, if half == 0 { before[t][p] } else { totals[t][p] });
             }) });
             unroll!(t < if Packed::<FORMAT>::CODING.has_min { T } else { 0 } => { unroll!(p < P => {
                 let min = simd.load(&self.panels[p].factors.mins[index]);
