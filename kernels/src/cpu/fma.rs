@@ -115,14 +115,25 @@ impl Product<'_> {
             if vector == 0 {
                 unroll!(part < E::BYTES / 2 => { prefetch(self.next, k * line + part * 64) });
             }
-            unroll!(p < P => {
-                let weights = E::load(simd, &weights[(vector + p) * LANES * E::BYTES..]);
+            let weights = |p: usize| &weights[(vector + p) * LANES * E::BYTES..];
+            // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
+            let input = |p: usize, t: usize| unsafe { *x[p].get_unchecked(t * STRIDE + k) };
+            if const { S::ROOMY } {
+                // Each input meets all the vectors at once. Twelve inputs kept for a second vector would spill sums.
+                let mut vectors = [simd.splat(0.0); P];
+                unroll!(p < P => { vectors[p] = E::load(simd, weights(p)) });
                 for (t, sums) in sums.iter_mut().enumerate() {
-                    // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
-                    let input = unsafe { *x[p].get_unchecked(t * STRIDE + k) };
-                    sums[p] = simd.fma(weights, simd.splat(input), sums[p]);
+                    let input = simd.splat(input(0, t));
+                    unroll!(p < P => { sums[p] = simd.fma(vectors[p], input, sums[p]) });
                 }
-            });
+            } else {
+                unroll!(p < P => {
+                    let vector = E::load(simd, weights(p));
+                    for (t, sums) in sums.iter_mut().enumerate() {
+                        sums[p] = simd.fma(vector, simd.splat(input(p, t)), sums[p]);
+                    }
+                });
+            }
         }
         for (t, sums) in sums.iter().enumerate() {
             unroll!(p < P => { simd.store(sums[p], at_mut(out, place(t, p))) });
