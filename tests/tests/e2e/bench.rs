@@ -36,6 +36,18 @@ fn a_benchmark_counts_every_op_and_writes_its_trace_and_roofline() {
 }
 
 #[test]
+fn a_speed_is_the_median_of_its_runs() {
+    let model = fixtures::model("llama3");
+    for runs in [2, 3] {
+        let result = &bench(&format!("{} -p 40 -n 0 -t 1 -r {runs}", model.display()))[0];
+        let samples = Vec::from_iter(items(&result["samples"]).iter().map(|speed| speed.as_f64().unwrap()));
+        assert!(samples.len() == runs && samples.is_sorted(), "{samples:?}");
+        let median = if runs == 2 { (samples[0] + samples[1]) / 2.0 } else { samples[1] };
+        assert_eq!(result["tokens_per_second"], median);
+    }
+}
+
+#[test]
 fn one_op_is_timed_in_every_variant_without_a_model() {
     let results = bench("--op matmul --shape 2,64,256 --format q4_k -t 1");
     assert!(

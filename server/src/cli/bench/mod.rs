@@ -73,6 +73,11 @@ fn rates(work: Work, seconds: f64, ceilings: &Ceilings) -> Value {
     })
 }
 
+/// The median of sorted samples. Of an even number, it is the mean of the middle two.
+fn median(sorted: &[f64]) -> f64 {
+    f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
+}
+
 fn number(json: &Value) -> f64 {
     json.as_f64().unwrap_or(0.0)
 }
@@ -138,7 +143,7 @@ impl Args {
         let model = Model::load(name, options)?;
         let result = |test: Test| {
             let speeds = test.run(&model, self.repetitions.get(), profile)?;
-            let (speed, ceiling) = (speeds[speeds.len() / 2], test.ceiling(&model, ceilings));
+            let (speed, ceiling) = (median(&speeds), test.ceiling(&model, ceilings));
             let ops = profile.take(&test.to_string(), ceilings);
             let (low, high, share) = (speeds[0], speeds[speeds.len() - 1], 100.0 * speed / ceiling);
             self.say(format_args!(
