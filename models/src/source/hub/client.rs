@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use ureq::http::{Response, Uri};
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body};
 
+use super::refusal::Refusal;
 use crate::error::{Error, Result, quoted};
 use crate::source::is_file_name;
 
@@ -18,6 +19,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a start may wait for the hub when a cached copy would do.
 const HURRIED_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long one request may wait out a rate limit in all. The hub renews its quotas every five minutes.
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(600);
+const MAX_RATE_LIMIT_RETRIES: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 const MAX_PAGES: usize = 100;
 
@@ -80,10 +84,12 @@ pub(super) struct Client<'a> {
     endpoint: &'a str,
     token: Option<&'a str>,
     pub repository: &'a str,
+    /// Whether a cached copy would do. Then a slow listing counts as a failure, and no rate limit is waited out.
+    hurried: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str) -> Result<Client<'a>> {
+    pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str, hurried: bool) -> Result<Client<'a>> {
         if !origin(endpoint).is_some_and(|origin| origin.starts_with("http")) {
             let shown = quoted(endpoint);
             return Err(Error::Download(format!("HF_ENDPOINT is {shown}. Make it an http:// or https:// address.")));
@@ -101,24 +107,23 @@ impl<'a> Client<'a> {
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT));
-        Ok(Client { agent: config.build().into(), endpoint, token, repository })
+        Ok(Client { agent: config.build().into(), endpoint, token, repository, hurried })
     }
 
-    /// With `hurried`, a slow hub counts as unreachable.
-    pub fn list(&self, hurried: bool) -> Result<Listing> {
+    pub fn list(&self) -> Result<Listing> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
         }
         let api = format!("{}/api/models/{}", self.endpoint, self.repository);
-        let timeout = hurried.then_some(HURRIED_TIMEOUT);
-        let commit = self.json::<Revision>(self.get(format!("{api}/revision/main"), 0, timeout)?)?.sha;
+        let timeout = self.hurried.then_some(HURRIED_TIMEOUT);
+        let commit = self.json::<Revision>(self.get(&format!("{api}/revision/main"), 0, timeout)?)?.sha;
         if !is_hash(&commit, 40) {
             return Err(self.senseless(format_args!("{} is not a commit", quoted(&commit))));
         }
         let (mut files, mut query) = (BTreeMap::new(), "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
-            let response = self.get(format!("{api}/tree/{commit}?{query}"), 0, timeout)?;
+            let response = self.get(&format!("{api}/tree/{commit}?{query}"), 0, timeout)?;
             let next = next_query(&response);
             let page = self.json::<Vec<RemoteFile>>(response)?.into_iter();
             let usable = page.filter(|file| file.kind == "file" && file.path.split('/').all(is_file_name));
@@ -136,13 +141,13 @@ impl<'a> Client<'a> {
             false => format!("%{byte:02X}"),
         };
         let path: String = path.bytes().map(escape).collect();
-        self.get(format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository), start, None)
+        self.get(&format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository), start, None)
     }
 
-    pub fn refused(&self) -> Error {
+    pub fn refused(&self, cause: impl Display) -> Error {
         let way_out = if self.token.is_some() { "check that HF_TOKEN may read it" } else { "set HF_TOKEN" };
         Error::NotFound(format!(
-            "{} is neither a path here nor a model that the hub will give. Check the name. \
+            "{} is neither a path here nor a model that the hub will give: {cause}. Check the name. \
              If the model is private or gated, accept its terms and {way_out}.",
             self.repository
         ))
@@ -156,8 +161,50 @@ impl<'a> Client<'a> {
         )))
     }
 
-    /// Follows redirects itself, because ureq would pass the token on to another port of the same host.
-    fn get(&self, mut url: String, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
+    /// A successful response. After a 429 it asks again, as late as the headers say.
+    fn get(&self, url: &str, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
+        let mut retries = 0;
+        let mut waited = Duration::ZERO;
+        loop {
+            let response = self.follow_redirects(url, start, timeout)?;
+            if matches!(response.status(), StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
+                return Ok(response);
+            }
+            let refusal = Refusal::read(response, self.token);
+            if refusal.status != StatusCode::TOO_MANY_REQUESTS {
+                return Err(self.explain(&refusal));
+            }
+            let wait = refusal.retry_after.unwrap_or(Duration::from_secs(1 << retries));
+            waited = waited.saturating_add(wait);
+            if self.hurried || retries == MAX_RATE_LIMIT_RETRIES || waited > MAX_RATE_LIMIT_WAIT {
+                return Err(self.explain(&refusal));
+            }
+            tracing::warn!("waiting {} s for {}, because the hub answered {refusal}", wait.as_secs(), self.repository);
+            std::thread::sleep(wait);
+            retries += 1;
+        }
+    }
+
+    fn explain(&self, refusal: &Refusal) -> Failure {
+        let cause = format!("it answered {refusal}");
+        match refusal.status.as_u16() {
+            401 | 403 | 404 => Failure::Lasting(self.refused(cause)),
+            429 => {
+                let when = refusal.retry_after.map_or("later".to_owned(), |wait| format!("in {} s", wait.as_secs()));
+                let hint = if self.token.is_some() { "" } else { ", or set HF_TOKEN for a higher limit" };
+                Failure::Lasting(Error::Download(format!(
+                    "cannot download {} from {}: {cause}. Try again {when}{hint}.",
+                    self.repository,
+                    self.host()
+                )))
+            }
+            _ => self.unreachable(cause),
+        }
+    }
+
+    /// The first response that is no redirect. ureq would pass the token on to another port of the same host.
+    fn follow_redirects(&self, url: &str, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
+        let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
             if url.starts_with("https:") && !cpu_can_do_tls() {
                 let cause = "this CPU lacks instructions that Tallow's TLS needs (AES, and on x86 AVX2 and ADX)";
@@ -173,11 +220,9 @@ impl<'a> Client<'a> {
             }
             let response = request.call().map_err(|cause| self.unreachable(cause))?;
             match (response.status().as_u16(), header(&response, "location")) {
-                (200 | 206, _) => return Ok(response),
                 (301..=308, Some(path)) if path.starts_with('/') => url = origin(&url).unwrap_or_default() + path,
                 (301..=308, Some(address)) => url = address.to_owned(),
-                (401 | 403 | 404, _) => return Err(self.refused().into()),
-                _ => return Err(self.unreachable(format_args!("it answered {}", response.status()))),
+                _ => return Ok(response),
             }
         }
         Err(self.senseless("its redirects have no end").into())

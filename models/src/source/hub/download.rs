@@ -30,7 +30,8 @@ pub(super) fn fetch(
     if whole(&link) {
         return Ok(());
     }
-    let hash = file.hash().ok_or_else(|| client.refused())?;
+    let masked = || client.refused(format_args!("it lists no hash for {}", quoted(&file.path)));
+    let hash = file.hash().ok_or_else(masked)?;
     let _lock = cache.lock(hash)?;
     // Whoever held the lock may have done the work, and may be opening the link now.
     if whole(&link) {

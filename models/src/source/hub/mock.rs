@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use serde_json::json;
 use sha1::Sha1;
@@ -18,6 +19,26 @@ pub struct Request {
     pub path: String,
     pub authorization: Option<String>,
     pub start: Option<usize>,
+    pub arrived: Instant,
+}
+
+/// What to answer in place of the right response.
+pub struct Refusal {
+    /// Only requests with this in their path are refused.
+    pub path: &'static str,
+    /// How many more of them are.
+    pub times: usize,
+    pub status: u16,
+    /// Each ends in CRLF.
+    pub headers: &'static str,
+    pub body: String,
+}
+
+impl Refusal {
+    /// Refuses every request, and gives no reason.
+    pub fn always(status: u16) -> Refusal {
+        Refusal { path: "/", times: usize::MAX, status, headers: "", body: String::new() }
+    }
 }
 
 #[derive(Default)]
@@ -27,6 +48,7 @@ pub struct State {
     pub requests: Vec<Request>,
     /// Answers everything with this status, or hangs up if it is 0.
     pub status: Option<u16>,
+    pub refusal: Option<Refusal>,
     /// Sends no byte of a file from this one on.
     pub stop_at: Option<usize>,
     /// Hangs up after this many bytes of each answer with a file.
@@ -89,6 +111,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
         path: lines[0].split(' ').nth(1).unwrap().to_owned(),
         authorization: header("authorization: ").map(str::to_owned),
         start: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+        arrived: Instant::now(),
     };
     let mut state = state.lock().unwrap();
     stream.write_all(&state.answer(&request)).ok();
@@ -100,11 +123,15 @@ fn head(status: u16, extra: &str, len: usize) -> Vec<u8> {
 }
 
 impl State {
-    fn answer(&self, request: &Request) -> Vec<u8> {
+    fn answer(&mut self, request: &Request) -> Vec<u8> {
         let path = &request.path;
         let json = |extra: &str, body: String| [head(200, extra, body.len()), body.into_bytes()].concat();
         if let Some(status) = self.status {
             return if status == 0 { Vec::new() } else { head(status, "", 0) };
+        }
+        if let Some(refusal) = self.refusal.as_mut().filter(|one| one.times > 0 && path.contains(one.path)) {
+            refusal.times -= 1;
+            return [head(refusal.status, refusal.headers, refusal.body.len()), refusal.body.clone().into()].concat();
         }
         if path == "/api/models/owner/name/revision/main" {
             return json("", json!({"sha": self.commit}).to_string());

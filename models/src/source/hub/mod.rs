@@ -6,6 +6,7 @@ mod client;
 mod download;
 #[cfg(test)]
 mod mock;
+mod refusal;
 #[cfg(test)]
 mod tests;
 
@@ -73,8 +74,8 @@ impl Hub {
     }
 
     fn download(&self, name: &HubName, cache: &Cache, cached: bool, progress: &dyn Fn(Download)) -> Result<Location> {
-        let client = Client::new(&self.endpoint, self.token.as_deref(), name.repository)?;
-        let listing = client.list(cached)?;
+        let client = Client::new(&self.endpoint, self.token.as_deref(), name.repository, cached)?;
+        let listing = client.list()?;
         let names: Vec<_> = listing.files.keys().cloned().collect();
         let fetch = |file: &str| download::fetch(&client, cache, &listing.commit, &listing.files[file], progress);
         let location = choose(name, &cache.snapshot(&listing.commit), &names, &fetch)?;

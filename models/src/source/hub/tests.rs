@@ -1,10 +1,11 @@
 use std::cell::RefCell;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::mock::{Mock, content, sha256};
+use super::mock::{Mock, Refusal, content, sha256};
 use super::*;
 use crate::Quant;
 
@@ -193,6 +194,78 @@ fn the_cached_copy_serves_when_the_hub_does_not() {
     world.mock.state().requests.clear();
     assert_eq!(world.locate_with("owner/name:Q8_0", &[("HF_HUB_OFFLINE", "True")]).unwrap(), new);
     assert!(world.mock.state().requests.is_empty());
+}
+
+#[test]
+fn a_refusal_gives_its_status_and_its_words() {
+    let page = "<html><style>p { color: red }</style><h1>Blocked</h1>\n<p>by your proxy</p></html>";
+    let cases = [
+        (403, "X-Error-Message: Access is restricted.\r\n", "other", r#"403 Forbidden: "Access is restricted.""#),
+        (401, "", r#"{"error": "Invalid credentials"}"#, r#"401 Unauthorized: "Invalid credentials""#),
+        (404, "", "", "404 Not Found. "),
+        (403, "", page, r#"403 Forbidden: "Blocked by your proxy""#),
+        (451, "", "Not in\r\nyour \x1b region", r#"451 Unavailable For Legal Reasons: "Not in your region""#),
+        (400, "", "Bad header: Bearer made-up", r#"400 Bad Request: "Bad header: Bearer ***""#),
+        (500, "", &"é".repeat(100_000), &format!("500 Internal Server Error: \"{}…\"", "é".repeat(400))),
+    ];
+    for (status, headers, body, words) in cases {
+        for path in ["/revision/", "/tree/", "/resolve/"] {
+            let world = World::new(&[MODEL]);
+            world.mock.state().refusal = Some(Refusal { path, headers, body: body.into(), ..Refusal::always(status) });
+            assert_fails(world.locate_with("owner/name", &[("HF_TOKEN", "made-up")]), words);
+        }
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_its_headers_say() {
+    let dates = "Date: Sun, 06 Nov 1994 08:49:37 GMT\r\nRetry-After: Sun, 06 Nov 1994 08:49:39 GMT\r\n";
+    let cases = [
+        ("/revision/", "Retry-After: 2\r\n", 2),
+        ("/tree/", dates, 2),
+        // A quota that is not used up is no reason to wait, or this one would be too long to wait for.
+        ("/resolve/", "RateLimit: \"api\";r=7;t=9000, \"resolvers\";r=0;t=2\r\n", 2),
+        ("/resolve/", "Retry-After: soon\r\n", 1),
+    ];
+    std::thread::scope(|scope| {
+        for (path, headers, seconds) in cases {
+            scope.spawn(move || {
+                let world = World::new(&[MODEL]);
+                world.mock.state().refusal = Some(Refusal { path, headers, times: 1, ..Refusal::always(429) });
+                assert_eq!(world.read(), content(MODEL));
+                let mut requests = world.mock.state().requests.clone();
+                requests.retain(|request| request.path.contains(path));
+                assert_eq!(requests.len(), 2, "{headers}");
+                assert!(requests[1].arrived - requests[0].arrived >= Duration::from_secs(seconds), "{headers}");
+            });
+        }
+    });
+}
+
+#[test]
+fn a_rate_limit_that_is_too_long_or_never_ends_is_an_error() {
+    let cases = [
+        ("Retry-After: 3600\r\n", "in 3600 s", 1),
+        ("Retry-After: 18446744073709551615\r\n", "in 18446744073709551615 s", 1),
+        ("Retry-After: 0\r\n", "in 0 s", 6),
+    ];
+    for (headers, when, tries) in cases {
+        let world = World::new(&[MODEL]);
+        let refusal = Refusal { path: "/resolve/", headers, body: "Slow down".into(), ..Refusal::always(429) };
+        world.mock.state().refusal = Some(refusal);
+        assert_fails(world.locate("owner/name"), &format!("429 Too Many Requests: \"Slow down\". Try again {when}"));
+        assert_eq!(world.downloaded().len(), tries, "{headers}");
+    }
+}
+
+#[test]
+fn no_rate_limit_is_waited_out_when_a_cached_copy_would_do() {
+    let world = World::new(&[MODEL]);
+    let cached = world.locate("owner/name").unwrap();
+    world.mock.state().requests.clear();
+    world.mock.state().refusal = Some(Refusal { headers: "Retry-After: 1\r\n", ..Refusal::always(429) });
+    assert_eq!(world.locate("owner/name").unwrap(), cached);
+    assert_eq!(world.mock.state().requests.len(), 1);
 }
 
 #[test]
