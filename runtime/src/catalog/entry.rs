@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use tallow_models::source::{Location, after_hub};
 
 use crate::model::Blueprint;
-use crate::{Error, Lora, Options, Quant, Result, Sampling};
+use crate::{Error, Lora, Options, Quant, Result, Sampling, Speculation};
 
 /// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
 const SHORTEST_DIGEST: usize = 12;
@@ -34,6 +34,7 @@ pub struct Entry {
     /// Whether the projector was given, rather than found, so that it may not be left out.
     pub(super) needs_projector: bool,
     pub(super) loras: Vec<Lora>,
+    pub(super) overrides: Overrides,
     pub(super) quant: Option<Quant>,
     pub(super) origin: Origin,
     /// Its manifest in an Ollama store.
@@ -58,6 +59,14 @@ pub struct Preset {
     pub max_tokens: Option<usize>,
     /// See [`Options::window`].
     pub window: Option<usize>,
+}
+
+/// What an [`Offer`](super::Offer) sets in place of the catalog's options.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Overrides {
+    pub chat_template: Option<String>,
+    pub speculation: Option<Speculation>,
+    pub logit_bias: Option<Vec<(u32, f32)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +117,7 @@ impl Entry {
             origin,
             needs_projector: false,
             loras: Vec::new(),
+            overrides: Overrides::default(),
             manifest: None,
             fault: None,
             key,
@@ -128,6 +138,14 @@ impl Entry {
             entry.loras.push(lora);
             entry
         })
+    }
+
+    /// These are fixed at the load, so it shares a copy only with entries that have the same.
+    pub(super) fn with_overrides(self, overrides: Overrides) -> Entry {
+        if overrides == self.overrides {
+            return self;
+        }
+        Entry { key: hash(format!("{} {overrides:?}", self.key)), overrides, ..self }
     }
 
     pub(super) fn is_called(&self, name: &str) -> bool {
@@ -165,6 +183,10 @@ impl Entry {
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
         options.loras.clone_from(&self.loras);
         options.window = shared.window.or(self.preset.window);
+        let Overrides { chat_template, speculation, logit_bias } = self.overrides.clone();
+        options.chat_template = chat_template.or(options.chat_template);
+        options.speculation = speculation.unwrap_or(options.speculation);
+        options.sampling.logit_bias = logit_bias.unwrap_or(options.sampling.logit_bias);
         options
     }
 }

@@ -20,6 +20,7 @@ pub use residents::Stay;
 use residents::{Residents, Waiter};
 use shelves::Shelves;
 pub use shelves::{CatalogOptions, Offer};
+use tallow_models::source::Source;
 
 use crate::engine::Engine;
 use crate::{Download, Error, Info, Model, Options, Result, Snapshot, Tokenizer};
@@ -96,7 +97,8 @@ impl Catalog {
     /// Reads an entry's tokenizer and chat template.
     pub fn tokenizer(&self, entry: &Entry) -> Result<Tokenizer> {
         entry.check()?;
-        Tokenizer::load(&entry.path.to_string_lossy(), &self.options).map_err(|error| entry.explain(error))
+        let read = || Tokenizer::read(&Source::open(&entry.path)?, &entry.options(&self.options));
+        read().map_err(|error| entry.explain(error))
     }
 
     /// The entry's model, once it is loaded. It stays for as long as the handle, or a stream of it, lives.

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tallow_models::source::after_hub;
 
-use super::entry::{Entry, Origin, plain};
+use super::entry::{Entry, Origin, Overrides, plain};
 use super::home::Home;
 use super::{folder, ollama};
-use crate::{Download, Error, Lora, Options, Result, files};
+use crate::{Download, Error, Lora, Options, Result, Speculation, files};
 
 const LONGEST_NAME: usize = 200;
 
@@ -25,12 +25,26 @@ pub struct Offer {
     pub projector: Option<PathBuf>,
     /// Its [`Options::loras`], likewise.
     pub loras: Vec<Lora>,
+    /// Its [`Options::chat_template`], in place of the one in [`CatalogOptions::options`].
+    pub chat_template: Option<String>,
+    /// Its [`Options::speculation`], likewise.
+    pub speculation: Option<Speculation>,
+    /// Its [`Sampling::logit_bias`](crate::Sampling::logit_bias), likewise.
+    pub logit_bias: Option<Vec<(u32, f32)>>,
 }
 
 impl Offer {
     /// An offer under the model's own name.
     pub fn new(model: impl Into<String>) -> Offer {
-        Offer { model: model.into(), names: Vec::new(), projector: None, loras: Vec::new() }
+        Offer {
+            model: model.into(),
+            names: Vec::new(),
+            projector: None,
+            loras: Vec::new(),
+            chat_template: None,
+            speculation: None,
+            logit_bias: None,
+        }
     }
 }
 
@@ -118,7 +132,13 @@ impl Shelves {
         };
         let mut names = offer.names.iter().cloned().chain([file_name.unwrap_or_else(|| model.clone())]);
         let (name, aliases) = (names.next().unwrap_or_default(), names.collect());
-        Ok(Entry { name, aliases, origin: Origin::Given, ..entry }.adapted(offer.loras.clone()))
+        let overrides = Overrides {
+            chat_template: offer.chat_template.clone(),
+            speculation: offer.speculation.clone(),
+            logit_bias: offer.logit_bias.clone(),
+        };
+        let entry = Entry { name, aliases, origin: Origin::Given, ..entry };
+        Ok(entry.adapted(offer.loras.clone()).with_overrides(overrides))
     }
 
     pub fn list(&self) -> Vec<Arc<Entry>> {

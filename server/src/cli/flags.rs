@@ -35,7 +35,7 @@ pub struct LoadFlags {
     spec_type: SpecType,
     /// Guess tokens ahead with this smaller model of the same family (also -md)
     #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
-    model_draft: Option<String>,
+    pub model_draft: Vec<String>,
     /// The most tokens to guess at once
     #[arg(long, aliases = ["draft", "draft-n", "spec-draft-n-max"], value_name = "N", default_value_t = Options::default().draft_max)]
     draft_max: usize,
@@ -100,11 +100,15 @@ impl LoadFlags {
         options.projector = self.mmproj.last().cloned();
         options.loras = [&self.lora[..], &self.lora_scaled].concat();
         options.image_max_tokens = chosen(self.image_max_tokens);
-        let otherwise = if self.spec_type == SpecType::Ngram { Speculation::Ngram } else { Speculation::Off };
-        (options.speculation, options.draft_max) =
-            (self.model_draft.clone().map_or(otherwise, Speculation::Model), self.draft_max);
+        options.speculation = self.model_draft.last().cloned().map_or(self.spec_type(), Speculation::Model);
+        options.draft_max = self.draft_max;
         self.compute.apply(&mut options);
         options
+    }
+
+    /// How a model without a draft model speculates.
+    pub fn spec_type(&self) -> Speculation {
+        if self.spec_type == SpecType::Ngram { Speculation::Ngram } else { Speculation::Off }
     }
 }
 
@@ -140,10 +144,10 @@ pub struct AnswerFlags {
     n_predict: Option<i64>,
     /// A Jinja chat template to use in place of the model's
     #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    pub chat_template_file: Vec<PathBuf>,
     /// Add to a token's logit, as in 15043+1.5 or 2-inf; may be repeated
     #[arg(short, long, value_name = "ID±X", value_parser = bias)]
-    logit_bias: Vec<(u32, f32)>,
+    pub logit_bias: Vec<(u32, f32)>,
     #[command(flatten)]
     sampling: SamplingFields,
 }
@@ -151,7 +155,7 @@ pub struct AnswerFlags {
 impl AnswerFlags {
     pub fn apply(&self, options: &mut Options) -> Result<()> {
         options.max_tokens = self.n_predict.and_then(|count| usize::try_from(count).ok());
-        options.chat_template = self.chat_template_file.as_ref().map(tallow::read_text).transpose()?;
+        options.chat_template = self.chat_template_file.last().map(tallow::read_text).transpose()?;
         options.sampling = self.sampling.to_sampling(self.logit_bias.clone());
         Ok(())
     }

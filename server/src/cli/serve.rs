@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use clap::ArgMatches;
-use tallow::{Catalog, CatalogOptions, Machine, Offer, Options, Stay};
+use tallow::{Catalog, CatalogOptions, Machine, Offer, Options, Speculation, Stay};
 
 use super::access::AccessFlags;
 use super::connections::{self, Signals, Timeouts};
@@ -86,6 +86,12 @@ impl Args {
         let mut options = self.load.options();
         self.streams.apply(&mut options);
         self.answers.apply(&mut options)?;
+        // A template, a draft model and token ids suit one family of models. If there is a -m, only its offer has them.
+        if !self.model.is_empty() {
+            options.chat_template = None;
+            options.speculation = self.load.spec_type();
+            options.sampling.logit_bias.clear();
+        }
         options.max_queue = self.max_queue;
         // Models leave a sixteenth of memory. Waiting requests, their bodies and what is parsed from those share it.
         let usual = (options.max_queued_bytes as u64).min(Machine::available_memory() / 64);
@@ -111,7 +117,7 @@ impl Args {
     /// Each -m, with the flags that follow it. Those before the first go with the first.
     fn offers(&self, matches: &ArgMatches) -> Result<Vec<Offer>> {
         let places = |id| matches.indices_of(id).into_iter().flatten();
-        let owner = |place| places("model").filter(|&model| model < place).count().saturating_sub(1);
+        let owner = |place| model_before(matches, place);
         let mut offers = Vec::from_iter(self.model.iter().map(Offer::new));
         let owned = ["alias", "hf_file", "mmproj", "lora", "lora_scaled"];
         if let Some(flag) = owned.into_iter().find(|&flag| offers.is_empty() && places(flag).next().is_some()) {
@@ -133,6 +139,14 @@ impl Args {
         {
             offers[owner(place)].loras.push(lora.clone());
         }
+        for (index, offer) in offers.iter_mut().enumerate() {
+            let templates = values_for(index, matches, "chat_template_file", &self.answers.chat_template_file);
+            offer.chat_template = templates.last().map(tallow::read_text).transpose()?;
+            let mut drafts = values_for(index, matches, "model_draft", &self.load.model_draft);
+            offer.speculation = drafts.pop().map(Speculation::Model);
+            let biases = values_for(index, matches, "logit_bias", &self.answers.logit_bias);
+            offer.logit_bias = Some(biases).filter(|biases| !biases.is_empty());
+        }
         Ok(offers)
     }
 
@@ -143,6 +157,20 @@ impl Args {
         catalog.options = self.options()?;
         Ok(catalog)
     }
+}
+
+/// The index of the -m that comes before this place on the command line, or else of the first.
+fn model_before(matches: &ArgMatches, place: usize) -> usize {
+    matches.indices_of("model").into_iter().flatten().filter(|&model| model < place).count().saturating_sub(1)
+}
+
+/// Those of a flag's values that the -m with this index gets. A flag that follows several -m gives each its own, and
+/// otherwise it is for them all.
+fn values_for<T: Clone>(index: usize, matches: &ArgMatches, flag: &str, values: &[T]) -> Vec<T> {
+    let owners = Vec::from_iter(matches.indices_of(flag).into_iter().flatten().map(|at| model_before(matches, at)));
+    let is_shared = owners.first() == owners.last();
+    let own = values.iter().zip(owners).filter(|(_, owner)| is_shared || *owner == index);
+    own.map(|(value, _)| value.clone()).collect()
 }
 
 async fn open(app: &App, settings: CatalogOptions) -> Result<()> {
