@@ -1,5 +1,6 @@
 //! What the names of a model's files tell, without opening them.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 /// The parts of a name such as `model-00002-of-00003.gguf`.
@@ -43,9 +44,25 @@ pub fn model_name(path: &Path) -> String {
     Shard::parse(&own).map_or(own.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
 }
 
-/// The projector to take of several: 16 bits lose nothing that matters.
-pub(super) fn best_projector<'a>(files: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    files.filter(|file| is_projector(file)).min_by_key(|file| (!own_name(file).contains("f16"), file.len(), *file))
+/// The words of a file's name that tell which model it is of: `mmproj-Eyes-2B-F16.gguf` has `eyes` and `2b`.
+fn model_words(file: &str) -> Vec<String> {
+    let is_precision = |word: &str| {
+        let mut rests = ["f", "bf", "fp", "q", "iq"].into_iter().filter_map(|start| word.strip_prefix(start));
+        rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    let is_telling = |word: &&str| !is_precision(word) && !matches!(*word, "mmproj" | "projector" | "model" | "gguf");
+    own_name(file).split(['-', '.']).filter(is_telling).map(str::to_owned).collect()
+}
+
+/// The projector to take of several: one that is named after the model, and then one of 16 bits, which lose nothing
+/// that matters.
+pub(super) fn best_projector<'a>(model: &str, files: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let model = model_words(model);
+    files.filter(|file| is_projector(file)).min_by_key(|file| {
+        let words = model_words(file);
+        let shared_words = if model.starts_with(&words) { words.len() } else { 0 };
+        (Reverse(shared_words), !own_name(file).contains("f16"), file.len(), *file)
+    })
 }
 
 fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
@@ -53,10 +70,10 @@ fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
     folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The projector in the same folder as a GGUF file.
+/// The likeliest projector in the same folder as a GGUF file. Only their headers can tell whether it fits.
 pub fn projector_beside(file: &Path) -> Option<PathBuf> {
     let files = Vec::from_iter(siblings(file.parent()));
-    best_projector(files.iter().filter_map(|file| file.to_str())).map(PathBuf::from)
+    best_projector(&file.to_string_lossy(), files.iter().filter_map(|file| file.to_str())).map(PathBuf::from)
 }
 
 /// The files that hold a model's weights: a folder's safetensors, a GGUF file's shards, or the file itself.
@@ -68,5 +85,32 @@ pub fn weight_files(model: &Path) -> Vec<PathBuf> {
         siblings(model.parent()).filter(|file| is_shard(file) && model_name(file) == model_name(model)).collect()
     } else {
         vec![model.to_owned()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_gets_the_projector_that_is_named_after_it() {
+        let projectors = [
+            "mmproj-F16.gguf",
+            "mmproj-eyes-4b-Q8_0.gguf",
+            "mmproj-eyes-4b-f16.gguf",
+            "mmproj-eyes-4b-tuned-Q8_0.gguf",
+            "Eyes-12B.mmproj-model-BF16.gguf",
+        ];
+        let models = [
+            ("other-Q4_K_M.gguf", 0),
+            ("eyes-27b-Q4_K_M.gguf", 0),
+            ("eyes-4b-Q8_0.gguf", 2),
+            ("eyes-4b-qat-IQ4_XS.gguf", 2),
+            ("eyes-4b-tuned.Q4_0.gguf", 3),
+            ("Q8_0/eyes-12b-Q8_0-00001-of-00002.gguf", 4),
+        ];
+        for (model, index) in models {
+            assert_eq!(best_projector(model, projectors.into_iter()), Some(projectors[index]), "{model}");
+        }
     }
 }

@@ -54,7 +54,7 @@ pub(super) fn choose(
     if let Some(&first) = gguf {
         // No listing is long enough for more shards than this, so a wild count costs nothing.
         let shards = |shard: Shard| (1..=shard.count.clamp(1, files.len() + 1)).map(|n| shard.sibling(n)).collect();
-        let projector = best_projector(files.iter().map(String::as_str));
+        let projector = best_projector(first, files.iter().map(String::as_str));
         projector.map(fetch).transpose()?;
         fetch_all(&Shard::parse(first).map_or(vec![first.to_owned()], shards))?;
         return Ok(Location {
