@@ -19,7 +19,7 @@ pub(crate) use adapter::Adapter;
 pub use file::{read_json, read_text};
 pub use locate::{Download, Location, after_hub, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
-pub use names::{begins_model, model_name, projector_beside, weight_files};
+pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
 pub(crate) use tensors::{Tensor, Tensors};
 
 use crate::error::{Error, Result};

@@ -3,6 +3,22 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
+/// The small files of a transformers model that are read if they are there.
+pub(super) const COMPANIONS: [&str; 12] = [
+    "tiktoken.model",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
 /// The parts of a name such as `model-00002-of-00003.gguf`.
 pub(super) struct Shard<'a> {
     pub stem: &'a str,
@@ -86,6 +102,17 @@ pub fn weight_files(model: &Path) -> Vec<PathBuf> {
     } else {
         vec![model.to_owned()]
     }
+}
+
+/// Every file that loading a model may read, in a fixed order. Not all of them need exist.
+pub fn model_files(model: &Path) -> Vec<PathBuf> {
+    let mut files = weight_files(model);
+    files.sort();
+    if model.is_dir() {
+        files.push(model.join("config.json"));
+        files.extend(COMPANIONS.map(|name| model.join(name)));
+    }
+    files
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
-use tallow_models::source::{Location, after_hub};
+use tallow_models::source::{Location, after_hub, model_files};
 
 use crate::model::Blueprint;
 use crate::{Error, Lora, Options, Quant, Result, Sampling, Speculation};
@@ -41,7 +41,7 @@ pub struct Entry {
     pub(super) manifest: Option<PathBuf>,
     /// Why it cannot run, if that is known without opening it.
     pub(super) fault: Option<String>,
-    /// The same for all entries that can share one loaded copy.
+    /// The same for all entries that can share one loaded copy. It changes when a file is replaced.
     pub(super) key: String,
 }
 
@@ -94,6 +94,13 @@ fn measure(path: &Path) -> (u64, SystemTime) {
     })
 }
 
+/// A text that changes when any file of a model or of its projector does.
+fn file_versions(path: &Path, projector: Option<&Path>) -> String {
+    let files = model_files(path).into_iter().chain(projector.map(Path::to_owned));
+    let found = files.filter_map(|file| file.metadata().ok());
+    Vec::from_iter(found.map(|file| format!("{} {:?}", file.len(), file.modified().ok()))).join(" ")
+}
+
 impl Entry {
     pub(super) fn new(
         name: String,
@@ -103,11 +110,12 @@ impl Entry {
         origin: Origin,
     ) -> Entry {
         let (bytes, modified) = measure(&path);
-        let key = hash(format!("{:?}", (real(&path), projector.as_deref().map(real), quant, bytes, modified)));
+        let digest = hash(format!("{:?}", (real(&path), projector.as_deref().map(real), quant, bytes, modified)));
+        let key = hash(format!("{digest} {}", file_versions(&path, projector.as_deref())));
         Entry {
             name,
             aliases: Vec::new(),
-            digest: key.clone(),
+            digest,
             bytes: bytes + projector.as_deref().map_or(0, |projector| measure(projector).0),
             path,
             modified,
@@ -134,7 +142,7 @@ impl Entry {
     pub(super) fn adapted(self, loras: impl IntoIterator<Item = Lora>) -> Entry {
         loras.into_iter().fold(self, |mut entry, lora| {
             entry.key = hash(format!("{} {lora:?}", entry.key));
-            entry.digest.clone_from(&entry.key);
+            entry.digest = hash(format!("{} {lora:?}", entry.digest));
             entry.loras.push(lora);
             entry
         })

@@ -41,12 +41,13 @@ impl Keeper {
                 next = None;
                 state.residents.iter_mut().for_each(|resident| resident.draining = false);
             }
-            let expired = state.residents.iter().position(|one| one.leases == 0 && one.time_left().is_zero());
+            // These leave before anything is loaded, so that a replaced file's old copy takes no other model's room.
+            if let Some(index) = state.residents.iter().position(|one| one.leases == 0 && one.time_left().is_zero()) {
+                self.unload(state, index);
+                continue;
+            }
             let Some((entry, stay)) = state.waiters.front().map(|first| (first.entry.clone(), first.stay)) else {
-                match expired {
-                    Some(index) => self.unload(state, index),
-                    None => self.sleep(state),
-                }
+                self.sleep(state);
                 continue;
             };
             if state.residents.iter().any(|resident| resident.entry.key == entry.key) {

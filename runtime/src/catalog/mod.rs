@@ -8,8 +8,8 @@ mod ollama;
 mod residents;
 mod shelves;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
@@ -18,8 +18,8 @@ use keeper::Keeper;
 pub(crate) use residents::Lease;
 pub use residents::Stay;
 use residents::{Residents, Waiter};
-use shelves::Shelves;
 pub use shelves::{CatalogOptions, Offer};
+use shelves::{Shelves, find_among};
 use tallow_models::source::Source;
 
 use crate::engine::Engine;
@@ -73,25 +73,36 @@ impl Catalog {
     }
 
     /// Every entry. Of two with one name, the first hides the second. It reads folders.
+    ///
+    /// A loaded model that is no longer among them, because its files were replaced or deleted, leaves once it is idle.
     pub fn list(&self) -> Vec<Arc<Entry>> {
-        self.shelves.list()
+        // These are noted first, so that a model which appears and is loaded meanwhile is not taken for a missing one.
+        let loaded = Vec::from_iter(self.residents.state().residents.iter().map(|resident| resident.entry.clone()));
+        let entries = self.shelves.list();
+        let keys: HashSet<&String> = entries.iter().map(|entry| &entry.key).collect();
+        loaded.iter().filter(|entry| !keys.contains(&entry.key)).for_each(|entry| self.unload(entry));
+        self.infos().retain(|key, _| keys.contains(key));
+        entries
     }
 
-    /// The entry with this name, alias or digest. It reads folders, unless one that was given has the name.
+    /// The entry with this name, alias or digest. Unless one that was given has the name, it calls [`Catalog::list`].
     pub fn find(&self, name: &str) -> Result<Arc<Entry>> {
-        self.shelves.find(name)
+        find_among(self.given(), name).or_else(|_| find_among(&self.list(), name))
+    }
+
+    fn infos(&self) -> MutexGuard<'_, HashMap<String, Info>> {
+        self.infos.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// What an entry's model is. The first call reads its header.
     pub fn info(&self, entry: &Entry) -> Result<Info> {
         entry.check()?;
-        let infos = || self.infos.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(info) = infos().get(&entry.key) {
+        if let Some(info) = self.infos().get(&entry.key) {
             return Ok(info.clone());
         }
         let blueprint = entry.read(&self.options).map_err(|error| entry.explain(error))?;
         let info = Info::new(&blueprint.definition, &entry.options(&self.options));
-        Ok(infos().entry(entry.key.clone()).or_insert(info).clone())
+        Ok(self.infos().entry(entry.key.clone()).or_insert(info).clone())
     }
 
     /// Reads an entry's tokenizer and chat template.
@@ -169,9 +180,8 @@ impl Catalog {
     /// Forgets a model that was pulled or copied. What its pull downloaded is deleted with the last name that uses it.
     pub fn remove(&self, entry: &Entry) -> Result<()> {
         self.shelves.remove(entry)?;
-        if !self.list().iter().any(|other| other.key == entry.key) {
-            self.unload(entry);
-        }
+        // This unloads the model, unless another name leads to it.
+        self.list();
         Ok(())
     }
 }

@@ -154,18 +154,8 @@ impl Shelves {
         entries
     }
 
-    pub fn find(&self, name: &str) -> Result<Arc<Entry>> {
-        let among = |entries: &[Arc<Entry>]| {
-            let named = entries.iter().find(|entry| entry.is_called(name));
-            named.or_else(|| entries.iter().find(|entry| entry.has_digest(name))).cloned()
-        };
-        among(&self.given).or_else(|| among(&self.list())).ok_or_else(|| {
-            let name: String = name.chars().take(LONGEST_NAME).collect();
-            Error::UnknownModel(format!(
-                "model '{}' not found. List the models on offer, or pull one as hf.co/owner/name[:quant].",
-                name.escape_debug()
-            ))
-        })
+    fn find(&self, name: &str) -> Result<Arc<Entry>> {
+        find_among(&self.given, name).or_else(|_| find_among(&self.list(), name))
     }
 
     fn home(&self) -> Result<&Home> {
@@ -207,6 +197,19 @@ impl Shelves {
         };
         Err(Error::Invalid(format!("{:?} {way_out}.", entry.name)))
     }
+}
+
+/// The first entry with this name or alias, or else with this digest.
+pub(super) fn find_among(entries: &[Arc<Entry>], name: &str) -> Result<Arc<Entry>> {
+    let named = entries.iter().find(|entry| entry.is_called(name));
+    let found = named.or_else(|| entries.iter().find(|entry| entry.has_digest(name)));
+    found.cloned().ok_or_else(|| {
+        let name: String = name.chars().take(LONGEST_NAME).collect();
+        Error::UnknownModel(format!(
+            "model '{}' not found. List the models on offer, or pull one as hf.co/owner/name[:quant].",
+            name.escape_debug()
+        ))
+    })
 }
 
 fn check_name(name: &str) -> Result<()> {

@@ -6,28 +6,12 @@ use crate::arch;
 use crate::blocks::Config;
 use crate::error::{Error, Result, quoted};
 use crate::source::locate::HubName;
-use crate::source::names::{Shard, begins_model, best_projector};
+use crate::source::names::{COMPANIONS, Shard, begins_model, best_projector};
 use crate::source::safetensors::{INDEX, SINGLE, shard_names};
 use crate::source::{Location, Metadata};
 
 /// What a name without a tag means, best first.
 const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
-
-/// The small files of a transformers model that are read if they are there.
-const COMPANIONS: [&str; 12] = [
-    "tiktoken.model",
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
 
 /// Has `fetch` bring into `snapshot` those of `files` that the model needs.
 pub(super) fn choose(
