@@ -1,9 +1,12 @@
 //! What was pulled or copied: one JSON record for each name, as `models/HASH OF THE NAME.json` in Tallow's home.
 //!
 //! A record points to files and holds none. Pulled ones are in the Hugging Face cache.
+//!
+//! Whoever changes records holds the lock on `models/.lock`. Readers need none, as each record is replaced whole.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -69,10 +72,31 @@ impl Home {
     }
 
     fn records(&self) -> impl Iterator<Item = (PathBuf, Record)> {
-        folder::children(&self.0).into_iter().filter_map(|file| {
-            let record = Record::read(&file).inspect_err(|cause| tracing::warn!("a model is left out: {cause}"));
-            Some((file, record.ok()?))
+        folder::children(&self.0).into_iter().filter_map(|file| match Record::read(&file) {
+            Ok(record) => Some((file, record)),
+            // It was deleted after the folder was read.
+            Err(Error::NotFound(_)) => None,
+            Err(cause) => {
+                tracing::warn!("a model is left out: {cause}");
+                None
+            }
         })
+    }
+
+    /// Waits for other threads and processes that change records. The lock ends when the file is dropped.
+    fn lock(&self) -> Result<File> {
+        let path = self.0.join(".lock");
+        let open = || {
+            std::fs::create_dir_all(&self.0)?;
+            File::options().write(true).create(true).truncate(false).open(&path)
+        };
+        // One that another user made, as under sudo, can still be locked by a reader.
+        let file = open().or_else(|cause| File::open(&path).map_err(|_| unwritable(&path, cause)))?;
+        // Some network file systems have no locks, which is no reason to refuse every change.
+        if let Err(cause) = file.lock() {
+            tracing::warn!("cannot lock {}: {cause}", path.display());
+        }
+        Ok(file)
     }
 
     pub fn entries(&self) -> Vec<Entry> {
@@ -113,8 +137,14 @@ impl Home {
 
     /// Forgets a name. A downloaded file goes with the last name that uses it.
     pub fn remove(&self, name: &str) -> Result<()> {
+        let _lock = self.lock()?;
         let file = self.file(name);
-        let downloaded = Record::read(&file)?.downloaded;
+        let downloaded = match Record::read(&file) {
+            Err(Error::NotFound(_)) => {
+                return Err(Error::UnknownModel(format!("model '{name}' not found. It has been deleted already.")));
+            }
+            record => record?.downloaded,
+        };
         std::fs::remove_file(&file).map_err(|cause| unwritable(&file, cause))?;
         let mut others = Vec::from_iter(self.records());
         for link in downloaded {
@@ -134,6 +164,12 @@ impl Home {
     }
 
     fn write(&self, mut record: Record) -> Result<Entry> {
+        let _lock = self.lock()?;
+        // A delete of the last other name may have taken the files since they were found.
+        if !record.path.exists() {
+            let (name, path) = (&record.name, record.path.display());
+            return Err(Error::UnknownModel(format!("cannot keep {name:?}: {path} is gone. Get the model again.")));
+        }
         let file = self.file(&record.name);
         record.downloaded.extend(Record::read(&file).map(|old| old.downloaded).unwrap_or_default());
         self.save(&file, &record)?;
@@ -141,10 +177,7 @@ impl Home {
     }
 
     fn save(&self, file: &Path, record: &Record) -> Result<()> {
-        let write = || -> io::Result<()> {
-            std::fs::create_dir_all(&self.0)?;
-            crate::files::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]])
-        };
+        let write = || -> io::Result<()> { crate::files::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]]) };
         write().map_err(|cause| unwritable(file, cause))
     }
 }
