@@ -9,6 +9,7 @@ mod definition;
 mod error;
 pub mod graph;
 pub mod image;
+pub mod pending;
 mod quant;
 pub mod source;
 pub mod text;

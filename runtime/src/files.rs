@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use tallow_models::pending::{PendingFile, Readers};
+
 /// A path from the environment, unless it is empty.
 pub(crate) fn path_in(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
@@ -15,9 +17,7 @@ pub(crate) fn home() -> Option<PathBuf> {
 
 /// Gives a file its contents whole, or leaves it as it was. Only its owner can read it.
 pub(crate) fn write_whole<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let mut draft = tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new(".")))?;
-    parts.into_iter().try_for_each(|part| draft.write_all(part))?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
+    let pending = PendingFile::create(path, Readers::Owner)?;
+    parts.into_iter().try_for_each(|part| pending.file().write_all(part))?;
+    pending.commit()
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use tallow_kernels::cpu::Team;
 
-use super::{items, settings, writer};
+use super::{commit, items, settings, writer};
 use crate::error::{Error, Result};
 use crate::source::{Source, Value};
 use crate::{Definition, Network};
@@ -45,8 +45,7 @@ impl Definition {
                 std::fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
                 let mut own = settings(architecture, network, quant);
                 own.push((STAMP.into(), Value::Text(stamp.clone())));
-                let draft = writer::write(&path, &own, &items(network), team, &|_, _, _| ())?;
-                draft.persist(&path).map_err(|failure| Error::io(&path, failure.error))?;
+                commit(writer::write(&path, &own, &items(network), team, &|_, _, _| ())?)?;
                 network.read_from(&path, &stamp)
             });
             if let Err(cause) = kept {

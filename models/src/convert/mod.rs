@@ -16,18 +16,23 @@ use writer::Item;
 
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Transform, Weight, WeightId};
+use crate::pending::PendingFile;
 use crate::source::{Source, Value};
 use crate::{Definition, Generation, Network, Quant};
 
-/// What GGUF would say of a network, as noted while its graph was built.
+/// What was noted of a network while its graph was built: above all, what GGUF would say of it.
 #[derive(Debug, Default)]
 pub(crate) struct Notes {
     /// Without the architecture's name before them.
     pub settings: BTreeMap<String, Value>,
     /// Each of the model's own weights, with its name and shape.
     pub tensors: Vec<(WeightId, String, Vec<usize>)>,
+    /// Those of the weights that GGUF, too, has with a row for each input.
+    pub transposed_in_gguf: Vec<WeightId>,
     /// Vectors that GGUF has in place of settings.
     pub constants: Vec<(String, Vec<f32>)>,
+    /// Whether release 0.1.0 built another graph of the same files.
+    pub differs_from_0_1_0: bool,
 }
 
 /// The value of `general.file_type`.
@@ -45,7 +50,7 @@ fn file_type(quant: Quant) -> i128 {
 fn items(network: &Network) -> Vec<Item<'_>> {
     let items = network.notes.tensors.iter().map(|(id, name, shape)| {
         let mut weight = network.graph.weights[id.0].clone();
-        if weight.transform.transposed.is_some() && shape.len() == 2 {
+        if network.notes.transposed_in_gguf.contains(id) {
             // llama.cpp transposes it as it runs, which it cannot do to blocks.
             let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
             weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
@@ -106,14 +111,14 @@ pub fn convert(
     let mut own = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
     own.push(("general.name".into(), Value::Text(definition.name.clone())));
     own.extend(sampling(&definition.generation).chain(tokenizer::settings(source, &definition)?));
-    let mut drafts = vec![(writer::write(out, &own, &items(&definition.text), team, progress)?, out.to_owned())];
-    let mut again = Definition::read(&Source::open(&drafts[0].0)?, None)?;
+    let mut drafts = vec![writer::write(out, &own, &items(&definition.text), team, progress)?];
+    let mut again = Definition::read(&Source::open(drafts[0].path())?, None)?;
     if let Some(vision) = &definition.vision {
         let path = out.with_file_name(format!("mmproj-{}", out.file_name().unwrap_or_default().display()));
         let draft =
             writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), team, progress)?;
-        again.add_projector(&draft)?;
-        drafts.push((draft, path));
+        again.add_projector(draft.path())?;
+        drafts.push(draft);
     }
     let sees_alike = definition
         .vision
@@ -127,9 +132,13 @@ pub fn convert(
         )));
     }
     // The model comes last, so that it is never there without its projector.
-    let keep = |(draft, path): (tempfile::TempPath, PathBuf)| match draft.persist(&path) {
+    drafts.into_iter().rev().map(commit).collect()
+}
+
+fn commit(draft: PendingFile) -> Result<PathBuf> {
+    let path = draft.destination().to_owned();
+    match draft.commit() {
         Ok(()) => Ok(path),
-        Err(failure) => Err(Error::Io { path, cause: failure.error }),
-    };
-    drafts.into_iter().rev().map(keep).collect()
+        Err(cause) => Err(Error::Io { path, cause }),
+    }
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use tallow_kernels::cpu::Team;
 use tallow_kernels::formats::Format;
-use tempfile::TempPath;
 
 use crate::Network;
 use crate::error::{Error, Result};
 use crate::graph::Weight;
+use crate::pending::{PendingFile, Readers};
 use crate::source::Value;
 
 const ALIGNMENT: usize = 32;
@@ -79,14 +79,14 @@ fn value(head: &mut Vec<u8>, value: &Value) {
     }
 }
 
-/// Writes a hidden file beside `path`, which is deleted on drop.
+/// Writes a file that becomes `path` once it is committed.
 pub(super) fn write(
     path: &Path,
     settings: &[(String, Value)],
     items: &[Item],
     team: &Team,
     progress: &dyn Fn(&Path, u64, u64),
-) -> Result<TempPath> {
+) -> Result<PendingFile> {
     let mut head = b"GGUF\x03\0\0\0".to_vec();
     head.extend([items.len(), settings.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
     for (key, setting) in settings {
@@ -104,10 +104,9 @@ pub(super) fn write(
     head.resize(head.len().next_multiple_of(ALIGNMENT), 0);
 
     let failed = |cause: io::Error| Error::Io { path: path.to_owned(), cause };
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Made as any file is, and not for its owner alone.
-    let draft = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path)).map_err(failed)?;
-    let (mut file, mut done) = (BufWriter::new(draft.as_file()), 0);
+    let draft = PendingFile::create(path, Readers::Usual).map_err(failed)?;
+    let mut file = BufWriter::new(draft.file());
+    let mut done = 0;
     let mut put = |bytes: &[u8]| {
         done += bytes.len();
         progress(path, done as u64, (head.len() + data) as u64);
@@ -118,6 +117,6 @@ pub(super) fn write(
         item.write(team, &mut |bytes| put(bytes).map(|done| end = done))?;
         end = put(&[0; ALIGNMENT][..end.next_multiple_of(ALIGNMENT) - end])?;
     }
-    file.into_inner().map_err(|error| error.into_error()).and_then(|file| file.sync_all()).map_err(failed)?;
-    Ok(draft.into_temp_path())
+    file.into_inner().map_err(|error| failed(error.into_error()))?;
+    Ok(draft)
 }

@@ -28,13 +28,15 @@ pub(crate) struct Module {
     outputs: Option<(usize, Arc<[usize]>)>,
     inputs: Option<Arc<[usize]>>,
     map: Map,
+    /// Whether transformers has a row for each input of its matrix, where GGUF has one for each output.
+    stored_transposed: bool,
     /// What an older GGUF file calls it, which then has transformers' layout.
     older: Option<&'static str>,
 }
 
 impl From<Name> for Module {
     fn from(name: Name) -> Module {
-        Module { name, outputs: None, inputs: None, map: Map::Same, older: None }
+        Module { name, outputs: None, inputs: None, map: Map::Same, stored_transposed: false, older: None }
     }
 }
 
@@ -51,6 +53,10 @@ impl Name {
 impl Module {
     pub fn mapped(self, map: Map) -> Module {
         Module { map, ..self }
+    }
+
+    pub fn stored_transposed(self) -> Module {
+        Module { stored_transposed: true, ..self }
     }
 
     pub fn or_older(self, name: &'static str) -> Module {
@@ -82,7 +88,12 @@ impl<'a> Builder<'a> {
         inputs: usize,
     ) -> Result<WeightId> {
         let module = module.into();
-        let mut weight = self.take(&module, "weight", shape, inputs)?;
+        let mut weight = match *shape {
+            [rows, cols] if module.stored_transposed && !self.config.is_gguf => {
+                transpose(self.take(&module, "weight", &[cols, rows], 1)?, 1)
+            }
+            _ => self.take(&module, "weight", shape, inputs)?,
+        };
         weight.format = self.format(weight.format, role, weight.cols);
         Ok(self.keep(weight, module.name, "weight", shape))
     }
@@ -112,7 +123,9 @@ impl<'a> Builder<'a> {
     pub fn transposed(&mut self, module: Name, rows: usize, cols: usize) -> Result<WeightId> {
         let mut weight = transpose(self.take(&module.into(), "weight", &[cols, rows], 1)?, 1);
         weight.format = self.format(weight.format, Role::Other, cols);
-        Ok(self.keep(weight, module, "weight", &[cols, rows]))
+        let id = self.keep(weight, module, "weight", &[cols, rows]);
+        self.notes.transposed_in_gguf.push(id);
+        Ok(id)
     }
 
     fn format(&self, own: Format, role: Role, cols: usize) -> Format {
