@@ -111,16 +111,24 @@ impl Kv {
     }
 
     /// Gives the table pages for `tokens` tokens. False if streams hold all the rest.
+    ///
+    /// However it ends, the table keeps the pages that it got, and can be written up to its [`Table::room`].
     pub fn reserve(&mut self, table: &mut Table, tokens: usize) -> Result<bool> {
+        self.extend_ring(table);
         while table.room() < tokens {
             let Some(page) = self.allocate()? else { return Ok(false) };
             table.pages.push(page);
+            self.extend_ring(table);
         }
+        Ok(true)
+    }
+
+    /// Makes a table as long in the sliding pool as it is in the full one.
+    fn extend_ring(&self, table: &mut Table) {
         if let Some(state) = table.state.filter(|_| self.states.layout.ring_pages > 0) {
             let missing = table.ring.len()..table.pages.len();
             table.ring.extend(missing.map(|index| self.states.layout.page(state, index)));
         }
-        Ok(true)
     }
 
     /// Notes that the next `computed` of `tokens` are in place, and offers the pages that are now full to others. A table

@@ -130,9 +130,21 @@ impl Kv {
         Ok(table)
     }
 
-    /// Gives the table its state, if the model has them. There must be [room](Kv::has_room), and pages for the prefix.
+    /// Gives the table its state, if the model has them. There must be [room](Kv::has_room).
     fn resume(&mut self, table: &mut Table, reuse: &Reuse) -> Result<()> {
-        table.state = match reuse.checkpoint {
+        let mut checkpoint = reuse.checkpoint;
+        if checkpoint.is_some() && table.len < reuse.prefix.len {
+            // Another model has just taken the memory for the prefix's last page. A checkpoint cannot go back to where
+            // the pages end, so the stream starts from nothing.
+            self.release(table);
+            table.pages.clear();
+            table.len = 0;
+            table.listed = 0;
+            table.inherited = 0;
+            table.shifted_at = None;
+            checkpoint = None;
+        }
+        table.state = match checkpoint {
             Some(checkpoint) => self.states.copy(&mut *self.executor, checkpoint, table.len)?,
             None => self.states.take(&mut *self.executor)?,
         };

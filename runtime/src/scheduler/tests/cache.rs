@@ -2,6 +2,7 @@
 
 use super::fake::{Rig, request, words};
 use super::rig;
+use crate::kv::Allowance;
 use crate::scheduler::SlotAction;
 use crate::{Options, Request};
 
@@ -107,4 +108,24 @@ fn a_restored_slot_serves_every_slot_and_an_erased_one_none() {
     assert_eq!(first.run_exact(request(&tokens, 1)), 0);
     second.act(0, SlotAction::Erase);
     assert_eq!(second.save(1).history.tokens, tokens);
+}
+
+#[test]
+fn a_stream_whose_page_another_model_took_does_not_resume_from_a_state_beyond_its_pages() {
+    let mut rig = Rig::with_states(Options { parallel: 2, ..Options::default() }, 8, true, (0, true), 4);
+    let tokens = words(1, 40);
+    let _running = rig.submit(request(&tokens, 20));
+    (0..3).for_each(|_| _ = rig.turn());
+    let (_, running) = rig.scheduler.running().next().unwrap();
+    let prefix = running.table.as_ref().unwrap().prefix(39);
+    let kv = &mut rig.scheduler.kv;
+    let mut reuse = kv.find(&[]);
+    reuse.offer(prefix);
+    kv.find_checkpoint(&mut reuse, 1, &tokens, std::iter::empty(), |len| len);
+    assert_eq!(reuse.prefix_len(), 39);
+
+    // A model is loaded on another thread, so it can take the free memory at any moment.
+    let _other_model = Allowance::new(rig.budget.clone(), u64::MAX, 1, 0);
+    let table = kv.open(1, &reuse, &tokens, false).unwrap();
+    assert_eq!(table.position(), 0);
 }

@@ -11,7 +11,7 @@ use crate::kv::{Allowance, Budget, Kv, StateLayout};
 use crate::output::Output;
 use crate::sample::{Sampler, logprobs};
 use crate::scheduler::{Cost, Desk, Job, Pace, Scheduler, SlotAction, SlotWork, Vocabulary, Work};
-use crate::{Event, Options, Prompt, Request, Result, Sampling, Snapshot, Summary};
+use crate::{Error, Event, Options, Prompt, Request, Result, Sampling, Snapshot, Summary};
 
 pub const VOCABULARY: u32 = 26;
 /// The token that ends a turn. Its logit is low, so it comes only when a test biases it.
@@ -46,6 +46,13 @@ pub struct Probe {
     pub pages: usize,
     /// Makes the next step spoil what it writes and then call this.
     pub fault: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
+    /// Makes one call that grows a pool or fills a page fail with [`no_memory`], after this many have succeeded.
+    pub refuse_after: Option<usize>,
+}
+
+/// The error of a system that refuses memory which the plan counted on.
+pub fn no_memory() -> Error {
+    Error::OutOfMemory("the system has no memory for another page.".into())
 }
 
 struct Fake {
@@ -59,6 +66,15 @@ struct Fake {
     probe: Arc<Mutex<Probe>>,
 }
 
+impl Fake {
+    fn maybe_refuse(&self) -> Result<()> {
+        let mut probe = self.probe.lock().unwrap();
+        let Some(calls) = probe.refuse_after else { return Ok(()) };
+        probe.refuse_after = calls.checked_sub(1);
+        if calls == 0 { Err(no_memory()) } else { Ok(()) }
+    }
+}
+
 impl Executor for Fake {
     fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
         self.windows[slot] = window;
@@ -66,6 +82,7 @@ impl Executor for Fake {
     }
 
     fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        self.maybe_refuse()?;
         let own = &mut self.pages[pool as usize];
         own.resize(pages.max(own.len()), [[u64::MAX; 3]; PAGE_TOKENS]);
         self.probe.lock().unwrap().pages = self.pages[0].len();
@@ -116,6 +133,7 @@ impl Executor for Fake {
 
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
         assert_ne!(from.page, to.page);
+        self.maybe_refuse()?;
         for index in 0..len {
             let [token, position, before] = self.pages[pool as usize][from.page as usize][from.offset + index];
             self.pages[pool as usize][to.page as usize][to.offset + index] =
@@ -130,6 +148,7 @@ impl Executor for Fake {
     }
 
     fn import(&mut self, pool: Pool, page: PageId, bytes: &[u8]) -> Result<()> {
+        self.maybe_refuse()?;
         bytemuck::cast_slice_mut(&mut self.pages[pool as usize][page as usize])[..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
@@ -215,6 +234,8 @@ impl Reader {
 pub struct Rig {
     pub scheduler: Scheduler,
     pub probe: Arc<Mutex<Probe>>,
+    /// It has one byte for each page.
+    pub budget: Arc<Budget>,
     desk: Arc<Desk>,
     team: Team,
     window: usize,
@@ -256,11 +277,11 @@ impl Rig {
             probe: probe.clone(),
         };
         let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
-        let kv = Kv::new(Box::new(fake), Allowance::new(budget, 0, 1, pages), parallel, layout, states);
+        let kv = Kv::new(Box::new(fake), Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
         let cost = Cost { per_token: 1000.0, per_key: 1.0 };
         let scheduler = Scheduler::new(kv, Arc::new(Letters), cost, desk.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);
-        Rig { scheduler, probe, desk, team: Team::new(1), window, pages, deep }
+        Rig { scheduler, probe, budget, desk, team: Team::new(1), window, pages, deep }
     }
 
     pub fn submit(&mut self, request: Request) -> Reader {

@@ -1,10 +1,11 @@
-//! Random arrivals, shared prefixes, cancellations, shifts and saved slots, in a starved pool.
+//! Random arrivals, shared prefixes, cancellations, shifts, saved slots and drafts of any length, in a starved pool
+//! whose executor sometimes fails halfway through a change to a table.
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::fake::{Reader, Rig, SAVE, VOCABULARY, request, words};
+use super::fake::{END, Reader, Rig, SAVE, VOCABULARY, no_memory, request, words};
 use crate::exec::PAGE_TOKENS;
 use crate::scheduler::{Drafting, SlotAction};
 use crate::{Options, Request, Snapshot};
@@ -31,6 +32,11 @@ fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
     let mut request = request(tokens, *[0, 1, 5, 40, 90].choose(rng).unwrap());
     (request.sampling.temperature, request.sampling.seed) = (Some(rng.random_range(0..2) as f32), Some(rng.random()));
     request.sampling.repeat_penalty = Some(1.1);
+    if rng.random_bool(0.3) {
+        // An answer that repeats one token earns the longest drafts, which need several new pages at once.
+        request.sampling.logit_bias = vec![(rng.random_range(0..END), 1000.0)];
+        request.max_tokens = Some(rng.random_range(40..200));
+    }
     request.cache_prompt = rng.random_bool(0.9);
     request.buffered = rng.random_bool(0.2);
     request.slot = rng.random_bool(0.3).then(|| rng.random_range(0..slots));
@@ -50,7 +56,11 @@ fn simulate(seed: u64) -> Snapshot {
     let options = Options { parallel: slots, batch_size, window: Some(window), ..Options::default() };
     let mut rig = Rig::with_states(options, pages, deep, kinds, states);
     let drafters = [None, Some(None), Some(Some((0.0, VOCABULARY as usize)))];
-    rig.scheduler.drafting = drafters.choose(rng).unwrap().map(|model| Drafting { most: 6, token_cost: 0.01, model });
+    let most = *[6, 3 * PAGE_TOKENS].choose(rng).unwrap();
+    let token_cost = *[0.0, 0.01].choose(rng).unwrap();
+    rig.scheduler.drafting = drafters.choose(rng).unwrap().map(|model| Drafting { most, token_cost, model });
+    let memory_is_scarce = rng.random_bool(0.2);
+    let mut refusals = 0;
     let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
     let (mut submitted, mut saves) = (0, Vec::<flume::Receiver<crate::Result<_>>>::new());
     for _ in 0..60 {
@@ -73,23 +83,35 @@ fn simulate(seed: u64) -> Snapshot {
                 submitted += 1;
             }
         }
+        if memory_is_scarce && rng.random_bool(0.2) {
+            rig.probe.lock().unwrap().refuse_after = Some(rng.random_range(0..4));
+            refusals += 1;
+        }
         (0..*[0, 0, 1, 3, 20, 100].choose(rng).unwrap()).for_each(|_| _ = rig.turn());
         if let Some(reader) = readers.first_mut().filter(|reader| reader.request.score_from.is_none()) {
             earlier.push(reader.prompt().into_iter().chain(reader.read().tokens.iter().map(|token| token.0)).collect());
         }
     }
-    rig.settle();
+    // A turn in which the only running stream fails has nothing to step, although others wait.
+    (0..=refusals).for_each(|_| rig.settle());
     for reader in &mut readers {
-        reader.summary();
+        if reader.read().end == Some(Err(no_memory())) {
+            continue;
+        }
+        assert!(matches!(reader.end, Some(Ok(_))), "seed {seed}: {:?}", reader.end);
         // A shift is exact in a shallow model. In a deep one it must reach nobody who did not ask for it.
         if !deep || reader.request.cache_reuse == Some(0) {
             assert_eq!(reader.tokens, rig.cold(reader), "seed {seed}");
         }
     }
-    assert!(replies.iter().all(|reply| reply.try_recv().unwrap().is_ok()), "seed {seed}");
+    for reply in replies {
+        let error = reply.try_recv().unwrap().err();
+        assert!(error.is_none() || error == Some(no_memory()), "seed {seed}: {error:?}");
+    }
     let snapshot = rig.snapshot();
-    assert_eq!((snapshot.pages_used, snapshot.running, snapshot.queued, snapshot.failed), (0, 0, 0, 0), "seed {seed}");
-    assert_eq!(snapshot.finished + snapshot.cancelled, submitted, "seed {seed}");
+    assert_eq!((snapshot.pages_used, snapshot.running, snapshot.queued), (0, 0, 0), "seed {seed}");
+    assert!(snapshot.failed <= refusals, "seed {seed}: a refused page fails at most the stream that asked for it");
+    assert_eq!(snapshot.finished + snapshot.cancelled + snapshot.failed, submitted, "seed {seed}");
     snapshot
 }
 
@@ -99,4 +121,6 @@ fn every_finished_stream_equals_its_cold_run_and_no_page_is_lost() {
     let met = |count: fn(&Snapshot) -> u64| runs.iter().filter(|run| count(run) > 0).count();
     let met = [met(|run| run.preemptions), met(|run| run.cancelled), met(|run| run.shifted_tokens)];
     assert!(met.iter().all(|&runs| runs > 100), "too few runs met preemption, cancelling or shifting: {met:?}");
+    let refused = runs.iter().filter(|run| run.failed > 0).count();
+    assert!(refused > 20, "only {refused} runs met an executor that failed");
 }
