@@ -119,3 +119,40 @@ fn a_header_that_cannot_be_used_says_why() {
     assert_fails(spm().with("ggml.token_type", Value::Integers(vec![1])).load(None), "token_type has 1 items");
     assert_fails(spm().with("ggml.tokens", Value::Texts(vec![])).load(None), "its vocabulary is empty");
 }
+
+/// Word pieces as llama.cpp's converter spells them, after BERT's four control tokens: `##` is dropped, and any other
+/// piece gains a `▁`.
+fn word_pieces(pieces: &[&str]) -> Header {
+    let controls = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"].map(|spelling| (spelling.to_owned(), 3));
+    let spell = |piece: &str| piece.strip_prefix("##").map_or(format!("▁{piece}"), str::to_owned);
+    let (tokens, types) = controls.into_iter().chain(pieces.iter().map(|piece| (spell(piece), 1))).unzip();
+    Header(HashMap::new())
+        .with("ggml.model", Value::Text("bert".into()))
+        .with("ggml.tokens", Value::Texts(tokens))
+        .with("ggml.token_type", Value::Integers(types))
+        .with("ggml.unknown_token_id", Value::Integer(1))
+        .with("ggml.bos_token_id", Value::Integer(2))
+        .with("ggml.seperator_token_id", Value::Integer(3))
+}
+
+#[test]
+fn every_word_piece_gets_the_spelling_that_its_folder_has() {
+    let vocabulary = ["[unused0]", "[", "]", "see", "1", "#", "▁", "##[", "##]", "##1", "###", "##▁"];
+    let text = word_pieces(&vocabulary).load(None).unwrap();
+    assert_eq!(text.encode("see [1]", false, false), [7, 5, 8, 6]);
+    assert_eq!(text.encode("see1▁ ▁ #", false, false), [7, 13, 15, 10, 9]);
+    let ids = Vec::from_iter(4..text.len() as u32);
+    assert_eq!(pieces(&text, &ids), vocabulary.map(|piece| piece.replace('▁', " ")));
+}
+
+#[test]
+fn word_pieces_are_cased_if_the_header_says_so_or_else_if_they_have_both_cases() {
+    let uncased = || word_pieces(&["a", "e", "é"]);
+    let cased = || word_pieces(&["a", "e", "é", "A"]);
+    let encode = |header: Header| header.load(None).unwrap().encode("A é", false, false);
+    assert_eq!(encode(uncased()), [4, 5]);
+    assert_eq!(encode(cased()), [7, 6]);
+    assert_eq!(encode(cased().with("ggml.normalizer.lowercase", Value::Bool(true))), [4, 5]);
+    assert_eq!(encode(uncased().with("ggml.normalizer.lowercase", Value::Bool(false))), [1, 6]);
+    assert_eq!(encode(uncased().with("ggml.normalizer.strip_accents", Value::Bool(false))), [4, 6]);
+}

@@ -7,6 +7,7 @@ use super::{
     split::Splitter,
     steps::{Step, When},
     vocabulary::{Alphabet, Entry, Kind, SPACE_MARK, Vocabulary, spelled_byte},
+    wordpiece::{self, Normalization},
 };
 use crate::{
     error::{Error, Result, quoted},
@@ -36,7 +37,12 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     if model == "bert" {
         let named =
             [id("unknown", Some(100))?, id("cls", id("bos", Some(101))?)?, id("seperator", id("eos", Some(102))?)?];
-        return Ok((super::wordpiece::read(&entries, named).map_err(|cause| Error::corrupt(path, cause))?, Vec::new()));
+        let normalization = Normalization {
+            lowercase: header.get("tokenizer.ggml.normalizer.lowercase")?,
+            strip_accents: header.get("tokenizer.ggml.normalizer.strip_accents")?,
+        };
+        let tokenizer = wordpiece::read(&entries, named, normalization).map_err(|cause| Error::corrupt(path, cause))?;
+        return Ok((tokenizer, Vec::new()));
     }
     let (unknown, bos, eos) = (id("unknown", Some(0))?, id("bos", Some(1))?, id("eos", Some(2))?);
     let named = [("unk_token", unknown), ("bos_token", bos), ("eos_token", eos), ("pad_token", id("padding", None)?)];
