@@ -38,6 +38,16 @@ COMMON: dict[str, Any] = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# GPT-2 has its own names for its settings, and a row of weights for each position.
+GPT2: dict[str, Any] = {
+    "vocab_size": VOCABULARY,
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 # An original window of 64 puts pairs in each of the scaling's three bands.
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -157,6 +167,16 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "llama-1": ("llama", {"num_hidden_layers": 1, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-unusual": (
+        "gpt2",
+        {
+            "n_inner": 96,
+            "activation_function": "gelu",
+            "scale_attn_by_inverse_layer_idx": True,
+            "tie_word_embeddings": False,
+        },
+    ),
 }
 
 
@@ -227,8 +247,9 @@ def margin(router: Any, scores: torch.Tensor) -> float:
     return float((best[:, -2] - best[:, -1]).min())
 
 
-def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
-    config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
+def make_recipe(model_type: str, settings: dict[str, Any], stride: int = 9, steps: int = 8) -> dict[str, Any]:
+    common = GPT2 if model_type == "gpt2" else COMMON
+    config = transformers.AutoConfig.for_model(model_type, **(common | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
     damping = 0.25 if config.num_hidden_layers > 8 else 1.0
@@ -241,7 +262,7 @@ def make_recipe(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
     for seed in range(1000):
         prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
         margins.clear()
-        case = continuation(model, prompt, stride=9, steps=8)
+        case = continuation(model, prompt, stride, steps)
         if min(margins, default=1) > 0.004 and all(
             top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]
         ):

@@ -57,7 +57,7 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
                 None => b.plain(QKV[part], x, width),
             });
             b.forget_keys();
-            let mixed = b.attend(&attention.layers, q?, Some([k?, v?]), attention.scale)?;
+            let mixed = attention.attend(b, q?, Some([k?, v?]))?;
             let out = b.plain(Name("attn_output", "attention.output.dense"), mixed, width)?;
             let x = b.add(x, out);
             let x = b.layer_norm(Name("attn_output_norm", "attention.output.LayerNorm"), x, epsilon)?;

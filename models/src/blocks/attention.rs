@@ -27,6 +27,8 @@ pub(crate) struct Attention {
     pub layers: Layers,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Multiplies the rotated part of each head of Q, where that is not the whole head.
+    pub rotated_gain: f32,
     pub qkv_bias: Bias,
     pub output_bias: Bias,
     /// Whether each head of Q and K has a norm.
@@ -81,6 +83,7 @@ impl Attention {
                 span: None,
             },
             scale: (key_width as f32).sqrt().recip(),
+            rotated_gain: 1.0,
             qkv_bias: Bias::Optional,
             output_bias: Bias::Optional,
             head_norms: false,
@@ -90,10 +93,19 @@ impl Attention {
         })
     }
 
+    /// YaRN lengthens the rotated part of both queries and keys. That is the same as applying the gain of both to that
+    /// part of the queries alone, or to the scores if the whole head rotates.
     pub fn rotated(mut self, b: &mut Builder, kind: rope::Kind) -> Result<Attention> {
-        let gain;
-        (self.layers.rope.frequencies, gain) = rope::read(b, self.layers.key_width, kind)?;
-        Ok(Attention { scale: self.scale * gain, ..self })
+        let (frequencies, gain) = rope::read(b, self.layers.key_width, kind)?;
+        let rotates_whole_head = 2 * frequencies.len() == self.layers.key_width;
+        self.layers.rope.frequencies = frequencies;
+        if rotates_whole_head || b.as_release_0_1_0 {
+            self.scale *= gain;
+        } else if gain != 1.0 {
+            self.rotated_gain = gain;
+            b.notes.differs_from_0_1_0 = true;
+        }
+        Ok(self)
     }
 
     pub fn sliding(mut self, b: &mut Builder, span: Option<usize>) -> Attention {
@@ -110,6 +122,19 @@ impl Attention {
             Pairing::Adjacent if width.is_multiple_of(2) => name.outputs(heads * width, (0..heads * width).map(stored)),
             _ => name.into(),
         }
+    }
+
+    /// The attention itself, between the projections. Without `kv`, it reads the last such layer's keys and values.
+    pub fn attend(&self, b: &mut Builder, mut q: ValueId, kv: Option<[ValueId; 2]>) -> Result<ValueId> {
+        let heads = self.layers.heads * self.layers.group;
+        let rotated_width = 2 * self.layers.rope.frequencies.len();
+        if self.rotated_gain != 1.0 && rotated_width > 0 {
+            let rotated = b.slice(q, heads, 0..rotated_width);
+            let rotated = b.scale(rotated, self.rotated_gain);
+            let rest = b.slice(q, heads, rotated_width..self.layers.key_width);
+            q = b.join(rotated, rest, heads);
+        }
+        b.attend(&self.layers, q, kv, self.scale)
     }
 
     /// Unless it `keeps` its own, it reads the keys and values of the last layer of its kind that does.
@@ -137,7 +162,7 @@ impl Attention {
         };
         let q = if self.gated { b.slice(both, heads, 0..key_width) } else { both };
         let q = normed(b, QUERY_NORM, q)?;
-        let mut value = b.attend(&self.layers, q, kv, self.scale)?;
+        let mut value = self.attend(b, q, kv)?;
         if self.gated {
             let gate = b.slice(both, heads, key_width..2 * key_width);
             value = b.gate(Activation::Sigmoid, gate, value);

@@ -26,7 +26,7 @@ const AFTER_MIXER: Name = Name("post_attention_norm", "post_attention_layernorm"
 pub(crate) const BEFORE_FEED_FORWARD: Name = Name("ffn_norm", "pre_feedforward_layernorm");
 pub(crate) const AFTER_FEED_FORWARD: Name = Name("post_ffw_norm", "post_feedforward_layernorm");
 
-const MAX_LAYERS: usize = 1 << 12;
+pub(crate) const MAX_LAYERS: usize = 1 << 12;
 
 /// A decoder's sizes, and the choices that an architecture may change.
 pub(crate) struct Decoder {

@@ -14,7 +14,9 @@ pub(crate) mod rope;
 pub(crate) use attention::{Attention, HEADS, KEY_WIDTH, KV_HEADS, SLIDING_WINDOW, VALUE_WIDTH};
 pub(crate) use builder::{Bias, Builder, Module};
 pub(crate) use config::{Config, Name};
-pub(crate) use decoder::{AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, Decoder, LAYERS, Mixed, WIDTH, activation};
+pub(crate) use decoder::{
+    AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, Decoder, LAYERS, MAX_LAYERS, Mixed, WIDTH, activation,
+};
 pub(crate) use delta::{GatedDelta, KimiDelta};
 pub(crate) use experts::Mixture;
 pub(crate) use feed_forward::{FeedForward, INNER_WIDTH};

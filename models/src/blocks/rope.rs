@@ -35,7 +35,7 @@ pub(crate) enum Kind {
     },
 }
 
-/// Also returns what its scaling multiplies attention scores by.
+/// Also returns what its scaling multiplies the rotated part of an attention score by.
 pub(super) fn read(builder: &mut Builder, head_width: usize, kind: Kind) -> Result<(Vec<f32>, f32)> {
     let config = builder.config;
     let has = |section: &str| config.metadata.value(section).is_some();
@@ -63,7 +63,7 @@ pub(super) fn read(builder: &mut Builder, head_width: usize, kind: Kind) -> Resu
     Ok((frequencies, gain.powi(2) as f32))
 }
 
-/// The frequencies, and a factor on both queries and keys.
+/// The frequencies, and a factor on the rotated part of both queries and keys.
 type Scaled = (Vec<f64>, f64);
 
 /// YaRN: a pair that turns over `fast` times in the original window is kept, one that turns under `slow` times slows by
@@ -147,6 +147,13 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scal
     Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect(), 1.0))
 }
 
+/// GGUF has divisors only for the layers that see everything.
+fn note_divisors(builder: &mut Builder, section: &str, divisors: &[f32]) {
+    if section != SLIDING {
+        builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors.to_vec()));
+    }
+}
+
 fn from_json(
     builder: &mut Builder,
     head_width: usize,
@@ -195,7 +202,7 @@ fn from_json(
         Some("proportional") => {
             let factor = config.positive(&key("factor"), Some(1.0))?;
             let divisors = Vec::from_iter((0..rotated / 2).map(|pair| if pair < turning / 2 { factor } else { STILL }));
-            builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors.clone()));
+            note_divisors(builder, section, &divisors);
             Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor)).collect(), 1.0))
         }
         Some("llama3") => {
@@ -207,8 +214,9 @@ fn from_json(
                 let kept = ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
             };
-            let (scaled, divisors) = frequencies.map(|own| (scale(own), (own / scale(own)) as f32)).unzip();
-            builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors));
+            let (scaled, divisors): (_, Vec<f32>) =
+                frequencies.map(|own| (scale(own), (own / scale(own)) as f32)).unzip();
+            note_divisors(builder, section, &divisors);
             Ok((scaled, 1.0))
         }
         Some("yarn") => {

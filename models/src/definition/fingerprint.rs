@@ -1,29 +1,31 @@
 //! A hash of everything that decides a model's keys and values, and of nothing else.
 //!
 //! Saved slots store it, so the bytes hashed for an existing model must never change: a new op takes a new tag, and a
-//! new field is hashed only where it differs from what older models imply.
+//! new field is hashed only where it differs from what older models imply. Where a model's graph has to be
+//! corrected, [`Definition::former_fingerprint`](super::Definition::former_fingerprint) keeps its old hash.
 
 use sha2::{Digest, Sha256};
 
 use super::{Network, Vision};
 use crate::error::Result;
-use crate::graph::{Delta, Layers, Map, Op, Routing, Transform, WeightId};
+use crate::graph::{Delta, Graph, Layers, Map, Op, Routing, Transform, WeightId};
 
 const CHUNK_VALUES: usize = 1 << 20;
 
-pub(crate) fn compute(text: &Network, vision: Option<&Vision>) -> Result<[u8; 32]> {
+/// `graph` is a graph over the weights of `text`.
+pub(crate) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) -> Result<[u8; 32]> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
-    add(&mut hash, text)?;
+    add(&mut hash, graph, text)?;
     if let Some(Vision { encoder, processor }) = vision {
-        add(&mut hash, encoder)?;
+        add(&mut hash, &encoder.graph, encoder)?;
         // A tile's own hash covers all that is done to it before this.
         [processor.mean, processor.deviation].iter().for_each(|colours| list(&mut hash, &colours.map(bits)));
     }
     Ok(hash.finalize().into())
 }
 
-fn add(hash: &mut Sha256, network: &Network) -> Result<()> {
-    let (graph, cache) = (&network.graph, &network.graph.cache);
+fn add(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
+    let cache = &graph.cache;
     list(hash, &[graph.nodes.len(), cache.state_len]);
     for Layers { count, heads, group, key_width, value_width, rope, span } in cache.pools.iter().flatten() {
         list(hash, &[*count, *heads, *group, *key_width, *value_width, span.unwrap_or(0), rope.pairing as usize]);

@@ -15,6 +15,7 @@ use std::sync::OnceLock;
 use crate::blocks::{Builder, Config, Name};
 use crate::convert::Notes;
 use crate::error::{Error, Result};
+use crate::graph::Graph;
 use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
@@ -45,7 +46,10 @@ pub struct Definition {
     pub generation: Generation,
     /// What its matrices are converted to on load; `None` for a GGUF file that runs as it is.
     pub quant: Option<Quant>,
+    /// The graph that release 0.1.0 built of the same weights, if that was wrong.
+    former_graph: Option<Graph>,
     fingerprint: OnceLock<[u8; 32]>,
+    former_fingerprint: OnceLock<[u8; 32]>,
 }
 
 impl Definition {
@@ -77,11 +81,16 @@ impl Definition {
             .enumerate()
             .map(|(index, &(path, strength))| Adapter::read(path, strength, index, &mut tensors));
         let adapters = adapters.collect::<Result<Vec<_>>>()?;
+        let build_graph = |notes: &mut Notes, as_release_0_1_0: bool| {
+            let mut builder = Builder::new(config, source.path(), &tensors, chosen, notes);
+            builder.note(TRAINED_WINDOW, config.size(TRAINED_WINDOW, None)?);
+            builder.embeds = embedding.is_some();
+            builder.as_release_0_1_0 = as_release_0_1_0;
+            build(builder.with_adapters(&adapters)?)
+        };
         let mut notes = Notes::default();
-        let mut builder = Builder::new(config, source.path(), &tensors, chosen, &mut notes);
-        builder.note(TRAINED_WINDOW, config.size(TRAINED_WINDOW, None)?);
-        builder.embeds = embedding.is_some();
-        let graph = build(builder.with_adapters(&adapters)?)?;
+        let graph = build_graph(&mut notes, false)?;
+        let former_graph = notes.differs_from_0_1_0.then(|| build_graph(&mut Notes::default(), true)).transpose()?;
         let vision = match json.as_ref().map(|json| Config::new(json, false)).transpose()? {
             _ if vision_tensors.names().next().is_none() => None,
             Some(whole) if arch::siglip::is_in(whole) => {
@@ -102,7 +111,9 @@ impl Definition {
             trained_window: config.size(TRAINED_WINDOW, None)?.min(longest),
             generation: Generation::read(source)?,
             quant: chosen,
+            former_graph,
             fingerprint: OnceLock::new(),
+            former_fingerprint: OnceLock::new(),
         })
     }
 
@@ -110,11 +121,21 @@ impl Definition {
     ///
     /// The first call reads all the weights again, so keep it off the thread that runs the model.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        if let Some(known) = self.fingerprint.get() {
+        self.fingerprint_of(&self.text.graph, &self.fingerprint)
+    }
+
+    /// The fingerprint that an earlier release gave this model, if its graph has been corrected since. State that was
+    /// saved under it has the right layout, but is approximate. The first call reads all the weights again.
+    pub fn former_fingerprint(&self) -> Result<Option<[u8; 32]>> {
+        self.former_graph.as_ref().map(|graph| self.fingerprint_of(graph, &self.former_fingerprint)).transpose()
+    }
+
+    fn fingerprint_of(&self, graph: &Graph, known: &OnceLock<[u8; 32]>) -> Result<[u8; 32]> {
+        if let Some(known) = known.get() {
             return Ok(*known);
         }
-        let computed = fingerprint::compute(&self.text, self.vision.as_ref())?;
-        Ok(*self.fingerprint.get_or_init(|| computed))
+        let computed = fingerprint::compute(graph, &self.text, self.vision.as_ref())?;
+        Ok(*known.get_or_init(|| computed))
     }
 
     /// Says what loading it will convert. `asked` is whether the user chose that.

@@ -108,7 +108,15 @@ impl Saved {
     }
 
     /// Reads and checks a whole file. `admit` sees the number of tokens before anything is allocated for them.
-    pub fn read(path: &Path, identity: &Identity, admit: impl FnOnce(usize) -> Result<()>) -> Result<Saved> {
+    ///
+    /// `former_model` gives the fingerprint that the model had before its graph was corrected, under which state is
+    /// usable but approximate. That reads all the weights, so it is called only if the file has another than today's.
+    pub fn read(
+        path: &Path,
+        identity: &Identity,
+        former_model: impl FnOnce() -> Result<Option<[u8; 32]>>,
+        admit: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<Saved> {
         let name = path.file_name().unwrap_or(path.as_os_str()).display();
         let refuse = |cause: &str| Error::Corrupt(format!("{name} {cause}. Send the prompt again, and save it anew."));
         let failed = |error: io::Error| match error.kind() {
@@ -126,11 +134,12 @@ impl Saved {
         file.read_exact(&mut header).map_err(failed)?;
         let number = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| header[at + index]));
         let (version, len, exact) = (number(8), number(52) as usize, number(56) as usize);
+        let is_current_model = header[12..44] == identity.model;
         if !header.starts_with(MAGIC) {
             return Err(refuse("is not a slot that Tallow saved"));
         } else if version != VERSION {
             return Err(refuse(&format!("has format version {version}, but this Tallow reads version {VERSION}")));
-        } else if header[12..44] != identity.model {
+        } else if !is_current_model && former_model()?.is_none_or(|former| header[12..44] != former) {
             return Err(refuse("was saved from another model, or another quantization of it"));
         } else if metadata.len() < identity.file_bytes(len)
             || !identity.layout.exists() && metadata.len() > identity.file_bytes(len)
@@ -167,7 +176,7 @@ impl Saved {
         if checksum[..] != stored {
             return Err(refuse("is damaged: its checksum does not match"));
         }
-        let exact = if header[44..52] == identity.arithmetic { exact } else { 0 };
+        let exact = if is_current_model && header[44..52] == identity.arithmetic { exact } else { 0 };
         let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
         Ok(Saved { history: History { tokens, shifted_at: (exact < len).then_some(exact) }, pages, checkpoints })
     }
@@ -199,7 +208,7 @@ mod tests {
     fn read(bytes: &[u8], identity: &Identity) -> Result<Saved> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        Saved::read(file.path(), identity, |_| Ok(()))
+        Saved::read(file.path(), identity, || Ok(None), |_| Ok(()))
     }
 
     #[test]

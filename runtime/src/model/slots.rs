@@ -46,8 +46,10 @@ impl Model {
     /// [`Error::Corrupt`], and changes nothing.
     pub fn restore_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
         let _turn = self.transfer(slot)?;
-        let (identity, window) = (self.identity()?, self.default_window());
-        let saved = Saved::read(path.as_ref(), &identity, |tokens| match tokens <= window {
+        let identity = self.identity()?;
+        let former_model = || Ok(self.loaded.definition.former_fingerprint()?);
+        let window = self.default_window();
+        let saved = Saved::read(path.as_ref(), &identity, former_model, |tokens| match tokens <= window {
             true => Ok(()),
             false => Err(Error::Invalid(format!(
                 "the saved slot has {tokens} tokens, but the window holds {window}. Use a larger window."

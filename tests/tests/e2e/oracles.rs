@@ -1,54 +1,14 @@
 //! Logprobs against transformers', on every executor, through prefill and decode.
 
-use std::path::Path;
-
 use serde_json::json;
-use tallow::{Device, Event, Model, Options, Quant, Request};
+use tallow::{Model, Options, Quant};
 use tallow_tests::fixtures::{self, Case, Recipe};
+use tallow_tests::library::{TINY_TOLERANCE, assert_matches};
 use tallow_tests::{SMOL, gguf};
 use tempfile::TempDir;
 
-/// Rounding keys and values to f16 moves a tiny model's logprobs by about 0.001, and SmolLM2's by 0.011.
-const TINY_TOLERANCE: f32 = 0.005;
+/// Rounding keys and values to f16 moves SmolLM2's logprobs by 0.011.
 const SMOL_TOLERANCE: f32 = 0.02;
-
-/// The largest distance from transformers among the five likeliest tokens of each recorded place.
-fn distance(model: &Model, case: &Case) -> f32 {
-    let mut request = Request::tokens(case.prompt.clone());
-    request.sampling.temperature = Some(0.0);
-    (request.max_tokens, request.logprobs, request.score_from) = (Some(case.generated.len()), Some(20), Some(1));
-    // One for each token after the first.
-    let tops: Vec<_> = (model.generate(request).unwrap())
-        .filter_map(|event| match event.unwrap() {
-            Event::Scored(token) | Event::Token(token) => Some(token.top),
-            _ => None,
-        })
-        .collect();
-    assert_eq!(tops.len() + 1, case.prompt.len() + case.generated.len());
-    let scored = case.scored.iter().map(|(index, top)| (*index, top));
-    let distances = scored.chain((case.prompt.len()..).zip(&case.generated)).flat_map(|(index, expected)| {
-        let logprob = |id| tops[index - 1].iter().find(|top| top.0 == id).map_or(f32::NEG_INFINITY, |top| top.1);
-        expected.iter().map(|&(id, expected)| (logprob(id) - expected).abs()).collect::<Vec<_>>()
-    });
-    // Unlike `f32::max`, this lets a NaN win.
-    distances.max_by(f32::total_cmp).unwrap()
-}
-
-#[track_caller]
-fn assert_matches(model: impl AsRef<Path>, quant: Option<Quant>, cases: &[Case], tolerance: f32) {
-    let name = model.as_ref().to_str().unwrap();
-    for device in [Device::Cpu, Device::CandleCpu] {
-        let mut options = Options::default();
-        // A prompt takes several steps, which end inside pages.
-        (options.device, options.quant, options.batch_size, options.window) = (device, quant, 75, Some(2048));
-        let model = Model::load(name, options).unwrap();
-        for case in cases {
-            let (distance, tokens) = (distance(&model, case), case.prompt.len());
-            println!("{name} on {device:?}, {tokens} tokens: {distance}");
-            assert!(distance < tolerance, "{name} on {device:?} is {distance} away on {tokens} tokens");
-        }
-    }
-}
 
 #[test]
 fn tiny_models_match_transformers() {
@@ -136,12 +96,13 @@ fn a_bias_on_a_fused_projection_is_refused() {
 }
 
 #[test]
+#[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct from the hub"]
 fn smollm2_matches_transformers_from_safetensors() {
     assert_matches(SMOL, Some(Quant::F32), &fixtures::read::<Vec<Case>>("smollm2-135m.json"), SMOL_TOLERANCE);
 }
 
 #[test]
-#[ignore = "needs SmolLM2-135M-Instruct as an F16 GGUF file, named by TALLOW_TEST_F16_GGUF"]
+#[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct as an F16 GGUF file, named by TALLOW_TEST_F16_GGUF"]
 fn smollm2_matches_transformers_from_an_f16_gguf() {
     let path = std::env::var_os("TALLOW_TEST_F16_GGUF").expect("TALLOW_TEST_F16_GGUF");
     assert_matches(path, None, &fixtures::read::<Vec<Case>>("smollm2-135m.json"), SMOL_TOLERANCE);

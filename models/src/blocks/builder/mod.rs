@@ -21,6 +21,9 @@ pub(crate) struct Builder<'a> {
     pub layers: Name,
     /// Whether a decoder ends before its output projection.
     pub embeds: bool,
+    /// Whether to repeat the mistake of release 0.1.0, which gave YaRN's gain to all of a partly rotated head. Such a
+    /// graph is never run: it gives the fingerprint in the slots that that release saved.
+    pub as_release_0_1_0: bool,
     path: &'a Path,
     tensors: &'a Tensors,
     adapters: &'a [Adapter],
@@ -49,6 +52,7 @@ impl<'a> Builder<'a> {
             notes,
             adapters: &[],
             embeds: false,
+            as_release_0_1_0: false,
             layers: Name("blk", "model.layers"),
             path,
             tensors,
