@@ -289,6 +289,12 @@ impl Graph {
         if let Op::Embed { table, .. } = self.nodes[0].op { self.weights[table.0].rows } else { 0 }
     }
 
+    /// Whether a token's embedding includes a row for its position. Such a model has no position beyond its context
+    /// length, and its cached keys and values cannot be moved to another.
+    pub fn learns_positions(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::Embed { by: Index::Position, .. }))
+    }
+
     /// Values that it gives for a token: logits, or an embedding's.
     pub fn outputs(&self) -> usize {
         self.nodes.last().map_or(0, |node| node.width)

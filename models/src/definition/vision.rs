@@ -37,6 +37,27 @@ impl Vision {
 impl Definition {
     /// Gives the model the encoder and projector of a GGUF file.
     pub fn add_projector(&mut self, path: &Path) -> Result<()> {
+        self.vision = Some(self.read_projector(path)?);
+        Ok(())
+    }
+
+    /// Like [`Definition::add_projector`], for a file that was only found near `model`, and so may be another model's.
+    /// After an error, the model is as it was.
+    pub fn add_found_projector(&mut self, model: &Source, path: &Path) -> Result<()> {
+        let vision = self.read_projector(path)?;
+        let marker = vision.processor.marker();
+        let tokens = model.gguf().map(|header| header.require::<&[String]>("tokenizer.ggml.tokens")).transpose()?;
+        if tokens.is_some_and(|tokens| !tokens.iter().any(|token| token == marker)) {
+            return Err(Error::Unsupported(format!(
+                "{} is another model's projector: this one has no {marker} token.",
+                path.display()
+            )));
+        }
+        self.vision = Some(vision);
+        Ok(())
+    }
+
+    fn read_projector(&self, path: &Path) -> Result<Vision> {
         let source = Source::open(path)?;
         let config = source.gguf().map(|metadata| Config::new(metadata, true)).transpose()?;
         let Some(config) = config.filter(|config| config.architecture == "clip") else {
@@ -50,7 +71,6 @@ impl Definition {
                 path.display()
             )));
         }
-        self.vision = Some(Vision::read(config, path, source.tensors()?, self.quant, width)?);
-        Ok(())
+        Vision::read(config, path, source.tensors()?, self.quant, width)
     }
 }

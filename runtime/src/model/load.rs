@@ -40,15 +40,19 @@ impl Blueprint {
         let mut definition = Definition::adapted(&source, quant, &loras)?;
         if let Some(given) = &options.projector {
             definition.add_projector(given)?;
-        } else if let Some(Err(cause)) = location.projector.as_ref().map(|found| definition.add_projector(found)) {
+        } else if let Some(found) = &location.projector
+            && let Err(cause) = definition.add_found_projector(&source, found)
+        {
             tracing::warn!("the model will take only text: {cause}");
         }
         if let Some(vision) = &mut definition.vision {
             vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
-        if let Some(kind) = definition.embedding {
+        if definition.embedding.is_some() || definition.text.graph.learns_positions() {
             options.window = options.window.map(|window| window.min(definition.trained_window));
+        }
+        if let Some(kind) = definition.embedding {
             options.parallel = options.parallel.max(if kind.mutual { ENCODER_SLOTS } else { 0 });
         }
         let draft = DraftModel::read(&definition, &options)?;
