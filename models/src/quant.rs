@@ -31,7 +31,7 @@ pub enum Quant {
 pub(crate) enum Role {
     /// Gives the logits, be it the embedding table too.
     Output,
-    /// Attention's value projection.
+    /// Attention's value projection, or one that makes Q, K and V together.
     Value,
     /// The feed-forward block's last projection.
     Down,
@@ -39,6 +39,8 @@ pub(crate) enum Role {
     Pixels,
     /// Scores experts. A small error there changes which are chosen.
     Router,
+    /// A decoder's learned positions, which llama-quantize leaves as they are.
+    Positions,
     Other,
 }
 
@@ -50,7 +52,7 @@ impl Quant {
         let eighth = layers / 8;
         let sensitive = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
         let choices: &[Format] = match (self, role) {
-            (Quant::F32, _) | (_, Role::Router) => &[Format::F32],
+            (Quant::F32, _) | (_, Role::Router | Role::Positions) => &[Format::F32],
             (Quant::F16, _) => &[Format::F16],
             (Quant::BF16, _) => &[Format::BF16],
             (_, Role::Pixels) => &[Format::F16],

@@ -15,7 +15,7 @@ from harness import llama_server
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 # llama.cpp ignores a llama's sliding window, so `mistral` is not among them.
 NAMES = ["llama3", "llama-biased", "qwen2-48", "qwen3", "qwen3-moe", "gemma3"]
-NAMES += ["gemma4", "gemma4-moe", "qwen35", "qwen35-moe", "qwen3-next", "kimi"]
+NAMES += ["gemma4", "gemma4-moe", "qwen35", "qwen35-moe", "qwen3-next", "kimi", "gpt2"]
 
 
 def distance(binary: str, file: Path) -> float:

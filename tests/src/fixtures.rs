@@ -16,8 +16,11 @@
 //! | `kimi` | A finely gated delta rule, latent attention, and experts chosen by a sigmoid |
 //! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
 //! | `llama-1` | One layer |
+//! | `gpt2` | Learned positions, and so a window of 256 |
+//! | `gpt2-unusual` | The same with exact GELU, scores scaled by layer, and an untied output |
 //!
-//! All have a window of 8,192, ChatML, and a byte-level vocabulary of 320 in which `<|im_end|>` (2) ends the turn.
+//! The others have a window of 8,192. All have ChatML, and a byte-level vocabulary of 320 in which `<|im_end|>` (2)
+//! ends the turn.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -33,7 +36,7 @@ use tallow::{Image, Model, Prompt};
 use crate::library;
 
 /// Every tiny model without an encoder.
-pub const NAMES: [&str; 15] = [
+pub const NAMES: [&str; 16] = [
     "qwen2-48",
     "qwen2-sliding",
     "llama3",
@@ -49,6 +52,7 @@ pub const NAMES: [&str; 15] = [
     "qwen3-next",
     "kimi",
     "llama-1",
+    "gpt2",
 ];
 
 /// A GIF of one pixel, in base64.

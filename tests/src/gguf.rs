@@ -41,6 +41,19 @@ const GEMMA: [(&str, &str); 3] = [
     ("post_feedforward_layernorm", "post_ffw_norm"),
 ];
 
+const GPT2: [(&str, &str); 10] = [
+    ("transformer.wte", "token_embd"),
+    ("transformer.wpe", "position_embd"),
+    ("transformer.ln_f", "output_norm"),
+    ("transformer.h", "blk"),
+    ("ln_1", "attn_norm"),
+    ("ln_2", "ffn_norm"),
+    ("attn.c_attn", "attn_qkv"),
+    ("attn.c_proj", "attn_output"),
+    ("mlp.c_fc", "ffn_up"),
+    ("mlp.c_proj", "ffn_down"),
+];
+
 const SIZES: [(&str, &str); 13] = [
     ("num_experts", "expert_count"),
     ("num_local_experts", "expert_count"),
@@ -112,6 +125,37 @@ pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
         tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));
     }
 
+    save(path, &settings, &tensors, format);
+}
+
+/// Writes the tiny GPT-2 to `path`. The converter transposes its `Conv1D` matrices, and leaves Q, K and V fused.
+pub fn write_gpt2(recipe: &Recipe, path: &Path) {
+    let size = |key: &str| recipe.config[key].as_u64().unwrap() as u32;
+    let epsilon = recipe.config["layer_norm_epsilon"].as_f64().unwrap() as f32;
+    let own = [
+        ("general.architecture", text("gpt2")),
+        ("gpt2.block_count", Value::U32(size("n_layer"))),
+        ("gpt2.context_length", Value::U32(size("n_positions"))),
+        ("gpt2.embedding_length", Value::U32(size("n_embd"))),
+        ("gpt2.feed_forward_length", Value::U32(4 * size("n_embd"))),
+        ("gpt2.attention.head_count", Value::U32(size("n_head"))),
+        ("gpt2.attention.layer_norm_epsilon", Value::F32(epsilon)),
+    ];
+    let mut settings = Vec::from(own.map(|(key, value)| (key.to_owned(), value)));
+    settings.extend(tokenizer().map(|(key, value)| (format!("tokenizer.{key}"), value)));
+
+    let mut tensors = Vec::new();
+    for (name, (shape, values)) in recipe.tensors() {
+        let mut tensor = Tensor::from_vec(values, &shape[..], &Device::Cpu).unwrap();
+        if name.contains(".c_") && name.ends_with(".weight") {
+            tensor = tensor.t().unwrap().contiguous().unwrap();
+        }
+        tensors.push((GPT2.iter().fold(name, |name, (from, to)| name.replace(from, to)), tensor));
+    }
+    save(path, &settings, &tensors, GgmlDType::F32);
+}
+
+fn save(path: &Path, settings: &[(String, Value)], tensors: &[(String, Tensor)], format: GgmlDType) {
     let stored: Vec<_> = tensors
         .iter()
         .map(|(_, tensor)| QTensor::quantize(tensor, if tensor.rank() > 1 { format } else { GgmlDType::F32 }).unwrap())

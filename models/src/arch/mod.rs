@@ -3,6 +3,7 @@
 mod bert;
 mod gemma3;
 mod gemma4;
+mod gpt2;
 mod kimi;
 mod llama;
 mod qwen2;
@@ -34,12 +35,13 @@ const TABLE: &[(&[&str], Build, Defaults)] = &[
     (&["kimi-linear", "kimi_linear"], kimi::build, &[]),
     (&["gemma3", "gemma3_text"], gemma3::build, gemma3::DEFAULTS),
     (&["gemma4", "gemma4_text"], gemma4::build, gemma4::DEFAULTS),
+    (&["gpt2"], gpt2::build, &[]),
     (&["bert"], bert::build, &[]),
     (&["nomic-bert"], bert::build, &[]),
 ];
 
 /// A setting's usual key, and another that some `config.json`s have for it.
-const SYNONYMS: [(&str, &str); 11] = [
+const SYNONYMS: [(&str, &str); 15] = [
     ("num_experts", "num_local_experts"),
     ("num_experts_per_tok", "num_experts_per_token"),
     ("num_experts_per_tok", "top_k_experts"),
@@ -47,6 +49,10 @@ const SYNONYMS: [(&str, &str); 11] = [
     ("num_expert_group", "n_group"),
     ("norm_topk_prob", "moe_renormalize"),
     ("moe_intermediate_size", "expert_intermediate_size"),
+    ("hidden_size", "n_embd"),
+    ("num_hidden_layers", "n_layer"),
+    ("num_attention_heads", "n_head"),
+    ("max_position_embeddings", "n_positions"),
     ("max_position_embeddings", "model_max_length"),
     ("linear_head_dim", "linear_attn_config.head_dim"),
     ("linear_num_heads", "linear_attn_config.num_heads"),

@@ -53,7 +53,9 @@ impl Embedding {
         if !config.is_gguf {
             *tensors = std::mem::take(tensors).renamed(|name| match mutual {
                 true => name.trim_start_matches("bert.").to_owned(),
-                false if name.starts_with("model.") || name.starts_with("lm_head.") => name.to_owned(),
+                false if ["model.", "transformer.", "lm_head."].iter().any(|start| name.starts_with(start)) => {
+                    name.to_owned()
+                }
                 false => format!("model.{name}"),
             });
         }

@@ -12,6 +12,8 @@ use crate::source::{Tensor, Tensors};
 
 /// Values converted at a time: few enough to stay in the cache between reading, decoding and encoding.
 const CONVERTED_VALUES: usize = 1 << 15;
+/// The same for a matrix that is transposed. Each piece of it takes a read from every stored row, so pieces are large.
+const TRANSPOSED_VALUES: usize = 1 << 20;
 
 /// A graph, and the open files that hold its weights.
 #[derive(Debug)]
@@ -46,7 +48,8 @@ impl Network {
             return runs(taken.as_deref(), rows).try_for_each(|run| tensor.read(run.start * cols..run.end * cols, out));
         }
         out.reserve(rows.len() * weight.format.bytes(cols));
-        let step = CONVERTED_VALUES.div_ceil(cols);
+        let piece = if weight.transform.transposed.is_some() { TRANSPOSED_VALUES } else { CONVERTED_VALUES };
+        let step = piece.div_ceil(cols);
         for first in rows.clone().step_by(step) {
             let values = values(tensor, weight, first..rows.end.min(first + step))?;
             // Quantizing would turn these into ordinary numbers. No early exit, so that the loop is vectorized.

@@ -76,6 +76,10 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let infos: BTreeMap<_, _> = header.tensors().into_iter().collect();
     let mut tensors = Vec::new();
     for (name, info) in infos {
+        // Older checkpoints of GPT-2 store the causal mask, as floats, bytes or booleans.
+        if name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") {
+            continue;
+        }
         let format = match info.dtype {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,

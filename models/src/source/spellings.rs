@@ -4,7 +4,7 @@ use super::Tensors;
 use crate::error::Result;
 
 /// How a tensor's name begins in a model of several parts, how it would alone, and the part. The first match counts.
-const PARTS: [(&str, &str, usize); 17] = [
+const PARTS: [(&str, &str, usize); 21] = [
     ("text_model.", "model.", 0),
     ("language_model.model.", "model.", 0),
     ("language_model.lm_head.", "lm_head.", 0),
@@ -22,6 +22,11 @@ const PARTS: [(&str, &str, usize); 17] = [
     ("embed_audio.", "embed_audio.", 1),
     ("a.", "a.", 1),
     ("mtp.", "mtp.", 0),
+    // OpenAI's own GPT-2 files are of the model without its head.
+    ("wte.", "transformer.wte.", 0),
+    ("wpe.", "transformer.wpe.", 0),
+    ("h.", "transformer.h.", 0),
+    ("ln_f.", "transformer.ln_f.", 0),
 ];
 
 /// The ends or middles of names as some publishers spell them, and as the blocks do.

@@ -27,6 +27,12 @@ impl DraftModel {
         if own.0 > other.0 || own.1 && !other.1 || draft.definition.embedding.is_some() {
             return Err(draft.unfit(main, "other kinds of layer"));
         }
+        // It runs at every position that the main model does, and a request may ask for the whole trained window.
+        let longest = main.trained_window.max(options.window.unwrap_or(0));
+        if draft.definition.text.graph.learns_positions() && draft.definition.trained_window < longest {
+            let positions = format!("only {} positions, and {longest} are needed", draft.definition.trained_window);
+            return Err(draft.unfit(main, &positions));
+        }
         Ok(Some(draft))
     }
 
