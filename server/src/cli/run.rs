@@ -8,7 +8,9 @@ use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use tallow::{Catalog, CatalogOptions, Error, Event, Image, Message, Model, Offer, Request, Role, Stay, Stream};
+use tallow::{
+    Catalog, CatalogOptions, Error, Event, Image, Message, Model, Offer, Prompt, Request, Role, Stay, Stream,
+};
 
 use super::dump::Dump;
 use super::flags::{AnswerFlags, LoadFlags};
@@ -32,6 +34,9 @@ pub struct Args {
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// Continue the prompt as plain text, with no chat template. A model that has no template always does
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
     /// End the answer before this text; may be repeated
     #[arg(long, value_name = "TEXT")]
     stop: Vec<String>,
@@ -44,26 +49,50 @@ pub struct Args {
     answers: AnswerFlags,
 }
 
-impl Args {
-    /// The one prompt to answer, or None for a chat.
-    fn whole_prompt(&self) -> Result<Option<String>> {
-        let mut parts = Vec::from_iter(self.file.as_ref().map(tallow::read_text).transpose()?);
+/// The text that the command was given.
+struct Input {
+    /// The file, and then standard input.
+    documents: Vec<String>,
+    arguments: String,
+}
+
+impl Input {
+    /// None if there is no text, so that the terminal has to be asked.
+    fn read(args: &Args) -> Result<Option<Input>> {
+        let mut documents = Vec::from_iter(args.file.as_ref().map(tallow::read_text).transpose()?);
         if !stdin().is_terminal() {
-            parts.push(super::read_stdin()?.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+            documents.push(super::read_stdin()?.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
         }
-        if parts.is_empty() && self.prompt.is_empty() {
+        if documents.is_empty() && args.prompt.is_empty() {
             return Ok(None);
         }
-        parts.push(self.prompt.join(" "));
-        let parts = parts.iter().map(|part| part.trim_end_matches('\n')).filter(|part| !part.trim().is_empty());
-        let prompt = Vec::from_iter(parts).join("\n\n");
-        ensure!(!prompt.is_empty(), "the prompt is empty. Give it after the model, with -f, or on standard input.");
-        Ok(Some(prompt))
+        let input = Input { documents, arguments: args.prompt.join(" ") };
+        let is_blank = input.message().is_empty();
+        ensure!(!is_blank, "the prompt is empty. Give it after the model, with -f, or on standard input.");
+        Ok(Some(input))
+    }
+
+    /// As a user's message, with a blank line between its parts.
+    fn message(&self) -> String {
+        let parts = self.documents.iter().chain([&self.arguments]);
+        let parts = parts.map(|part| part.trim_end_matches('\n')).filter(|part| !part.trim().is_empty());
+        Vec::from_iter(parts).join("\n\n")
+    }
+
+    /// As text to continue, in which white space matters. Only the line break that ends the last document is dropped,
+    /// since editors and `echo` add one.
+    fn raw(&self) -> String {
+        let documents = self.documents.concat();
+        if self.arguments.is_empty() {
+            return documents.strip_suffix('\n').unwrap_or(&documents).to_owned();
+        }
+        documents + &self.arguments
     }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (prompt, images) = (args.whole_prompt()?, args.image.iter().map(Image::open).collect::<Result<_, _>>()?);
+    let input = Input::read(&args)?;
+    let images = args.image.iter().map(Image::open).collect::<Result<_, _>>()?;
     let mut options = args.load.options();
     args.answers.apply(&mut options)?;
     let dump = args.dump_tensors.as_deref().map(Dump::new).transpose()?;
@@ -73,15 +102,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     (offer.projector, offer.loras) = (options.projector.take(), options.loras.clone());
     (settings.models, settings.options) = (vec![offer], options);
     let catalog = Catalog::open(settings)?;
+    let model = runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?;
+    let has_template = model.tokenizer().chat_template().is_some();
+    if !has_template && !args.raw {
+        ensure!(
+            args.system.is_none(),
+            "the model has no chat template, so there is no place for a system message. Leave out --system, or give \
+             a template with --chat-template-file."
+        );
+        tracing::info!("the model has no chat template, so it continues the prompt as plain text");
+    }
     let mut conversation = Conversation {
-        model: runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?,
+        model,
+        raw: args.raw || !has_template,
         messages: Vec::from_iter(args.system.map(Message::system)),
         images,
         stop: args.stop,
         runtime,
     };
-    let ending = match prompt {
-        Some(prompt) => conversation.ask(prompt)?,
+    let ending = match input {
+        Some(input) if conversation.raw => conversation.ask(input.raw())?,
+        Some(input) => conversation.ask(input.message())?,
         None => chat(&mut conversation).map(|()| Ending::Whole)?,
     };
     dump.map(Dump::finish).transpose()?;
@@ -120,6 +161,8 @@ enum Ending {
 
 struct Conversation {
     model: Model,
+    /// Whether each prompt is continued as plain text, on its own.
+    raw: bool,
     /// The system message, if any, and then whole pairs of a question and its answer.
     messages: Vec<Message>,
     /// They go before the first question.
@@ -131,14 +174,26 @@ struct Conversation {
 impl Conversation {
     /// Prints the answer as it comes. After an error, the conversation is as it was.
     fn ask(&mut self, question: String) -> Result<Ending> {
+        if self.raw {
+            return self.complete(question);
+        }
         let (mut asked, is_first) = (Message::user(""), self.messages.iter().all(|one| one.role == Role::System));
         self.images.iter().filter(|_| is_first).for_each(|image| asked.push_image(image.clone()));
         asked.content = question;
         let mut messages = [&self.messages[..], &[asked]].concat();
         let stream = self.start(&messages)?;
-        let (answer, ending) = self.runtime.block_on(show(stream))?;
+        let (answer, ending) = self.runtime.block_on(show(stream, self.model.info().trained_window))?;
         messages.push(Message::assistant(answer));
         self.messages = messages;
+        Ok(ending)
+    }
+
+    fn complete(&self, text: String) -> Result<Ending> {
+        let prompt = if self.images.is_empty() { Prompt::Text(text) } else { Prompt::Media(text, self.images.clone()) };
+        let mut request = Request::new(prompt);
+        request.stop = self.stop.clone();
+        let stream = self.model.generate(request)?;
+        let (_, ending) = self.runtime.block_on(show(stream, self.model.info().trained_window))?;
         Ok(ending)
     }
 
@@ -150,7 +205,7 @@ impl Conversation {
 }
 
 /// Reasoning goes to standard error, so that a pipe gets only the answer.
-async fn show(mut stream: Stream) -> Result<(String, Ending)> {
+async fn show(mut stream: Stream, trained_window: usize) -> Result<(String, Ending)> {
     let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
     let (mut answer, mut filled, mut thinking) = (String::new(), None, false);
     let ending = loop {
@@ -179,7 +234,8 @@ async fn show(mut stream: Stream) -> Result<(String, Ending)> {
     };
     print("\n")?;
     if let Some(window) = filled {
-        note(format_args!("(The answer filled the window of {window} tokens. -c sets a larger one.)"));
+        let way_out = if window < trained_window { "-c sets a larger one" } else { "The model was trained on no more" };
+        note(format_args!("(The answer filled the window of {window} tokens. {way_out}.)"));
     }
     Ok((answer, ending))
 }
