@@ -5,6 +5,7 @@ mod images;
 mod mask;
 mod render;
 mod repair;
+mod schema;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,7 @@ use template::Template;
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
 use tokenizer::{Tokenizer, folder, gguf, tiktoken};
-pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice, json_rule};
+pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice};
 
 use crate::{
     error::{Error, Result},

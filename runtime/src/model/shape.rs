@@ -28,7 +28,7 @@ impl Model {
         let mut conventions = text.conventions();
         conventions.thought = conventions.thought.filter(|_| reasoning.is_some());
         (reasoning.is_some() || !chat.offered().is_empty()).then(|| {
-            let reader = Reader::new(conventions, chat.offered(), chat.parallel_calls, reasoning == Some(true));
+            let reader = Reader::new(conventions, chat.offered(), may_call_again(chat), reasoning == Some(true));
             let markers = reader.markers().filter_map(|marker| text.control(marker)).collect();
             (reader, markers)
         })
@@ -41,13 +41,13 @@ impl Model {
         let (mut grammar, mut answers, mut rules) = (AnswerGrammar::new(text), Vec::new(), String::new());
         if let Some(format) = request.format.as_ref().filter(|_| !must_call) {
             let answer;
-            (answer, rules) = constraint::spell(format)?;
-            answers.push(grammar.rule(&answer));
+            (answer, rules) = constraint::spell(&mut grammar, format)?;
+            answers.push(answer);
         } else if !must_call {
             return Ok(None);
         }
         if let Some(chat) = chat.filter(|chat| must_call || !chat.offered().is_empty()) {
-            let calls = grammar.calls(&callable(chat)?, chat.parallel_calls);
+            let calls = grammar.calls(&callable(chat)?, may_call_again(chat));
             answers
                 .push(calls.map_err(|what| Error::Invalid(format!("{what} cannot be enforced. Simplify the tool.")))?);
         }
@@ -59,6 +59,11 @@ impl Model {
             .compile(lark, if must_call { "a tool's schema" } else { "the format" })
             .map(Some)
     }
+}
+
+/// Whether an answer may go on after a call. A choice that names one tool means one call.
+fn may_call_again(chat: &Chat) -> bool {
+    chat.parallel_calls && !matches!(&chat.tool_choice, ToolChoice::Named(names) if names.len() == 1)
 }
 
 fn callable(chat: &Chat) -> Result<Vec<&Tool>> {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tallow::{Chat, Finish, Format, Message, Model, Prompt, Request, Tool, ToolChoice};
 use tallow_tests::fixtures::{self, Recipe, TEMPLATE};
-use tallow_tests::library::{answer, load};
+use tallow_tests::library::{answer, finish, load};
 use tallow_tests::server::Server;
 use tallow_tests::{items, joined, with};
 use tempfile::TempDir;
@@ -11,6 +11,9 @@ use tempfile::TempDir;
 /// The first three end something that would otherwise go on. All but the first are control tokens.
 const MARKERS: [&str; 8] =
     ["\n</parameter>\n", "<|\"|>", "</think>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
+
+/// What in a template tells each family's spelling of calls.
+const SIGNS: [&str; 7] = ["", "<tool_call>", "<function=", "ipython", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"];
 
 fn with_markers() -> TempDir {
     let (mut recipe, folder) = (Recipe::of("llama-1"), TempDir::new().unwrap());
@@ -56,7 +59,7 @@ fn sampled(prompt: Prompt, seed: u64) -> Request {
 #[test]
 fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
     let folder = with_markers();
-    for sign in ["", "<tool_call>", "<function=", "ipython", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"] {
+    for sign in SIGNS {
         let model = load(&folder, |options| options.chat_template = Some(template(sign)));
         let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
         schema["properties"]["note"] = json!({"type": "string"});
@@ -73,11 +76,91 @@ fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
                 String::from_iter(tokens.iter().map(|token| &*token.text)),
             );
             assert_eq!((summary.finish, &*text), (Finish::ToolCalls, ""), "{sign}, seed {seed}");
-            assert!(calls.len() == 1 || chat.parallel_calls, "{sign}");
+            assert!(calls.len() == 1 || chat.parallel_calls && seed % 2 == 0, "{sign}, seed {seed}");
             assert!(calls.iter().all(|call| call.name == "b" || seed % 2 == 0 && call.name == "a"), "{sign}");
             calls.iter().for_each(|call| assert_fits(&call.arguments));
         }
     }
+}
+
+#[test]
+fn a_choice_that_names_a_tool_means_one_call_in_every_dialect_and_spelling() {
+    let folder = with_markers();
+    let parameters = json!({"type": "object", "properties": {}});
+    let function = json!({"name": "f", "parameters": parameters});
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let chat = json!({"messages": messages, "max_tokens": 300, "tools": [{"type": "function", "function": function}]});
+    let named_chat = with(&chat, json!({"tool_choice": {"type": "function", "function": {"name": "f"}}}));
+    let responses = json!({
+        "input": "Hi", "max_output_tokens": 300, "tools": [with(&function, json!({"type": "function"}))],
+        "tool_choice": {"type": "function", "name": "f"},
+    });
+    let anthropic = json!({
+        "model": "m", "messages": messages, "max_tokens": 300, "tools": [{"name": "f", "input_schema": parameters}],
+        "tool_choice": {"type": "tool", "name": "f"},
+    });
+    let gemini = json!({
+        "contents": {"parts": {"text": "Hi"}}, "generationConfig": {"maxOutputTokens": 300},
+        "tools": [{"functionDeclarations": [function]}],
+        "toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["f"]}},
+    });
+    let requests = [
+        ("/v1/chat/completions", named_chat, "/choices/0/message/tool_calls", "/function/name"),
+        ("/v1/responses", responses, "/output", "/name"),
+        ("/v1/messages", anthropic, "/content", "/name"),
+        (GEMINI, gemini, "/candidates/0/content/parts", "/functionCall/name"),
+    ];
+    for sign in SIGNS {
+        let file = folder.path().join("template");
+        std::fs::write(&file, template(sign)).unwrap();
+        // This model ends its turn only where the grammar leaves it nothing else.
+        let flags = ["--alias", "m", "--seed", "1", "-l", "2-100", "--chat-template-file", file.to_str().unwrap()];
+        let server = Server::start(folder.path(), &flags);
+        for (path, body, list, name) in &requests {
+            let reply = server.ok(path, body);
+            let parts = reply.pointer(list).map_or(&[][..], items);
+            assert!(parts.len() == 1 && parts[0].pointer(name) == Some(&json!("f")), "{sign} {path}: {reply}");
+        }
+        if sign == "<tool_call>" {
+            let reply = server.ok("/v1/chat/completions", &with(&chat, json!({"tool_choice": "required"})));
+            assert!(items(&reply["choices"][0]["message"]["tool_calls"]).len() > 1, "{reply}");
+        }
+    }
+}
+
+#[test]
+fn a_model_whose_calls_are_bare_json_can_still_answer_in_the_format() {
+    let folder = with_markers();
+    let model = load(&folder, |options| options.chat_template = Some(template("ipython")));
+    let mut chat = Chat::new([Message::user("Hi")]);
+    chat.tools = vec![Tool::new("f", "", Value::Null)];
+    let mut texts = Vec::from_iter((0..30).map(|seed| {
+        let mut request = sampled(Prompt::Chat(chat.clone()), seed);
+        request.format = Some(Format::Json(json!({"const": {"x": 1}})));
+        model.generate(request).unwrap().text().unwrap().replace(' ', "")
+    }));
+    texts.sort();
+    texts.dedup();
+    // A call leaves no text.
+    assert_eq!(texts, ["", r#"{"x":1}"#]);
+}
+
+#[test]
+fn a_grammar_that_takes_ever_longer_fails_its_own_stream_and_no_other() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    let endless = |grammar: &str| {
+        let mut request = sampled(Prompt::Text("Hi".into()), 0);
+        (request.format, request.ignore_eos) = (Some(Format::Grammar(grammar.into())), true);
+        request.max_tokens = Some(600);
+        model.generate(request).unwrap()
+    };
+    let ambiguous = endless(r#"root ::= root root | "a" | "b""#);
+    // The same language, which costs the same for each token.
+    let neighbour = endless(r#"root ::= root ("a" | "b") | "a" | "b""#);
+    let error = ambiguous.text().unwrap_err();
+    assert!(matches!(error, tallow::Error::Invalid(_)) && error.to_string().contains("takes too long"), "{error}");
+    let (tokens, summary) = finish(neighbour);
+    assert_eq!((tokens.len(), summary.finish), (600, Finish::Length));
 }
 
 fn in_grammar(model: &Model, grammar: &str, seed: u64) -> tallow::Result<String> {
@@ -109,6 +192,25 @@ fn gbnf_holds_and_a_broken_grammar_is_named() {
         let error = in_grammar(&model, grammar, 0).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
     }
+}
+
+/// `tests/clients/test_schemas.py` goes on from here, with random schemas and a validator.
+#[test]
+fn a_schema_holds_at_its_edges_or_is_refused() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    let zero = model.tokenizer().tokenize("0", false, false)[0];
+    let answer_to = |schema: Value| {
+        let mut request = sampled(Prompt::Text("Hi".into()), 0);
+        request.format = Some(Format::Json(schema));
+        // This model ends its turn as soon as it may, and until then writes zeros.
+        request.sampling.logit_bias = vec![(2, 200.0), (zero, 100.0)];
+        model.generate(request)?.text()
+    };
+    let small = answer_to(json!({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5})).unwrap();
+    assert!(small.parse::<f64>().is_ok_and(|number| 0.0 < number && number <= 0.5), "{small}");
+    assert_eq!(answer_to(json!({"const": 1234567890123456789u64})).unwrap(), "1234567890123456789");
+    let error = answer_to(json!({"type": "object", "minProperties": 2})).unwrap_err().to_string();
+    assert!(error.contains("minProperties"), "{error}");
 }
 
 const GEMINI: &str = "/v1beta/models/m:generateContent";
@@ -252,13 +354,11 @@ fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stand
     let folder = with_markers();
     for sign in ["<function=", "<|tool_call>"] {
         let model = load(&folder, |options| options.chat_template = Some(template(sign)));
-        for beside in [
-            json!({"type": "string"}),
-            json!({"anyOf": [{"type": "string"}]}),
-            json!({"$ref": "#/$defs/point"}),
-            json!({"enum": ["long"]}),
-        ] {
+        for beside in
+            [json!({"type": "string"}), json!({"anyOf": [{"type": "string"}]}), json!({"$ref": "#/$defs/text"})]
+        {
             let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
+            schema["$defs"]["text"] = json!({"type": "string"});
             schema["properties"]["note"] = with(&beside, json!({"maxLength": 2}));
             (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
             let error = model.generate(Request::new(Prompt::Chat(chat))).err();
@@ -314,17 +414,20 @@ fn ollama_round_trips_a_call() {
 }
 
 #[test]
-fn a_tool_that_refers_to_itself_is_refused_before_its_copies_pile_up() {
+fn a_tool_whose_references_circle_or_whose_choices_multiply_is_refused() {
     // It lists only the tools' descriptions, so that the prompt is short.
     let (folder, listing) = (
         with_markers(),
         template("<function=").replace("tools | tojson", "tools | map(attribute='function.description') | list"),
     );
     let model = load(&folder, |options| options.chat_template = Some(listing));
-    for (padding, words) in [(0, "this deep"), (1 << 19, "this large")] {
-        let (mut chat, own) = (Chat::new([Message::user("Hi")]), json!({"$ref": "#/$defs/x"}));
-        let looping = json!({"anyOf": [own], "description": "a ".repeat(padding)});
-        let schema = json!({"properties": {"x": own}, "$defs": {"x": looping}});
+    let own = json!({"$ref": "#/$defs/x"});
+    let either = json!({"anyOf": [{"minimum": 0}, {"maximum": 9}]});
+    for (definition, words) in
+        [(json!({"anyOf": [own]}), "in a circle"), (json!({"allOf": vec![either; 40]}), "this large")]
+    {
+        let mut chat = Chat::new([Message::user("Hi")]);
+        let schema = json!({"properties": {"x": own}, "$defs": {"x": definition}});
         (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
         let error = model.generate(Request::new(Prompt::Chat(chat))).err().unwrap().to_string();
         assert!(error.contains(words), "{error}");

@@ -4,9 +4,12 @@ mod grammar;
 mod history;
 mod parse;
 mod reader;
+mod rules;
+mod signatures;
 mod syntax;
+mod values;
 
-pub use grammar::{AnswerGrammar, json_rule};
+pub use grammar::AnswerGrammar;
 pub(super) use history::fit;
 pub use reader::{Read, Reader};
 use serde_json::{Map, Value, json};
@@ -73,6 +76,6 @@ pub enum ToolChoice {
     None,
     /// Its answer is a call, with arguments that fit the tool's schema.
     Required,
-    /// Like `Required`, for one of the tools with these names.
+    /// Like `Required`, for the tools with these names. With one name, the answer is exactly one call.
     Named(Vec<String>),
 }

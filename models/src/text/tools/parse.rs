@@ -1,11 +1,10 @@
 //! From what stands between a call's markers to calls.
 
-use std::collections::HashSet;
-
 use serde_json::{Map, Value};
 
-use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE};
-use super::{Syntax, Tool, ToolCall};
+use super::signatures::Signatures;
+use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE, PARAMETER_END};
+use super::{Syntax, ToolCall};
 
 pub(super) enum Unfit {
     /// It ends inside a value, so a closing marker that follows is part of that.
@@ -16,7 +15,7 @@ pub(super) enum Unfit {
 type Parsed<T> = Result<T, Unfit>;
 
 /// At least one call, without ids.
-pub(super) fn calls(syntax: Syntax, body: &str, tools: &[Tool]) -> Parsed<Vec<ToolCall>> {
+pub(super) fn calls(syntax: Syntax, body: &str, tools: &Signatures) -> Parsed<Vec<ToolCall>> {
     let calls = match syntax {
         Syntax::Xml => vec![xml(body, tools)?],
         Syntax::Gemma => vec![gemma(body)?],
@@ -25,7 +24,7 @@ pub(super) fn calls(syntax: Syntax, body: &str, tools: &[Tool]) -> Parsed<Vec<To
     };
     // Bare JSON may as well be an answer, so there the name has to be a tool's.
     let is_named = |call: &ToolCall| match syntax {
-        Syntax::Llama => tools.iter().any(|tool| tool.name == call.name),
+        Syntax::Llama => tools.has_tool(&call.name),
         _ => !call.name.is_empty() && !call.name.contains(char::is_whitespace),
     };
     if !calls.is_empty() && calls.iter().all(is_named) { Ok(calls) } else { Err(Unfit::Malformed) }
@@ -73,52 +72,21 @@ fn mistral(body: &str) -> Parsed<ToolCall> {
     call(head.split(CALL_ID).next().unwrap_or(head), given.into())
 }
 
-fn xml(body: &str, tools: &[Tool]) -> Parsed<ToolCall> {
+fn xml(body: &str, tools: &Signatures) -> Parsed<ToolCall> {
     let tag = |text: &'_ str, name| {
         let (own, rest) = text.trim_start().strip_prefix(name)?.split_once('>')?;
         Some((own.to_owned(), text.len() - rest.len()))
     };
     let (name, mut at) = tag(body, "<function=").ok_or(Unfit::Malformed)?;
-    let (tool, mut fields) = (tools.iter().find(|tool| tool.name == name), Map::new());
+    let mut fields = Map::new();
     while let Some((key, len)) = tag(&body[at..], "<parameter=") {
-        let (text, rest) = body[at + len..].split_once("</parameter>").ok_or(Unfit::Open)?;
+        let (text, rest) = body[at + len..].split_once(PARAMETER_END).ok_or(Unfit::Open)?;
         let text = text.strip_prefix('\n').unwrap_or(text);
-        let root = tool.map_or(&Value::Null, |tool| &tool.parameters);
-        let value = typed(text.strip_suffix('\n').unwrap_or(text), &root["properties"][&key], root);
+        let value = tools.argument(&name, &key, text.strip_suffix('\n').unwrap_or(text));
         fields.insert(key, value);
         at = body.len() - rest.len();
     }
     if body[at..].trim() == "</function>" { call(&name, fields.into()) } else { Err(Unfit::Malformed) }
-}
-
-/// Whether a schema within `root` takes strings or nulls, as `kind` says, alone or among others.
-fn takes(schema: &Value, root: &Value, kind: &str) -> bool {
-    let (mut open, mut followed) = (vec![schema], HashSet::new());
-    let is_kind = |value: &Value| if kind == "string" { value.is_string() } else { value.is_null() };
-    while let Some(schema) = open.pop() {
-        let listed = |key: &str| schema[key].as_array().into_iter().flatten();
-        if listed("type").chain([&schema["type"]]).any(|own| own == kind)
-            || listed("enum").chain(schema.get("const")).any(is_kind)
-        {
-            return true;
-        }
-        let path = schema["$ref"].as_str().filter(|path| followed.insert(*path));
-        open.extend(path.and_then(|path| root.pointer(path.trim_start_matches('#'))));
-        open.extend(listed("anyOf").chain(listed("oneOf")));
-    }
-    false
-}
-
-/// XML has only text, so the schema tells what it stands for. Templates write Python's spelling of the constants.
-fn typed(text: &str, schema: &Value, root: &Value) -> Value {
-    let value = match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        other => serde_json::from_str(other).ok(),
-    };
-    let wanted = |value: &Value| !takes(schema, root, "string") || value.is_null() && takes(schema, root, "null");
-    value.filter(wanted).unwrap_or_else(|| text.into())
 }
 
 /// Gemma's arguments are JSON, but that keys are bare and strings stand unescaped between its own quotes.

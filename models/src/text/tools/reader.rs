@@ -3,7 +3,10 @@
 //! A call is held back until it is whole, because one that turns out malformed stays text. White space around
 //! reasoning and calls belongs to their markup, and is dropped.
 
+use std::sync::Arc;
+
 use super::parse::{self, Unfit};
+use super::signatures::Signatures;
 use super::{Conventions, Syntax, Tool, ToolCall};
 use crate::text::mask::random_key;
 
@@ -33,9 +36,10 @@ enum Mode {
 }
 
 /// Reads one answer.
+#[derive(Clone)]
 pub struct Reader {
     conventions: Conventions,
-    tools: Vec<Tool>,
+    tools: Arc<Signatures>,
     parallel: bool,
     mode: Mode,
     held: String,
@@ -50,7 +54,8 @@ impl Reader {
     /// `reasoning` is whether the prompt has opened the reasoning. Unless `parallel`, only the first call counts.
     pub fn new(conventions: Conventions, tools: &[Tool], parallel: bool, reasoning: bool) -> Reader {
         let (mode, held) = (if reasoning { Mode::Reasoning } else { Mode::Start }, String::new());
-        Reader { conventions, tools: tools.to_vec(), parallel, mode, held, searched: 0, trimming: reasoning, calls: 0 }
+        let tools = Arc::new(Signatures::new(conventions.syntax, tools));
+        Reader { conventions, tools, parallel, mode, held, searched: 0, trimming: reasoning, calls: 0 }
     }
 
     /// The spellings that it has to see, even of control tokens.

@@ -24,6 +24,7 @@ pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
 pub(super) const PYTHON_TAG: &str = "<|python_tag|>";
 pub(super) const CALL_ID: &str = "[CALL_ID]";
 pub(super) const ARGS: &str = "[ARGS]";
+pub(super) const PARAMETER_END: &str = "</parameter>";
 
 /// What opens reasoning and what closes it.
 const THOUGHTS: [[&str; 2]; 3] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];

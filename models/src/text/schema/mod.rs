@@ -1,0 +1,277 @@
+//! Works out which values a JSON schema admits, as a graph of plain shapes that a grammar can spell.
+//!
+//! llguidance has a compiler for schemas, and it still gets strings and `multipleOf`. The rest is done here for two
+//! reasons. That compiler holds numbers as floats and lets some values past their bounds, and it writes only JSON, while
+//! some models spell the arguments of a call in a syntax of their own.
+//!
+//! A *node* of the graph is a list of subschemas that all apply to one value. `cases.rs` follows their references and
+//! choices, and `merge.rs` makes shapes of each case. The items and properties of a shape are nodes again. A list that
+//! comes up twice is the same node, so a recursive schema gives a finite graph.
+
+mod cases;
+mod merge;
+mod numbers;
+mod pattern;
+mod references;
+
+use std::collections::HashMap;
+
+use cases::Part;
+pub(super) use numbers::{NumberGrammar, Numbers};
+pub(super) use pattern::search_regex;
+use serde_json::Value;
+
+/// An error is a phrase that names what cannot be enforced.
+pub(super) type Enforced<T> = Result<T, String>;
+
+/// An index into a graph's nodes.
+pub(super) type Node = usize;
+
+/// Values of one type.
+pub(super) enum Shape<'a> {
+    /// Exactly this null, boolean, number or string.
+    Constant(Value),
+    Number(Numbers),
+    String(Strings<'a>),
+    Array(Array),
+    Object(Object<'a>),
+}
+
+#[derive(Default)]
+pub(super) struct Strings<'a> {
+    /// Whether a `type` asks for strings. Otherwise they are admitted only because nothing rules them out.
+    pub declared: bool,
+    pub length: Count,
+    pub patterns: Vec<&'a str>,
+    pub formats: Vec<&'a str>,
+}
+
+pub(super) struct Array {
+    pub prefix: Vec<Node>,
+    /// Each item after the prefix.
+    pub rest: Node,
+    pub length: Count,
+}
+
+pub(super) struct Object<'a> {
+    /// Those that the schema names, in its order.
+    pub properties: Vec<Property<'a>>,
+    /// The keys of `patternProperties`.
+    pub patterns: Vec<&'a str>,
+    /// The properties whose names the answer chooses.
+    pub unlisted: Vec<Unlisted<'a>>,
+    pub size: Count,
+}
+
+pub(super) struct Property<'a> {
+    pub name: &'a str,
+    pub value: Node,
+    pub required: bool,
+}
+
+pub(super) struct Unlisted<'a> {
+    /// The one of the object's patterns that the name matches, if any.
+    pub pattern: Option<&'a str>,
+    pub value: Node,
+}
+
+/// How many characters, items or properties there may be.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    pub min: usize,
+    pub max: Option<usize>,
+}
+
+impl Count {
+    pub fn contains(self, count: usize) -> bool {
+        self.min <= count && self.max.is_none_or(|max| count <= max)
+    }
+
+    fn is_empty(self) -> bool {
+        !self.contains(self.min)
+    }
+
+    fn narrow(&mut self, other: Count) {
+        self.min = self.min.max(other.min);
+        self.max = self.max.into_iter().chain(other.max).min();
+    }
+}
+
+/// What the schemas of one request may still cost. Choices multiply, so a short schema can have very many cases.
+pub(super) struct Allowance(usize);
+
+impl Allowance {
+    pub fn new() -> Allowance {
+        Allowance(4_000_000)
+    }
+
+    /// A unit is about one subschema looked at, or one pointer copied.
+    fn spend(&mut self, units: usize) -> Enforced<()> {
+        self.0 = self.0.saturating_sub(units);
+        if self.0 == 0 { Err("a schema this large".into()) } else { Ok(()) }
+    }
+}
+
+/// Finds the shapes of a schema's nodes, one node at a time.
+pub(super) struct Explorer<'a, 'w> {
+    root: &'a Value,
+    allowance: &'w mut Allowance,
+    nodes: Vec<Vec<Part<'a>>>,
+    known: HashMap<Vec<Part<'a>>, Node>,
+    /// The subschemas that have an `$id` or an `$anchor`, once a reference has needed them.
+    named: Option<Vec<Part<'a>>>,
+    regexes: HashMap<&'a str, Option<regex_automata::meta::Regex>>,
+    /// The first keyword that was passed over. With one, the shapes admit more than the schema does.
+    passed_over: Option<String>,
+}
+
+/// The node of the whole schema.
+pub(super) const ROOT: Node = 0;
+
+impl<'a, 'w> Explorer<'a, 'w> {
+    pub fn new(root: &'a Value, allowance: &'w mut Allowance) -> Self {
+        let mut explorer = Explorer {
+            root,
+            allowance,
+            nodes: Vec::new(),
+            known: HashMap::new(),
+            named: None,
+            regexes: HashMap::new(),
+            passed_over: None,
+        };
+        explorer.node(vec![Part::root(root)]);
+        explorer
+    }
+
+    /// A value fits the node if it has one of these shapes.
+    fn shapes(&mut self, node: Node) -> Enforced<Vec<Shape<'a>>> {
+        let mut shapes = Vec::new();
+        for case in self.cases(Vec::new(), &self.nodes[node].clone())? {
+            let merged = self.merge(&case.parts)?;
+            if !merged.is_empty() && self.passed_over.is_none() && self.may_fit_two_branches(&case)? {
+                self.pass_over("a oneOf whose branches may overlap");
+            }
+            shapes.extend(merged);
+        }
+        Ok(shapes)
+    }
+
+    /// Shapes that take in every value of the node, and more where a keyword cannot be enforced.
+    pub fn loose_shapes(&mut self, node: Node) -> Enforced<Vec<Shape<'a>>> {
+        let mut shapes = Vec::new();
+        for case in self.cases(Vec::new(), &self.nodes[node].clone())? {
+            shapes.extend(self.merge(&case.parts)?);
+        }
+        Ok(shapes)
+    }
+
+    fn node(&mut self, parts: Vec<Part<'a>>) -> Node {
+        let parts = cases::without_repeats(parts);
+        if let Some(&node) = self.known.get(&parts) {
+            return node;
+        }
+        self.known.insert(parts.clone(), self.nodes.len());
+        self.nodes.push(parts);
+        self.nodes.len() - 1
+    }
+
+    fn pass_over(&mut self, what: impl Into<String>) {
+        self.passed_over.get_or_insert_with(|| what.into());
+    }
+}
+
+/// The shapes of all nodes. Some finite value has each of them, so an answer that has begun one can also end.
+pub(super) struct Graph<'a> {
+    shapes: Vec<Vec<Shape<'a>>>,
+}
+
+impl<'a> Graph<'a> {
+    pub fn of(schema: &'a Value, allowance: &mut Allowance) -> Enforced<Graph<'a>> {
+        let mut explorer = Explorer::new(schema, allowance);
+        let mut shapes: Vec<Vec<Shape>> = Vec::new();
+        // Comparing the branches of a oneOf makes nodes too, which no shape leads to.
+        let mut visited = Vec::new();
+        let mut pending = vec![ROOT];
+        while let Some(node) = pending.pop() {
+            visited.resize(explorer.nodes.len(), false);
+            if std::mem::replace(&mut visited[node], true) {
+                continue;
+            }
+            let own = explorer.shapes(node)?;
+            if let Some(what) = explorer.passed_over.take() {
+                return Err(what);
+            }
+            pending.extend(own.iter().flat_map(Shape::children));
+            shapes.resize_with(explorer.nodes.len(), Vec::new);
+            shapes[node] = own;
+        }
+        let has_value = nodes_with_a_value(&shapes, allowance)?;
+        if !has_value[ROOT] {
+            return Err("a schema that no value fits".into());
+        }
+        for own in &mut shapes {
+            own.retain(|shape| shape.has_value(&has_value));
+        }
+        Ok(Graph { shapes })
+    }
+
+    /// There are none if no value fits the node.
+    pub fn shapes(&self, node: Node) -> &[Shape<'a>] {
+        &self.shapes[node]
+    }
+}
+
+/// Starts from no node, so that one which can only contain itself is never found to have a value.
+fn nodes_with_a_value(shapes: &[Vec<Shape>], allowance: &mut Allowance) -> Enforced<Vec<bool>> {
+    let mut has_value = vec![false; shapes.len()];
+    let mut found_more = true;
+    while std::mem::take(&mut found_more) {
+        allowance.spend(shapes.len())?;
+        // A node mostly comes before its children, so backwards takes few rounds.
+        for (node, own) in shapes.iter().enumerate().rev() {
+            if has_value[node] {
+                continue;
+            }
+            allowance.spend(own.iter().map(|shape| shape.children().len()).sum())?;
+            has_value[node] = own.iter().any(|shape| shape.has_value(&has_value));
+            found_more |= has_value[node];
+        }
+    }
+    Ok(has_value)
+}
+
+impl Shape<'_> {
+    fn children(&self) -> Vec<Node> {
+        match self {
+            Shape::Array(array) => array.prefix.iter().copied().chain([array.rest]).collect(),
+            Shape::Object(object) => {
+                let listed = object.properties.iter().map(|property| property.value);
+                listed.chain(object.unlisted.iter().map(|unlisted| unlisted.value)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The nodes that every value of this shape has a value of.
+    fn required_children(&self) -> Vec<Node> {
+        match self {
+            Shape::Array(array) => self.children().into_iter().take(array.length.min).collect(),
+            Shape::Object(object) => {
+                let required = object.properties.iter().filter(|property| property.required);
+                required.map(|property| property.value).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn has_value(&self, nodes: &[bool]) -> bool {
+        if let Shape::Object(object) = self {
+            let listed = object.properties.iter().filter(|property| nodes[property.value]).count();
+            let takes_more = object.unlisted.iter().any(|unlisted| nodes[unlisted.value]);
+            if listed < object.size.min && !takes_more {
+                return false;
+            }
+        }
+        self.required_children().into_iter().all(|child| nodes[child])
+    }
+}

@@ -1,0 +1,363 @@
+//! Rules for the values that a schema admits, in JSON or in a family's own spelling of arguments.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::rules::{Rules, literal};
+use super::syntax::{GEMMA_QUOTE, PARAMETER_END};
+use crate::text::schema::{
+    Array, Count, Enforced, Graph, Node, NumberGrammar, Object, ROOT, Shape, Strings, Unlisted, search_regex,
+};
+
+/// llguidance's own dates have a 29th of February in every year, and a leap second in every minute.
+const DATE: &str = concat!(
+    "(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])",
+    "-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
+    "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)",
+);
+const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
+
+/// The text of a key that the schema does not list. It has no `\u`, with which it could spell a listed key after all.
+const JSON_KEY: &str = r#"/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/"#;
+/// Patterns speak of what a key means, so one that is matched against them has no escape at all.
+const UNESCAPED_KEY: &str = r#"/[^"\\\x00-\x1F\x7F]*/"#;
+const GEMMA_KEY: &str = "/[0-9A-Za-z_.-]+/";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Notation {
+    /// On one line, with at most one space in a row, so that it cannot pad without end.
+    Json,
+    /// Keys are bare, and strings stand unescaped between Gemma's own quotes.
+    Gemma,
+    /// Each argument is an element. A string stands there as it is, and any other value as JSON.
+    Xml,
+}
+
+/// An expression for the values of a whole schema.
+pub(super) fn spell(rules: &mut Rules, graph: &Graph, notation: Notation) -> Enforced<String> {
+    let mut speller = Speller { rules, graph, notation, names: HashMap::new(), pending: Vec::new() };
+    let whole = if notation == Notation::Xml { speller.elements()? } else { speller.value(ROOT)? };
+    while let Some(node) = speller.pending.pop() {
+        let expression = speller.any_of(graph.shapes(node).iter())?;
+        speller.rules.define(&speller.names[&node], &expression);
+    }
+    Ok(whole)
+}
+
+struct Speller<'s, 'a> {
+    rules: &'s mut Rules<'a>,
+    graph: &'s Graph<'s>,
+    notation: Notation,
+    names: HashMap<Node, String>,
+    /// Nodes that have a name, but no rule yet.
+    pending: Vec<Node>,
+}
+
+/// An object's properties, each spelled with its key.
+struct Members<'m> {
+    listed: Vec<Member>,
+    /// Any one property whose name the answer chooses.
+    unlisted: Option<String>,
+    size: Count,
+    separator: &'m str,
+    closer: &'m str,
+}
+
+struct Member {
+    spelled: String,
+    required: bool,
+}
+
+fn not_in_this_spelling(what: &str) -> String {
+    format!("{what}, in this model's spelling of calls,")
+}
+
+impl<'s> Speller<'s, '_> {
+    fn has_value(&self, node: Node) -> bool {
+        !self.graph.shapes(node).is_empty()
+    }
+
+    fn separator(&self) -> &'static str {
+        if self.notation == Notation::Gemma { r#"",""# } else { "/, ?/" }
+    }
+
+    /// The name of a node's rule.
+    fn value(&mut self, node: Node) -> Enforced<String> {
+        if let Some(name) = self.names.get(&node) {
+            return Ok(name.clone());
+        }
+        let shapes = self.graph.shapes(node);
+        let name = if shapes.iter().any(|shape| matches!(shape, Shape::Array(_) | Shape::Object(_))) {
+            self.pending.push(node);
+            self.rules.reserve()
+        } else {
+            let expression = self.any_of(shapes.iter())?;
+            self.rules.rule(&expression)
+        };
+        self.names.insert(node, name.clone());
+        Ok(name)
+    }
+
+    fn any_of(&mut self, shapes: impl Iterator<Item = &'s Shape<'s>>) -> Enforced<String> {
+        let mut alternatives = Vec::new();
+        // These become one terminal each, so that a long `enum` is one item to the parser.
+        let mut plain = Vec::new();
+        let mut gemma_strings = Vec::new();
+        let quote = self.rules.marker(GEMMA_QUOTE);
+        for shape in shapes {
+            self.rules.has_room()?;
+            match shape {
+                Shape::Constant(Value::String(text)) if self.notation == Notation::Gemma => match text.as_str() {
+                    "" => alternatives.push(format!("{quote} {quote}")),
+                    _ => gemma_strings.push(raw_literal(text, GEMMA_QUOTE)?),
+                },
+                Shape::Constant(value) => plain.push(literal(&value.to_string())),
+                Shape::Number(numbers) => match numbers.grammar()? {
+                    NumberGrammar::Regex(regex) => plain.push(self.rules.terminal(&format!("/{regex}/"))),
+                    NumberGrammar::Schema(schema) => alternatives.push(self.json(schema)),
+                },
+                Shape::String(strings) if self.notation == Notation::Gemma => {
+                    check_raw(strings)?;
+                    alternatives.push(format!("{quote} {}", self.rules.until(GEMMA_QUOTE)));
+                }
+                Shape::String(strings) => alternatives.push(self.json(string_schema(strings))),
+                Shape::Array(array) => alternatives.push(self.array(array)?),
+                Shape::Object(object) => alternatives.push(self.object(object)?),
+            }
+        }
+        if !plain.is_empty() {
+            alternatives.push(self.rules.terminal(&plain.join(" | ")));
+        }
+        if !gemma_strings.is_empty() {
+            alternatives.push(format!("{quote} {} {quote}", self.rules.terminal(&gemma_strings.join(" | "))));
+        }
+        alternatives.sort();
+        alternatives.dedup();
+        Ok(alternatives.join(" | "))
+    }
+
+    /// A string or a number that llguidance compiles by itself.
+    fn json(&mut self, mut schema: Value) -> String {
+        schema["x-guidance"] = json!({"whitespace_flexible": false});
+        self.rules.rule(&format!("%json {schema}"))
+    }
+
+    fn array(&mut self, array: &Array) -> Enforced<String> {
+        let Count { min, max } = array.length;
+        let item_at = |index: usize| array.prefix.get(index).copied().unwrap_or(array.rest);
+        // The first item is always spelled out, because it alone has no separator before it.
+        let spelled_out = array.prefix.len().max(1);
+        let first_impossible = (0..=spelled_out).find(|&index| !self.has_value(item_at(index)));
+        let max = max.into_iter().chain(first_impossible).min();
+        let spelled_out = spelled_out.min(max.unwrap_or(usize::MAX));
+
+        let mut following = r#""]""#.to_owned();
+        if max != Some(spelled_out) {
+            let more = Count { min: min.saturating_sub(spelled_out), max: max.map(|max| max - spelled_out) };
+            following = format!("({} {}){} {following}", self.separator(), self.value(array.rest)?, repetition(more));
+        }
+        for index in (0..spelled_out).rev() {
+            self.rules.has_room()?;
+            let separator = if index == 0 { "" } else { self.separator() };
+            let or_end = if index >= min { r#" | "]""# } else { "" };
+            let item = self.value(item_at(index))?;
+            following = self.rules.rule(&format!("{separator} {item} {following}{or_end}"));
+        }
+        Ok(format!(r#""[" {following}"#))
+    }
+
+    fn object(&mut self, object: &Object) -> Enforced<String> {
+        let is_gemma = self.notation == Notation::Gemma;
+        let colon = if is_gemma { r#"":""# } else { "/: ?/" };
+        let mut listed = Vec::new();
+        for property in &object.properties {
+            if self.has_value(property.value) {
+                let key = if is_gemma { bare_key(property.name)? } else { literal(&literal(property.name)) };
+                let spelled = format!("{key} {colon} {}", self.value(property.value)?);
+                listed.push(Member { spelled, required: property.required });
+            }
+        }
+        let mut unlisted = Vec::new();
+        for Unlisted { pattern, value } in &object.unlisted {
+            // Gemma is known to spell only simple keys, so it chooses its own only where the schema lists none.
+            if self.has_value(*value) && (!is_gemma || object.properties.is_empty()) {
+                unlisted.push(format!("{} {colon} {}", self.unlisted_key(object, *pattern)?, self.value(*value)?));
+            }
+        }
+        let unlisted = (!unlisted.is_empty()).then(|| self.rules.rule(&unlisted.join(" | ")));
+        let members = Members { listed, unlisted, size: object.size, separator: self.separator(), closer: r#""}""# };
+        Ok(format!(r#""{{" {}"#, self.members(&members)?))
+    }
+
+    /// A key that is not listed, and that matches `pattern` alone among the object's patterns.
+    fn unlisted_key(&mut self, object: &Object, pattern: Option<&str>) -> Enforced<String> {
+        self.rules.has_room()?;
+        let is_gemma = self.notation == Notation::Gemma;
+        let any_key = match object.patterns.is_empty() {
+            _ if is_gemma => GEMMA_KEY,
+            true => JSON_KEY,
+            false => UNESCAPED_KEY,
+        };
+        let mut conditions = vec![any_key.to_owned()];
+        for &own in &object.patterns {
+            let negation = if pattern == Some(own) { "" } else { "~" };
+            conditions.push(format!("{negation}/{}/", search_regex(own)));
+        }
+        if !object.properties.is_empty() {
+            let escaped = |name: &str| {
+                let quoted = literal(name);
+                literal(&quoted[1..quoted.len() - 1])
+            };
+            let taken = Vec::from_iter(object.properties.iter().map(|property| escaped(property.name)));
+            conditions.push(format!("~({})", taken.join(" | ")));
+        }
+        let key = conditions.join(" & ");
+        Ok(self.rules.terminal(&if is_gemma { key } else { format!(r#""\"" ({key}) "\"""#) }))
+    }
+
+    /// The listed properties in order, then any others, and then the closer.
+    ///
+    /// There is a rule for what may follow at each property and each count of the properties before it. With no maximum,
+    /// all counts from the minimum on are alike, and share a rule.
+    fn members(&mut self, members: &Members) -> Enforced<String> {
+        let Members { listed, separator, size, .. } = members;
+        let max = size.max.filter(|&max| members.unlisted.is_some() || max < listed.len());
+        let mut required_before = listed.iter().filter(|member| member.required).count();
+        let min = if size.min > required_before { size.min } else { 0 };
+        let highest = max.unwrap_or(min.max(1));
+
+        let mut following = HashMap::new();
+        for count in required_before.min(highest)..=listed.len().min(highest) {
+            let missing = Count { min: min.saturating_sub(count), max: max.map(|max| max - count) };
+            following.extend(self.unlisted_members(members, missing, count == 0).map(|name| (count, name)));
+        }
+        for (index, member) in listed.iter().enumerate().rev() {
+            required_before -= usize::from(member.required);
+            let mut from_here = HashMap::new();
+            for count in required_before.min(highest)..=index.min(highest) {
+                self.rules.has_room()?;
+                let separator = if count == 0 { "" } else { separator };
+                let next_count = if max.is_some() { count + 1 } else { highest.min(count + 1) };
+                let present = following.get(&next_count).map(|rest| format!("{separator} {} {rest}", member.spelled));
+                let absent = following.get(&count).filter(|_| !member.required).cloned();
+                let ways = Vec::from_iter(present.into_iter().chain(absent));
+                if !ways.is_empty() {
+                    from_here.insert(count, self.rules.rule(&ways.join(" | ")));
+                }
+            }
+            following = from_here;
+        }
+        following.remove(&0).ok_or_else(|| "a minProperties that counts on properties which are not listed".into())
+    }
+
+    /// The end of an object, with `count` properties that are not listed. None if there cannot be that many.
+    fn unlisted_members(&mut self, members: &Members, count: Count, is_first: bool) -> Option<String> {
+        let Members { separator, closer, .. } = members;
+        let Some(member) = members.unlisted.as_ref().filter(|_| count.max != Some(0)) else {
+            return (count.min == 0).then(|| closer.to_string());
+        };
+        // No grammar can keep two such keys apart, and one key twice is one property.
+        if count.min > 1 {
+            return None;
+        }
+        let more = Count { min: 0, max: count.max.map(|max| max - 1) };
+        let more =
+            if more.max == Some(0) { String::new() } else { format!("({separator} {member}){}", repetition(more)) };
+        let before = if is_first { "" } else { separator };
+        let or_none = if count.min == 0 { format!(" | {closer}") } else { String::new() };
+        Some(self.rules.rule(&format!("{before} {member} {more} {closer}{or_none}")))
+    }
+
+    /// The arguments of a call in XML, and the tag that ends it.
+    fn elements(&mut self) -> Enforced<String> {
+        let [Shape::Object(object)] = self.graph.shapes(ROOT) else {
+            return Err(not_in_this_spelling("anyOf, oneOf or enum in place of properties"));
+        };
+        let mut listed = Vec::new();
+        for property in &object.properties {
+            if self.has_value(property.value) {
+                raw_literal(property.name, ">")?;
+                let tag = literal(&format!("<parameter={}>\n", property.name));
+                let spelled = format!("{tag} {}", self.element(self.graph.shapes(property.value))?);
+                listed.push(Member { spelled, required: property.required });
+            }
+        }
+        self.members(&Members { listed, unlisted: None, size: object.size, separator: "", closer: r#""</function>""# })
+    }
+
+    /// One argument in XML, and the tag that ends it. `Signatures::argument` is the way back.
+    fn element(&mut self, shapes: &'s [Shape<'s>]) -> Enforced<String> {
+        let end = literal(&format!("\n{PARAMETER_END}\n"));
+        let mut words = Vec::new();
+        let mut in_json = Vec::new();
+        for shape in shapes {
+            match shape {
+                // Any text is read as such a string, so the other shapes add nothing.
+                Shape::String(strings) if strings.declared => {
+                    check_raw(strings)?;
+                    return Ok(format!(r#"{} "\n""#, self.rules.until(PARAMETER_END)));
+                }
+                Shape::Constant(Value::String(text)) => words.push(raw_literal(text, PARAMETER_END)?),
+                other => in_json.push(other),
+            }
+        }
+        let mut alternatives = Vec::new();
+        if !words.is_empty() {
+            alternatives.push(self.rules.terminal(&format!("({}) {end}", words.join(" | "))));
+        }
+        if !in_json.is_empty() {
+            alternatives.push(format!("({}) {end}", self.any_of(in_json.into_iter())?));
+        }
+        Ok(self.rules.rule(&alternatives.join(" | ")))
+    }
+}
+
+fn repetition(count: Count) -> String {
+    match count {
+        Count { min: 0, max: None } => "*".into(),
+        Count { min, max: None } => format!("{{{min},}}"),
+        Count { min, max: Some(max) } => format!("{{{min},{max}}}"),
+    }
+}
+
+fn string_schema(strings: &Strings) -> Value {
+    let patterns = strings.patterns.iter().map(|pattern| json!({"type": "string", "pattern": pattern}));
+    let formats = strings.formats.iter().map(|&format| match format {
+        "date" => json!({"type": "string", "pattern": format!("^{DATE}$")}),
+        "time" => json!({"type": "string", "pattern": format!("^{TIME}$")}),
+        "date-time" => json!({"type": "string", "pattern": format!("^{DATE}T{TIME}$")}),
+        other => json!({"type": "string", "format": other}),
+    });
+    let mut schema = json!({"type": "string", "minLength": strings.length.min});
+    if let Some(max) = strings.length.max {
+        schema["maxLength"] = max.into();
+    }
+    if !strings.patterns.is_empty() || !strings.formats.is_empty() {
+        schema["allOf"] = patterns.chain(formats).collect();
+    }
+    schema
+}
+
+/// A string that is not JSON is any text. Its `format` is only a hint.
+fn check_raw(strings: &Strings) -> Enforced<()> {
+    match strings.length {
+        _ if !strings.patterns.is_empty() => Err(not_in_this_spelling("pattern")),
+        Count { max: Some(_), .. } => Err(not_in_this_spelling("maxLength")),
+        Count { min: 1.., .. } => Err(not_in_this_spelling("minLength")),
+        _ => Ok(()),
+    }
+}
+
+/// Text that has no escapes, and so cannot hold the marker that ends it.
+fn raw_literal(text: &str, end: &str) -> Enforced<String> {
+    if text.contains(end) { Err(not_in_this_spelling(&format!("\"{text:.60}\""))) } else { Ok(literal(text)) }
+}
+
+/// A key of Gemma's, which has to be read back from between punctuation.
+fn bare_key(name: &str) -> Enforced<String> {
+    if name.is_empty() || name != name.trim() || name.contains(['{', '[', ',', ':', '"']) {
+        return Err(not_in_this_spelling(&format!("the key \"{name:.60}\"")));
+    }
+    Ok(literal(name))
+}
