@@ -55,6 +55,10 @@ pub enum Error {
     /// The GPU failed for good. No request will succeed until the process is restarted.
     #[error("{0}")]
     DeviceLost(String),
+    /// For a [`Meter`](crate::Meter) to return when other requests hold the memory that this one needs. A later attempt
+    /// may succeed.
+    #[error("{0}")]
+    Overloaded(String),
 }
 
 impl Error {

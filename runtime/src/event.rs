@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::ToolCall;
+use crate::meter::json_bytes;
 
 /// One piece of an answer. Scored tokens come first, then generated ones, then `Done`.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +24,14 @@ impl Event {
         match self {
             Event::Token(token) => &token.text,
             Event::Scored(_) | Event::Done(_) => "",
+        }
+    }
+
+    /// What it adds to its request's meter while it is unread. The last event is free, so that it can always be sent.
+    pub(crate) fn metered_bytes(&self) -> usize {
+        match self {
+            Event::Scored(token) | Event::Token(token) => size_of::<Event>() - size_of::<Token>() + token.memory(),
+            Event::Done(_) => 0,
         }
     }
 }
@@ -49,8 +58,16 @@ pub struct Token {
 }
 
 impl Token {
-    pub(crate) fn new(id: u32, logprob: Option<f32>, top: Vec<(u32, f32)>) -> Token {
+    pub(crate) fn new(id: u32, logprob: Option<f32>, mut top: Vec<(u32, f32)>) -> Token {
+        // The alternatives were cut from a longer list, which with ties is as long as the vocabulary.
+        top.shrink_to_fit();
         Token { id, text: String::new(), reasoning: String::new(), calls: Vec::new(), ends_turn: false, logprob, top }
+    }
+
+    /// About how many bytes it takes, with its text, calls and alternatives.
+    pub fn memory(&self) -> usize {
+        let calls = self.calls.iter().map(|call| call.id.len() + call.name.len() + json_bytes(&call.arguments));
+        size_of::<Token>() + self.text.len() + self.reasoning.len() + size_of_val(&*self.top) + calls.sum::<usize>()
     }
 }
 

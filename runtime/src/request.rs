@@ -1,6 +1,8 @@
 //! The one request type that every caller and dialect uses.
 
-use crate::{Chat, Image, Message, Sampling};
+use std::sync::Arc;
+
+use crate::{Chat, Image, Message, Meter, Sampling};
 
 /// What the model continues.
 #[derive(Clone, Debug)]
@@ -61,6 +63,8 @@ pub struct Request {
     pub drop_oldest: bool,
     /// Hold the events back until the answer is whole, which spares the reader a wake-up for each token.
     pub buffered: bool,
+    /// Counts the memory that the request holds, and may refuse it more.
+    pub meter: Option<Arc<dyn Meter>>,
 }
 
 impl Request {
@@ -81,6 +85,7 @@ impl Request {
             window: None,
             drop_oldest: false,
             buffered: false,
+            meter: None,
         }
     }
 

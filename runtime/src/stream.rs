@@ -1,9 +1,20 @@
 //! The reading end of a request.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use crate::meter::Charge;
 use crate::{Error, Event, Model, Result};
+
+/// What the choices of a request have in common.
+#[derive(Default)]
+pub(crate) struct SharedPrompt {
+    pub tokens: Vec<u32>,
+    pub dropped_messages: usize,
+    /// Counts the tokens and the tiles of the images.
+    pub _charge: Charge,
+}
 
 /// A request's events, as a blocking [`Iterator`] or an async [`Stream`](futures_core::Stream). The last item is
 /// [`Event::Done`] or an error. Dropping it cancels the request; until then it keeps the model loaded.
@@ -12,8 +23,8 @@ pub struct Stream {
     // Declared before `_model`, so that the engine sees the hang-up before it is asked to stop.
     events: flume::r#async::RecvStream<'static, Result<Event>>,
     blocking: flume::Receiver<Result<Event>>,
-    prompt: Vec<u32>,
-    dropped_messages: usize,
+    unread: Arc<Charge>,
+    prompt: Arc<SharedPrompt>,
     ended: bool,
     _model: Model,
 }
@@ -21,22 +32,22 @@ pub struct Stream {
 impl Stream {
     pub(crate) fn new(
         events: flume::Receiver<Result<Event>>,
-        prompt: Vec<u32>,
-        dropped_messages: usize,
+        unread: Arc<Charge>,
+        prompt: Arc<SharedPrompt>,
         model: Model,
     ) -> Stream {
         let (blocking, events) = (events.clone(), events.into_stream());
-        Stream { blocking, events, prompt, dropped_messages, ended: false, _model: model }
+        Stream { blocking, events, unread, prompt, ended: false, _model: model }
     }
 
     /// The token ids of the whole prompt. An image's are beyond the vocabulary.
     pub fn prompt(&self) -> &[u32] {
-        &self.prompt
+        &self.prompt.tokens
     }
 
     /// The messages that [`Request::drop_oldest`](crate::Request::drop_oldest) left out.
     pub fn dropped_messages(&self) -> usize {
-        self.dropped_messages
+        self.prompt.dropped_messages
     }
 
     /// Waits for the rest of the answer, and returns its text.
@@ -50,6 +61,9 @@ impl Stream {
 
     fn pass(&mut self, received: Option<Result<Event>>) -> Result<Event> {
         let item = received.unwrap_or_else(|| Err(Error::engine_gone()));
+        if let Ok(event) = &item {
+            self.unread.remove(event.metered_bytes());
+        }
         self.ended = matches!(item, Ok(Event::Done(_)) | Err(_));
         item
     }
@@ -80,6 +94,6 @@ impl futures_core::Stream for Stream {
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("prompt_tokens", &self.prompt.len()).finish_non_exhaustive()
+        f.debug_struct("Stream").field("prompt_tokens", &self.prompt.tokens.len()).finish_non_exhaustive()
     }
 }

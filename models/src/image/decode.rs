@@ -69,6 +69,11 @@ impl Image {
         Ok(Image { bytes, size: if turned { (height, width) } else { (width, height) } })
     }
 
+    /// Its width times its height.
+    pub fn pixel_count(&self) -> u64 {
+        u64::from(self.size.0) * u64::from(self.size.1)
+    }
+
     /// Upright, in 8 bits, and laid on white.
     pub(super) fn pixels(&self) -> Result<RgbaImage> {
         if image::guess_format(&self.bytes).is_ok_and(|format| format == ImageFormat::Jpeg) && !jpeg_ends(&self.bytes) {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tallow_models::Embedding;
@@ -45,8 +46,10 @@ impl Inputs {
 pub struct Embeddings {
     model: Model,
     kind: Embedding,
-    /// Each one's tokens, and where its second text begins.
-    waiting: VecDeque<(Vec<u32>, usize)>,
+    /// The tokens that every input begins with, which for ranking are the query's. They are kept once.
+    head: Vec<u32>,
+    /// The rest of each input's tokens.
+    waiting: VecDeque<Vec<u32>>,
     running: VecDeque<Stream>,
     tokens: usize,
     dimensions: usize,
@@ -76,9 +79,10 @@ impl Model {
         }
         let mut head = text.encode(inputs.query.as_deref().unwrap_or_default(), true, false);
         head.extend(text.closing().filter(|_| kind.ranks));
+        check_ids(&head, self.info().vocabulary)?;
         let encode = |input: &String| {
-            let mut tokens = [&head[..], &text.encode(input, false, false)].concat();
-            let len = tokens.len() + usize::from(text.closing().is_some());
+            let mut tokens = text.encode(input, false, false);
+            let len = head.len() + tokens.len() + usize::from(text.closing().is_some());
             if len > window && (!inputs.truncate || head.len() + 1 >= window) {
                 return Err(Error::PromptTooLong { tokens: len, window });
             } else if len == 0 {
@@ -86,12 +90,23 @@ impl Model {
             }
             tokens.truncate(tokens.len() - len.saturating_sub(window));
             tokens.extend(text.closing());
+            tokens.shrink_to_fit();
             check_ids(&tokens, self.info().vocabulary)?;
-            Ok((tokens, if kind.ranks { head.len() } else { usize::MAX }))
+            Ok(tokens)
         };
         let waiting: VecDeque<_> = inputs.texts.iter().map(encode).collect::<Result<_>>()?;
-        let (tokens, normalize) = (waiting.iter().map(|input| input.0.len()).sum(), inputs.normalize && !kind.ranks);
-        Ok(Embeddings { model: self.clone(), kind, waiting, running: VecDeque::new(), tokens, dimensions, normalize })
+        let tokens = waiting.iter().map(|rest| head.len() + rest.len()).sum();
+        let normalize = inputs.normalize && !kind.ranks;
+        Ok(Embeddings {
+            model: self.clone(),
+            kind,
+            head,
+            waiting,
+            running: VecDeque::new(),
+            tokens,
+            dimensions,
+            normalize,
+        })
     }
 }
 
@@ -104,20 +119,21 @@ impl Embeddings {
     /// Starts as many inputs as may run, and returns the oldest.
     fn oldest(&mut self) -> Option<Result<&mut Stream>> {
         while self.running.len() < UNDER_WAY
-            && let Some((tokens, _)) = self.waiting.front()
+            && let Some(rest) = self.waiting.front()
         {
-            let ticket = match self.model.loaded.desk.enter(size_of_val(&**tokens)) {
+            let ticket = match self.model.loaded.desk.enter(size_of_val(&*self.head) + size_of_val(&**rest)) {
                 Ok(ticket) => ticket,
                 Err(_) if !self.running.is_empty() => break,
                 Err(error) => return Some(Err(error)),
             };
-            let (tokens, second) = self.waiting.pop_front()?;
+            let tokens = [&self.head[..], &self.waiting.pop_front()?].concat();
+            let second = if self.kind.ranks { self.head.len() } else { usize::MAX };
             let request = Request { max_tokens: Some(0), buffered: true, ..Request::tokens([]) };
             let (mut job, events) =
                 Job::new(tokens, self.model.plan().window, &request, Output::new(&[], false), ticket);
             job.pool(Pooled { kind: self.kind, second, sum: Vec::new() });
+            self.running.push_back(Stream::new(events, job.unread(), Arc::default(), self.model.clone()));
             self.model.loaded.engine.submit(Work::Generate(Box::new(job)));
-            self.running.push_back(Stream::new(events, Vec::new(), 0, self.model.clone()));
         }
         self.running.front_mut().map(Ok)
     }
@@ -130,6 +146,7 @@ impl Embeddings {
         };
         let mut vector = summary.pooled;
         vector.truncate(self.dimensions);
+        vector.shrink_to_fit();
         let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
         vector.iter_mut().filter(|_| self.normalize && length > 0.0).for_each(|value| *value /= length);
         Ok(vector)

@@ -1,12 +1,17 @@
 //! From a request to a stream: all the work that can be done before the engine sees it.
 
+use std::sync::{Arc, Mutex, PoisonError};
+
 use tallow_models::image::{Image, TILE_TOKEN};
 
 use super::prompt::Encoded;
 use super::{Loaded, Model};
+use crate::constraint::Constraint;
+use crate::meter::Charge;
 use crate::output::Output;
 use crate::scheduler::vision::{self, Placed};
 use crate::scheduler::{Job, Work};
+use crate::stream::SharedPrompt;
 use crate::tokenizer::check_ids;
 use crate::{Error, Request, Result, Stream};
 
@@ -14,42 +19,110 @@ use crate::{Error, Request, Result, Stream};
 const MOST_STOPS: usize = 256;
 /// Alternatives for each token are sorted on that thread too, and kept until they are read.
 const MOST_LOGPROBS: usize = 1024;
+/// What a job holds besides its prompt and its rules: its own fields, its channel and its sampler.
+const JOB_BYTES: usize = 2 << 10;
+/// An image with more pixels than this is large.
+const SMALL_IMAGE_PIXELS: u64 = 4 << 20;
+
+/// Held while a large image is decoded and scaled. A file of a few bytes can decode to hundreds of megabytes, so the
+/// process has only one such image in memory at a time. Waiting is kinder than refusing, because it is soon gone.
+static LARGE_IMAGE: Mutex<()> = Mutex::new(());
+
+/// A prompt that is ready for any number of choices.
+struct PreparedPrompt {
+    shared: Arc<SharedPrompt>,
+    tiles: Vec<Placed>,
+    tile_bytes: usize,
+    /// Whether the answer begins a turn.
+    new_turn: bool,
+}
+
+/// The memory of what each choice has its own copy of.
+fn choice_bytes(request: &Request, prompt: &[u32], constraint: Option<&Constraint>) -> usize {
+    let stops: usize = request.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
+    let grammar = constraint.map_or(0, |constraint| constraint.bytes);
+    size_of_val(prompt) + size_of_val(&*request.sampling.logit_bias) + stops + grammar
+}
+
+/// The caller may have left since the last slow step, and only its meter can tell.
+fn check_wanted(request: &Request) -> Result<()> {
+    request.meter.as_ref().map_or(Ok(()), |meter| meter.check_wanted())
+}
 
 impl Model {
     /// Starts on a request. It is rendered, tokenized and checked on the calling thread, so bad input and a full queue
     /// are errors here, before any event.
-    pub fn generate(&self, mut request: Request) -> Result<Stream> {
-        let (Loaded { info, desk, .. }, text) = (&*self.loaded, &self.tokenizer().text);
+    pub fn generate(&self, request: Request) -> Result<Stream> {
+        let mut streams = self.generate_choices(request, 1)?;
+        Ok(streams.remove(0))
+    }
+
+    /// Starts `count` answers to one request, as [`Model::generate`] starts one. The prompt is rendered and tokenized,
+    /// its images are decoded and its grammar is compiled once for all. With a seed, choice *i* uses that seed + *i*.
+    pub fn generate_choices(&self, mut request: Request, count: usize) -> Result<Vec<Stream>> {
         self.fill_in(&mut request);
         self.check(&request)?;
         let window = self.window_for(request.window);
-        let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(&mut request, window)?;
+        let PreparedPrompt { shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
+        let text = &self.tokenizer().text;
+        if request.ignore_eos {
+            request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
+        }
+        request.sampling.sum_biases();
+        check_wanted(&request)?;
+        let reasoning = self.reasoning_after(&request, &shared.tokens);
+        let constraint = self.constraint(&request, reasoning)?;
+        let reader = self.reader(&request, reasoning);
+
+        // All choices are charged at once, so that a request which cannot fit is refused before any of them starts.
+        let choice_bytes = choice_bytes(&request, &shared.tokens, constraint.as_ref());
+        let all_choices = Charge::new(request.meter.clone());
+        all_choices.add((JOB_BYTES + choice_bytes).saturating_mul(count))?;
+        let mut tickets = Vec::new();
+        for choice in 0..count {
+            // The last choice leaves the queue last, so the tiles that all share wait with it.
+            let shared_bytes = if choice + 1 == count { tile_bytes } else { 0 };
+            tickets.push(self.loaded.desk.enter(choice_bytes + shared_bytes)?);
+        }
+        if let Some(window) = request.window {
+            self.set_window(window)?;
+        }
+
+        let first_seed = request.sampling.seed;
+        let mut streams = Vec::new();
+        for (choice, ticket) in (0..).zip(tickets) {
+            request.sampling.seed = first_seed.map(|seed| seed.wrapping_add(choice));
+            let output = Output::new(&request.stop, new_turn && text.marks_first_word());
+            let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
+            job.tiles.clone_from(&tiles);
+            job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
+            job.reader = reader.clone();
+            job.charge = all_choices.split_off(JOB_BYTES + choice_bytes);
+            streams.push(Stream::new(events, job.unread(), Arc::clone(&shared), self.clone()));
+            self.loaded.engine.submit(Work::Generate(Box::new(job)));
+        }
+        Ok(streams)
+    }
+
+    /// Turns a request's prompt into tokens that fit the window, and its images into tiles.
+    fn prepare_prompt(&self, request: &mut Request, window: usize) -> Result<PreparedPrompt> {
+        check_wanted(request)?;
+        let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
         } else if tokens.len() > window {
             return Err(Error::PromptTooLong { tokens: tokens.len(), window });
         }
         // A tokenizer may have more tokens than its model.
-        check_ids(&Vec::from_iter(tokens.iter().copied().filter(|&id| id != TILE_TOKEN)), info.vocabulary)?;
-        let (tiles, tile_bytes) = self.place_images(&mut tokens, &images, &mut request)?;
+        check_ids(&Vec::from_iter(tokens.iter().copied().filter(|&id| id != TILE_TOKEN)), self.info().vocabulary)?;
+        let charge = Charge::new(request.meter.clone());
+        charge.add(size_of_val(&*tokens))?;
+        let (tiles, tile_bytes) = self.place_images(&mut tokens, &images, request, &charge)?;
         if dropped_messages > 0 {
             tracing::info!("dropped the {dropped_messages} oldest messages of a chat, to fit a window of {window}");
         }
-        if request.ignore_eos {
-            request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
-        }
-        let reasoning = self.reasoning_after(&request, &tokens);
-        let (constraint, reader) = (self.constraint(&request, reasoning)?, self.reader(&request, reasoning));
-        let rule_bytes: usize =
-            request.stop.iter().map(String::len).chain(constraint.iter().map(|own| own.bytes)).sum();
-        let ticket =
-            desk.enter(size_of_val(&*tokens) + size_of_val(&*request.sampling.logit_bias) + rule_bytes + tile_bytes)?;
-        request.window.map_or(Ok(()), |window| self.set_window(window))?;
-        let (output, prompt) = (Output::new(&request.stop, new_turn && text.marks_first_word()), tokens.clone());
-        let (mut job, events) = Job::new(tokens, window, &request, output, ticket);
-        (job.tiles, job.constraint, job.reader) = (tiles, constraint, reader);
-        self.loaded.engine.submit(Work::Generate(Box::new(job)));
-        Ok(Stream::new(events, prompt, dropped_messages, self.clone()))
+        let shared = Arc::new(SharedPrompt { tokens, dropped_messages, _charge: charge });
+        Ok(PreparedPrompt { shared, tiles, tile_bytes, new_turn })
     }
 
     /// Decodes and scales the images, now that their tokens are known to fit. Also returns the bytes of their tiles.
@@ -58,6 +131,7 @@ impl Model {
         tokens: &mut [u32],
         images: &[Image],
         request: &mut Request,
+        charge: &Charge,
     ) -> Result<(Vec<Placed>, usize)> {
         if images.is_empty() {
             return Ok((Vec::new(), 0));
@@ -66,11 +140,19 @@ impl Model {
         }
         // A prompt with images is never shifted.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
-        let (processor, mut tiles) = (self.tokenizer().text.processor()?, Vec::new());
+        let processor = self.tokenizer().text.processor()?;
+        let mut tiles = Vec::new();
+        let mut bytes = 0;
         for image in images {
-            tiles.extend(processor.tiles(image)?);
+            let is_large = image.pixel_count() > SMALL_IMAGE_PIXELS;
+            let _turn = is_large.then(|| LARGE_IMAGE.lock().unwrap_or_else(PoisonError::into_inner));
+            check_wanted(request)?;
+            let own_tiles = processor.tiles(image)?;
+            let own_bytes = own_tiles.iter().map(|tile| tile.pixels.len()).sum();
+            charge.add(own_bytes)?;
+            bytes += own_bytes;
+            tiles.extend(own_tiles);
         }
-        let bytes = tiles.iter().map(|tile| tile.pixels.len()).sum();
         Ok((vision::place(tokens, tiles, processor.tile_tokens), bytes))
     }
 
@@ -89,10 +171,12 @@ impl Model {
         }
         request.sampling = sampling.or(&info.sampling);
         request.cache_reuse = request.cache_reuse.or(Some(options.cache_reuse).filter(|&shortest| shortest > 0));
-        if request.cache_reuse > Some(0) && self.plan().state_bytes > 0 {
+        let can_shift = self.plan().state_bytes == 0 && !self.loaded.definition.text.graph.learns_positions();
+        if request.cache_reuse > Some(0) && !can_shift {
             self.loaded.cannot_shift.call_once(|| {
                 tracing::warn!(
-                    "sliding-window and recurrent layers cannot be shifted, so cache reuse takes only the exact prefix"
+                    "sliding-window and recurrent layers, and learned positions, cannot be shifted, so cache reuse takes \
+                     only the exact prefix"
                 );
             });
             request.cache_reuse = request.slot.is_none().then_some(0);

@@ -1,5 +1,7 @@
 //! What a caller may choose about sampling.
 
+use std::collections::BTreeMap;
+
 /// How the next token is chosen.
 ///
 /// A field that is unset comes from the model's options, else from the model's own generation config, else from the
@@ -89,6 +91,16 @@ impl Sampling {
             }
         }
         Ok(())
+    }
+
+    /// Leaves one bias for each token. A request may name a token millions of times, each choice has a copy of the
+    /// list, and it is applied in the step that all streams share.
+    pub(crate) fn sum_biases(&mut self) {
+        let mut sums = BTreeMap::<u32, f32>::new();
+        for &(token, bias) in &self.logit_bias {
+            *sums.entry(token).or_default() += bias;
+        }
+        self.logit_bias = sums.into_iter().collect();
     }
 }
 

@@ -1,5 +1,6 @@
 //! A checked request, and its answer as it grows.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use tallow_models::text::{Read, Reader};
@@ -8,6 +9,7 @@ use tallow_models::{Embedding, Pooling};
 use super::desk::Ticket;
 use super::vision::Placed;
 use crate::constraint::Constraint;
+use crate::meter::Charge;
 use crate::output::Output;
 use crate::sample::Sampler;
 use crate::{Event, Finish, Request, Result, Token};
@@ -30,9 +32,18 @@ pub(super) struct Reply {
     /// Events wait here until the snapshot that counts them is published.
     pub unsent: Vec<Result<Event>>,
     pub buffered: bool,
+    /// Counts the events that are unsent or unread. The reader takes each off as it reads it.
+    unread: Arc<Charge>,
 }
 
 impl Reply {
+    /// Adds an event, unless the request's meter refuses the memory for it.
+    fn push(&mut self, event: Event) -> Result<()> {
+        self.unread.add(event.metered_bytes())?;
+        self.unsent.push(Ok(event));
+        Ok(())
+    }
+
     pub fn hung_up(&self) -> bool {
         self.events.is_disconnected()
     }
@@ -80,6 +91,8 @@ pub(crate) struct Job {
     pub(super) pooled: Option<Pooled>,
     pub(super) reply: Reply,
     pub(super) ticket: Ticket,
+    /// Counts its own copies of the prompt and the rules for as long as it lives.
+    pub charge: Charge,
     pub(super) arrived: Instant,
 }
 
@@ -93,6 +106,7 @@ impl Job {
         ticket: Ticket,
     ) -> (Job, flume::Receiver<Result<Event>>) {
         let (events, receiver) = flume::unbounded();
+        let unread = Arc::new(Charge::new(request.meter.clone()));
         let prompt_len = tokens.len();
         let cache_reuse = match request.cache_reuse {
             None => request.slot.map(|_| 0),
@@ -115,11 +129,17 @@ impl Job {
             reasoning_tokens: 0,
             pooled: None,
             output,
-            reply: Reply { events, unsent: Vec::new(), buffered: request.buffered },
+            reply: Reply { events, unsent: Vec::new(), buffered: request.buffered, unread },
             ticket,
+            charge: Charge::default(),
             arrived: Instant::now(),
         };
         (job, receiver)
+    }
+
+    /// The charge for its unread events, which its reader shares.
+    pub fn unread(&self) -> Arc<Charge> {
+        Arc::clone(&self.reply.unread)
     }
 
     /// Makes it an input to embed. Then `next` is one more than the first position whose output is yet to be added.
@@ -148,11 +168,11 @@ impl Job {
     }
 
     /// Takes the token at `next`, scored or picked, and tells whether the answer ends with it.
-    pub(super) fn accept(&mut self, mut token: Token, vocabulary: &dyn Vocabulary) -> Option<Finish> {
+    pub(super) fn accept(&mut self, mut token: Token, vocabulary: &dyn Vocabulary) -> Result<Option<Finish>> {
         self.next += 1;
         if self.next <= self.prompt_len {
-            self.reply.unsent.push(Ok(Event::Scored(token)));
-            return None;
+            self.reply.push(Event::Scored(token))?;
+            return Ok(None);
         }
         self.tokens.push(token.id);
         token.ends_turn = vocabulary.ends_turn(token.id);
@@ -176,7 +196,7 @@ impl Job {
                 finish = Some(Finish::ToolCalls);
             }
         }
-        self.reply.unsent.push(Ok(Event::Token(token)));
-        finish
+        self.reply.push(Event::Token(token))?;
+        Ok(finish)
     }
 }

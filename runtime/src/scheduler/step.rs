@@ -128,7 +128,9 @@ impl Scheduler {
         let (known, mut finish) = (job.tokens.len(), None);
         for tokens in outcomes {
             for token in tokens? {
-                finish = finish.or_else(|| job.accept(token, &*self.vocabulary));
+                if finish.is_none() {
+                    finish = job.accept(token, &*self.vocabulary)?;
+                }
             }
         }
         let generated = job.tokens.len() - known;

@@ -17,10 +17,11 @@ pub(crate) const CACHE_BYTES: usize = 64 << 20;
 
 type Key = [u8; 32];
 
-/// A tile in its prompt.
+/// A tile in its prompt. The choices of a request share its pixels.
+#[derive(Clone)]
 pub(crate) struct Placed {
     pub(super) tokens: Range<usize>,
-    pub(super) tile: Tile,
+    pub(super) tile: Arc<Tile>,
     /// Its tokens' embeddings, from when they are known until they are used.
     pub(super) encoded: Option<Arc<[f32]>>,
 }
@@ -36,7 +37,7 @@ pub(crate) fn place(tokens: &mut [u32], tiles: Vec<Tile>, len: usize) -> Vec<Pla
             .zip(tile.key.as_chunks().0.iter().cycle())
             .for_each(|(id, word)| *id = image_token(*word));
         start = range.end;
-        Placed { tokens: range, tile, encoded: None }
+        Placed { tokens: range, tile: Arc::new(tile), encoded: None }
     };
     tiles.into_iter().map(place).collect()
 }
