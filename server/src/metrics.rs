@@ -100,3 +100,14 @@ impl Display for Metrics {
         self.histograms(f)
     }
 }
+
+/// The bytes that count against the server's budget for requests, whatever model they are for.
+pub struct RequestMemory(pub usize);
+
+impl Display for RequestMemory {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let name = "tallow_request_memory_bytes";
+        describe(f, name, "gauge", "Memory that requests hold, of --max-queue-memory.")?;
+        writeln!(f, "{name} {}", self.0)
+    }
+}

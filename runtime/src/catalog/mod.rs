@@ -77,7 +77,7 @@ impl Catalog {
     /// A loaded model that is no longer among them, because its files were replaced or deleted, leaves once it is idle.
     pub fn list(&self) -> Vec<Arc<Entry>> {
         // These are noted first, so that a model which appears and is loaded meanwhile is not taken for a missing one.
-        let loaded = Vec::from_iter(self.residents.state().residents.iter().map(|resident| resident.entry.clone()));
+        let loaded = self.loaded_entries();
         let entries = self.shelves.list();
         let keys: HashSet<&String> = entries.iter().map(|entry| &entry.key).collect();
         loaded.iter().filter(|entry| !keys.contains(&entry.key)).for_each(|entry| self.unload(entry));
@@ -88,6 +88,15 @@ impl Catalog {
     /// The entry with this name, alias or digest. Unless one that was given has the name, it calls [`Catalog::list`].
     pub fn find(&self, name: &str) -> Result<Arc<Entry>> {
         find_among(self.given(), name).or_else(|_| find_among(&self.list(), name))
+    }
+
+    /// The entry of the loaded model with this name, alias or digest, even if its files are gone. It reads no folder.
+    pub fn find_loaded(&self, name: &str) -> Option<Arc<Entry>> {
+        find_among(&self.loaded_entries(), name).ok()
+    }
+
+    fn loaded_entries(&self) -> Vec<Arc<Entry>> {
+        self.residents.state().residents.iter().map(|resident| resident.entry.clone()).collect()
     }
 
     fn infos(&self) -> MutexGuard<'_, HashMap<String, Info>> {

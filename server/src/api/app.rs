@@ -7,10 +7,22 @@ use tallow::{Catalog, Entry, Model, Stay};
 use tokio::sync::Semaphore;
 
 use super::failure::{Failure, Kind};
+use super::memory::Budget;
 
-/// Requests that are parsed or tokenized at once: enough that one huge prompt holds nobody up, and few enough that a
-/// burst takes neither the engine's cores nor all memory.
+/// Requests that are parsed or tokenized at once in each lane: enough that one huge prompt holds nobody up, and few
+/// enough that a burst takes neither the engine's cores nor all memory.
 const WORKERS: usize = 4;
+
+/// Each lane has workers of its own, so that quick work never waits behind slow work.
+#[derive(Clone, Copy)]
+pub enum Lane {
+    /// Parsing, rendering and tokenizing a body of ordinary size.
+    Quick,
+    /// Large bodies, and grammars.
+    Slow,
+    /// Prompts with images.
+    Images,
+}
 
 /// The settings that belong to the server rather than to a model.
 pub struct Policy {
@@ -19,7 +31,7 @@ pub struct Policy {
     pub slot_folder: Option<PathBuf>,
     /// The longest pause in a request's body.
     pub idle_timeout: std::time::Duration,
-    /// The most bytes in the bodies that are in memory at once. A lone one may have more.
+    /// The size of the budget for all that requests make the server hold.
     pub body_bytes: usize,
 }
 
@@ -32,14 +44,22 @@ pub struct Served {
 pub struct App {
     pub policy: Policy,
     catalog: OnceLock<Arc<Catalog>>,
-    workers: Arc<Semaphore>,
-    /// The bytes of the bodies in memory.
-    pub(super) held: std::sync::atomic::AtomicUsize,
+    quick_workers: Arc<Semaphore>,
+    slow_workers: Arc<Semaphore>,
+    image_workers: Arc<Semaphore>,
+    pub(super) memory: Arc<Budget>,
 }
 
 impl App {
     pub fn new(policy: Policy) -> App {
-        App { policy, held: 0.into(), catalog: OnceLock::new(), workers: Arc::new(Semaphore::new(WORKERS)) }
+        App {
+            memory: Budget::new(policy.body_bytes),
+            policy,
+            catalog: OnceLock::new(),
+            quick_workers: Arc::new(Semaphore::new(WORKERS)),
+            slow_workers: Arc::new(Semaphore::new(WORKERS)),
+            image_workers: Arc::new(Semaphore::new(WORKERS)),
+        }
     }
 
     /// Ends the time in which the API's routes answer that the model is loading.
@@ -91,12 +111,18 @@ impl App {
         self.load(self.entry(name).await?, Stay::default()).await
     }
 
-    /// Runs CPU-bound work in order of arrival, and off the thread that serves connections.
-    pub async fn compute<T: Send + 'static>(
+    /// Runs CPU-bound work in order of arrival in its lane, and off the thread that serves connections.
+    pub(super) async fn compute<T: Send + 'static>(
         &self,
+        lane: Lane,
         work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        let permit = Arc::clone(&self.workers).acquire_owned().await;
+        let workers = match lane {
+            Lane::Quick => &self.quick_workers,
+            Lane::Slow => &self.slow_workers,
+            Lane::Images => &self.image_workers,
+        };
+        let permit = Arc::clone(workers).acquire_owned().await;
         off_thread(move || {
             // The work goes on after a hang-up, so the permit goes with it.
             let _permit = permit;

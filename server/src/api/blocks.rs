@@ -28,12 +28,10 @@ impl Blocks {
     /// A whole answer's.
     pub fn of(tokens: &[Token]) -> Vec<Block> {
         let mut blocks = Blocks::default();
-        let mut changes = Vec::from_iter(tokens.iter().flat_map(|token| blocks.push(token.clone())));
-        changes.extend(blocks.close());
-        changes
-            .into_iter()
-            .filter_map(|change| if let Change::Close(block) = change { Some(block) } else { None })
-            .collect()
+        let closed = |change| if let Change::Close(block) = change { Some(block) } else { None };
+        let mut whole = Vec::from_iter(tokens.iter().flat_map(|token| blocks.push(token.clone())).filter_map(closed));
+        whole.extend(blocks.close().into_iter().filter_map(closed));
+        whole
     }
 
     pub fn push(&mut self, Token { reasoning, text, calls, .. }: Token) -> Vec<Change> {

@@ -3,8 +3,6 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use futures_util::StreamExt;
@@ -13,16 +11,21 @@ use serde_path_to_error::Segment;
 use tokio::time::{Instant, timeout_at};
 
 use super::App;
+use super::app::Lane;
 use super::failure::{Failure, Kind};
+use super::memory::{Account, Hold};
 
 const LIMIT: usize = 64 << 20;
-/// A parsed value takes some 70 bytes, however few it is spelled with.
+/// What a parsed value takes, however few bytes it is spelled with.
+const VALUE_BYTES: usize = size_of::<serde_json::Value>();
 const MOST_VALUES: usize = 1 << 21;
 /// A whole body may take this many times its longest pause.
 const PAUSES: u32 = 10;
 
 /// A body up to this size is parsed sooner than it could be handed to another thread.
 const SMALL: usize = 16 << 10;
+/// A body beyond this size takes a tenth of a second or more to tokenize, and so goes in the slow lane.
+const LARGE: usize = 1 << 20;
 
 /// An error that quotes a request's value is cut to this many characters.
 const LONGEST_CAUSE: usize = 300;
@@ -31,22 +34,31 @@ const LONGEST_CAUSE: usize = 300;
 pub struct Body {
     bytes: Result<Bytes, Failure>,
     app: Arc<App>,
-    /// What it has added to the app's count.
-    held: usize,
+    spent: Spent,
 }
 
-impl Drop for Body {
-    fn drop(&mut self) {
-        self.app.held.fetch_sub(self.held, Relaxed);
-    }
+/// What stays of a body once it has been parsed: the charges for what was made of it.
+pub struct Spent {
+    pub account: Arc<Account>,
+    /// Where work that grows with the body belongs.
+    pub lane: Lane,
+    /// The body's length, which stands for the text that was parsed from it.
+    pub text: Hold,
+    /// Its JSON values. A route that has turned them into a prompt no longer holds them.
+    pub values: Hold,
 }
 
 impl FromRequest<Arc<App>> for Body {
     type Rejection = Infallible;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Body, Infallible> {
-        let mut body = Body { bytes: Ok(Bytes::new()), app: Arc::clone(app), held: 0 };
-        body.bytes = body.receive(request.into_body()).await;
+        let account = app.memory.open_account();
+        let spent = Spent { lane: Lane::Quick, text: account.hold(), values: account.hold(), account };
+        let mut body = Body { bytes: Ok(Bytes::new()), app: Arc::clone(app), spent };
+        body.bytes = match body.receive(request.into_body()).await {
+            Ok(bytes) => body.charge_values(&bytes).await.map(|()| bytes),
+            Err(failure) => Err(failure),
+        };
         Ok(body)
     }
 }
@@ -61,8 +73,10 @@ impl Body {
         if announced > 2 * LIMIT as u64 {
             return Err(too_large());
         }
-        let (deadline, mut chunks, mut len, mut kept) =
-            (Instant::now() + PAUSES * pause, body.into_data_stream(), 0, Ok(Vec::new()));
+        let deadline = Instant::now() + PAUSES * pause;
+        let mut chunks = body.into_data_stream();
+        let mut len = 0;
+        let mut kept = Ok(Vec::new());
         while len <= 2 * LIMIT
             && let Some(chunk) =
                 timeout_at(deadline.min(Instant::now() + pause), chunks.next()).await.map_err(too_slow)?
@@ -70,33 +84,41 @@ impl Body {
             let chunk =
                 chunk.map_err(|cause| Failure::invalid(format!("the request's body cannot be read: {cause}.")))?;
             len += chunk.len();
-            let others = self.app.held.load(Relaxed) - self.held;
             if len > LIMIT || announced > LIMIT as u64 {
                 kept = Err(too_large());
-            } else if len > SMALL && others > SMALL && others + len > self.app.policy.body_bytes {
-                kept = Err(Failure::new(
-                    Kind::Unavailable,
-                    "other requests take all the memory there is for them. Try again shortly.",
-                ));
+            } else if kept.is_ok()
+                && let Err(refusal) = self.spent.text.grow(chunk.len())
+            {
+                kept = Err(refusal.into());
             }
-            kept.iter_mut().for_each(|bytes| bytes.extend_from_slice(&chunk));
-            let held = kept.as_ref().map_or(0, Vec::len);
-            self.app.held.fetch_add(held, Relaxed);
-            self.app.held.fetch_sub(std::mem::replace(&mut self.held, held), Relaxed);
+            match &mut kept {
+                Ok(bytes) => bytes.extend_from_slice(&chunk),
+                Err(_) => self.spent.text.clear(),
+            }
         }
-        let bytes = Bytes::from(kept?);
-        if bytes.len() <= MOST_VALUES {
-            return Ok(bytes);
+        if len > LARGE {
+            self.spent.lane = Lane::Slow;
         }
-        let too_many =
-            || Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less."));
-        self.app.compute(move || if count_values(&bytes) > MOST_VALUES { Err(too_many()) } else { Ok(bytes) }).await
+        kept.map(Bytes::from)
+    }
+
+    /// Charges for the values in a body before any of them is parsed.
+    async fn charge_values(&mut self, bytes: &Bytes) -> Result<(), Failure> {
+        let values = if bytes.len() <= SMALL {
+            count_values(bytes)
+        } else {
+            let bytes = bytes.clone();
+            self.app.compute(self.spent.lane, move || Ok(count_values(&bytes))).await?
+        };
+        if values > MOST_VALUES {
+            return Err(Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less.")));
+        }
+        Ok(self.spent.values.grow(values * VALUE_BYTES)?)
     }
 
     /// Frees the bytes. They count until the result is dropped, in place of what was parsed from them.
-    pub fn spent(mut self) -> Body {
-        self.bytes = Ok(Bytes::new());
-        self
+    pub fn spent(self) -> Spent {
+        self.spent
     }
 
     pub fn is_empty(&self) -> bool {
@@ -107,7 +129,11 @@ impl Body {
     /// call each: with `#[serde(flatten)]`, an error could not name its field.
     pub async fn parse<T: DeserializeOwned + Send + 'static>(&self) -> Result<T, Failure> {
         let bytes = self.bytes.clone()?;
-        if bytes.len() <= SMALL { from_json(&bytes) } else { self.app.compute(move || from_json(&bytes)).await }
+        if bytes.len() <= SMALL {
+            from_json(&bytes)
+        } else {
+            self.app.compute(self.spent.lane, move || from_json(&bytes)).await
+        }
     }
 }
 

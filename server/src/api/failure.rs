@@ -23,7 +23,7 @@ pub enum Kind {
     TooLarge,
     /// The server was not started with the flag that this needs.
     NotEnabled,
-    /// Loading, or the queue is full. Worth retrying.
+    /// Loading, or the queue or the memory for requests is full. Worth retrying.
     Unavailable,
     /// The client stopped sending or reading.
     Stalled,
@@ -90,7 +90,7 @@ impl From<Error> for Failure {
             Error::NotFound(_) | Error::Corrupt(_) | Error::Unsupported(_) | Error::OutOfMemory(_) => Kind::Invalid,
             Error::UnknownModel(_) => Kind::UnknownModel,
             Error::Download(_) => Kind::Upstream,
-            Error::Busy => Kind::Unavailable,
+            Error::Busy | Error::Overloaded(_) => Kind::Unavailable,
             Error::Stalled => Kind::Stalled,
             _ => {
                 tracing::error!("a request failed: {error}");

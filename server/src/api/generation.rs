@@ -1,21 +1,22 @@
-//! Starts a request's streams, and gathers what they yield. A request has one stream for each of its choices.
+//! A request's streams, and what they yield. A request has one stream for each of its choices.
 //!
 //! The streams live in the handler's future or in the response's body. A hang-up drops those, and so cancels them.
 
+use std::sync::Arc;
+
 use futures_util::stream::select_all;
 use futures_util::{Stream, StreamExt};
-use tallow::{Event, Model, Prompt, Request, Summary, Token};
+use tallow::{Event, Model, Prompt, Request, Summary, Token, Tokenizer};
 
+use super::body::Spent;
 use super::failure::Failure;
+use super::memory::{Account, Hold};
 
 /// Choices in one request, over all its prompts.
 const MOST_CHOICES: usize = 256;
 
-/// Any answer may have this many alternatives for each token.
-const FEW_ALTERNATIVES: usize = 100;
-
-/// With more, this bounds their number in the whole response, which is held in memory.
-const MOST_ALTERNATIVES: usize = 1 << 21;
+/// The least that one logprob takes in any dialect's JSON: its token, and a number of many digits.
+const LOGPROB_JSON_BYTES: usize = 20;
 
 /// One choice's tokens, scored ones first, and how it ended.
 pub struct Answer {
@@ -25,6 +26,12 @@ pub struct Answer {
 
 pub fn text_of(tokens: &[Token]) -> String {
     tokens.iter().map(|token| token.text.as_str()).collect()
+}
+
+/// The length of the text of these ids. An id of two digits may stand for hundreds of bytes, so their text is charged
+/// before it is made.
+pub fn spelled_bytes(tokenizer: &Tokenizer, ids: &[u32]) -> usize {
+    ids.iter().map(|&id| tokenizer.token_bytes(id).unwrap_or_default().len()).sum()
 }
 
 /// None if there is none.
@@ -50,23 +57,29 @@ pub enum Piece {
 pub struct Generation {
     streams: Vec<tallow::Stream>,
     streamed: bool,
+    account: Arc<Account>,
+    /// Counts the request's body for as long as it is being answered.
+    body: Hold,
+}
+
+/// The answers of a request that is not streamed.
+pub struct Gathered {
+    pub answers: Vec<Answer>,
+    /// Counts their tokens.
+    _hold: Hold,
 }
 
 impl Generation {
-    /// Starts `copies` choices for each request. It tokenizes, so it belongs in [`super::App::compute`]. Whatever is
-    /// wrong with any of them is an error here, before a byte of the response is sent.
-    pub fn start(model: &Model, requests: Vec<Request>, copies: usize, streamed: bool) -> Result<Generation, Failure> {
-        let mut streams = Vec::with_capacity(count_choices(requests.len(), copies)?);
-        check_alternatives(model, &requests, copies)?;
-        for mut request in requests {
-            request.buffered = !streamed;
-            let seed = request.sampling.seed.or(model.info().sampling.seed);
-            for (copy, mut request) in (0..).zip(std::iter::repeat_n(request, copies)) {
-                request.sampling.seed = seed.map(|seed| seed.wrapping_add(copy));
-                streams.push(model.generate(request)?);
-            }
-        }
-        Ok(Generation { streams, streamed })
+    /// Takes one stream for each choice. The body's values have become their prompts, so those stop counting.
+    pub fn new(streams: Vec<tallow::Stream>, streamed: bool, body: Spent) -> Generation {
+        let Spent { account, text, values, .. } = body;
+        drop(values);
+        account.begin_answer();
+        Generation { streams, streamed, account, body: text }
+    }
+
+    pub fn account(&self) -> Arc<Account> {
+        Arc::clone(&self.account)
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -80,33 +93,42 @@ impl Generation {
 
     /// The pieces of all choices as they come, each with its choice's index.
     pub fn pieces(self) -> impl Stream<Item = Result<(usize, Piece), Failure>> + Unpin {
+        let Generation { streams, body, .. } = self;
         // A streamed body is read outside the request's span.
-        select_all(self.streams.into_iter().enumerate().map(|(choice, stream)| {
-            let span = tracing::Span::current();
-            StreamExt::filter_map(stream, move |event| {
-                std::future::ready(
-                    event
-                        .map(|event| span.in_scope(|| piece(event)))
-                        .map_err(Failure::from)
-                        .transpose()
-                        .map(|piece| Ok((choice, piece?))),
-                )
+        let span = tracing::Span::current();
+        let numbered = streams
+            .into_iter()
+            .enumerate()
+            .map(|(choice, stream)| StreamExt::map(stream, move |event| (choice, event)));
+        select_all(numbered).filter_map(move |(choice, event)| {
+            let _counted = &body;
+            std::future::ready(match event {
+                Ok(event) => span.in_scope(|| piece(event)).map(|piece| Ok((choice, piece))),
+                Err(error) => Some(Err(error.into())),
             })
-        }))
+        })
     }
 
     /// Waits for every choice to end.
-    pub async fn answers(self) -> Result<Vec<Answer>, Failure> {
+    pub async fn gather(self) -> Result<Gathered, Failure> {
+        let mut hold = self.account.hold();
+        // Room for the JSON is taken as the tokens come, so that an answer which could never be sent fails early.
+        let mut room_for_json = self.account.hold();
         let mut choices = vec![(Vec::new(), None); self.streams.len()];
         let mut pieces = self.pieces();
         while let Some(next) = pieces.next().await {
             match next? {
-                (choice, Piece::Token(token)) => choices[choice].0.push(token),
+                (choice, Piece::Token(token)) => {
+                    hold.grow(token.memory())?;
+                    room_for_json.grow(token.top.len() * LOGPROB_JSON_BYTES)?;
+                    choices[choice].0.push(token);
+                }
                 (choice, Piece::Done(summary)) => choices[choice].1 = Some(summary),
             }
         }
         // A stream that does not end with its summary ends with an error, so none is left out.
-        Ok(choices.into_iter().filter_map(|(tokens, summary)| Some(Answer { tokens, summary: summary? })).collect())
+        let answers = choices.into_iter().filter_map(|(tokens, summary)| Some(Answer { tokens, summary: summary? }));
+        Ok(Gathered { answers: answers.collect(), _hold: hold })
     }
 }
 
@@ -140,25 +162,19 @@ pub fn count_choices(prompts: usize, copies: usize) -> Result<usize, Failure> {
     )))
 }
 
-fn check_alternatives(model: &Model, requests: &[Request], copies: usize) -> Result<(), Failure> {
+/// The memory that one choice is sure to need if it is gathered. Only a scored prompt, and an answer that cannot end
+/// before its token limit, are known in advance.
+pub fn least_memory(model: &Model, request: &Request, prompt: &Prompt) -> usize {
     let info = model.info();
-    let alternatives = requests.iter().map(|request| {
-        let window = request.window.map_or_else(|| model.default_window(), |own| own.min(info.trained_window));
-        let scored = match &request.prompt {
-            Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),
-            _ => 0,
-        };
-        let tokens = scored + request.max_tokens.or(info.max_tokens).unwrap_or(window).min(window);
-        request
-            .logprobs
-            .filter(|&count| count > FEW_ALTERNATIVES)
-            .map_or(0, |count| count.min(info.vocabulary) * tokens)
-    });
-    match alternatives.sum::<usize>() * copies {
-        ..=MOST_ALTERNATIVES => Ok(()),
-        count => Err(Failure::invalid(format!(
-            "the answer could hold {count} logprobs, and the limit is {MOST_ALTERNATIVES}. Ask for fewer tokens, or \
-             for at most {FEW_ALTERNATIVES} logprobs with each."
-        ))),
-    }
+    let window = request.window.map_or_else(|| model.default_window(), |own| own.min(info.trained_window));
+    let scored = match prompt {
+        Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),
+        _ => 0,
+    };
+    let runs_to_its_limit = request.ignore_eos && request.stop.is_empty() && request.format.is_none();
+    // A limit of a whole window or more is a way to name none, and a long prompt would cut it short.
+    let generated = request.max_tokens.filter(|&limit| runs_to_its_limit && limit < window).unwrap_or(0);
+    let alternatives = request.logprobs.unwrap_or(0).min(info.vocabulary);
+    let token_bytes = size_of::<Token>() + alternatives * (size_of::<(u32, f32)>() + LOGPROB_JSON_BYTES);
+    (scored + generated).min(window).saturating_mul(token_bytes)
 }

@@ -1,6 +1,7 @@
 //! Sends a generation in a dialect's words: as one JSON body, or as a stream of events.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header;
@@ -13,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::app::off_thread;
 use super::failure::Failure;
 use super::generation::{Answer, Generation, Piece};
+use super::memory::Account;
 
 /// Clients and proxies give up on a stream that is silent through a long queue or prefill.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -69,8 +71,8 @@ impl Framing {
 
 /// How one route spells its response.
 pub trait Spelling: Send + 'static {
-    /// The body of a response that is not streamed.
-    fn whole(self, answers: &[Answer]) -> Response;
+    /// A response that is not streamed, written by [`super::json::respond`].
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure>;
 
     fn framing(&self) -> Framing {
         Framing::ServerSent
@@ -101,9 +103,16 @@ pub trait Spelling: Send + 'static {
 
 pub async fn respond(generation: Generation, mut spelling: impl Spelling) -> Result<Response, Failure> {
     if !generation.is_streamed() {
-        let answers = generation.answers().await?;
+        let account = generation.account();
+        let gathered = generation.gather().await?;
+        let charged = Arc::clone(&account);
         // With logprobs, this can be megabytes of JSON.
-        return off_thread(move || Ok(spelling.whole(&answers))).await;
+        let write = move || {
+            let response = spelling.whole(&gathered.answers, &charged);
+            drop(gathered);
+            response
+        };
+        return account.until_hang_up(off_thread(write)).await;
     }
     let (opening, framing) = (spelling.open(), spelling.framing());
     let summaries = vec![None; generation.streams().len()];

@@ -72,7 +72,7 @@ fn a_bad_field_is_named_before_anything_is_streamed() {
         refused(path, json!({"stop": 5}), "stop");
         refused(path, json!({"logit_bias": {"320": 1}}), "320");
         refused(path, json!({"id_slot": 4}), "slot");
-        refused(path, json!({"n": 256, "stop": "a".repeat(1 << 20)}), "too long");
+        refused(path, json!({"n": 256, "stop": "a".repeat(1 << 20)}), "--max-queue-memory");
         refused(path, json!({"n": 0}), "n (0)");
         refused(path, json!({"n": u64::MAX}), "256");
     }
@@ -83,7 +83,6 @@ fn a_bad_field_is_named_before_anything_is_streamed() {
         refused(path, json!({"prompt": []}), "empty");
         refused(path, json!({"prompt": null}), "prompt");
     }
-    refused(ROUTES[0], json!({"n_probs": 320}), "at most 100 logprobs");
     refused("/detokenize", json!({"tokens": [320]}), "320");
     refused(ROUTES[2], json!({"messages": []}), "messages");
     refused(ROUTES[2], json!({"messages": [{"role": "oracle"}]}), "messages[0].role");

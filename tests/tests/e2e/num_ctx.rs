@@ -138,11 +138,3 @@ fn a_long_chat_loses_its_oldest_turns_on_ollamas_routes_only() {
     server.post("/api/chat", &body(&["S", "a", "b", &long.repeat(2)])).json(400);
     ["/v1/chat/completions", "/v1/messages"].iter().for_each(|route| _ = server.post(route, &whole).json(400));
 }
-
-#[test]
-fn the_limit_on_logprobs_counts_a_requests_own_window() {
-    let options = json!({"num_ctx": 8192, "num_predict": -1, "stop": ["a"]});
-    let body = json!({"model": "m", "prompt": "!", "options": options, "logprobs": true, "top_logprobs": 320});
-    let reply = start(&[]).post("/api/generate", &body);
-    assert!(reply.json(400).to_string().contains("logprobs"));
-}

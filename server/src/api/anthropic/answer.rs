@@ -1,7 +1,8 @@
 //! The answer of `/v1/messages`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use std::sync::Arc;
+
+use axum::response::Response;
 use serde_json::{Value, json};
 use tallow::{Finish, Summary, Token};
 
@@ -9,6 +10,8 @@ use super::Error;
 use crate::api::blocks::{Block, Blocks, Change};
 use crate::api::failure::Failure;
 use crate::api::generation::Answer;
+use crate::api::json;
+use crate::api::memory::Account;
 use crate::api::random_id;
 use crate::api::respond::{Event, Spelling, typed};
 
@@ -105,9 +108,9 @@ impl Reply {
 }
 
 impl Spelling for Reply {
-    fn whole(self, answers: &[Answer]) -> Response {
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let Answer { tokens, summary } = &answers[0];
-        Json(self.message(Blocks::of(tokens).iter().map(content).collect(), Some(summary))).into_response()
+        json::respond(account, &self.message(Blocks::of(tokens).iter().map(content).collect(), Some(summary)))
     }
 
     fn open(&mut self) -> Vec<Event> {

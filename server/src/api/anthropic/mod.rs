@@ -36,22 +36,25 @@ struct Fields {
 async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
     let sampling: SamplingFields = body.parse().await?;
-    let _counted = body.spent();
-    let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, fields.stream == Some(true));
+    let body = body.spent();
+    let served = app.resolve(fields.model.as_deref()).await?;
+    let mut settings = Settings::new(&app, body, served, fields.stream == Some(true));
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_tokens;
     settings.template.format = conversation.format()?;
     settings.template.stop = fields.stop_sequences.unwrap_or_default();
     let name = settings.served.entry.name.clone();
-    let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;
+    let chat = app.compute(settings.body.lane, move || conversation.into_chat()).await?;
+    let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
     let reply = answer::Reply::new(name, generation.streams()[0].prompt().len());
     Ok(respond(generation, reply).await?)
 }
 
 async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
     let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
+    let body = body.spent();
     let served = app.resolve(fields.model.as_deref()).await?;
-    let tokens = app.compute(move || Ok(served.model.tokenize_chat(&conversation.into_chat()?)?)).await?;
+    let tokens = app.compute(body.lane, move || Ok(served.model.tokenize_chat(&conversation.into_chat()?)?)).await?;
     Ok(Json(json!({ "input_tokens": tokens.len() })))
 }
 

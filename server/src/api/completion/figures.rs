@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tallow::{Summary, Token, Tokenizer};
 
 use crate::metrics::ratio;
 
 /// A token's logprob. It is widened to `f64`, so that a client that reads doubles gets the model's `f32` exactly.
 #[derive(Serialize)]
-pub struct Logprob<'a> {
+struct Logprob<'a> {
     id: u32,
     token: Cow<'a, str>,
     bytes: &'a [u8],
@@ -22,16 +22,30 @@ impl<'a> Logprob<'a> {
     fn new(id: u32, bytes: &'a [u8], logprob: f32) -> Logprob<'a> {
         Logprob { id, token: String::from_utf8_lossy(bytes), bytes, logprob: logprob.into(), top_logprobs: None }
     }
+}
 
-    /// The entry of each token. One that ends the turn has no bytes, so that the entries add up to the answer.
-    pub fn list(tokenizer: &'a Tokenizer, tokens: &[Token]) -> Vec<Logprob<'a>> {
-        let bytes = |id| tokenizer.token_bytes(id).unwrap_or_default();
+/// The entry of each token that has a logprob. Entries are far larger than tokens, so each is made as it is written.
+pub struct LogprobList<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub tokens: &'a [Token],
+}
+
+impl LogprobList<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.tokens.iter().all(|token| token.logprob.is_none())
+    }
+}
+
+impl Serialize for LogprobList<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let bytes = |id| self.tokenizer.token_bytes(id).unwrap_or_default();
         let entry = |token: &Token| {
             let top = token.top.iter().map(|&(id, logprob)| Logprob::new(id, bytes(id), logprob)).collect();
+            // A token that ends the turn has no bytes, so that the entries add up to the answer.
             let own = Logprob::new(token.id, if token.ends_turn { &[] } else { bytes(token.id) }, token.logprob?);
             Some(Logprob { top_logprobs: Some(top), ..own })
         };
-        tokens.iter().filter_map(entry).collect()
+        serializer.collect_seq(self.tokens.iter().filter_map(entry))
     }
 }
 

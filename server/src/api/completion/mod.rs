@@ -5,5 +5,5 @@ mod figures;
 mod prompts;
 mod settings;
 
-pub use figures::{Logprob, Timings};
+pub use figures::{LogprobList, Timings};
 pub use prompts::Prompts;

@@ -112,18 +112,19 @@ impl Fields {
 }
 
 impl Settings {
-    pub async fn read(app: &App, body: &Body) -> Result<Settings, Failure> {
+    pub async fn read(app: &App, body: Body) -> Result<Settings, Failure> {
         let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
+        let body = body.spent();
         Failure::refuse_any([
             ("lora", any(&fields.lora)),
             ("post_sampling_probs", fields.post_sampling_probs == Some(true)),
         ])?;
         let served = app.resolve(fields.model.as_deref()).await?;
         let logit_bias = match (fields.logit_bias.take(), served.model.clone()) {
-            (Some(biases), model) => app.compute(move || biases.resolve(model.tokenizer())).await?,
+            (Some(biases), model) => app.compute(body.lane, move || biases.resolve(model.tokenizer())).await?,
             (None, _) => Vec::new(),
         };
-        let mut settings = Settings::new(app, served, fields.stream == Some(true));
+        let mut settings = Settings::new(app, body, served, fields.stream == Some(true));
         let template = &mut settings.template;
         template.sampling = sampling.to_sampling(logit_bias);
         template.max_tokens = fields.max_tokens()?;

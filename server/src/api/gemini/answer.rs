@@ -1,17 +1,79 @@
 //! The answer of `:generateContent` and `:streamGenerateContent`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
+use serde::ser::SerializeStruct;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use tallow::{Finish, Summary, Token};
+use tallow::{Finish, Summary, Token, Tokenizer};
 
 use super::Error;
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::json::{self, Each};
+use crate::api::memory::Account;
 use crate::api::respond::{Event, Framing, Spelling, event};
 use crate::api::{Served, random_id};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Wire<'a, C> {
+    candidates: C,
+    model_version: &'a str,
+    response_id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage_metadata: Option<Value>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Candidate<'a> {
+    content: Value,
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs_result: Option<Logprobs<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Logprob<'a> {
+    token: Cow<'a, str>,
+    token_id: u32,
+    log_probability: f64,
+}
+
+#[derive(Serialize)]
+struct Alternatives<'a> {
+    candidates: Vec<Logprob<'a>>,
+}
+
+/// Entries are far larger than tokens, so each token's are made as they are written.
+struct Logprobs<'a> {
+    tokenizer: &'a Tokenizer,
+    tokens: &'a [Token],
+}
+
+impl Serialize for Logprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let entry = |id, logprob: f32| Logprob {
+            token: String::from_utf8_lossy(self.tokenizer.token_bytes(id).unwrap_or_default()),
+            token_id: id,
+            log_probability: logprob.into(),
+        };
+        let chosen = self.tokens.iter().filter_map(|token| Some(entry(token.id, token.logprob?)));
+        let top = self.tokens.iter().map(|token| Alternatives {
+            candidates: token.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect(),
+        });
+        let mut fields = serializer.serialize_struct("Logprobs", 2)?;
+        fields.serialize_field("chosenCandidates", &Each(chosen))?;
+        fields.serialize_field("topCandidates", &Each(top))?;
+        fields.end()
+    }
+}
 
 pub struct Reply {
     id: String,
@@ -25,17 +87,7 @@ impl Reply {
         Reply { id: random_id(""), served, framing, shows_thoughts }
     }
 
-    fn logprobs(&self, tokens: &[Token]) -> Option<Value> {
-        let entry = |&(id, logprob): &(u32, f32)| {
-            let text = String::from_utf8_lossy(self.served.model.tokenizer().token_bytes(id).unwrap_or_default());
-            json!({ "token": text, "tokenId": id, "logProbability": logprob })
-        };
-        let chosen = Vec::from_iter(tokens.iter().filter_map(|token| Some(entry(&(token.id, token.logprob?)))));
-        let top = tokens.iter().map(|token| json!({ "candidates": Vec::from_iter(token.top.iter().map(entry)) }));
-        (!chosen.is_empty()).then(|| json!({ "chosenCandidates": chosen, "topCandidates": Vec::from_iter(top) }))
-    }
-
-    fn candidate(&self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Value {
+    fn candidate<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&Summary>) -> Candidate<'a> {
         let thought =
             reasoning_of(tokens).filter(|_| self.shows_thoughts).map(|text| json!({ "text": text, "thought": true }));
         let (mut parts, text) = (Vec::from_iter(thought), text_of(tokens));
@@ -46,36 +98,34 @@ impl Reply {
             calls_of(tokens)
                 .map(|call| json!({ "functionCall": { "id": call.id, "name": call.name, "args": call.arguments } })),
         );
-        let mut candidate = json!({ "content": { "role": "model", "parts": parts }, "index": index });
-        if let Some(summary) = summary {
-            candidate["finishReason"] = if summary.finish == Finish::Length { "MAX_TOKENS" } else { "STOP" }.into();
+        let has_logprobs = tokens.iter().any(|token| token.logprob.is_some());
+        Candidate {
+            content: json!({ "role": "model", "parts": parts }),
+            index,
+            finish_reason: summary.map(|summary| if summary.finish == Finish::Length { "MAX_TOKENS" } else { "STOP" }),
+            logprobs_result: has_logprobs.then(|| Logprobs { tokenizer: self.served.model.tokenizer(), tokens }),
         }
-        if let Some(logprobs) = self.logprobs(tokens) {
-            candidate["logprobsResult"] = logprobs;
-        }
-        candidate
     }
 
-    fn wrap(&self, candidates: Vec<Value>, summaries: &[&Summary]) -> Value {
-        let mut wire =
-            json!({ "candidates": candidates, "modelVersion": self.served.entry.name, "responseId": self.id });
-        if let Some(first) = summaries.first() {
+    fn wrap<C>(&self, candidates: C, summaries: &[&Summary]) -> Wire<'_, C> {
+        let usage_metadata = summaries.first().map(|first| {
             let generated: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
-            wire["usageMetadata"] = json!({
+            json!({
                 "promptTokenCount": first.prompt_tokens,
                 "cachedContentTokenCount": summaries.iter().map(|summary| summary.cached_tokens).min(),
                 "candidatesTokenCount": generated,
                 "totalTokenCount": first.prompt_tokens + generated,
-            });
-        }
-        wire
+            })
+        });
+        Wire { candidates, model_version: &self.served.entry.name, response_id: &self.id, usage_metadata }
     }
 }
 
 impl Spelling for Reply {
-    fn whole(self, answers: &[Answer]) -> Response {
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let candidates = answers.iter().enumerate().map(|(i, one)| self.candidate(i, &one.tokens, Some(&one.summary)));
-        Json(self.wrap(candidates.collect(), &Vec::from_iter(answers.iter().map(|one| &one.summary)))).into_response()
+        let summaries = Vec::from_iter(answers.iter().map(|one| &one.summary));
+        json::respond(account, &self.wrap(Each(candidates), &summaries))
     }
 
     fn framing(&self) -> Framing {
@@ -95,7 +145,7 @@ impl Spelling for Reply {
 
     fn close(&mut self, summaries: &[&Summary]) -> Vec<Event> {
         let candidates = summaries.iter().enumerate().map(|(index, summary)| self.candidate(index, &[], Some(summary)));
-        vec![event(self.wrap(candidates.collect(), summaries))]
+        vec![event(self.wrap(Each(candidates), summaries))]
     }
 
     fn failed(&mut self, failure: Failure) -> Event {

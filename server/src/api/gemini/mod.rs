@@ -74,25 +74,26 @@ async fn call(
         Failure::new(Kind::NotFound, format!("the URL must end in a model's name and :{}.", METHODS.join(" or :")))
     })?;
     let (ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
-    let _counted = body.spent();
+    let body = body.spent();
     if method == "countTokens" {
-        let tokens = app.compute(move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
+        let tokens = app.compute(body.lane, move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
         return Ok(Json(json!({ "totalTokens": tokens.len() })).into_response());
     }
     let server_sent = query.is_some_and(|query| query.split('&').any(|pair| pair == "alt=sse"));
-    let mut settings = Settings::new(&app, Arc::clone(&served), method == "streamGenerateContent");
+    let mut settings = Settings::new(&app, body, Arc::clone(&served), method == "streamGenerateContent");
 
     let reply = answer::Reply::new(
         served,
         if server_sent { Framing::ServerSent } else { Framing::Array },
         ask.shows_thoughts(),
     );
-    let generation = app
-        .compute(move || {
-            ask.configure(&mut settings)?;
-            settings.start(vec![Prompt::Chat(ask.into_chat()?)])
-        })
-        .await?;
+    let lane = settings.body.lane;
+    let convert = move || {
+        ask.configure(&mut settings)?;
+        Ok((settings, ask.into_chat()?))
+    };
+    let (settings, chat) = app.compute(lane, convert).await?;
+    let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
     Ok(respond(generation, reply).await?)
 }
 

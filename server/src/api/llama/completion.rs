@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tallow::{Finish, Model, Request, Summary, Token};
 
 use super::Error;
 use crate::api::body::Body;
-use crate::api::completion::{Logprob, Prompts, Timings};
+use crate::api::completion::{LogprobList, Prompts, Timings};
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, text_of};
+use crate::api::json::{self, Each};
+use crate::api::memory::Account;
 use crate::api::respond::{Event, Spelling, event, respond};
 use crate::api::settings::Settings;
 use crate::api::{App, Served};
@@ -26,8 +27,8 @@ struct Fields {
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (fields, mut settings): (Fields, _) = (body.parse().await?, Settings::read(&app, &body).await?);
-    let _counted = body.spent();
+    let fields: Fields = body.parse().await?;
+    let mut settings = Settings::read(&app, body).await?;
     settings.template.logprobs = fields.n_probs.filter(|&count| count > 0);
     let mut reply = Reply {
         served: Arc::clone(&settings.served),
@@ -35,7 +36,7 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
         with_ids: settings.streamed || fields.return_tokens == Some(true),
         counts: Vec::new(),
     };
-    let generation = app.compute(move || settings.start(fields.prompt.0)).await?;
+    let generation = settings.start(&app, fields.prompt.0).await?;
     reply.counts.extend(generation.streams().iter().map(|stream| Counts::new(stream.prompt().len(), 0)));
     Ok(respond(generation, reply).await?)
 }
@@ -87,8 +88,8 @@ struct Part<'a> {
     counts: Counts,
     #[serde(flatten)]
     ending: Option<Ending<'a>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    completion_probabilities: Vec<Logprob<'a>>,
+    #[serde(skip_serializing_if = "LogprobList::is_empty")]
+    completion_probabilities: LogprobList<'a>,
 }
 
 #[derive(Serialize)]
@@ -133,7 +134,7 @@ impl Reply {
         }
     }
 
-    fn part<'a>(&'a self, index: usize, tokens: &[Token], summary: Option<&'a Summary>) -> Part<'a> {
+    fn part<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&'a Summary>) -> Part<'a> {
         Part {
             index,
             content: text_of(tokens),
@@ -141,17 +142,17 @@ impl Reply {
             stop: summary.is_some(),
             counts: summary.map_or(self.counts[index], |done| Counts::new(done.prompt_tokens, done.generated_tokens)),
             ending: summary.map(|summary| self.ending(summary)),
-            completion_probabilities: Logprob::list(self.served.model.tokenizer(), tokens),
+            completion_probabilities: LogprobList { tokenizer: self.served.model.tokenizer(), tokens },
         }
     }
 }
 
 impl Spelling for Reply {
-    fn whole(self, answers: &[Answer]) -> Response {
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let parts = answers.iter().enumerate().map(|(index, one)| self.part(index, &one.tokens, Some(&one.summary)));
-        match &Vec::from_iter(parts)[..] {
-            [only] => Json(only).into_response(),
-            several => Json(several).into_response(),
+        match answers {
+            [only] => json::respond(account, &self.part(0, &only.tokens, Some(&only.summary))),
+            _ => json::respond(account, &Each(parts)),
         }
     }
 

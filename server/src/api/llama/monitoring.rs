@@ -15,7 +15,7 @@ use super::Error;
 use super::completion::settings_in_force;
 use crate::api::App;
 use crate::api::failure::{Failure, Kind};
-use crate::metrics::{self, Metrics};
+use crate::metrics::{self, Metrics, RequestMemory};
 
 #[derive(Deserialize)]
 pub struct Parameters {
@@ -73,7 +73,7 @@ pub async fn metrics(State(app): State<Arc<App>>, query: Asked) -> Result<impl I
         None => app.catalog()?.snapshot(),
         name => watched(&app, name).await?.map(|model| model.snapshot()).unwrap_or_default(),
     };
-    let text = Metrics(snapshot).to_string();
+    let text = format!("{}{}", Metrics(snapshot), RequestMemory(app.memory.used()));
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 

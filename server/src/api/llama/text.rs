@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Error, named_model};
 use crate::api::App;
 use crate::api::body::Body;
+use crate::api::generation::spelled_bytes;
+use crate::api::json::{self, Each};
 use crate::api::openai::Conversation;
 
 #[derive(Deserialize)]
@@ -23,7 +24,12 @@ struct Tokenize {
 
 #[derive(Deserialize, Serialize)]
 struct Tokens<T> {
-    tokens: Vec<T>,
+    tokens: T,
+}
+
+#[derive(Serialize)]
+struct Detokenized {
+    content: String,
 }
 
 #[derive(Serialize)]
@@ -41,33 +47,46 @@ enum Piece<'a> {
 
 pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, served): (Tokenize, _) = (body.parse().await?, named_model(&app, &body).await?);
+    let body = body.spent();
+    let account = Arc::clone(&body.account);
     let work = move || {
         let tokenizer = served.model.tokenizer();
         let tokens =
             tokenizer.tokenize(&fields.content, fields.add_special == Some(true), fields.parse_special != Some(false));
         if fields.with_pieces != Some(true) {
-            return Ok(Json(Tokens { tokens }).into_response());
+            return json::respond(&account, &Tokens { tokens });
         }
-        let spelled = tokens.into_iter().map(|id| {
+        let spelled = tokens.iter().map(|&id| {
             let bytes = tokenizer.token_bytes(id).unwrap_or_default();
             Spelled { id, piece: str::from_utf8(bytes).map_or(Piece::Bytes(bytes), Piece::Text) }
         });
-        Ok(Json(Tokens { tokens: spelled.collect() }).into_response())
+        json::respond(&account, &Tokens { tokens: Each(spelled) })
     };
-    Ok(app.compute(work).await?)
+    Ok(app.compute(body.lane, work).await?)
 }
 
 pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (Tokens { tokens }, served) = (body.parse().await?, named_model(&app, &body).await?);
-    let work = move || Ok(Json(json!({ "content": served.model.tokenizer().detokenize(&tokens)? })).into_response());
-    Ok(app.compute(work).await?)
+    let Tokens::<Vec<u32>> { tokens } = body.parse().await?;
+    let served = named_model(&app, &body).await?;
+    let body = body.spent();
+    let account = Arc::clone(&body.account);
+    let work = move || {
+        let tokenizer = served.model.tokenizer();
+        account.begin_answer();
+        let mut text = account.hold();
+        text.grow(spelled_bytes(tokenizer, &tokens))?;
+        json::respond(&account, &Detokenized { content: tokenizer.detokenize(&tokens)? })
+    };
+    Ok(app.compute(body.lane, work).await?)
 }
 
 pub async fn apply_template(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (conversation, served): (Conversation, _) = (body.parse().await?, named_model(&app, &body).await?);
+    let body = body.spent();
+    let account = Arc::clone(&body.account);
     let work = move || {
         let prompt = served.model.apply_template(&conversation.into_chat()?)?;
-        Ok(Json(json!({ "prompt": prompt })).into_response())
+        json::respond(&account, &json!({ "prompt": prompt }))
     };
-    Ok(app.compute(work).await?)
+    Ok(app.compute(body.lane, work).await?)
 }

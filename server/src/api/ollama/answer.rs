@@ -5,14 +5,17 @@ use std::time::{Duration, Instant, SystemTime};
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tallow::{Finish, Summary, Token};
 
 use super::{Error, timestamp};
 use crate::api::Served;
-use crate::api::completion::Logprob;
+use crate::api::completion::LogprobList;
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::json;
+use crate::api::memory::Account;
 use crate::api::respond::{Event, Framing, Spelling, event};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,6 +24,17 @@ pub enum Route {
     Generate,
     /// `/api/generate`, for a prompt that its tokens could not be continued from.
     WithoutContext,
+}
+
+/// A whole answer, or a line of a streamed one. The arrays that grow with the answer are written from where they lie.
+#[derive(Serialize)]
+struct Part<'a> {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<LogprobList<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context: Option<&'a [u32]>,
 }
 
 pub struct Reply {
@@ -57,12 +71,21 @@ impl Reply {
     }
 
     pub fn without_answer(mut self, reason: &str) -> Response {
-        let mut part = self.part(&[]);
+        let mut part = self.fields(&[]);
         (part["done"], part["done_reason"]) = (true.into(), reason.into());
         Json(part).into_response()
     }
 
-    fn part(&mut self, tokens: &[Token]) -> Value {
+    fn logprobs<'a>(&'a self, tokens: &'a [Token]) -> Option<LogprobList<'a>> {
+        let list = LogprobList { tokenizer: self.served.as_ref()?.model.tokenizer(), tokens };
+        (!list.is_empty()).then_some(list)
+    }
+
+    fn part<'a>(&'a mut self, tokens: &'a [Token]) -> Part<'a> {
+        Part { fields: self.fields(tokens), logprobs: self.logprobs(tokens), context: None }
+    }
+
+    fn fields(&mut self, tokens: &[Token]) -> Value {
         self.context.extend(tokens.iter().map(|token| token.id));
         let mut part = json!({ "model": self.name, "created_at": timestamp(Some(SystemTime::now())) });
         let said = if self.route == Route::Chat {
@@ -81,19 +104,13 @@ impl Reply {
             said["tool_calls"] = calls.into();
         }
         part["done"] = false.into();
-        if let Some(served) = self.served.as_ref().filter(|_| tokens.iter().any(|token| token.logprob.is_some())) {
-            part["logprobs"] = json!(Logprob::list(served.model.tokenizer(), tokens));
-        }
         part
     }
 
-    fn last_part(&mut self, tokens: &[Token], summary: &Summary) -> Value {
-        let mut part = self.part(tokens);
+    fn last_part<'a>(&'a mut self, tokens: &'a [Token], summary: &Summary) -> Part<'a> {
+        let mut part = self.fields(tokens);
         part["done"] = true.into();
         part["done_reason"] = if summary.finish == Finish::Length { "length" } else { "stop" }.into();
-        if self.route == Route::Generate {
-            part["context"] = json!(self.context);
-        }
         // Clients divide by these, and Go's leave out a 0.
         let nanos = |time: Duration| (time.as_nanos() as u64).max(1);
         for (field, value) in [
@@ -106,13 +123,14 @@ impl Reply {
         ] {
             part[field] = value.into();
         }
-        part
+        let context = (self.route == Route::Generate).then_some(&self.context[..]);
+        Part { fields: part, logprobs: self.logprobs(tokens), context }
     }
 }
 
 impl Spelling for Reply {
-    fn whole(mut self, answers: &[Answer]) -> Response {
-        Json(self.last_part(&answers[0].tokens, &answers[0].summary)).into_response()
+    fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+        json::respond(account, &self.last_part(&answers[0].tokens, &answers[0].summary))
     }
 
     fn framing(&self) -> Framing {
@@ -121,7 +139,7 @@ impl Spelling for Reply {
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
         let says_something = says_something(&token);
-        let part = self.part(&[token]);
+        let part = self.part(std::slice::from_ref(&token));
         Vec::from_iter(says_something.then(|| event(part)))
     }
 

@@ -13,9 +13,11 @@ use tallow::Inputs;
 use super::options::Options;
 use super::{Error, Named};
 use crate::api::app::off_thread;
-use crate::api::body::Body;
+use crate::api::body::{Body, Spent};
 use crate::api::content::TextOr;
-use crate::api::{App, vectors};
+use crate::api::memory::Hold;
+use crate::api::vectors::{self, Embedded};
+use crate::api::{App, json};
 
 #[derive(Deserialize)]
 struct Fields {
@@ -32,28 +34,41 @@ struct Reply {
     total_duration: u128,
     load_duration: u128,
     prompt_eval_count: usize,
+    /// Counts the embeddings.
+    #[serde(skip)]
+    _hold: Hold,
 }
 
 /// With no input, the model is only loaded.
-async fn run(app: &App, body: Body, normalize: bool) -> Result<Reply, Error> {
+async fn run(app: &App, body: Body, normalize: bool) -> Result<(Reply, Spent), Error> {
     let (arrived, model, fields) =
         (Instant::now(), body.parse::<Named>().await?.name()?, body.parse::<Fields>().await?);
     let served = app.load(app.find(&model).await?, Options::read(&body).await?.stay).await?;
+    let body = body.spent();
     let load_duration = arrived.elapsed().as_nanos();
     let given = fields.input.filter(|input| !matches!(input, TextOr::Text(text) if text.is_empty()));
     let mut inputs = Inputs::new(given.unwrap_or_default().items(|text| text));
     (inputs.truncate, inputs.normalize) = (fields.truncate != Some(false), normalize);
     inputs.dimensions = fields.dimensions.filter(|&count| count > 0);
-    let (embeddings, prompt_eval_count) = vectors::embed(app, &served, inputs).await?;
-    Ok(Reply { model, embeddings, total_duration: arrived.elapsed().as_nanos(), load_duration, prompt_eval_count })
+    let Embedded { vectors, tokens, hold } = vectors::embed(app, &body, &served, inputs).await?;
+    let reply = Reply {
+        model,
+        embeddings: vectors,
+        total_duration: arrived.elapsed().as_nanos(),
+        load_duration,
+        prompt_eval_count: tokens,
+        _hold: hold,
+    };
+    Ok((reply, body))
 }
 
 pub async fn several(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let reply = run(&app, body, true).await?;
-    Ok(off_thread(|| Ok(Json(reply).into_response())).await?)
+    let (reply, body) = run(&app, body, true).await?;
+    Ok(off_thread(move || json::respond(&body.account, &reply)).await?)
 }
 
 pub async fn one(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let vector = run(&app, body, false).await?.embeddings.pop();
+    let (mut reply, _) = run(&app, body, false).await?;
+    let vector = reply.embeddings.pop();
     Ok(Json(json!({ "embedding": vector.unwrap_or_default() })).into_response())
 }

@@ -136,21 +136,26 @@ async fn answer(
     prompt: Option<impl FnOnce(&Model, &Options) -> Result<Prompt, Failure> + Send + 'static>,
 ) -> Result<Response, Error> {
     let (name, options) = (body.parse::<Named>().await?.name()?, Options::read(&body).await?);
-    let _counted = body.spent();
+    let body = body.spent();
+    if prompt.is_none() && options.stay.keep_alive == Some(Duration::ZERO) {
+        // A model whose file was deleted is no longer listed, but may still be in memory.
+        let loaded = app.catalog()?.find_loaded(&name);
+        let entry = app.find(&name).await.or_else(|unknown| loaded.ok_or(unknown))?;
+        app.catalog()?.unload(&entry);
+        return Ok(Reply::new(name, route).without_answer("unload"));
+    }
     let entry = app.find(&name).await?;
     let mut reply = Reply::new(name, route);
-    if prompt.is_none() && options.stay.keep_alive == Some(Duration::ZERO) {
-        app.catalog()?.unload(&entry);
-        return Ok(reply.without_answer("unload"));
-    }
-    let mut settings = Settings::new(app, app.load(entry, options.stay).await?, options.is_streamed());
+    let mut settings = Settings::new(app, body, app.load(entry, options.stay).await?, options.is_streamed());
     let Some(prompt) = prompt else {
         options.stay.window.map_or(Ok(()), |window| settings.served.model.set_window(window)).map_err(Failure::from)?;
         return Ok(reply.without_answer("load"));
     };
     reply.loaded(&settings.served);
     options.apply(&mut settings);
-    let generation = app.compute(move || settings.start(vec![prompt(&settings.served.model, &options)?])).await?;
+    let model = settings.served.model.clone();
+    let prompt = app.compute(settings.body.lane, move || prompt(&model, &options)).await?;
+    let generation = settings.start(app, vec![prompt]).await?;
     let dropped = generation.streams()[0].dropped_messages();
     reply.begin(generation.streams()[0].prompt());
     let mut response = respond(generation, reply).await?;

@@ -12,9 +12,11 @@ use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
 use super::{Conversation, Error};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::completion::Logprob;
+use crate::api::completion::LogprobList;
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::json::Each;
+use crate::api::memory::Account;
 use crate::api::respond::{Event, Spelling, event, respond};
 use crate::api::settings::Settings;
 
@@ -32,13 +34,13 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let (conversation, fields): (Conversation, Fields) = (body.parse().await?, body.parse().await?);
     let only_text = fields.modalities.iter().flatten().all(|modality| modality == "text");
     Failure::refuse_any([("a modality other than text", !only_text)])?;
-    let mut settings = Settings::read(&app, &body).await?;
-    let _counted = body.spent();
+    let mut settings = Settings::read(&app, body).await?;
     let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
     settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
 
-    let generation = app.compute(move || settings.start(vec![Prompt::Chat(conversation.into_chat()?)])).await?;
+    let chat = app.compute(settings.body.lane, move || conversation.into_chat()).await?;
+    let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
     let reply = Reply { envelope, calls: vec![0; generation.streams().len()], logprobs };
     Ok(respond(generation, reply).await?)
 }
@@ -90,7 +92,7 @@ impl Turn {
 
 #[derive(Serialize)]
 struct Logprobs<'a> {
-    content: Vec<Logprob<'a>>,
+    content: LogprobList<'a>,
 }
 
 struct Reply {
@@ -101,8 +103,14 @@ struct Reply {
 }
 
 impl Reply {
-    fn choice(&self, index: usize, said: Said, tokens: Option<&[Token]>, summary: Option<&Summary>) -> Choice<'_> {
-        let listed = |tokens| Logprobs { content: Logprob::list(self.envelope.tokenizer(), tokens) };
+    fn choice<'a>(
+        &'a self,
+        index: usize,
+        said: Said,
+        tokens: Option<&'a [Token]>,
+        summary: Option<&Summary>,
+    ) -> Choice<'a> {
+        let listed = |tokens| Logprobs { content: LogprobList { tokenizer: self.envelope.tokenizer(), tokens } };
         let logprobs = tokens.filter(|_| self.logprobs).map(listed);
         Choice { index, said, logprobs, finish_reason: summary.map(finish_reason) }
     }
@@ -113,11 +121,11 @@ impl Reply {
 }
 
 impl Spelling for Reply {
-    fn whole(self, answers: &[Answer]) -> Response {
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
             self.choice(index, Said::Message(Turn::opening(tokens)), Some(tokens), Some(summary))
         });
-        self.envelope.whole(&Vec::from_iter(choices), answers)
+        self.envelope.whole(Each(choices), answers, account)
     }
 
     fn open(&mut self) -> Vec<Event> {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
-use tallow::{Prompt, Summary, Token, Tokenizer};
+use tallow::{Model, Prompt, Summary, Token, Tokenizer};
 
 use super::Error;
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
@@ -14,7 +15,9 @@ use crate::api::App;
 use crate::api::body::Body;
 use crate::api::completion::Prompts;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, Generation, text_of};
+use crate::api::generation::{Answer, spelled_bytes, text_of};
+use crate::api::json::Each;
+use crate::api::memory::{Account, Hold};
 use crate::api::respond::{Event, Spelling, event, respond};
 use crate::api::settings::Settings;
 
@@ -31,46 +34,126 @@ struct Fields {
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (fields, settings) = (body.parse().await?, Settings::read(&app, &body).await?);
-    let _counted = body.spent();
-    let (generation, reply) = app.compute(move || start(fields, settings)).await?;
-    Ok(respond(generation, reply).await?)
-}
-
-fn start(fields: Fields, mut settings: Settings) -> Result<(Generation, Reply), Failure> {
+    let fields: Fields = body.parse().await?;
+    let mut settings = Settings::read(&app, body).await?;
     Failure::refuse_any([
         ("suffix", fields.suffix.is_some_and(|suffix| !suffix.is_empty())),
         ("a best_of above n", fields.best_of.is_some_and(|best_of| best_of > settings.copies)),
     ])?;
-    let (echo, mut prompts) = (fields.echo == Some(true), fields.prompt.0);
+    let echo = fields.echo == Some(true);
     settings.template.logprobs = fields.logprobs;
     settings.template.score_from = (echo && fields.logprobs.is_some()).then_some(1);
-    let tokenizer = settings.served.model.tokenizer();
-    let begin = |prompt| if echo { Transcript::echoing(prompt, tokenizer) } else { Ok(Transcript::default()) };
-    let transcripts = prompts.iter_mut().map(begin).collect::<Result<Vec<_>, _>>()?;
-    let generation = settings.start(prompts)?;
-    let reply = Reply {
-        envelope: Envelope::new(&NAMES, &settings, fields.stream_options),
-        transcripts: transcripts.into_iter().flat_map(|first| std::iter::repeat_n(first, settings.copies)).collect(),
-        logprobs: fields.logprobs.is_some(),
+
+    let prompts = fields.prompt.0;
+    let hold = settings.body.account.hold();
+    let Begun { prompts, transcripts, hold } = if echo {
+        let served = Arc::clone(&settings.served);
+        app.compute(settings.body.lane, move || Begun::echoing(prompts, &served.model, hold)).await?
+    } else {
+        Begun { transcripts: vec![Transcript::default(); prompts.len()], prompts, hold }
     };
-    Ok((generation, reply))
+    let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
+    let copies = settings.copies;
+    let generation = settings.start(&app, prompts).await?;
+    let reply = Reply {
+        envelope,
+        transcripts: transcripts.into_iter().flat_map(|first| std::iter::repeat_n(first, copies)).collect(),
+        logprobs: fields.logprobs.is_some(),
+        _echoes: hold,
+    };
+    Ok(respond(generation, reply).await?)
+}
+
+/// A request's prompts, each with the transcript that its choices start from.
+struct Begun {
+    prompts: Vec<Prompt>,
+    transcripts: Vec<Transcript>,
+    /// Counts the text of the echoes.
+    hold: Hold,
+}
+
+impl Begun {
+    /// Turns the prompts into token ids, so that each is tokenized only once.
+    fn echoing(prompts: Vec<Prompt>, model: &Model, hold: Hold) -> Result<Begun, Failure> {
+        let tokenizer = model.tokenizer();
+        let mut begun = Begun { prompts: Vec::new(), transcripts: Vec::new(), hold };
+        for prompt in prompts {
+            let (text, ids) = match prompt {
+                Prompt::Text(text) => {
+                    begun.hold.grow(text.len())?;
+                    let ids = tokenizer.tokenize(&text, true, true);
+                    (text, ids)
+                }
+                Prompt::Tokens(ids) => {
+                    begun.hold.grow(spelled_bytes(tokenizer, &ids))?;
+                    (tokenizer.detokenize(&ids)?, ids)
+                }
+                _ => {
+                    return Err(Failure::invalid(
+                        "a prompt with an image cannot be echoed. Leave out echo or the image.",
+                    ));
+                }
+            };
+            let spelled: isize = ids.iter().map(|&id| characters(tokenizer, id)).sum();
+            let offset = text.chars().count() as isize - spelled;
+            let echo = Echo { text: text.into(), first_token: ids.first().copied() };
+            begun.transcripts.push(Transcript { unsent_echo: Some(echo), offset });
+            begun.prompts.push(Prompt::Tokens(ids));
+        }
+        Ok(begun)
+    }
 }
 
 #[derive(Default, Serialize)]
-struct Choice {
+struct Choice<'a> {
     index: usize,
     text: String,
-    logprobs: Option<Logprobs>,
+    logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
 }
 
-#[derive(Default, Serialize)]
-struct Logprobs {
-    tokens: Vec<String>,
-    token_logprobs: Vec<Option<f64>>,
-    top_logprobs: Vec<Option<Map<String, Value>>>,
-    text_offset: Vec<usize>,
+/// Four arrays with an item for each token. Items are far larger than tokens, so each is made as it is written.
+struct Logprobs<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The first token of an echo, which comes before `tokens`.
+    first_token: Option<u32>,
+    tokens: &'a [Token],
+    /// The [`Transcript::offset`] of the first of all these.
+    offset: isize,
+}
+
+impl Logprobs<'_> {
+    fn ids(&self) -> impl Iterator<Item = u32> + Clone {
+        self.first_token.into_iter().chain(self.tokens.iter().map(|token| token.id))
+    }
+
+    /// The token itself is always among them. Of two that are spelled alike, the likelier is kept.
+    fn alternatives(&self, token: &Token) -> Option<Map<String, Value>> {
+        let own = (token.id, token.logprob?);
+        let mut alternatives = Map::new();
+        for &(id, logprob) in token.top.iter().chain([&own]) {
+            alternatives.entry(spell(self.tokenizer, id)).or_insert(logprob.into());
+        }
+        Some(alternatives)
+    }
+}
+
+impl Serialize for Logprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let unscored = self.first_token.map(|_| None);
+        let tokens = unscored.into_iter().chain(self.tokens.iter().map(Some));
+        let offsets = self.ids().scan(self.offset, |next, id| {
+            let own = *next;
+            *next += characters(self.tokenizer, id);
+            Some(own.max(0))
+        });
+        let mut fields = serializer.serialize_struct("Logprobs", 4)?;
+        fields.serialize_field("tokens", &Each(self.ids().map(|id| spell(self.tokenizer, id))))?;
+        fields.serialize_field("token_logprobs", &Each(tokens.clone().map(|token| token?.logprob.map(f64::from))))?;
+        fields.serialize_field("top_logprobs", &Each(tokens.map(|token| self.alternatives(token?))))?;
+        fields.serialize_field("text_offset", &Each(offsets))?;
+        fields.end()
+    }
 }
 
 /// A token as a key of `top_logprobs`. Parts of characters are written as bytes, so that they stay apart.
@@ -85,82 +168,71 @@ fn characters(tokenizer: &Tokenizer, id: u32) -> isize {
     tokenizer.token_bytes(id).unwrap_or_default().iter().filter(|&&byte| byte & 0xc0 != 0x80).count() as isize
 }
 
+/// A prompt as it is repeated before each of its choices, which share its text.
+#[derive(Clone, Default)]
+struct Echo {
+    text: Arc<str>,
+    /// No event brings this one, because it has no logprob.
+    first_token: Option<u32>,
+}
+
 /// How far one choice has been sent.
 #[derive(Clone, Default)]
 struct Transcript {
-    /// The prompt's text, and its first token, which no event brings because it has no logprob.
-    unsent_echo: Option<(String, Option<u32>)>,
+    unsent_echo: Option<Echo>,
     /// Where in the choice's text the next token begins, in characters. It starts below 0 where the tokenizer put a BOS
     /// or a space before the prompt.
     offset: isize,
-}
-
-impl Transcript {
-    /// Turns `prompt` into token ids, so that it is tokenized only once.
-    fn echoing(prompt: &mut Prompt, tokenizer: &Tokenizer) -> Result<Transcript, Failure> {
-        let (text, ids) = match prompt {
-            Prompt::Text(text) => (text.clone(), tokenizer.tokenize(text, true, true)),
-            Prompt::Tokens(ids) => (tokenizer.detokenize(ids)?, ids.clone()),
-            _ => return Err(Failure::invalid("a prompt with an image cannot be echoed. Leave out echo or the image.")),
-        };
-        let offset = text.chars().count() as isize - ids.iter().map(|&id| characters(tokenizer, id)).sum::<isize>();
-        let unsent_echo = Some((text, ids.first().copied()));
-        *prompt = Prompt::Tokens(ids);
-        Ok(Transcript { unsent_echo, offset })
-    }
-
-    fn logprobs(&mut self, tokenizer: &Tokenizer, first: Option<u32>, tokens: &[Token]) -> Logprobs {
-        let mut logprobs = Logprobs::default();
-        let scored = tokens.iter().map(|token| (token.id, token.logprob, &token.top[..]));
-        for (id, logprob, top) in first.map(|id| (id, None, &[][..])).into_iter().chain(scored) {
-            logprobs.tokens.push(spell(tokenizer, id));
-            logprobs.token_logprobs.push(logprob.map(f64::from));
-            logprobs.top_logprobs.push(logprob.map(|own| {
-                // The token itself is always among them. Of two that are spelled alike, the likelier is kept.
-                let mut alternatives = Map::new();
-                for &(id, logprob) in top.iter().chain([&(id, own)]) {
-                    alternatives.entry(spell(tokenizer, id)).or_insert(logprob.into());
-                }
-                alternatives
-            }));
-            logprobs.text_offset.push(self.offset.max(0) as usize);
-            self.offset += characters(tokenizer, id);
-        }
-        logprobs
-    }
 }
 
 struct Reply {
     envelope: Envelope,
     transcripts: Vec<Transcript>,
     logprobs: bool,
+    _echoes: Hold,
 }
 
 impl Reply {
     /// The next part of a choice: its echo, if that is still to be sent, and `tokens`.
-    fn advance(&mut self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Choice {
+    fn choice<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&Summary>) -> Choice<'a> {
+        let Transcript { unsent_echo, offset } = self.transcripts[index].clone();
+        let Echo { text, first_token } = unsent_echo.unwrap_or_default();
+        let logprobs = Logprobs { tokenizer: self.envelope.tokenizer(), first_token, tokens, offset };
+        Choice {
+            index,
+            text: format!("{text}{}", text_of(tokens)),
+            logprobs: self.logprobs.then_some(logprobs),
+            finish_reason: summary.map(finish_reason),
+        }
+    }
+
+    /// The chunk with the next part of a streamed choice, unless that would say nothing.
+    fn advance(&mut self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Vec<Event> {
+        let choice = self.choice(index, tokens, summary);
+        let ids = choice.logprobs.iter().flat_map(Logprobs::ids);
+        let passed: isize = ids.map(|id| characters(self.envelope.tokenizer(), id)).sum();
+        let says_something = self.logprobs || summary.is_some() || !choice.text.is_empty();
+        let chunk = says_something.then(|| self.envelope.chunk(choice, summary));
         let transcript = &mut self.transcripts[index];
-        let (echo, first) = transcript.unsent_echo.take().unwrap_or_default();
-        let logprobs = self.logprobs.then(|| transcript.logprobs(self.envelope.tokenizer(), first, tokens));
-        Choice { index, text: echo + &text_of(tokens), logprobs, finish_reason: summary.map(finish_reason) }
+        transcript.unsent_echo = None;
+        transcript.offset += passed;
+        Vec::from_iter(chunk)
     }
 }
 
 impl Spelling for Reply {
-    fn whole(mut self, answers: &[Answer]) -> Response {
-        let choices = answers.iter().enumerate();
-        let choices = Vec::from_iter(choices.map(|(index, one)| self.advance(index, &one.tokens, Some(&one.summary))));
-        self.envelope.whole(&choices, answers)
+    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+        let choices =
+            answers.iter().enumerate().map(|(index, one)| self.choice(index, &one.tokens, Some(&one.summary)));
+        self.envelope.whole(Each(choices), answers, account)
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        let choice = self.advance(choice, &[token], None);
-        Vec::from_iter((self.logprobs || !choice.text.is_empty()).then(|| self.envelope.chunk(choice, None)))
+        self.advance(choice, &[token], None)
     }
 
     fn done(&mut self, choice: usize, summary: &Summary) -> Vec<Event> {
-        let choice = self.advance(choice, &[], Some(summary));
-        vec![self.envelope.chunk(choice, Some(summary))]
+        self.advance(choice, &[], Some(summary))
     }
 
     fn close(&mut self, summaries: &[&Summary]) -> Vec<Event> {

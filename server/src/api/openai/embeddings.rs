@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use base64::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -16,7 +15,8 @@ use crate::api::app::off_thread;
 use crate::api::body::Body;
 use crate::api::content::TextOr;
 use crate::api::failure::Failure;
-use crate::api::vectors;
+use crate::api::json::{self, Each};
+use crate::api::vectors::{self, Embedded};
 
 const TOKEN_IDS: &str = "input holds token ids, which may be another model's. Send text: in LangChain, set \
                          check_embedding_ctx_length=False.";
@@ -38,22 +38,22 @@ enum Encoding {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Vector {
-    Floats(Vec<f32>),
+enum Vector<'a> {
+    Floats(&'a [f32]),
     Base64(String),
 }
 
 #[derive(Serialize)]
-struct Item {
+struct Item<'a> {
     object: &'static str,
     index: usize,
-    embedding: Vector,
+    embedding: Vector<'a>,
 }
 
 #[derive(Serialize)]
-struct List<'a> {
+struct List<'a, D> {
     object: &'static str,
-    data: Vec<Item>,
+    data: D,
     model: &'a str,
     usage: Value,
 }
@@ -64,6 +64,7 @@ pub fn usage(tokens: usize) -> Value {
 
 pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let Embed { model, input, encoding_format, dimensions } = body.parse().await?;
+    let body = body.spent();
     let texts = input.items(Value::from).into_iter().map(|item| match item {
         Value::String(text) => Ok(text),
         Value::Number(_) | Value::Array(_) => Err(Failure::invalid(TOKEN_IDS)),
@@ -75,21 +76,22 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, 
         return Err(Failure::invalid("input is empty. Send at least one text.").into());
     }
     let served = app.resolve(model.as_deref()).await?;
-    let (vectors, tokens) = vectors::embed(&app, &served, inputs).await?;
-    let spell = move |vector: Vec<f32>| match encoding_format == Some(Encoding::Base64) {
-        true => Vector::Base64(
-            base64::prelude::BASE64_STANDARD.encode(Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes))),
-        ),
-        false => Vector::Floats(vector),
-    };
+    let Embedded { vectors, tokens, hold } = vectors::embed(&app, &body, &served, inputs).await?;
+    let is_base64 = encoding_format == Some(Encoding::Base64);
     let respond = move || {
-        let data = vectors.into_iter().enumerate().map(|(index, vector)| Item {
+        let _counted = hold;
+        let items = vectors.iter().enumerate().map(|(index, vector)| Item {
             object: "embedding",
             index,
-            embedding: spell(vector),
+            embedding: if is_base64 { Vector::Base64(to_base64(vector)) } else { Vector::Floats(vector) },
         });
-        Ok(Json(List { object: "list", data: data.collect(), model: &served.entry.name, usage: usage(tokens) })
-            .into_response())
+        let list = List { object: "list", data: Each(items), model: &served.entry.name, usage: usage(tokens) };
+        json::respond(&body.account, &list)
     };
     Ok(off_thread(respond).await?)
+}
+
+fn to_base64(vector: &[f32]) -> String {
+    let bytes = Vec::from_iter(vector.iter().flat_map(|value| value.to_le_bytes()));
+    base64::prelude::BASE64_STANDARD.encode(bytes)
 }

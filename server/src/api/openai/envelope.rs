@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tallow::{Finish, Summary, Tokenizer};
 
 use crate::api::completion::Timings;
+use crate::api::failure::Failure;
 use crate::api::generation::Answer;
+use crate::api::json;
+use crate::api::memory::Account;
 use crate::api::respond::{Event, event};
 use crate::api::settings::Settings;
 use crate::api::{Served, random_id, unix_time};
@@ -32,7 +34,7 @@ struct Wire<'a, C> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: &'a [C],
+    choices: C,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,7 +74,7 @@ impl Envelope {
         self.served.model.tokenizer()
     }
 
-    fn wrap<'a, C>(&'a self, choices: &'a [C], usage: Option<Value>, timed: Option<&Summary>) -> Wire<'a, C> {
+    fn wrap<C>(&self, choices: C, usage: Option<Value>, timed: Option<&Summary>) -> Wire<'_, C> {
         let Envelope { id, object, created, served, .. } = self;
         Wire {
             id,
@@ -101,18 +103,23 @@ impl Envelope {
         })
     }
 
-    pub fn whole(&self, choices: &[impl Serialize], answers: &[Answer]) -> Response {
+    pub fn whole(
+        &self,
+        choices: impl Serialize,
+        answers: &[Answer],
+        account: &Arc<Account>,
+    ) -> Result<Response, Failure> {
         let summaries = Vec::from_iter(answers.iter().map(|answer| &answer.summary));
-        Json(self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied())).into_response()
+        json::respond(account, &self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied()))
     }
 
     /// A chunk of one choice. Its last one comes with its `summary`.
     pub fn chunk(&self, choice: impl Serialize, summary: Option<&Summary>) -> Event {
-        event(self.wrap(&[choice], self.include_usage.then_some(Value::Null), summary))
+        event(self.wrap([choice], self.include_usage.then_some(Value::Null), summary))
     }
 
     pub fn close(&self, summaries: &[&Summary]) -> Vec<Event> {
-        let usage = || event(self.wrap::<()>(&[], Some(self.usage(summaries)), summaries.first().copied()));
+        let usage = || event(self.wrap(json!([]), Some(self.usage(summaries)), summaries.first().copied()));
         self.include_usage.then(usage).into_iter().chain([Event { name: None, data: "[DONE]".into() }]).collect()
     }
 }

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::response::Response;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tallow::Inputs;
 
 use super::Error;
 use super::embeddings::usage;
+use crate::api::app::off_thread;
 use crate::api::body::Body;
-use crate::api::{App, vectors};
+use crate::api::vectors::{self, Embedded};
+use crate::api::{App, json};
 
 #[derive(Deserialize)]
 struct Rerank {
@@ -31,13 +33,14 @@ enum Document {
     Wrapped { text: String },
 }
 
-pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
+pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: Rerank = body.parse().await?;
+    let body = body.spent();
     let texts =
         Vec::from_iter(fields.documents.into_iter().map(|(Document::Plain(text) | Document::Wrapped { text })| text));
     let (mut inputs, served) = (Inputs::new(&texts), app.resolve(fields.model.as_deref()).await?);
     (inputs.query, inputs.truncate) = (Some(fields.query), fields.truncate == Some(true));
-    let (scores, tokens) = vectors::embed(&app, &served, inputs).await?;
+    let Embedded { vectors: scores, tokens, .. } = vectors::embed(&app, &body, &served, inputs).await?;
     let mut ranked = Vec::from_iter(scores.into_iter().flatten().enumerate());
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let results = ranked.into_iter().take(fields.top_n.unwrap_or(usize::MAX)).map(|(index, score)| {
@@ -47,7 +50,7 @@ pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Json<Valu
         }
         result
     });
-    Ok(Json(
-        json!({ "object": "list", "model": served.entry.name, "results": Vec::from_iter(results), "usage": usage(tokens) }),
-    ))
+    let results = Vec::from_iter(results);
+    let list = json!({ "object": "list", "model": served.entry.name, "results": results, "usage": usage(tokens) });
+    Ok(off_thread(move || json::respond(&body.account, &list)).await?)
 }

@@ -1,7 +1,8 @@
 //! A response object, and the events that build it.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use std::sync::Arc;
+
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tallow::{Finish, Summary, Token};
@@ -11,6 +12,8 @@ use super::tools::Origins;
 use crate::api::blocks::{Block, Blocks, Change};
 use crate::api::failure::Failure;
 use crate::api::generation::Answer;
+use crate::api::json;
+use crate::api::memory::{Account, Hold};
 use crate::api::respond::{Event, Spelling, typed};
 use crate::api::{random_id, unix_time};
 
@@ -35,6 +38,8 @@ pub struct Echo {
 pub struct Reply {
     /// The response as it stands.
     response: Value,
+    /// Counts what it repeats of the request.
+    _echoed: Hold,
     origins: Origins,
     blocks: Blocks,
     /// The items that are done.
@@ -61,7 +66,7 @@ fn extended(mut object: Value, more: Value) -> Value {
 }
 
 impl Reply {
-    pub fn new(model: &str, echo: Echo, origins: Origins) -> Reply {
+    pub fn new(model: &str, echo: Echo, echoed: Hold, origins: Origins) -> Reply {
         let response = json!({
             "id": random_id("resp_"),
             "object": "response",
@@ -80,6 +85,7 @@ impl Reply {
         });
         Reply {
             response: extended(response, json!(echo)),
+            _echoed: echoed,
             origins,
             blocks: Blocks::default(),
             output: Vec::new(),
@@ -191,12 +197,12 @@ impl Reply {
 }
 
 impl Spelling for Reply {
-    fn whole(mut self, answers: &[Answer]) -> Response {
+    fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         for block in Blocks::of(&answers[0].tokens) {
             self.spell(vec![Change::Open(block.clone()), Change::Close(block)]);
         }
         self.finish(&answers[0].summary);
-        Json(self.response).into_response()
+        json::respond(account, &self.response)
     }
 
     fn open(&mut self) -> Vec<Event> {

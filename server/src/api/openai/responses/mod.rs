@@ -32,15 +32,21 @@ struct Fields {
 pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let (fields, input): (Fields, Input) = (body.parse().await?, body.parse().await?);
     let (sampling, echo): (SamplingFields, _) = (body.parse().await?, body.parse().await?);
-    let _counted = body.spent();
+    let body = body.spent();
     let streamed = fields.stream == Some(true);
-    let mut settings = Settings::new(&app, app.resolve(fields.model.as_deref()).await?, streamed);
+    let mut settings = Settings::new(&app, body, app.resolve(fields.model.as_deref()).await?, streamed);
     settings.template.sampling = sampling.to_sampling(Vec::new());
     settings.template.max_tokens = fields.max_output_tokens;
     settings.template.format = input.format()?;
-    let ((tools, origins), input) = app.compute(move || Ok((input.tools()?, input))).await?;
-    let mut reply = Reply::new(&settings.served.entry.name, echo, origins);
-    match app.compute(move || settings.start(vec![Prompt::Chat(input.into_chat(tools)?)])).await {
+    let convert = move || {
+        let (tools, origins) = input.tools()?;
+        Ok((input.into_chat(tools)?, origins))
+    };
+    let (chat, origins) = app.compute(settings.body.lane, convert).await?;
+    // The response repeats the request's tools and metadata, so the body's values count until it has been sent.
+    let values = std::mem::replace(&mut settings.body.values, settings.body.account.hold());
+    let mut reply = Reply::new(&settings.served.entry.name, echo, values, origins);
+    match settings.start(&app, vec![Prompt::Chat(chat)]).await {
         Ok(generation) => Ok(respond(generation, reply).await?),
         // Agents shorten their history only on seeing this as an event.
         Err(failure) if streamed && matches!(failure.kind, Kind::PromptTooLong { .. }) => {

@@ -1,0 +1,268 @@
+//! The one budget for all that requests make the server hold: bodies, prompts, unread events, answers and their JSON.
+//!
+//! Each request has an [`Account`], which is charged as the request grows. Nothing is reserved for the longest answer
+//! that a request could have, because most name no token limit and end long before their window does.
+//!
+//! Overload should refuse new and large requests, and spare the ordinary answers that are under way. So the last eighth
+//! of the budget is kept for those, and a tiny request is never refused.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tallow::{Error, Meter};
+
+/// A request that holds no more than this is never refused. Its connection's buffers take about as much.
+const TINY: usize = 64 << 10;
+
+/// A limit below this keeps new requests out, but does not cut answers shorter than this would.
+const SMALLEST_CAPACITY: usize = 32 << 20;
+
+/// An answer is ordinary while it holds at most one part in this many of the budget.
+const ORDINARY_SHARE: usize = 64;
+
+#[derive(Debug)]
+pub struct Budget {
+    /// What the operator asked for.
+    limit: usize,
+    used: Mutex<usize>,
+}
+
+/// What is left of `bytes` without the part that is kept for ordinary answers.
+fn without_reserve(bytes: usize) -> usize {
+    bytes - bytes / 8
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Arc<Budget> {
+        Arc::new(Budget { limit, used: Mutex::new(0) })
+    }
+
+    /// The bytes that are charged to it.
+    pub fn used(&self) -> usize {
+        *lock(&self.used)
+    }
+
+    pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
+        let balance = Balance { stage: Stage::Reading, held: 0, excused: 0 };
+        Arc::new(Account { budget: Arc::clone(self), balance: Mutex::new(balance), hung_up: AtomicBool::new(false) })
+    }
+
+    /// The most that all requests may hold.
+    fn capacity(&self) -> usize {
+        self.limit.max(SMALLEST_CAPACITY)
+    }
+
+    fn too_large(&self) -> Error {
+        Error::OutOfMemory(format!(
+            "the request needs more than the {} MiB of memory that one request may hold. Ask for fewer choices, \
+             inputs, tokens or logprobs, stream the answer and read it as it comes, or raise --max-queue-memory.",
+            without_reserve(self.capacity()) >> 20
+        ))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Stage {
+    /// It holds its body and at most one prompt. These have limits of their own, so a request that is alone may have
+    /// them whatever the budget.
+    Reading,
+    /// It is making several choices.
+    Multiplying,
+    Answering {
+        /// What it held when its answer began.
+        held_before: usize,
+    },
+}
+
+#[derive(Debug)]
+struct Balance {
+    stage: Stage,
+    held: usize,
+    /// The part of `held` that the budget does not count, because a lone request's body and prompt did not fit. Such a
+    /// request counts as half the budget, which leaves room for its answer and keeps a second one like it out.
+    excused: usize,
+}
+
+impl Balance {
+    fn counted(&self) -> usize {
+        self.held - self.excused
+    }
+}
+
+/// What one request holds. The library charges it as a [`Meter`], and the server through a [`Hold`].
+#[derive(Debug)]
+pub struct Account {
+    budget: Arc<Budget>,
+    /// Locked before the budget's count.
+    balance: Mutex<Balance>,
+    hung_up: AtomicBool,
+}
+
+impl Account {
+    /// A charge of no bytes yet.
+    pub fn hold(self: &Arc<Self>) -> Hold {
+        Hold { account: Arc::clone(self), bytes: 0 }
+    }
+
+    /// Notes that what follows grows with the number of choices.
+    pub fn begin_choices(&self) {
+        lock(&self.balance).stage = Stage::Multiplying;
+    }
+
+    /// Notes that what follows is the answer.
+    pub fn begin_answer(&self) {
+        let mut balance = lock(&self.balance);
+        if !matches!(balance.stage, Stage::Answering { .. }) {
+            balance.stage = Stage::Answering { held_before: balance.held };
+        }
+    }
+
+    /// Refuses an answer that is sure to need `bytes`, if even an idle server could not hold those.
+    pub fn check_answer(&self, bytes: usize) -> Result<(), Error> {
+        if bytes > without_reserve(self.budget.capacity()) { Err(self.budget.too_large()) } else { Ok(()) }
+    }
+
+    /// Awaits work that runs on another thread. A hang-up drops this future, and then the work fails at its next step.
+    pub async fn until_hang_up<T>(&self, work: impl Future<Output = T>) -> T {
+        struct Waiting<'a>(&'a AtomicBool);
+
+        impl Drop for Waiting<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Relaxed);
+            }
+        }
+
+        let waiting = Waiting(&self.hung_up);
+        let outcome = work.await;
+        std::mem::forget(waiting);
+        outcome
+    }
+}
+
+impl Meter for Account {
+    fn check_wanted(&self) -> Result<(), Error> {
+        if self.hung_up.load(Relaxed) { Err(Error::Invalid("the client has hung up.".into())) } else { Ok(()) }
+    }
+
+    fn charge(&self, bytes: usize) -> Result<(), Error> {
+        let budget = &self.budget;
+        let mut balance = lock(&self.balance);
+        let mut used = lock(&budget.used);
+        let others = *used - balance.counted();
+        let is_alone = others <= TINY.max(budget.limit / 8);
+        let held = balance.held.saturating_add(bytes);
+        let counted = held - balance.excused;
+
+        let is_ordinary = |held_before| held.saturating_sub(held_before) <= budget.capacity() / ORDINARY_SHARE;
+        let ceiling = match balance.stage {
+            Stage::Answering { held_before } if is_ordinary(held_before) => budget.capacity(),
+            Stage::Reading | Stage::Multiplying if !is_alone => without_reserve(budget.limit),
+            _ => without_reserve(budget.capacity()),
+        };
+        if held > TINY && others.saturating_add(counted) > ceiling {
+            let is_reading = matches!(balance.stage, Stage::Reading);
+            if is_reading && is_alone {
+                balance.excused = held.saturating_sub(budget.capacity() / 2);
+            } else if !is_reading && (is_alone || counted > without_reserve(budget.capacity())) {
+                return Err(budget.too_large());
+            } else {
+                let message = "other requests take all the memory there is for them. Try again shortly.";
+                return Err(Error::Overloaded(message.into()));
+            }
+        }
+        balance.held = held;
+        *used = others + balance.counted();
+        Ok(())
+    }
+
+    fn release(&self, bytes: usize) {
+        let mut balance = lock(&self.balance);
+        let mut used = lock(&self.budget.used);
+        let others = *used - balance.counted();
+        balance.held -= bytes;
+        balance.excused = balance.excused.min(balance.held.saturating_sub(self.budget.capacity() / 2));
+        *used = others + balance.counted();
+    }
+}
+
+/// Bytes that are charged to an account until this is dropped.
+pub struct Hold {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Hold {
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Error> {
+        self.account.check_wanted()?;
+        self.account.charge(bytes)?;
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        self.account.release(bytes);
+    }
+
+    pub fn clear(&mut self) {
+        self.shrink(self.bytes);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn answering(budget: &Arc<Budget>) -> Hold {
+        let account = budget.open_account();
+        account.begin_answer();
+        account.hold()
+    }
+
+    #[test]
+    fn a_large_answer_leaves_an_eighth_for_ordinary_ones_and_keeps_new_requests_out() {
+        let budget = Budget::new(64 * MIB);
+        let mut large = answering(&budget);
+        large.grow(56 * MIB).unwrap();
+        assert!(matches!(large.grow(1), Err(Error::OutOfMemory(_))));
+        assert!(matches!(budget.open_account().hold().grow(MIB), Err(Error::Overloaded(_))));
+        assert!(matches!(answering(&budget).grow(2 * MIB), Err(Error::Overloaded(_))));
+
+        let mut ordinary = Vec::from_iter((0..8).map(|_| answering(&budget)));
+        ordinary.iter_mut().for_each(|hold| hold.grow(MIB).unwrap());
+        assert!(matches!(answering(&budget).grow(MIB), Err(Error::Overloaded(_))));
+        budget.open_account().hold().grow(TINY).unwrap();
+
+        drop((large, ordinary));
+        assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn only_a_lone_requests_input_may_exceed_the_budget_and_it_can_still_be_answered() {
+        let budget = Budget::new(64 * MIB);
+        let account = budget.open_account();
+        let mut body = account.hold();
+        body.grow(100 * MIB).unwrap();
+        assert!(matches!(budget.open_account().hold().grow(100 * MIB), Err(Error::Overloaded(_))));
+
+        account.begin_choices();
+        assert!(matches!(account.hold().grow(100 * MIB), Err(Error::OutOfMemory(_))));
+        account.begin_answer();
+        account.hold().grow(20 * MIB).unwrap();
+
+        body.shrink(90 * MIB);
+        assert_eq!(budget.used(), 10 * MIB);
+    }
+}
