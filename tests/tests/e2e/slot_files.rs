@@ -1,8 +1,10 @@
 //! The files of saved slots: those of earlier releases, and forged ones.
 
+use std::collections::BTreeMap;
+
 use tallow::Quant;
 use tallow_tests::fixtures;
-use tallow_tests::library::{answer, load, prompt, request};
+use tallow_tests::library::{answer, fingerprint, load, prompt, request};
 
 /// Each file is tokens 3 to 8, saved at F32 with `--kernel matmul=plain`, so that its arithmetic is never this build's.
 /// They stand for what users have stored: never write them anew.
@@ -18,6 +20,39 @@ fn slots_of_format_1_continue_as_a_cold_run_does() {
         let distances = ours[0].top.iter().zip(&cold[0].top).map(|(ours, cold)| (ours.1 - cold.1).abs());
         let distance = distances.max_by(f32::total_cmp).unwrap();
         assert!(summary.cached_tokens == 6 && distance < 0.005, "{name}: {distance}, {summary:?}");
+    }
+}
+
+/// Each file holds the tokens from 3 on, as release 0.1.0 saved them at this precision with its default kernels.
+///
+/// If only the last check fails, this build rounds otherwise than 0.1.0 but claims not to. Then change `ROUNDING` in
+/// `runtime/src/model/slots.rs`, expect these files to restore as approximate, and add files of the new rounding.
+#[test]
+fn slots_of_release_0_1_0_are_exact_and_have_this_builds_bits() {
+    // Keys and values are f16, which hides most changes of a last bit. A recurrent state is f32, and shows them.
+    let files = [("llama3", Quant::Q8_0), ("qwen3-moe", Quant::Q4_0), ("gemma4", Quant::F16), ("qwen35", Quant::F32)];
+    for (name, quant) in files {
+        let model = || load(fixtures::model(name), |options| options.quant = Some(quant));
+        let restored = model();
+        let saved = restored.restore_slot(1, fixtures::path(&format!("slots/0.1.0-{name}"))).unwrap().tokens;
+        let tokens = Vec::from_iter((3..).take(saved + 3));
+
+        // Only exact state serves another slot than its own.
+        let mut elsewhere = request(&tokens, 1);
+        elsewhere.slot = Some(0);
+        let (resumed, summary) = answer(&restored, elsewhere);
+        assert_eq!(summary.cached_tokens, saved, "{name} was restored as approximate");
+        let (cold, _) = answer(&model(), request(&tokens, 1));
+        assert!(resumed == cold, "{name} is rounded otherwise than in 0.1.0");
+    }
+}
+
+#[test]
+fn models_have_the_fingerprints_that_0_1_0_gave_them() {
+    let released: BTreeMap<String, String> = fixtures::read("slots/0.1.0-fingerprints.json");
+    assert_eq!(released.len(), 17);
+    for (name, released) in released {
+        assert_eq!(fingerprint(&load(fixtures::model(&name), |_| {})), released, "{name}");
     }
 }
 
