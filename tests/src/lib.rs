@@ -9,8 +9,14 @@ pub mod server;
 
 use serde_json::{Map, Value};
 
-/// The small real model, for tests in which the text matters. It is downloaded on first use.
+/// The small chat model on the hub. A test that downloads it, or any other, is marked `#[ignore = "needs …"]`.
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// [`SMOL`], or the folder that `TALLOW_TEST_SMOLLM2` names. That may hold rounded weights, so it serves the tests of
+/// a real tokenizer, template and answer, and not those of logprobs.
+pub fn smol_or_copy() -> String {
+    std::env::var("TALLOW_TEST_SMOLLM2").unwrap_or_else(|_| SMOL.to_owned())
+}
 
 /// A JSON object with the fields of `extra` put in.
 pub fn with(object: &Value, extra: Value) -> Value {

@@ -6,10 +6,12 @@ use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::json;
-use tallow_tests::SMOL;
+use tallow::{Message, Request, Sampling};
 use tallow_tests::command::{Outcome, run, tallow};
 use tallow_tests::fixtures::{self, Case, Recipe};
+use tallow_tests::library::load;
 use tallow_tests::server::Server;
+use tallow_tests::{SMOL, smol_or_copy};
 
 const LICENCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../LICENSE-APACHE");
 
@@ -27,8 +29,23 @@ fn answer(args: &[&str], input: &str) -> String {
 }
 
 #[test]
-fn run_answers_a_question_and_logs_the_quantization() {
-    let outcome = run(&["run", SMOL, "What is the capital of France?", "--temp", "0", "-n", "7", "-t", "1"], "");
+fn run_prints_the_librarys_answer_and_logs_the_quantization() {
+    let mut request = Request::chat([Message::user("Hi")]);
+    request.sampling = Sampling::greedy();
+    request.max_tokens = Some(7);
+    let expected = load(tiny(), |_| {}).generate(request).unwrap().text().unwrap();
+    assert!(!expected.trim().is_empty());
+
+    let outcome = run(&["run", &tiny(), "Hi", "--temp", "0", "-n", "7", "-t", "1"], "");
+    assert!(outcome.stderr.contains("Q8_0"), "{outcome:?}");
+    assert_eq!(outcome.success(), expected + "\n");
+}
+
+#[test]
+#[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
+fn run_answers_a_question_with_smollm2() {
+    let question = "What is the capital of France?";
+    let outcome = run(&["run", &smol_or_copy(), question, "--temp", "0", "-n", "7", "-t", "1"], "");
     assert!(outcome.stderr.contains("Q8_0"), "{outcome:?}");
     assert_eq!(outcome.success(), "The capital of France is Paris.\n");
 }
@@ -80,27 +97,46 @@ fn ctrl_c_stops_an_answer() {
     assert_eq!((child.wait().unwrap().code(), rest.last()), (Some(130), Some(&b'\n')));
 }
 
+fn ids(args: &[&str], input: &str) -> Vec<u32> {
+    serde_json::from_str(&run(args, input).success()).unwrap()
+}
+
+#[test]
+#[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
+fn tokenize_prints_the_ids_that_transformers_gives_for_smollm2() {
+    let cases: Vec<Case> = fixtures::read("smollm2-135m.json");
+    let code = "def fibonacci(n: int) -> int:\n    if n < 2:\n        return n\n    return";
+    assert_eq!(ids(&["tokenize", &smol_or_copy()], code), cases[1].prompt);
+}
+
 #[test]
 fn tokenize_prints_the_ids_that_transformers_gives() {
-    let cases: Vec<Case> = fixtures::read("smollm2-135m.json");
-    let ids = |args: &[&str], input: &str| serde_json::from_str::<Vec<u32>>(&run(args, input).success()).unwrap();
-    let code = "def fibonacci(n: int) -> int:\n    if n < 2:\n        return n\n    return";
-    assert_eq!(ids(&["tokenize", SMOL], code), cases[1].prompt);
+    assert_eq!(ids(&["tokenize", &tiny()], "the software,\n  with é"), [262, 291, 14, 201, 223, 315, 223, 130, 105]);
     assert_eq!(ids(&["tokenize", &tiny()], "<|im_end|>!"), [2, 3]);
     assert!(!ids(&["tokenize", &tiny(), "--no-parse-special"], "<|im_end|>").contains(&2));
     assert!(ids(&["tokenize", &tiny()], "").is_empty());
     Outcome::of(tallow().args(["tokenize", &tiny()]), b"\xff").assert_failure(&["UTF-8"]);
 }
 
+/// Chunks this short make any slip in which tokens are scored show. Each expected value is that of llama-perplexity
+/// b9222, with `-c 32 --chunks 6 -fa off -ctk f32 -ctv f32`.
+fn perplexity(model: &str) -> f64 {
+    let flags = ["-c", "32", "--chunks", "6", "--quant", "f32", "-t", "1"];
+    let output = run(&[&["perplexity", model, "-f", LICENCE], &flags[..]].concat(), "").success();
+    output.split_whitespace().last().unwrap().parse().unwrap()
+}
+
 #[test]
 fn perplexity_is_that_of_llama_perplexity() {
-    // llama-perplexity b9222 on the F16 GGUF, with `-c 32 --chunks 6 -fa off -ctk f32 -ctv f32`. Chunks this short
-    // make any slip in which tokens are scored show.
-    const EXPECTED: f64 = 23.3967;
-    let flags = ["-c", "32", "--chunks", "6", "--quant", "f32", "-t", "1"];
-    let output = run(&[&["perplexity", SMOL, "-f", LICENCE], &flags[..]].concat(), "").success();
-    let value: f64 = output.split_whitespace().last().unwrap().parse().unwrap();
-    assert!((value / EXPECTED - 1.0).abs() < 0.005, "{output}");
+    let value = perplexity(&tiny());
+    assert!((value / 502.85 - 1.0).abs() < 0.001, "{value}");
+}
+
+#[test]
+#[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct from the hub"]
+fn perplexity_of_smollm2_is_that_of_llama_perplexity() {
+    let value = perplexity(SMOL);
+    assert!((value / 23.3967 - 1.0).abs() < 0.005, "{value}");
 }
 
 #[test]

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tallow::{Options, Tokenizer};
-use tallow_tests::SMOL;
 use tallow_tests::command::{Outcome, run};
 use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::{answer, load, request};
+use tallow_tests::{smol_or_copy, with};
 
 fn convert(model: impl AsRef<Path>, out: &Path, quant: &str) -> Outcome {
     run(&["convert", model.as_ref().to_str().unwrap(), out.to_str().unwrap(), "--quant", quant], "")
@@ -45,15 +45,34 @@ fn gemma_3_sees_the_same_from_its_projector_file() {
     assert!(answer(&converted, recipe.request()).0 == answer(&original, recipe.request()).0);
 }
 
+#[track_caller]
+fn assert_same_tokens(converted: &Path, original: &str) {
+    let [ours, theirs] =
+        [converted.to_str().unwrap(), original].map(|model| Tokenizer::load(model, &Options::default()).unwrap());
+    let text = include_str!("../../../LICENSE-APACHE").to_owned() + "<|im_end|> 12345 ünï 🦙";
+    assert_eq!(ours.tokenize(&text, true, true), theirs.tokenize(&text, true, true));
+}
+
 #[test]
+fn a_converted_model_has_its_tokenizer_template_and_answer() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().join("m.gguf");
+    let original = fixtures::model("llama3");
+    convert(&original, &out, "q8_0").success();
+    assert_same_tokens(&out, original.to_str().unwrap());
+    let [ours, theirs] = [out, original]
+        .map(|model| run(&["run", model.to_str().unwrap(), "Hi", "--temp", "0", "-n", "16"], "").success());
+    assert_eq!(ours, theirs);
+    assert!(!ours.trim().is_empty());
+}
+
+#[test]
+#[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
 fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("smol.gguf");
-    convert(SMOL, &out, "f16").success();
-    let [ours, theirs] =
-        [out.to_str().unwrap(), SMOL].map(|model| Tokenizer::load(model, &Options::default()).unwrap());
-    let text = include_str!("../../../LICENSE-APACHE").to_owned() + "<|im_end|> 12345 ünï 🦙";
-    assert_eq!(ours.tokenize(&text, true, true), theirs.tokenize(&text, true, true));
+    convert(smol_or_copy(), &out, "f16").success();
+    assert_same_tokens(&out, &smol_or_copy());
     let line = ["run", out.to_str().unwrap(), "What is the capital of France?", "--temp", "0", "-n", "16"];
     assert_eq!(run(&line, "").success(), "The capital of France is Paris.\n");
 }
@@ -82,9 +101,17 @@ fn what_gguf_cannot_say_is_refused_and_leaves_the_folder_as_it_was() {
 
 #[test]
 fn a_second_start_reads_the_kept_copy_and_a_damaged_one_is_made_again() {
+    // No copy is kept of a model with fewer than 2^25 weights.
+    let mut recipe = Recipe::of("llama-1");
+    recipe.resize([(64, 1024), (96, 11264), (32, 512)]);
+    let sizes = json!({"hidden_size": 1024, "intermediate_size": 11264, "head_dim": 256});
+    recipe.config = with(&recipe.config, sizes);
+    let model = tempfile::tempdir().unwrap();
+    recipe.write(model.path(), 1);
+
     let folder = tempfile::tempdir().unwrap();
     let ask = |copies: Option<&Path>| {
-        answer(&load(SMOL, |options| options.quantized_copies = copies.map(Into::into)), request(&[5, 6, 7], 2)).0
+        answer(&load(&model, |options| options.quantized_copies = copies.map(Into::into)), request(&[5, 6, 7], 2)).0
     };
     let (plain, first) = (ask(None), ask(Some(folder.path())));
     let copy = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();

@@ -1,4 +1,7 @@
-//! Embeddings and reranking, against what `tests/oracles/embeddings.py` had sentence-transformers compute.
+//! Embeddings and reranking, against what `tests/oracles/embeddings.py` had sentence-transformers compute, and
+//! `tests/oracles/tiny_bert.py` transformers.
+
+use std::path::Path;
 
 use base64::Engine;
 use serde_json::{Value, json};
@@ -7,12 +10,42 @@ use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::load;
 use tallow_tests::server::Server;
 use tallow_tests::{items, with};
+use tempfile::TempDir;
 
 const EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
 const RERANKER: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
 
 fn expected<T: serde::de::DeserializeOwned>(key: &str) -> T {
     serde_json::from_value(fixtures::read::<Value>("embeddings.json")[key].take()).unwrap()
+}
+
+fn of_tiny_bert<T: serde::de::DeserializeOwned>(key: &str) -> T {
+    serde_json::from_value(fixtures::read::<Value>("tiny-bert.json")[key].take()).unwrap()
+}
+
+/// A random BERT in a folder of its own. `kind` is `embedder` or `reranker`.
+fn tiny_bert(kind: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    of_tiny_bert::<Recipe>(kind).write(folder.path(), 1);
+    write_json(folder.path(), "tokenizer.json", of_tiny_bert("tokenizer"));
+    write_json(folder.path(), "tokenizer_config.json", json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}));
+    if kind == "embedder" {
+        write_pooling(folder.path(), "mean_tokens");
+        write_json(folder.path(), "sentence_bert_config.json", json!({"max_seq_length": 256}));
+    }
+    folder
+}
+
+fn write_json(folder: &Path, name: &str, json: Value) {
+    std::fs::write(folder.join(name), json.to_string()).unwrap();
+}
+
+/// Makes a model's folder one of sentence-transformers.
+fn write_pooling(folder: &Path, pooling: &str) {
+    std::fs::create_dir(folder.join("1_Pooling")).unwrap();
+    write_json(folder, "modules.json", json!([{"type": "models.Transformer"}, {"type": "models.Pooling"}]));
+    let modes = json!({format!("pooling_mode_{pooling}"): true, "pooling_mode_cls_token": false});
+    write_json(folder, "1_Pooling/config.json", modes);
 }
 
 fn inputs() -> Inputs {
@@ -22,27 +55,39 @@ fn inputs() -> Inputs {
 }
 
 #[track_caller]
-fn assert_close(ours: &[Vec<f32>], key: &str) {
+fn assert_close(ours: &[Vec<f32>], theirs: Vec<Vec<f32>>) {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let theirs: Vec<Vec<f32>> = expected(key);
     let cosines = Vec::from_iter(ours.iter().zip(&theirs).map(|(a, b)| dot(a, b) / dot(b, b).sqrt()));
-    println!("{key}: {cosines:?}");
+    println!("{cosines:?}");
     assert!(ours.len() == theirs.len() && cosines.iter().all(|cosine| (cosine - 1.0).abs() < 1e-4), "{cosines:?}");
 }
 
-#[test]
-fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
+/// Embeds and ranks the texts on each executor. A score may be off by `tolerance`.
+fn assert_embeds_and_ranks(embedder: &Path, vectors: Vec<Vec<f32>>, reranker: &Path, scores: Vec<f32>, tolerance: f32) {
     for device in [Device::Cpu, Device::CandleCpu] {
         let run = |name, inputs| {
             Vec::from_iter(load(name, |options| options.device = device).embed(inputs).unwrap().map(Result::unwrap))
         };
-        assert_close(&run(EMBEDDER, inputs()), "minilm");
+        assert_close(&run(embedder, inputs()), vectors.clone());
         let mut pairs = inputs();
         pairs.query = Some(expected("query"));
-        let (ours, theirs) = (run(RERANKER, pairs).concat(), expected::<Vec<f32>>("scores"));
-        println!("{device}: {ours:?}, {theirs:?}");
-        assert!(ours.len() == theirs.len() && ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 0.01), "{ours:?}");
+        let ours = run(reranker, pairs).concat();
+        println!("{device}: {ours:?}, {scores:?}");
+        assert_eq!(ours.len(), scores.len());
+        assert!(ours.iter().zip(&scores).all(|(a, b)| (a - b).abs() < tolerance), "{ours:?}");
     }
+}
+
+#[test]
+fn a_tiny_bert_embeds_and_ranks_as_transformers_does() {
+    let [embedder, reranker] = ["embedder", "reranker"].map(tiny_bert);
+    assert_embeds_and_ranks(embedder.path(), of_tiny_bert("vectors"), reranker.path(), of_tiny_bert("scores"), 0.001);
+}
+
+#[test]
+#[ignore = "needs all-MiniLM-L6-v2 and ms-marco-MiniLM-L6-v2 from the hub"]
+fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
+    assert_embeds_and_ranks(EMBEDDER.as_ref(), expected("minilm"), RERANKER.as_ref(), expected("scores"), 0.01);
 }
 
 #[test]
@@ -51,19 +96,13 @@ fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() 
         let (mut recipe, folder) = (Recipe::of("qwen3"), tempfile::tempdir().unwrap());
         recipe.renamed = vec![("model.", "")];
         recipe.write(folder.path(), 1);
-        std::fs::create_dir(folder.path().join("1_Pooling")).unwrap();
-        let write = |name: &str, json: Value| std::fs::write(folder.path().join(name), json.to_string()).unwrap();
-        write("modules.json", json!([{"type": "models.Transformer"}, {"type": "models.Pooling"}]));
-        write(
-            "1_Pooling/config.json",
-            json!({format!("pooling_mode_{pooling}"): true, "pooling_mode_cls_token": false}),
-        );
+        write_pooling(folder.path(), pooling);
         for device in [Device::Cpu, Device::CandleCpu] {
             let model = load(&folder, |options| {
                 (options.quant, options.batch_size, options.device) = (Some(Quant::F32), 50, device)
             });
             (0..2).for_each(|_| {
-                assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), pooling)
+                assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), expected(pooling))
             });
         }
     }
@@ -72,16 +111,19 @@ fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() 
 #[test]
 fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
     let tiny = fixtures::model("llama-1");
-    let flags = ["-a", "e", "-m", RERANKER, "-a", "r", "-m", tiny.to_str().unwrap(), "-a", "chat", "--max-queue", "40"];
-    let (server, texts) = (Server::start(EMBEDDER, &flags), expected::<Vec<String>>("texts"));
+    let [embedder, reranker] = ["embedder", "reranker"].map(tiny_bert);
+    let others = ["-m", reranker.path().to_str().unwrap(), "-a", "r", "-m", tiny.to_str().unwrap(), "-a", "chat"];
+    let server = Server::start(embedder.path(), &[&["-a", "e", "--max-queue", "40"], &others[..]].concat());
+    let texts = expected::<Vec<String>>("texts");
     let floats = |vector: &Value| serde_json::from_value::<Vec<f32>>(vector.clone()).unwrap();
     let ollama = server.ok("/api/embed", &json!({"model": "e", "input": texts}));
     let vectors = Vec::from_iter(items(&ollama["embeddings"]).iter().map(floats));
-    assert_close(&vectors, "minilm");
+    assert_close(&vectors, of_tiny_bert("vectors"));
 
     // Among many others, and beside a chat, an input has the bits that it has alone.
     let ask = json!({"model": "e", "input": texts[0]});
-    let many = Vec::from_iter((0..2048).map(|index| if index == 1000 { texts[0].clone() } else { index.to_string() }));
+    let mut many = Vec::from_iter((0..2048).map(|index| format!("{index} ").repeat(48)));
+    many[1000] = texts[0].clone();
     let batch = std::thread::scope(|scope| {
         let batch = scope
             .spawn(|| server.ok("/v1/embeddings", &with(&ask, json!({"input": many, "encoding_format": "base64"}))));
@@ -98,7 +140,9 @@ fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
     assert!(short.len() == 8 && (short[0] - unit(&vectors[0][..8])).abs() < 1e-6);
     assert!(raw != vectors[0] && (unit(&raw) - vectors[0][0]).abs() < 1e-6);
 
-    let rank = json!({"model": "r", "query": expected::<String>("query"), "documents": texts[..3], "top_n": 1});
+    // transformers scores the first text highest.
+    let documents = [&texts[1], &texts[0], &texts[2]];
+    let rank = json!({"model": "r", "query": expected::<String>("query"), "documents": documents, "top_n": 1});
     assert_eq!(
         items(&server.ok("/v1/rerank", &rank)["results"]).iter().map(|one| &one["index"]).collect::<Vec<_>>(),
         [1]
@@ -107,7 +151,7 @@ fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
         ("/v1/embeddings", with(&ask, json!({"input": texts})), "256"),
         ("/api/embed", with(&ask, json!({"input": texts, "truncate": false})), "256"),
         ("/v1/embeddings", with(&ask, json!({"input": [[1, 2]]})), "check_embedding_ctx_length"),
-        ("/v1/embeddings", with(&ask, json!({"dimensions": 385})), "384"),
+        ("/v1/embeddings", with(&ask, json!({"dimensions": 65})), "64"),
         ("/v1/embeddings", with(&ask, json!({"model": "chat"})), "embedding model"),
         ("/v1/rerank", with(&rank, json!({"model": "e"})), "cross-encoder"),
         ("/completion", json!({"model": "e", "prompt": "Hi"}), "chat model"),

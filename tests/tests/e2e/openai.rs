@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tallow_tests::fixtures::{self, Case, Recipe};
 use tallow_tests::server::Server;
-use tallow_tests::{SMOL, items, joined, with};
+use tallow_tests::{items, joined, smol_or_copy, with};
 
 const CHAT: &str = "/v1/chat/completions";
 const TEXT: &str = "/v1/completions";
@@ -16,20 +16,36 @@ fn ask(question: &str) -> Value {
     json!({"model": "any", "messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 16})
 }
 
-#[test]
-fn a_chat_is_the_same_whole_and_streamed() {
-    // At Q8_0, ending the turn and going on are a near tie.
-    let server = Server::start(SMOL, &["--quant", "f16"]);
-    let request = with(&ask("What is the capital of France?"), json!({"logprobs": true, "top_logprobs": 2}));
+/// What a chat must come to.
+struct Expected<'a> {
+    model: &'a str,
+    answer: &'a str,
+    prompt_tokens: usize,
+    /// With the token that ends the turn.
+    completion_tokens: usize,
+    /// A stop string that spans several tokens of the answer.
+    stop: &'a str,
+    before_stop: &'a str,
+}
+
+fn assert_same_whole_and_streamed(server: &Server, request: &Value, expected: &Expected) {
+    let request = with(request, json!({"logprobs": true, "top_logprobs": 2}));
     let whole = server.ok(CHAT, &request);
     let choice = &whole["choices"][0];
-    assert_eq!(choice["message"], json!({"role": "assistant", "content": "The capital of France is Paris."}));
-    assert_eq!([&whole["object"], &whole["model"], &choice["finish_reason"]], ["chat.completion", SMOL, "stop"]);
-    let usage = json!({"prompt_tokens": 37, "completion_tokens": 8, "total_tokens": 45});
+    assert_eq!(choice["message"], json!({"role": "assistant", "content": expected.answer}));
+    assert_eq!(
+        [&whole["object"], &whole["model"], &choice["finish_reason"]],
+        ["chat.completion", expected.model, "stop"]
+    );
+    let usage = json!({
+        "prompt_tokens": expected.prompt_tokens,
+        "completion_tokens": expected.completion_tokens,
+        "total_tokens": expected.prompt_tokens + expected.completion_tokens,
+    });
     let details = |cached| json!({"prompt_tokens_details": {"cached_tokens": cached}, "completion_tokens_details": {"reasoning_tokens": 0}});
     assert_eq!(whole["usage"], with(&usage, details(0)));
     let logprobs = items(&choice["logprobs"]["content"]);
-    assert_eq!(joined(logprobs, "/token"), "The capital of France is Paris.");
+    assert_eq!(joined(logprobs, "/token"), expected.answer);
     assert!(logprobs.iter().all(|entry| items(&entry["top_logprobs"]).len() == 2));
 
     let reply = server.post(CHAT, &with(&request, json!({"stream": true, "stream_options": {"include_usage": true}})));
@@ -38,15 +54,48 @@ fn a_chat_is_the_same_whole_and_streamed() {
     let [first, .., finish, last] = &chunks[..] else { panic!("{chunks:?}") };
     assert!(chunks.iter().all(|chunk| chunk["id"] == first["id"] && chunk["object"] == "chat.completion.chunk"));
     assert_eq!(first["choices"][0]["delta"]["role"], "assistant");
-    assert_eq!(joined(&chunks, "/choices/0/delta/content"), "The capital of France is Paris.");
+    assert_eq!(joined(&chunks, "/choices/0/delta/content"), expected.answer);
     assert!(chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/logprobs/content/0")).eq(logprobs));
     assert_eq!((&finish["choices"][0]["finish_reason"], &last["choices"]), (&json!("stop"), &json!([])));
-    assert_eq!(last["usage"], with(&usage, details(36)));
+    assert_eq!(last["usage"], with(&usage, details(expected.prompt_tokens - 1)));
 
-    let chunks = server.post(CHAT, &with(&request, json!({"stream": true, "stop": "ce is P"}))).events();
-    assert_eq!(joined(&chunks, "/choices/0/delta/content"), "The capital of Fran");
+    let chunks = server.post(CHAT, &with(&request, json!({"stream": true, "stop": expected.stop}))).events();
+    assert_eq!(joined(&chunks, "/choices/0/delta/content"), expected.before_stop);
     assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "stop");
     assert!(chunks.iter().all(|chunk| chunk.get("usage").is_none()));
+}
+
+#[test]
+fn a_chat_is_the_same_whole_and_streamed() {
+    let server = Server::start(fixtures::model("llama3"), &["--alias", "tiny"]);
+    // A grammar makes the random model say this. Its vocabulary spells capitals in one way only, a token for each.
+    let expected = Expected {
+        model: "tiny",
+        answer: "THE CAPITAL IS PARIS.",
+        prompt_tokens: 34,
+        completion_tokens: 22,
+        stop: "AL IS P",
+        before_stop: "THE CAPIT",
+    };
+    let forced = json!({"grammar": format!("root ::= {:?}", expected.answer), "max_tokens": 32});
+    assert_same_whole_and_streamed(&server, &with(&ask("What is the capital of France?"), forced), &expected);
+}
+
+#[test]
+#[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
+fn a_chat_with_smollm2_is_the_same_whole_and_streamed() {
+    let model = smol_or_copy();
+    // At Q8_0, ending the turn and going on are a near tie.
+    let server = Server::start(&model, &["--quant", "f16"]);
+    let expected = Expected {
+        model: &model,
+        answer: "The capital of France is Paris.",
+        prompt_tokens: 37,
+        completion_tokens: 8,
+        stop: "ce is P",
+        before_stop: "The capital of Fran",
+    };
+    assert_same_whole_and_streamed(&server, &ask("What is the capital of France?"), &expected);
 
     let case = &fixtures::read::<Vec<Case>>("smollm2-135m.json")[0];
     let answer = server.ok(CHAT, &with(&ask("Why is the sky blue?"), json!({"max_tokens": 1, "logprobs": true})));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tallow_tests::server::{Reply, Server};
-use tallow_tests::{SMOL, fixtures, items, with};
+use tallow_tests::{fixtures, items, with};
 
 /// The tokens that were cached, and those that were computed.
 fn split(answer: &Value) -> [u64; 2] {
@@ -40,7 +40,7 @@ fn a_prefix_is_shared_between_slots_to_the_token_unless_bypassed() {
 
 #[test]
 fn cache_reuse_shifts_what_follows_removed_text() {
-    let server = Server::start(SMOL, &["--cache-reuse", "4"]);
+    let server = Server::start(fixtures::model("llama3"), &["--cache-reuse", "4"]);
     let ask = |prompt: &str, extra| {
         split(&server.ok("/completion", &with(&json!({"prompt": prompt, "n_predict": 0, "id_slot": 0}), extra)))
     };

@@ -66,13 +66,13 @@ fn assert_matches(name: &str, projector: Option<&str>) {
 }
 
 #[test]
-#[ignore = "downloads SmolVLM-256M-Instruct (510 MB), and takes a minute"]
+#[ignore = "needs HuggingFaceTB/SmolVLM-256M-Instruct from the hub"]
 fn matches_transformers_from_safetensors() {
     assert_matches("HuggingFaceTB/SmolVLM-256M-Instruct", None);
 }
 
 #[test]
-#[ignore = "needs it as GGUF files, named by TALLOW_TEST_VLM_GGUF and TALLOW_TEST_VLM_PROJECTOR"]
+#[ignore = "needs HuggingFaceTB/SmolVLM-256M-Instruct as TALLOW_TEST_VLM_GGUF and TALLOW_TEST_VLM_PROJECTOR"]
 fn matches_transformers_from_gguf() {
     let [model, projector] =
         ["GGUF", "PROJECTOR"].map(|part| std::env::var(format!("TALLOW_TEST_VLM_{part}")).expect(part));

@@ -1,10 +1,10 @@
 //! Speculation changes no bit. Each comparison is of every logprob in the vocabulary.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tallow::{Format, Model, Options, Quant, Request, Speculation};
-use tallow_tests::library::{answer, finish, load, prompt, request};
+use tallow_tests::fixtures::{self, Recipe};
+use tallow_tests::library::{VOCABULARY, answer, finish, load, prompt, request};
 use tallow_tests::server::Server;
-use tallow_tests::{SMOL, fixtures};
 
 /// Greedy, seeded, and under a grammar. Few tokens have a chance, so the answers repeat themselves in part.
 fn requests() -> [Request; 3] {
@@ -62,10 +62,20 @@ fn a_draft_models_cache_follows_a_prefix_hit_and_a_shift() {
 
 #[test]
 fn a_draft_model_of_another_family_is_refused() {
-    for (main, words) in [(fixtures::model("llama3"), "another vocabulary"), (SMOL.into(), "kinds of layer")] {
-        let draft = if main.exists() { SMOL.into() } else { fixtures::model("qwen35") };
+    // The same llama, but its ordinary tokens have their ids in reverse.
+    let reversed = tempfile::tempdir().unwrap();
+    Recipe::of("llama3").write(reversed.path(), 1);
+    let mut tokenizer: Value = fixtures::read("tiny/tokenizer.json");
+    for id in tokenizer["model"]["vocab"].as_object_mut().unwrap().values_mut().skip(3) {
+        *id = json!(VOCABULARY as u64 + 2 - id.as_u64().unwrap());
+    }
+    std::fs::write(reversed.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+
+    let main = fixtures::model("llama3");
+    for (draft, words) in [(reversed.path(), "another vocabulary"), (&fixtures::model("qwen35"), "kinds of layer")] {
         let mut options = Options::default();
         options.speculation = Speculation::Model(draft.to_str().unwrap().into());
-        assert!(Model::load(main.to_str().unwrap(), options).unwrap_err().to_string().contains(words));
+        let error = Model::load(main.to_str().unwrap(), options).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
     }
 }

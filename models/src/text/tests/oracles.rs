@@ -62,7 +62,7 @@ fn real_vocabularies_tokenize_as_their_references_do() {
 }
 
 #[test]
-#[ignore = "needs the cases that tests/oracles/text.py writes"]
+#[ignore = "needs the cases that tests/oracles/text.py writes of the publishers' templates"]
 fn real_templates_render_as_transformers_does() {
     let (mut checked, mut wrong) = (0, Vec::new());
     for case in cases().templates {
@@ -91,7 +91,7 @@ fn real_templates_render_as_transformers_does() {
 }
 
 #[test]
-#[ignore = "needs the cases that tests/oracles/text.py writes"]
+#[ignore = "needs the cases that tests/oracles/text.py writes of the publishers' templates"]
 fn real_templates_spell_a_tool_loop() {
     use serde_json::json;
 
