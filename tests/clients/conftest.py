@@ -3,7 +3,7 @@
 pip install -r .ci/requirements.txt
 cargo build --release && pytest tests/clients
 
-TALLOW names another binary.
+TALLOW names another binary, and TALLOW_TEST_SMOLLM2 a folder to use in place of the hub's SmolLM2-135M-Instruct.
 """
 
 import os
@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import pytest
 
 BINARY = os.environ.get("TALLOW", Path(__file__).parents[2] / "target" / "release" / "tallow")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("TALLOW_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 
 # A proxy from the environment must not get the requests for loopback.

@@ -1,20 +1,40 @@
 """The page at /ui, in Chromium. TALLOW_TEST_SCREENSHOT names a file for a picture of it."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
-from conftest import serving
+import numpy as np
+import safetensors.numpy
+import tokenizers
+from conftest import MODEL, serving
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "<img src=x onerror='document.title=1'><b>bold</b>"
-PICTURE = min((Path(__file__).parents[1] / "fixtures" / "pictures").glob("*.png"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+PICTURE = min((FIXTURES / "pictures").glob("*.png"))
 
 
-def test_a_chat_with_an_image_streams_and_text_stays_text():
+def write_vision_model(folder):
+    """The tiny Idefics3 of the Rust tests. Any weights will do, since the page only has to show an answer."""
+    recipe = json.loads((FIXTURES / "tiny" / "idefics3.json").read_text())
+    random = np.random.default_rng(0)
+    weights = {name: random.normal(0, 0.1, shape).astype(np.float32) for name, shape in recipe["shapes"].items()}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    tokenizer = tokenizers.Tokenizer.from_file(str(FIXTURES / "tiny" / "tokenizer.json"))
+    tokenizer.add_special_tokens(recipe["seeing"]["controls"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(recipe["config"]))
+    (folder / "preprocessor_config.json").write_text(json.dumps(recipe["seeing"]["processor"]))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+
+
+def test_a_chat_with_an_image_streams_and_text_stays_text(tmp_path):
+    write_vision_model(tmp_path)
     flags = ["--api-key", "sesame", "-n", "16", "--image-max-tokens", "64", "--quant", "q8_0"]
-    other = ["-m", "HuggingFaceTB/SmolVLM-256M-Instruct", "--alias", "<i>eyes</i>"]
-    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", *other, *flags) as server, sync_playwright() as playwright:
+    other = ["-m", tmp_path, "--alias", "<i>eyes</i>"]
+    with serving(MODEL, *other, *flags) as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, urls, errors = browser.new_page(viewport={"width": 1000, "height": 640}), [], []
         page.on("request", lambda request: urls.append(request.url))

@@ -13,8 +13,17 @@ from pathlib import Path
 
 import huggingface_hub
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["*config.json", "special_tokens_map.json", "tokenizer.json", "model.safetensors"]
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FILES = [
+    "1_Pooling/config.json",
+    "config.json",
+    "model.safetensors",
+    "modules.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 
 
 def blobs(cache: str) -> dict[str, int]:

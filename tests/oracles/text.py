@@ -2,10 +2,11 @@
 """Ask the reference implementations about real vocabularies and templates, and write OUT/cases.json.
 
 pip install transformers jinja2 gguf
-tests/oracles/text.py DATA LLAMA_TOKENIZE OUT [MODEL...]
+tests/oracles/text.py [--vocabularies FOLDER] [--templates FOLDER] LLAMA_TOKENIZE OUT [MODEL...]
 TALLOW_TEXT_CASES=OUT/cases.json cargo test --release -p tallow-models --lib text::tests::oracles -- --ignored
 
-DATA/vocab holds llama.cpp's ggml-vocab-*.gguf files with their .inp and .out, and DATA/templates holds *.jinja files.
+The vocabularies are llama.cpp's ggml-vocab-*.gguf files with their .inp and .out, and the templates are *.jinja files.
+Without them, there are only the made-up vocabularies that check each way of splitting text.
 A MODEL is a GGUF file, checked against llama-tokenize, or a transformers folder, checked against its tokenizer.json.
 """
 
@@ -176,15 +177,23 @@ def template_cases(templates: list[Path], folder: Path) -> list[Case]:
     ]
 
 
+def files_in(folder: Path | None, pattern: str) -> list[Path]:
+    if folder is None:
+        return []
+    files = sorted(folder.glob(pattern))
+    assert files, f"{folder} has no {pattern}"
+    return files
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ["data", "llama_tokenize", "out"]:
+    for name in ["--vocabularies", "--templates", "llama_tokenize", "out"]:
         parser.add_argument(name, type=lambda path: Path(path).resolve())
     parser.add_argument("models", type=lambda path: Path(path).resolve(), nargs="*")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    vocabularies, templates = sorted(args.data.glob("vocab/*.gguf")), sorted(args.data.glob("templates/*.jinja"))
-    assert vocabularies and templates, f"{args.data} lacks vocabularies or templates"
+    vocabularies = files_in(args.vocabularies, "*.gguf")
+    templates = files_in(args.templates, "*.jinja")
 
     plain, marked = awkward(ATOMS, 10_000), awkward(ATOMS + MARKERS, 5_000)
     cases = [published(model) for model in vocabularies]
