@@ -239,12 +239,18 @@ impl Numbers {
             return Err("multipleOf for numbers this large".into());
         }
         let times = |factor: i128| Decimal { units: factor * step.units, ..step }.to_json();
-        Ok(json!({
-            "type": if step.decimals == 0 { "integer" } else { "number" },
-            "multipleOf": step.to_json(),
-            "minimum": times(*factors.start()),
-            "maximum": times(*factors.end()),
-        }))
+        let schema = |factors: RangeInclusive<i128>| {
+            json!({
+                "type": if step.decimals == 0 { "integer" } else { "number" },
+                "multipleOf": step.to_json(),
+                "minimum": times(*factors.start()),
+                "maximum": times(*factors.end()),
+            })
+        };
+        // In a range across zero llguidance admits -0, which is read as a float.
+        let (first, last) = factors.into_inner();
+        let sides = [first..=last.min(-1), first.max(0)..=last];
+        Ok(json!({ "anyOf": Vec::from_iter(sides.into_iter().filter(|side| !side.is_empty()).map(schema)) }))
     }
 
     /// Regexes for the admitted numbers that have at most this many decimals.
