@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use tallow_kernels::cpu::attention::{MAX_WIDTH, Shape};
 use tallow_kernels::cpu::{Kernels, Peaks, Team};
 use tallow_kernels::formats::Format;
 
-use crate::exec::Backend;
+use crate::exec::{Backend, cache_shape};
 pub use crate::roofline::{Ceilings, Work};
-use crate::{Device, Error, Options, Result, host};
+use crate::{CacheType, Device, Error, Options, Result, host};
 
 /// One op, timed on made-up operands.
 #[derive(Clone, Debug)]
@@ -27,6 +28,7 @@ pub struct Machine {
     team: Team,
     kernels: Kernels,
     gpu: Option<Backend>,
+    cache_type: CacheType,
 }
 
 /// The heads on which attention is timed: those of an 8B Llama.
@@ -45,7 +47,8 @@ impl Machine {
     pub fn new(options: &Options) -> Result<Machine> {
         options.validate()?;
         let gpu = matches!(options.device, Device::Cuda(_)).then(|| Backend::open(options)).transpose()?;
-        Ok(Machine { gpu, kernels: options.chosen_kernels()?, team: Team::new(host::threads(options)) })
+        let team = Team::new(host::threads(options));
+        Ok(Machine { gpu, kernels: options.chosen_kernels()?, team, cache_type: options.cache_type })
     }
 
     /// Its compute threads.
@@ -60,7 +63,7 @@ impl Machine {
 
     /// Measures its ceilings, which takes a second or two.
     pub fn ceilings(&self) -> Result<Ceilings> {
-        let Machine { team, kernels, gpu } = self;
+        let Machine { team, kernels, gpu, .. } = self;
         if let Some(gpu) = gpu {
             return gpu.ceilings().map_err(|cause| gpu.explain(cause));
         }
@@ -87,16 +90,8 @@ impl Machine {
             let kernels = self.kernels.choose(&kernel).map_err(|error| Error::Invalid(error.to_string()))?;
             let mut report = |detail, time, work| report(Trial { kernel: kernel.clone(), detail, time, work });
             if kernel.starts_with("attention") {
-                if k > tallow_kernels::cpu::attention::MAX_WIDTH || (m + n) * k * KV_HEADS > MOST_VALUES {
-                    return Err(Error::Invalid(format!("attention cannot have {} keys of {k} elements.", m + n)));
-                }
-                let time = kernels.time_attention(&self.team, KV_HEADS, GROUP, shape).map_err(unmappable)?;
-                let (bytes, macs) = ((m + n) * KV_HEADS * k * 4, m * (n + m.div_ceil(2)) * KV_HEADS * GROUP * k * 2);
-                report(
-                    format!("{KV_HEADS}x{GROUP} heads"),
-                    time,
-                    Work { bytes: bytes as f64, macs: macs as f64, integer: false },
-                );
+                let (time, work) = self.time_attention(kernels, shape)?;
+                report(format!("{KV_HEADS}x{GROUP} heads"), time, work);
                 continue;
             }
             for format in chosen_formats(formats, n, k)? {
@@ -106,6 +101,22 @@ impl Machine {
             }
         }
         Ok(())
+    }
+
+    fn time_attention(&self, kernels: Kernels, [tokens, depth, width]: [usize; 3]) -> Result<(Duration, Work)> {
+        let keys = tokens + depth;
+        if width > MAX_WIDTH || keys * width * KV_HEADS > MOST_VALUES {
+            return Err(Error::Invalid(format!("attention cannot have {keys} keys of {width} elements.")));
+        }
+        let format = cache_shape::format(self.cache_type);
+        let layer = Shape { layers: 1, heads: KV_HEADS, key_width: width, value_width: width, format };
+        let time = kernels.time_attention(&self.team, layer, GROUP, tokens, depth).map_err(unmappable)?;
+        let work = Work {
+            bytes: (keys * layer.token_bytes()) as f64,
+            macs: (tokens * (depth + tokens.div_ceil(2)) * KV_HEADS * GROUP * width * 2) as f64,
+            integer: self.cache_type == CacheType::Q8_0,
+        };
+        Ok((time, work))
     }
 }
 

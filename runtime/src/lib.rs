@@ -51,7 +51,7 @@ pub use machine::Machine;
 pub use meter::Meter;
 pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Task};
 pub use observe::{Observer, OpRun};
-pub use options::{Device, Lora, Options, Progress, Speculation};
+pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
 pub use plan::Plan;
 pub use request::{Format, Prompt, Request};
 pub use sample::Sampling;

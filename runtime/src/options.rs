@@ -55,6 +55,8 @@ pub struct Options {
     pub observer: Option<Observer>,
     /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
     pub kv_memory: Option<u64>,
+    /// How the KV cache stores keys and values. Default f16.
+    pub cache_type: CacheType,
     /// How many checkpoints to keep for each slot, as far as memory allows. A model with sliding-window or recurrent
     /// layers can use its cache only from one. Default 4.
     pub checkpoints: usize,
@@ -92,6 +94,7 @@ impl Default for Options {
             kernels: Vec::new(),
             observer: None,
             kv_memory: None,
+            cache_type: CacheType::F16,
             checkpoints: 4,
             max_queue: 512,
             max_queued_bytes: 256 << 20,
@@ -139,6 +142,26 @@ pub enum Speculation {
     Ngram,
     /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load).
     Model(String),
+}
+
+/// How the KV cache stores keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half-precision floats: `f16`.
+    F16,
+    /// 8-bit integers, with a scale for each token and head: `q8_0`. It takes little more than half the memory, and
+    /// attention runs on integer dot products. Only [`Device::Cpu`] has it; other devices keep f16, and log that.
+    Q8_0,
+}
+
+impl fmt::Display for CacheType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            CacheType::F16 => f.pad("f16"),
+            CacheType::Q8_0 => f.pad("q8_0"),
+        }
+    }
 }
 
 /// A LoRA adapter.

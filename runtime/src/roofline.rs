@@ -2,7 +2,8 @@
 
 use tallow_models::graph::Op;
 
-use crate::Model;
+use crate::exec::cache_shape;
+use crate::{CacheType, Model};
 
 /// What a machine does in a second at best.
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +54,11 @@ impl Ceilings {
             Op::Attention { pool, .. } => {
                 let (layers, rows) = (cache.layers(pool), if index < tail { tokens } else { 1 });
                 let seen = |keys: usize| (streams * keys.min(layers.span.unwrap_or(usize::MAX))) as f64;
-                let bytes = seen(depth + tokens) * (2 * layers.row_len()) as f64;
-                Work { bytes, macs: seen(depth + tokens.div_ceil(2)) * (2 * rows * node.width) as f64, integer: false }
+                Work {
+                    bytes: seen(depth + tokens) * cache_shape::layer_bytes(layers, model.cache_type()) as f64,
+                    macs: seen(depth + tokens.div_ceil(2)) * (2 * rows * node.width) as f64,
+                    integer: model.cache_type() == CacheType::Q8_0,
+                }
             }
             _ => Work::default(),
         };

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::attention::{Layer, PAGE_TOKENS, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
+use super::attention::{CacheFormat, Layer, PAGE_TOKENS, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
 use super::isa::{LANES, Simd, vectorized};
 use super::matmul::{Layout, Matrix, Product, STRIP};
 use super::memory::{at, prefetch};
@@ -179,17 +179,26 @@ impl Kernels {
         Ok((time, bytes))
     }
 
-    /// The time of `tokens` after `depth` others whose pages come from memory, with `heads` KV heads of `width`
-    /// elements and `group` query heads for each.
-    pub fn time_attention(&self, team: &Team, heads: usize, group: usize, shape: [usize; 3]) -> io::Result<Duration> {
-        let [tokens, depth, width] = shape;
+    /// The time of `tokens` after `depth` others whose pages come from memory. `layer` has the KV heads of one layer,
+    /// and each has `group` query heads.
+    pub fn time_attention(
+        &self,
+        team: &Team,
+        layer: Shape,
+        group: usize,
+        tokens: usize,
+        depth: usize,
+    ) -> io::Result<Duration> {
+        let Shape { heads, key_width: width, .. } = layer;
         let table: Vec<u32> = (0..(depth + tokens).div_ceil(PAGE_TOKENS) as u32).collect();
-        let mut shape = Shape { layers: 1, heads, key_width: width, value_width: width };
-        shape.layers = COLD_BYTES.div_ceil(table.len() * shape.page_bytes());
+        let shape = Shape { layers: COLD_BYTES.div_ceil(table.len() * layer.page_bytes()), ..layer };
         let mut pages = Pages::new(shape, Rotation { adjacent: false, frequencies: vec![0.01; width / 2] });
         pages.grow(table.len())?;
         let halves = noise(PAGE_TOKENS * shape.layers * heads * 2 * width).into_iter().map(half::f16::from_f32);
-        pages.import(0, &halves.flat_map(half::f16::to_le_bytes).collect::<Vec<_>>());
+        let halves = Vec::from_iter(halves.flat_map(half::f16::to_le_bytes));
+        let mut page = Vec::new();
+        Shape { format: CacheFormat::F16, ..shape }.convert(&halves, shape.format, &mut page);
+        pages.import(0, &page);
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
         let (mut slabs, mut schedule) = (Slabs::default(), Schedule::default());
         slabs.resize(0, slab_len(&shape, group, depth + tokens));

@@ -11,7 +11,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::cpu::attention::{Layer, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
+use crate::cpu::attention::{CacheFormat, Layer, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
 use crate::cpu::recurrent::{self, Gates, States};
 use crate::cpu::{Isa, Kernels, PAGE_TOKENS, Team};
 
@@ -185,7 +185,7 @@ impl Case {
 
     fn on_the_cpu(&self) -> Vec<f32> {
         let (Heads { count: heads, key_width, value_width }, [q, k, v]) = (self.heads, &self.qkv);
-        let shape = Shape { layers: 1, heads, key_width, value_width };
+        let shape = Shape { layers: 1, heads, key_width, value_width, format: CacheFormat::F16 };
         let (mut pages, mut slabs, mut schedule) =
             (Pages::new(shape, self.rotation.clone()), Slabs::default(), Schedule::default());
         pages.grow(20).unwrap();

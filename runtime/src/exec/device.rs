@@ -5,9 +5,9 @@ use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
 use super::paired::Paired;
-use super::{Encoder, Executor, Pool, ReadRows, candle, cpu};
+use super::{Encoder, Executor, Pool, ReadRows, cache_shape, candle, cpu};
 use crate::kv::{StateLayout, pages_for};
-use crate::{Device, Options, Result};
+use crate::{CacheType, Device, Options, Result};
 
 /// Selected rows that go through a model's tail at once. It bounds the logits in the arena, and is enough to hide the
 /// reading of the output weights.
@@ -56,6 +56,28 @@ pub(crate) struct Capacity {
     pub states: usize,
 }
 
+/// The cache type that a model gets when `options` ask for one. It logs any difference.
+pub(crate) fn usable_cache_type(definition: &Definition, options: &Options) -> CacheType {
+    let asked = options.cache_type;
+    if asked == CacheType::F16 {
+        return asked;
+    }
+    if options.device != Device::Cpu {
+        tracing::warn!("the KV cache is f16, since the {} device has no {asked} cache", options.device);
+        return CacheType::F16;
+    }
+    if definition.embedding.is_some_and(|kind| kind.mutual) {
+        tracing::info!("attention uses f16 and not {asked}, since an encoder keeps no KV cache");
+        return CacheType::F16;
+    }
+    asked
+}
+
+/// A vision encoder keeps nothing between tiles, so the cache's type does not apply to it.
+fn encoder_options(options: &Options) -> Options {
+    Options { cache_type: CacheType::F16, ..options.clone() }
+}
+
 pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateLayout {
     let cache = &definition.text.graph.cache;
     let span = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.span);
@@ -63,7 +85,7 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
         // A run stores all its keys before its first token looks back, and may begin anywhere in a page.
         ring_pages: span.map_or(0, |span| pages_for(span + Rows::of_model(definition, options).all) + 1),
         span: span.unwrap_or(0),
-        ring_token_bytes: cache.token_bytes(Pool::Sliding),
+        ring_token_bytes: cache_shape::token_bytes(cache, Pool::Sliding, options.cache_type),
         recurrent_bytes: cache.state_bytes(),
     }
 }
@@ -76,13 +98,13 @@ pub(crate) fn footprint(
     threads: usize,
     window: usize,
 ) -> Footprint {
-    let of = |graph: &Graph, rows: Rows, window: usize| match options.device {
+    let of = |graph: &Graph, options: &Options, rows: Rows, window: usize| match options.device {
         Device::Cpu => cpu::footprint(graph, kernels, options, rows, window),
         device => candle::footprint(graph, device, rows, window),
     };
-    let mut whole = of(&definition.text.graph, Rows::of_model(definition, options), window);
+    let mut whole = of(&definition.text.graph, options, Rows::of_model(definition, options), window);
     if let Some(draft) = draft {
-        let own = of(&draft.text.graph, Rows::of_model(definition, options), window);
+        let own = of(&draft.text.graph, options, Rows::of_model(definition, options), window);
         whole = Footprint {
             weights: whole.weights + own.weights,
             shared: whole.shared + own.shared,
@@ -95,7 +117,7 @@ pub(crate) fn footprint(
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
         let Footprint { weights, shared, per_stream, pages, .. } =
-            of(&vision.encoder.graph, Rows::of_encoder(vision), patches);
+            of(&vision.encoder.graph, &encoder_options(options), Rows::of_encoder(vision), patches);
         whole.weights += weights;
         whole.shared += shared
             + per_stream
@@ -134,6 +156,7 @@ pub(crate) fn load(
 }
 
 pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> Result<Box<dyn Encoder>> {
+    let options = &encoder_options(options);
     let (graph, read, rows) = (&vision.encoder.graph, &*reader(&vision.encoder), Rows::of_encoder(vision));
     Ok(match options.device {
         Device::Cpu => {

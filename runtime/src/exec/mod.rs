@@ -1,15 +1,18 @@
 //! What the engine asks of a device: hold weights and KV pages, and walk the graph over a batch.
 
+pub(crate) mod cache_shape;
 mod candle;
 mod cpu;
 mod device;
 mod paired;
 
 pub(crate) use candle::{Backend, free_memory};
-pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout};
+pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout, usable_cache_type};
 use tallow_kernels::cpu::{Team, attention, recurrent};
 pub(crate) use tallow_models::graph::Pool;
 use tallow_models::graph::{Index, Layers, Weight};
+
+use crate::CacheType;
 
 /// Tokens in a KV page. A page holds them for every layer of its pool.
 pub(crate) const PAGE_TOKENS: usize = tallow_kernels::cpu::PAGE_TOKENS;
@@ -99,14 +102,15 @@ impl<'a> Batch<'a> {
     }
 
     /// The bytes of pages that one of these layers reads, and its multiply-adds.
-    fn attention_work(&self, layers: &Layers, only_wanted: bool) -> (usize, usize) {
+    fn attention_work(&self, layers: &Layers, cache_type: CacheType, only_wanted: bool) -> (usize, usize) {
         let (row_len, group) = (layers.row_len(), layers.group);
         let seen = |position: usize| (position + 1).min(layers.span.unwrap_or(usize::MAX));
         let keys: usize = self.runs.iter().map(|run| seen(run.position) + run.len - 1).sum();
         let last_seen = |run: &Run, at| run.position + if run.mutual { run.len - 1 } else { at };
         let positions = self.runs.iter().flat_map(|run| (0..run.len).map(move |at| last_seen(run, at))).enumerate();
         let computed = positions.filter(|(token, _)| !only_wanted || self.wanted.binary_search(token).is_ok());
-        (2 * row_len * keys, computed.map(|(_, position)| group * row_len * seen(position)).sum())
+        let bytes = keys * cache_shape::layer_bytes(layers, cache_type);
+        (bytes, computed.map(|(_, position)| group * row_len * seen(position)).sum())
     }
 }
 
@@ -145,7 +149,8 @@ pub(crate) trait Executor: Send {
     -> Result<(), crate::Error>;
 
     /// Appends a page's first `len` tokens to `out` in the layout that all executors share: for each token, for each
-    /// layer, every head's key and then every head's value, as little-endian f16.
+    /// layer, every head's key and then every head's value. Those are little-endian f16, or in an 8-bit cache codes and
+    /// their scale.
     fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), crate::Error>;
 
     /// The reverse of [`Executor::export`].

@@ -55,6 +55,7 @@ impl Blueprint {
         if let Some(kind) = definition.embedding {
             options.parallel = options.parallel.max(if kind.mutual { ENCODER_SLOTS } else { 0 });
         }
+        options.cache_type = exec::usable_cache_type(&definition, &options);
         let draft = DraftModel::read(&definition, &options)?;
         Ok(Blueprint { source, definition, draft, options, quant_asked: quant.is_some() })
     }

@@ -99,6 +99,10 @@ impl Model {
         &self.loaded.definition.text.graph
     }
 
+    pub(crate) fn cache_type(&self) -> crate::CacheType {
+        self.loaded.options.cache_type
+    }
+
     fn preset(&self) -> Option<&Preset> {
         self.lease.as_ref().map(|lease| &lease.entry.preset)
     }

@@ -4,39 +4,53 @@
 //! *partials* merge from the first to the last. So it does not matter who computed a segment, or with which other
 //! queries. Keys and values are always read back from their page.
 
+mod block;
+mod float;
+mod hadamard;
+mod integer;
 mod pages;
 mod plain;
+mod queries;
 mod rotation;
 mod schedule;
+mod segment;
 #[cfg(test)]
 mod tests;
-mod tiled;
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+pub use block::CacheFormat;
 pub use pages::{MAX_WIDTH, PAGE_TOKENS, Pages, Shape};
 pub use rotation::Rotation;
 pub use schedule::{Run, Schedule};
+pub use segment::{SEGMENT, SEGMENT_PAGES, Segment, VALUES};
 
-use super::fma::{DEPTH, STRIDE};
+use super::fma::DEPTH;
 use super::isa::{LANES, Simd, vectorized};
 use super::math::exp2;
 use super::memory::{Disjoint, at_mut};
 use super::{Isa, Kernels, Team, Variant};
+use block::Side;
+use queries::Queries;
 use schedule::{Placed, Task};
+use segment::partial_len;
 
-/// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is 64 KiB.
+/// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is at least 24 KiB.
 pub type Attend = fn(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]);
 
 /// The first is the default.
 pub const VARIANTS: &[Variant<Attend>] = &[
-    Variant { name: "tiled", exact: true, kernel: tiled::attend },
+    Variant { name: "tiled", exact: true, kernel: tiled },
     Variant { name: "plain", exact: true, kernel: plain::attend },
 ];
 
-/// Keys in a segment.
-pub const SEGMENT: usize = DEPTH;
+fn tiled(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]) {
+    match segment.shape.format {
+        CacheFormat::F16 => float::attend(isa, segment, partials, scratch),
+        CacheFormat::Int8 => integer::attend(isa, segment, partials, scratch),
+    }
+}
 
 /// The most rows in a task.
 const ROWS: usize = 48;
@@ -44,41 +58,6 @@ const ROWS: usize = 48;
 /// Wide heads get fewer, to fit in a thread's scratch.
 fn task_rows(shape: &Shape) -> usize {
     if shape.key_width.max(shape.value_width) > DEPTH { ROWS / 2 } else { ROWS }
-}
-
-/// A partial is the greatest score (−∞ if the row sees no key), the sum of the weights `2^(score − greatest)`, and
-/// from this index on the weighted sum of the values.
-pub const VALUES: usize = LANES;
-
-/// Some queries and one segment of one KV head.
-pub struct Segment<'a> {
-    /// The layout of a block.
-    pub shape: Shape,
-    /// The head's block of each of the segment's pages. Those that no row sees may be empty.
-    pub blocks: [&'a [u16]; SEGMENT / PAGE_TOKENS],
-    /// For each row, the keys that it sees.
-    pub visible: &'a [Range<usize>],
-    /// `[256 elements at a time][row][STRIDE]`.
-    queries: &'a [f32],
-    /// The block that is likely to be needed next.
-    next: *const u16,
-}
-
-impl Segment<'_> {
-    /// A row's query, rotated, and scaled so that its product with a key is a power of 2.
-    pub fn query(&self, row: usize) -> impl Iterator<Item = f32> {
-        let parts = self.queries.chunks(self.visible.len() * STRIDE);
-        parts.flat_map(move |part| &part[row * STRIDE..][..DEPTH]).take(self.shape.key_width).copied()
-    }
-
-    /// Floats in a partial.
-    pub fn partial_len(&self) -> usize {
-        partial_len(&self.shape)
-    }
-}
-
-fn partial_len(shape: &Shape) -> usize {
-    VALUES + shape.padded_value_width()
 }
 
 /// Floats in the slab of a stream of `window` tokens.
@@ -104,7 +83,7 @@ pub struct Layer<'a> {
 pub struct Slabs {
     slabs: Vec<Vec<f32>>,
     /// Addresses of the schedule's pages and of its runs' slabs, good only during one layer.
-    pages: Vec<Address<u16>>,
+    pages: Vec<Address<u8>>,
     partials: Vec<Address<f32>>,
 }
 
@@ -149,16 +128,11 @@ impl Kernels {
             slabs.partials.push(Address(slab.as_mut_ptr()));
         }
         let (rotation, turns, out) = (&pages.rotation, &schedule.turns[..], Disjoint::new(out));
-        let work = Work { kernels: self, shape, rotation, turns, slabs, schedule, layer, out };
+        let block_bytes = shape.block_bytes();
+        let work = Work { kernels: self, shape, block_bytes, rotation, turns, slabs, schedule, layer, out };
         team.run_with_scratch(layer.kv.map_or(0, |_| schedule.stores.len()), |index, scratch| {
             let store = &schedule.stores[index];
-            vectorized!(self.isa, |simd| work.store(
-                simd,
-                &schedule.runs[store.run],
-                store.head,
-                store.tokens.clone(),
-                scratch
-            ));
+            work.store(&schedule.runs[store.run], store.head, store.tokens.clone(), scratch);
         });
         team.run_with_scratch(schedule.tasks.len(), |index, scratch| {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
@@ -173,6 +147,7 @@ impl Kernels {
 struct Work<'a> {
     kernels: &'a Kernels,
     shape: Shape,
+    block_bytes: usize,
     rotation: &'a Rotation,
     turns: &'a [f32],
     slabs: &'a Slabs,
@@ -184,8 +159,8 @@ struct Work<'a> {
 impl Work<'_> {
     /// A head's block of the page at `index` in a run's table.
     #[inline(always)]
-    fn block(&self, run: &Placed, head: usize, index: usize) -> *mut [u16] {
-        let (page, len) = (&self.slabs.pages[run.table + index - run.first_page], self.shape.block_len());
+    fn block(&self, run: &Placed, head: usize, index: usize) -> *mut [u8] {
+        let (page, len) = (&self.slabs.pages[run.table + index - run.first_page], self.block_bytes);
         std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
     }
 
@@ -210,45 +185,47 @@ impl Work<'_> {
         ((run.token + row / group) * self.shape.heads + head) * group + row % group
     }
 
-    #[inline(always)]
-    fn store<S: Simd>(&self, simd: S, run: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
+    fn store(&self, run: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
         let Shape { heads, key_width, value_width, .. } = self.shape;
         let Some([keys, values]) = self.layer.kv else { return };
         // SAFETY: the schedule gives a block that is written to one task, and no other reads it meanwhile.
         let block = unsafe { &mut *self.block(run, head, (run.position + tokens.start) / PAGE_TOKENS) };
         let key = &mut scratch[..key_width];
+        let layout = self.shape.format.layout();
         for token in tokens {
             let index = (run.token + token) * heads + head;
             key.copy_from_slice(&keys[index * key_width..][..key_width]);
             self.rotation.apply(key, self.turns(run.token + token));
             let value = &values[index * value_width..][..value_width];
-            self.shape.write(simd, block, (run.position + token) % PAGE_TOKENS, key, value);
+            let in_page = (run.position + token) % PAGE_TOKENS;
+            layout.write(self.kernels.isa, &self.shape, block, Side::Key, in_page, key);
+            layout.write(self.kernels.isa, &self.shape, block, Side::Value, in_page, value);
         }
     }
 
     #[inline(always)]
-    fn attend<S: Simd>(&self, simd: S, task: &Task, scratch: &mut [f32]) {
+    fn attend<S: Simd>(&self, simd: S, task: &Task, mut scratch: &mut [f32]) {
         let (run, group, width) = (&self.schedule.runs[task.run], self.schedule.group, self.shape.key_width);
         if task.stores {
-            self.store(simd, run, task.head, 0..1, scratch);
+            self.store(run, task.head, 0..1, scratch);
         }
         let tokens = task.rows.start / group..task.rows.end.div_ceil(group);
         if !self.is_wanted(run.token + tokens.start..run.token + tokens.end) {
             return;
         }
         let (rows, len) = (task.rows.len(), partial_len(&self.shape));
-        let (queries, scratch) = scratch.split_at_mut(width.div_ceil(DEPTH) * rows * STRIDE);
+        let mut queries = Queries::new(&self.shape, rows, &mut scratch);
         let (merged, scratch) = scratch.split_at_mut(rows * len);
         let (partials, scratch) = scratch.split_at_mut(rows * len);
         for (index, row) in task.rows.clone().enumerate() {
             let (from, scale) =
                 (&self.layer.q[self.query_head(run, task.head, row) * width..], self.layer.scale * LOG2_E);
-            let query = &mut scratch[..width];
+            let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
+            padded[padded.len() - 1] = [0.0; LANES];
+            let query = &mut padded.as_flattened_mut()[..width];
             query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
             self.rotation.apply(query, self.turns(run.token + row / group));
-            for (part, elements) in query.chunks(DEPTH).enumerate() {
-                queries[(part * rows + index) * STRIDE..][..elements.len()].copy_from_slice(elements);
-            }
+            queries.set(simd, index, padded);
         }
         merged.chunks_exact_mut(len).for_each(clear);
 
@@ -261,16 +238,13 @@ impl Work<'_> {
                 let first = self.schedule.span.map_or(0, |span| own.saturating_sub(span));
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
-            let mut blocks = [&[][..]; SEGMENT / PAGE_TOKENS];
+            let mut blocks = [&[][..]; SEGMENT_PAGES];
             for (page, block) in (first_page..pages).zip(&mut blocks).filter(|(page, _)| *page >= run.first_page) {
                 // SAFETY: only a task that stores writes a block now, and only it has that block's segment.
                 *block = unsafe { &*self.block(run, task.head, page) };
             }
-            let next = match first_page + blocks.len() {
-                page if page < pages => self.block(run, task.head, page),
-                _ => self.block(run, task.head + 1, run.first_page),
-            };
-            let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries, next: next.cast() };
+            let next = self.next_blocks(run, task.head, first_page + SEGMENT_PAGES, pages);
+            let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries: &queries, next };
             if task.partial {
                 // SAFETY: the slab is long enough, and this run's alone; this head and segment are this task's.
                 let partials = unsafe { &mut *self.partials(task.run, task.head, index) };
@@ -284,6 +258,14 @@ impl Work<'_> {
         for (row, merged) in task.rows.clone().zip(merged.chunks_exact(len)) {
             self.finish(self.query_head(run, task.head, row), merged);
         }
+    }
+
+    /// The blocks of the segment that starts at `first_page`. Past the run's `pages`, the next head's first segment
+    /// follows.
+    #[inline(always)]
+    fn next_blocks(&self, run: &Placed, head: usize, first_page: usize, pages: usize) -> [*const u8; SEGMENT_PAGES] {
+        let (head, first_page) = if first_page < pages { (head, first_page) } else { (head + 1, run.first_page) };
+        std::array::from_fn(|index| self.block(run, head, (first_page + index).min(pages - 1)).cast_const().cast())
     }
 
     /// Merges the partials that a run's tasks left in its slab.

@@ -1,23 +1,17 @@
 //! The pool of KV pages.
 //!
 //! ```text
-//! page    [layer][head] blocks
-//! block   keys [element][32 tokens]   values [32 elements at a time][32 tokens][32 elements]    all f16
+//! page       [layer][head] blocks, each laid out by the cache's format
+//! exported   [token][layer][every head's key, then every head's value] records
 //! ```
-//!
-//! Both are laid out as the weights of the float tile, so that attention is two small matmuls.
 
 use std::io;
+use std::ops::Range;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
-use super::super::Buffer;
 use super::super::fma::COLUMNS;
-use super::super::isa::{LANES, Simd};
-use super::super::math::load_some;
-use super::super::memory::at_mut;
+use super::super::{Buffer, Isa};
 use super::Rotation;
+use super::block::{CacheFormat, Side};
 
 /// Tokens in a page.
 pub const PAGE_TOKENS: usize = COLUMNS;
@@ -36,65 +30,93 @@ pub struct Shape {
     pub heads: usize,
     pub key_width: usize,
     pub value_width: usize,
+    pub format: CacheFormat,
+}
+
+/// One key or value of a token.
+struct Record {
+    side: Side,
+    /// Its block's bytes in a page.
+    block: Range<usize>,
+    /// Its own bytes in an exported token.
+    exported: Range<usize>,
 }
 
 impl Shape {
+    pub(super) fn width(&self, side: Side) -> usize {
+        match side {
+            Side::Key => self.key_width,
+            Side::Value => self.value_width,
+        }
+    }
+
     pub(super) fn padded_value_width(&self) -> usize {
         self.value_width.next_multiple_of(COLUMNS)
     }
 
-    /// Elements in a block.
-    pub(super) fn block_len(&self) -> usize {
-        (self.key_width + self.padded_value_width()) * PAGE_TOKENS
+    /// Bytes in one head's block of a page.
+    pub fn block_bytes(&self) -> usize {
+        self.format.layout().block_bytes(self)
     }
 
     /// Bytes in a page.
     pub fn page_bytes(&self) -> usize {
         // An odd number of blocks keeps one head's blocks of successive pages out of the same cache sets.
         let blocks = self.layers * self.heads;
-        2 * self.block_len() * if blocks >= 64 { blocks | 1 } else { blocks }
+        self.block_bytes() * if blocks >= 64 { blocks | 1 } else { blocks }
     }
 
-    /// Where in a block element `element` of a token's key is.
-    pub fn key_at(&self, token: usize, element: usize) -> usize {
-        element * PAGE_TOKENS + token
+    /// Bytes in an exported token.
+    pub fn token_bytes(&self) -> usize {
+        let layout = self.format.layout();
+        self.layers * self.heads * (layout.record_bytes(self, Side::Key) + layout.record_bytes(self, Side::Value))
     }
 
-    /// Where in a block element `element` of a token's value is.
-    pub fn value_at(&self, token: usize, element: usize) -> usize {
-        (self.key_width + element / COLUMNS * COLUMNS) * PAGE_TOKENS + token * COLUMNS + element % COLUMNS
-    }
-
-    /// Writes one head of one token. Whatever they are given, pages hold finite numbers, so that a zero weight always
-    /// hides a key.
-    #[inline(always)]
-    pub(super) fn write<S: Simd>(&self, simd: S, block: &mut [u16], token: usize, key: &[f32], value: &[f32]) {
-        #[inline(always)]
-        fn round<S: Simd>(simd: S, values: &[f32], bits: &mut [u16; LANES]) {
-            let most = f16::MAX.to_f32_const();
-            simd.store_f16(simd.max(simd.min(load_some(simd, values, 0.0), simd.splat(most)), simd.splat(-most)), bits);
-        }
-        for (key, columns) in key.chunks(LANES).zip(block.chunks_mut(LANES * PAGE_TOKENS)) {
-            let mut bits = [0; LANES];
-            round(simd, key, &mut bits);
-            for (column, bits) in columns.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&bits[..key.len()]) {
-                column[token] = *bits;
+    /// A token's keys and values, in the order in which they are exported.
+    fn records(&self) -> Vec<Record> {
+        let block_bytes = self.block_bytes();
+        let mut records = Vec::new();
+        let mut start = 0;
+        for layer in 0..self.layers {
+            for side in [Side::Key, Side::Value] {
+                let record_bytes = self.format.layout().record_bytes(self, side);
+                for block in layer * self.heads..(layer + 1) * self.heads {
+                    let block = block * block_bytes..(block + 1) * block_bytes;
+                    records.push(Record { side, block, exported: start..start + record_bytes });
+                    start += record_bytes;
+                }
             }
         }
-        for (index, value) in value.chunks(LANES).enumerate() {
-            round(simd, value, at_mut(block, self.value_at(token, index * LANES)));
-        }
+        records
     }
 
-    /// Where in a page each element of a token is: by layer, every head's key and then every head's value.
-    fn places(self, token: usize) -> impl Iterator<Item = usize> {
-        (0..self.layers).flat_map(move |layer| {
-            let blocks = (0..self.heads).map(move |head| (layer * self.heads + head) * self.block_len());
-            let keys = move |block| (0..self.key_width).map(move |element| block + self.key_at(token, element));
-            let values = move |block| (0..self.value_width).map(move |element| block + self.value_at(token, element));
-            blocks.clone().flat_map(keys).chain(blocks.flat_map(values))
-        })
+    /// Appends exported tokens of this shape to `out`, as a cache of `format` would export them.
+    pub fn convert(&self, tokens: &[u8], format: CacheFormat, out: &mut Vec<u8>) {
+        let target = Shape { format, ..*self };
+        let isa = Isa::best();
+        // Each record passes through the first token of this block, which has room for either format.
+        let mut block = vec![0_u32; self.block_bytes().max(target.block_bytes()) / 4];
+        let block: &mut [u8] = bytemuck::cast_slice_mut(&mut block);
+        let mut head = vec![0.0; self.key_width.max(self.value_width)];
+        let records = Vec::from_iter(self.records().into_iter().zip(target.records()));
+        for token in tokens.chunks_exact(self.token_bytes()) {
+            let converted = append_zeros(out, target.token_bytes());
+            for (from, to) in &records {
+                let head = &mut head[..self.width(from.side)];
+                self.format.layout().import(self, block, from.side, 0, &token[from.exported.clone()]);
+                self.format.layout().read(isa, self, block, from.side, 0, head);
+                format.layout().write(isa, &target, block, to.side, 0, head);
+                format.layout().export(&target, block, to.side, 0, &mut converted[to.exported.clone()]);
+            }
+        }
     }
+}
+
+/// Returns the new bytes.
+fn append_zeros(bytes: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    let start = bytes.len();
+    bytes.resize(start + len, 0);
+    &mut bytes[start..]
 }
 
 /// The KV pages of some layers that are alike.
@@ -103,6 +125,7 @@ pub struct Pages {
     pub(super) rotation: Rotation,
     slabs: Vec<Buffer>,
     per_slab: usize,
+    page_bytes: usize,
 }
 
 impl Pages {
@@ -114,89 +137,79 @@ impl Pages {
         assert!(
             shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
         );
-        Pages { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / shape.page_bytes()).max(1) }
+        let page_bytes = shape.page_bytes();
+        Pages { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / page_bytes).max(1), page_bytes }
     }
 
     /// Makes pages `0..pages` usable.
     pub fn grow(&mut self, pages: usize) -> io::Result<()> {
         while self.slabs.len() * self.per_slab < pages {
-            self.slabs.push(Buffer::new(self.per_slab * self.shape.page_bytes())?);
+            self.slabs.push(Buffer::new(self.per_slab * self.page_bytes)?);
         }
         Ok(())
     }
 
-    fn locate(&self, page: u32) -> (usize, std::ops::Range<usize>) {
-        let (page, bytes) = (page as usize, self.shape.page_bytes());
-        (page / self.per_slab, page % self.per_slab * bytes..(page % self.per_slab + 1) * bytes)
+    fn page(&self, page: u32) -> &[u8] {
+        let page = page as usize;
+        &self.slabs[page / self.per_slab][page % self.per_slab * self.page_bytes..][..self.page_bytes]
     }
 
-    fn page(&self, page: u32) -> &[u16] {
-        let (slab, range) = self.locate(page);
-        bytemuck::cast_slice(&self.slabs[slab][range])
-    }
-
-    fn page_mut(&mut self, page: u32) -> &mut [u16] {
-        let (slab, range) = self.locate(page);
-        bytemuck::cast_slice_mut(&mut self.slabs[slab][range])
+    fn page_mut(&mut self, page: u32) -> &mut [u8] {
+        let page = page as usize;
+        &mut self.slabs[page / self.per_slab][page % self.per_slab * self.page_bytes..][..self.page_bytes]
     }
 
     /// Where a page starts. It stays there as long as the pool does.
-    pub(super) fn address(&mut self, page: u32) -> *mut u16 {
+    pub(super) fn address(&mut self, page: u32) -> *mut u8 {
         self.page_mut(page).as_mut_ptr()
     }
 
     /// Copies `len` tokens between two places, each a page and an offset, and turns their keys by `shift` positions.
     pub fn copy(&mut self, from: (u32, usize), to: (u32, usize), len: usize, shift: isize) {
-        assert!(from.1.max(to.1) + len <= PAGE_TOKENS);
+        let (from_page, from_token) = from;
+        let (to_page, to_token) = to;
+        assert!(from_token.max(to_token) + len <= PAGE_TOKENS);
         if len == PAGE_TOKENS && shift == 0 {
-            let whole = self.page(from.0).to_vec();
-            return self.page_mut(to.0).copy_from_slice(&whole);
+            let whole = self.page(from_page).to_vec();
+            return self.page_mut(to_page).copy_from_slice(&whole);
         }
-        let (shape, turns) = (self.shape, self.rotation.turns(shift));
-        let (mut block, keys_len) = (vec![0; shape.block_len()], shape.key_width * PAGE_TOKENS);
-        let (mut keys, mut key) = (vec![0.0; keys_len], vec![0.0; shape.key_width]);
+        let shape = self.shape;
+        let layout = shape.format.layout();
+        let tokens = from_token..from_token + len;
+        let cos_sin = self.rotation.turns(shift);
+        // The two pages may be one, so each block goes through a copy, which is aligned as a block is read.
+        let mut block = vec![0_u32; shape.block_bytes() / 4];
+        let block: &mut [u8] = bytemuck::cast_slice_mut(&mut block);
         for index in 0..shape.layers * shape.heads {
-            let start = index * shape.block_len();
-            block.copy_from_slice(&self.page(from.0)[start..][..shape.block_len()]);
+            let bytes = index * block.len()..(index + 1) * block.len();
+            block.copy_from_slice(&self.page(from_page)[bytes.clone()]);
             if shift != 0 {
-                let halves = bytemuck::cast_slice_mut::<u16, f16>(&mut block[..keys_len]);
-                halves.convert_to_f32_slice(&mut keys);
-                for token in from.1..from.1 + len {
-                    key.iter_mut().zip(keys[token..].iter().step_by(PAGE_TOKENS)).for_each(|(to, from)| *to = *from);
-                    self.rotation.apply(&mut key, &turns);
-                    for (to, from) in keys[token..].iter_mut().step_by(PAGE_TOKENS).zip(&key) {
-                        *to = from.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-                    }
-                }
-                halves.convert_from_f32_slice(&keys);
+                layout.rotate(&shape, block, tokens.clone(), &self.rotation, &cos_sin);
             }
-            let target = &mut self.page_mut(to.0)[start..][..shape.block_len()];
-            let ((keys, values), (to_keys, to_values)) = (block.split_at(keys_len), target.split_at_mut(keys_len));
-            for (source, target, each) in [(keys, to_keys, 1), (values, to_values, COLUMNS)] {
-                for (source, target) in source.chunks(each * PAGE_TOKENS).zip(target.chunks_mut(each * PAGE_TOKENS)) {
-                    target[each * to.1..][..each * len].copy_from_slice(&source[each * from.1..][..each * len]);
-                }
-            }
+            layout.copy(&shape, block, tokens.clone(), &mut self.page_mut(to_page)[bytes], to_token);
         }
     }
 
-    /// Appends a page's first `len` tokens: for each token and layer, every head's key and then every head's value,
-    /// as little-endian f16.
+    /// Appends a page's first `len` tokens to `out`.
     pub fn export(&self, page: u32, len: usize, out: &mut Vec<u8>) {
+        let shape = &self.shape;
         let page = self.page(page);
-        (0..len).flat_map(|token| self.shape.places(token)).for_each(|place| out.extend(page[place].to_le_bytes()));
+        let tokens = append_zeros(out, len * shape.token_bytes());
+        for Record { side, block, exported } in shape.records() {
+            for (token, bytes) in tokens.chunks_exact_mut(shape.token_bytes()).enumerate() {
+                shape.format.layout().export(shape, &page[block.clone()], side, token, &mut bytes[exported.clone()]);
+            }
+        }
     }
 
     /// The reverse of [`Pages::export`]. A number that is not finite becomes 0.
-    pub fn import(&mut self, page: u32, bytes: &[u8]) {
+    pub fn import(&mut self, page: u32, tokens: &[u8]) {
         let shape = self.shape;
-        let token_len = shape.layers * shape.heads * (shape.key_width + shape.value_width);
         let page = self.page_mut(page);
-        for (token, halves) in bytes.as_chunks().0.chunks_exact(token_len).take(PAGE_TOKENS).enumerate() {
-            shape.places(token).enumerate().for_each(|(index, place)| {
-                let half = f16::from_le_bytes(halves[index]);
-                page[place] = if half.is_finite() { half.to_bits() } else { 0 };
-            });
+        for Record { side, block, exported } in shape.records() {
+            for (token, bytes) in tokens.chunks_exact(shape.token_bytes()).take(PAGE_TOKENS).enumerate() {
+                shape.format.layout().import(&shape, &mut page[block.clone()], side, token, &bytes[exported.clone()]);
+            }
         }
     }
 }

@@ -1,26 +1,27 @@
 //! The simplest variant: one row and one key at a time. It is slow, and is the one to copy for a new variant.
-
-use half::f16;
+//!
+//! It works in floats whatever the cache's format, so it rounds neither queries nor weights.
 
 use super::super::Isa;
-use super::{PAGE_TOKENS, Segment, VALUES};
+use super::{Segment, VALUES};
 
-pub(super) fn attend(_: Isa, segment: &Segment, partials: &mut [f32], scores: &mut [f32]) {
-    let shape = segment.shape;
-    let read = |key: usize, place: usize| f16::from_bits(segment.blocks[key / PAGE_TOKENS][place]).to_f32();
-    for (row, (visible, partial)) in segment.visible.iter().zip(partials.chunks_mut(segment.partial_len())).enumerate()
-    {
-        for key in visible.clone() {
-            let elements = segment.query(row).enumerate();
-            scores[key] = elements.map(|(element, q)| q * read(key, shape.key_at(key % PAGE_TOKENS, element))).sum();
+pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]) {
+    let (key, scratch) = scratch.split_at_mut(segment.shape.key_width);
+    let (value, scores) = scratch.split_at_mut(segment.shape.value_width);
+    for (row, partial) in partials.chunks_mut(segment.partial_len()).take(segment.visible.len()).enumerate() {
+        let visible = &segment.visible[row];
+        for token in visible.clone() {
+            segment.read_key(isa, token, key);
+            scores[token] = segment.query(row).zip(&*key).map(|(q, k)| q * k).sum();
         }
         partial.fill(0.0);
-        partial[0] = visible.clone().map(|key| scores[key]).fold(f32::NEG_INFINITY, f32::max);
-        for key in visible.clone() {
-            let weight = (scores[key] - partial[0]).exp2();
+        partial[0] = visible.clone().map(|token| scores[token]).fold(f32::NEG_INFINITY, f32::max);
+        for token in visible.clone() {
+            let weight = (scores[token] - partial[0]).exp2();
             partial[1] += weight;
-            for (element, sum) in partial[VALUES..][..shape.value_width].iter_mut().enumerate() {
-                *sum += weight * read(key, shape.value_at(key % PAGE_TOKENS, element));
+            segment.read_value(isa, token, value);
+            for (sum, element) in partial[VALUES..].iter_mut().zip(&*value) {
+                *sum += weight * element;
             }
         }
     }

@@ -18,6 +18,7 @@ struct Case {
 }
 
 const SCALE: f32 = 0.3;
+const FORMATS: [CacheFormat; 2] = [CacheFormat::F16, CacheFormat::Int8];
 
 impl Case {
     fn new(
@@ -30,7 +31,7 @@ impl Case {
     ) -> Case {
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
         Case {
-            shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1 },
+            shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1, format: CacheFormat::F16 },
             rotation: Rotation { adjacent: group % 2 == 1, frequencies },
             q: values(1, tokens * heads * group * widths.0, if widths.0 > 64 { 0.3 } else { 2.0 }),
             k: values(2, tokens * heads * widths.0, 2.0),
@@ -41,7 +42,16 @@ impl Case {
         }
     }
 
-    fn all() -> [Case; 6] {
+    fn in_format(self, format: CacheFormat) -> Case {
+        Case { shape: Shape { format, ..self.shape }, ..self }
+    }
+
+    /// Each case, in each format.
+    fn all() -> impl Iterator<Item = Case> {
+        FORMATS.into_iter().flat_map(|format| Case::in_f16().map(|case| case.in_format(format)))
+    }
+
+    fn in_f16() -> [Case; 7] {
         [
             Case::new(2, 3, (16, 16), 8, None, 530),
             Case::new(1, 2, (24, 40), 5, Some(70), 330),
@@ -49,6 +59,7 @@ impl Case {
             Case::new(1, 50, (8, 8), 4, None, 9),
             Case::new(1, 5, (576, 512), 160, None, 40),
             Case::new(1, 2, (16, 16), 8, Some(300), 630),
+            Case::new(1, 4, (96, 80), 48, None, 50),
         ]
     }
 
@@ -60,7 +71,10 @@ impl Case {
     fn pool(&self) -> Pages {
         let mut pages = Pages::new(self.shape, self.rotation.clone());
         pages.grow(64).unwrap();
-        let stale = f16::MAX.to_le_bytes().repeat(self.shape.page_bytes() / 2);
+        let in_f16 = Shape { format: CacheFormat::F16, ..self.shape };
+        let greatest = f16::MAX.to_le_bytes().repeat(PAGE_TOKENS * in_f16.token_bytes() / 2);
+        let mut stale = Vec::new();
+        in_f16.convert(&greatest, self.shape.format, &mut stale);
         (0..64).for_each(|page| pages.import(page, &stale));
         pages
     }
@@ -137,15 +151,62 @@ fn every_variant_matches_the_formula() {
             let out = on_every_isa(expected.len(), |kernels, team, out| {
                 case.run(Kernels { attention, ..kernels }, team, 200, out);
             });
-            // A key that lies between two halves may round either way.
-            assert_close(&out, expected.iter().copied(), if attention.exact { 5e-4 } else { 2e-2 });
+            // A key that lies between two halves may round either way. In 8 bits, each factor is off by up to 0.4%.
+            let is_tight = attention.exact && case.shape.format == CacheFormat::F16;
+            assert_close(&out, expected.iter().copied(), if is_tight { 5e-4 } else { 2e-2 });
         }
     }
 }
 
 #[test]
+fn an_outlier_among_a_keys_elements_leaves_the_others_their_precision() {
+    // As in real models, one element of every key is large, and is not rotated. Rounded as it is, each of the others
+    // would have nine levels.
+    let mut case = Case::new(1, 2, (128, 32), 8, None, 60).in_format(CacheFormat::Int8);
+    case.k.chunks_mut(128).for_each(|key| key[127] = 60.0);
+    let mut out = vec![0.0; case.out_len()];
+    case.run(Kernels::new(Isa::best()), &Team::new(1), 60, &mut out);
+    assert_close(&out, case.expected(), 2e-2);
+}
+
+#[test]
+fn an_8_bit_page_is_little_more_than_half_the_size() {
+    for width in [64, 80, 128, 256] {
+        let bytes = |format| Shape { layers: 30, heads: 3, key_width: width, value_width: width, format }.page_bytes();
+        assert!(bytes(CacheFormat::Int8) as f64 <= 0.56 * bytes(CacheFormat::F16) as f64, "heads of {width}");
+    }
+}
+
+#[test]
+fn an_8_bit_record_is_the_codes_and_then_their_scale() {
+    let shape = Shape { layers: 1, heads: 1, key_width: 2, value_width: 3, format: CacheFormat::F16 };
+    let token = [95.25, 31.75, 254.0, -127.0, 2.0].map(|value| f16::from_f32(value).to_le_bytes());
+    let mut record = Vec::new();
+    shape.convert(token.as_flattened(), CacheFormat::Int8, &mut record);
+    // The transform of (a, b, 0, …) is a + b and a − b in turn. Halves round to even.
+    let key = [[127, 64].repeat(8), 1.0_f32.to_le_bytes().to_vec()].concat();
+    let value = [&[127, -64_i8 as u8, 1][..], &2.0_f32.to_le_bytes()].concat();
+    assert_eq!(record, [key, value].concat());
+}
+
+#[test]
+fn a_scale_that_no_block_can_hold_is_imported_as_zero() {
+    let shape = Shape { layers: 1, heads: 1, key_width: 16, value_width: 16, format: CacheFormat::Int8 };
+    let mut pages = Pages::new(shape, Rotation { adjacent: false, frequencies: Vec::new() });
+    pages.grow(1).unwrap();
+    let token = |scale: f32| [&[7; 16][..], &scale.to_le_bytes()].concat().repeat(2);
+    for scale in [f32::NAN, f32::INFINITY, f32::MAX, -1.0] {
+        pages.import(0, &token(scale));
+        let mut exported = Vec::new();
+        pages.export(0, 1, &mut exported);
+        assert_eq!(exported, token(0.0), "{scale}");
+    }
+}
+
+#[test]
 fn a_token_gets_the_same_bits_in_any_chunk() {
-    for (case, attention) in Case::all().iter().flat_map(|case| VARIANTS.iter().map(move |variant| (case, variant))) {
+    let cases = Vec::from_iter(Case::all());
+    for (case, attention) in cases.iter().flat_map(|case| VARIANTS.iter().map(move |variant| (case, variant))) {
         for isa in Isa::available().into_iter().filter(|_| attention.exact) {
             let in_chunks = |chunk, threads| {
                 let mut out = vec![f32::NAN; case.out_len()];
@@ -162,7 +223,7 @@ fn a_token_gets_the_same_bits_in_any_chunk() {
 
 #[test]
 fn copied_tokens_export_with_their_keys_turned() {
-    for case in &Case::all()[..3] {
+    for case in Case::all().filter(|case| case.tokens >= 45) {
         let Shape { heads, key_width, value_width, .. } = case.shape;
         let mut pages = case.run(Kernels::new(Isa::best()), &Team::new(1), 100, &mut vec![0.0; case.out_len()]);
         for shift in [0, -30] {
@@ -173,13 +234,20 @@ fn copied_tokens_export_with_their_keys_turned() {
             pages.export(60, 10, &mut first);
             pages.import(61, &first);
             pages.export(61, 10, &mut bytes);
-            let all: Vec<f32> = bytes.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32()).collect();
+            assert!(bytes == first, "an import changed a record");
+            let mut halves = Vec::new();
+            case.shape.convert(&bytes, CacheFormat::F16, &mut halves);
+            let all: Vec<f32> = halves.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32()).collect();
             assert_eq!(all.len(), 10 * 2 * heads * (key_width + value_width));
             for (token, layer) in (35..).zip(all.chunks(heads * (key_width + value_width)).skip(1).step_by(2)) {
                 let keys = case.k.chunks(key_width).skip(token * heads).take(heads);
                 let keys = keys.flat_map(|key| case.rotated(key, token.strict_add_signed(shift)));
                 let values = case.v[token * heads * value_width..][..heads * value_width].iter().map(|&v| f64::from(v));
-                assert_close(layer, keys.chain(values), 2e-3);
+                assert_close(
+                    layer,
+                    keys.chain(values),
+                    if case.shape.format == CacheFormat::F16 { 2e-3 } else { 4e-2 },
+                );
             }
         }
     }
@@ -192,5 +260,5 @@ fn a_batch_may_not_read_a_page_that_another_run_writes() {
         Run { slab: 0, position: 5, len: 1, pages: &[3], mutual: false },
         Run { slab: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
     ];
-    Schedule::default().plan(&Case::all()[0].pool(), 3, None, runs);
+    Schedule::default().plan(&Case::in_f16()[0].pool(), 3, None, runs);
 }

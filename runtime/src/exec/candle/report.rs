@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use tallow_models::graph::Op;
 
 use super::{CandleExecutor, Walk};
-use crate::OpRun;
+use crate::{CacheType, OpRun};
 
 impl CandleExecutor {
     pub(super) fn observed(&self, index: usize, walk: &Walk) -> candle_core::Result<Tensor> {
@@ -21,8 +21,8 @@ impl CandleExecutor {
                 (format!("{} {}x{}", weight.format, weight.rows, weight.cols), tokens * weight.rows * weight.cols);
             bytes += weight.format.bytes(weight.rows * weight.cols);
         } else if let Op::Attention { pool, .. } = *op {
-            (bytes, macs) =
-                walk.batch.attention_work(self.graph.cache.layers(pool), index > self.graph.first_selected());
+            let only_wanted = index > self.graph.first_selected();
+            (bytes, macs) = walk.batch.attention_work(self.graph.cache.layers(pool), CacheType::F16, only_wanted);
         }
         let output = &if observer.tensors { value.flatten_all()?.to_vec1()? } else { Vec::new() };
         let (bytes, macs, threads) = (bytes as u64, macs as u64, &[(0, time.clone())][..observer.threads.into()]);

@@ -1,25 +1,22 @@
 //! What the CPU keeps of streams: their pages, their recurrent states, and the present batch as the kernels read it.
 
-use tallow_kernels::cpu::attention::{self, Layer, Pages, Rotation, Schedule, Shape, Slabs};
+use tallow_kernels::cpu::attention::{self, Layer, Pages, Rotation, Schedule, Slabs};
 use tallow_kernels::cpu::recurrent::{self, States};
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::unmappable;
+use crate::exec::cache_shape::shape;
 use crate::exec::{Batch, Pool, Run};
-use crate::{Error, Result};
+use crate::{CacheType, Error, Result};
 
-pub(super) fn shape(layers: &Layers) -> Shape {
-    Shape { layers: layers.count, heads: layers.heads, key_width: layers.key_width, value_width: layers.value_width }
-}
-
-/// Floats in the slab of a stream, which serves one pool at a time.
+/// Floats in the slab of a stream, which serves one pool at a time. Its size is the same for every cache type.
 pub(super) fn slab_len(cache: &Cache, window: usize) -> usize {
     cache
         .pools
         .iter()
         .flatten()
-        .map(|layers| attention::slab_len(&shape(layers), layers.group, window))
+        .map(|layers| attention::slab_len(&shape(layers, CacheType::F16), layers.group, window))
         .max()
         .unwrap_or(0)
 }
@@ -34,7 +31,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(cache: &Cache, states: usize) -> Result<Memory> {
+    pub fn new(cache: &Cache, cache_type: CacheType, states: usize) -> Result<Memory> {
         let widths = cache.pools.iter().flatten().map(|layers| layers.key_width.max(layers.value_width));
         if let Some(width) = widths.max().filter(|&width| width > attention::MAX_WIDTH) {
             return Err(Error::Unsupported(format!(
@@ -44,7 +41,7 @@ impl Memory {
         }
         let pages = |layers: &Layers| {
             let (adjacent, frequencies) = (layers.rope.pairing == Pairing::Adjacent, layers.rope.frequencies.clone());
-            Pages::new(shape(layers), Rotation { adjacent, frequencies })
+            Pages::new(shape(layers, cache_type), Rotation { adjacent, frequencies })
         };
         Ok(Memory {
             cache: cache.clone(),

@@ -14,6 +14,7 @@ use tallow_kernels::cpu::matmul::{Experts, MAX_PRODUCTS, Product};
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_models::graph::{Gates, Graph, Op, ValueId};
 
+use super::cache_shape::shape;
 use super::device::Rows;
 use super::{Batch, Executor, Footprint, PageId, Place, Pool, ReadRows};
 use crate::kv::pages_for;
@@ -46,7 +47,7 @@ pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows
             .cache
             .pools
             .each_ref()
-            .map(|layers| layers.as_ref().map_or(0, |layers| memory::shape(layers).page_bytes())),
+            .map(|layers| layers.as_ref().map_or(0, |layers| shape(layers, options.cache_type).page_bytes())),
     }
 }
 
@@ -85,10 +86,13 @@ impl CpuExecutor {
         let program = program(graph, kernels, options, rows);
         Ok(CpuExecutor {
             kernels,
-            memory: Memory::new(&graph.cache, states)?,
+            memory: Memory::new(&graph.cache, options.cache_type, states)?,
             weights: Weights::load(graph, &program, read, team)?,
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
-            reporter: options.observer.clone().map(|observer| Reporter::new(observer, graph, &program)),
+            reporter: options
+                .observer
+                .clone()
+                .map(|observer| Reporter::new(observer, graph, &program, options.cache_type)),
             program,
         })
     }

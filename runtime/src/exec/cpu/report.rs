@@ -9,7 +9,7 @@ use tallow_models::graph::{Graph, Op};
 use super::program::Program;
 use super::stages::Stage;
 use crate::exec::Batch;
-use crate::{Observer, OpRun};
+use crate::{CacheType, Observer, OpRun};
 
 /// What is known of a stage before it runs.
 struct Label {
@@ -27,10 +27,11 @@ struct Label {
 pub(super) struct Reporter {
     pub observer: Observer,
     labels: Vec<Label>,
+    cache_type: CacheType,
 }
 
 impl Reporter {
-    pub fn new(observer: Observer, graph: &Graph, program: &Program) -> Reporter {
+    pub fn new(observer: Observer, graph: &Graph, program: &Program, cache_type: CacheType) -> Reporter {
         let label = |stage: &Stage| {
             let floats = stage.inputs().iter().chain(&stage.outputs()).map(|value| program.widths[value.0]).sum();
             let plain =
@@ -38,6 +39,9 @@ impl Reporter {
             let (op, (ids, share)) = match stage {
                 Stage::Products { products, .. } => {
                     ("matmul", (products.iter().flat_map(|fused| fused.matrices()).collect(), 1.0))
+                }
+                Stage::Node { op: op @ Op::Attention { .. }, .. } => {
+                    return Label { integer: cache_type == CacheType::Q8_0, ..plain(op.name()) };
                 }
                 Stage::Node { op, .. } => (op.name(), op.matrices()),
             };
@@ -57,7 +61,7 @@ impl Reporter {
                 ..plain(op)
             }
         };
-        Reporter { observer, labels: program.stages.iter().map(label).collect() }
+        Reporter { observer, labels: program.stages.iter().map(label).collect(), cache_type }
     }
 
     /// Reports stage `index`, whose last node gave `output`.
@@ -78,7 +82,7 @@ impl Reporter {
         );
         if let Stage::Node { op: Op::Attention { pool, .. }, selected, .. } = stage {
             let (keys, products) =
-                batch.attention_work(program.cache.layers(*pool), *selected || index >= program.tail);
+                batch.attention_work(program.cache.layers(*pool), self.cache_type, *selected || index >= program.tail);
             (bytes, macs) = (bytes + keys, macs + products);
         }
         let threads: Vec<_> = shifts.iter().map(|shift| (shift.thread, shift.start..shift.end)).collect();

@@ -1,4 +1,4 @@
-//! A segment as two small matmuls per tile of rows, with a softmax between them.
+//! The tiled kernel for an f16 cache: two small matmuls for each tile of rows, with a softmax between them.
 //!
 //! A score sums over a head's elements in order, and a value over the keys in order. The weights sum by key modulo 16,
 //! then across. A key that a row does not see has the weight 0, which changes no sum.
@@ -9,6 +9,8 @@ use super::super::Isa;
 use super::super::fma::{COLUMNS, DEPTH, Product, STRIDE, tile_rows};
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::exp2;
+use super::block::Side;
+use super::block::float16::index_of;
 use super::{PAGE_TOKENS, Segment, VALUES};
 
 pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]) {
@@ -17,17 +19,19 @@ pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch:
 
 #[inline(always)]
 fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut [f32]) {
-    let (shape, len, blocks) = (segment.shape, segment.partial_len(), &segment.blocks);
+    let (shape, len) = (segment.shape, segment.partial_len());
+    let blocks: [&[u16]; _] =
+        segment.blocks.map(|block| if block.is_empty() { &[] } else { bytemuck::cast_slice(block) });
     let tiles = segment.visible.chunks(tile_rows::<S>()).zip(partials.chunks_mut(tile_rows::<S>() * len));
     for (tile, (visible, partials)) in tiles.enumerate() {
         let (rows, keys) = (visible.len(), visible[0].start..visible[visible.len() - 1].end);
         let pages = keys.start / PAGE_TOKENS..if keys.is_empty() { 0 } else { keys.end.div_ceil(PAGE_TOKENS) };
-        let values_at = shape.value_at(0, 0);
+        let values_at = index_of(&shape, Side::Value, 0, 0);
 
         for page in pages.clone() {
             let next = if page + 1 < pages.end { blocks[page + 1] } else { &blocks[pages.start][values_at..] };
             for (part, keys) in blocks[page][..values_at].chunks(DEPTH * PAGE_TOKENS).enumerate() {
-                let x = &segment.queries[(part * segment.visible.len() + tile * tile_rows::<S>()) * STRIDE..];
+                let x = segment.queries.floats(part, tile * tile_rows::<S>());
                 let (weights, next) =
                     (bytemuck::cast_slice(keys), next.as_ptr().wrapping_add(part * DEPTH * PAGE_TOKENS).cast());
                 let product = Product { weights, x, rows, out_stride: STRIDE, fresh: part == 0, next };
@@ -50,10 +54,13 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
 
         for page in pages.clone() {
             let keys = PAGE_TOKENS.min(keys.end - page * PAGE_TOKENS);
-            let next = if page + 1 < pages.end { blocks[page + 1][values_at..].as_ptr() } else { segment.next };
+            let next =
+                if page + 1 < pages.end { blocks[page + 1][values_at..].as_ptr() } else { segment.next[0].cast() };
             for element in (0..shape.value_width).step_by(COLUMNS) {
                 let product = Product {
-                    weights: bytemuck::cast_slice(&blocks[page][shape.value_at(0, element)..][..keys * COLUMNS]),
+                    weights: bytemuck::cast_slice(
+                        &blocks[page][index_of(&shape, Side::Value, 0, element)..][..keys * COLUMNS],
+                    ),
                     x: &scores[page * PAGE_TOKENS..],
                     rows,
                     out_stride: len,

@@ -1,0 +1,73 @@
+//! What a variant of attention is given: some queries, and one segment of one KV head.
+
+use std::ops::Range;
+
+use super::super::Isa;
+use super::super::fma::DEPTH;
+use super::super::isa::LANES;
+use super::block::Side;
+use super::queries::Queries;
+use super::{PAGE_TOKENS, Shape};
+
+/// Keys in a segment.
+pub const SEGMENT: usize = DEPTH;
+
+/// Pages in a segment.
+pub const SEGMENT_PAGES: usize = SEGMENT / PAGE_TOKENS;
+
+/// A partial is the greatest score (−∞ if the row sees no key), the sum of the weights `2^(score − greatest)`, and
+/// from this index on the weighted sum of the values.
+pub const VALUES: usize = LANES;
+
+/// Floats in a partial.
+pub(super) fn partial_len(shape: &Shape) -> usize {
+    VALUES + shape.padded_value_width()
+}
+
+/// Some queries and one segment of one KV head. Keys are counted from the segment's start.
+pub struct Segment<'a> {
+    /// The layout of a block.
+    pub shape: Shape,
+    /// The head's block of each of the segment's pages. Those that no row sees may be empty.
+    pub blocks: [&'a [u8]; SEGMENT_PAGES],
+    /// For each row, the keys that it sees. Neither end falls from one row to the next.
+    pub visible: &'a [Range<usize>],
+    pub(super) queries: &'a Queries<'a>,
+    /// The blocks that are likely to be needed next. They are only prefetched, and need not exist.
+    pub(super) next: [*const u8; SEGMENT_PAGES],
+}
+
+impl Segment<'_> {
+    /// A row's query, rotated, and scaled so that its product with a key is a power of 2.
+    pub fn query(&self, row: usize) -> impl Iterator<Item = f32> {
+        (0..self.shape.key_width).map(move |element| self.queries.floats(element / DEPTH, row)[element % DEPTH])
+    }
+
+    /// Decodes a key, in any format.
+    pub fn read_key(&self, isa: Isa, token: usize, key: &mut [f32]) {
+        self.read(isa, Side::Key, token, key);
+    }
+
+    /// Decodes a value, in any format.
+    pub fn read_value(&self, isa: Isa, token: usize, value: &mut [f32]) {
+        self.read(isa, Side::Value, token, value);
+    }
+
+    fn read(&self, isa: Isa, side: Side, token: usize, head: &mut [f32]) {
+        let block = self.blocks[token / PAGE_TOKENS];
+        self.shape.format.layout().read(isa, &self.shape, block, side, token % PAGE_TOKENS, head);
+    }
+
+    /// Floats in a partial.
+    #[inline(always)]
+    pub fn partial_len(&self) -> usize {
+        partial_len(&self.shape)
+    }
+
+    /// The pages of which any of `rows` sees a key.
+    #[inline(always)]
+    pub(super) fn pages_seen(&self, rows: Range<usize>) -> Range<usize> {
+        let keys = self.visible[rows.start].start..self.visible[rows.end - 1].end;
+        if keys.is_empty() { 0..0 } else { keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS) }
+    }
+}
