@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tallow::{Device, Lora, Options, Quant, Speculation};
 
+use super::cache_flags::CacheFlags;
 use super::progress;
 use crate::sampling::SamplingFields;
 
@@ -72,6 +73,8 @@ pub struct ComputeFlags {
     /// Use another variant of a CPU kernel, as in matmul=plain; may be repeated
     #[arg(long, value_name = "OP=NAME")]
     kernel: Vec<String>,
+    #[command(flatten)]
+    cache: CacheFlags,
 }
 
 impl ComputeFlags {
@@ -82,6 +85,7 @@ impl ComputeFlags {
         options.device = self.device;
         options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);
+        options.cache_type = self.cache.cache_type();
     }
 }
 

@@ -5,7 +5,9 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const RESPELLED: [(&str, &str); 9] = [
+const RESPELLED: [(&str, &str); 11] = [
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
     ("-md", "--model-draft"),
     ("-hfd", "--model-draft"),
     ("-mm", "--mmproj"),
@@ -25,7 +27,7 @@ const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props 
     --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps \
     --embedding --embeddings --rerank --reranking";
 
-const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size -ctk --cache-type-k -ctv --cache-type-v \
+const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size \
     -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe \
     --n-cpu-moe -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
     -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
@@ -103,7 +105,8 @@ mod tests {
         for (line, kept, ignored) in [
             ("-hf a/b -np -1 -np=2 -c4096 -n -1", "--model a/b --parallel -1 --parallel=2 -c4096 -n -1", ""),
             ("-fa on -m x -fa -t 2 --flash-attn=off on", "-m x -t 2 on", "-fa -fa --flash-attn"),
-            ("-ngl -1 --jinja --cache-type-k=q8_0 x", "x", "-ngl --jinja --cache-type-k"),
+            ("-ngl -1 --jinja --split-mode=row x", "x", "-ngl --jinja --split-mode"),
+            ("-ctk q8_0 -ctv=q8_0", "--cache-type-k q8_0 --cache-type-v=q8_0", ""),
             ("run x -- -fa -np", "run x -- -fa -np", ""),
         ] {
             assert_eq!(translated(line).unwrap(), (kept.to_owned(), ignored.to_owned()));

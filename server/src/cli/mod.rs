@@ -2,6 +2,7 @@
 
 mod access;
 mod bench;
+mod cache_flags;
 mod connections;
 mod convert;
 mod doctor;
@@ -23,6 +24,7 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use cache_flags::CacheFlags;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use logging::LogFormat;
 use terminal::{note, print, read_stdin};
@@ -114,6 +116,7 @@ fn dispatch() -> Result<ExitCode> {
     let line = line
         .unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::UnknownArgument, format!("{cause}\n")).exit());
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
+    let parser = parser.mut_subcommands(CacheFlags::tolerated_by);
     let parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     let matches = parser.get_matches_from(line.args);
     let cli = Cli::from_arg_matches(&matches)?;
