@@ -70,14 +70,19 @@ fn model_words(file: &str) -> Vec<String> {
     own_name(file).split(['-', '.']).filter(is_telling).map(str::to_owned).collect()
 }
 
-/// The projector to take of several: one that is named after the model, and then one of 16 bits, which lose nothing
-/// that matters.
+/// How many words of a model's name a projector's name repeats. It is 0 unless the projector is named after the model.
+fn shared_words(projector: &str, model: &str) -> usize {
+    let words = model_words(projector);
+    if model_words(model).starts_with(&words) { words.len() } else { 0 }
+}
+
+/// The projector to take of several: one that is named after the model, or else after no model. Among equals it is one
+/// of 16 bits, which lose nothing that matters.
 pub(super) fn best_projector<'a>(model: &str, files: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let model = model_words(model);
     files.filter(|file| is_projector(file)).min_by_key(|file| {
-        let words = model_words(file);
-        let shared_words = if model.starts_with(&words) { words.len() } else { 0 };
-        (Reverse(shared_words), !own_name(file).contains("f16"), file.len(), *file)
+        let is_nameless = model_words(file).is_empty();
+        let is_16_bits = own_name(file).contains("f16");
+        (Reverse((shared_words(file, model), is_nameless, is_16_bits)), file.len(), *file)
     })
 }
 
@@ -88,8 +93,15 @@ fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// The likeliest projector in the same folder as a GGUF file. Only their headers can tell whether it fits.
 pub fn projector_beside(file: &Path) -> Option<PathBuf> {
-    let files = Vec::from_iter(siblings(file.parent()));
-    best_projector(&file.to_string_lossy(), files.iter().filter_map(|file| file.to_str())).map(PathBuf::from)
+    let model = file.to_string_lossy();
+    let paths = Vec::from_iter(siblings(file.parent()));
+    let files = Vec::from_iter(paths.iter().filter_map(|path| path.to_str()));
+    let is_a_neighbours = |projector: &str| {
+        let mut models = files.iter().filter(|file| begins_model(file));
+        shared_words(projector, &model) == 0 && models.any(|other| shared_words(projector, other) > 0)
+    };
+    let candidates = files.iter().copied().filter(|file| is_projector(file) && !is_a_neighbours(file));
+    best_projector(&model, candidates).map(PathBuf::from)
 }
 
 /// The files that hold a model's weights: a folder's safetensors, a GGUF file's shards, or the file itself.
@@ -139,5 +151,24 @@ mod tests {
         for (model, index) in models {
             assert_eq!(best_projector(model, projectors.into_iter()), Some(projectors[index]), "{model}");
         }
+    }
+
+    #[test]
+    fn a_projector_that_is_named_after_a_neighbour_is_not_taken() {
+        let folder = tempfile::tempdir().unwrap();
+        let add = |name: &str| {
+            let path = folder.path().join(name);
+            std::fs::write(&path, "").unwrap();
+            path
+        };
+        let [eyes, other, named] = ["eyes-4b-Q8_0.gguf", "other-Q4_K_M.gguf", "mmproj-eyes-4b-f16.gguf"].map(add);
+        assert_eq!(projector_beside(&eyes), Some(named));
+        assert_eq!(projector_beside(&other), None);
+
+        // One whose name tells nothing comes before one of a model that is not here, whatever their precision.
+        let stranger = add("mmproj-stranger-f16.gguf");
+        assert_eq!(projector_beside(&other), Some(stranger));
+        let nameless = add("mmproj-Q8_0.gguf");
+        assert_eq!(projector_beside(&other), Some(nameless));
     }
 }
