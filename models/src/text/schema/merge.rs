@@ -20,7 +20,7 @@ const UNENFORCED_IN_OBJECTS: [&str; 5] =
 const UNREACHABLE_COUNT: usize = 1 << 30;
 
 impl<'a> Explorer<'a, '_> {
-    /// At most one shape for each type, but that true and false are one each.
+    /// Gives at most one shape for each type. Booleans are the exception: true and false each have their own.
     pub(super) fn merge(&mut self, parts: &[Part<'a>]) -> Enforced<Vec<Shape<'a>>> {
         self.allowance.spend(1 + 2 * parts.len())?;
         let types = self.types(parts);
@@ -153,8 +153,9 @@ impl<'a> Explorer<'a, '_> {
             names.extend(keys(self.typed(part, "properties", Value::as_object)));
             patterns.extend(keys(self.typed(part, "patternProperties", Value::as_object)));
             required.extend(keys(part.value.as_object().filter(|_| part.is_constant)));
-            let listed = self.typed(part, "required", Value::as_array);
-            required.extend(listed.into_iter().flatten().filter_map(Value::as_str));
+            let listed = self.typed(part, "required", Value::as_array).map_or(&[][..], Vec::as_slice);
+            self.allowance.spend(listed.len())?;
+            required.extend(listed.iter().filter_map(Value::as_str));
             self.allowance.spend(names.len() + required.len() + patterns.len())?;
         }
         names.extend(&required);
@@ -278,5 +279,20 @@ fn type_of(value: &Value) -> &'static str {
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::{Allowance, Graph};
+
+    #[test]
+    fn entries_of_required_that_are_not_names_count_against_the_allowance() {
+        // Each of the 3,000 cases looks at all 3,000 entries.
+        let schema = json!({"type": "object", "required": vec![0; 3000], "anyOf": vec![json!({}); 3000]});
+        let outcome = Graph::of(&schema, &mut Allowance::new());
+        assert_eq!(outcome.err().as_deref(), Some("a schema this large"));
     }
 }
