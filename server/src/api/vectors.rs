@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use serde::Deserialize;
 use tallow::Inputs;
 
 use super::body::Spent;
@@ -11,6 +12,24 @@ use super::memory::Hold;
 use super::{App, Served};
 
 const MOST_INPUTS: usize = 1 << 14;
+
+/// How a response spells the numbers of its vectors.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Float,
+    Base64,
+}
+
+impl Encoding {
+    /// A little less than one number takes in JSON.
+    fn least_bytes(self) -> usize {
+        match self {
+            Encoding::Float => 11,
+            Encoding::Base64 => 5,
+        }
+    }
+}
 
 pub struct Embedded {
     /// One for each input.
@@ -21,7 +40,13 @@ pub struct Embedded {
     pub hold: Hold,
 }
 
-pub async fn embed(app: &App, body: &Spent, served: &Arc<Served>, inputs: Inputs) -> Result<Embedded, Failure> {
+pub async fn embed(
+    app: &App,
+    body: &Spent,
+    served: &Arc<Served>,
+    inputs: Inputs,
+    encoding: Encoding,
+) -> Result<Embedded, Failure> {
     let count = inputs.texts.len();
     if count > MOST_INPUTS {
         return Err(Failure::invalid(format!(
@@ -42,6 +67,7 @@ pub async fn embed(app: &App, body: &Spent, served: &Arc<Served>, inputs: Inputs
     while let Some(vector) = embeddings.try_next().await? {
         if vectors.is_empty() {
             // All vectors are as long as the first, so a request that cannot fit is refused before the rest are computed.
+            body.account.check_answer(count * vector.len() * (size_of::<f32>() + encoding.least_bytes()))?;
             hold.grow(count * size_of_val(&*vector))?;
         }
         vectors.push(vector);

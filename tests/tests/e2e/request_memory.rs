@@ -158,6 +158,8 @@ fn more_vectors_than_the_budget_holds_are_refused_before_most_are_computed() {
     for path in ["/v1/embeddings", "/api/embed"] {
         // 16,384 vectors of 512 floats are 32 MiB.
         assert_too_large(&server.post(path, &json!({"model": "e", "input": vec!["a"; 16_384]})));
+        // These are 8 MiB, and their JSON is three times as much.
+        assert_too_large(&server.post(path, &json!({"model": "e", "input": vec!["a"; 4096]})));
         server.ok(path, &json!({"model": "e", "input": vec!["a"; 100]}));
     }
     assert!(server.metric("tallow_requests_total{outcome=\"finished\"}") < 1000.0);

@@ -16,7 +16,7 @@ use crate::api::app::off_thread;
 use crate::api::body::{Body, Spent};
 use crate::api::content::TextOr;
 use crate::api::memory::Hold;
-use crate::api::vectors::{self, Embedded};
+use crate::api::vectors::{self, Embedded, Encoding};
 use crate::api::{App, json};
 
 #[derive(Deserialize)]
@@ -50,7 +50,7 @@ async fn run(app: &App, body: Body, normalize: bool) -> Result<(Reply, Spent), E
     let mut inputs = Inputs::new(given.unwrap_or_default().items(|text| text));
     (inputs.truncate, inputs.normalize) = (fields.truncate != Some(false), normalize);
     inputs.dimensions = fields.dimensions.filter(|&count| count > 0);
-    let Embedded { vectors, tokens, hold } = vectors::embed(app, &body, &served, inputs).await?;
+    let Embedded { vectors, tokens, hold } = vectors::embed(app, &body, &served, inputs, Encoding::Float).await?;
     let reply = Reply {
         model,
         embeddings: vectors,

@@ -16,7 +16,7 @@ use crate::api::body::Body;
 use crate::api::content::TextOr;
 use crate::api::failure::Failure;
 use crate::api::json::{self, Each};
-use crate::api::vectors::{self, Embedded};
+use crate::api::vectors::{self, Embedded, Encoding};
 
 const TOKEN_IDS: &str = "input holds token ids, which may be another model's. Send text: in LangChain, set \
                          check_embedding_ctx_length=False.";
@@ -27,13 +27,6 @@ struct Embed {
     input: TextOr<Value>,
     encoding_format: Option<Encoding>,
     dimensions: Option<usize>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum Encoding {
-    Float,
-    Base64,
 }
 
 #[derive(Serialize)]
@@ -76,8 +69,9 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, 
         return Err(Failure::invalid("input is empty. Send at least one text.").into());
     }
     let served = app.resolve(model.as_deref()).await?;
-    let Embedded { vectors, tokens, hold } = vectors::embed(&app, &body, &served, inputs).await?;
-    let is_base64 = encoding_format == Some(Encoding::Base64);
+    let encoding = encoding_format.unwrap_or(Encoding::Float);
+    let Embedded { vectors, tokens, hold } = vectors::embed(&app, &body, &served, inputs, encoding).await?;
+    let is_base64 = encoding == Encoding::Base64;
     let respond = move || {
         let _counted = hold;
         let items = vectors.iter().enumerate().map(|(index, vector)| Item {

@@ -12,7 +12,7 @@ use super::Error;
 use super::embeddings::usage;
 use crate::api::app::off_thread;
 use crate::api::body::Body;
-use crate::api::vectors::{self, Embedded};
+use crate::api::vectors::{self, Embedded, Encoding};
 use crate::api::{App, json};
 
 #[derive(Deserialize)]
@@ -40,7 +40,8 @@ pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Response,
         Vec::from_iter(fields.documents.into_iter().map(|(Document::Plain(text) | Document::Wrapped { text })| text));
     let (mut inputs, served) = (Inputs::new(&texts), app.resolve(fields.model.as_deref()).await?);
     (inputs.query, inputs.truncate) = (Some(fields.query), fields.truncate == Some(true));
-    let Embedded { vectors: scores, tokens, .. } = vectors::embed(&app, &body, &served, inputs).await?;
+    let Embedded { vectors: scores, tokens, .. } =
+        vectors::embed(&app, &body, &served, inputs, Encoding::Float).await?;
     let mut ranked = Vec::from_iter(scores.into_iter().flatten().enumerate());
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let results = ranked.into_iter().take(fields.top_n.unwrap_or(usize::MAX)).map(|(index, score)| {
