@@ -60,6 +60,7 @@ enum Bias {
 }
 
 impl Biases {
+    /// Gives each token once, with the sum of its biases, because each prompt gets a copy of the list.
     fn resolve(self, tokenizer: &Tokenizer) -> Result<Vec<(u32, f32)>, Failure> {
         let pairs = match self {
             Biases::Pairs(pairs) => pairs,
@@ -67,21 +68,22 @@ impl Biases {
                 map.into_iter().map(|(key, bias)| (key.parse().map_or(Biased::Text(key), Biased::Id), bias)).collect()
             }
         };
-        let mut biases = Vec::new();
+        let mut sums = BTreeMap::<u32, f32>::new();
         for (biased, bias) in pairs {
             let bias = match bias {
                 Bias::Add(bias) => bias,
                 Bias::Allow(true) => continue,
                 Bias::Allow(false) => f32::NEG_INFINITY,
             };
-            match biased {
-                Biased::Id(id) => biases.push((id, bias)),
-                Biased::Text(text) => {
-                    biases.extend(tokenizer.tokenize(&text, false, true).into_iter().map(|id| (id, bias)));
-                }
+            let ids = match biased {
+                Biased::Id(id) => vec![id],
+                Biased::Text(text) => tokenizer.tokenize(&text, false, true),
+            };
+            for id in ids {
+                *sums.entry(id).or_default() += bias;
             }
         }
-        Ok(biases)
+        Ok(sums.into_iter().collect())
     }
 }
 
