@@ -76,6 +76,11 @@ impl Catalog {
     ///
     /// A loaded model that is no longer among them, because its files were replaced or deleted, leaves once it is idle.
     pub fn list(&self) -> Vec<Arc<Entry>> {
+        self.rescan()
+    }
+
+    /// Reads the entries anew, and lets go of the models and facts that belong to none of them.
+    fn rescan(&self) -> Vec<Arc<Entry>> {
         // These are noted first, so that a model which appears and is loaded meanwhile is not taken for a missing one.
         let loaded = self.loaded_entries();
         let entries = self.shelves.list();
@@ -190,7 +195,7 @@ impl Catalog {
     pub fn remove(&self, entry: &Entry) -> Result<()> {
         self.shelves.remove(entry)?;
         // This unloads the model, unless another name leads to it.
-        self.list();
+        self.rescan();
         Ok(())
     }
 }

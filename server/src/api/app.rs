@@ -32,7 +32,7 @@ pub struct Policy {
     /// The longest pause in a request's body.
     pub idle_timeout: std::time::Duration,
     /// The size of the budget for all that requests make the server hold.
-    pub body_bytes: usize,
+    pub request_memory: usize,
 }
 
 /// A model that stays loaded while this lives, and the entry by which it was asked for.
@@ -53,7 +53,7 @@ pub struct App {
 impl App {
     pub fn new(policy: Policy) -> App {
         App {
-            memory: Budget::new(policy.body_bytes),
+            memory: Budget::new(policy.request_memory),
             policy,
             catalog: OnceLock::new(),
             quick_workers: Arc::new(Semaphore::new(WORKERS)),

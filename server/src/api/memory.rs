@@ -56,6 +56,18 @@ impl Budget {
         self.limit.max(SMALLEST_CAPACITY)
     }
 
+    /// What all requests together may hold, for one that is at `stage` to grow to `held` bytes.
+    fn ceiling(&self, stage: Stage, held: usize, is_alone: bool) -> usize {
+        let is_ordinary = |held_before| held.saturating_sub(held_before) <= self.capacity() / ORDINARY_SHARE;
+        match stage {
+            // Only an ordinary answer may use the reserve.
+            Stage::Answering { held_before } if is_ordinary(held_before) => self.capacity(),
+            // A new request that has company is held to the operator's limit, however small that is.
+            Stage::Reading | Stage::Multiplying if !is_alone => without_reserve(self.limit),
+            _ => without_reserve(self.capacity()),
+        }
+    }
+
     fn too_large(&self) -> Error {
         Error::OutOfMemory(format!(
             "the request needs more than the {} MiB of memory that one request may hold. Ask for fewer choices, \
@@ -153,21 +165,16 @@ impl Meter for Account {
         let mut balance = lock(&self.balance);
         let mut used = lock(&budget.used);
         let others = *used - balance.counted();
+        // Neighbours that hold little do not count as company.
         let is_alone = others <= TINY.max(budget.limit / 8);
         let held = balance.held.saturating_add(bytes);
         let counted = held - balance.excused;
-
-        let is_ordinary = |held_before| held.saturating_sub(held_before) <= budget.capacity() / ORDINARY_SHARE;
-        let ceiling = match balance.stage {
-            Stage::Answering { held_before } if is_ordinary(held_before) => budget.capacity(),
-            Stage::Reading | Stage::Multiplying if !is_alone => without_reserve(budget.limit),
-            _ => without_reserve(budget.capacity()),
-        };
-        if held > TINY && others.saturating_add(counted) > ceiling {
+        if held > TINY && others.saturating_add(counted) > budget.ceiling(balance.stage, held, is_alone) {
             let is_reading = matches!(balance.stage, Stage::Reading);
+            let could_never_fit = is_alone || counted > without_reserve(budget.capacity());
             if is_reading && is_alone {
                 balance.excused = held.saturating_sub(budget.capacity() / 2);
-            } else if !is_reading && (is_alone || counted > without_reserve(budget.capacity())) {
+            } else if !is_reading && could_never_fit {
                 return Err(budget.too_large());
             } else {
                 let message = "other requests take all the memory there is for them. Try again shortly.";

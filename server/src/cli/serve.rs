@@ -110,7 +110,7 @@ impl Args {
             ignore_eos: self.ignore_eos,
             slot_folder: self.slot_save_path.clone(),
             idle_timeout: Duration::from_secs(self.idle_timeout.get().into()),
-            body_bytes: options.max_queued_bytes,
+            request_memory: options.max_queued_bytes,
         })
     }
 
