@@ -1,4 +1,4 @@
-//! A slot's state as a file. Version 1, with numbers little-endian:
+//! A slot's state as a file, with numbers little-endian. An f16 cache is written as version 1, which every release reads.
 //!
 //! ```text
 //!  8  "TALLOWKV"
@@ -7,6 +7,7 @@
 //!  8  the arithmetic: start of the SHA-256 of the rounding's name, the device and the kernels chosen
 //!  4  n, the number of tokens
 //!  4  how many leading tokens are exact
+//!  4  only from version 2 on: the cache type, 0 for f16 and 1 for q8_0
 //! 4n  token ids
 //!     keys and values, as `Executor::export` lays them out
 //!     then, only in a model with sliding or recurrent layers, each of up to 4 checkpoints:
@@ -16,6 +17,7 @@
 //! 32  SHA-256 of all that comes before
 //! ```
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -23,15 +25,26 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::{History, StateLayout};
-use crate::exec::PAGE_TOKENS;
+use crate::exec::cache_shape::Conversion;
+use crate::exec::{PAGE_TOKENS, Pool};
 use crate::plan::Bytes;
-use crate::{Error, Result, host};
+use crate::{CacheType, Error, Result, host};
 
 const MAGIC: &[u8; 8] = b"TALLOWKV";
-const VERSION: u32 = 1;
-const HEADER_BYTES: usize = 60;
+const LATEST_VERSION: u32 = 2;
 const CHECKSUM_BYTES: usize = 32;
 pub(super) const MOST_STATES: usize = 4;
+
+/// Each cache type, at the index that stands for it in a file.
+const CACHE_TYPES: [CacheType; 2] = [CacheType::F16, CacheType::Q8_0];
+
+/// What a model's state takes in one cache type.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    /// The keys and values of one token, in the layers that see everything.
+    pub token_bytes: usize,
+    pub layout: StateLayout,
+}
 
 /// What a file must agree with.
 #[derive(Clone, Debug)]
@@ -39,25 +52,31 @@ pub(crate) struct Identity {
     model: [u8; 32],
     /// State that was rounded another way is usable, but counts as approximate.
     arithmetic: [u8; 8],
-    pub token_bytes: usize,
-    layout: StateLayout,
+    /// So does state of another cache type.
+    cache_type: CacheType,
+    /// For each of [`CACHE_TYPES`].
+    sizes: [Sizes; CACHE_TYPES.len()],
+}
+
+fn index_of(cache_type: CacheType) -> usize {
+    CACHE_TYPES.iter().position(|&own| own == cache_type).expect("every cache type has a number")
 }
 
 impl Identity {
-    pub fn new(model: [u8; 32], token_bytes: usize, layout: StateLayout, arithmetic: &str) -> Identity {
-        let arithmetic = Sha256::digest(arithmetic);
-        Identity { model, arithmetic: std::array::from_fn(|index| arithmetic[index]), token_bytes, layout }
+    pub fn new(
+        model: [u8; 32],
+        arithmetic: &str,
+        cache_type: CacheType,
+        sizes: impl Fn(CacheType) -> Sizes,
+    ) -> Identity {
+        let digest = Sha256::digest(arithmetic);
+        let arithmetic = std::array::from_fn(|index| digest[index]);
+        Identity { model, arithmetic, cache_type, sizes: CACHE_TYPES.map(sizes) }
     }
 
-    /// The size of the file.
-    pub fn bytes_of(&self, saved: &Saved) -> u64 {
-        self.file_bytes(saved.history.tokens.len())
-            + saved.checkpoints.iter().map(|one| 8 + one.bytes.len() as u64).sum::<u64>()
-    }
-
-    /// The size of a file with this many tokens and no checkpoint.
-    fn file_bytes(&self, tokens: usize) -> u64 {
-        (HEADER_BYTES + CHECKSUM_BYTES) as u64 + tokens as u64 * (size_of::<u32>() + self.token_bytes) as u64
+    /// The sizes in the model's own cache type.
+    pub fn sizes(&self) -> Sizes {
+        self.sizes[index_of(self.cache_type)]
     }
 }
 
@@ -89,13 +108,26 @@ pub(super) fn buffer(bytes: usize) -> Result<Vec<u8>> {
     Ok(buffer)
 }
 
+/// A file that has been read and checked.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Opened {
+    pub saved: Saved,
+    /// The type of its keys and values, which may not be the model's.
+    pub cache_type: CacheType,
+    pub file_bytes: u64,
+}
+
 impl Saved {
-    /// Replaces `path` whole or not at all.
-    pub fn write(&self, path: &Path, identity: &Identity) -> Result<()> {
+    /// Replaces `path` whole or not at all, and returns its size.
+    pub fn write(&self, path: &Path, identity: &Identity) -> Result<u64> {
         let History { tokens, shifted_at } = &self.history;
-        let counts = [tokens.len(), shifted_at.unwrap_or(tokens.len())].map(|count| count as u32);
-        let mut head = [&MAGIC[..], &VERSION.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
-        head.extend(counts.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
+        let version: u32 = if identity.cache_type == CacheType::F16 { 1 } else { 2 };
+        let mut numbers = vec![tokens.len() as u32, shifted_at.unwrap_or(tokens.len()) as u32];
+        if version >= 2 {
+            numbers.push(index_of(identity.cache_type) as u32);
+        }
+        let mut head = [&MAGIC[..], &version.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
+        head.extend(numbers.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
         let counts = Vec::from_iter(
             self.checkpoints.iter().map(|one| [one.len, one.lost].map(|count| (count as u32).to_le_bytes())),
         );
@@ -103,8 +135,10 @@ impl Saved {
             counts.iter().zip(&self.checkpoints).flat_map(|(counts, one)| [counts.as_flattened(), &one.bytes]);
         let parts = [&head[..], &self.pages].into_iter().chain(checkpoints);
         let checksum = parts.clone().fold(Sha256::new(), Sha256::chain_update).finalize();
-        crate::files::write_whole(path, parts.chain([&checksum[..]]))
-            .map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))
+        let parts = parts.chain([&checksum[..]]);
+        crate::files::write_whole(path, parts.clone())
+            .map_err(|error| Error::Io(format!("cannot save the slot to {}: {error}.", path.display())))?;
+        Ok(parts.map(|part| part.len() as u64).sum())
     }
 
     /// Reads and checks a whole file. `admit` sees the number of tokens before anything is allocated for them.
@@ -116,69 +150,163 @@ impl Saved {
         identity: &Identity,
         former_model: impl FnOnce() -> Result<Option<[u8; 32]>>,
         admit: impl FnOnce(usize) -> Result<()>,
-    ) -> Result<Saved> {
-        let name = path.file_name().unwrap_or(path.as_os_str()).display();
-        let refuse = |cause: &str| Error::Corrupt(format!("{name} {cause}. Send the prompt again, and save it anew."));
-        let failed = |error: io::Error| match error.kind() {
-            io::ErrorKind::NotFound => Error::NotFound(format!("there is no saved slot {name}.")),
-            io::ErrorKind::UnexpectedEof => refuse("is cut short"),
-            _ => Error::Io(format!("cannot read the saved slot {name}: {error}.")),
-        };
-        // Looked at before it is opened, because opening a pipe would block.
-        let metadata = std::fs::metadata(path).map_err(failed)?;
-        if !metadata.is_file() {
-            return Err(refuse("is not a file"));
+    ) -> Result<Opened> {
+        let mut file = Reader::open(path)?;
+        let header = file.header()?;
+        let is_current_model = header.model == identity.model;
+        if !is_current_model && former_model()? != Some(header.model) {
+            return Err(refusal(path, "was saved from another model, or another quantization of it"));
         }
-        let mut file = File::open(path).map_err(failed)?;
-        let mut header = [0; HEADER_BYTES];
-        file.read_exact(&mut header).map_err(failed)?;
-        let number = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| header[at + index]));
-        let (version, len, exact) = (number(8), number(52) as usize, number(56) as usize);
-        let is_current_model = header[12..44] == identity.model;
-        if !header.starts_with(MAGIC) {
-            return Err(refuse("is not a slot that Tallow saved"));
-        } else if version != VERSION {
-            return Err(refuse(&format!("has format version {version}, but this Tallow reads version {VERSION}")));
-        } else if !is_current_model && former_model()?.is_none_or(|former| header[12..44] != former) {
-            return Err(refuse("was saved from another model, or another quantization of it"));
-        } else if metadata.len() < identity.file_bytes(len)
-            || !identity.layout.exists() && metadata.len() > identity.file_bytes(len)
-        {
-            return Err(refuse(&format!("has {} bytes, but should have {}", metadata.len(), identity.file_bytes(len))));
+        let Sizes { token_bytes, layout } = identity.sizes[index_of(header.cache_type)];
+        let len = header.tokens;
+        let least_bytes = file.position + len as u64 * (size_of::<u32>() + token_bytes) as u64 + CHECKSUM_BYTES as u64;
+        if file.len < least_bytes || !layout.exists() && file.len > least_bytes {
+            return Err(refusal(path, &format!("has {} bytes, but should have {least_bytes}", file.len)));
         }
         admit(len)?;
-        let mut checksum = Sha256::new_with_prefix(header);
-        let mut part = |len: usize| {
-            let mut bytes = buffer(len)?;
-            bytes.resize(len, 0);
-            file.read_exact(&mut bytes).map_err(failed)?;
-            checksum.update(&bytes);
-            Ok::<_, Error>(bytes)
-        };
-        let (ids, pages) = (part(len * size_of::<u32>())?, part(len * identity.token_bytes)?);
-        let (mut checkpoints, mut left) = (Vec::new(), metadata.len() - identity.file_bytes(len));
-        while left > 0 {
-            let counts = part(8)?;
-            let [own, lost] = [0, 1].map(|index| u32::from_le_bytes(counts.as_chunks().0[index]) as usize);
-            if checkpoints.len() == MOST_STATES
-                || own > len
-                || lost * PAGE_TOKENS > own
-                || 8 + identity.layout.bytes(lost, own) as u64 > left
-            {
-                return Err(refuse("is damaged: a checkpoint does not fit it"));
-            }
-            let bytes = part(identity.layout.bytes(lost, own))?;
-            left -= 8 + bytes.len() as u64;
-            checkpoints.push(SavedState { len: own, lost, bytes });
-        }
-        let (checksum, mut stored) = (checksum.finalize(), [0; CHECKSUM_BYTES]);
-        file.read_exact(&mut stored).map_err(failed)?;
-        if checksum[..] != stored {
-            return Err(refuse("is damaged: its checksum does not match"));
-        }
-        let exact = if is_current_model && header[44..52] == identity.arithmetic { exact } else { 0 };
+        let ids = file.bytes(len * size_of::<u32>())?;
+        let pages = file.bytes(len * token_bytes)?;
+        let checkpoints = file.checkpoints(layout, len)?;
+        file.verify_checksum()?;
+
+        let is_rounded_alike = header.arithmetic == identity.arithmetic && header.cache_type == identity.cache_type;
+        let exact = if is_current_model && is_rounded_alike { header.exact_tokens } else { 0 };
         let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-        Ok(Saved { history: History { tokens, shifted_at: (exact < len).then_some(exact) }, pages, checkpoints })
+        let history = History { tokens, shifted_at: (exact < len).then_some(exact) };
+        Ok(Opened { saved: Saved { history, pages, checkpoints }, cache_type: header.cache_type, file_bytes: file.len })
+    }
+
+    /// Rewrites its keys and values in another cache type. A checkpoint's first `recurrent_bytes` stay as they are.
+    pub fn convert(&mut self, conversion: Conversion, recurrent_bytes: usize) -> Result<()> {
+        let converted = |pool: Pool, kept: &[u8], tokens: &[u8]| {
+            let mut out = buffer(kept.len() + conversion.converted_bytes(pool, tokens))?;
+            out.extend_from_slice(kept);
+            conversion.append(pool, tokens, &mut out);
+            Ok::<_, Error>(out)
+        };
+        self.pages = converted(Pool::Full, &[], &self.pages)?;
+        for checkpoint in &mut self.checkpoints {
+            let (recurrent, ring) = checkpoint.bytes.split_at(recurrent_bytes);
+            checkpoint.bytes = converted(Pool::Sliding, recurrent, ring)?;
+        }
+        Ok(())
+    }
+}
+
+/// What a file says before its token ids.
+struct Header {
+    model: [u8; 32],
+    arithmetic: [u8; 8],
+    tokens: usize,
+    exact_tokens: usize,
+    cache_type: CacheType,
+}
+
+/// Reads a file from start to end, and hashes what it reads.
+struct Reader<'a> {
+    path: &'a Path,
+    file: File,
+    len: u64,
+    position: u64,
+    checksum: Sha256,
+}
+
+fn file_name(path: &Path) -> impl Display {
+    path.file_name().unwrap_or(path.as_os_str()).display()
+}
+
+fn refusal(path: &Path, cause: &str) -> Error {
+    Error::Corrupt(format!("{} {cause}. Send the prompt again, and save it anew.", file_name(path)))
+}
+
+fn read_failure(path: &Path, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => Error::NotFound(format!("there is no saved slot {}.", file_name(path))),
+        io::ErrorKind::UnexpectedEof => refusal(path, "is cut short"),
+        _ => Error::Io(format!("cannot read the saved slot {}: {error}.", file_name(path))),
+    }
+}
+
+impl Reader<'_> {
+    fn open(path: &Path) -> Result<Reader<'_>> {
+        // Looked at before it is opened, because opening a pipe would block.
+        let metadata = std::fs::metadata(path).map_err(|error| read_failure(path, error))?;
+        if !metadata.is_file() {
+            return Err(refusal(path, "is not a file"));
+        }
+        let file = File::open(path).map_err(|error| read_failure(path, error))?;
+        Ok(Reader { path, file, len: metadata.len(), position: 0, checksum: Sha256::new() })
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact(bytes).map_err(|error| read_failure(self.path, error))?;
+        self.checksum.update(&*bytes);
+        self.position += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn number(&mut self) -> Result<usize> {
+        Ok(u32::from_le_bytes(self.array()?) as usize)
+    }
+
+    fn bytes(&mut self, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = buffer(len)?;
+        bytes.resize(len, 0);
+        self.fill(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The bytes that are left before the checksum.
+    fn left(&self) -> u64 {
+        self.len.saturating_sub(self.position + CHECKSUM_BYTES as u64)
+    }
+
+    fn header(&mut self) -> Result<Header> {
+        if self.array()? != *MAGIC {
+            return Err(refusal(self.path, "is not a slot that Tallow saved"));
+        }
+        let version = self.number()? as u32;
+        if !(1..=LATEST_VERSION).contains(&version) {
+            let cause = format!("has format version {version}, but this Tallow reads versions 1 to {LATEST_VERSION}");
+            return Err(refusal(self.path, &cause));
+        }
+        let model = self.array()?;
+        let arithmetic = self.array()?;
+        let tokens = self.number()?;
+        let exact_tokens = self.number()?;
+        let type_number = if version >= 2 { self.number()? } else { 0 };
+        let Some(&cache_type) = CACHE_TYPES.get(type_number) else {
+            return Err(refusal(self.path, "has a cache type that this Tallow does not know"));
+        };
+        Ok(Header { model, arithmetic, tokens, exact_tokens, cache_type })
+    }
+
+    fn checkpoints(&mut self, layout: StateLayout, tokens: usize) -> Result<Vec<SavedState>> {
+        let mut checkpoints = Vec::new();
+        while self.left() > 0 {
+            let len = self.number()?;
+            let lost = self.number()?;
+            let fits = len <= tokens && lost * PAGE_TOKENS <= len && layout.bytes(lost, len) as u64 <= self.left();
+            if !fits || checkpoints.len() == MOST_STATES {
+                return Err(refusal(self.path, "is damaged: a checkpoint does not fit it"));
+            }
+            checkpoints.push(SavedState { len, lost, bytes: self.bytes(layout.bytes(lost, len))? });
+        }
+        Ok(checkpoints)
+    }
+
+    fn verify_checksum(&mut self) -> Result<()> {
+        let computed = self.checksum.clone().finalize();
+        if computed[..] != self.array::<CHECKSUM_BYTES>()? {
+            return Err(refusal(self.path, "is damaged: its checksum does not match"));
+        }
+        Ok(())
     }
 }
 
@@ -186,7 +314,12 @@ impl Saved {
 mod tests {
     use super::*;
 
-    const IDENTITY: Identity = Identity { model: [0xAA; 32], arithmetic: [0xBB; 8], token_bytes: 4, layout: NO_STATES };
+    const IDENTITY: Identity = Identity {
+        model: [0xAA; 32],
+        arithmetic: [0xBB; 8],
+        cache_type: CacheType::F16,
+        sizes: [Sizes { token_bytes: 4, layout: NO_STATES }; 2],
+    };
     const NO_STATES: StateLayout = StateLayout { ring_pages: 0, span: 0, ring_token_bytes: 0, recurrent_bytes: 0 };
 
     fn saved() -> Saved {
@@ -208,7 +341,7 @@ mod tests {
     fn read(bytes: &[u8], identity: &Identity) -> Result<Saved> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        Saved::read(file.path(), identity, || Ok(None), |_| Ok(()))
+        Saved::read(file.path(), identity, || Ok(None), |_| Ok(())).map(|opened| opened.saved)
     }
 
     #[test]
@@ -221,11 +354,22 @@ mod tests {
     }
 
     #[test]
+    fn version_2_adds_the_cache_type_to_the_header() {
+        let identity = &Identity { cache_type: CacheType::Q8_0, ..IDENTITY };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(saved().write(file.path(), identity), Ok(112));
+        let bytes = std::fs::read(file.path()).unwrap();
+        let old = version_1();
+        assert_eq!(bytes[..80], [b"TALLOWKV\x02\0\0\0", &old[12..60], &[1, 0, 0, 0], &old[60..76]].concat());
+        assert_eq!(read(&bytes, identity), Ok(saved()));
+        assert_eq!(read(&bytes, &IDENTITY).unwrap().history.shifted_at, Some(0));
+        refuses_any_change(&bytes, identity);
+    }
+
+    #[test]
     fn checkpoints_follow_the_pages() {
-        let identity = &Identity {
-            layout: StateLayout { ring_pages: 1, span: 1, ring_token_bytes: 2, recurrent_bytes: 4 },
-            ..IDENTITY
-        };
+        let layout = StateLayout { ring_pages: 1, span: 1, ring_token_bytes: 2, recurrent_bytes: 4 };
+        let identity = &Identity { sizes: [Sizes { token_bytes: 4, layout }; 2], ..IDENTITY };
         let saved = Saved { checkpoints: vec![SavedState { len: 1, lost: 0, bytes: vec![9; 6] }], ..saved() };
         let file = tempfile::NamedTempFile::new().unwrap();
         saved.write(file.path(), identity).unwrap();

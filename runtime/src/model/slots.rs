@@ -4,7 +4,10 @@ use std::path::Path;
 use std::sync::{MutexGuard, PoisonError};
 
 use super::{Loaded, Model};
-use crate::kv::saved::{Identity, Saved};
+use crate::exec::Pool;
+use crate::exec::cache_shape::{Conversion, token_bytes};
+use crate::kv::StateLayout;
+use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotWork, Work};
 use crate::{Error, Result, exec};
 
@@ -25,21 +28,14 @@ pub struct SlotFile {
     pub bytes: u64,
 }
 
-impl SlotFile {
-    fn of(saved: &Saved, identity: &Identity) -> SlotFile {
-        let tokens = saved.history.tokens.len();
-        SlotFile { tokens, bytes: identity.bytes_of(saved) }
-    }
-}
-
 impl Model {
     /// Writes what the cache holds of a slot's last stream to `path`, atomically. It waits until the slot is idle.
     pub fn save_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
         let _turn = self.transfer(slot)?;
         let identity = self.identity()?;
-        let saved = self.act(slot, SlotAction::Save { token_bytes: identity.token_bytes })?;
-        saved.write(path.as_ref(), &identity)?;
-        Ok(SlotFile::of(&saved, &identity))
+        let saved = self.act(slot, SlotAction::Save { token_bytes: identity.sizes().token_bytes })?;
+        let bytes = saved.write(path.as_ref(), &identity)?;
+        Ok(SlotFile { tokens: saved.history.tokens.len(), bytes })
     }
 
     /// Reads a saved slot into `slot`, once that is idle. A file that is damaged or from another model is
@@ -49,13 +45,21 @@ impl Model {
         let identity = self.identity()?;
         let former_model = || Ok(self.loaded.definition.former_fingerprint()?);
         let window = self.default_window();
-        let saved = Saved::read(path.as_ref(), &identity, former_model, |tokens| match tokens <= window {
+        let admit = |tokens| match tokens <= window {
             true => Ok(()),
             false => Err(Error::Invalid(format!(
                 "the saved slot has {tokens} tokens, but the window holds {window}. Use a larger window."
             ))),
-        })?;
-        Ok(SlotFile::of(&self.act(slot, SlotAction::Restore(saved))?, &identity))
+        };
+        let Opened { mut saved, cache_type, file_bytes } = Saved::read(path.as_ref(), &identity, former_model, admit)?;
+        let Loaded { definition, options, .. } = &*self.loaded;
+        if cache_type != options.cache_type {
+            let conversion =
+                Conversion { cache: &definition.text.graph.cache, from: cache_type, to: options.cache_type };
+            saved.convert(conversion, identity.sizes().layout.recurrent_bytes)?;
+        }
+        let restored = self.act(slot, SlotAction::Restore(saved))?;
+        Ok(SlotFile { tokens: restored.history.tokens.len(), bytes: file_bytes })
     }
 
     /// Forgets a slot's last stream, once it is idle, and returns how many tokens that was. Pages that other slots
@@ -87,7 +91,12 @@ impl Model {
     fn identity(&self) -> Result<Identity> {
         let Loaded { definition, options, .. } = &*self.loaded;
         let arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
-        let token_bytes = definition.text.graph.cache.token_bytes(exec::Pool::Full);
-        Ok(Identity::new(definition.fingerprint()?, token_bytes, exec::state_layout(definition, options), &arithmetic))
+        let cache = &definition.text.graph.cache;
+        let layout = exec::state_layout(definition, options);
+        let sizes = |cache_type| Sizes {
+            token_bytes: token_bytes(cache, Pool::Full, cache_type),
+            layout: StateLayout { ring_token_bytes: token_bytes(cache, Pool::Sliding, cache_type), ..layout },
+        };
+        Ok(Identity::new(definition.fingerprint()?, &arithmetic, options.cache_type, sizes))
     }
 }
