@@ -4,6 +4,7 @@ mod adapters;
 mod agents;
 mod bad_requests;
 mod bench;
+mod cache_types;
 mod catalog;
 mod catalog_changes;
 mod cli;

@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use tallow::{Device, Model, Quant, Request, Token};
+use tallow::{CacheType, Device, Model, Quant, Request, Token};
 use tallow_tests::fixtures;
 use tallow_tests::library::{answer, finish, load, prompt, request};
 
@@ -35,10 +35,13 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
         ("qwen3-next", Quant::F32),
         ("kimi", Quant::Q8_0),
     ];
-    for (name, quant) in models {
+    let in_f16 = models.map(|(name, quant)| (name, quant, CacheType::F16));
+    let in_8_bits = ["llama3", "qwen2-48", "gemma4", "qwen35", "kimi"].map(|name| (name, Quant::Q8_0, CacheType::Q8_0));
+    for (name, quant, cache_type) in in_f16.into_iter().chain(in_8_bits) {
         let model = |batch_size, threads| {
             load(fixtures::model(name), |options| {
                 (options.quant, options.parallel) = (Some(quant), 8);
+                options.cache_type = cache_type;
                 (options.batch_size, options.threads) = (batch_size, Some(threads));
             })
         };
@@ -49,7 +52,10 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
             let model = model(batch_size, threads);
             let together =
                 requests.clone().map(|request| model.generate(request).unwrap()).map(|stream| finish(stream).0);
-            assert!(together == alone, "{name} as {quant}, in batches of {batch_size} on {threads} threads");
+            assert!(
+                together == alone,
+                "{name} as {quant} with {cache_type}, in batches of {batch_size} on {threads} threads"
+            );
             let snapshot = model.snapshot();
             assert!(batch_size == 1 || snapshot.stream_steps > snapshot.steps, "no step was shared");
         }
@@ -59,13 +65,18 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
 #[test]
 fn random_arrivals_prefixes_and_cancellations_in_a_starved_pool_change_nothing() {
     let (mut preemptions, mut cached) = (0, 0);
-    for (seed, name) in (0..2 * fixtures::NAMES.len() as u64).zip(fixtures::NAMES.iter().cycle()) {
+    for (seed, name) in (0..3 * fixtures::NAMES.len() as u64).zip(fixtures::NAMES.iter().cycle()) {
         let folder = fixtures::model(name);
-        let lone = load(&folder, |options| options.window = Some(192));
+        let cache_type = if seed < 2 * fixtures::NAMES.len() as u64 { CacheType::F16 } else { CacheType::Q8_0 };
+        let lone = load(&folder, |options| {
+            options.window = Some(192);
+            options.cache_type = cache_type;
+        });
         let random = &mut StdRng::seed_from_u64(seed);
         let pages = random.random_range(6..12);
         let model = load(&folder, |options| {
             (options.window, options.kv_memory) = (Some(192), Some(pages * lone.plan().page_bytes));
+            options.cache_type = cache_type;
             (options.parallel, options.batch_size) = (random.random_range(2..7), *[5, 48, 512].choose(random).unwrap());
         });
         let mut streams = Vec::new();
@@ -105,17 +116,27 @@ fn distance(a: &Token, b: &Token) -> f32 {
 fn in_one_layer_shifted_logits_match_a_cold_run() {
     let [a, b, c, d, e] = [37, 50, 71, 9, 45].map(|len| prompt(len as u64, len));
     let (whole, ace) = ([&a[..], &b, &c, &d, &e].concat(), [&a[..], &c, &e].concat());
-    for device in [Device::Cpu, Device::CandleCpu] {
+    // A shifted key is rounded twice.
+    let caches = [
+        (Device::Cpu, CacheType::F16, 2e-3),
+        (Device::CandleCpu, CacheType::F16, 2e-3),
+        (Device::Cpu, CacheType::Q8_0, 4e-2),
+    ];
+    for (device, cache_type, tolerance) in caches {
         for kept in [&whole[23..], &ace] {
             let model = load(fixtures::model("llama-1"), |options| {
                 (options.device, options.quant, options.cache_reuse) = (device, Some(Quant::F32), 4);
+                options.cache_type = cache_type;
             });
             let (unshifted, _) = answer(&model, request(&whole, 1));
             let (shifted, summary) = answer(&model, request(kept, 1));
             assert_eq!(summary.cached_tokens, kept.len() - 1);
             let cold = &cold(&model, request(kept, 1))[0];
             let (error, signal) = (distance(&shifted[0], cold), distance(&unshifted[0], cold));
-            assert!(error < 2e-3 && signal > 5e-2, "{device}: off by {error}, where the removal matters by {signal}");
+            assert!(
+                error < tolerance && signal > 5e-2,
+                "{device}: off by {error}, where the removal matters by {signal}"
+            );
         }
     }
 }

@@ -151,9 +151,15 @@ fn every_variant_matches_the_formula() {
             let out = on_every_isa(expected.len(), |kernels, team, out| {
                 case.run(Kernels { attention, ..kernels }, team, 200, out);
             });
-            // A key that lies between two halves may round either way. In 8 bits, each factor is off by up to 0.4%.
-            let is_tight = attention.exact && case.shape.format == CacheFormat::F16;
-            assert_close(&out, expected.iter().copied(), if is_tight { 5e-4 } else { 2e-2 });
+            let tolerance = match case.shape.format {
+                // A key that lies between two halves may round either way.
+                CacheFormat::F16 if attention.exact => 5e-4,
+                CacheFormat::F16 => 2e-2,
+                // Rounding queries and keys moves a score by 0.7% of the scores' deviation, which is up to 3 here. That
+                // moves an output by about 0.01, and the worst of thousands by five times as much.
+                CacheFormat::Int8 => 5e-2,
+            };
+            assert_close(&out, expected.iter().copied(), tolerance);
         }
     }
 }
