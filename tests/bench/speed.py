@@ -26,7 +26,6 @@ from shapes import real_or_random
 class Row:
     work: str
     model: str
-    target: float
     prompt: int = 0
     generated: int = 0
     streams: int = 1
@@ -41,19 +40,19 @@ class Row:
 
 
 ROWS = [
-    Row("Prefill, 512 tokens", "1.7B-Q4_K_M", 1.5, prompt=512),
-    Row("Prefill, 512 tokens", "1.7B-Q8_0", 1.5, prompt=512),
-    Row("Decode, 64 tokens", "1.7B-Q4_K_M", 1.1, generated=64),
-    Row("Decode, 64 tokens", "1.7B-Q8_0", 1.1, generated=64),
-    Row("Decode, 8 streams", "1.7B-Q4_K_M", 2, prompt=16, generated=64, streams=8),
-    Row("Decode, 64 tokens", "135M-Q8_0", 1.2, generated=64),
-    Row("Prefill, 4,096 tokens", "135M-Q8_0", 1.5, prompt=4096),
-    Row("Decode after 4,096 tokens", "135M-Q8_0", 2, prompt=4096, generated=64),
+    Row("Prefill, 512 tokens", "1.7B-Q4_K_M", prompt=512),
+    Row("Prefill, 512 tokens", "1.7B-Q8_0", prompt=512),
+    Row("Decode, 64 tokens", "1.7B-Q4_K_M", generated=64),
+    Row("Decode, 64 tokens", "1.7B-Q8_0", generated=64),
+    Row("Decode, 8 streams", "1.7B-Q4_K_M", prompt=16, generated=64, streams=8),
+    Row("Decode, 64 tokens", "135M-Q8_0", generated=64),
+    Row("Prefill, 4,096 tokens", "135M-Q8_0", prompt=4096),
+    Row("Decode after 4,096 tokens", "135M-Q8_0", prompt=4096, generated=64),
 ]
 ARCHITECTURES = [
     row
     for model in ["Qwen3-1.7B", "Qwen3-30B-A3B", "Gemma-4-E2B", "Qwen3.5-2B"]
-    for row in [Row("Prefill, 512 tokens", model, 1.2, prompt=512), Row("Decode, 64 tokens", model, 1, generated=64)]
+    for row in [Row("Prefill, 512 tokens", model, prompt=512), Row("Decode, 64 tokens", model, generated=64)]
 ]
 
 
@@ -119,7 +118,7 @@ def ceiling(row: Row, file: Path, threads: int) -> float:
 
 
 def chart(rows: list[Row]) -> str:
-    """A bar for each row's ratio to the peer, and a tick at its target."""
+    """A bar for each row's ratio to the peer."""
     ratios = [row.speed("tallow") / row.speed("peer") for row in rows]
     unit, height = 380 / max(*ratios, 2), 30 * len(rows) + 30
     parts = [f'<rect width="720" height="{height}" fill="white"/>']
@@ -128,13 +127,11 @@ def chart(rows: list[Row]) -> str:
         parts += [
             f'<text x="270" y="{y + 15}" text-anchor="end">{row.work}, {row.model}</text>',
             f'<rect x="280" y="{y}" width="{unit * ratio:.0f}" height="20" fill="#1f77b4"/>',
-            f'<path d="M{280 + unit * row.target:.0f} {y - 3}v26" stroke="#d95f02" stroke-width="2"/>',
             f'<text x="286" y="{y + 15}" fill="white">{ratio:.2f}×</text>',
         ]
     parts += [
         f'<path d="M{280 + unit:.0f} 0V{height - 22}" stroke="black" stroke-dasharray="3"/>',
         f'<text x="{280 + unit:.0f}" y="{height - 8}" text-anchor="middle">the peer</text>',
-        f'<text x="710" y="{height - 8}" text-anchor="end" fill="#d95f02">| target</text>',
     ]
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="12">'
@@ -161,7 +158,7 @@ def main() -> None:
     rows = [(ARCHITECTURES if args.architectures else ROWS)[index] for index in args.rows]
     files = {row.model: real_or_random(args.models.resolve() / f"{row.model}.gguf") for row in rows}
     print(f"{processor()}, {args.threads} threads, tokens a second, medians of {args.rounds}\n")
-    print("| Work | Model | Tallow | Peer | Ratio | Target | Candle | Share of ceiling |\n" + "|---" * 8 + "|")
+    print("| Work | Model | Tallow | Peer | Ratio | Candle | Share of ceiling |\n" + "|---" * 7 + "|")
     for row in rows:
         file = files[row.model]
         for _ in range(args.rounds):
@@ -177,7 +174,6 @@ def main() -> None:
             f"{ours:.1f}",
             f"{theirs:.1f}",
             f"{ours / theirs:.2f}×",
-            f"{row.target}×",
             f"{stock:.1f}" * (stock > 0),
         ]
         share = f"{ours / ceiling(row, file, args.threads):.0%}"
