@@ -20,7 +20,7 @@ import pytest
 
 BINARY = os.environ.get("TALLOW", Path(__file__).parents[2] / "target" / "release" / "tallow")
 MODEL = os.environ.get("TALLOW_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+QUESTION, ANSWER = "What is the capital of Japan?", "The capital of Japan is Tokyo."
 
 # A proxy from the environment must not get the requests for loopback.
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))]))
@@ -56,6 +56,5 @@ def serving(model, *flags):
 
 @pytest.fixture(scope="session")
 def url():
-    # At Q8_0, ending the usual answer and going on are a near tie.
-    with serving(MODEL, "--quant", "f16") as server:
+    with serving(MODEL) as server:
         yield server.url

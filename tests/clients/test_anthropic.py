@@ -24,13 +24,13 @@ def test_a_message_is_the_same_whole_and_streamed(client):
 
 def test_a_last_assistant_turn_is_continued(client):
     messages = [*MESSAGES, {"role": "assistant", "content": "The capital of"}]
-    assert client.messages.create(**ASK | {"messages": messages}).content[0].text == " France is Paris."
+    assert client.messages.create(**ASK | {"messages": messages}).content[0].text == " Japan is Tokyo."
 
 
 def test_an_answer_says_what_cut_it_short(client):
     reply = client.messages.create(**ASK, stop_sequences=[" is"])
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
-        "The capital of France",
+        "The capital of Japan",
         "stop_sequence",
         " is",
     )

@@ -53,8 +53,8 @@ def test_a_chat_with_an_image_streams_and_text_stays_text(tmp_path):
         send(f"Repeat this: {MARKUP}", 1)
         expect(page.locator(".user")).to_contain_text(MARKUP)
         assert (page.locator("main img, main b, i").count(), page.title()) == (0, "Tallow")
-        send("What is the capital of France?", 2)
-        expect(page.locator(".assistant").last).to_contain_text("Paris")
+        send("What is the capital of Japan?", 2)
+        expect(page.locator(".assistant").last).to_contain_text("Tokyo")
         expect(page.locator("dt:text-is('Cache hits') + dd")).to_have_text("1")
         expect(page.locator("#slots dt")).to_have_count(4)
 

@@ -13,7 +13,8 @@ use serde_json::{Map, Value};
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// [`SMOL`], or the folder that `TALLOW_TEST_SMOLLM2` names. That may hold rounded weights, so it serves the tests of
-/// a real tokenizer, template and answer, and not those of logprobs.
+/// a real tokenizer, template and answer, and not those of logprobs. Nor does it settle near ties the same way: llama.cpp
+/// names the capital of Japan from it by a wide margin, but that of France only just.
 pub fn smol_or_copy() -> String {
     std::env::var("TALLOW_TEST_SMOLLM2").unwrap_or_else(|_| SMOL.to_owned())
 }

@@ -44,10 +44,10 @@ fn run_prints_the_librarys_answer_and_logs_the_quantization() {
 #[test]
 #[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
 fn run_answers_a_question_with_smollm2() {
-    let question = "What is the capital of France?";
+    let question = "What is the capital of Japan?";
     let outcome = run(&["run", &smol_or_copy(), question, "--temp", "0", "-n", "7", "-t", "1"], "");
     assert!(outcome.stderr.contains("Q8_0"), "{outcome:?}");
-    assert_eq!(outcome.success(), "The capital of France is Paris.\n");
+    assert_eq!(outcome.success(), "The capital of Japan is Tokyo.\n");
 }
 
 #[test]

@@ -73,8 +73,8 @@ fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
     let out = folder.path().join("smol.gguf");
     convert(smol_or_copy(), &out, "f16").success();
     assert_same_tokens(&out, &smol_or_copy());
-    let line = ["run", out.to_str().unwrap(), "What is the capital of France?", "--temp", "0", "-n", "16"];
-    assert_eq!(run(&line, "").success(), "The capital of France is Paris.\n");
+    let line = ["run", out.to_str().unwrap(), "What is the capital of Japan?", "--temp", "0", "-n", "16"];
+    assert_eq!(run(&line, "").success(), "The capital of Japan is Tokyo.\n");
 }
 
 #[test]

@@ -84,18 +84,16 @@ fn a_chat_is_the_same_whole_and_streamed() {
 #[test]
 #[ignore = "needs SmolLM2-135M-Instruct at any precision, from the hub or TALLOW_TEST_SMOLLM2"]
 fn a_chat_with_smollm2_is_the_same_whole_and_streamed() {
-    let model = smol_or_copy();
-    // At Q8_0, ending the turn and going on are a near tie.
-    let server = Server::start(&model, &["--quant", "f16"]);
+    let server = Server::start(smol_or_copy(), &["--alias", "smol"]);
     let expected = Expected {
-        model: &model,
-        answer: "The capital of France is Paris.",
+        model: "smol",
+        answer: "The capital of Japan is Tokyo.",
         prompt_tokens: 37,
         completion_tokens: 8,
-        stop: "ce is P",
-        before_stop: "The capital of Fran",
+        stop: "an is T",
+        before_stop: "The capital of Jap",
     };
-    assert_same_whole_and_streamed(&server, &ask("What is the capital of France?"), &expected);
+    assert_same_whole_and_streamed(&server, &ask("What is the capital of Japan?"), &expected);
 
     let case = &fixtures::read::<Vec<Case>>("smollm2-135m.json")[0];
     let answer = server.ok(CHAT, &with(&ask("Why is the sky blue?"), json!({"max_tokens": 1, "logprobs": true})));
