@@ -115,23 +115,17 @@ impl<const T: usize> Tile<'_, T> {
         }
     }
 
-    /// Asks memory for `bytes` at `start`, unless an earlier tile has done so.
+    /// Where the same `offset` of a page is in the next segment. Only the first tile's first `turn` over those bytes
+    /// asks memory for it.
     #[inline(always)]
-    fn prefetch(&self, start: *const u8, bytes: Range<usize>) {
-        if self.first_row == 0 {
-            for line in bytes.step_by(64) {
-                prefetch(start, line);
-            }
-        }
+    fn ahead(&self, page: usize, turn: usize, offset: usize) -> Option<*const u8> {
+        (self.first_row == 0 && turn == 0).then(|| self.segment.next[page].wrapping_add(offset))
     }
 
     /// Scores `P` vectors of a page's tokens.
     #[inline(always)]
     fn score<S: Simd, const P: usize>(&self, simd: S, page: usize, vector: usize, scratch: &mut Scratch) {
         let block = self.segment.blocks[page];
-        if vector == 0 {
-            self.prefetch(block.as_ptr(), self.offsets.values..block.len());
-        }
         let mut sums = [[simd.splat_word(0); P]; T];
         unroll!(p < P => {
             let biases = simd.load_words(at(block, self.offsets.key_biases + (vector + p) * 4 * LANES));
@@ -139,7 +133,8 @@ impl<const T: usize> Tile<'_, T> {
         });
         for (part, keys) in block[..self.offsets.key_biases].chunks(DEPTH * PAGE_TOKENS).enumerate() {
             let queries = at(self.segment.queries.codes(part, self.first_row), 0);
-            accumulate(simd, &mut sums, queries, 0, keys, vector);
+            let ahead = self.ahead(page, vector, part * DEPTH * PAGE_TOKENS);
+            accumulate(simd, &mut sums, queries, 0, keys, vector, ahead);
         }
         unroll!(p < P => {
             let scales = simd.with_bits(simd.load_words(at(block, self.offsets.key_scales + (vector + p) * 4 * LANES)));
@@ -178,6 +173,10 @@ impl<const T: usize> Tile<'_, T> {
         let mut sum = simd.splat(0.0);
         let mut heaviest = [[0.0; LANES]; SEGMENT_PAGES];
         for (page, vectors) in self.pages.clone().zip(pages.iter_mut()) {
+            // The biases and scales are asked for here, so that memory has work during this pass too.
+            if let Some(ahead) = self.ahead(page, row, 0) {
+                prefetch_lines(ahead, self.offsets.key_biases..self.offsets.values);
+            }
             let value_scales: &[u8; ROW_BYTES] = at(self.segment.blocks[page], self.offsets.value_scales);
             let mut scaled = [simd.splat(0.0); ROW_VECTORS];
             for p in 0..ROW_VECTORS {
@@ -217,13 +216,11 @@ impl<const T: usize> Tile<'_, T> {
     ) {
         let mut totals = [[simd.splat(0.0); P]; T];
         for page in self.pages.start..self.pages.end.min(SEGMENT_PAGES) {
-            if group == 0 && vector == 0 {
-                self.prefetch(self.segment.next[page], 0..self.offsets.values);
-            }
             let start = self.offsets.values + group * VALUE_GROUP_BYTES;
             let values: &[u8; VALUE_GROUP_BYTES] = at(self.segment.blocks[page], start);
             let mut sums = [[simd.splat_word(0); P]; T];
-            accumulate(simd, &mut sums, at(scratch.codes, 0), page * PAGE_TOKENS, values, vector);
+            let ahead = self.ahead(page, vector, start);
+            accumulate(simd, &mut sums, at(scratch.codes, 0), page * PAGE_TOKENS, values, vector, ahead);
             let page_scales: &[_; T] = at(scratch.page_scales, 0);
             unroll!(t < T => {
                 let scale = simd.splat(page_scales[t][page]);
@@ -237,7 +234,16 @@ impl<const T: usize> Tile<'_, T> {
     }
 }
 
+#[inline(always)]
+fn prefetch_lines(start: *const u8, bytes: Range<usize>) {
+    for line in bytes.step_by(64) {
+        prefetch(start, line);
+    }
+}
+
 /// Adds the products of `T` rows of unsigned codes, from code `first` on, and `P` vectors of each row of `signed`.
+///
+/// With each row it prefetches one from `ahead`. Asking for a whole block at once would stall until most of it came.
 #[inline(always)]
 fn accumulate<S: Simd, const P: usize, const T: usize>(
     simd: S,
@@ -246,11 +252,15 @@ fn accumulate<S: Simd, const P: usize, const T: usize>(
     first: usize,
     signed: &[u8],
     vector: usize,
+    ahead: Option<*const u8>,
 ) {
     let signed = signed.as_chunks::<ROW_BYTES>().0;
     // With this one check, the loop needs none.
     assert!(first <= DEPTH && signed.len() <= (DEPTH - first) / 4 && vector + P <= ROW_VECTORS);
     for (index, row) in signed.iter().enumerate() {
+        if let Some(ahead) = ahead {
+            prefetch_lines(ahead.wrapping_add(index * ROW_BYTES), 0..ROW_BYTES);
+        }
         unroll!(word < S::UNSIGNED_BYTES => {
             let mut columns = [simd.splat_word(0); P];
             unroll!(p < P => { columns[p] = simd.widen(simd.load_words(at(row, (vector + p) * 4 * LANES)), word) });
