@@ -81,7 +81,7 @@ def test_the_real_command_lists_shows_runs_and_stops(url, tmp_path):
 
     assert "smol:latest" in command("list")
     assert re.search(
-        r"architecture +llama.*context length +8192.*quantization +F16", command("show", "smol"), re.DOTALL
+        r"architecture +llama.*context length +8192.*quantization +Q8_0", command("show", "smol"), re.DOTALL
     )
     assert command("run", "smol", QUESTION).strip() == ANSWER
     assert re.search(r"smol:latest .*100% CPU +512 +Forever", command("ps"))
