@@ -1,4 +1,4 @@
-//! Block formats, and how one op runs on one device.
+//! Block formats, what each op is, and how it runs on each device.
 //!
 //! It is internal to Tallow, and any release may change it.
 
@@ -7,3 +7,4 @@
 pub mod cpu;
 pub mod cuda;
 pub mod formats;
+pub mod ops;

@@ -5,10 +5,8 @@
 
 use std::sync::Arc;
 
-pub use tallow_kernels::cpu::Activation;
-pub use tallow_kernels::cpu::matmul::Routing;
-pub use tallow_kernels::cpu::recurrent::{Delta, Gates};
 use tallow_kernels::formats::Format;
+pub use tallow_kernels::ops::{Activation, Delta, Gates, Routing};
 
 /// The output of the node with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -174,7 +172,7 @@ pub enum Op {
     Attention { q: ValueId, kv: Option<[ValueId; 2]>, pool: Pool, layer: usize, scale: f32 },
     /// SiLU of a causal convolution of each column, by its row of `weight`. `state` is its place in a stream's.
     Convolve { x: ValueId, weight: WeightId, state: usize },
-    /// The gated delta rule: see [`Gates`].
+    /// The gated delta rule: see [`Delta`].
     Delta { x: ValueId, forget: ValueId, strength: ValueId, rate: WeightId, bias: WeightId, shape: Delta, state: usize },
     /// `activation(x)`, times `up` if there is one.
     Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
@@ -304,6 +302,25 @@ impl Graph {
     pub fn head(&self) -> usize {
         let last = self.nodes.iter().rposition(|node| matches!(node.op, Op::MatMul { .. }));
         last.filter(|&last| last > self.first_selected()).unwrap_or(self.nodes.len())
+    }
+
+    /// For each weight that is a matrix, how many equal parts its rows make: one for each expert or head that has its
+    /// own, and otherwise 1. A vector has `None`.
+    pub fn matrix_parts(&self) -> Vec<Option<usize>> {
+        let mut parts = vec![None; self.weights.len()];
+        for node in &self.nodes {
+            match node.op {
+                Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } => parts[weight.0] = Some(1),
+                Op::ByHead { weight, heads, .. } => parts[weight.0] = Some(heads),
+                Op::Experts { gate, up, down, routing, .. } => {
+                    for weight in [gate, up, down] {
+                        parts[weight.0] = Some(routing.count);
+                    }
+                }
+                _ => {}
+            }
+        }
+        parts
     }
 
     /// Whether a node that works on selected rows reads the cache.

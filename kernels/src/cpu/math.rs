@@ -3,6 +3,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use super::isa::{LANES, Simd};
+use crate::ops::Activation;
 
 /// The first 16 of `values`, or all of them and then `fill`.
 #[inline(always)]
@@ -40,19 +41,6 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::F) -> S::F {
         power = simd.fma(power, fraction, simd.splat(coefficient));
     }
     simd.mul(power, simd.with_bits(simd.shl(simd.bits(rounded), 23)))
-}
-
-/// The bend between two matmuls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    /// `x × sigmoid(x)`.
-    Silu,
-    /// GELU in its tanh form, which is `x × sigmoid(√(8/π) × (x + 0.044715 x³))`.
-    Gelu,
-    /// `1 / (1 + e⁻ˣ)`.
-    Sigmoid,
-    /// `x × Φ(x)`, within 4 × 10⁻⁶.
-    ExactGelu,
 }
 
 impl Activation {

@@ -4,12 +4,13 @@ use std::hint::black_box;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::attention::{CacheFormat, Layer, PAGE_TOKENS, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
+use super::attention::{CacheFormat, Layer, PagePool, Rotation, Schedule, Shape, Slabs, slab_len};
 use super::isa::{LANES, Simd, vectorized};
 use super::matmul::{Layout, Matrix, Product, STRIP};
 use super::memory::{at, prefetch};
 use super::{Buffer, Kernels, Team};
 use crate::formats::Format;
+use crate::ops::{AttentionSequence, PAGE_TOKENS};
 
 /// More than a cache holds, as a model's weights and pages are.
 const COLD_BYTES: usize = 512 << 20;
@@ -159,7 +160,7 @@ impl Kernels {
         // In any format, bytes like these spell numbers that are neither tiny nor huge.
         let raw: Vec<u8> =
             noise(format.bytes(STRIP * cols)).iter().map(|value| 0x70 | value.to_bits() as u8 & 7).collect();
-        layout.strips(&mut one).for_each(|mut strip| layout.pack(&raw, &mut strip));
+        layout.strips(&mut one).for_each(|(_, mut strip)| layout.pack(&raw, &mut strip));
         let copies = COLD_BYTES.div_ceil(bytes);
         let (mut data, mut space) =
             (Buffer::new(copies * bytes)?, Buffer::new(Layout::prepared_bytes([&layout], tokens))?);
@@ -168,13 +169,7 @@ impl Kernels {
         let time = median_time(|call| {
             let weight = Matrix { layout: &layout, data: &data[call % copies * bytes..][..bytes] };
             let out = bytemuck::cast_slice_mut(&mut out);
-            self.matmul(
-                team,
-                &x,
-                cols,
-                &mut space,
-                [Product { weight, bias: None, activation: None, up: None, residual: None, out }],
-            );
+            self.matmul(team, &x, cols, &mut space, [Product::new(weight, out)]);
         });
         Ok((time, bytes))
     }
@@ -192,7 +187,7 @@ impl Kernels {
         let Shape { heads, key_width: width, .. } = layer;
         let table: Vec<u32> = (0..(depth + tokens).div_ceil(PAGE_TOKENS) as u32).collect();
         let shape = Shape { layers: COLD_BYTES.div_ceil(table.len() * layer.page_bytes()), ..layer };
-        let mut pages = Pages::new(shape, Rotation { adjacent: false, frequencies: vec![0.01; width / 2] });
+        let mut pages = PagePool::new(shape, Rotation { adjacent: false, frequencies: vec![0.01; width / 2] });
         pages.grow(table.len())?;
         let halves = noise(PAGE_TOKENS * shape.layers * heads * 2 * width).into_iter().map(half::f16::from_f32);
         let halves = Vec::from_iter(halves.flat_map(half::f16::to_le_bytes));
@@ -206,7 +201,7 @@ impl Kernels {
             &pages,
             group,
             None,
-            [Run { slab: 0, position: depth, len: tokens, pages: &table, mutual: false }],
+            [AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, mutual: false }],
         );
         let (q, kv) = (noise(tokens * heads * group * width), noise(tokens * heads * width));
         let (mut out, scale) = (vec![0.0; q.len()], (width as f32).powf(-0.5));

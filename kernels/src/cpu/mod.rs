@@ -13,9 +13,7 @@ mod team;
 #[cfg(test)]
 pub(crate) mod testing;
 
-pub use attention::PAGE_TOKENS;
 pub use isa::Isa;
-pub use math::Activation;
 pub use measure::Peaks;
 pub use memory::Buffer;
 pub use team::{SCRATCH_BYTES, Shift, Team};

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::isa::{LANES, Simd, vectorized};
-use super::math::{Activation, load_some, store_some};
+use super::math::{load_some, store_some};
 use super::{Kernels, Team};
+use crate::ops::Activation;
 
 /// Elements in a task. Fewer are not worth another thread's cache misses.
 pub(crate) const TASK_ELEMENTS: usize = 16 << 10;

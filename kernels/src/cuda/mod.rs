@@ -16,7 +16,7 @@ use std::sync::{Mutex, OnceLock};
 use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor, bail};
 pub use emulator::Emulator;
 pub use ops::{Heads, MAX_WIDTH, Mask, Projector, Rope, SPLIT};
-pub use recurrent::Runs;
+pub use recurrent::RecurrentBatch;
 pub use step::Step;
 
 /// What launches kernels.

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::{Launch, Launcher, Step};
-use crate::cpu::PAGE_TOKENS;
+use crate::ops::PAGE_TOKENS;
 
 pub(super) const THREADS: usize = 128;
 /// Keys in a block of `decode.cu`.
@@ -49,7 +49,8 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// See [`Rotation`](crate::cpu::attention::Rotation).
+    /// `frequencies` are radians per position. Element `2i` turns with `2i + 1` if `adjacent`, and else `i` with
+    /// `i + pairs`.
     pub fn new(frequencies: &[f32], adjacent: bool, device: &Device) -> Result<Rope> {
         // A device has no empty buffers.
         let held = if frequencies.is_empty() { &[0.0] } else { frequencies };
@@ -68,7 +69,7 @@ pub struct Mask {
     pub cap: Option<f32>,
 }
 
-/// What makes an encoder's rows into tokens: see [`Kernels::merge`](crate::cpu::Kernels::merge).
+/// What makes an encoder's rows into tokens: each `factor` × `factor` square of a grid of `side` rows becomes one.
 #[allow(missing_docs)]
 pub struct Projector<'a> {
     pub side: usize,

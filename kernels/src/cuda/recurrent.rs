@@ -4,46 +4,52 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::ops::{THREADS, check};
 use super::{Launch, Launcher};
-use crate::cpu::recurrent::{Delta, Gates, Run};
+use crate::ops::{Delta, Gates, RecurrentSequence};
 
 /// A batch, as the recurrent kernels read it.
-pub struct Runs {
+pub struct RecurrentBatch {
     words: Tensor,
     count: usize,
     tokens: usize,
     last_state: usize,
 }
 
-impl Runs {
+impl RecurrentBatch {
     /// Uploads it.
-    pub fn new(runs: &[Run], device: &Device) -> Result<Runs> {
-        let words = runs.iter().flat_map(|run| [run.state, run.state >> 32, run.token, run.len, run.fresh.into()]);
-        let most = |end: fn(&Run) -> usize| runs.iter().map(end).max().unwrap_or(0);
-        Ok(Runs {
+    pub fn new(sequences: &[RecurrentSequence], device: &Device) -> Result<RecurrentBatch> {
+        let words = sequences.iter().flat_map(|sequence| {
+            [sequence.state, sequence.state >> 32, sequence.token, sequence.len, sequence.fresh.into()]
+        });
+        let most = |end: fn(&RecurrentSequence) -> usize| sequences.iter().map(end).max().unwrap_or(0);
+        Ok(RecurrentBatch {
             words: Tensor::from_iter(words.map(|word| word as u32), device)?,
-            count: runs.len(),
-            tokens: most(|run| run.token + run.len),
-            last_state: most(|run| run.state),
+            count: sequences.len(),
+            tokens: most(|sequence| sequence.token + sequence.len),
+            last_state: most(|sequence| sequence.state),
         })
     }
 }
 
 impl Launcher {
-    /// See [`Kernels::convolve`](crate::cpu::Kernels::convolve).
+    /// SiLU of a causal convolution of each channel. `weights` is `[channel][taps]`, with the newest input's last.
     pub fn convolve(
         &self,
         x: &Tensor,
         weights: &Tensor,
         (states, offset): (&Tensor, usize),
-        runs: &Runs,
+        sequences: &RecurrentBatch,
     ) -> Result<Tensor> {
         let (channels, taps) = weights.dims2()?;
-        [(x, runs.tokens * channels), (weights, taps), (states, runs.last_state + offset + (taps - 1) * channels)]
-            .into_iter()
-            .try_for_each(|(tensor, len)| check(tensor, DType::F32, len))?;
-        let (out, grid) = (x.zeros_like()?, [channels.div_ceil(THREADS), runs.count, 1]);
+        [
+            (x, sequences.tokens * channels),
+            (weights, taps),
+            (states, sequences.last_state + offset + (taps - 1) * channels),
+        ]
+        .into_iter()
+        .try_for_each(|(tensor, len)| check(tensor, DType::F32, len))?;
+        let (out, grid) = (x.zeros_like()?, [channels.div_ceil(THREADS), sequences.count, 1]);
         let (inputs, numbers) =
-            (&[states, &runs.words, x, weights], &[offset, channels, taps].map(|number| number as u32));
+            (&[states, &sequences.words, x, weights], &[offset, channels, taps].map(|number| number as u32));
         self.launch_with_state(
             &out,
             Launch { kernel: "convolve", grid, threads: THREADS, shared_bytes: 0, inputs, numbers },
@@ -51,27 +57,29 @@ impl Launcher {
         Ok(out)
     }
 
-    /// See [`Kernels::delta`](crate::cpu::Kernels::delta).
+    /// The gated delta rule: see [`Delta`].
     pub fn delta(
         &self,
         shape: Delta,
         x: &Tensor,
         gates: Gates<&Tensor>,
         (states, offset): (&Tensor, usize),
-        runs: &Runs,
+        sequences: &RecurrentBatch,
     ) -> Result<Tensor> {
-        let (Delta { key_heads, heads, key_width, value_width, tiled, .. }, tokens) = (shape, runs.tokens);
+        let (Delta { key_heads, heads, key_width, value_width, tiled, .. }, tokens) = (shape, sequences.tokens);
         let (Gates { forget, strength, rate, bias }, decays) = (gates, heads * shape.decays());
         if !shape.is_supported() {
             bail!("the kernels do not take {shape:?}");
         }
         let rows = [(x, tokens * shape.input_len()), (forget, tokens * decays), (strength, tokens * heads)];
-        let others = [(rate, heads), (bias, decays), (states, runs.last_state + offset + shape.state_len())];
+        let others = [(rate, heads), (bias, decays), (states, sequences.last_state + offset + shape.state_len())];
         rows.into_iter().chain(others).try_for_each(|(tensor, len)| check(tensor, DType::F32, len))?;
         let out = Tensor::zeros((tokens, heads * value_width), DType::F32, x.device())?;
-        let (grid, shared_bytes) =
-            ([value_width / Delta::COLUMNS, heads, runs.count], 4 * Delta::COLUMNS * key_width.next_multiple_of(4));
-        let inputs = &[states, &runs.words, x, forget, strength, rate, bias];
+        let (grid, shared_bytes) = (
+            [value_width / Delta::COLUMNS, heads, sequences.count],
+            4 * Delta::COLUMNS * key_width.next_multiple_of(4),
+        );
+        let inputs = &[states, &sequences.words, x, forget, strength, rate, bias];
         let numbers = &[offset, key_heads, key_width, tiled.into(), shape.decays()].map(|number| number as u32);
         self.launch_with_state(
             &out,

@@ -1,15 +1,14 @@
 //! One step's description, which goes to the device once and serves every layer. In 32-bit words:
 //!
 //! ```text
-//! [position, horizon, table] of each token   page tables   the token of each lone run
-//! [first row, end row] of each tile of the other runs
+//! [position, horizon, table] of each token   page tables   the token of each lone sequence
+//! [first row, end row] of each tile of the other sequences
 //! ```
 
 use candle_core::{Device, Result, Tensor};
 
 use super::Heads;
-use crate::cpu::PAGE_TOKENS;
-use crate::cpu::attention::Run;
+use crate::ops::{AttentionSequence, PAGE_TOKENS};
 
 /// A batch, as the kernels read it.
 pub struct Step {
@@ -26,18 +25,18 @@ pub struct Step {
 }
 
 impl Step {
-    /// Uploads a batch of `runs`.
-    pub fn new(runs: &[Run], heads: Heads, group: usize, device: &Device) -> Result<Step> {
-        let tokens: usize = runs.iter().map(|run| run.len).sum();
+    /// Uploads a batch of `sequences`.
+    pub fn new(sequences: &[AttentionSequence], heads: Heads, group: usize, device: &Device) -> Result<Step> {
+        let tokens: usize = sequences.iter().map(|sequence| sequence.len).sum();
         let (mut words, mut tables, mut lone, mut tiles) = (Vec::new(), Vec::<u32>::new(), Vec::new(), Vec::new());
-        for run in runs {
-            let (first, end) = (words.len() / 3, run.position + run.len);
-            for position in run.position..end {
-                words.extend([position, if run.mutual { end } else { position + 1 }, 3 * tokens + tables.len()]);
+        for sequence in sequences {
+            let (first, end) = (words.len() / 3, sequence.position + sequence.len);
+            for position in sequence.position..end {
+                words.extend([position, if sequence.mutual { end } else { position + 1 }, 3 * tokens + tables.len()]);
             }
-            tables.extend(&run.pages[..end.div_ceil(PAGE_TOKENS)]);
-            let rows = first * group..(first + run.len) * group;
-            match run.len {
+            tables.extend(&sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
+            let rows = first * group..(first + sequence.len) * group;
+            match sequence.len {
                 1 => lone.push(first),
                 _ => tiles.extend(rows.clone().step_by(heads.tile_rows()).flat_map(|row| [row, rows.end])),
             }
@@ -49,7 +48,12 @@ impl Step {
         Ok(Step {
             words: Tensor::from_iter(all, device)?,
             pages: tables.iter().max().map_or(0, |&last| last as usize + 1),
-            deepest: runs.iter().filter(|run| run.len == 1).map(|run| run.position + 1).max().unwrap_or(0),
+            deepest: sequences
+                .iter()
+                .filter(|sequence| sequence.len == 1)
+                .map(|sequence| sequence.position + 1)
+                .max()
+                .unwrap_or(0),
             lone: lone_at,
             tiles: tiles_at,
             tokens,

@@ -11,9 +11,10 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::cpu::attention::{CacheFormat, Layer, Pages, Rotation, Run, Schedule, Shape, Slabs, slab_len};
-use crate::cpu::recurrent::{self, Gates, States};
-use crate::cpu::{Isa, Kernels, PAGE_TOKENS, Team};
+use crate::cpu::attention::{CacheFormat, Layer, PagePool, Rotation, Schedule, Shape, Slabs, slab_len};
+use crate::cpu::recurrent::{self, States};
+use crate::cpu::{Isa, Kernels, Team};
+use crate::ops::{AttentionSequence, Gates, PAGE_TOKENS, RecurrentSequence};
 
 const ORDERS: [&str; 3] = ["forward", "backward", "shuffled"];
 
@@ -124,10 +125,10 @@ impl Case {
         pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     }
 
-    fn runs(&self) -> Vec<Run<'_>> {
+    fn runs(&self) -> Vec<AttentionSequence<'_>> {
         let runs = self.runs.iter().enumerate();
-        runs.map(|(slab, (position, len, pages, mutual))| Run {
-            slab,
+        runs.map(|(slot, (position, len, pages, mutual))| AttentionSequence {
+            slot,
             position: *position,
             len: *len,
             pages,
@@ -137,7 +138,7 @@ impl Case {
     }
 
     /// Each token's run and position.
-    fn tokens(&self) -> impl Iterator<Item = (Run<'_>, usize)> {
+    fn tokens(&self) -> impl Iterator<Item = (AttentionSequence<'_>, usize)> {
         self.runs()
             .into_iter()
             .flat_map(|run| (run.position..run.position + run.len).map(move |position| (run, position)))
@@ -187,12 +188,12 @@ impl Case {
         let (Heads { count: heads, key_width, value_width }, [q, k, v]) = (self.heads, &self.qkv);
         let shape = Shape { layers: 1, heads, key_width, value_width, format: CacheFormat::F16 };
         let (mut pages, mut slabs, mut schedule) =
-            (Pages::new(shape, self.rotation.clone()), Slabs::default(), Schedule::default());
+            (PagePool::new(shape, self.rotation.clone()), Slabs::default(), Schedule::default());
         pages.grow(20).unwrap();
         for (page, rows) in (0..).zip(self.pool.chunks(PAGE_TOKENS * self.heads.row_len())) {
             pages.import(page, &Vec::from_iter(rows.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())));
         }
-        (0..self.runs.len()).for_each(|slab| slabs.resize(slab, slab_len(&shape, self.group, 512)));
+        (0..self.runs.len()).for_each(|slot| slabs.resize(slot, slab_len(&shape, self.group, 512)));
         schedule.plan(&pages, self.group, self.mask.span, self.runs());
         let (mut out, Mask { scale, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
         let layer = Layer { index: 0, q, kv: Some([k, v]), scale, wanted: None };
@@ -258,7 +259,7 @@ fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
     let (random, shape, taps) = (&mut StdRng::seed_from_u64(seed), recurrent::tests::SHAPES[seed as usize % 3], 4);
     let (channels, (x, gates)) = (shape.input_len(), recurrent::tests::operands(shape, 9));
     let (offset, len) = ((taps - 1) * channels, (taps - 1) * channels + shape.state_len());
-    let runs = &[(2, 0, 1), (0, 1, 6), (1, 7, 2)].map(|(state, token, tokens)| recurrent::Run {
+    let runs = &[(2, 0, 1), (0, 1, 6), (1, 7, 2)].map(|(state, token, tokens)| RecurrentSequence {
         state: state * len,
         token,
         len: tokens,
@@ -267,7 +268,7 @@ fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
     let (mut all, weights) = (noise(random, 3 * len), noise(random, channels * taps));
     let Gates { forget, strength, rate, bias } = &gates;
 
-    let (states, uploaded) = (&rig.tensor(&all, len)?, &Runs::new(runs, &rig.device)?);
+    let (states, uploaded) = (&rig.tensor(&all, len)?, &RecurrentBatch::new(runs, &rig.device)?);
     let mixed =
         rig.launcher.convolve(&rig.tensor(&x, channels)?, &rig.tensor(&weights, taps)?, (states, 0), uploaded)?;
     let held = [forget, strength, rate, bias].map(|values| rig.tensor(values, 1).unwrap());
@@ -275,9 +276,9 @@ fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
     let out = values(&rig.launcher.delta(shape, &mixed, gates, (states, offset), uploaded)?)?;
 
     let (kernels, team, mut mixed, mut expected) = (Kernels::new(Isa::best()), &Team::new(1), x.clone(), out.clone());
-    kernels.convolve(team, &x, &weights, taps, States { all: &mut all, offset: 0, runs }, &mut mixed);
+    kernels.convolve(team, &x, &weights, taps, States { all: &mut all, offset: 0, sequences: runs }, &mut mixed);
     let gates = Gates::<&[f32]> { forget, strength, rate, bias };
-    kernels.delta(team, shape, &mixed, gates, States { all: &mut all, offset, runs }, &mut expected);
+    kernels.delta(team, shape, &mixed, gates, States { all: &mut all, offset, sequences: runs }, &mut expected);
     close("the delta rule", &out, &wide(&expected), 1e-5).and(close("states", &values(states)?, &wide(&all), 1e-5))
 }
 

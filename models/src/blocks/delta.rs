@@ -1,6 +1,6 @@
 //! Linear attention by the gated delta rule, as Qwen and as Kimi wrap it.
 
-use tallow_kernels::cpu::recurrent::MAX_TAPS;
+use tallow_kernels::ops::MAX_TAPS;
 
 use super::attention::{HEADS, KEY, OUTPUT, QUERY, VALUE};
 use super::{Bias, Builder, Decoder, Mixed, Module, Name};

@@ -1,7 +1,5 @@
 //! A feed-forward block that is a mixture of experts.
 
-use tallow_kernels::cpu::matmul::STRIP;
-
 use super::{Bias, Builder, Name, feed_forward};
 use crate::error::Result;
 use crate::graph::{Activation, Op, Routing, ValueId, WeightId};
@@ -81,11 +79,6 @@ impl Mixture {
         gains: Option<WeightId>,
     ) -> Result<ValueId> {
         let (Mixture { routing, inner_width, .. }, width) = (*self, b.width(x));
-        // An expert's rows must be whole strips of the CPU's kernels.
-        if !width.is_multiple_of(STRIP) || !inner_width.is_multiple_of(STRIP) {
-            let what = format_args!("experts of {inner_width} by {width}");
-            return Err(b.config.unsupported(what, format_args!("Both must be multiples of {STRIP}.")));
-        }
         let biases = routing.sigmoid.then(|| b.floats(BIASES, "", &[routing.count])).transpose()?;
         let gate = b.matrix(GATES, Role::Other, &[routing.count, inner_width, width], 1)?;
         let up = b.matrix(UPS, Role::Other, &[routing.count, inner_width, width], 1)?;

@@ -1,9 +1,7 @@
 //! Latent attention, without rotation. All heads share one short key and value: each head's query is carried into
 //! their space, and its output back.
 
-use tallow_kernels::cpu::matmul::STRIP;
-
-use super::attention::{OUTPUT, QUERY};
+use super::attention::{MAX_HEAD_WIDTH, OUTPUT, QUERY};
 use super::{Attention, Bias, Builder, KEY_WIDTH, Mixed, Name, VALUE_WIDTH};
 use crate::error::Result;
 use crate::graph::{Layers, ValueId};
@@ -30,12 +28,9 @@ impl Latent {
         let own = config.size(OWN, None)?.saturating_sub(if config.is_gguf { shared } else { 0 });
         if config.get::<usize>(Name("attention.q_lora_rank", "q_lora_rank"))?.is_some_and(|rank| rank > 0) {
             return Err(config.unsupported("q_lora_rank", "Use another model."));
-        } else if ![rank, value_width].iter().all(|rows| rows.is_multiple_of(STRIP))
-            || own == 0
-            || own.max(value_width) > super::attention::MAX_HEAD_WIDTH
-        {
+        } else if own == 0 || own.max(value_width) > MAX_HEAD_WIDTH {
             let what = format_args!("latent attention of rank {rank}, with keys of {own} and values of {value_width}");
-            return Err(config.unsupported(what, format_args!("The rank and values must be multiples of {STRIP}.")));
+            return Err(config.unsupported(what, format_args!("Each must have from 1 to {MAX_HEAD_WIDTH} elements.")));
         }
         b.note_sizes([(RANK, rank), (SHARED, shared), (OWN, own + shared), (VALUES, value_width)]);
         b.note_sizes([(KEY_WIDTH, rank + shared), (VALUE_WIDTH, rank)]);

@@ -8,14 +8,15 @@ mod paired;
 
 pub(crate) use candle::{Backend, free_memory};
 pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout, usable_cache_type};
-use tallow_kernels::cpu::{Team, attention, recurrent};
+use tallow_kernels::cpu::Team;
+use tallow_kernels::ops::{AttentionSequence, RecurrentSequence};
 pub(crate) use tallow_models::graph::Pool;
 use tallow_models::graph::{Index, Layers, Weight};
 
 use crate::CacheType;
 
 /// Tokens in a KV page. A page holds them for every layer of its pool.
-pub(crate) const PAGE_TOKENS: usize = tallow_kernels::cpu::PAGE_TOKENS;
+pub(crate) const PAGE_TOKENS: usize = tallow_kernels::ops::PAGE_TOKENS;
 
 /// An index into one of the executor's pools of pages.
 pub(crate) type PageId = u32;
@@ -47,9 +48,9 @@ impl<'a> Run<'a> {
         Run { slot, position, len, pages, state, mutual: false, second: usize::MAX }
     }
 
-    fn in_pool(self, pool: Pool) -> attention::Run<'a> {
+    fn in_pool(self, pool: Pool) -> AttentionSequence<'a> {
         let Run { slot, position, len, pages, mutual, .. } = self;
-        attention::Run { slab: slot, position, len, pages: pages[pool as usize], mutual }
+        AttentionSequence { slot, position, len, pages: pages[pool as usize], mutual }
     }
 }
 
@@ -84,8 +85,8 @@ impl<'a> Batch<'a> {
     }
 
     /// The runs as the recurrent kernels take them, where a state is `len` floats.
-    fn recurrent(&self, len: usize) -> impl Iterator<Item = recurrent::Run> + use<'a> {
-        self.placed().map(move |(token, run)| recurrent::Run {
+    fn recurrent(&self, len: usize) -> impl Iterator<Item = RecurrentSequence> + use<'a> {
+        self.placed().map(move |(token, run)| RecurrentSequence {
             state: run.state * len,
             token,
             len: run.len,

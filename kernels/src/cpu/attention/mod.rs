@@ -21,9 +21,9 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 pub use block::CacheFormat;
-pub use pages::{MAX_WIDTH, PAGE_TOKENS, Pages, Shape};
+pub use pages::{MAX_WIDTH, PagePool, Shape};
 pub use rotation::Rotation;
-pub use schedule::{Run, Schedule};
+pub use schedule::Schedule;
 pub use segment::{SEGMENT, SEGMENT_PAGES, Segment, VALUES};
 
 use super::fma::DEPTH;
@@ -31,6 +31,7 @@ use super::isa::{LANES, Simd, vectorized};
 use super::math::exp2;
 use super::memory::{Disjoint, at_mut};
 use super::{Isa, Kernels, Team, Variant};
+use crate::ops::PAGE_TOKENS;
 use block::Side;
 use queries::Queries;
 use schedule::{Placed, Task};
@@ -82,7 +83,7 @@ pub struct Layer<'a> {
 #[derive(Default)]
 pub struct Slabs {
     slabs: Vec<Vec<f32>>,
-    /// Addresses of the schedule's pages and of its runs' slabs, good only during one layer.
+    /// Addresses of the schedule's pages and of its sequences' slabs, good only during one layer.
     pages: Vec<Address<u8>>,
     partials: Vec<Address<f32>>,
 }
@@ -109,7 +110,7 @@ impl Kernels {
     pub fn attention(
         &self,
         team: &Team,
-        pages: &mut Pages,
+        pages: &mut PagePool,
         slabs: &mut Slabs,
         schedule: &Schedule,
         layer: Layer,
@@ -122,17 +123,20 @@ impl Kernels {
         slabs.pages.clear();
         slabs.pages.extend(schedule.table.iter().map(|&page| Address(pages.address(page))));
         slabs.partials.clear();
-        for run in &schedule.runs {
-            let slab = &mut slabs.slabs[run.slab];
-            assert!(slab.len() >= slab_len(&shape, group, run.position + run.len), "a run outgrew its slab");
+        for sequence in &schedule.sequences {
+            let slab = &mut slabs.slabs[sequence.slot];
+            assert!(
+                slab.len() >= slab_len(&shape, group, sequence.position + sequence.len),
+                "a sequence outgrew its slab"
+            );
             slabs.partials.push(Address(slab.as_mut_ptr()));
         }
-        let (rotation, turns, out) = (&pages.rotation, &schedule.turns[..], Disjoint::new(out));
+        let (rotation, cos_sin, out) = (&pages.rotation, &schedule.cos_sin[..], Disjoint::new(out));
         let block_bytes = shape.block_bytes();
-        let work = Work { kernels: self, shape, block_bytes, rotation, turns, slabs, schedule, layer, out };
+        let work = Work { kernels: self, shape, block_bytes, rotation, cos_sin, slabs, schedule, layer, out };
         team.run_with_scratch(layer.kv.map_or(0, |_| schedule.stores.len()), |index, scratch| {
             let store = &schedule.stores[index];
-            work.store(&schedule.runs[store.run], store.head, store.tokens.clone(), scratch);
+            work.store(&schedule.sequences[store.sequence], store.head, store.tokens.clone(), scratch);
         });
         team.run_with_scratch(schedule.tasks.len(), |index, scratch| {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
@@ -149,7 +153,7 @@ struct Work<'a> {
     shape: Shape,
     block_bytes: usize,
     rotation: &'a Rotation,
-    turns: &'a [f32],
+    cos_sin: &'a [f32],
     slabs: &'a Slabs,
     schedule: &'a Schedule,
     layer: Layer<'a>,
@@ -157,47 +161,47 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    /// A head's block of the page at `index` in a run's table.
+    /// A head's block of the page at `index` in a sequence's table.
     #[inline(always)]
-    fn block(&self, run: &Placed, head: usize, index: usize) -> *mut [u8] {
-        let (page, len) = (&self.slabs.pages[run.table + index - run.first_page], self.block_bytes);
+    fn block(&self, sequence: &Placed, head: usize, index: usize) -> *mut [u8] {
+        let (page, len) = (&self.slabs.pages[sequence.table + index - sequence.first_page], self.block_bytes);
         std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
     }
 
-    /// The partials of a head's rows for one segment, in a run's slab.
+    /// The partials of a head's rows for one segment, in a sequence's slab.
     #[inline(always)]
-    fn partials(&self, run: usize, head: usize, segment: usize) -> *mut [f32] {
+    fn partials(&self, sequence: usize, head: usize, segment: usize) -> *mut [f32] {
         let len = self.schedule.group * partial_len(&self.shape);
-        let start = self.slabs.partials[run].0.wrapping_add((segment * self.shape.heads + head) * len);
+        let start = self.slabs.partials[sequence].0.wrapping_add((segment * self.shape.heads + head) * len);
         std::ptr::slice_from_raw_parts_mut(start, len)
     }
 
     #[inline(always)]
-    fn turns(&self, token: usize) -> &[f32] {
+    fn cos_sin(&self, token: usize) -> &[f32] {
         let len = 2 * self.rotation.frequencies.len();
-        &self.turns[token * len..][..len]
+        &self.cos_sin[token * len..][..len]
     }
 
     /// A row's index among all the query heads of the batch.
     #[inline(always)]
-    fn query_head(&self, run: &Placed, head: usize, row: usize) -> usize {
+    fn query_head(&self, sequence: &Placed, head: usize, row: usize) -> usize {
         let group = self.schedule.group;
-        ((run.token + row / group) * self.shape.heads + head) * group + row % group
+        ((sequence.token + row / group) * self.shape.heads + head) * group + row % group
     }
 
-    fn store(&self, run: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
+    fn store(&self, sequence: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
         let Shape { heads, key_width, value_width, .. } = self.shape;
         let Some([keys, values]) = self.layer.kv else { return };
         // SAFETY: the schedule gives a block that is written to one task, and no other reads it meanwhile.
-        let block = unsafe { &mut *self.block(run, head, (run.position + tokens.start) / PAGE_TOKENS) };
+        let block = unsafe { &mut *self.block(sequence, head, (sequence.position + tokens.start) / PAGE_TOKENS) };
         let key = &mut scratch[..key_width];
         let layout = self.shape.format.layout();
         for token in tokens {
-            let index = (run.token + token) * heads + head;
+            let index = (sequence.token + token) * heads + head;
             key.copy_from_slice(&keys[index * key_width..][..key_width]);
-            self.rotation.apply(key, self.turns(run.token + token));
+            self.rotation.apply(key, self.cos_sin(sequence.token + token));
             let value = &values[index * value_width..][..value_width];
-            let in_page = (run.position + token) % PAGE_TOKENS;
+            let in_page = (sequence.position + token) % PAGE_TOKENS;
             layout.write(self.kernels.isa, &self.shape, block, Side::Key, in_page, key);
             layout.write(self.kernels.isa, &self.shape, block, Side::Value, in_page, value);
         }
@@ -205,12 +209,13 @@ impl Work<'_> {
 
     #[inline(always)]
     fn attend<S: Simd>(&self, simd: S, task: &Task, mut scratch: &mut [f32]) {
-        let (run, group, width) = (&self.schedule.runs[task.run], self.schedule.group, self.shape.key_width);
+        let (sequence, group, width) =
+            (&self.schedule.sequences[task.sequence], self.schedule.group, self.shape.key_width);
         if task.stores {
-            self.store(run, task.head, 0..1, scratch);
+            self.store(sequence, task.head, 0..1, scratch);
         }
         let tokens = task.rows.start / group..task.rows.end.div_ceil(group);
-        if !self.is_wanted(run.token + tokens.start..run.token + tokens.end) {
+        if !self.is_wanted(sequence.token + tokens.start..sequence.token + tokens.end) {
             return;
         }
         let (rows, len) = (task.rows.len(), partial_len(&self.shape));
@@ -219,35 +224,35 @@ impl Work<'_> {
         let (partials, scratch) = scratch.split_at_mut(rows * len);
         for (index, row) in task.rows.clone().enumerate() {
             let (from, scale) =
-                (&self.layer.q[self.query_head(run, task.head, row) * width..], self.layer.scale * LOG2_E);
+                (&self.layer.q[self.query_head(sequence, task.head, row) * width..], self.layer.scale * LOG2_E);
             let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
             padded[padded.len() - 1] = [0.0; LANES];
             let query = &mut padded.as_flattened_mut()[..width];
             query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
-            self.rotation.apply(query, self.turns(run.token + row / group));
+            self.rotation.apply(query, self.cos_sin(sequence.token + row / group));
             queries.set(simd, index, padded);
         }
         merged.chunks_exact_mut(len).for_each(clear);
 
-        let pages = run.horizon(tokens.end).div_ceil(PAGE_TOKENS);
+        let pages = sequence.horizon(tokens.end).div_ceil(PAGE_TOKENS);
         for index in task.segments.clone() {
             let (start, first_page) = (index * SEGMENT, index * SEGMENT / PAGE_TOKENS);
             let mut visible = [const { 0..0 }; ROWS];
             for (row, visible) in task.rows.clone().zip(&mut visible) {
-                let (own, end) = (run.position + row / group + 1, run.horizon(row / group + 1));
+                let (own, end) = (sequence.position + row / group + 1, sequence.horizon(row / group + 1));
                 let first = self.schedule.span.map_or(0, |span| own.saturating_sub(span));
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
             let mut blocks = [&[][..]; SEGMENT_PAGES];
-            for (page, block) in (first_page..pages).zip(&mut blocks).filter(|(page, _)| *page >= run.first_page) {
+            for (page, block) in (first_page..pages).zip(&mut blocks).filter(|(page, _)| *page >= sequence.first_page) {
                 // SAFETY: only a task that stores writes a block now, and only it has that block's segment.
-                *block = unsafe { &*self.block(run, task.head, page) };
+                *block = unsafe { &*self.block(sequence, task.head, page) };
             }
-            let next = self.next_blocks(run, task.head, first_page + SEGMENT_PAGES, pages);
+            let next = self.next_blocks(sequence, task.head, first_page + SEGMENT_PAGES, pages);
             let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries: &queries, next };
             if task.partial {
-                // SAFETY: the slab is long enough, and this run's alone; this head and segment are this task's.
-                let partials = unsafe { &mut *self.partials(task.run, task.head, index) };
+                // SAFETY: the slab is long enough, and this sequence's alone; this head and segment are this task's.
+                let partials = unsafe { &mut *self.partials(task.sequence, task.head, index) };
                 return (self.kernels.attention.kernel)(self.kernels.isa, &segment, partials, scratch);
             }
             (self.kernels.attention.kernel)(self.kernels.isa, &segment, partials, scratch);
@@ -256,34 +261,40 @@ impl Work<'_> {
             }
         }
         for (row, merged) in task.rows.clone().zip(merged.chunks_exact(len)) {
-            self.finish(self.query_head(run, task.head, row), merged);
+            self.finish(self.query_head(sequence, task.head, row), merged);
         }
     }
 
-    /// The blocks of the segment that starts at `first_page`. Past the run's `pages`, the next head's first segment
+    /// The blocks of the segment that starts at `first_page`. Past the sequence's `pages`, the next head's first segment
     /// follows.
     #[inline(always)]
-    fn next_blocks(&self, run: &Placed, head: usize, first_page: usize, pages: usize) -> [*const u8; SEGMENT_PAGES] {
-        let (head, first_page) = if first_page < pages { (head, first_page) } else { (head + 1, run.first_page) };
-        std::array::from_fn(|index| self.block(run, head, (first_page + index).min(pages - 1)).cast_const().cast())
+    fn next_blocks(
+        &self,
+        sequence: &Placed,
+        head: usize,
+        first_page: usize,
+        pages: usize,
+    ) -> [*const u8; SEGMENT_PAGES] {
+        let (head, first_page) = if first_page < pages { (head, first_page) } else { (head + 1, sequence.first_page) };
+        std::array::from_fn(|index| self.block(sequence, head, (first_page + index).min(pages - 1)).cast_const().cast())
     }
 
-    /// Merges the partials that a run's tasks left in its slab.
+    /// Merges the partials that a sequence's tasks left in its slab.
     #[inline(always)]
     fn gather<S: Simd>(&self, simd: S, index: usize, head: usize) {
-        let (run, len) = (&self.schedule.runs[index], partial_len(&self.shape));
-        if !self.is_wanted(run.token..run.token + 1) {
+        let (sequence, len) = (&self.schedule.sequences[index], partial_len(&self.shape));
+        if !self.is_wanted(sequence.token..sequence.token + 1) {
             return;
         }
         let merged = &mut [0.0; VALUES + MAX_WIDTH][..len];
         for row in 0..self.schedule.group {
             clear(merged);
-            for segment in run.first_page * PAGE_TOKENS / SEGMENT..=run.position / SEGMENT {
+            for segment in sequence.first_page * PAGE_TOKENS / SEGMENT..=sequence.position / SEGMENT {
                 // SAFETY: the slab is long enough, and the tasks that wrote it are done.
                 let partials = unsafe { &*self.partials(index, head, segment) };
                 merge(simd, merged, &partials[row * len..][..len]);
             }
-            self.finish(self.query_head(run, head, row), merged);
+            self.finish(self.query_head(sequence, head, row), merged);
         }
     }
 

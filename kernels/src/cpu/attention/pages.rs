@@ -12,9 +12,10 @@ use super::super::fma::COLUMNS;
 use super::super::{Buffer, Isa};
 use super::Rotation;
 use super::block::{CacheFormat, Side};
+use crate::ops::PAGE_TOKENS;
 
-/// Tokens in a page.
-pub const PAGE_TOKENS: usize = COLUMNS;
+// A page's tokens are the columns of one tile.
+const _: () = assert!(PAGE_TOKENS == COLUMNS);
 
 /// The most elements in a head.
 pub const MAX_WIDTH: usize = 576;
@@ -120,7 +121,7 @@ fn append_zeros(bytes: &mut Vec<u8>, len: usize) -> &mut [u8] {
 }
 
 /// The KV pages of some layers that are alike.
-pub struct Pages {
+pub struct PagePool {
     pub(super) shape: Shape,
     pub(super) rotation: Rotation,
     slabs: Vec<Buffer>,
@@ -128,17 +129,17 @@ pub struct Pages {
     page_bytes: usize,
 }
 
-impl Pages {
+impl PagePool {
     /// An empty pool.
     ///
     /// # Panics
     /// If a head is wider than [`MAX_WIDTH`], or narrower than its rotation.
-    pub fn new(shape: Shape, rotation: Rotation) -> Pages {
+    pub fn new(shape: Shape, rotation: Rotation) -> PagePool {
         assert!(
             shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
         );
         let page_bytes = shape.page_bytes();
-        Pages { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / page_bytes).max(1), page_bytes }
+        PagePool { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / page_bytes).max(1), page_bytes }
     }
 
     /// Makes pages `0..pages` usable.
@@ -176,7 +177,7 @@ impl Pages {
         let shape = self.shape;
         let layout = shape.format.layout();
         let tokens = from_token..from_token + len;
-        let cos_sin = self.rotation.turns(shift);
+        let cos_sin = self.rotation.cos_sin(shift);
         // The two pages may be one, so each block goes through a copy, which is aligned as a block is read.
         let mut block = vec![0_u32; shape.block_bytes() / 4];
         let block: &mut [u8] = bytemuck::cast_slice_mut(&mut block);
@@ -202,7 +203,7 @@ impl Pages {
         }
     }
 
-    /// The reverse of [`Pages::export`]. A number that is not finite becomes 0.
+    /// The reverse of [`PagePool::export`]. A number that is not finite becomes 0.
     pub fn import(&mut self, page: u32, tokens: &[u8]) {
         let shape = self.shape;
         let page = self.page_mut(page);

@@ -10,15 +10,15 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    pub(super) fn turns(&self, positions: isize) -> Vec<f32> {
+    pub(super) fn cos_sin(&self, positions: isize) -> Vec<f32> {
         let angles = self.frequencies.iter().map(|&frequency| f64::from(frequency) * positions as f64);
         angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|turn| turn as f32).collect()
     }
 
-    /// Turns `head` by the angles whose cosines and then sines are `turns`.
+    /// Turns `head` by the angles whose cosines and then sines are `cos_sin`.
     #[inline(always)]
-    pub(super) fn apply(&self, head: &mut [f32], turns: &[f32]) {
-        let (cosines, sines) = turns.split_at(turns.len() / 2);
+    pub(super) fn apply(&self, head: &mut [f32], cos_sin: &[f32]) {
+        let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);
         let turn =
             |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         if self.adjacent {

@@ -2,26 +2,12 @@
 
 use std::ops::Range;
 
-use super::{PAGE_TOKENS, Pages, SEGMENT, task_rows};
+use super::{PAGE_TOKENS, PagePool, SEGMENT, task_rows};
+use crate::ops::AttentionSequence;
 
-/// The consecutive tokens that one stream adds to a batch.
-#[derive(Clone, Copy)]
-pub struct Run<'a> {
-    /// Which of the slabs holds its partial results.
-    pub slab: usize,
-    /// The position of its first token.
-    pub position: usize,
-    /// Its tokens.
-    pub len: usize,
-    /// Its page table. Pages that lie wholly behind the window are never looked at.
-    pub pages: &'a [u32],
-    /// Whether its tokens see all of each other, and not only those before.
-    pub mutual: bool,
-}
-
-/// A run, with its places in the batch and in the schedule's table.
+/// A sequence, with its places in the batch and in the schedule's table.
 pub(super) struct Placed {
-    pub slab: usize,
+    pub slot: usize,
     pub position: usize,
     pub len: usize,
     pub token: usize,
@@ -38,21 +24,21 @@ impl Placed {
     }
 }
 
-/// Some of a run's queries against one KV head. A *row* is a query head of a token: `token × group + head`.
+/// Some of a sequence's queries against one KV head. A *row* is a query head of a token: `token × group + head`.
 pub(super) struct Task {
-    pub run: usize,
+    pub sequence: usize,
     pub head: usize,
     pub rows: Range<usize>,
     pub segments: Range<usize>,
-    /// Whether it first stores the run's one token, which no other task sees, if the layer brings keys.
+    /// Whether it first stores the sequence's one token, which no other task sees, if the layer brings keys.
     pub stores: bool,
     /// Whether other tasks have the other segments, so that its result goes to the slab.
     pub partial: bool,
 }
 
-/// Writing some of a run's tokens, all in one page, for one KV head.
+/// Writing some of a sequence's tokens, all in one page, for one KV head.
 pub(super) struct Store {
-    pub run: usize,
+    pub sequence: usize,
     pub head: usize,
     pub tokens: Range<usize>,
 }
@@ -63,93 +49,102 @@ pub struct Schedule {
     pub(super) group: usize,
     pub(super) span: Option<usize>,
     pub(super) tokens: usize,
-    pub(super) runs: Vec<Placed>,
-    /// The runs' page tables, end to end.
+    pub(super) sequences: Vec<Placed>,
+    /// The sequences' page tables, end to end.
     pub(super) table: Vec<u32>,
     /// For each token, the cosines and then the sines.
-    pub(super) turns: Vec<f32>,
+    pub(super) cos_sin: Vec<f32>,
     pub(super) stores: Vec<Store>,
     pub(super) tasks: Vec<Task>,
-    /// The runs whose tasks are partial.
+    /// The sequences whose tasks are partial.
     pub(super) merges: Vec<usize>,
-    /// Scratch for finding a page or slab that two runs claim.
+    /// Scratch for finding a page or slab that two sequences claim.
     claimed: Vec<usize>,
 }
 
 impl Schedule {
-    /// Plans a batch of `runs`, with `group` query heads for each KV head. With a `span`, a token sees only that many
+    /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `span`, a token sees only that many
     /// keys, its own included.
     ///
     /// # Panics
-    /// If two runs have one slab, or a page that one writes is in the table a second time.
+    /// If two sequences have one slab, or a page that one writes is in the table a second time.
     pub fn plan<'a>(
         &mut self,
-        pages: &Pages,
+        pages: &PagePool,
         group: usize,
         span: Option<usize>,
-        runs: impl IntoIterator<Item = Run<'a>>,
+        sequences: impl IntoIterator<Item = AttentionSequence<'a>>,
     ) {
-        let Schedule { runs: placed, table, turns, stores, tasks, merges, .. } = self;
+        let Schedule { sequences: placed, table, cos_sin, stores, tasks, merges, .. } = self;
         placed.clear();
         table.clear();
-        turns.clear();
+        cos_sin.clear();
         stores.clear();
         tasks.clear();
         merges.clear();
         let (mut token, most_rows) = (0, task_rows(&pages.shape));
         let oldest = |position: usize| span.map_or(0, |span| (position + 1).saturating_sub(span));
-        for (run, Run { slab, position, len, pages: ids, mutual }) in runs.into_iter().enumerate() {
+        for (sequence, AttentionSequence { slot, position, len, pages: ids, mutual }) in
+            sequences.into_iter().enumerate()
+        {
             let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
-            placed.push(Placed { slab, position, len, token, table: table.len(), first_page, mutual });
+            placed.push(Placed { slot, position, len, token, table: table.len(), first_page, mutual });
             table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
             token += len;
             for position in position..end {
                 // The angle is rounded to f32 first, as it is in training.
                 let angles = pages.rotation.frequencies.iter().map(|frequency| frequency * position as f32);
-                turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+                cos_sin.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
             }
             let heads = 0..pages.shape.heads;
             if len == 1 && group <= most_rows {
                 // One token has too few heads to occupy a team, so its segments are shared out too.
                 let seen = oldest(position) / SEGMENT..end.div_ceil(SEGMENT);
-                merges.extend((seen.len() > 1).then_some(run));
+                merges.extend((seen.len() > 1).then_some(sequence));
                 for (head, segment) in heads.flat_map(|head| seen.clone().map(move |segment| (head, segment))) {
                     let (stores, partial) = (segment + 1 == seen.end, seen.len() > 1);
-                    tasks.push(Task { run, head, rows: 0..group, segments: segment..segment + 1, stores, partial });
+                    tasks.push(Task {
+                        sequence,
+                        head,
+                        rows: 0..group,
+                        segments: segment..segment + 1,
+                        stores,
+                        partial,
+                    });
                 }
                 continue;
             }
             for page in position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
                 let tokens =
                     (page * PAGE_TOKENS).max(position) - position..((page + 1) * PAGE_TOKENS).min(end) - position;
-                stores.extend(heads.clone().map(|head| Store { run, head, tokens: tokens.clone() }));
+                stores.extend(heads.clone().map(|head| Store { sequence, head, tokens: tokens.clone() }));
             }
             for (head, row) in heads.flat_map(|head| (0..len * group).step_by(most_rows).map(move |row| (head, row))) {
                 let rows = row..(row + most_rows).min(len * group);
                 let segments = oldest(position + row / group) / SEGMENT
-                    ..placed[run].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
-                tasks.push(Task { run, head, rows, segments, stores: false, partial: false });
+                    ..placed[sequence].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
+                tasks.push(Task { sequence, head, rows, segments, stores: false, partial: false });
             }
         }
         (self.group, self.span, self.tokens) = (group, span, token);
         if !self.is_disjoint() {
             *self = Schedule::default();
-            panic!("two runs of a batch share a slab, or a page that one of them writes");
+            panic!("two sequences of a batch share a slab, or a page that one of them writes");
         }
     }
 
     /// What makes it sound for tasks to write pages and slabs at once.
     fn is_disjoint(&mut self) -> bool {
-        let Schedule { runs, table, claimed, .. } = self;
+        let Schedule { sequences, table, claimed, .. } = self;
         claimed.clear();
-        claimed.extend(runs.iter().map(|run| run.slab));
+        claimed.extend(sequences.iter().map(|sequence| sequence.slot));
         claimed.sort_unstable();
         let slabs_differ = claimed.windows(2).all(|pair| pair[0] != pair[1]);
         claimed.clear();
-        for run in runs.iter().filter(|run| run.len > 0) {
-            let written = run.position / PAGE_TOKENS - run.first_page
-                ..(run.position + run.len).div_ceil(PAGE_TOKENS) - run.first_page;
-            claimed.extend(table[run.table..][written].iter().map(|&page| page as usize));
+        for sequence in sequences.iter().filter(|sequence| sequence.len > 0) {
+            let written = sequence.position / PAGE_TOKENS - sequence.first_page
+                ..(sequence.position + sequence.len).div_ceil(PAGE_TOKENS) - sequence.first_page;
+            claimed.extend(table[sequence.table..][written].iter().map(|&page| page as usize));
         }
         claimed.sort_unstable();
         let uses = table.iter().filter(|&&page| claimed.binary_search(&(page as usize)).is_ok()).count();

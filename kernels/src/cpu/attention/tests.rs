@@ -4,6 +4,7 @@ use half::f16;
 
 use super::super::testing::{assert_close, bits, on_every_isa, values};
 use super::*;
+use crate::ops::AttentionSequence;
 
 /// One stream's inputs, for the second of two layers.
 struct Case {
@@ -68,8 +69,8 @@ impl Case {
     }
 
     /// A pool full of the greatest f16, which would show if a key that is not visible counted.
-    fn pool(&self) -> Pages {
-        let mut pages = Pages::new(self.shape, self.rotation.clone());
+    fn pool(&self) -> PagePool {
+        let mut pages = PagePool::new(self.shape, self.rotation.clone());
         pages.grow(64).unwrap();
         let in_f16 = Shape { format: CacheFormat::F16, ..self.shape };
         let greatest = f16::MAX.to_le_bytes().repeat(PAGE_TOKENS * in_f16.token_bytes() / 2);
@@ -80,10 +81,10 @@ impl Case {
     }
 
     /// Two streams of these tokens, in shuffled pages, `chunk` tokens a step. Writes the second one's outputs.
-    fn run(&self, kernels: Kernels, team: &Team, chunk: usize, out: &mut [f32]) -> Pages {
+    fn run(&self, kernels: Kernels, team: &Team, chunk: usize, out: &mut [f32]) -> PagePool {
         let (mut pages, mut slabs, mut schedule) = (self.pool(), Slabs::default(), Schedule::default());
         let tables = [0, 1].map(table);
-        (0..2).for_each(|slab| slabs.resize(slab, slab_len(&self.shape, self.group, self.tokens)));
+        (0..2).for_each(|slot| slabs.resize(slot, slab_len(&self.shape, self.group, self.tokens)));
         for position in (0..self.tokens).step_by(chunk) {
             let len = chunk.min(self.tokens - position);
             let rows = |width: usize| position * width / self.tokens..(position + len) * width / self.tokens;
@@ -92,7 +93,7 @@ impl Case {
                 &pages,
                 self.group,
                 self.span,
-                (0..2).map(|slab| Run { slab, position, len, pages: &tables[slab], mutual: false }),
+                (0..2).map(|slot| AttentionSequence { slot, position, len, pages: &tables[slot], mutual: false }),
             );
             let out = &mut out[rows(self.out_len())];
             let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
@@ -198,7 +199,7 @@ fn an_8_bit_record_is_the_codes_and_then_their_scale() {
 #[test]
 fn a_scale_that_no_block_can_hold_is_imported_as_zero() {
     let shape = Shape { layers: 1, heads: 1, key_width: 16, value_width: 16, format: CacheFormat::Int8 };
-    let mut pages = Pages::new(shape, Rotation { adjacent: false, frequencies: Vec::new() });
+    let mut pages = PagePool::new(shape, Rotation { adjacent: false, frequencies: Vec::new() });
     pages.grow(1).unwrap();
     let token = |scale: f32| [&[7; 16][..], &scale.to_le_bytes()].concat().repeat(2);
     for scale in [f32::NAN, f32::INFINITY, f32::MAX, -1.0] {
@@ -263,8 +264,8 @@ fn copied_tokens_export_with_their_keys_turned() {
 #[should_panic(expected = "a page that one of them writes")]
 fn a_batch_may_not_read_a_page_that_another_run_writes() {
     let runs = [
-        Run { slab: 0, position: 5, len: 1, pages: &[3], mutual: false },
-        Run { slab: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
+        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], mutual: false },
+        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
     ];
     Schedule::default().plan(&Case::in_f16()[0].pool(), 3, None, runs);
 }

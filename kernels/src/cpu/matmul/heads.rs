@@ -7,45 +7,44 @@ use super::super::{Kernels, Team};
 use super::{Group, Layout, Matrix, Product};
 
 impl Layout {
-    /// The floats in each part of the space: prepared inputs, inputs and outputs by head, and the groups.
-    fn head_parts(&self, heads: usize, tokens: usize) -> [usize; 4] {
-        let prepared = Layout::prepared_bytes([self], heads * tokens).div_ceil(4);
-        [prepared, heads * tokens * self.cols, tokens * self.rows, 3 * heads]
+    /// The floats in each part of the workspace: prepared inputs, inputs and outputs by head, and the groups.
+    fn by_head_lens(&self, tokens: usize) -> [usize; 4] {
+        let rows = self.parts * tokens;
+        let prepared = Layout::prepared_bytes([self], rows).div_ceil(4);
+        [prepared, rows * self.cols, rows * self.rows, self.parts * size_of::<Group>() / 4]
     }
 
-    /// The floats of space that [`Kernels::by_head`] needs.
-    pub fn head_space(&self, heads: usize, tokens: usize) -> usize {
-        self.head_parts(heads, tokens).iter().sum()
+    /// The floats of workspace that [`Kernels::by_head`] needs.
+    pub fn by_head_workspace_len(&self, tokens: usize) -> usize {
+        self.by_head_lens(tokens).iter().sum()
     }
 }
 
 impl Kernels {
-    /// Multiplies each of a token's `heads` by its own part of `weight`'s rows, which are whole strips.
-    pub fn by_head(
-        &self,
-        team: &Team,
-        x: &[f32],
-        weight: Matrix,
-        heads: usize,
-        mut space: &mut [f32],
-        out: &mut [f32],
-    ) {
-        let (cols, rows) = (weight.layout.cols, weight.layout.rows / heads);
+    /// Multiplies each of a token's heads by its own part of `weight`, which is a [stack](Kernels::stacked_layout).
+    pub fn by_head(&self, team: &Team, x: &[f32], weight: Matrix, mut workspace: &mut [f32], out: &mut [f32]) {
+        let Layout { parts: heads, rows, cols, .. } = *weight.layout;
         let tokens = x.len() / (heads * cols);
-        let [prepared, inputs, outputs, groups] = weight
-            .layout
-            .head_parts(heads, tokens)
-            .map(|len| space.split_off_mut(..len).expect("space holds its parts"));
-        let (groups, len): (&mut [Group], _) = (cast_slice_mut(groups), tokens as u32);
-        groups.iter_mut().zip(0..).for_each(|(group, expert)| *group = Group { expert, first: expert * len, len });
-        by_rows(team, cols, inputs, |row, to| {
-            to.copy_from_slice(&x[(row % tokens * heads + row / tokens) * cols..][..cols])
+        let lens = weight.layout.by_head_lens(tokens);
+        let [prepared, inputs, outputs, groups] =
+            lens.map(|len| workspace.split_off_mut(..len).expect("the workspace holds its parts"));
+        let groups: &mut [Group] = cast_slice_mut(groups);
+        for (group, head) in groups.iter_mut().zip(0..) {
+            *group = Group { part: head, first: head * tokens as u32, len: tokens as u32 };
+        }
+
+        // The matmul takes its rows head by head, and the graph has them token by token.
+        by_rows(team, cols, inputs, |row, input| {
+            let head = row / tokens;
+            let token = row % tokens;
+            input.copy_from_slice(&x[(token * heads + head) * cols..][..cols]);
         });
-        let product = Product { weight, bias: None, activation: None, up: None, residual: None, out: outputs };
-        self.grouped(team, (inputs, cols), cast_slice_mut(prepared), [product], (groups, heads));
+        self.grouped(team, inputs, cols, cast_slice_mut(prepared), [Product::new(weight, outputs)], groups);
         let outputs = &*outputs;
-        by_rows(team, rows, out, |row, to| {
-            to.copy_from_slice(&outputs[(row % heads * tokens + row / heads) * rows..][..rows])
+        by_rows(team, rows, out, |row, output| {
+            let token = row / heads;
+            let head = row % heads;
+            output.copy_from_slice(&outputs[(head * tokens + token) * rows..][..rows]);
         });
     }
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! [chunk of 256 columns][token]   floats: 256 values and padding
 //!                                 bytes:  8 records, each of 32 columns:
-//!                                         [32 inputs, in one of three spellings][scale][seed][seed or sum][sum]
+//!                                         [32 inputs, in one of three encodings][scale][seed][seed or sum][sum]
 //! ```
 //!
 //! A token is rounded to 8 bits by its own greatest value in each 32 columns, so its neighbours do not matter.
@@ -39,14 +39,14 @@ pub enum Input {
         /// What is taken from each weight's code. The seed is `−offset × Σ inputs`.
         offset: i32,
         /// How the inputs are written.
-        spelling: Spelling,
+        encoding: InputEncoding,
     },
 }
 
 /// How a record's inputs are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Spelling {
+pub enum InputEncoding {
     /// As signed bytes.
     Plain,
     /// Their low digits in base 16 and then their high ones, each within ±8. With these, no code saturates.
@@ -55,9 +55,9 @@ pub enum Spelling {
     Signs,
 }
 
-impl Spelling {
+impl InputEncoding {
     pub(super) const fn record_bytes(self) -> usize {
-        16 + if matches!(self, Spelling::Plain) { GROUP } else { signs::END }
+        16 + if matches!(self, InputEncoding::Plain) { GROUP } else { signs::END }
     }
 }
 
@@ -66,7 +66,7 @@ impl Input {
     fn pitch(self) -> usize {
         match self {
             Input::Floats => STRIDE * 4,
-            Input::Bytes { spelling, .. } => CHUNK / GROUP * spelling.record_bytes(),
+            Input::Bytes { encoding, .. } => CHUNK / GROUP * encoding.record_bytes(),
         }
     }
 
@@ -91,10 +91,10 @@ impl Input {
                     let out = unsafe { out.part((chunk * tokens + token) * pitch, pitch) };
                     match self {
                         Input::Floats => out[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values)),
-                        Input::Bytes { halves, offset, spelling } => vectorized!(isa, |simd| {
-                            let records = out.chunks_exact_mut(spelling.record_bytes());
+                        Input::Bytes { halves, offset, encoding } => vectorized!(isa, |simd| {
+                            let records = out.chunks_exact_mut(encoding.record_bytes());
                             for (values, record) in values.as_chunks().0.iter().zip(records) {
-                                round(simd, values, halves, offset, spelling, record);
+                                round(simd, values, halves, offset, encoding, record);
                             }
                         }),
                     }
@@ -106,7 +106,14 @@ impl Input {
 }
 
 #[inline(always)]
-fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, spelling: Spelling, record: &mut [u8]) {
+fn round<S: Simd>(
+    simd: S,
+    values: &[f32; GROUP],
+    halves: bool,
+    offset: i32,
+    encoding: InputEncoding,
+    record: &mut [u8],
+) {
     let values = [simd.load(at(values, 0)), simd.load(at(values, LANES))];
     let unsigned = simd.splat_word(i32::MAX);
     let low = simd.with_bits(simd.and(simd.bits(values[0]), unsigned));
@@ -120,22 +127,22 @@ fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, spe
     *at_mut(meta, SCALE) = scale.to_le_bytes();
     let mut seeds = [0; 2];
     for (half, inputs) in inputs.into_iter().enumerate() {
-        match spelling {
-            Spelling::Plain => simd.store_bytes(inputs, at_mut(bytes, half * LANES)),
-            Spelling::Digits => {
+        match encoding {
+            InputEncoding::Plain => simd.store_bytes(inputs, at_mut(bytes, half * LANES)),
+            InputEncoding::Digits => {
                 let (raised, lower) = (simd.add_words(inputs, simd.splat_word(0x88)), simd.splat_word(-8));
                 let digits = [simd.and(raised, simd.splat_word(15)), simd.shr(raised, 4)];
                 simd.store_bytes(simd.add_words(digits[0], lower), at_mut(bytes, half * LANES));
                 simd.store_bytes(simd.add_words(digits[1], lower), at_mut(bytes, GROUP + half * LANES));
             }
-            Spelling::Signs => {
+            InputEncoding::Signs => {
                 let mut plain = [0; LANES];
                 simd.store_bytes(inputs, &mut plain);
                 seeds[if halves { half } else { 0 }] += signs::store(plain, half, bytes);
             }
         }
     }
-    if spelling == Spelling::Signs {
+    if encoding == InputEncoding::Signs {
         *at_mut(meta, SEED) = bytemuck::cast::<_, [u8; 8]>(seeds);
         return;
     }
@@ -144,7 +151,7 @@ fn round<S: Simd>(simd: S, values: &[f32; GROUP], halves: bool, offset: i32, spe
         let sum = sums[0].wrapping_add(sums[1]);
         if offset != 0 {
             let seeds = [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
-            let seed = if spelling == Spelling::Digits { sum.wrapping_mul(-offset) } else { simd.seed(seeds) };
+            let seed = if encoding == InputEncoding::Digits { sum.wrapping_mul(-offset) } else { simd.seed(seeds) };
             *at_mut(meta, SEED + 4 * half) = seed.to_le_bytes();
         }
         // No format has halves, an offset and minimums together, so this never takes a seed's word.

@@ -7,6 +7,8 @@
 //! A strip is in pieces, far apart, so that a thread going through its strips reads several long runs of memory at
 //! once. Hardware prefetchers keep only so many lines of one run in flight: four runs are a third faster than one.
 
+use std::ops::Range;
+
 use super::{Kernel, STRIP};
 
 /// Pieces in a strip.
@@ -24,6 +26,9 @@ pub type StripMut<'a> = [&'a mut [u8]; PIECES];
 /// A matrix's shape and the kernel that packs and multiplies it.
 pub struct Layout {
     pub(super) kernel: Box<dyn Kernel>,
+    /// The matrices in a stack, or 1.
+    pub(super) parts: usize,
+    /// Rows in each of them.
     pub(super) rows: usize,
     pub(super) cols: usize,
     pieces: [usize; PIECES],
@@ -32,13 +37,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(super) fn new(kernel: Box<dyn Kernel>, rows: usize, cols: usize) -> Layout {
-        let (pieces, mut starts) = (kernel.pieces(), [0; PIECES + 1]);
+    pub(super) fn new(kernel: Box<dyn Kernel>, parts: usize, rows: usize, cols: usize) -> Layout {
+        let pieces = kernel.pieces();
+        let strips = parts * rows.div_ceil(STRIP);
+        let mut starts = [0; PIECES + 1];
         for (index, piece) in pieces.into_iter().enumerate() {
             let skew = if piece > 0 { SKEW } else { 0 };
-            starts[index + 1] = starts[index] + (rows.div_ceil(STRIP) * piece + skew).next_multiple_of(64);
+            starts[index + 1] = starts[index] + (strips * piece + skew).next_multiple_of(64);
         }
-        Layout { kernel, rows, cols, pieces, starts }
+        Layout { kernel, parts, rows, cols, pieces, starts }
     }
 
     /// Bytes in the packed matrix.
@@ -46,11 +53,20 @@ impl Layout {
         self.starts[PIECES]
     }
 
-    /// Cuts a matrix's bytes into its strips.
-    pub fn strips<'a>(&self, mut data: &'a mut [u8]) -> impl Iterator<Item = StripMut<'a>> {
+    /// The rows that each strip holds, counted through all the parts of a stack.
+    fn strip_rows(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let Layout { parts, rows, .. } = *self;
+        (0..parts).flat_map(move |part| {
+            let end = (part + 1) * rows;
+            (part * rows..end).step_by(STRIP).map(move |first| first..end.min(first + STRIP))
+        })
+    }
+
+    /// Cuts a matrix's bytes into its strips, each with the rows that it holds.
+    pub fn strips<'a>(&self, mut data: &'a mut [u8]) -> impl Iterator<Item = (Range<usize>, StripMut<'a>)> {
         let cut = |from: &mut &'a mut [u8], len: usize| from.split_off_mut(..len).expect("`data` holds the matrix");
         let mut runs: StripMut = std::array::from_fn(|run| cut(&mut data, self.starts[run + 1] - self.starts[run]));
-        (0..self.rows.div_ceil(STRIP)).map(move |_| std::array::from_fn(|run| cut(&mut runs[run], self.pieces[run])))
+        self.strip_rows().map(move |rows| (rows, std::array::from_fn(|run| cut(&mut runs[run], self.pieces[run]))))
     }
 
     /// See [`Kernel::pack`].

@@ -16,15 +16,16 @@ mod signs;
 mod tests;
 mod tile;
 
-pub use experts::{Experts, Pair, Routing};
-pub use input::{CHUNK, Input, Prepared, Spelling};
+pub use experts::Experts;
+pub use input::{CHUNK, Input, InputEncoding, Prepared};
 pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
 use super::isa::{LANES, Simd, vectorized};
-use super::math::{Activation, load_some, store_some};
+use super::math::{load_some, store_some};
 use super::memory::{Disjoint, at};
 use super::{Isa, Kernels, Team, Variant};
 use crate::formats::Format;
+use crate::ops::{Activation, MAX_FUSED_MATMULS};
 
 /// Makes a variant's kernel for rows of `cols` values, or declines the format, which then gets the default.
 pub type Bind = fn(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>>;
@@ -45,9 +46,6 @@ pub const STRIP: usize = 32;
 
 /// The most tokens that a kernel gets at once.
 const BLOCK: usize = 512;
-
-/// The most products of one input that run together.
-pub const MAX_PRODUCTS: usize = 3;
 
 /// How one format is packed and multiplied.
 pub trait Kernel: Send + Sync {
@@ -78,11 +76,18 @@ pub struct Product<'a> {
     pub out: &'a mut [f32],
 }
 
-/// Consecutive tokens that all take one expert's part of the rows.
+impl<'a> Product<'a> {
+    /// A product with nothing fused after it.
+    pub fn new(weight: Matrix<'a>, out: &'a mut [f32]) -> Product<'a> {
+        Product { weight, bias: None, activation: None, up: None, residual: None, out }
+    }
+}
+
+/// Consecutive tokens that all take the same part of a stack of matrices.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Group {
-    expert: u32,
+    part: u32,
     first: u32,
     len: u32,
 }
@@ -103,9 +108,14 @@ struct Shared<'a> {
 impl Kernels {
     /// How a matrix of this format and shape runs.
     pub fn layout(&self, format: Format, rows: usize, cols: usize) -> Layout {
+        self.stacked_layout(format, 1, rows, cols)
+    }
+
+    /// The same for a stack of `parts` matrices of `rows` each, such as a layer's experts. Each starts a new strip.
+    pub fn stacked_layout(&self, format: Format, parts: usize, rows: usize, cols: usize) -> Layout {
         assert!(cols > 0 && cols.is_multiple_of(format.block_len()));
         let kernel = (self.matmul.kernel)(self.isa, format, cols).or_else(|| tiled(self.isa, format, cols));
-        Layout::new(kernel.expect("the default variant takes every format"), rows, cols)
+        Layout::new(kernel.expect("the default variant takes every format"), parts, rows, cols)
     }
 
     /// Writes each token's row of `table`.
@@ -117,42 +127,44 @@ impl Kernels {
         });
     }
 
-    /// Runs up to [`MAX_PRODUCTS`] products of `x`, whose rows are `cols` long. `space` is aligned for `f32`, and
+    /// Runs up to [`MAX_FUSED_MATMULS`] products of `x`, whose rows are `cols` long. `workspace` is aligned for `f32`, and
     /// holds [`Layout::prepared_bytes`].
     pub fn matmul<'a>(
         &self,
         team: &Team,
         x: &[f32],
         cols: usize,
-        space: &mut [u8],
+        workspace: &mut [u8],
         products: impl IntoIterator<Item = Product<'a>>,
     ) {
-        let all = Group { expert: 0, first: 0, len: (x.len() / cols) as u32 };
-        self.grouped(team, (x, cols), space, products, (&[all], 1));
+        let all = Group { part: 0, first: 0, len: (x.len() / cols) as u32 };
+        self.grouped(team, x, cols, workspace, products, &[all]);
     }
 
-    /// Each matrix is `experts` matrices in turn, and each of the `groups`, which cover the tokens, takes one.
+    /// Like [`Kernels::matmul`], for stacks of matrices. The `groups` cover the tokens, and each names its part.
     fn grouped<'a>(
         &self,
         team: &Team,
-        (x, cols): (&[f32], usize),
-        mut space: &mut [u8],
+        x: &[f32],
+        cols: usize,
+        mut workspace: &mut [u8],
         products: impl IntoIterator<Item = Product<'a>>,
-        (groups, experts): (&[Group], usize),
+        groups: &[Group],
     ) {
         let tokens = x.len() / cols;
         let batch_len = tokens / groups.len();
-        let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_PRODUCTS] = Default::default();
-        let mut shared: [Option<Shared>; MAX_PRODUCTS] = Default::default();
+        let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_FUSED_MATMULS] = Default::default();
+        let mut shared: [Option<Shared>; MAX_FUSED_MATMULS] = Default::default();
         let mut tasks = 0;
         for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
-            let rows = weight.layout.rows / experts;
-            assert!(out.len() == tokens * rows && (experts == 1 || rows.is_multiple_of(STRIP)));
+            let rows = weight.layout.rows;
+            assert_eq!(out.len(), tokens * rows);
             for matrix in std::iter::once(weight).chain(up) {
                 assert!(matrix.layout.cols == cols && matrix.layout.rows == weight.layout.rows);
                 let input = matrix.layout.kernel.input(batch_len);
                 if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.0 == input)) {
-                    let bytes = space.split_off_mut(..input.bytes(cols, tokens)).expect("space holds the inputs");
+                    let bytes =
+                        workspace.split_off_mut(..input.bytes(cols, tokens)).expect("workspace holds the inputs");
                     *free = Some((input, input.prepare(self.isa, team, (x, cols), batch_len, bytes)));
                 }
             }
@@ -171,9 +183,11 @@ impl Kernels {
         }
         team.run_with_scratch(tasks, |task, scratch| {
             let product = shared.iter().flatten().find(|product| product.tasks.contains(&task)).expect("it has one");
-            let (index, strips) = (task - product.tasks.start, product.rows.div_ceil(STRIP));
-            let (group, strip) = (groups[index / strips], index % strips);
-            let (stored, end) = (group.expert as usize * strips + strip, (group.first + group.len) as usize);
+            let strips = product.rows.div_ceil(STRIP);
+            let group = groups[(task - product.tasks.start) / strips];
+            let strip = (task - product.tasks.start) % strips;
+            let stored = group.part as usize * strips + strip;
+            let end = (group.first + group.len) as usize;
             let (sums, scratch) = scratch.split_at_mut(2 * BLOCK * STRIP);
             for first in (group.first as usize..end).step_by(BLOCK) {
                 let len = BLOCK.min(end - first);
@@ -202,7 +216,8 @@ impl Shared<'_> {
                 if row >= rows {
                     break;
                 }
-                let (place, len) = (token * rows + row, LANES.min(rows - row));
+                let place = token * rows + row;
+                let len = LANES.min(rows - row);
                 let mut value = simd.load(at(sums, lane));
                 if let Some(bias) = self.bias {
                     value = simd.add(value, load_some(simd, &bias[row..], 0.0));

@@ -9,7 +9,7 @@ use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
 use super::packed::{Factors, GROUPS, PANELS, Packed, Place, RUNS};
 use super::planes::VECTOR;
-use super::tile::{Panel, Tiles, forms, spelling, unpacked_bytes};
+use super::tile::{Panel, Tiles, encoding, forms, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut, signs};
 use crate::formats::Format;
 
@@ -78,7 +78,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
         Input::Bytes {
             halves: Packed::<FORMAT>::HALVES == 2,
             offset: Packed::<FORMAT>::OFFSET,
-            spelling: spelling::<S, FORMAT>(tokens >= self.many),
+            encoding: encoding::<S, FORMAT>(tokens >= self.many),
         }
     }
 

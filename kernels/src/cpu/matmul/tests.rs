@@ -5,6 +5,7 @@ use rand::{Rng, SeedableRng};
 
 use super::super::testing::{assert_close, bits, on_every_isa, values};
 use super::*;
+use crate::ops::Routing;
 
 /// Weights as a file has them, and their values.
 struct Weights {
@@ -37,13 +38,16 @@ impl Weights {
     }
 
     fn pack(&self, kernels: Kernels) -> (Layout, Vec<u8>) {
-        let layout = kernels.layout(self.format, self.rows, self.cols);
+        self.pack_stack(kernels, 1)
+    }
+
+    fn pack_stack(&self, kernels: Kernels, parts: usize) -> (Layout, Vec<u8>) {
+        let layout = kernels.stacked_layout(self.format, parts, self.rows / parts, self.cols);
         let mut data = vec![0; layout.bytes()];
-        let strips = layout.strips(&mut data);
-        self.raw
-            .chunks(self.format.bytes(STRIP * self.cols))
-            .zip(strips)
-            .for_each(|(raw, mut to)| layout.pack(raw, &mut to));
+        let row_bytes = self.format.bytes(self.cols);
+        for (rows, mut strip) in layout.strips(&mut data) {
+            layout.pack(&self.raw[rows.start * row_bytes..rows.end * row_bytes], &mut strip);
+        }
         (layout, data)
     }
 
@@ -205,10 +209,14 @@ fn fused_products_of_mixed_formats_match_their_parts() {
 
 #[test]
 fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
-    let (count, width, inner, tokens) = (5, 64, 32, 45);
-    for (format, normalize, tolerance) in
-        [(Format::F32, false, 1e-4), (Format::Q8_0, true, 3e-2), (Format::Q4_0, true, 3e-2)]
-    {
+    let (count, tokens) = (5, 45);
+    for (format, width, inner, normalize, tolerance) in [
+        (Format::F32, 64, 32, false, 1e-4),
+        (Format::Q8_0, 64, 32, true, 3e-2),
+        (Format::Q4_0, 64, 32, true, 3e-2),
+        // Neither size is a whole number of strips.
+        (Format::F32, 40, 20, false, 1e-4),
+    ] {
         let weights = [(inner, width, 1), (inner, width, 2), (width, inner, 3)]
             .map(|(rows, cols, seed)| Weights::random(format, count * rows, cols, seed));
         let (x, scores, routing) = (
@@ -217,9 +225,10 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
             Routing { count, used: 2, normalize, sigmoid: false, scale: 1.0 },
         );
         let mix = |kernels: Kernels, team: &Team, batch: usize, out: &mut [f32]| {
-            let packed = weights.each_ref().map(|weights| weights.pack(kernels));
+            let packed = weights.each_ref().map(|weights| weights.pack_stack(kernels, count));
             let [gate, up, down] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });
-            let mut space = vec![f32::NAN; routing.space([gate.layout, up.layout, down.layout], batch)];
+            let mut space =
+                vec![f32::NAN; Experts::workspace_len(routing, [gate.layout, up.layout, down.layout], batch)];
             for ((x, scores), out) in
                 x.chunks(batch * width).zip(scores.chunks(batch * count)).zip(out.chunks_mut(batch * width))
             {

@@ -21,7 +21,7 @@ use std::ops::Range;
 use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
 use super::STRIP;
-use super::input::{GROUP, SCALE, SEED, SUM, Spelling};
+use super::input::{GROUP, InputEncoding, SCALE, SEED, SUM};
 use super::packed::{AHEAD, Factors, GROUPS, Packed};
 use super::planes::VECTOR;
 use super::signs;
@@ -46,17 +46,17 @@ pub(super) struct Tiles<'a, S, const FORMAT: usize, const UNPACKED: bool, const 
 }
 
 /// How a format takes its inputs. Digits cost four operations for a vector, and signs three once they are unpacked.
-pub(super) const fn spelling<S: Simd, const FORMAT: usize>(unpacked: bool) -> Spelling {
+pub(super) const fn encoding<S: Simd, const FORMAT: usize>(unpacked: bool) -> InputEncoding {
     match S::SATURATES && Packed::<FORMAT>::WIDE {
-        false => Spelling::Plain,
-        true if unpacked => Spelling::Signs,
-        true => Spelling::Digits,
+        false => InputEncoding::Plain,
+        true if unpacked => InputEncoding::Signs,
+        true => InputEncoding::Digits,
     }
 }
 
 /// The vectors that one of codes is unpacked to.
 pub(super) const fn forms<S: Simd, const FORMAT: usize>() -> usize {
-    if matches!(spelling::<S, FORMAT>(true), Spelling::Signs) { signs::FORMS } else { 1 }
+    if matches!(encoding::<S, FORMAT>(true), InputEncoding::Signs) { signs::FORMS } else { 1 }
 }
 
 /// Bytes in a group's unpacked codes.
@@ -65,11 +65,11 @@ pub(super) const fn unpacked_bytes<S: Simd, const FORMAT: usize>() -> usize {
 }
 
 impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'_, S, FORMAT, UNPACKED, P> {
-    const SPELLING: Spelling = spelling::<S, FORMAT>(UNPACKED);
-    const DIGITS: bool = matches!(Self::SPELLING, Spelling::Digits);
-    const SIGNS: bool = matches!(Self::SPELLING, Spelling::Signs);
+    const ENCODING: InputEncoding = encoding::<S, FORMAT>(UNPACKED);
+    const DIGITS: bool = matches!(Self::ENCODING, InputEncoding::Digits);
+    const SIGNS: bool = matches!(Self::ENCODING, InputEncoding::Signs);
     const WHOLE: bool = Packed::<FORMAT>::WHOLE;
-    const RECORD: usize = Self::SPELLING.record_bytes();
+    const RECORD: usize = Self::ENCODING.record_bytes();
     const PITCH: usize = GROUPS * Self::RECORD;
     const GROUP_BYTES: usize = if UNPACKED { unpacked_bytes::<S, FORMAT>() } else { Packed::<FORMAT>::CODES.bytes() };
 

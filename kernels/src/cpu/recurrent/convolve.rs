@@ -3,11 +3,9 @@
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::{load_some, store_some};
 use super::super::memory::{Disjoint, at};
-use super::super::{Activation, Kernels, Team};
+use super::super::{Kernels, Team};
 use super::States;
-
-/// The most inputs that an output sees.
-pub const MAX_TAPS: usize = 16;
+use crate::ops::{Activation, MAX_TAPS};
 
 /// Channels in a task.
 const TASK: usize = 512;
@@ -17,23 +15,23 @@ impl Kernels {
     pub fn convolve(&self, team: &Team, x: &[f32], weights: &[f32], taps: usize, states: States, out: &mut [f32]) {
         assert!((1..=MAX_TAPS).contains(&taps));
         let channels = weights.len() / taps;
-        let ((states, runs), out, parts) =
+        let ((states, sequences), out, parts) =
             (states.share((taps - 1) * channels), Disjoint::new(out), channels.div_ceil(TASK));
-        team.run_with_scratch(runs.len() * parts, |task, scratch| {
-            let (run, first) = (runs[task / parts], task % parts * TASK);
+        team.run_with_scratch(sequences.len() * parts, |task, scratch| {
+            let (sequence, first) = (sequences[task / parts], task % parts * TASK);
             let len = TASK.min(channels - first);
-            // `recent` is a ring, in which a run's token `t` finds its oldest input at `t % taps`.
+            // `recent` is a ring, in which a sequence's token `t` finds its oldest input at `t % taps`.
             let (by_tap, recent) = scratch.as_chunks_mut::<TASK>().0.split_at_mut(taps);
             for (channel, weights) in weights.chunks_exact(taps).skip(first).take(len).enumerate() {
                 by_tap.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
             }
-            // SAFETY: these channels of this run's state and tokens are this task's.
-            let kept = |tap: usize| unsafe { states.part(run.state + tap * channels + first, len) };
+            // SAFETY: these channels of this sequence's state and tokens are this task's.
+            let kept = |tap: usize| unsafe { states.part(sequence.state + tap * channels + first, len) };
             for (tap, recent) in recent[..taps - 1].iter_mut().enumerate() {
-                if run.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(kept(tap)) }
+                if sequence.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(kept(tap)) }
             }
-            for token in 0..run.len {
-                let place = (run.token + token) * channels + first;
+            for token in 0..sequence.len {
+                let place = (sequence.token + token) * channels + first;
                 recent[(token + taps - 1) % taps][..len].copy_from_slice(&x[place..][..len]);
                 // SAFETY: as above.
                 let out = unsafe { out.part(place, len) };
@@ -49,7 +47,7 @@ impl Kernels {
                     }
                 });
             }
-            (0..taps - 1).for_each(|tap| kept(tap).copy_from_slice(&recent[(run.len + tap) % taps][..len]));
+            (0..taps - 1).for_each(|tap| kept(tap).copy_from_slice(&recent[(sequence.len + tap) % taps][..len]));
         });
     }
 }

@@ -1,80 +1,21 @@
-//! The gated delta rule. With `q` and `k` scaled to length 1, and `q` further by `1 / √key_width`, each head does
+//! The gated delta rule. [`Delta`] has its formulas and the layout of its state.
 //!
-//! ```text
-//! S = decay × S        decay = exp(rate × softplus(forget + bias)), for the head or for each element of its key
-//! S = S + k ⊗ sigmoid(strength) × (v − kᵀS)
-//! out = qᵀS
-//! ```
-//!
-//! A state is `[head][32 elements of a value at a time][element of a key][32]`. Such a *block* depends on no other, and
-//! stays in the first-level cache while tokens pass.
+//! A *block* of the state is 32 elements of one head's values. It depends on no other, and stays in the first-level
+//! cache while tokens pass.
 
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::load_some;
 use super::super::memory::{Disjoint, at, at_mut};
 use super::super::{Kernels, Team};
 use super::States;
+use crate::ops::{Delta, Gates};
 
 const COLUMNS: usize = Delta::COLUMNS;
 
 /// Tokens that are prepared at a time.
 const CHUNK: usize = 32;
 
-/// A layer's sizes. A token's input is every key head's `q`, every one's `k`, and then every head's `v`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Delta {
-    pub key_heads: usize,
-    pub heads: usize,
-    pub key_width: usize,
-    pub value_width: usize,
-    /// Whether heads take the key heads in turn, rather than neighbours sharing one.
-    pub tiled: bool,
-    /// Whether each element of a key has its own decay.
-    pub fine: bool,
-}
-
-/// What opens and closes the state. `forget` and `strength` have a row for each token.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Gates<T> {
-    pub forget: T,
-    pub strength: T,
-    /// Negative, for each head.
-    pub rate: T,
-    /// As long as a row of `forget`.
-    pub bias: T,
-}
-
 impl Delta {
-    /// Elements of a value in a block of the state.
-    pub const COLUMNS: usize = 2 * LANES;
-
-    /// Whether the kernels take these sizes.
-    pub fn is_supported(&self) -> bool {
-        self.value_width.is_multiple_of(COLUMNS) && self.key_width <= 256 && self.heads.is_multiple_of(self.key_heads)
-    }
-
-    /// Floats in a state.
-    pub fn state_len(&self) -> usize {
-        self.heads * self.key_width * self.value_width
-    }
-
-    /// Floats in a token's input.
-    pub fn input_len(&self) -> usize {
-        2 * self.key_heads * self.key_width + self.heads * self.value_width
-    }
-
-    /// Decays for each head.
-    pub fn decays(&self) -> usize {
-        if self.fine { self.key_width } else { 1 }
-    }
-
-    /// The key head of a head.
-    pub fn key_head(&self, head: usize) -> usize {
-        if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
-    }
-
     /// Writes `[decay][k][k × decay][q × decay][q · k, sigmoid(strength)]` of one head of one token.
     #[inline(always)]
     fn prepare<S: Simd>(&self, simd: S, x: &[f32], gates: &Gates<&[f32]>, [token, head]: [usize; 2], out: &mut [f32]) {
@@ -140,16 +81,17 @@ impl Kernels {
     pub fn delta(&self, team: &Team, shape: Delta, x: &[f32], gates: Gates<&[f32]>, states: States, out: &mut [f32]) {
         assert!(shape.is_supported());
         let Delta { key_heads, heads, key_width, value_width, .. } = shape;
-        let ((states, runs), out, pitch) = (states.share(shape.state_len()), Disjoint::new(out), 4 * key_width + LANES);
-        team.run_with_scratch(runs.len() * heads, |task, scratch| {
-            let (run, head, len) = (runs[task / heads], task % heads, key_width * value_width);
-            // SAFETY: this head of this run's state and tokens is this task's.
-            let state = unsafe { states.part(run.state + head * len, len) };
-            if run.fresh {
+        let ((states, sequences), out, pitch) =
+            (states.share(shape.state_len()), Disjoint::new(out), 4 * key_width + LANES);
+        team.run_with_scratch(sequences.len() * heads, |task, scratch| {
+            let (sequence, head, len) = (sequences[task / heads], task % heads, key_width * value_width);
+            // SAFETY: this head of this sequence's state and tokens is this task's.
+            let state = unsafe { states.part(sequence.state + head * len, len) };
+            if sequence.fresh {
                 state.fill(0.0);
             }
-            for first in (0..run.len).step_by(CHUNK) {
-                let tokens = run.token + first..run.token + run.len.min(first + CHUNK);
+            for first in (0..sequence.len).step_by(CHUNK) {
+                let tokens = sequence.token + first..sequence.token + sequence.len.min(first + CHUNK);
                 vectorized!(self.isa, |simd| {
                     for (token, prepared) in tokens.clone().zip(scratch.chunks_exact_mut(pitch)) {
                         shape.prepare(simd, x, &gates, [token, head], prepared);

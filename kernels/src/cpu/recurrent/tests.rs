@@ -3,6 +3,7 @@
 use super::super::testing::{assert_close, bits, on_every_isa, values};
 use super::super::{Kernels, Team};
 use super::*;
+use crate::ops::{Delta, Gates};
 
 const TOKENS: usize = 40;
 
@@ -27,8 +28,8 @@ fn in_chunks(width: usize, state_len: usize, op: impl Fn(Kernels, &Team, States,
         on_every_isa(TOKENS * width, |kernels, team, out| {
             let all = &mut vec![f32::NAN; state_len + 12];
             for token in (0..TOKENS).step_by(chunk) {
-                let runs = &[Run { state: 5, token, len: chunk.min(TOKENS - token), fresh: token == 0 }];
-                op(kernels, team, States { all, offset: 7, runs }, out);
+                let runs = &[RecurrentSequence { state: 5, token, len: chunk.min(TOKENS - token), fresh: token == 0 }];
+                op(kernels, team, States { all, offset: 7, sequences: runs }, out);
             }
         })
     };

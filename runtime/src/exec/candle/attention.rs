@@ -1,10 +1,10 @@
 //! RoPE and causal attention, from Candle's general ops.
 
 use candle_core::{D, Device, Result, Tensor};
-use tallow_kernels::cpu::attention::Run;
+use tallow_kernels::ops::AttentionSequence;
 use tallow_models::graph::{Pairing, Rope};
 
-use super::pages::Pages;
+use super::pages::TensorPool;
 
 /// Tokens that attend at a time, which bounds the matrix of scores.
 const QUERY_TILE: usize = 64;
@@ -50,9 +50,9 @@ impl Rotation {
 
 /// Attends from each row of `queries`, already turned and scaled, to its own stream's pages.
 pub(super) fn attend(
-    pages: &Pages,
+    pages: &TensorPool,
     layer: usize,
-    runs: &[Run],
+    sequences: &[AttentionSequence],
     queries: &Tensor,
     span: Option<usize>,
 ) -> Result<Tensor> {
@@ -63,16 +63,16 @@ pub(super) fn attend(
         x.reshape((x.dim(0)?, shape.count, ()))?.transpose(0, 1)?.contiguous()?.reshape((shape.count, (), width))
     };
     let (mut outputs, mut row) = (Vec::new(), 0);
-    for run in runs {
-        let (start, end) = (oldest_seen(run.position), run.position + run.len);
-        let (keys, values) = pages.gather(layer, run.pages, start..end)?;
+    for sequence in sequences {
+        let (start, end) = (oldest_seen(sequence.position), sequence.position + sequence.len);
+        let (keys, values) = pages.gather(layer, sequence.pages, start..end)?;
         let (keys, values) = (by_head(&keys, shape.key_width)?, by_head(&values, shape.value_width)?);
-        for first in (run.position..end).step_by(QUERY_TILE) {
+        for first in (sequence.position..end).step_by(QUERY_TILE) {
             let tile = first..end.min(first + QUERY_TILE);
-            let (tokens, seen) = (tile.len(), oldest_seen(first)..if run.mutual { end } else { tile.end });
+            let (tokens, seen) = (tile.len(), oldest_seen(first)..if sequence.mutual { end } else { tile.end });
             let in_sight = |x: &Tensor| x.narrow(1, seen.start - start, seen.len());
             let mask = tile.flat_map(|query| {
-                let visible = oldest_seen(query)..=if run.mutual { end } else { query };
+                let visible = oldest_seen(query)..=if sequence.mutual { end } else { query };
                 seen.clone().map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
             });
             let mask = Tensor::from_iter(mask, queries.device())?.reshape((tokens, 1, seen.len()))?;

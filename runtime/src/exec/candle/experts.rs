@@ -1,9 +1,8 @@
 //! A mixture of experts as gather, matmul and scatter. The scores come to the host, which groups the tokens.
 
-use bytemuck::Zeroable;
 use candle_core::quantized::QMatMul;
 use candle_core::{Module, Result, Tensor};
-use tallow_kernels::cpu::matmul::Pair;
+use tallow_kernels::ops::ExpertChoice;
 use tallow_models::graph::{Activation, Routing};
 
 pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
@@ -24,21 +23,30 @@ pub(super) fn mix(
     routing: Routing,
     [biases, gains]: [Option<Vec<f32>>; 2],
 ) -> Result<Tensor> {
-    let (mut groups, mut pairs) = (vec![(Vec::new(), Vec::new()); routing.count], vec![Pair::zeroed(); routing.used]);
+    let mut groups = vec![Group::default(); routing.count];
+    let mut choices = vec![ExpertChoice::default(); routing.used];
     for (token, scores) in (0u32..).zip(scores.to_vec2::<f32>()?) {
-        routing.choose(&scores, biases.as_deref(), gains.as_deref(), &mut pairs);
-        for pair in &pairs {
-            let (tokens, shares) = &mut groups[pair.expert as usize];
-            tokens.push(token);
-            shares.push(pair.share);
+        routing.choose(&scores, biases.as_deref(), gains.as_deref(), &mut choices);
+        for choice in &choices {
+            let group = &mut groups[choice.expert as usize];
+            group.tokens.push(token);
+            group.weights.push(choice.weight);
         }
     }
     let mut out = x.zeros_like()?;
-    for (expert, (tokens, shares)) in groups.into_iter().enumerate().filter(|(_, group)| !group.0.is_empty()) {
-        let (tokens, shares) = (Tensor::new(tokens, x.device())?, Tensor::new(shares, x.device())?.unsqueeze(1)?);
+    for (expert, group) in groups.into_iter().enumerate().filter(|(_, group)| !group.tokens.is_empty()) {
+        let tokens = Tensor::new(group.tokens, x.device())?;
+        let weights = Tensor::new(group.weights, x.device())?.unsqueeze(1)?;
         let x = x.index_select(&tokens, 0)?;
         let inner = (activate(&gate[expert].forward(&x)?, activation)? * up[expert].forward(&x)?)?;
-        out = out.index_add(&tokens, &down[expert].forward(&inner)?.broadcast_mul(&shares)?, 0)?;
+        out = out.index_add(&tokens, &down[expert].forward(&inner)?.broadcast_mul(&weights)?, 0)?;
     }
     Ok(out)
+}
+
+/// The tokens that chose one expert, and its weight for each.
+#[derive(Clone, Default)]
+struct Group {
+    tokens: Vec<u32>,
+    weights: Vec<f32>,
 }

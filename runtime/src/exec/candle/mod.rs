@@ -17,9 +17,9 @@ pub(crate) use backend::{Backend, free_memory};
 use candle_core::quantized::QMatMul;
 use candle_core::{DType, Tensor};
 pub(super) use encoder::CandleEncoder;
-use pages::Pages;
+use pages::TensorPool;
 use tallow_kernels::cpu::Team;
-use tallow_kernels::cuda::{MAX_WIDTH, Runs, SPLIT, Step};
+use tallow_kernels::cuda::{MAX_WIDTH, RecurrentBatch, SPLIT, Step};
 use tallow_models::graph::{Graph, Layers, ValueId};
 
 use super::device::Rows;
@@ -54,7 +54,7 @@ pub(crate) struct CandleExecutor {
     backend: Backend,
     /// Each is one matrix, or one for each expert.
     weights: Vec<Vec<QMatMul>>,
-    pools: [Option<Pages>; 2],
+    pools: [Option<TensorPool>; 2],
     /// Every recurrent state, end to end.
     states: Tensor,
     /// For each value, the last node that reads it.
@@ -68,8 +68,8 @@ struct Walk<'a> {
     /// Those of the rows that nodes work on by now, and the same in each pool for a launcher.
     runs: Vec<Run<'a>>,
     steps: [Option<Step>; 2],
-    recurrent: Vec<tallow_kernels::cpu::recurrent::Run>,
-    uploaded: Option<Runs>,
+    recurrent: Vec<tallow_kernels::ops::RecurrentSequence>,
+    uploaded: Option<RecurrentBatch>,
     values: Vec<Option<Tensor>>,
 }
 
@@ -88,7 +88,7 @@ impl CandleExecutor {
         let [full, sliding] = Pool::ALL.map(|pool| pool as usize).map(|pool| {
             graph.cache.pools[pool]
                 .as_ref()
-                .map(|kind| Pages::new(kind, capacity.pages[pool], device).map_err(explain))
+                .map(|kind| TensorPool::new(kind, capacity.pages[pool], device).map_err(explain))
                 .transpose()
         });
         let pools = [full?, sliding?];
@@ -111,20 +111,20 @@ impl CandleExecutor {
     fn begin<'a>(&self, batch: &'a Batch, values: Vec<Option<Tensor>>) -> candle_core::Result<Walk<'a>> {
         let (runs, state_len) = (batch.runs.to_vec(), self.graph.cache.state_len);
         let recurrent = Vec::from_iter(batch.recurrent(state_len));
-        let uploaded = (state_len > 0).then(|| Runs::new(&recurrent, &self.backend.device)).transpose()?;
+        let uploaded = (state_len > 0).then(|| RecurrentBatch::new(&recurrent, &self.backend.device)).transpose()?;
         Ok(Walk { batch, steps: self.upload(&runs)?, runs, recurrent, uploaded, values })
     }
 
     fn upload(&self, runs: &[Run]) -> candle_core::Result<[Option<Step>; 2]> {
         let [full, sliding] = Pool::ALL.map(|pool| {
             let runs = Vec::from_iter(runs.iter().map(|run| run.in_pool(pool)));
-            let upload = |pages: &Pages| Step::new(&runs, pages.heads, pages.kind.group, &self.backend.device);
+            let upload = |pages: &TensorPool| Step::new(&runs, pages.heads, pages.kind.group, &self.backend.device);
             self.pools[pool as usize].as_ref().map(upload).transpose()
         });
         Ok([full?, sliding?])
     }
 
-    fn with_pool(&self, pool: Pool, work: impl FnOnce(&Pages) -> candle_core::Result<()>) -> Result<(), Error> {
+    fn with_pool(&self, pool: Pool, work: impl FnOnce(&TensorPool) -> candle_core::Result<()>) -> Result<(), Error> {
         self.pools[pool as usize].as_ref().map_or(Ok(()), work).map_err(|cause| self.backend.explain(cause))
     }
 
@@ -137,7 +137,7 @@ impl CandleExecutor {
         self.states.narrow(0, state * len, len).and_then(work).map_err(|cause| self.backend.explain(cause))
     }
 
-    /// Runs the next node, or a projector's several.
+    /// RecurrentBatch the next node, or a projector's several.
     fn next(&self, walk: &mut Walk) -> candle_core::Result<()> {
         let index = walk.values.len();
         if let Some(output) = self.project(index, walk)? {

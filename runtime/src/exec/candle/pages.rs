@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
-use tallow_kernels::cpu::attention::Run;
 use tallow_kernels::cuda::{Heads, Launcher, Rope};
+use tallow_kernels::ops::AttentionSequence;
 use tallow_models::graph::{Layers, Pairing};
 
 use super::attention::Rotation;
@@ -14,7 +14,7 @@ use crate::exec::{PAGE_TOKENS, PageId, Place};
 /// Past its plan, the pool grows by this many pages at a time.
 const BEYOND: usize = 16;
 
-pub(super) struct Pages {
+pub(super) struct TensorPool {
     pub kind: Layers,
     /// The same sizes and rotation, as the CUDA kernels take them.
     pub heads: Heads,
@@ -29,14 +29,14 @@ impl Place {
     }
 }
 
-impl Pages {
+impl TensorPool {
     /// On a GPU, the `planned` pages are taken at once, so that no other process can have their memory.
-    pub fn new(kind: &Layers, planned: usize, device: &Device) -> Result<Pages> {
+    pub fn new(kind: &Layers, planned: usize, device: &Device) -> Result<TensorPool> {
         let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
         let rope = Rope::new(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
         let shape = (if device.is_cpu() { 1 } else { planned } * PAGE_TOKENS, heads.row_len());
         let layers = (0..kind.count).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
-        Ok(Pages { kind: kind.clone(), heads, rope, layers, planned })
+        Ok(TensorPool { kind: kind.clone(), heads, rope, layers, planned })
     }
 
     /// A layer at a time, so that only one is ever held twice.
@@ -51,10 +51,10 @@ impl Pages {
     }
 
     /// Writes one layer's keys and values, which have a row for each token of the batch.
-    pub fn store(&self, layer: usize, runs: &[Run], keys: &Tensor, values: &Tensor) -> Result<()> {
+    pub fn store(&self, layer: usize, sequences: &[AttentionSequence], keys: &Tensor, values: &Tensor) -> Result<()> {
         let (rows, mut row) = (join(keys, values)?, 0);
-        for run in runs {
-            for (place, len) in places(run.pages, run.position..run.position + run.len) {
+        for sequence in sequences {
+            for (place, len) in places(sequence.pages, sequence.position..sequence.position + sequence.len) {
                 self.layers[layer].slice_set(&rows.narrow(0, row, len)?, 0, place.row())?;
                 row += len;
             }

@@ -2,33 +2,39 @@
 //! and the layouts of their states.
 
 use candle_core::{D, Result, Tensor};
-use tallow_kernels::cpu::recurrent::Run;
+use tallow_kernels::ops::RecurrentSequence;
 use tallow_models::graph::{Delta, Gates};
 
-/// Has `advance` take each run's state, and give its outputs and the next state.
-fn by_run(
+/// Has `advance` take each sequence's state, and give its outputs and the next state.
+fn by_sequence(
     (states, offset): (&Tensor, usize),
     len: usize,
-    runs: &[Run],
-    advance: impl Fn(&Run, Tensor) -> Result<(Tensor, Tensor)>,
+    sequences: &[RecurrentSequence],
+    advance: impl Fn(&RecurrentSequence, Tensor) -> Result<(Tensor, Tensor)>,
 ) -> Result<Tensor> {
     let mut outputs = Vec::new();
-    for run in runs {
-        let state = states.narrow(0, run.state + offset, len)?;
-        let (out, state) = advance(run, if run.fresh { state.zeros_like()? } else { state })?;
-        states.slice_set(&state.flatten_all()?.contiguous()?, 0, run.state + offset)?;
+    for sequence in sequences {
+        let state = states.narrow(0, sequence.state + offset, len)?;
+        let (out, state) = advance(sequence, if sequence.fresh { state.zeros_like()? } else { state })?;
+        states.slice_set(&state.flatten_all()?.contiguous()?, 0, sequence.state + offset)?;
         outputs.push(out);
     }
     Tensor::cat(&outputs, 0)
 }
 
-pub(super) fn convolve(x: &Tensor, weights: &Tensor, states: (&Tensor, usize), runs: &[Run]) -> Result<Tensor> {
+pub(super) fn convolve(
+    x: &Tensor,
+    weights: &Tensor,
+    states: (&Tensor, usize),
+    sequences: &[RecurrentSequence],
+) -> Result<Tensor> {
     let (channels, taps) = weights.dims2()?;
-    by_run(states, (taps - 1) * channels, runs, |run, state| {
-        let inputs = Tensor::cat(&[state.reshape((taps - 1, channels))?, x.narrow(0, run.token, run.len)?], 0)?;
-        let term = |tap| inputs.narrow(0, tap, run.len)?.broadcast_mul(&weights.get_on_dim(1, tap)?);
+    by_sequence(states, (taps - 1) * channels, sequences, |sequence, state| {
+        let inputs =
+            Tensor::cat(&[state.reshape((taps - 1, channels))?, x.narrow(0, sequence.token, sequence.len)?], 0)?;
+        let term = |tap| inputs.narrow(0, tap, sequence.len)?.broadcast_mul(&weights.get_on_dim(1, tap)?);
         let sum = (1..taps).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?;
-        Ok((sum.silu()?, inputs.narrow(0, run.len, taps - 1)?))
+        Ok((sum.silu()?, inputs.narrow(0, sequence.len, taps - 1)?))
     })
 }
 
@@ -37,7 +43,7 @@ pub(super) fn delta(
     x: &Tensor,
     gates: Gates<&Tensor>,
     states: (&Tensor, usize),
-    runs: &[Run],
+    sequences: &[RecurrentSequence],
 ) -> Result<Tensor> {
     let (Delta { key_heads, heads, key_width, value_width, .. }, tokens) = (shape, x.dim(0)?);
     // Everything is shaped to spread over a state: `[token][head][block][element of a key][element of a value]`.
@@ -56,9 +62,9 @@ pub(super) fn delta(
     let softplus = (sum.relu()? + (sum.abs()?.neg()?.exp()? + 1.0)?.log()?)?.reshape((tokens, heads, 1, (), 1))?;
     let decays = softplus.broadcast_mul(&gates.rate.reshape((heads, 1, 1, 1))?)?.exp()?;
     let strengths = candle_nn::ops::sigmoid(gates.strength)?.reshape((tokens, heads, 1, 1, 1))?;
-    by_run(states, shape.state_len(), runs, |run, state| {
+    by_sequence(states, shape.state_len(), sequences, |sequence, state| {
         let (mut state, mut outputs) = (state.reshape((heads, (), key_width, Delta::COLUMNS))?, Vec::new());
-        for token in run.token..run.token + run.len {
+        for token in sequence.token..sequence.token + sequence.len {
             let (key, faded) = (keys.get(token)?, state.broadcast_mul(&decays.get(token)?)?);
             let error = (values.get(token)? - faded.broadcast_mul(&key)?.sum_keepdim(2)?)?;
             state = (faded + key.broadcast_mul(&error.broadcast_mul(&strengths.get(token)?)?)?)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use tallow_kernels::formats::{Format, quantize};
-use tallow_models::graph::{Graph, Op, Weight};
+use tallow_models::graph::{Graph, Weight};
 
 use super::Backend;
 use crate::Error;
@@ -48,19 +48,12 @@ pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Re
     for (from, to) in formats.into_iter().filter(|(from, to)| from != to) {
         tracing::info!("Candle cannot run {from} weights, so they are converted to {to} on load");
     }
-    let mut parts = vec![1; graph.weights.len()];
-    for node in &graph.nodes {
-        if let Op::Experts { gate, up, down, routing, .. } = node.op {
-            [gate, up, down].iter().for_each(|id| parts[id.0] = routing.count);
-        } else if let Op::ByHead { weight, heads, .. } = node.op {
-            parts[weight.0] = heads;
-        }
-    }
-    let load = |(weight, parts): (&Weight, usize)| {
+    let load = |(weight, parts): (&Weight, Option<usize>)| {
+        let parts = parts.unwrap_or(1);
         let each = weight.rows / parts;
         (0..parts).map(|part| load_one(weight, part * each..(part + 1) * each, read_rows, backend)).collect()
     };
-    graph.weights.iter().zip(parts).map(load).collect()
+    graph.weights.iter().zip(graph.matrix_parts()).map(load).collect()
 }
 
 fn load_one(

@@ -1,8 +1,9 @@
 //! What the CPU keeps of streams: their pages, their recurrent states, and the present batch as the kernels read it.
 
-use tallow_kernels::cpu::attention::{self, Layer, Pages, Rotation, Schedule, Slabs};
-use tallow_kernels::cpu::recurrent::{self, States};
+use tallow_kernels::cpu::attention::{self, Layer, PagePool, Rotation, Schedule, Slabs};
+use tallow_kernels::cpu::recurrent::States;
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
+use tallow_kernels::ops::RecurrentSequence;
 use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::unmappable;
@@ -23,11 +24,11 @@ pub(super) fn slab_len(cache: &Cache, window: usize) -> usize {
 
 pub(super) struct Memory {
     cache: Cache,
-    pub pages: [Option<Pages>; 2],
+    pub pages: [Option<PagePool>; 2],
     schedules: [Schedule; 2],
     pub slabs: Slabs,
     states: Buffer,
-    runs: Vec<recurrent::Run>,
+    runs: Vec<RecurrentSequence>,
 }
 
 impl Memory {
@@ -41,7 +42,7 @@ impl Memory {
         }
         let pages = |layers: &Layers| {
             let (adjacent, frequencies) = (layers.rope.pairing == Pairing::Adjacent, layers.rope.frequencies.clone());
-            Pages::new(shape(layers, cache_type), Rotation { adjacent, frequencies })
+            PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies })
         };
         Ok(Memory {
             cache: cache.clone(),
@@ -75,7 +76,7 @@ impl Memory {
 
     /// The layer whose part of each state is at `offset`.
     pub fn layer(&mut self, offset: usize) -> States<'_> {
-        States { all: bytemuck::cast_slice_mut(&mut self.states), offset, runs: &self.runs }
+        States { all: bytemuck::cast_slice_mut(&mut self.states), offset, sequences: &self.runs }
     }
 
     fn range(&self, state: usize) -> std::ops::Range<usize> {

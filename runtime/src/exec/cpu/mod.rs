@@ -10,8 +10,9 @@ mod weights;
 use std::time::Instant;
 
 use tallow_kernels::cpu::attention::{Layer, MAX_WIDTH};
-use tallow_kernels::cpu::matmul::{Experts, MAX_PRODUCTS, Product};
+use tallow_kernels::cpu::matmul::{Experts, Product};
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
+use tallow_kernels::ops::MAX_FUSED_MATMULS;
 use tallow_models::graph::{Gates, Graph, Op, ValueId};
 
 use super::cache_shape::shape;
@@ -127,7 +128,7 @@ impl CpuExecutor {
         let (op, out, only_selected) = match &program.stages[index] {
             Stage::Node { op, out, selected } => (op, *out, *selected),
             Stage::Products { x, products } => {
-                let writes: [_; 1 + MAX_PRODUCTS] = std::array::from_fn(|write| match write {
+                let writes: [_; 1 + MAX_FUSED_MATMULS] = std::array::from_fn(|write| match write {
                     0 => program.space(index),
                     _ => products.get(write - 1).map_or(0..0, |fused| program.value(fused.out, rows)),
                 });
@@ -167,7 +168,7 @@ impl CpuExecutor {
                 kernels.rms_norm(team, read(x), weight.map_or_else(|| &ONES[..len], vector), epsilon, out)
             }
             Op::MatMul { .. } => unreachable!("matmuls are lowered to products"),
-            Op::ByHead { x, weight, heads } => kernels.by_head(team, read(x), matrix(weight), heads, space, out),
+            Op::ByHead { x, weight, .. } => kernels.by_head(team, read(x), matrix(weight), space, out),
             Op::Attention { q, kv, pool, layer, scale } => {
                 let (kv, wanted) = (kv.map(|kv| kv.map(read)), only_selected.then_some(batch.wanted));
                 memory.attend(kernels, team, pool, Layer { index: layer, q: read(q), kv, scale, wanted }, out);

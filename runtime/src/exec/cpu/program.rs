@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tallow_kernels::cpu::Kernels;
 
-use tallow_kernels::cpu::matmul::Layout;
+use tallow_kernels::cpu::matmul::{Experts, Layout};
 use tallow_models::graph::{Cache, Graph, Op, ValueId};
 
 use super::stages::{Stage, lower};
@@ -58,9 +58,10 @@ impl Program {
                 buffers[widths.len() + index] = Lifetime { len: bytes.div_ceil(4), stages: index..=index };
             } else if let Stage::Node { op: Op::Experts { gate, up, down, routing, .. }, .. } = stage {
                 let layouts = [gate, up, down].map(|id| weights[id.0].layout.as_ref().expect("it is a matrix"));
-                buffers[widths.len() + index] = Lifetime { len: routing.space(layouts, rows), stages: index..=index };
-            } else if let Stage::Node { op: Op::ByHead { weight, heads, .. }, .. } = stage {
-                let len = weights[weight.0].layout.as_ref().expect("it is a matrix").head_space(*heads, rows);
+                buffers[widths.len() + index] =
+                    Lifetime { len: Experts::workspace_len(*routing, layouts, rows), stages: index..=index };
+            } else if let Stage::Node { op: Op::ByHead { weight, .. }, .. } = stage {
+                let len = weights[weight.0].layout.as_ref().expect("it is a matrix").by_head_workspace_len(rows);
                 buffers[widths.len() + index] = Lifetime { len, stages: index..=index };
             }
         }
@@ -98,17 +99,12 @@ impl Program {
 }
 
 fn packings(graph: &Graph, kernels: Kernels) -> Vec<Packing> {
-    let mut is_matrix = vec![false; graph.weights.len()];
-    for node in &graph.nodes {
-        let table = if let Op::Embed { table, .. } = node.op { Some(table) } else { None };
-        node.op.matrices().0.into_iter().chain(table).for_each(|weight| is_matrix[weight.0] = true);
-    }
     let mut end = 0usize;
-    let pack = |(weight, is_matrix): (&tallow_models::graph::Weight, bool)| {
-        let layout = is_matrix.then(|| kernels.layout(weight.format, weight.rows, weight.cols));
+    let pack = |(weight, parts): (&tallow_models::graph::Weight, Option<usize>)| {
+        let layout = parts.map(|parts| kernels.stacked_layout(weight.format, parts, weight.rows / parts, weight.cols));
         let start = end.next_multiple_of(64);
         end = start + layout.as_ref().map_or(weight.format.bytes(weight.rows * weight.cols), Layout::bytes);
         Packing { layout, bytes: start..end }
     };
-    graph.weights.iter().zip(is_matrix).map(pack).collect()
+    graph.weights.iter().zip(graph.matrix_parts()).map(pack).collect()
 }

@@ -1,6 +1,6 @@
 //! The graph as the CPU runs it: a list of stages, in which matmuls take in their siblings and what follows them.
 
-use tallow_kernels::cpu::matmul::MAX_PRODUCTS;
+use tallow_kernels::ops::MAX_FUSED_MATMULS;
 use tallow_models::graph::{Activation, Graph, Op, ValueId, WeightId};
 
 /// A matmul node and the nodes fused after it.
@@ -97,7 +97,7 @@ pub(super) fn lower(graph: &Graph, fuse: bool) -> Vec<Stage> {
         index = fused.out.0 + 1;
         match stages.last_mut() {
             Some(Stage::Products { x: shared, products })
-                if fuse && *shared == x && products.len() < MAX_PRODUCTS && fused.residual.is_none() =>
+                if fuse && *shared == x && products.len() < MAX_FUSED_MATMULS && fused.residual.is_none() =>
             {
                 products.push(fused);
             }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use tallow_kernels::cpu::matmul::{Matrix, STRIP};
+use tallow_kernels::cpu::matmul::Matrix;
 use tallow_kernels::cpu::{Buffer, Team};
 use tallow_models::graph::{Graph, WeightId};
 
@@ -25,8 +25,7 @@ impl Weights {
             (bytes, rest) = rest[packing.bytes.start - done..].split_at_mut(packing.bytes.len());
             done = packing.bytes.end;
             if let Some(layout) = &packing.layout {
-                let places = (0..).step_by(STRIP).zip(layout.strips(bytes));
-                strips.extend(places.map(|(first, strip)| (weight, layout, first, strip)));
+                strips.extend(layout.strips(bytes).map(|(first, strip)| (weight, layout, first, strip)));
             } else {
                 rows.clear();
                 read(weight, 0..weight.rows, &mut rows)?;
@@ -39,7 +38,7 @@ impl Weights {
             let mut rows = Vec::new();
             for (weight, layout, first, strip) in strips.iter_mut().take_while(|_| failure.get().is_none()) {
                 rows.clear();
-                match read(weight, *first..weight.rows.min(*first + STRIP), &mut rows) {
+                match read(weight, first.clone(), &mut rows) {
                     Ok(()) => layout.pack(&rows, strip),
                     Err(error) => _ = failure.set(error),
                 }

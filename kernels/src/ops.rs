@@ -1,0 +1,190 @@
+//! What an op is, on any device: the types and sizes that graphs, executors and kernels share.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Tokens in a page of the KV cache.
+pub const PAGE_TOKENS: usize = 32;
+
+/// The most matmuls of one input that are fused into a stage, such as those of the query, key and value.
+pub const MAX_FUSED_MATMULS: usize = 3;
+
+/// The most inputs that an output of a causal convolution sees.
+pub const MAX_TAPS: usize = 16;
+
+/// An activation function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x × sigmoid(x)`.
+    Silu,
+    /// GELU in its tanh form, which is `x × sigmoid(√(8/π) × (x + 0.044715 x³))`.
+    Gelu,
+    /// `1 / (1 + e⁻ˣ)`.
+    Sigmoid,
+    /// `x × Φ(x)`, within 4 × 10⁻⁶.
+    ExactGelu,
+}
+
+/// The consecutive tokens that one stream adds to a batch, as attention sees them.
+#[derive(Clone, Copy)]
+pub struct AttentionSequence<'a> {
+    /// The stream's slot, which says where its partial results go.
+    pub slot: usize,
+    /// The position of its first token.
+    pub position: usize,
+    /// How many tokens it has.
+    pub len: usize,
+    /// Its page table. Pages that lie wholly behind a sliding window are never looked at.
+    pub pages: &'a [u32],
+    /// Whether its tokens see all of each other, and not only those before.
+    pub mutual: bool,
+}
+
+/// The consecutive tokens that one stream adds to a batch, as a recurrent layer sees them.
+#[derive(Clone, Copy, Debug)]
+pub struct RecurrentSequence {
+    /// Where the stream's state starts among those of all streams, in floats.
+    pub state: usize,
+    /// The index of its first token in the batch.
+    pub token: usize,
+    /// How many tokens it has.
+    pub len: usize,
+    /// Whether it begins its stream, so that the state counts as zeros.
+    pub fresh: bool,
+}
+
+/// How tokens choose among the experts of a mixture.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Routing {
+    /// How many experts there are.
+    pub count: usize,
+    /// How many of them each token takes.
+    pub used: usize,
+    /// Whether the weights of the chosen experts add up to 1, rather than those of all experts.
+    pub normalize: bool,
+    /// Whether each weight is the sigmoid of its score, rather than its part in a softmax.
+    pub sigmoid: bool,
+    /// Multiplies every weight.
+    pub scale: f32,
+}
+
+/// One of the experts that a token has chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExpertChoice {
+    /// The expert's index.
+    pub expert: u32,
+    /// What its output is multiplied by in the token's result.
+    pub weight: f32,
+}
+
+impl Routing {
+    /// Writes a token's choices, best first, from its score for each expert. Of equal scores the first wins.
+    ///
+    /// An expert's bias counts in the choice and not in its weight. Its gain multiplies only the weight.
+    pub fn choose(&self, scores: &[f32], biases: Option<&[f32]>, gains: Option<&[f32]>, choices: &mut [ExpertChoice]) {
+        self.rank(scores, biases, choices);
+        let best_score = choices[0].weight;
+        let unnormalized = |score: f32| if self.sigmoid { sigmoid(score) } else { (score - best_score).exp() };
+        for choice in choices.iter_mut() {
+            choice.weight = unnormalized(scores[choice.expert as usize]);
+        }
+        let total: f32 = if self.normalize {
+            choices.iter().map(|choice| choice.weight).sum::<f32>().max(f32::MIN_POSITIVE)
+        } else if self.sigmoid {
+            1.0
+        } else {
+            scores.iter().copied().map(unnormalized).sum()
+        };
+        for choice in choices {
+            let gain = gains.map_or(1.0, |gains| gains[choice.expert as usize]);
+            choice.weight = choice.weight / total * self.scale * gain;
+        }
+    }
+
+    /// Fills `best` with the top experts by an insertion sort, and leaves each one's biased score as its weight.
+    fn rank(&self, scores: &[f32], biases: Option<&[f32]>, best: &mut [ExpertChoice]) {
+        let last = best.len() - 1;
+        for (expert, &score) in scores.iter().enumerate() {
+            let score = if self.sigmoid { sigmoid(score) } else { score };
+            let biased = score + biases.map_or(0.0, |biases| biases[expert]);
+            let filled = expert.min(best.len());
+            if filled < best.len() || biased > best[last].weight {
+                let place = best[..filled].partition_point(|choice| choice.weight >= biased);
+                best.copy_within(place..filled.min(last), place + 1);
+                best[place] = ExpertChoice { expert: expert as u32, weight: biased };
+            }
+        }
+    }
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The sizes of a layer of the gated delta rule. With `q` and `k` scaled to length 1, and `q` further by
+/// `1 / √key_width`, each head does
+///
+/// ```text
+/// S = decay × S        decay = exp(rate × softplus(forget + bias)), for the head or for each element of its key
+/// S = S + k ⊗ sigmoid(strength) × (v − kᵀS)
+/// out = qᵀS
+/// ```
+///
+/// A token's input is every key head's `q`, every key head's `k`, and then every head's `v`. On every device, and in a
+/// saved slot, a state is `[head][32 elements of a value at a time][element of a key][32]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Delta {
+    pub key_heads: usize,
+    pub heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// Whether heads take the key heads in turn, rather than neighbours sharing one.
+    pub tiled: bool,
+    /// Whether each element of a key has its own decay.
+    pub fine: bool,
+}
+
+/// The inputs of [`Delta`]'s gates. `forget` and `strength` have a row for each token.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Gates<T> {
+    pub forget: T,
+    pub strength: T,
+    /// Negative, for each head.
+    pub rate: T,
+    /// As long as a row of `forget`.
+    pub bias: T,
+}
+
+impl Delta {
+    /// Elements of a value in a block of the state.
+    pub const COLUMNS: usize = 32;
+
+    /// Whether the kernels take these sizes.
+    pub fn is_supported(&self) -> bool {
+        self.value_width.is_multiple_of(Self::COLUMNS)
+            && self.key_width <= 256
+            && self.heads.is_multiple_of(self.key_heads)
+    }
+
+    /// Floats in a state.
+    pub fn state_len(&self) -> usize {
+        self.heads * self.key_width * self.value_width
+    }
+
+    /// Floats in a token's input.
+    pub fn input_len(&self) -> usize {
+        2 * self.key_heads * self.key_width + self.heads * self.value_width
+    }
+
+    /// Decays for each head.
+    pub fn decays(&self) -> usize {
+        if self.fine { self.key_width } else { 1 }
+    }
+
+    /// The key head of a head.
+    pub fn key_head(&self, head: usize) -> usize {
+        if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
+    }
+}
