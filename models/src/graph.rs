@@ -31,6 +31,13 @@ pub struct Weight {
     pub transform: Transform,
 }
 
+impl Weight {
+    /// Its size in the format that it runs in.
+    pub fn bytes(&self) -> usize {
+        self.format.bytes(self.rows * self.cols)
+    }
+}
+
 /// What is done to a tensor as it is read, in this order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transform {
@@ -132,11 +139,6 @@ impl Cache {
     /// The layers of a pool that an op names.
     pub fn layers(&self, pool: Pool) -> &Layers {
         self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers")
-    }
-
-    /// The bytes of one token's keys and values in a pool, as `f16`.
-    pub fn token_bytes(&self, pool: Pool) -> usize {
-        self.pools[pool as usize].as_ref().map_or(0, |layers| 2 * layers.count * layers.row_len())
     }
 }
 
@@ -296,12 +298,6 @@ impl Graph {
     /// Values that it gives for a token: logits, or an embedding's.
     pub fn outputs(&self) -> usize {
         self.nodes.last().map_or(0, |node| node.width)
-    }
-
-    /// The index of the node that projects to the output, or the end if there is none.
-    pub fn head(&self) -> usize {
-        let last = self.nodes.iter().rposition(|node| matches!(node.op, Op::MatMul { .. }));
-        last.filter(|&last| last > self.first_selected()).unwrap_or(self.nodes.len())
     }
 
     /// For each weight that is a matrix, how many equal parts its rows make: one for each expert or head that has its

@@ -6,8 +6,9 @@ use tallow_kernels::cpu::attention::{MAX_WIDTH, Shape};
 use tallow_kernels::cpu::{Kernels, Peaks, Team};
 use tallow_kernels::formats::Format;
 
+use crate::exec::work::AttentionLayer;
+pub use crate::exec::work::{Ceilings, Work};
 use crate::exec::{Backend, cache_shape};
-pub use crate::roofline::{Ceilings, Work};
 use crate::{CacheType, Device, Error, Options, Result, host};
 
 /// One op, timed on made-up operands.
@@ -111,11 +112,7 @@ impl Machine {
         let format = cache_shape::format(self.cache_type);
         let layer = Shape { layers: 1, heads: KV_HEADS, key_width: width, value_width: width, format };
         let time = kernels.time_attention(&self.team, layer, GROUP, tokens, depth).map_err(unmappable)?;
-        let work = Work {
-            bytes: (keys * layer.token_bytes()) as f64,
-            macs: (tokens * (depth + tokens.div_ceil(2)) * KV_HEADS * GROUP * width * 2) as f64,
-            integer: self.cache_type == CacheType::Q8_0,
-        };
+        let work = AttentionLayer { shape: layer, group: GROUP, sliding_window: None }.work(depth..keys, depth..keys);
         Ok((time, work))
     }
 }

@@ -13,7 +13,6 @@
 //! A [`Model`] is a handle: clone it, and requests from any thread or task are batched together. The library touches
 //! no signal or standard stream, nor on the `cpu` device a global thread pool, and logs through `tracing`.
 
-mod arena;
 #[doc(hidden)]
 pub mod bench;
 mod catalog;

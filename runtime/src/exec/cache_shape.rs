@@ -23,12 +23,7 @@ pub(super) fn shape(layers: &Layers, cache_type: CacheType) -> Shape {
     }
 }
 
-/// Bytes in the keys and values that one of these layers keeps of a token.
-pub(crate) fn layer_bytes(layers: &Layers, cache_type: CacheType) -> usize {
-    Shape { layers: 1, ..shape(layers, cache_type) }.token_bytes()
-}
-
-/// Bytes in a token of a pool, as [`Executor::export`](super::Executor::export) writes it.
+/// Bytes in a token of a pool, as [`KvStorage::export`](super::KvStorage::export) writes it.
 pub(crate) fn token_bytes(cache: &Cache, pool: Pool, cache_type: CacheType) -> usize {
     cache.pools[pool as usize].as_ref().map_or(0, |layers| shape(layers, cache_type).token_bytes())
 }

@@ -4,36 +4,31 @@ use tallow_kernels::cpu::{Kernels, Team};
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
-use super::paired::Paired;
-use super::{Encoder, Executor, Pool, ReadRows, cache_shape, candle, cpu};
-use crate::kv::{StateLayout, pages_for};
+use super::program::MaxRows;
+use super::with_draft::WithDraft;
+use super::{Encoder, Executor, Pool, ReadRows, cache_shape, candle, cpu, pages_for};
+use crate::kv::StateLayout;
 use crate::{CacheType, Device, Options, Result};
 
-/// Selected rows that go through a model's tail at once. It bounds the logits in the arena, and is enough to hide the
-/// reading of the output weights.
-const TAIL_ROWS: usize = 32;
+/// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
+/// hide the reading of the output weights.
+const CPU_TAIL_ROWS: usize = 32;
+/// The same on Candle's devices, where each pass also waits for its logits to reach the host.
+const CANDLE_TAIL_ROWS: usize = 64;
 
-/// The most rows that a graph gets at once, before it selects some and after.
-#[derive(Clone, Copy)]
-pub(super) struct Rows {
-    pub all: usize,
-    pub selected: usize,
+fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
+    // A bidirectional sequence cannot be split, so a batch has room for one beyond its size.
+    let unsplit = match (&definition.vision, definition.embedding) {
+        (Some(vision), _) if vision.processor.is_mutual() => vision.processor.tile_tokens,
+        (_, Some(embedding)) if embedding.mutual => options.window.unwrap_or(definition.trained_window),
+        _ => 0,
+    };
+    let tail = if options.device == Device::Cpu { CPU_TAIL_ROWS } else { CANDLE_TAIL_ROWS };
+    MaxRows { body: options.batch_size + unsplit, tail: options.batch_size.min(tail) }
 }
 
-impl Rows {
-    fn of_model(definition: &Definition, options: &Options) -> Rows {
-        let mutual = definition.vision.iter().map(|vision| &vision.processor).find(|processor| processor.is_mutual());
-        let whole = definition
-            .embedding
-            .filter(|kind| kind.mutual)
-            .map(|_| options.window.unwrap_or(definition.trained_window));
-        let all = options.batch_size + mutual.map(|processor| processor.tile_tokens).or(whole).unwrap_or(0);
-        Rows { all, selected: options.batch_size.min(TAIL_ROWS) }
-    }
-
-    fn of_encoder(Vision { processor, .. }: &Vision) -> Rows {
-        Rows { all: processor.patches, selected: processor.tile_tokens }
-    }
+fn encoder_rows(Vision { processor, .. }: &Vision) -> MaxRows {
+    MaxRows { body: processor.patches, tail: processor.tile_tokens }
 }
 
 /// What a model takes on a device, in bytes.
@@ -82,8 +77,8 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
     let cache = &definition.text.graph.cache;
     let span = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.span);
     StateLayout {
-        // A run stores all its keys before its first token looks back, and may begin anywhere in a page.
-        ring_pages: span.map_or(0, |span| pages_for(span + Rows::of_model(definition, options).all) + 1),
+        // A sequence stores all its keys before its first token looks back, and may begin anywhere in a page.
+        ring_pages: span.map_or(0, |span| pages_for(span + model_rows(definition, options).body) + 1),
         span: span.unwrap_or(0),
         ring_token_bytes: cache_shape::token_bytes(cache, Pool::Sliding, options.cache_type),
         recurrent_bytes: cache.state_bytes(),
@@ -98,13 +93,13 @@ pub(crate) fn footprint(
     threads: usize,
     window: usize,
 ) -> Footprint {
-    let of = |graph: &Graph, options: &Options, rows: Rows, window: usize| match options.device {
+    let of = |graph: &Graph, options: &Options, rows: MaxRows, window: usize| match options.device {
         Device::Cpu => cpu::footprint(graph, kernels, options, rows, window),
-        device => candle::footprint(graph, device, rows, window),
+        _ => candle::footprint(graph, options, rows, window),
     };
-    let mut whole = of(&definition.text.graph, options, Rows::of_model(definition, options), window);
+    let mut whole = of(&definition.text.graph, options, model_rows(definition, options), window);
     if let Some(draft) = draft {
-        let own = of(&draft.text.graph, options, Rows::of_model(definition, options), window);
+        let own = of(&draft.text.graph, options, model_rows(definition, options), window);
         whole = Footprint {
             weights: whole.weights + own.weights,
             shared: whole.shared + own.shared,
@@ -117,7 +112,7 @@ pub(crate) fn footprint(
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
         let Footprint { weights, shared, per_stream, pages, .. } =
-            of(&vision.encoder.graph, &encoder_options(options), Rows::of_encoder(vision), patches);
+            of(&vision.encoder.graph, &encoder_options(options), encoder_rows(vision), patches);
         whole.weights += weights;
         whole.shared += shared
             + per_stream
@@ -142,34 +137,38 @@ pub(crate) fn load(
         Device::Cpu => cpu::log_kernels(options.chosen_kernels()?),
         device => tracing::info!("the model runs on {device}"),
     }
-    let rows = Rows::of_model(definition, options);
+    let rows = model_rows(definition, options);
     let load = |network: &Network| -> Result<Box<dyn Executor>> {
-        let (graph, read) = (&network.graph, &*reader(network));
+        let graph = &network.graph;
+        let read = &*reader(network);
         Ok(match options.device {
             Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows, capacity.states)?),
-            _ => Box::new(candle::CandleExecutor::load(graph, read, options, capacity)?),
+            _ => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
         })
     };
     let main = load(&definition.text)?;
     let Some(Definition { text, .. }) = draft else { return Ok(main) };
-    Ok(Box::new(Paired { main, draft: load(text)?, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
+    Ok(Box::new(WithDraft { main, draft: load(text)?, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
 }
 
 pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> Result<Box<dyn Encoder>> {
     let options = &encoder_options(options);
-    let (graph, read, rows) = (&vision.encoder.graph, &*reader(&vision.encoder), Rows::of_encoder(vision));
+    let graph = &vision.encoder.graph;
+    let read = &*reader(&vision.encoder);
+    let rows = encoder_rows(vision);
     Ok(match options.device {
         Device::Cpu => {
-            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows, 0)?, rows.all)?)
+            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows, 0)?, rows.body)?)
         }
         _ => {
             let executor = candle::CandleExecutor::load(
                 graph,
                 read,
                 options,
-                Capacity { pages: [pages_for(rows.all), 0], states: 0 },
+                rows,
+                Capacity { pages: [pages_for(rows.body), 0], states: 0 },
             )?;
-            Box::new(candle::CandleEncoder::new(executor, rows.all)?)
+            Box::new(candle::CandleEncoder::new(executor, rows.body)?)
         }
     })
 }

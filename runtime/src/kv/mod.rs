@@ -23,12 +23,8 @@ use states::States;
 pub(crate) use table::Table;
 
 use crate::Result;
+pub(crate) use crate::exec::pages_for;
 use crate::exec::{Executor, PAGE_TOKENS, PageId, Pool};
-
-/// The pages that this many tokens take.
-pub(crate) fn pages_for(tokens: usize) -> usize {
-    tokens.div_ceil(PAGE_TOKENS)
-}
 
 /// The id of one of an image's tokens: 31 bits of its hash, and a bit that no token of a vocabulary has.
 pub(crate) fn image_token(word: [u8; 4]) -> u32 {

@@ -69,7 +69,7 @@ impl Scheduler {
         job.ticket.leave_queue();
         self.stats.queue_time.record(now - job.arrived);
         self.streams[slot] = Some(Stream::new(job, now));
-        if let Err(error) = self.kv.executor.seat(slot, window) {
+        if let Err(error) = self.kv.executor.prepare_slot(slot, window) {
             self.end(slot, End::Failed(error));
         }
     }

@@ -9,7 +9,7 @@ use super::lookup::Lookup;
 use super::{End, Scheduler, Stream};
 use crate::Result;
 use crate::engine::contain;
-use crate::exec::{Batch, Run};
+use crate::exec::{Batch, Sequence};
 
 /// The chance that a draft model's guess is taken at first, and what an unused estimate drifts back to.
 const HOPE: f32 = 0.7;
@@ -108,11 +108,12 @@ impl Scheduler {
                 let Some(Stream { job, drafts, table: Some(table), .. }) = stream else { continue };
                 if lengths.iter().any(|&(own, len)| own == slot && round < len) {
                     tokens.extend(drafts.tokens.last().or(job.tokens.last()));
-                    runs.push(Run::new(slot, table.position() + round, 1, table.pages(), table.state()));
+                    runs.push(Sequence::new(slot, table.position() + round, 1, table.pages(), table.state()));
                     askers.push((job, &mut drafts.tokens));
                 }
             }
-            let batch = Batch { tokens: &tokens, runs: &runs, wanted: &Vec::from_iter(0..runs.len()), embedded: &[] };
+            let batch =
+                Batch { tokens: &tokens, sequences: &runs, wanted: &Vec::from_iter(0..runs.len()), images: &[] };
             self.kv.executor.draft(team, &batch, &mut |first, logits| {
                 for ((job, guesses), logits) in askers[first..].iter_mut().zip(logits.chunks_exact(width)) {
                     row.clear();

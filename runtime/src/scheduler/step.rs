@@ -10,7 +10,7 @@ use super::rows::{self, Ask, Rows};
 use super::vision::Placed;
 use super::{End, Job, Scheduler};
 use crate::engine::contain;
-use crate::exec::{Batch, Run};
+use crate::exec::{Batch, ImageRows, Sequence};
 use crate::kv::is_image;
 use crate::{Finish, Result, Token};
 
@@ -44,7 +44,7 @@ impl Scheduler {
             let Some(table) = &stream.table else { continue };
             let Job { ref tokens, ref tiles, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
             let (position, len) = (table.position(), stream.granted + stream.drafts.tokens.len());
-            let mut run = Run::new(slot, position, len, table.pages(), table.state());
+            let mut run = Sequence::new(slot, position, len, table.pages(), table.state());
             run.mutual = tiles_are_mutual && is_image(&tokens[position]);
             let mut want = |positions: Range<usize>, ask, logprobs| {
                 let range = wanted.len()..wanted.len() + positions.len();
@@ -57,7 +57,7 @@ impl Scheduler {
                 want(index - 1..index, Ask::Score(id), logprobs.or(Some(0)));
             }
             if let Some(pooled) = &mut stream.job.pooled {
-                (run.mutual, run.second) = (pooled.kind.mutual, pooled.second);
+                (run.mutual, run.second_segment) = (pooled.kind.mutual, Some(pooled.second));
                 let taken = match pooled.kind.pooling {
                     Pooling::First => 0..1,
                     Pooling::Mean => 0..prompt_len,
@@ -80,7 +80,10 @@ impl Scheduler {
                 let (start, end) = (tile.start.max(position), tile.end.min(position + len));
                 if let Some(encoded) = encoded.as_ref().filter(|_| start < end) {
                     let at = |position: usize| (position - tile.start) * (encoded.len() / tile.len());
-                    embedded.push((batched.len() + start - position, &encoded[at(start)..at(end)]));
+                    embedded.push(ImageRows {
+                        first_token: batched.len() + start - position,
+                        embeddings: &encoded[at(start)..at(end)],
+                    });
                 }
             }
             batched
@@ -88,7 +91,7 @@ impl Scheduler {
             runs.push(run);
         }
         let width = self.vocabulary.logits();
-        let batch = Batch { tokens: &batched, runs: &runs, wanted: &wanted, embedded: &embedded };
+        let batch = Batch { tokens: &batched, sequences: &runs, wanted: &wanted, images: &embedded };
         self.kv
             .executor
             .step(team, &batch, &mut |first, logits| rows::share_out(&mut all, team, first, logits, width))?;

@@ -5,7 +5,7 @@ use std::process::Command;
 use candle_core::{DType, Tensor};
 use tallow_kernels::cuda::{Emulator, Launcher};
 
-use crate::roofline::Ceilings;
+use crate::exec::work::Ceilings;
 use crate::{Device, Error, Options, Result};
 
 pub(crate) struct Backend {

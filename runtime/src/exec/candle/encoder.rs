@@ -1,4 +1,4 @@
-//! A vision encoder over Candle tensors, which can rest between any two nodes.
+//! A vision encoder over Candle tensors, which can pause between any two stages.
 
 use std::time::Instant;
 
@@ -7,37 +7,43 @@ use tallow_kernels::cpu::Team;
 
 use super::CandleExecutor;
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PIECE, PageId, Pool, Run};
-use crate::kv::pages_for;
+use crate::exec::{Batch, ENCODER_TIME_SLICE, Encoder, KvStorage, PageId, Pool, Sequence, pages_for};
 
 pub(crate) struct CandleEncoder {
     executor: CandleExecutor,
     patches: usize,
     pages: Vec<PageId>,
-    /// Those of the nodes that have run.
+    /// The values that are live between two time slices.
     values: Vec<Option<Tensor>>,
+    next_stage: usize,
 }
 
 impl CandleEncoder {
     pub fn new(mut executor: CandleExecutor, patches: usize) -> Result<CandleEncoder> {
         let pages = Vec::from_iter(0..pages_for(patches) as PageId);
         executor.grow(Pool::Full, pages.len())?;
-        Ok(CandleEncoder { executor, patches, pages, values: Vec::new() })
+        Ok(CandleEncoder { executor, patches, pages, values: Vec::new(), next_stage: 0 })
     }
 
-    fn piece(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
-        let runs = [Run { mutual: true, ..Run::new(0, 0, self.patches, [&self.pages, &[]], 0) }];
-        let (batch, start) = (Batch { tokens: &[], runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
-        let mut walk = self.executor.begin(&batch, std::mem::take(&mut self.values))?;
-        while walk.values.len() < self.executor.graph.nodes.len() {
-            self.executor.next(&mut walk)?;
-            self.executor.backend.device.synchronize()?;
-            if start.elapsed() > PIECE {
-                self.values = walk.values;
+    fn run_time_slice(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
+        let executor = &self.executor;
+        let start = Instant::now();
+        let sequences = [Sequence::of_patches(self.patches, &self.pages)];
+        let batch = Batch { tokens: &[], sequences: &sequences, wanted: &[], images: &[] };
+        let mut pass = executor.begin(&batch, std::mem::take(&mut self.values))?;
+        while self.next_stage < executor.program.stages.len() {
+            if let Some(embeddings) = executor.run_projector(self.next_stage, &pass)? {
+                return embeddings.flatten_all()?.to_vec1().map(Some);
+            }
+            executor.run_stage(self.next_stage, &mut pass)?;
+            executor.backend.device.synchronize()?;
+            self.next_stage += 1;
+            if start.elapsed() > ENCODER_TIME_SLICE {
+                self.values = pass.values;
                 return Ok(None);
             }
         }
-        walk.values.pop().flatten().map(|output| output.flatten_all()?.to_vec1()).transpose()
+        executor.take_output(&mut pass).map(Some)
     }
 }
 
@@ -45,11 +51,14 @@ impl Encoder for CandleEncoder {
     fn start(&mut self, input: &[f32]) -> Result<()> {
         let backend = &self.executor.backend;
         let input = Tensor::from_slice(input, (self.patches, ()), &backend.device);
-        self.values = vec![Some(input.map_err(|cause| backend.explain(cause))?)];
+        // The first stage is the input itself.
+        self.values = self.executor.no_values();
+        self.values[0] = Some(input.map_err(|cause| backend.explain(cause))?);
+        self.next_stage = 1;
         Ok(())
     }
 
     fn advance(&mut self, _: &Team) -> Result<Option<Vec<f32>>> {
-        self.piece().map_err(|cause| self.executor.backend.explain(cause))
+        self.run_time_slice().map_err(|cause| self.executor.backend.explain(cause))
     }
 }

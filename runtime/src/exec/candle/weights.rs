@@ -30,13 +30,18 @@ fn held_as(format: Format, on_gpu: bool) -> (Format, GgmlDType) {
     }
 }
 
+/// The bytes of a weight in the format that Candle runs it in.
+pub(super) fn held_bytes(weight: &Weight, on_gpu: bool) -> usize {
+    weight.rows * held_as(weight.format, on_gpu).0.bytes(weight.cols)
+}
+
 /// The memory that the weights take on this executor.
-pub(crate) fn weights_bytes(graph: &Graph, on_gpu: bool) -> usize {
+pub(super) fn total_bytes(graph: &Graph, on_gpu: bool) -> usize {
     let bytes = |weight: &Weight| {
         let format = held_as(weight.format, on_gpu).0;
         // On some CPUs Candle keeps a repacked copy of these beside the original.
         let copies = if !on_gpu && matches!(format, Format::Q4_K | Format::Q6_K | Format::Q8_0) { 2 } else { 1 };
-        copies * weight.rows * format.bytes(weight.cols)
+        copies * held_bytes(weight, on_gpu)
     };
     graph.weights.iter().map(bytes).sum()
 }

@@ -1,4 +1,4 @@
-//! A vision encoder on the CPU: an executor of its own, whose one batch is a tile and can rest between any two stages.
+//! A vision encoder on the CPU: an executor of its own, whose one batch is a tile and can pause between any two stages.
 
 use std::time::Instant;
 
@@ -7,8 +7,7 @@ use tallow_models::graph::ValueId;
 
 use super::CpuExecutor;
 use crate::Result;
-use crate::exec::{Batch, Encoder, Executor, PIECE, PageId, Pool, Run};
-use crate::kv::pages_for;
+use crate::exec::{Batch, ENCODER_TIME_SLICE, Encoder, Executor, KvStorage, PageId, Pool, Sequence, pages_for};
 
 pub(crate) struct CpuEncoder {
     executor: CpuExecutor,
@@ -23,9 +22,9 @@ pub(crate) struct CpuEncoder {
 impl CpuEncoder {
     pub fn new(mut executor: CpuExecutor, patches: usize) -> Result<CpuEncoder> {
         let pages = Vec::from_iter(0..pages_for(patches) as PageId);
-        executor.seat(0, patches)?;
+        executor.prepare_slot(0, patches)?;
         executor.grow(Pool::Full, pages.len())?;
-        let rows = Vec::from_iter(0..executor.program.tail_rows);
+        let rows = Vec::from_iter(0..executor.program.max_rows.tail);
         Ok(CpuEncoder { executor, tokens: vec![0; patches], pages, rows, next_stage: 0 })
     }
 }
@@ -39,14 +38,15 @@ impl Encoder for CpuEncoder {
 
     fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>> {
         let CpuEncoder { executor, tokens, pages, rows, next_stage } = self;
-        let runs = [Run { mutual: true, ..Run::new(0, 0, tokens.len(), [pages, &[]], 0) }];
-        let (batch, start) = (Batch { tokens, runs: &runs, wanted: &[], embedded: &[] }, Instant::now());
+        let start = Instant::now();
+        let sequences = [Sequence::of_patches(tokens.len(), pages)];
+        let batch = Batch { tokens, sequences: &sequences, wanted: &[], images: &[] };
         executor.memory.plan(&batch);
         while *next_stage < executor.program.stages.len() {
-            if start.elapsed() > PIECE {
+            if start.elapsed() > ENCODER_TIME_SLICE {
                 return Ok(None);
             }
-            executor.observed(team, *next_stage, &batch, rows);
+            executor.run_stage(team, *next_stage, &batch, rows);
             *next_stage += 1;
         }
         Ok(Some(executor.output(rows.len()).to_vec()))

@@ -8,7 +8,7 @@ use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::unmappable;
 use crate::exec::cache_shape::shape;
-use crate::exec::{Batch, Pool, Run};
+use crate::exec::{Batch, Pool, Sequence};
 use crate::{CacheType, Error, Result};
 
 /// Floats in the slab of a stream, which serves one pool at a time. Its size is the same for every cache type.
@@ -28,7 +28,7 @@ pub(super) struct Memory {
     schedules: [Schedule; 2],
     pub slabs: Slabs,
     states: Buffer,
-    runs: Vec<RecurrentSequence>,
+    sequences: Vec<RecurrentSequence>,
 }
 
 impl Memory {
@@ -41,7 +41,8 @@ impl Memory {
             )));
         }
         let pages = |layers: &Layers| {
-            let (adjacent, frequencies) = (layers.rope.pairing == Pairing::Adjacent, layers.rope.frequencies.clone());
+            let adjacent = layers.rope.pairing == Pairing::Adjacent;
+            let frequencies = layers.rope.frequencies.clone();
             PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies })
         };
         Ok(Memory {
@@ -50,21 +51,21 @@ impl Memory {
             schedules: Default::default(),
             slabs: Slabs::default(),
             states: Buffer::new(states * cache.state_bytes()).map_err(unmappable("the streams' states"))?,
-            runs: Vec::new(),
+            sequences: Vec::new(),
         })
     }
 
     pub fn plan(&mut self, batch: &Batch) {
-        self.plan_attention(|| batch.runs.iter().copied());
-        self.runs.clear();
-        self.runs.extend(batch.recurrent(self.cache.state_len));
+        self.plan_attention(|| batch.sequences.iter().copied());
+        self.sequences.clear();
+        self.sequences.extend(batch.recurrent_sequences(self.cache.state_len));
     }
 
-    pub fn plan_attention<'a, I: Iterator<Item = Run<'a>>>(&mut self, runs: impl Fn() -> I) {
+    pub fn plan_attention<'a, I: Iterator<Item = Sequence<'a>>>(&mut self, sequences: impl Fn() -> I) {
         for (pool, (pages, schedule)) in Pool::ALL.into_iter().zip(self.pages.iter().zip(&mut self.schedules)) {
             if let Some(pages) = pages {
                 let Layers { group, span, .. } = *self.cache.layers(pool);
-                schedule.plan(pages, group, span, runs().map(|run| run.in_pool(pool)));
+                schedule.plan(pages, group, span, sequences().map(|sequence| sequence.in_pool(pool)));
             }
         }
     }
@@ -76,7 +77,7 @@ impl Memory {
 
     /// The layer whose part of each state is at `offset`.
     pub fn layer(&mut self, offset: usize) -> States<'_> {
-        States { all: bytemuck::cast_slice_mut(&mut self.states), offset, sequences: &self.runs }
+        States { all: bytemuck::cast_slice_mut(&mut self.states), offset, sequences: &self.sequences }
     }
 
     fn range(&self, state: usize) -> std::ops::Range<usize> {
@@ -93,7 +94,8 @@ impl Memory {
     }
 
     pub fn copy_state(&mut self, from: usize, to: usize) {
-        let (from, to) = (self.range(from), self.range(to).start);
+        let from = self.range(from);
+        let to = self.range(to).start;
         bytemuck::cast_slice_mut::<u8, f32>(&mut self.states).copy_within(from, to);
     }
 }

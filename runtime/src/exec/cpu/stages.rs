@@ -1,108 +1,135 @@
-//! The graph as the CPU runs it: a list of stages, in which matmuls take in their siblings and what follows them.
+//! Each kind of stage, on the CPU's kernels and in the arena.
 
+use tallow_kernels::cpu::attention::{Layer, MAX_WIDTH};
+use tallow_kernels::cpu::matmul::{Experts, Product};
+use tallow_kernels::cpu::{Kernels, Team};
 use tallow_kernels::ops::MAX_FUSED_MATMULS;
-use tallow_models::graph::{Activation, Graph, Op, ValueId, WeightId};
+use tallow_models::graph::{Gates, Op, ValueId};
 
-/// A matmul node and the nodes fused after it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Fused {
-    pub weight: WeightId,
-    pub bias: Option<WeightId>,
-    pub activation: Option<Activation>,
-    pub up: Option<WeightId>,
-    pub residual: Option<ValueId>,
-    pub out: ValueId,
+use super::arena;
+use super::memory::Memory;
+use super::weights::Weights;
+use crate::exec::Batch;
+use crate::exec::program::{FusedMatMul, Program, Stage};
+
+/// The weight of a norm that has none, for any head.
+static ONES: [f32; MAX_WIDTH] = [1.0; MAX_WIDTH];
+
+/// One stage, about to run.
+pub(super) struct StageCall<'a> {
+    pub kernels: &'a Kernels,
+    pub team: &'a Team,
+    pub program: &'a Program,
+    pub weights: &'a Weights,
+    pub batch: &'a Batch<'a>,
+    /// The stage's index in the program.
+    pub index: usize,
+    /// The rows that it works on: the batch's tokens in the body, and `selected` in the tail.
+    pub rows: usize,
+    /// In the tail, the indices in the batch of the tokens that it runs for.
+    pub selected: &'a [usize],
 }
 
-impl Fused {
-    pub fn matrices(&self) -> impl Iterator<Item = WeightId> + use<> {
-        std::iter::once(self.weight).chain(self.up)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Stage {
-    /// Any node but a matmul. If `selected`, only a `Select` reads it.
-    Node {
-        op: Op,
-        out: ValueId,
-        selected: bool,
-    },
-    Products {
-        x: ValueId,
-        products: Vec<Fused>,
-    },
-}
-
-impl Stage {
-    pub fn inputs(&self) -> Vec<ValueId> {
-        match self {
-            Stage::Node { op, .. } => op.inputs(),
-            Stage::Products { x, products } => products.iter().filter_map(|fused| fused.residual).chain([*x]).collect(),
+impl StageCall<'_> {
+    pub fn run(&self, arena: &mut [f32], memory: &mut Memory) {
+        match self.program.stages[self.index] {
+            Stage::MatMuls { x, ref matmuls } => self.run_matmuls(x, matmuls, arena),
+            Stage::Node { ref op, out, feeds_only_select } => self.run_node(op, out, feeds_only_select, arena, memory),
         }
     }
 
-    pub fn outputs(&self) -> Vec<ValueId> {
-        match self {
-            Stage::Node { out, .. } => vec![*out],
-            Stage::Products { products, .. } => products.iter().map(|fused| fused.out).collect(),
-        }
+    fn run_matmuls(&self, x: ValueId, matmuls: &[FusedMatMul], arena: &mut [f32]) {
+        let &StageCall { kernels, team, program, weights, index, rows, .. } = self;
+        let writes: [_; 1 + MAX_FUSED_MATMULS] = std::array::from_fn(|write| match write {
+            0 => program.workspace_range(index),
+            _ => matmuls.get(write - 1).map_or(0..0, |fused| program.value_range(fused.out, rows)),
+        });
+        let ([workspace, outs @ ..], readable) = arena::split(arena, writes);
+        let read = |value| readable.read(program.value_range(value, rows));
+        let products = matmuls.iter().zip(outs).map(|(fused, out)| Product {
+            weight: weights.matrix(fused.weight),
+            bias: fused.bias.map(|id| weights.vector(id)),
+            activation: fused.activation,
+            up: fused.up.map(|id| weights.matrix(id)),
+            residual: fused.residual.map(read),
+            out,
+        });
+        kernels.matmul(team, read(x), program.width(x), bytemuck::cast_slice_mut(workspace), products);
     }
 
-    /// The last node that it computes.
-    pub fn last(&self) -> ValueId {
-        match self {
-            Stage::Node { out, .. } => *out,
-            Stage::Products { products, .. } => products[products.len() - 1].out,
-        }
-    }
-}
-
-pub(super) fn lower(graph: &Graph, fuse: bool) -> Vec<Stage> {
-    let mut readers = vec![Vec::new(); graph.nodes.len()];
-    for node in &graph.nodes {
-        node.op.inputs().iter().for_each(|input| readers[input.0].push(&node.op));
-    }
-    let op = |index: usize| graph.nodes.get(index).map(|node| &node.op).filter(|_| fuse);
-    let read_once = |value: ValueId| readers[value.0].len() == 1;
-
-    let (mut stages, mut index) = (Vec::new(), 0);
-    while let Some(node) = graph.nodes.get(index) {
-        let Op::MatMul { x, weight, bias } = node.op else {
-            let selected = fuse && readers[index].iter().all(|op| matches!(op, Op::Select { .. }));
-            stages.push(Stage::Node { op: node.op.clone(), out: ValueId(index), selected });
-            index += 1;
-            continue;
-        };
-        let mut fused = Fused { weight, bias, activation: None, up: None, residual: None, out: ValueId(index) };
-        if let Some(&Op::MatMul { x: also, weight, bias: None }) = op(index + 1)
-            && let Some(&Op::Activate { x: gate, activation, up: Some(up) }) = op(index + 2)
-            && (also, gate, up) == (x, ValueId(index), ValueId(index + 1))
-            && read_once(gate)
-            && read_once(up)
-        {
-            (fused.activation, fused.up, fused.out) = (Some(activation), Some(weight), ValueId(index + 2));
-        } else if let Some(&Op::Activate { x, activation, up: None }) = op(index + 1)
-            && x == fused.out
-            && read_once(x)
-        {
-            (fused.activation, fused.out) = (Some(activation), ValueId(index + 1));
-        }
-        if let Some(&Op::Add { a, b }) = op(fused.out.0 + 1)
-            && (a == fused.out || b == fused.out)
-            && read_once(fused.out)
-        {
-            (fused.residual, fused.out) = (Some(if a == fused.out { b } else { a }), ValueId(fused.out.0 + 1));
-        }
-        index = fused.out.0 + 1;
-        match stages.last_mut() {
-            Some(Stage::Products { x: shared, products })
-                if fuse && *shared == x && products.len() < MAX_FUSED_MATMULS && fused.residual.is_none() =>
-            {
-                products.push(fused);
+    fn run_node(&self, op: &Op, out: ValueId, only_wanted: bool, arena: &mut [f32], memory: &mut Memory) {
+        let &StageCall { kernels, team, program, weights, batch, index, rows, selected } = self;
+        let out_width = program.width(out);
+        let writes = [program.value_range(out, rows), program.workspace_range(index)];
+        let ([out, workspace], readable) = arena::split(arena, writes);
+        let read = |value| readable.read(program.value_range(value, rows));
+        let read_whole_batch = |value| readable.read(program.value_range(value, batch.tokens.len()));
+        let matrix = |id| weights.matrix(id);
+        let vector = |id| weights.vector(id);
+        match *op {
+            Op::Embed { table, scale, by } => {
+                kernels.embed(team, matrix(table), &batch.embedding_rows(by), out);
+                if scale != 1.0 {
+                    out.iter_mut().for_each(|value| *value *= scale);
+                }
+                // An image replaces the tokens' main embeddings, which the first stage looks up, and no others.
+                for image in batch.images.iter().filter(|_| index == 0) {
+                    out[image.first_token * out_width..][..image.embeddings.len()].copy_from_slice(image.embeddings);
+                }
             }
-            _ => stages.push(Stage::Products { x, products: vec![fused] }),
+            // The encoder has written it.
+            Op::Input => {}
+            Op::LayerNorm { x, weight, bias, epsilon } => {
+                kernels.layer_norm(team, read(x), [weight, bias].map(vector), epsilon, out)
+            }
+            Op::AddRows { x, table } => kernels.add(team, read(x), vector(table), out),
+            Op::Merge { x, side, factor, mean } => kernels.merge(team, read_whole_batch(x), side, factor, mean, out),
+            Op::RmsNorm { x, len, weight, epsilon } => {
+                kernels.rms_norm(team, read(x), weight.map_or_else(|| &ONES[..len], vector), epsilon, out)
+            }
+            Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
+            Op::ByHead { x, weight, .. } => kernels.by_head(team, read(x), matrix(weight), workspace, out),
+            Op::Attention { q, kv, pool, layer, scale } => {
+                let kv = kv.map(|kv| kv.map(read));
+                let wanted = only_wanted.then_some(batch.wanted);
+                memory.attend(kernels, team, pool, Layer { index: layer, q: read(q), kv, scale, wanted }, out);
+            }
+            Op::Convolve { x, weight, state } => {
+                let taps = vector(weight).len() / program.width(x);
+                kernels.convolve(team, read(x), vector(weight), taps, memory.layer(state), out);
+            }
+            Op::Delta { x, forget, strength, rate, bias, shape, state } => {
+                let gates =
+                    Gates { forget: read(forget), strength: read(strength), rate: vector(rate), bias: vector(bias) };
+                kernels.delta(team, shape, read(x), gates, memory.layer(state), out);
+            }
+            Op::Scale { x, by, weight } => {
+                let factor = by * weight.map_or(1.0, |weight| vector(weight)[0]);
+                kernels.scale(team, read(x), out_width, |_| factor, out);
+            }
+            Op::Weigh { x, gate } => {
+                let gates = read(gate);
+                kernels.scale(team, read(x), out_width, |row| gates[row], out);
+            }
+            Op::Cap { x, cap } => kernels.cap(team, read(x), cap, out),
+            Op::Slice { x, each, first, len } => kernels.slice(team, read(x), each, first..first + len, out),
+            Op::Join { a, b, parts } => {
+                kernels.join(team, [a, b].map(read), [a, b].map(|value| program.width(value) / parts), out)
+            }
+            Op::Activate { x, activation, up } => kernels.activate(team, activation, read(x), up.map(read), out),
+            Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
+                let [gate, up, down] = [gate, up, down].map(matrix);
+                let [biases, gains] = [biases, gains].map(|id| id.map(vector));
+                let experts = Experts { gate, up, down, activation, routing, biases, gains };
+                kernels.experts(team, read(x), read(scores), experts, workspace, out);
+            }
+            Op::Add { a, b } => kernels.add(team, read(a), read(b), out),
+            Op::Select { x } => {
+                let all = read_whole_batch(x);
+                for (row, token) in out.chunks_exact_mut(out_width).zip(selected) {
+                    row.copy_from_slice(&all[token * out_width..][..out_width]);
+                }
+            }
         }
     }
-    stages
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
 
-use crate::exec::{Batch, Executor, PAGE_TOKENS, PageId, Place, Pool};
+use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool};
 use crate::kv::saved::Saved;
 use crate::kv::{Allowance, Budget, Kv, StateLayout};
 use crate::output::Output;
@@ -76,25 +76,17 @@ impl Fake {
 }
 
 impl Executor for Fake {
-    fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
+    fn prepare_slot(&mut self, slot: usize, window: usize) -> Result<()> {
         self.windows[slot] = window;
         Ok(())
     }
 
-    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
-        self.maybe_refuse()?;
-        let own = &mut self.pages[pool as usize];
-        own.resize(pages.max(own.len()), [[u64::MAX; 3]; PAGE_TOKENS]);
-        self.probe.lock().unwrap().pages = self.pages[0].len();
-        Ok(())
-    }
-
-    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
         assert!((1..=self.batch_size).contains(&batch.tokens.len()));
-        self.probe.lock().unwrap().steps.push(batch.runs.iter().map(|run| (run.slot, run.len)).collect());
+        self.probe.lock().unwrap().steps.push(batch.sequences.iter().map(|run| (run.slot, run.len)).collect());
         let fault = self.probe.lock().unwrap().fault.take();
         let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
-        for run in batch.runs {
+        for run in batch.sequences {
             assert!(run.position + run.len <= self.windows[run.slot]);
             let (page, span) = (|pool: usize, at: usize| run.pages[pool][at / PAGE_TOKENS] as usize, self.layout.span);
             let mut cells: Vec<Cell> =
@@ -124,11 +116,21 @@ impl Executor for Fake {
     }
 
     /// It drafts for itself, and is wrong about every fourth token.
-    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
         self.step(team, batch, &mut |first, rows| {
             rows.chunks_mut(VOCABULARY as usize).filter(|row| row[0] < 1.0).for_each(|row| row[1] = 99.0);
             sink(first, rows);
         })
+    }
+}
+
+impl KvStorage for Fake {
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        self.maybe_refuse()?;
+        let own = &mut self.pages[pool as usize];
+        own.resize(pages.max(own.len()), [[u64::MAX; 3]; PAGE_TOKENS]);
+        self.probe.lock().unwrap().pages = self.pages[0].len();
+        Ok(())
     }
 
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {

@@ -5,41 +5,44 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, PageId, Place, Pool};
+use super::{Batch, Executor, KvStorage, LogitsSink, PageId, Place, Pool};
 use crate::Result;
 
-pub(super) struct Paired {
+pub(super) struct WithDraft {
     pub main: Box<dyn Executor>,
     pub draft: Box<dyn Executor>,
     pub draft_vocabulary: usize,
+    /// A batch's tokens, cut to the draft model's vocabulary.
     pub tokens: Vec<u32>,
 }
 
-impl Paired {
+impl WithDraft {
     fn both(&mut self, work: impl Fn(&mut dyn Executor) -> Result<()>) -> Result<()> {
         work(&mut *self.main).and_then(|()| work(&mut *self.draft))
     }
 }
 
-impl Executor for Paired {
-    fn seat(&mut self, slot: usize, window: usize) -> Result<()> {
-        self.both(|own| own.seat(slot, window))
+impl Executor for WithDraft {
+    fn prepare_slot(&mut self, slot: usize, window: usize) -> Result<()> {
+        self.both(|own| own.prepare_slot(slot, window))
     }
 
-    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
-        self.both(|own| own.grow(pool, pages))
-    }
-
-    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
         self.main.step(team, batch, sink)?;
         self.draft(team, &Batch { wanted: &[], ..*batch }, &mut |_, _| ())
     }
 
-    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
         // The larger models of a family have more padding in their vocabulary.
         self.tokens.clear();
         self.tokens.extend(batch.tokens.iter().map(|&token| token.min(self.draft_vocabulary as u32 - 1)));
-        self.draft.step(team, &Batch { tokens: &self.tokens, embedded: &[], ..*batch }, sink)
+        self.draft.step(team, &Batch { tokens: &self.tokens, images: &[], ..*batch }, sink)
+    }
+}
+
+impl KvStorage for WithDraft {
+    fn grow(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        self.both(|own| own.grow(pool, pages))
     }
 
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {

@@ -1,13 +1,14 @@
-//! Each op of the graph, over Candle tensors.
+//! Each kind of stage, over Candle tensors.
 
 use candle_core::quantized::QMatMul;
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, DType, Module, Result, Tensor};
 use tallow_kernels::cuda::{Mask, Projector};
-use tallow_models::graph::{Gates, Op, Pool, ValueId, WeightId};
+use tallow_models::graph::{Gates, Op, Pool, WeightId};
 
 use super::attention::{Rotation, attend};
 use super::experts::{activate, mix};
-use super::{CandleExecutor, Walk, recurrent};
+use super::{CandleExecutor, Pass, recurrent};
+use crate::exec::program::{FusedMatMul, Stage};
 
 impl CandleExecutor {
     /// A vector, or a matrix of floats.
@@ -18,15 +19,51 @@ impl CandleExecutor {
         }
     }
 
-    pub(super) fn run(&self, index: usize, walk: &Walk) -> Result<Tensor> {
-        use candle_core::Module;
-        let (value, device) = (|id| walk.value(id), &self.backend.device);
-        match self.graph.nodes[index].op {
+    /// Adds the outputs of the stage at `index` to the pass.
+    pub(super) fn compute(&self, index: usize, pass: &mut Pass) -> Result<()> {
+        match &self.program.stages[index] {
+            Stage::MatMuls { x, matmuls } => {
+                for fused in matmuls {
+                    pass.values[fused.out.0] = Some(self.fused_matmul(pass.value(*x), fused, pass)?);
+                }
+            }
+            Stage::Node { op, out, .. } => pass.values[out.0] = Some(self.node(op, index, pass)?),
+        }
+        Ok(())
+    }
+
+    fn fused_matmul(&self, x: &Tensor, fused: &FusedMatMul, pass: &Pass) -> Result<Tensor> {
+        let mut out = self.weights[fused.weight.0][0].forward(x)?;
+        if let Some(bias) = fused.bias {
+            out = out.broadcast_add(self.floats(bias)?)?;
+        }
+        if let Some(activation) = fused.activation {
+            out = activate(&out, activation)?;
+        }
+        if let Some(up) = fused.up {
+            out = (out * self.weights[up.0][0].forward(x)?)?;
+        }
+        if let Some(residual) = fused.residual {
+            out = (out + pass.value(residual))?;
+        }
+        Ok(out)
+    }
+
+    fn node(&self, op: &Op, index: usize, pass: &Pass) -> Result<Tensor> {
+        let value = |id| pass.value(id);
+        let device = &self.backend.device;
+        let recurrent_kernels = self.backend.launcher.as_ref().zip(pass.uploaded_recurrent.as_ref());
+        match *op {
             Op::Embed { table, scale, by } => {
-                let rows = self.weights[table.0][0].embedding(&Tensor::new(&*walk.batch.rows(by), device)?)?;
+                let rows =
+                    self.weights[table.0][0].embedding(&Tensor::new(&*pass.batch.embedding_rows(by), device)?)?;
                 let rows = (rows.to_dtype(DType::F32)? * f64::from(scale))?;
-                for &(token, values) in walk.batch.embedded.iter().filter(|_| index == 0) {
-                    rows.slice_set(&Tensor::from_slice(values, ((), rows.dim(1)?), device)?, 0, token)?;
+                for image in pass.batch.images.iter().filter(|_| index == 0) {
+                    rows.slice_set(
+                        &Tensor::from_slice(image.embeddings, ((), rows.dim(1)?), device)?,
+                        0,
+                        image.first_token,
+                    )?;
                 }
                 Ok(rows)
             }
@@ -49,22 +86,19 @@ impl CandleExecutor {
                 let squares = squares.reshape(((side / factor).pow(2), factor * factor, ()))?;
                 if mean { squares.mean(1) } else { squares.flatten_from(1) }
             }
-            Op::MatMul { x, weight, bias } => {
-                let product = self.weights[weight.0][0].forward(value(x))?;
-                bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(self.floats(bias)?))
-            }
+            Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
             Op::ByHead { x, weight, heads } => {
                 let parts = value(x).chunk(heads, 1)?.into_iter().zip(&self.weights[weight.0]);
                 Tensor::cat(&parts.map(|(x, weight)| weight.forward(&x.contiguous()?)).collect::<Result<Vec<_>>>()?, 1)
             }
             Op::Attention { q, kv, pool, layer, scale } => {
-                self.attention(walk, (pool, layer), value(q), kv.map(|kv| kv.map(value)), scale)
+                self.attention(pass, pool, layer, value(q), kv.map(|kv| kv.map(value)), scale)
             }
-            Op::Convolve { x, weight, state } => match self.backend.launcher.as_ref().zip(walk.uploaded.as_ref()) {
-                Some((launcher, runs)) => {
-                    launcher.convolve(value(x), self.floats(weight)?, (&self.states, state), runs)
+            Op::Convolve { x, weight, state } => match recurrent_kernels {
+                Some((launcher, sequences)) => {
+                    launcher.convolve(value(x), self.floats(weight)?, (&self.states, state), sequences)
                 }
-                None => recurrent::convolve(value(x), self.floats(weight)?, (&self.states, state), &walk.recurrent),
+                None => recurrent::convolve(value(x), self.floats(weight)?, (&self.states, state), &pass.recurrent),
             },
             Op::Delta { x, forget, strength, rate, bias, shape, state } => {
                 let gates = Gates {
@@ -73,9 +107,11 @@ impl CandleExecutor {
                     rate: self.floats(rate)?,
                     bias: self.floats(bias)?,
                 };
-                match self.backend.launcher.as_ref().zip(walk.uploaded.as_ref()) {
-                    Some((launcher, runs)) => launcher.delta(shape, value(x), gates, (&self.states, state), runs),
-                    None => recurrent::delta(shape, value(x), gates, (&self.states, state), &walk.recurrent),
+                match recurrent_kernels {
+                    Some((launcher, sequences)) => {
+                        launcher.delta(shape, value(x), gates, (&self.states, state), sequences)
+                    }
+                    None => recurrent::delta(shape, value(x), gates, (&self.states, state), &pass.recurrent),
                 }
             }
             Op::Scale { x, by, weight } => {
@@ -93,8 +129,8 @@ impl CandleExecutor {
                     .reshape((rows, ()))
             }
             Op::Activate { x, activation, up } => {
-                let bent = activate(value(x), activation)?;
-                up.map_or(Ok(bent.clone()), |up| bent * value(up))
+                let activated = activate(value(x), activation)?;
+                up.map_or(Ok(activated.clone()), |up| activated * value(up))
             }
             Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
                 let [biases, gains] =
@@ -104,39 +140,50 @@ impl CandleExecutor {
             }
             Op::Add { a, b } => value(a) + value(b),
             Op::Select { x } => {
-                value(x).index_select(&Tensor::from_iter(walk.batch.wanted.iter().map(|&row| row as u32), device)?, 0)
+                value(x).index_select(&Tensor::from_iter(pass.selected.iter().map(|&row| row as u32), device)?, 0)
             }
         }
     }
 
     fn attention(
         &self,
-        walk: &Walk,
-        (pool, layer): (Pool, usize),
+        pass: &Pass,
+        pool: Pool,
+        layer: usize,
         q: &Tensor,
         kv: Option<[&Tensor; 2]>,
         scale: f32,
     ) -> Result<Tensor> {
         let pages = self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers");
-        let (rows, heads, span) = (&pages.layers[layer], pages.heads, pages.kind.span);
-        if let (Some(launcher), Some(step)) = (&self.backend.launcher, &walk.steps[pool as usize]) {
-            kv.map_or(Ok(()), |[k, v]| launcher.store(rows, heads, &pages.rope, step, k, v))?;
+        let heads = pages.heads;
+        let span = pages.kind.span;
+        if let Some(launcher) = &self.backend.launcher
+            && let Some(step) = &pass.uploaded_sequences[pool as usize]
+        {
+            let rows = &pages.layers[layer];
+            if let Some([k, v]) = kv {
+                launcher.store(rows, heads, &pages.rope, step, k, v)?;
+            }
             return launcher.attend(rows, heads, &pages.rope, step, q, Mask { scale, span, cap: None });
         }
-        let runs = Vec::from_iter(walk.runs.iter().map(|run| run.in_pool(pool)));
-        let positions = runs.iter().flat_map(|run| run.position..run.position + run.len);
+        let sequences = Vec::from_iter(pass.sequences.iter().map(|sequence| sequence.in_pool(pool)));
+        let positions = pass.sequences.iter().flat_map(|sequence| sequence.positions());
         let rotation = Rotation::new(&pages.kind.rope, positions.map(|at| at as f64), q.device())?;
-        kv.map_or(Ok(()), |[k, v]| pages.store(layer, &runs, &rotation.turn(k, heads.key_width)?, v))?;
-        attend(pages, layer, &runs, &(rotation.turn(q, heads.key_width)? * f64::from(scale))?, span)
+        if let Some([k, v]) = kv {
+            pages.store(layer, &sequences, &rotation.turn(k, heads.key_width)?, v)?;
+        }
+        let queries = (rotation.turn(q, heads.key_width)? * f64::from(scale))?;
+        attend(pages, layer, &sequences, &queries, span)
     }
 
-    /// The graph's output, if the nodes from `index` on are a projector that one kernel can run.
-    pub(super) fn project(&self, index: usize, walk: &Walk) -> Result<Option<Tensor>> {
-        let ops = Vec::from_iter(self.graph.nodes[index..].iter().take(4).map(|node| &node.op));
-        let (Some(launcher), &Op::Merge { x, side, factor, mean }) = (&self.backend.launcher, ops[0]) else {
+    /// The graph's output, if the stages from `index` on are a vision projector that one CUDA kernel can run.
+    pub(super) fn run_projector(&self, index: usize, pass: &Pass) -> Result<Option<Tensor>> {
+        let Some(launcher) = &self.backend.launcher else { return Ok(None) };
+        let Stage::Node { op: Op::Merge { x, side, factor, mean }, out, .. } = self.program.stages[index] else {
             return Ok(None);
         };
-        let (norm, weight) = match ops[1..] {
+        let later_ops = Vec::from_iter(self.program.graph.nodes[out.0 + 1..].iter().map(|node| &node.op));
+        let (norm, weight) = match later_ops[..] {
             [&Op::MatMul { weight, bias: None, .. }] if !mean => (None, weight),
             [&Op::RmsNorm { weight: Some(norm), epsilon, .. }, &Op::MatMul { weight, bias: None, .. }] if mean => {
                 (Some((self.floats(norm)?, epsilon)), weight)
@@ -147,12 +194,6 @@ impl CandleExecutor {
             QMatMul::QTensor(blocks) => blocks.dequantize(&self.backend.device)?,
             QMatMul::Tensor(floats) | QMatMul::TensorF16(floats) => floats.to_dtype(DType::F32)?,
         };
-        launcher.project(walk.value(x), Projector { side, factor, norm, weight })
-    }
-}
-
-impl Walk<'_> {
-    pub(super) fn value(&self, id: ValueId) -> &Tensor {
-        self.values[id.0].as_ref().expect("a value lives until its last reader")
+        launcher.project(pass.value(x), Projector { side, factor, norm, weight })
     }
 }

@@ -1,0 +1,119 @@
+//! The input of one forward pass: the tokens of all streams end to end, and where each stream's KV cache is.
+
+use std::borrow::Cow;
+
+use tallow_kernels::ops::{AttentionSequence, RecurrentSequence};
+use tallow_models::graph::Index;
+
+use super::{PageId, Pool};
+
+/// The consecutive tokens that one stream adds to a batch: a chunk of its prompt, or its last token and any drafts.
+#[derive(Clone, Copy)]
+pub(crate) struct Sequence<'a> {
+    pub slot: usize,
+    /// The position of its first token. The KV cache holds all earlier ones.
+    pub position: usize,
+    pub len: usize,
+    /// The stream's page table in each [`Pool`], long enough for `position + len` tokens. No other sequence writes the
+    /// pages that this one writes.
+    pub pages: [&'a [PageId]; 2],
+    /// The index of the stream's recurrent state.
+    pub state: usize,
+    /// Whether its tokens see all of each other, as those of a BERT input or of some models' images do.
+    pub mutual: bool,
+    /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
+    pub second_segment: Option<usize>,
+}
+
+impl<'a> Sequence<'a> {
+    /// A causal sequence of one segment.
+    pub fn new(slot: usize, position: usize, len: usize, pages: [&'a [PageId]; 2], state: usize) -> Sequence<'a> {
+        Sequence { slot, position, len, pages, state, mutual: false, second_segment: None }
+    }
+
+    /// The patches of an image's tile, which is all of a vision encoder's batch.
+    pub(super) fn of_patches(patches: usize, pages: &'a [PageId]) -> Sequence<'a> {
+        Sequence { mutual: true, ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
+    }
+
+    pub(super) fn positions(&self) -> std::ops::Range<usize> {
+        self.position..self.position + self.len
+    }
+
+    /// What the attention layers of one pool see of it.
+    pub(super) fn in_pool(self, pool: Pool) -> AttentionSequence<'a> {
+        let Sequence { slot, position, len, pages, mutual, .. } = self;
+        AttentionSequence { slot, position, len, pages: pages[pool as usize], mutual }
+    }
+}
+
+/// Embeddings from the vision encoder, which replace those of some consecutive tokens.
+#[derive(Clone, Copy)]
+pub(crate) struct ImageRows<'a> {
+    /// The index in the batch of the first of those tokens.
+    pub first_token: usize,
+    /// A row for each of them, end to end.
+    pub embeddings: &'a [f32],
+}
+
+/// One step's work.
+pub(crate) struct Batch<'a> {
+    /// The tokens of each sequence in turn. An image's are 0. They may exceed the batch size by one bidirectional
+    /// sequence, since that cannot be split.
+    pub tokens: &'a [u32],
+    pub sequences: &'a [Sequence<'a>],
+    /// Ascending indices into `tokens` of those whose logits are wanted. Those of one sequence are consecutive.
+    pub wanted: &'a [usize],
+    pub images: &'a [ImageRows<'a>],
+}
+
+impl<'a> Batch<'a> {
+    /// Each sequence, after the index in the batch of its first token.
+    pub(super) fn indexed_sequences(&self) -> impl Iterator<Item = (usize, Sequence<'a>)> + use<'a> {
+        self.sequences.iter().scan(0, |next_token, sequence| {
+            let first_token = *next_token;
+            *next_token += sequence.len;
+            Some((first_token, *sequence))
+        })
+    }
+
+    /// The row that each token takes of an embedding table.
+    pub(super) fn embedding_rows(&self, by: Index) -> Cow<'a, [u32]> {
+        let sequences = self.sequences.iter();
+        match by {
+            Index::Token => Cow::Borrowed(self.tokens),
+            Index::Position => sequences.flat_map(Sequence::positions).map(|position| position as u32).collect(),
+            Index::Segment => {
+                let segments = |sequence: &Sequence| {
+                    let boundary = sequence.second_segment.unwrap_or(usize::MAX);
+                    sequence.positions().map(move |position| u32::from(position >= boundary))
+                };
+                sequences.flat_map(segments).collect()
+            }
+        }
+    }
+
+    /// The sequences as the recurrent layers see them, in a model whose state is `state_len` floats.
+    pub(super) fn recurrent_sequences(&self, state_len: usize) -> impl Iterator<Item = RecurrentSequence> + use<'a> {
+        self.indexed_sequences().map(move |(first_token, sequence)| RecurrentSequence {
+            state: sequence.state * state_len,
+            token: first_token,
+            len: sequence.len,
+            fresh: sequence.position == 0,
+        })
+    }
+
+    /// The sequences cut down to the `selected` tokens, which are some consecutive entries of `wanted`. Gemma 4 needs
+    /// them: its last layers attend, but store no keys, and so run only for the tokens whose logits are wanted.
+    pub(super) fn selected_sequences<'s>(
+        &self,
+        selected: &'s [usize],
+    ) -> impl Iterator<Item = Sequence<'a>> + use<'a, 's> {
+        self.indexed_sequences().filter_map(|(first_token, sequence)| {
+            let start = selected.partition_point(|&token| token < first_token);
+            let end = selected.partition_point(|&token| token < first_token + sequence.len);
+            let skipped = selected[start..end].first()? - first_token;
+            Some(Sequence { position: sequence.position + skipped, len: end - start, ..sequence })
+        })
+    }
+}

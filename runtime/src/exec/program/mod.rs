@@ -1,0 +1,117 @@
+//! A graph as every device runs it. All of it follows from the model's header, so memory can be planned without weights.
+//!
+//! ```text
+//! graph ── stages.rs ──▶ stages ── liveness.rs ──▶ lifetimes ── placement.rs ──▶ offsets in the arena
+//! ```
+//!
+//! The stages fall into two parts. The *body* runs once, on every token of a batch. The *tail* starts where the graph
+//! selects the tokens whose logits are wanted, and runs on a few of those at a time, since a row of logits is as long
+//! as the vocabulary.
+
+mod liveness;
+mod placement;
+mod stages;
+
+use std::ops::Range;
+
+use placement::{Lifetime, Placement};
+pub(super) use stages::{FusedMatMul, Stage};
+use tallow_models::graph::{Graph, ValueId};
+
+use crate::Options;
+
+/// The most rows that the stages get at once.
+#[derive(Clone, Copy)]
+pub(super) struct MaxRows {
+    pub body: usize,
+    pub tail: usize,
+}
+
+pub(super) struct Program {
+    pub graph: Graph,
+    pub stages: Vec<Stage>,
+    /// The index of the tail's first stage.
+    pub tail_start: usize,
+    pub max_rows: MaxRows,
+    /// Whether the tail has attention of its own.
+    pub tail_attends: bool,
+    /// Each node's value, and then each stage's workspace.
+    buffers: Vec<Lifetime>,
+    placement: Placement,
+}
+
+impl Program {
+    /// `workspace_len` is the only thing that a device adds: the floats that a stage needs for so many rows, beside its
+    /// inputs and outputs.
+    pub fn new(
+        graph: &Graph,
+        options: &Options,
+        max_rows: MaxRows,
+        workspace_len: impl Fn(&Stage, usize) -> usize,
+    ) -> Program {
+        // An observer of tensors wants every node's output, and fusion would leave some out.
+        let fuse = !options.observer.as_ref().is_some_and(|observer| observer.tensors);
+        let stages = stages::lower(graph, fuse);
+        let first_selected = graph.first_selected();
+        let tail_start = stages.partition_point(|stage| stage.last().0 < first_selected);
+        let rows_of = |index: usize| if index < tail_start { max_rows.body } else { max_rows.tail };
+
+        let mut buffers = liveness::lifetimes(graph, &stages, tail_start, rows_of);
+        for (index, stage) in stages.iter().enumerate() {
+            buffers.push(Lifetime { len: workspace_len(stage, rows_of(index)), stages: index..=index });
+        }
+        Program {
+            graph: graph.clone(),
+            tail_attends: graph.attends_after_selecting(),
+            placement: placement::place(&buffers),
+            stages,
+            tail_start,
+            max_rows,
+            buffers,
+        }
+    }
+
+    /// The indices of the body's stages.
+    pub fn body(&self) -> Range<usize> {
+        0..self.tail_start
+    }
+
+    /// The indices of the tail's stages.
+    pub fn tail(&self) -> Range<usize> {
+        self.tail_start..self.stages.len()
+    }
+
+    /// The logits, or an encoder's embeddings.
+    pub fn output(&self) -> ValueId {
+        ValueId(self.graph.nodes.len() - 1)
+    }
+
+    /// Floats in a row of a value.
+    pub fn width(&self, value: ValueId) -> usize {
+        self.graph.nodes[value.0].width
+    }
+
+    /// Whether no stage after the one at `index` reads this value, in this run of the tail or a later one.
+    pub fn is_dead_after(&self, value: ValueId, index: usize) -> bool {
+        *self.buffers[value.0].stages.end() <= index
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.placement.len * size_of::<f32>()
+    }
+
+    /// Where in the arena a value's first `rows` are, in floats.
+    pub fn value_range(&self, value: ValueId, rows: usize) -> Range<usize> {
+        let start = self.placement.starts[value.0];
+        let len = rows * self.width(value);
+        assert!(len <= self.buffers[value.0].len, "a batch is larger than its plan");
+        start..start + len
+    }
+
+    /// Where in the arena the workspace of the stage at `index` is, in floats.
+    pub fn workspace_range(&self, index: usize) -> Range<usize> {
+        let buffer = self.graph.nodes.len() + index;
+        let start = self.placement.starts[buffer];
+        start..start + self.buffers[buffer].len
+    }
+}
