@@ -4,8 +4,8 @@ use std::fmt;
 
 use tallow_models::Definition;
 
-use crate::exec::{self, Footprint, PAGE_TOKENS};
-use crate::kv::{Room, StateLayout, pages_for};
+use crate::exec::{self, Footprint, PAGE_TOKENS, StateLayout, pages_for};
+use crate::kv::Room;
 use crate::model::Blueprint;
 use crate::{Error, Options, Result, host};
 

@@ -6,8 +6,7 @@ use tallow_models::{Definition, Network, Vision};
 
 use super::program::MaxRows;
 use super::with_draft::WithDraft;
-use super::{Encoder, Executor, Pool, ReadRows, cache_shape, candle, cpu, pages_for};
-use crate::kv::StateLayout;
+use super::{Encoder, Executor, Pool, ReadRows, StateLayout, cache_shape, candle, cpu, pages_for};
 use crate::{CacheType, Device, Options, Result};
 
 /// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
@@ -79,7 +78,7 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
     StateLayout {
         // A sequence stores all its keys before its first token looks back, and may begin anywhere in a page.
         ring_pages: span.map_or(0, |span| pages_for(span + model_rows(definition, options).body) + 1),
-        span: span.unwrap_or(0),
+        sliding_window: span.unwrap_or(0),
         ring_token_bytes: cache_shape::token_bytes(cache, Pool::Sliding, options.cache_type),
         recurrent_bytes: cache.state_bytes(),
     }

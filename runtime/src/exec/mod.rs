@@ -10,6 +10,7 @@ mod cpu;
 mod device;
 mod program;
 mod report;
+mod state_layout;
 mod with_draft;
 pub(crate) mod work;
 
@@ -19,6 +20,7 @@ use std::time::Duration;
 pub(crate) use batch::{Batch, ImageRows, Sequence};
 pub(crate) use candle::{Backend, free_memory};
 pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout, usable_cache_type};
+pub(crate) use state_layout::StateLayout;
 use tallow_kernels::cpu::Team;
 pub(crate) use tallow_kernels::ops::PAGE_TOKENS;
 pub(crate) use tallow_models::graph::Pool;

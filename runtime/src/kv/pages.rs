@@ -1,10 +1,10 @@
-//! Who holds each page, and the prefix tree over those whose tokens are settled.
+//! The pool's reference counts, and the prefix tree over the pages whose tokens are final.
 //!
-//! A page is *free*, *held* by one or more users, or *cached*: listed in the tree and held by nobody. A listed page is
+//! A page is *free*, *held* by one or more streams, or *cached*: in the tree and held by nobody. A page in the tree is
 //! never written again. Its parent is the full page before it, so only leaves are partial.
 //!
-//! Whoever holds a listed page holds its ancestors too, and lets go from the last page to the first. So the page that
-//! has been cached longest is always a leaf, and eviction needs no search.
+//! Whoever holds a page of the tree holds its ancestors too, and lets go from the last page to the first. So the page
+//! that has been cached longest is always a leaf, and eviction needs no search.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -16,10 +16,10 @@ pub(super) type Owner = Option<usize>;
 
 #[derive(Default)]
 struct Page {
-    users: usize,
-    /// Its key in `Pages::cached`, while it is there.
-    released: u64,
-    /// Empty unless it is listed.
+    ref_count: usize,
+    /// Its key in `PageAllocator::cached`, while it is there.
+    released_at: u64,
+    /// Empty unless it is in the tree.
     tokens: Vec<u32>,
     owner: Owner,
     parent: Option<PageId>,
@@ -34,13 +34,23 @@ pub(crate) struct Prefix {
 }
 
 #[derive(Default)]
-pub(super) struct Pages {
+pub(super) struct PageAllocator {
     pages: Vec<Page>,
     roots: Vec<PageId>,
     /// Lowest first, so that the memory touched follows the most that was ever in use.
     free: BinaryHeap<Reverse<PageId>>,
+    /// The cached pages, by when they were released.
     cached: BTreeMap<u64, PageId>,
     clock: u64,
+}
+
+/// The id of one of an image's tokens: 31 bits of its hash, and a bit that no token of a vocabulary has.
+pub(crate) fn image_token(word: [u8; 4]) -> u32 {
+    u32::from_le_bytes(word) | 1 << 31
+}
+
+pub(crate) fn is_image(token: &u32) -> bool {
+    token >> 31 == 1
 }
 
 /// How many leading tokens are the same.
@@ -48,7 +58,7 @@ pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-impl Pages {
+impl PageAllocator {
     fn page(&self, id: PageId) -> &Page {
         &self.pages[id as usize]
     }
@@ -81,8 +91,8 @@ impl Pages {
         self.cached.len()
     }
 
-    pub fn users(&self, id: PageId) -> usize {
-        self.page(id).users
+    pub fn ref_count(&self, id: PageId) -> usize {
+        self.page(id).ref_count
     }
 
     pub fn has_free(&self) -> bool {
@@ -95,48 +105,55 @@ impl Pages {
         self.pages.push(Page::default());
     }
 
-    /// Holds a free page, or else the one cached longest. No page's contents change.
-    pub fn take(&mut self) -> Option<PageId> {
+    /// Holds a free page, or else evicts the least recently used one and holds that. No page's contents change.
+    pub fn allocate(&mut self) -> Option<PageId> {
         if self.free.is_empty() {
-            self.discard(*self.cached.values().next()?);
+            self.evict(*self.cached.values().next()?);
         }
         let Reverse(id) = self.free.pop()?;
-        self.page_mut(id).users = 1;
+        self.page_mut(id).ref_count = 1;
         Some(id)
     }
 
-    /// Adds a user to a listed page.
-    pub fn hold(&mut self, id: PageId) {
-        if self.users(id) == 0 {
-            self.cached.remove(&self.pages[id as usize].released);
+    /// Holds a page that is in the tree.
+    pub fn acquire(&mut self, id: PageId) {
+        if self.ref_count(id) == 0 {
+            self.cached.remove(&self.pages[id as usize].released_at);
         }
-        self.page_mut(id).users += 1;
+        self.page_mut(id).ref_count += 1;
     }
 
     pub fn release(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
-        page.users -= 1;
-        if page.users == 0 && page.tokens.is_empty() {
+        page.ref_count -= 1;
+        if page.ref_count == 0 && page.tokens.is_empty() {
             self.free.push(Reverse(id));
-        } else if page.users == 0 {
+        } else if page.ref_count == 0 {
             self.clock += 1;
-            page.released = self.clock;
+            page.released_at = self.clock;
             self.cached.insert(self.clock, id);
         }
     }
 
     /// Frees a page if it is a cached leaf.
-    pub fn discard(&mut self, id: PageId) {
+    fn evict(&mut self, id: PageId) {
         let page = self.page(id);
-        if page.users == 0 && !page.tokens.is_empty() && page.children.is_empty() {
-            self.hold(id);
-            self.unlist(id);
+        if page.ref_count == 0 && !page.tokens.is_empty() && page.children.is_empty() {
+            self.acquire(id);
+            self.remove(id);
             self.release(id);
         }
     }
 
+    /// Frees what is cached of consecutive pages of a sequence, from its end, as far as nothing else builds on them.
+    pub fn evict_chain(&mut self, pages: &[PageId]) {
+        for &page in pages.iter().rev() {
+            self.evict(page);
+        }
+    }
+
     /// Takes a held leaf out of the tree, if it is in it.
-    pub fn unlist(&mut self, id: PageId) {
+    pub fn remove(&mut self, id: PageId) {
         let page = self.page_mut(id);
         if !page.tokens.is_empty() {
             page.tokens.clear();
@@ -145,27 +162,32 @@ impl Pages {
         }
     }
 
-    /// Lists a held page. If the tree has these tokens already, the hold moves to that page, which is returned.
-    pub fn list(&mut self, id: PageId, parent: Option<PageId>, tokens: &[u32], owner: Owner) -> PageId {
+    /// Puts a held page into the tree. If the tree has these tokens already, the hold moves to that page instead. It
+    /// returns the page that is now held.
+    pub fn insert(&mut self, id: PageId, parent: Option<PageId>, tokens: &[u32], owner: Owner) -> PageId {
         let mut siblings = self.children(parent).iter().copied().filter(|&sibling| self.page(sibling).owner == owner);
         // A page that ends on an image's first token or two holds too little of its hash to be told from another's.
-        let certain = !(1..3).contains(&tokens.iter().rev().take_while(|token| super::is_image(token)).count());
-        if let Some(twin) = siblings.clone().find(|&sibling| certain && self.page(sibling).tokens.starts_with(tokens)) {
-            self.hold(twin);
+        let image_tokens_at_end = tokens.iter().rev().take_while(|token| is_image(token)).count();
+        let is_identified = !(1..3).contains(&image_tokens_at_end);
+        if let Some(twin) =
+            siblings.clone().find(|&sibling| is_identified && self.page(sibling).tokens.starts_with(tokens))
+        {
+            self.acquire(twin);
             self.release(id);
             return twin;
         }
         if let Some(shorter) = siblings.find(|&sibling| tokens.starts_with(&self.page(sibling).tokens)) {
-            self.discard(shorter);
+            self.evict(shorter);
         }
         self.children_mut(parent).push(id);
         let page = self.page_mut(id);
         page.tokens.extend_from_slice(tokens);
-        (page.parent, page.owner) = (parent, owner);
+        page.parent = parent;
+        page.owner = owner;
         id
     }
 
-    /// The longest listed prefix of `tokens`. `owner` says whose the page that ends at a position must be.
+    /// The longest prefix of `tokens` in the tree. `owner` says whose the page that ends at a position must be.
     pub fn find(&self, tokens: &[u32], owner: impl Fn(usize) -> Owner) -> Prefix {
         let mut found = Prefix::default();
         for wanted in tokens.chunks(PAGE_TOKENS) {
@@ -189,19 +211,23 @@ impl Pages {
         let mut users = vec![0; self.len()];
         holds.for_each(|id| users[id as usize] += 1);
         for (id, page) in (0..).zip(&self.pages) {
-            let listed = !page.tokens.is_empty();
-            assert_eq!(page.users, users[id as usize], "users of page {id}");
+            let in_tree = !page.tokens.is_empty();
+            assert_eq!(page.ref_count, users[id as usize], "holders of page {id}");
             let free = self.free.iter().filter(|free| free.0 == id).count();
-            assert_eq!(free, usize::from(page.users == 0 && !listed), "page {id} in the free list");
-            assert_eq!(self.cached.get(&page.released) == Some(&id), page.users == 0 && listed, "page {id} cached");
+            assert_eq!(free, usize::from(page.ref_count == 0 && !in_tree), "page {id} in the free list");
+            assert_eq!(
+                self.cached.get(&page.released_at) == Some(&id),
+                page.ref_count == 0 && in_tree,
+                "page {id} cached"
+            );
             assert!(page.children.is_empty() || page.tokens.len() == PAGE_TOKENS);
             assert!(page.children.iter().all(|&child| self.page(child).parent == Some(id)));
-            assert_eq!(self.children(page.parent).contains(&id), listed);
-            if let Some(parent) = page.parent.filter(|_| listed).map(|parent| self.page(parent)) {
-                assert!(parent.users > 0 || (page.users == 0 && parent.released > page.released));
+            assert_eq!(self.children(page.parent).contains(&id), in_tree);
+            if let Some(parent) = page.parent.filter(|_| in_tree).map(|parent| self.page(parent)) {
+                assert!(parent.ref_count > 0 || (page.ref_count == 0 && parent.released_at > page.released_at));
                 assert!(parent.owner.is_none() || parent.owner == page.owner);
             }
         }
-        assert_eq!(self.held(), users.iter().filter(|&&users| users > 0).count());
+        assert_eq!(self.held(), users.iter().filter(|&&count| count > 0).count());
     }
 }

@@ -1,137 +1,175 @@
-//! Starts a stream's table from what is cached: a shared prefix, then runs shifted from its slot's history.
+//! Starting a stream's page table from what is cached.
+//!
+//! First a [`Reuse`] is worked out, which changes nothing. Then [`KvCache::open`] carries it out:
+//!
+//! ```text
+//! | full pages of the prefix | its partial page | gap | shifted chunk | gap | shifted chunk | the rest of the prompt
+//!   shared                     copied                   copied, with RoPE moved to its new place
+//! ```
+//!
+//! The prefix is ordinary prefix caching. The chunks are llama.cpp's `--cache-reuse`: they come from the slot's last
+//! stream, and make the table approximate from the first of them on. The gaps and the rest are left to prefill.
 
 use super::shift::{self, Chunk};
 use super::states::State;
-use super::{Kv, Prefix, Table, common_len, pages_for};
+use super::{KvCache, PageTable, Prefix, common_len};
 use crate::Result;
-use crate::exec::{PAGE_TOKENS, PageId, Place, Pool};
+use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Place, Pool, pages_for};
 
-/// What a stream can take from the cache. It is good only until the pages next change.
+/// When a table's pages enter the prefix tree.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    /// Each as soon as it is full.
+    #[default]
+    WhileRunning,
+    /// All at the end. So a stream that asked for no cache never has a page swapped for an equal, cached one.
+    AfterClosing,
+}
+
+/// What a stream can take from the cache. It holds no page, so it is good only until the cache next changes.
 #[derive(Default)]
 pub(crate) struct Reuse {
     prefix: Prefix,
-    /// Where the prefix turns approximate.
+    /// Where the prefix turns approximate, if it does.
     shifted_at: Option<usize>,
+    /// What to shift from the slot's history to places after the prefix.
     chunks: Vec<Chunk>,
-    /// The pages that the chunks come from.
-    source: Vec<PageId>,
-    /// The checkpoint to go on from.
+    /// The pages of that history, if there are chunks.
+    source_pages: Vec<PageId>,
+    /// In a model with states, the checkpoint at the prefix's end.
     checkpoint: Option<State>,
-    /// Where to leave others.
-    marks: Vec<usize>,
+    /// The ascending positions at which the stream is to save checkpoints of its own.
+    checkpoints_due: Vec<usize>,
 }
 
 impl Reuse {
-    /// Leading tokens that need no computing.
+    /// How many leading tokens need no computing.
     pub fn prefix_len(&self) -> usize {
         self.prefix.len
     }
 
-    /// Gives up what lies past the prefix's first `len` tokens.
-    pub fn cut(&mut self, len: usize) {
+    /// Shortens the prefix to `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
         self.prefix.pages.truncate(pages_for(len));
-        (self.prefix.len, self.shifted_at) = (len, self.shifted_at.filter(|&at| at < len));
+        self.prefix.len = len;
+        self.shifted_at = self.shifted_at.filter(|&at| at < len);
     }
 
-    /// Takes an exact prefix, if it is longer than the one so far.
+    /// Takes an exact prefix in place of its own, if that is longer.
     pub fn offer(&mut self, prefix: Prefix) {
         if prefix.len > self.prefix.len {
             self.prefix = prefix;
         }
     }
+
+    /// The full pages of the prefix, which are shared and not copied.
+    fn shared_pages(&self) -> &[PageId] {
+        &self.prefix.pages[..self.prefix.len / PAGE_TOKENS]
+    }
 }
 
-/// The held pages that chunks are copied from, with gaps where some were given up.
-type Source = Vec<Option<PageId>>;
-
-impl Kv {
+impl KvCache {
     /// The longest exact prefix of `tokens` in the tree.
-    pub fn find(&self, tokens: &[u32]) -> Reuse {
+    pub fn find_exact(&self, tokens: &[u32]) -> Reuse {
         Reuse { prefix: self.pages.find(tokens, |_| None), ..Reuse::default() }
     }
 
-    /// Adds what only `slot` may use of the first `limit` of `tokens`: its history's approximate prefix, and runs of
-    /// `shortest` or more tokens that have moved.
-    pub fn find_own(&self, reuse: &mut Reuse, slot: usize, tokens: &[u32], limit: usize, shortest: usize) {
-        let remains = self.remains(slot);
-        let old = &self.history(slot)[..remains.len];
-        let len = common_len(old, &tokens[..limit]);
+    /// Adds what only `slot` may use of the first `limit` of `tokens`: its history's prefix, even where that is
+    /// approximate, and with `min_chunk`, chunks of at least so many tokens that have moved.
+    pub fn find_in_slot(&self, reuse: &mut Reuse, slot: usize, tokens: &[u32], limit: usize, min_chunk: Option<usize>) {
+        let cached = self.cached_history(slot);
+        let history = &self.history(slot)[..cached.len];
+        let len = common_len(history, &tokens[..limit]);
         if len > reuse.prefix.len {
-            reuse.prefix = Prefix { pages: remains.pages[..pages_for(len)].to_vec(), len };
+            reuse.prefix = Prefix { pages: cached.pages[..pages_for(len)].to_vec(), len };
             reuse.shifted_at = self.histories[slot].shifted_at.filter(|&at| at < len);
         }
-        reuse.chunks = shift::chunks(old, tokens, reuse.prefix.len, shortest);
-        reuse.chunks.retain_mut(|chunk| {
-            chunk.len = chunk.len.min(limit.saturating_sub(chunk.to));
-            chunk.len > 0
-        });
+        let Some(min_chunk) = min_chunk else { return };
+        for chunk in shift::chunks(history, tokens, reuse.prefix.len, min_chunk) {
+            if chunk.to < limit {
+                reuse.chunks.push(Chunk { len: chunk.len.min(limit - chunk.to), ..chunk });
+            }
+        }
         if !reuse.chunks.is_empty() {
-            reuse.source = remains.pages;
+            reuse.source_pages = cached.pages;
         }
     }
 
-    /// In a model with states, cuts `reuse` back to its last checkpoint, and has the stream leave others at `marks` and
-    /// where it parts from the cache. `whole` cuts a prefix back to where it may end.
+    /// For a model with states: shortens the prefix to the furthest checkpoint in it, and plans the stream's own
+    /// checkpoints, at the `wanted` positions and where it leaves the cached tokens. `round_down` shortens a prefix to a
+    /// length at which the stream may start.
     pub fn find_checkpoint(
         &self,
         reuse: &mut Reuse,
         slot: usize,
         tokens: &[u32],
-        marks: impl Iterator<Item = usize>,
-        whole: impl Fn(usize) -> usize,
+        wanted: Vec<usize>,
+        round_down: impl Fn(usize) -> usize,
     ) {
-        let (parting, owner) = (reuse.prefix.len, reuse.shifted_at.map(|_| slot));
-        let (len, checkpoint) = self.states.along(&tokens[..parting], owner, whole).first().copied().unzip();
-        reuse.cut(len.unwrap_or(0));
-        reuse.checkpoint = checkpoint;
-        let worthwhile = parting >= reuse.prefix.len + PAGE_TOKENS;
-        reuse.marks = marks.chain(worthwhile.then_some(parting)).filter(|&mark| mark > reuse.prefix.len).collect();
-        reuse.marks.sort_unstable();
-        reuse.marks.dedup();
+        let branch_point = reuse.prefix.len;
+        let owner = reuse.shifted_at.map(|_| slot);
+        let furthest = self.states.resume_points(&tokens[..branch_point], owner, round_down).first().copied();
+        reuse.truncate(furthest.map_or(0, |point| point.len));
+        reuse.checkpoint = furthest.map(|point| point.state);
+
+        let mut due = wanted;
+        // Two prompts have parted here, so a third may too. That is worth a checkpoint if it would save a page of work.
+        if branch_point >= reuse.prefix.len + PAGE_TOKENS {
+            due.push(branch_point);
+        }
+        due.retain(|&position| position > reuse.prefix.len);
+        due.sort_unstable();
+        due.dedup();
+        reuse.checkpoints_due = due;
     }
 
-    /// Whether there is a state for one more stream.
-    pub fn has_room(&self) -> bool {
-        self.states.has_room()
+    /// How many of the [`available`](KvCache::available) pages a stream of `tokens` tokens would take. Only a page that
+    /// another stream holds already costs nothing.
+    pub fn pages_needed(&self, reuse: &Reuse, tokens: usize) -> usize {
+        let held_already = reuse.shared_pages().iter().filter(|&&page| self.pages.ref_count(page) > 0).count();
+        pages_for(tokens) - held_already
     }
 
-    /// How many of the [`available`](Kv::available) pages a stream of `tokens` tokens would take.
-    pub fn demand(&self, reuse: &Reuse, tokens: usize) -> usize {
-        let shared = &reuse.prefix.pages[..reuse.prefix.len / PAGE_TOKENS];
-        pages_for(tokens) - shared.iter().filter(|&&page| self.pages.users(page) > 0).count()
-    }
-
-    /// A table for `slot` that starts with what `reuse` found, and replaces the slot's history. With `apart`, it shares
-    /// nothing while it runs.
-    pub fn open(&mut self, slot: usize, reuse: &Reuse, tokens: &[u32], apart: bool) -> Result<Table> {
-        let shared = reuse.prefix.len / PAGE_TOKENS;
-        let mut table = Table {
-            pages: reuse.prefix.pages[..shared].to_vec(),
-            len: shared * PAGE_TOKENS,
-            listed: shared,
-            inherited: shared,
+    /// Makes a table for `slot` that starts with what `reuse` found, and forgets the slot's history. If pages run out,
+    /// the table starts with less. [`KvCache::can_start_stream`] must be true.
+    pub fn open(
+        &mut self,
+        storage: &mut dyn KvStorage,
+        slot: usize,
+        reuse: &Reuse,
+        tokens: &[u32],
+        sharing: Sharing,
+    ) -> Result<PageTable> {
+        let shared = reuse.shared_pages();
+        let mut table = PageTable {
+            pages: shared.to_vec(),
+            len: shared.len() * PAGE_TOKENS,
+            published_pages: shared.len(),
+            inherited_pages: shared.len(),
             shifted_at: reuse.shifted_at,
-            apart,
-            marks: reuse.marks.iter().copied().collect(),
-            stops_at_marks: self.states.layout.is_recurrent(),
-            ..Table::new(slot)
+            sharing,
+            checkpoints_due: reuse.checkpoints_due.iter().copied().collect(),
+            stops_at_checkpoints: self.states.layout.is_recurrent(),
+            ..PageTable::new(slot)
         };
-        table.pages.iter().chain(&reuse.source).for_each(|&page| self.pages.hold(page));
-        let mut source: Source = reuse.source.iter().copied().map(Some).collect();
-        let filled = self.fill(&mut table, reuse, &mut source).and_then(|()| self.resume(&mut table, reuse));
-        source.into_iter().rev().flatten().for_each(|page| self.pages.release(page));
-        self.forget(slot);
-        self.states.forget(slot);
-        if let Err(error) = filled {
+        for &page in shared {
+            self.pages.acquire(page);
+        }
+        let mut copier = Copier::new(self, storage, &mut table, reuse);
+        let copied = copier.copy_all();
+        copier.release_source();
+        let started = copied.and_then(|()| self.give_state(storage, &mut table, reuse));
+        self.forget_history(slot);
+        if let Err(error) = started {
             self.abandon(table);
             return Err(error);
         }
-        self.commit(&mut table, tokens, 0);
+        self.commit(storage, &mut table, tokens, 0);
         Ok(table)
     }
 
-    /// Gives the table its state, if the model has them. There must be [room](Kv::has_room).
-    fn resume(&mut self, table: &mut Table, reuse: &Reuse) -> Result<()> {
+    /// Gives the table its state, if the model has states: a copy of the checkpoint, or else a fresh one.
+    fn give_state(&mut self, storage: &mut dyn KvStorage, table: &mut PageTable, reuse: &Reuse) -> Result<()> {
         let mut checkpoint = reuse.checkpoint;
         if checkpoint.is_some() && table.len < reuse.prefix.len {
             // Another model has just taken the memory for the prefix's last page. A checkpoint cannot go back to where
@@ -139,75 +177,129 @@ impl Kv {
             self.release(table);
             table.pages.clear();
             table.len = 0;
-            table.listed = 0;
-            table.inherited = 0;
+            table.published_pages = 0;
+            table.inherited_pages = 0;
             table.shifted_at = None;
             checkpoint = None;
         }
         table.state = match checkpoint {
-            Some(checkpoint) => self.states.copy(&mut *self.executor, checkpoint, table.len)?,
-            None => self.states.take(&mut *self.executor)?,
+            Some(checkpoint) => self.states.copy(storage, checkpoint, table.len)?,
+            None => self.states.allocate(storage)?,
         };
         Ok(())
     }
+}
 
-    /// Copies the prefix's partial page and the chunks, for as long as there are pages.
-    fn fill(&mut self, table: &mut Table, reuse: &Reuse, source: &mut Source) -> Result<()> {
-        let partial = reuse.prefix.len - table.len;
-        if partial > 0 {
-            let cursor = reuse.chunks.first().map_or(0, |chunk| chunk.from);
-            let Some(to) = self.place(table, table.len, source, cursor)? else { return Ok(()) };
-            // The page to copy is not held, so it may be the very one that was evicted to make room.
-            let from = Place { page: reuse.prefix.pages[table.listed], offset: 0 };
-            if from != to {
-                self.executor.copy_tokens(Pool::Full, from, to, partial, 0)?;
-            }
-            table.advance(partial);
+/// Copies a prefix's partial page and the shifted chunks into a new table.
+///
+/// The chat that drops its oldest turns is just the one that has filled the pool. So this must work without room for
+/// both the old and the new sequence, and it frees the old one's pages as it needs them.
+struct Copier<'a> {
+    cache: &'a mut KvCache,
+    storage: &'a mut dyn KvStorage,
+    table: &'a mut PageTable,
+    reuse: &'a Reuse,
+    /// The pages that the chunks come from, held so that they are not evicted. One that has been freed is None.
+    source: Vec<Option<PageId>>,
+}
+
+impl<'a> Copier<'a> {
+    fn new(
+        cache: &'a mut KvCache,
+        storage: &'a mut dyn KvStorage,
+        table: &'a mut PageTable,
+        reuse: &'a Reuse,
+    ) -> Copier<'a> {
+        for &page in &reuse.source_pages {
+            cache.pages.acquire(page);
         }
-        for &Chunk { mut from, mut to, len } in &reuse.chunks {
-            let end = to + len;
-            while to < end {
-                let Some(target) = self.place(table, to, source, from)? else { return Ok(()) };
-                let Some(page) = source[from / PAGE_TOKENS] else { return Ok(()) };
-                let origin = Place { page, offset: from % PAGE_TOKENS };
-                let len = (end - to).min(PAGE_TOKENS - origin.offset.max(target.offset));
-                self.executor.copy_tokens(Pool::Full, origin, target, len, to as isize - from as isize)?;
-                table.shifted_at.get_or_insert(to);
-                table.ahead.push_back(to..to + len);
-                table.advance(0);
-                (from, to) = (from + len, to + len);
+        let source = reuse.source_pages.iter().copied().map(Some).collect();
+        Copier { cache, storage, table, reuse, source }
+    }
+
+    fn release_source(self) {
+        for page in self.source.into_iter().rev().flatten() {
+            self.cache.pages.release(page);
+        }
+    }
+
+    /// Running out of pages is no error. It only ends the copying.
+    fn copy_all(&mut self) -> Result<()> {
+        if self.copy_partial_page()? {
+            for &chunk in &self.reuse.chunks {
+                if !self.copy_chunk(chunk)? {
+                    break;
+                }
             }
         }
         Ok(())
     }
 
-    /// The seat of `position`, which is at most one page past the table's end. Source tokens before `cursor` are spent.
-    fn place(
-        &mut self,
-        table: &mut Table,
-        position: usize,
-        source: &mut Source,
-        cursor: usize,
-    ) -> Result<Option<Place>> {
-        while !self.reserve(table, position + 1)? {
-            if !self.give_up_page(source, cursor / PAGE_TOKENS) {
+    /// It returns false if pages ran out.
+    fn copy_partial_page(&mut self) -> Result<bool> {
+        let len = self.reuse.prefix.len - self.table.len;
+        if len == 0 {
+            return Ok(true);
+        }
+        let first_unread = self.reuse.chunks.first().map_or(0, |chunk| chunk.from);
+        let Some(to) = self.allocate_place(self.table.len, first_unread)? else { return Ok(false) };
+        let from = Place { page: self.reuse.prefix.pages[self.table.published_pages], offset: 0 };
+        // The page to copy is not held, so it may be the very one that was evicted to make room.
+        if from != to {
+            self.storage.copy_tokens(Pool::Full, from, to, len, 0)?;
+        }
+        self.table.advance(len);
+        Ok(true)
+    }
+
+    /// Copies a chunk in pieces that cross no page's end on either side. It returns false if pages ran out.
+    fn copy_chunk(&mut self, chunk: Chunk) -> Result<bool> {
+        let shift = chunk.to as isize - chunk.from as isize;
+        let mut copied = 0;
+        while copied < chunk.len {
+            let old_position = chunk.from + copied;
+            let new_position = chunk.to + copied;
+            let Some(to) = self.allocate_place(new_position, old_position)? else { return Ok(false) };
+            let Some(page) = self.source[old_position / PAGE_TOKENS] else { return Ok(false) };
+            let from = Place { page, offset: old_position % PAGE_TOKENS };
+            let len = (chunk.len - copied).min(PAGE_TOKENS - from.offset.max(to.offset));
+            self.storage.copy_tokens(Pool::Full, from, to, len, shift)?;
+            self.table.shifted_at.get_or_insert(new_position);
+            self.table.shifted_ahead.push_back(new_position..new_position + len);
+            // If there is no gap before the piece, this moves the table's position past it.
+            self.table.advance(0);
+            copied += len;
+        }
+        Ok(true)
+    }
+
+    /// Gives the table a page for `position`, and returns that position's place, or None if pages ran out. Source tokens
+    /// before `first_unread` are no longer needed.
+    fn allocate_place(&mut self, position: usize, first_unread: usize) -> Result<Option<Place>> {
+        while !self.cache.reserve(self.storage, self.table, position + 1)? {
+            if !self.free_source_page(first_unread / PAGE_TOKENS) {
                 return Ok(None);
             }
         }
-        Ok(Some(Place { page: table.pages[position / PAGE_TOKENS], offset: position % PAGE_TOKENS }))
+        Ok(Some(Place { page: self.table.pages[position / PAGE_TOKENS], offset: position % PAGE_TOKENS }))
     }
 
-    /// Frees a source page: a spent one, or else the last. A chat that has filled the pool is just the one that drops
-    /// its oldest turns, so reuse has to work without room for both sequences.
-    fn give_up_page(&mut self, source: &mut Source, spent: usize) -> bool {
-        let ours: Vec<(usize, PageId)> = (source.iter().enumerate())
-            .filter_map(|(index, page)| Some((index, page.filter(|&page| self.pages.users(page) == 1)?)))
-            .collect();
-        // Nothing is cached any more, so these form a bare chain, which can leave the tree from its end.
-        ours.iter().rev().for_each(|&(_, page)| self.pages.unlist(page));
-        let Some(&(index, page)) = ours.first().filter(|first| first.0 < spent).or(ours.last()) else { return false };
-        source[index] = None;
-        self.pages.release(page);
+    /// Frees a source page that nobody else holds, and returns false if there is none. It prefers one that has been
+    /// read. Otherwise it takes the last, which loses the least of the reuse.
+    fn free_source_page(&mut self, first_unread_page: usize) -> bool {
+        let pages = &mut self.cache.pages;
+        let is_ours_alone = |index: &usize| self.source[*index].is_some_and(|page| pages.ref_count(page) == 1);
+        let candidates = Vec::from_iter((0..self.source.len()).filter(is_ours_alone));
+        // Only a leaf can leave the tree. Every cached page has been evicted by now, so these are a chain without
+        // branches, and they can all leave from its end.
+        for page in candidates.iter().rev().filter_map(|&index| self.source[index]) {
+            pages.remove(page);
+        }
+        let already_read = candidates.first().filter(|&&index| index < first_unread_page);
+        let Some(page) = already_read.or(candidates.last()).and_then(|&index| self.source[index].take()) else {
+            return false;
+        };
+        pages.release(page);
         true
     }
 }

@@ -9,7 +9,7 @@
 //!  4  how many leading tokens are exact
 //!  4  only from version 2 on: the cache type, 0 for f16 and 1 for q8_0
 //! 4n  token ids
-//!     keys and values, as `Executor::export` lays them out
+//!     keys and values, as `KvStorage::export` lays them out
 //!     then, only in a model with sliding or recurrent layers, each of up to 4 checkpoints:
 //!      4  its tokens
 //!      4  how many leading pages of 32 tokens its sliding layers no longer have
@@ -24,16 +24,16 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::{History, StateLayout};
+use super::History;
 use crate::exec::cache_shape::Conversion;
-use crate::exec::{PAGE_TOKENS, Pool};
+use crate::exec::{PAGE_TOKENS, Pool, StateLayout};
 use crate::plan::Bytes;
 use crate::{CacheType, Error, Result, host};
 
 const MAGIC: &[u8; 8] = b"TALLOWKV";
 const LATEST_VERSION: u32 = 2;
 const CHECKSUM_BYTES: usize = 32;
-pub(super) const MOST_STATES: usize = 4;
+pub(super) const MAX_CHECKPOINTS: usize = 4;
 
 /// Each cache type, at the index that stands for it in a file.
 const CACHE_TYPES: [CacheType; 2] = [CacheType::F16, CacheType::Q8_0];
@@ -92,7 +92,7 @@ pub(crate) struct Saved {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct SavedState {
     pub len: usize,
-    pub lost: usize,
+    pub overwritten_pages: usize,
     pub bytes: Vec<u8>,
 }
 
@@ -129,7 +129,9 @@ impl Saved {
         let mut head = [&MAGIC[..], &version.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
         head.extend(numbers.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
         let counts = Vec::from_iter(
-            self.checkpoints.iter().map(|one| [one.len, one.lost].map(|count| (count as u32).to_le_bytes())),
+            self.checkpoints
+                .iter()
+                .map(|one| [one.len, one.overwritten_pages].map(|count| (count as u32).to_le_bytes())),
         );
         let checkpoints =
             counts.iter().zip(&self.checkpoints).flat_map(|(counts, one)| [counts.as_flattened(), &one.bytes]);
@@ -291,12 +293,18 @@ impl Reader<'_> {
         let mut checkpoints = Vec::new();
         while self.left() > 0 {
             let len = self.number()?;
-            let lost = self.number()?;
-            let fits = len <= tokens && lost * PAGE_TOKENS <= len && layout.bytes(lost, len) as u64 <= self.left();
-            if !fits || checkpoints.len() == MOST_STATES {
+            let overwritten_pages = self.number()?;
+            let fits = len <= tokens
+                && overwritten_pages * PAGE_TOKENS <= len
+                && layout.exported_bytes(overwritten_pages, len) as u64 <= self.left();
+            if !fits || checkpoints.len() == MAX_CHECKPOINTS {
                 return Err(refusal(self.path, "is damaged: a checkpoint does not fit it"));
             }
-            checkpoints.push(SavedState { len, lost, bytes: self.bytes(layout.bytes(lost, len))? });
+            checkpoints.push(SavedState {
+                len,
+                overwritten_pages,
+                bytes: self.bytes(layout.exported_bytes(overwritten_pages, len))?,
+            });
         }
         Ok(checkpoints)
     }
@@ -320,7 +328,8 @@ mod tests {
         cache_type: CacheType::F16,
         sizes: [Sizes { token_bytes: 4, layout: NO_STATES }; 2],
     };
-    const NO_STATES: StateLayout = StateLayout { ring_pages: 0, span: 0, ring_token_bytes: 0, recurrent_bytes: 0 };
+    const NO_STATES: StateLayout =
+        StateLayout { ring_pages: 0, sliding_window: 0, ring_token_bytes: 0, recurrent_bytes: 0 };
 
     fn saved() -> Saved {
         Saved {
@@ -368,9 +377,10 @@ mod tests {
 
     #[test]
     fn checkpoints_follow_the_pages() {
-        let layout = StateLayout { ring_pages: 1, span: 1, ring_token_bytes: 2, recurrent_bytes: 4 };
+        let layout = StateLayout { ring_pages: 1, sliding_window: 1, ring_token_bytes: 2, recurrent_bytes: 4 };
         let identity = &Identity { sizes: [Sizes { token_bytes: 4, layout }; 2], ..IDENTITY };
-        let saved = Saved { checkpoints: vec![SavedState { len: 1, lost: 0, bytes: vec![9; 6] }], ..saved() };
+        let saved =
+            Saved { checkpoints: vec![SavedState { len: 1, overwritten_pages: 0, bytes: vec![9; 6] }], ..saved() };
         let file = tempfile::NamedTempFile::new().unwrap();
         saved.write(file.path(), identity).unwrap();
         let bytes = std::fs::read(file.path()).unwrap();

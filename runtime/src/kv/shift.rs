@@ -1,4 +1,4 @@
-//! Cache reuse: which runs of a slot's last sequence appear, further left, in its next one.
+//! Cache reuse: which chunks of a slot's last sequence appear again, at earlier positions, in its next one.
 
 use super::{common_len, is_image};
 
@@ -13,30 +13,36 @@ pub(crate) struct Chunk {
     pub len: usize,
 }
 
-/// Runs of at least `shortest` tokens of `old` that make up `new` from `start` on, in order in both. There are
-/// none where either has an image.
-pub(crate) fn chunks(old: &[u32], new: &[u32], start: usize, shortest: usize) -> Vec<Chunk> {
+/// The chunks of `old` that make up `new` from `start` on, in order in both. Each has at least `min_len` tokens, which
+/// is not 0. There are none if either sequence has an image.
+pub(crate) fn chunks(old: &[u32], new: &[u32], start: usize, min_len: usize) -> Vec<Chunk> {
     let mut chunks = Vec::new();
-    if shortest == 0 || old.iter().chain(new).any(is_image) {
+    if old.iter().chain(new).any(is_image) {
         return chunks;
     }
-    let (mut from, mut to) = (0, start);
-    while let Some(chunk) = (to..=to + SEAM).find_map(|to| longest(old, new, from.max(to + 1), to, shortest)) {
-        (from, to) = (chunk.from + chunk.len, chunk.to + chunk.len);
+    let mut from = 0;
+    let mut to = start;
+    while let Some(chunk) = (to..=to + SEAM).find_map(|to| longest(old, new, from.max(to + 1), to, min_len)) {
+        from = chunk.from + chunk.len;
+        to = chunk.to + chunk.len;
         chunks.push(chunk);
     }
     chunks
 }
 
-/// The longest and not the first, because a removed paragraph often opens with the same words as the next.
-fn longest(old: &[u32], new: &[u32], first: usize, to: usize, shortest: usize) -> Option<Chunk> {
+/// The longest chunk of `old`, from `first` on, that matches `new` at `to`. The first match would not do,
+/// because a removed paragraph often opens with the same words as the next.
+fn longest(old: &[u32], new: &[u32], first: usize, to: usize, min_len: usize) -> Option<Chunk> {
     let wanted = new.get(to..)?;
-    let (mut best, mut to_beat) = (None, shortest - 1);
+    let mut best = None;
+    let mut to_beat = min_len - 1;
     for from in first..old.len() {
+        // A longer match must agree one token past the best so far, which rules most places out at once.
         let (Some(theirs), Some(ours)) = (old[from..].get(to_beat), wanted.get(to_beat)) else { break };
         let len = if theirs == ours { common_len(&old[from..], wanted) } else { 0 };
         if len > to_beat {
-            (best, to_beat) = (Some(Chunk { from, to, len }), len);
+            best = Some(Chunk { from, to, len });
+            to_beat = len;
         }
     }
     best
@@ -46,9 +52,9 @@ fn longest(old: &[u32], new: &[u32], first: usize, to: usize, shortest: usize) -
 mod tests {
     use super::*;
 
-    fn found(old: &str, new: &str, shortest: usize) -> Vec<(usize, usize, usize)> {
+    fn found(old: &str, new: &str, min_len: usize) -> Vec<(usize, usize, usize)> {
         let [old, new] = [old, new].map(|text| text.bytes().map(u32::from).collect::<Vec<_>>());
-        let chunks = chunks(&old, &new, common_len(&old, &new), shortest);
+        let chunks = chunks(&old, &new, common_len(&old, &new), min_len);
         chunks.iter().map(|chunk| (chunk.from, chunk.to, chunk.len)).collect()
     }
 
@@ -61,7 +67,6 @@ mod tests {
     #[test]
     fn a_run_shorter_than_asked_is_not_reused() {
         assert_eq!(found("xyz abc", "abc", 4), []);
-        assert_eq!(found("xyz abcdef", "abcdef", 0), []);
         assert_eq!(found("xyz abcdef", "abcdef", usize::MAX), []);
     }
 

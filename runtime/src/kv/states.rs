@@ -1,220 +1,273 @@
-//! What a stream of a sliding-window or recurrent model has besides its pages, and the copies that it can resume from.
+//! Prefix caching for sliding-window and recurrent layers, whose past cannot be shared page by page.
 //!
-//! A *state* is the recurrent layers' floats, and a *ring* of pages in which the sliding layers write each new page over
-//! their oldest. A *checkpoint* is a state that no stream holds, with the tokens that made it. Recurrent layers can go
-//! on only from its very end, and a ring from wherever it still has a whole window.
+//! In such a model each running stream holds a *state* besides its pages: the floats of the recurrent layers, and a
+//! *ring* of pages in which the sliding-window layers write each new page over their oldest.
+//!
+//! A *checkpoint* is a state that no stream holds, kept with the tokens that made it. A later stream resumes from a copy.
+//! Recurrent layers can resume only at the checkpoint's very end. A ring can resume wherever it still has the whole
+//! window that the next token sees.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 
+use super::common_len;
 use super::pages::Owner;
-use super::saved::SavedState;
-use super::{common_len, pages_for, saved};
+use super::saved::{self, SavedState};
 use crate::Result;
-use crate::exec::{Executor, PAGE_TOKENS, PageId, Place, Pool};
-
-/// What is in a model's states. All zeros, if it has none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct StateLayout {
-    pub ring_pages: usize,
-    pub span: usize,
-    pub ring_token_bytes: usize,
-    pub recurrent_bytes: usize,
-}
+use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct State {
+    /// Its index in the device's storage.
     pub id: usize,
-    /// Leading pages of the stream that its ring has written over.
-    pub lost: usize,
-}
-
-impl StateLayout {
-    pub fn exists(&self) -> bool {
-        self.ring_pages > 0 || self.is_recurrent()
-    }
-
-    pub fn is_recurrent(&self) -> bool {
-        self.recurrent_bytes > 0
-    }
-
-    /// The page of a state's ring that stands for a stream's page `index`.
-    pub(super) fn page(&self, state: State, index: usize) -> PageId {
-        (state.id * self.ring_pages + index % self.ring_pages) as PageId
-    }
-
-    /// A state once its stream has written this many tokens.
-    pub(super) fn after(&self, state: State, tokens: usize) -> State {
-        let lost = if self.ring_pages > 0 { pages_for(tokens).saturating_sub(self.ring_pages) } else { 0 };
-        State { lost: state.lost.max(lost), ..state }
-    }
-
-    /// Each of a stream's first `len` tokens' pages from index `first` on, with its tokens. None without a ring.
-    fn ring(&self, first: usize, len: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let end = if self.ring_pages > 0 { pages_for(len) } else { 0 };
-        (first..end).map(move |index| (index, PAGE_TOKENS.min(len - index * PAGE_TOKENS)))
-    }
-
-    /// The size of a saved state.
-    pub(super) fn bytes(&self, lost: usize, len: usize) -> usize {
-        self.recurrent_bytes + (len - lost * PAGE_TOKENS) * self.ring_token_bytes
-    }
+    /// How many of the stream's leading pages its ring no longer has.
+    pub overwritten_pages: usize,
 }
 
 struct Checkpoint {
     state: State,
     tokens: Vec<u32>,
     owner: Owner,
-    /// The slot whose running stream made it.
-    maker: Option<usize>,
+    /// The slot whose stream saved it, for as long as that stream runs. If the stream fails, the checkpoint is dropped.
+    unconfirmed_in: Option<usize>,
 }
 
-#[derive(Default)]
-pub(super) struct States {
+/// A checkpoint's state, and how many of some tokens it spares a stream from computing.
+#[derive(Clone, Copy)]
+pub(super) struct ResumePoint {
+    pub state: State,
+    pub len: usize,
+}
+
+/// A page of a ring that has tokens in it.
+struct RingPage {
+    /// Its index in the stream's page table.
+    index: usize,
+    tokens: usize,
+}
+
+/// All of a model's states. Each is free, held by a stream, or a checkpoint.
+pub(super) struct StatePool {
     pub layout: StateLayout,
     capacity: usize,
-    /// The lowest last, so that the memory touched follows the most that was ever in use.
+    /// In descending order. The lowest is taken first, so that the memory touched follows the most that was ever in use.
     free: Vec<usize>,
-    /// The most recently used last.
+    /// From the least to the most recently used.
     checkpoints: VecDeque<Checkpoint>,
 }
 
-impl States {
-    pub fn new(layout: StateLayout, capacity: usize) -> States {
-        States { layout, capacity, free: (0..capacity).rev().collect(), checkpoints: VecDeque::new() }
+impl StatePool {
+    pub fn new(layout: StateLayout, capacity: usize) -> StatePool {
+        StatePool { layout, capacity, free: (0..capacity).rev().collect(), checkpoints: VecDeque::new() }
     }
 
     pub fn clear(&mut self) {
-        *self = States::new(self.layout, self.capacity);
+        *self = StatePool::new(self.layout, self.capacity);
     }
 
-    /// Whether one more stream can run.
-    pub fn has_room(&self) -> bool {
-        !self.layout.exists() || self.held() < self.capacity
-    }
-
+    /// The states that streams hold.
     pub fn held(&self) -> usize {
         self.capacity - self.free.len() - self.checkpoints.len()
     }
 
-    /// A free state, or else that of the checkpoint that was used longest ago. Its contents do not change.
-    pub fn take(&mut self, executor: &mut dyn Executor) -> Result<Option<State>> {
-        let Some(id) = self.free.pop().or_else(|| Some(self.checkpoints.pop_front()?.state.id)) else {
-            return Ok(None);
-        };
-        executor.grow(Pool::Sliding, (id + 1) * self.layout.ring_pages).inspect_err(|_| self.free.push(id))?;
-        Ok(Some(State { id, lost: 0 }))
+    /// Whether [`StatePool::allocate`] would find a state.
+    pub fn has_unheld(&self) -> bool {
+        self.held() < self.capacity
+    }
+
+    /// Takes a free state, or else evicts the least recently used checkpoint. The state's contents do not change.
+    pub fn allocate(&mut self, storage: &mut dyn KvStorage) -> Result<Option<State>> {
+        let evict = || self.checkpoints.pop_front().map(|oldest| oldest.state.id);
+        let Some(id) = self.free.pop().or_else(evict) else { return Ok(None) };
+        if let Err(error) = storage.grow(Pool::Sliding, (id + 1) * self.layout.ring_pages) {
+            self.free.push(id);
+            return Err(error);
+        }
+        Ok(Some(State { id, overwritten_pages: 0 }))
     }
 
     pub fn release(&mut self, state: State) {
-        self.free.insert(self.free.partition_point(|&id| id > state.id), state.id);
+        let place = self.free.partition_point(|&id| id > state.id);
+        self.free.insert(place, state.id);
     }
 
-    /// Whether a stream that shares a checkpoint's first `len` tokens can go on from there.
-    fn serves(&self, checkpoint: &Checkpoint, len: usize) -> bool {
-        let has_window =
-            checkpoint.state.lost == 0 || len + 1 >= checkpoint.state.lost * PAGE_TOKENS + self.layout.span;
-        len > 0 && has_window && (!self.layout.is_recurrent() || len == checkpoint.tokens.len())
+    /// The page of a state's ring that stands at `index` in its stream's page table.
+    pub fn ring_page(&self, state: State, index: usize) -> PageId {
+        let ring_pages = self.layout.ring_pages;
+        (state.id * ring_pages + index % ring_pages) as PageId
     }
 
-    /// Each checkpoint that `owner` may use and that serves a prefix of `tokens`, with the longest such prefix.
-    /// `whole` cuts a prefix back to where it may end.
-    pub fn along(&self, tokens: &[u32], owner: Owner, whole: impl Fn(usize) -> usize) -> Vec<(usize, State)> {
-        let usable = self.checkpoints.iter().filter(|one| one.owner.is_none() || one.owner == owner);
-        let shared = usable.map(|one| (whole(common_len(&one.tokens, tokens)), one));
-        let mut found =
-            Vec::from_iter(shared.filter(|(len, one)| self.serves(one, *len)).map(|(len, one)| (len, one.state)));
-        found.sort_by_key(|&(len, state)| std::cmp::Reverse((len, state.id)));
-        found
+    /// The pages that a state's ring still has of its first `len` tokens.
+    fn ring_contents(&self, state: State, len: usize) -> impl Iterator<Item = RingPage> + use<> {
+        let end = if self.layout.ring_pages > 0 { pages_for(len) } else { 0 };
+        let page = move |index| RingPage { index, tokens: PAGE_TOKENS.min(len - index * PAGE_TOKENS) };
+        (state.overwritten_pages..end).map(page)
     }
 
-    /// A new state with the first `len` tokens of `from`. It may be `from` itself, if that is the last checkpoint.
-    pub fn copy(&mut self, executor: &mut dyn Executor, from: State, len: usize) -> Result<Option<State>> {
+    /// What a state is once its stream has written `len` tokens in all.
+    pub fn after_writing(&self, state: State, len: usize) -> State {
+        if self.layout.ring_pages == 0 {
+            return state;
+        }
+        let overwritten_pages = pages_for(len).saturating_sub(self.layout.ring_pages);
+        State { overwritten_pages: state.overwritten_pages.max(overwritten_pages), ..state }
+    }
+
+    /// Allocates a state with the first `len` tokens of `from`. If `from` is the only checkpoint left to evict, it is
+    /// handed over itself.
+    pub fn copy(&mut self, storage: &mut dyn KvStorage, from: State, len: usize) -> Result<Option<State>> {
         self.touch(from);
-        let Some(to) = self.take(executor)?.map(|to| State { lost: from.lost, ..to }) else { return Ok(None) };
+        let Some(State { id, .. }) = self.allocate(storage)? else { return Ok(None) };
+        let to = State { id, ..from };
         if to.id != from.id {
-            let place = |state, index| Place { page: self.layout.page(state, index), offset: 0 };
-            let mut ring = self.layout.ring(from.lost, len);
-            let copied = ring.try_for_each(|(index, len)| {
-                executor.copy_tokens(Pool::Sliding, place(from, index), place(to, index), len, 0)
-            });
-            copied.and_then(|()| executor.copy_state(from.id, to.id)).inspect_err(|_| self.release(to))?;
+            self.copy_contents(storage, from, to, len).inspect_err(|_| self.release(to))?;
         }
         Ok(Some(to))
     }
 
+    fn copy_contents(&self, storage: &mut dyn KvStorage, from: State, to: State, len: usize) -> Result<()> {
+        for page in self.ring_contents(from, len) {
+            let start_in = |state| Place { page: self.ring_page(state, page.index), offset: 0 };
+            storage.copy_tokens(Pool::Sliding, start_in(from), start_in(to), page.tokens, 0)?;
+        }
+        storage.copy_state(from.id, to.id)
+    }
+
+    /// Whether a stream that shares a checkpoint's first `len` tokens can resume after them.
+    fn can_resume(&self, checkpoint: &Checkpoint, len: usize) -> bool {
+        // The token at position `len` sees itself and `sliding_window - 1` earlier ones.
+        let oldest_seen = (len + 1).saturating_sub(self.layout.sliding_window);
+        let has_window = oldest_seen >= checkpoint.state.overwritten_pages * PAGE_TOKENS;
+        let has_recurrent_state = !self.layout.is_recurrent() || len == checkpoint.tokens.len();
+        len > 0 && has_window && has_recurrent_state
+    }
+
+    /// Where a stream of these `tokens` can resume, furthest first. It may use exact checkpoints, and those of `owner`.
+    /// `round_down` shortens a prefix to a length at which the stream may start, such as one outside any image.
+    pub fn resume_points(&self, tokens: &[u32], owner: Owner, round_down: impl Fn(usize) -> usize) -> Vec<ResumePoint> {
+        let mut points = Vec::new();
+        for checkpoint in &self.checkpoints {
+            if checkpoint.owner.is_some() && checkpoint.owner != owner {
+                continue;
+            }
+            let len = round_down(common_len(&checkpoint.tokens, tokens));
+            if self.can_resume(checkpoint, len) {
+                points.push(ResumePoint { state: checkpoint.state, len });
+            }
+        }
+        points.sort_by_key(|point| Reverse((point.len, point.state.id)));
+        points
+    }
+
+    /// Makes a state the most recently used checkpoint, if it is one.
     fn touch(&mut self, state: State) {
-        let index = self.checkpoints.iter().position(|one| one.state.id == state.id);
-        let used = index.and_then(|index| self.checkpoints.remove(index));
-        self.checkpoints.extend(used);
+        if let Some(index) = self.checkpoints.iter().position(|checkpoint| checkpoint.state.id == state.id) {
+            let used = self.checkpoints.remove(index);
+            self.checkpoints.extend(used);
+        }
     }
 
-    /// Whether a checkpoint serves all of `tokens` already. That counts as using it.
-    pub fn has(&mut self, tokens: &[u32], owner: Owner) -> bool {
-        let known = self.along(tokens, owner, |len| len).first().copied().filter(|found| found.0 == tokens.len());
-        known.inspect(|found| self.touch(found.1)).is_some()
+    /// Tells whether a checkpoint already lets a stream resume after all of `tokens`, and if so counts that as a use.
+    pub fn touch_checkpoint_for(&mut self, tokens: &[u32], owner: Owner) -> bool {
+        match self.resume_points(tokens, owner, |len| len).first() {
+            Some(furthest) if furthest.len == tokens.len() => {
+                self.touch(furthest.state);
+                true
+            }
+            _ => false,
+        }
     }
 
-    /// Makes a held state a checkpoint, in place of those that it makes needless.
-    pub fn keep(&mut self, state: State, tokens: &[u32], owner: Owner, maker: Option<usize>) {
-        let new = Checkpoint { state, tokens: tokens.to_vec(), owner, maker };
-        let recurrent = self.layout.is_recurrent();
-        let covers = |a: &Checkpoint, b: &Checkpoint| {
-            let reaches = a.tokens.starts_with(&b.tokens) && (!recurrent || a.tokens.len() == b.tokens.len());
-            a.owner == b.owner && a.state.lost <= b.state.lost && reaches
+    /// Turns a held state into a checkpoint, and drops those that it makes redundant. If it is redundant itself, it is
+    /// freed. `unconfirmed_in` is the slot of the stream that computed it, if that is still running.
+    pub fn add_checkpoint(&mut self, state: State, tokens: &[u32], owner: Owner, unconfirmed_in: Option<usize>) {
+        let new = Checkpoint { state, tokens: tokens.to_vec(), owner, unconfirmed_in };
+        let is_recurrent = self.layout.is_recurrent();
+        // One checkpoint covers another if streams can resume from it wherever they can from the other.
+        let covers = |one: &Checkpoint, other: &Checkpoint| {
+            let has_tokens =
+                if is_recurrent { one.tokens == other.tokens } else { one.tokens.starts_with(&other.tokens) };
+            let has_ring = one.state.overwritten_pages <= other.state.overwritten_pages;
+            one.owner == other.owner && has_tokens && has_ring
         };
         if tokens.is_empty() || self.checkpoints.iter().any(|old| covers(old, &new)) {
-            return self.release(state);
+            self.release(state);
+            return;
         }
-        self.discard(|old| covers(&new, old));
+        self.drop_checkpoints(|old| covers(&new, old));
         self.checkpoints.push_back(new);
     }
 
-    fn discard(&mut self, unwanted: impl Fn(&Checkpoint) -> bool) {
-        let (gone, kept): (VecDeque<_>, _) = std::mem::take(&mut self.checkpoints).into_iter().partition(unwanted);
-        self.checkpoints = kept;
-        gone.into_iter().for_each(|one| self.release(one.state));
+    fn drop_checkpoints(&mut self, is_unwanted: impl Fn(&Checkpoint) -> bool) {
+        for checkpoint in std::mem::take(&mut self.checkpoints) {
+            if is_unwanted(&checkpoint) {
+                self.release(checkpoint.state);
+            } else {
+                self.checkpoints.push_back(checkpoint);
+            }
+        }
     }
 
     /// Drops the approximate checkpoints of a slot.
-    pub fn forget(&mut self, slot: usize) {
-        self.discard(|one| one.owner == Some(slot));
+    pub fn drop_checkpoints_owned_by(&mut self, slot: usize) {
+        self.drop_checkpoints(|checkpoint| checkpoint.owner == Some(slot));
     }
 
-    /// Drops those that are prefixes of a slot's `history`, but not of its first `shared` tokens.
-    pub fn erase(&mut self, slot: usize, history: &[u32], shared: usize) {
-        self.discard(|one| one.owner == Some(slot) || one.tokens.len() > shared && history.starts_with(&one.tokens));
+    /// Drops the checkpoints that lie along `tokens`, except those within the first `kept_len`.
+    pub fn drop_checkpoints_along(&mut self, tokens: &[u32], kept_len: usize) {
+        self.drop_checkpoints(|checkpoint| {
+            checkpoint.tokens.len() > kept_len && tokens.starts_with(&checkpoint.tokens)
+        });
     }
 
-    /// Notes that a slot's stream has ended. Unless it is `trusted`, what it made is dropped.
-    pub fn settle(&mut self, slot: usize, trusted: bool) {
-        self.discard(|one| !trusted && one.maker == Some(slot));
-        self.checkpoints.iter_mut().for_each(|one| _ = one.maker.take_if(|maker| *maker == slot));
+    /// Drops what the stream in this slot has saved, since it failed and its results are not to be trusted.
+    pub fn drop_unconfirmed_checkpoints(&mut self, slot: usize) {
+        self.drop_checkpoints(|checkpoint| checkpoint.unconfirmed_in == Some(slot));
     }
 
-    pub fn export(&self, executor: &dyn Executor, state: State, len: usize) -> Result<SavedState> {
-        let mut bytes = saved::buffer(self.layout.bytes(state.lost, len))?;
-        executor.export_state(state.id, &mut bytes)?;
-        for (index, len) in self.layout.ring(state.lost, len) {
-            executor.export(Pool::Sliding, self.layout.page(state, index), len, &mut bytes)?;
+    /// Keeps what the stream in this slot has saved, whatever becomes of the slot's next stream.
+    pub fn confirm_checkpoints(&mut self, slot: usize) {
+        for checkpoint in &mut self.checkpoints {
+            if checkpoint.unconfirmed_in == Some(slot) {
+                checkpoint.unconfirmed_in = None;
+            }
         }
-        Ok(SavedState { len, lost: state.lost, bytes })
     }
 
-    /// Makes a checkpoint of a saved state. A shorter ring than it came from keeps the last of its pages.
+    /// Copies a checkpoint out for a saved slot: its recurrent state, and then its ring from the oldest page on.
+    pub fn export(&self, storage: &dyn KvStorage, ResumePoint { state, len }: ResumePoint) -> Result<SavedState> {
+        let mut bytes = saved::buffer(self.layout.exported_bytes(state.overwritten_pages, len))?;
+        storage.export_state(state.id, &mut bytes)?;
+        for page in self.ring_contents(state, len) {
+            storage.export(Pool::Sliding, self.ring_page(state, page.index), page.tokens, &mut bytes)?;
+        }
+        Ok(SavedState { len, overwritten_pages: state.overwritten_pages, bytes })
+    }
+
+    /// Makes a checkpoint of a saved state, unless streams hold every state. A ring that is shorter than the one it was
+    /// saved from keeps the last of its pages.
     pub fn import(
         &mut self,
-        executor: &mut dyn Executor,
+        storage: &mut dyn KvStorage,
         saved: &SavedState,
         tokens: &[u32],
         owner: Owner,
     ) -> Result<()> {
-        let Some(state) = self.take(executor)?.map(|state| State { lost: saved.lost, ..state }) else { return Ok(()) };
-        let (layout, (floats, ring)) = (self.layout, saved.bytes.split_at(self.layout.recurrent_bytes));
-        let mut pages = (saved.lost..).zip(ring.chunks((PAGE_TOKENS * layout.ring_token_bytes).max(1)));
-        let filled =
-            pages.try_for_each(|(index, bytes)| executor.import(Pool::Sliding, layout.page(state, index), bytes));
-        filled.and_then(|()| executor.import_state(state.id, floats)).inspect_err(|_| self.release(state))?;
-        self.keep(layout.after(state, saved.len), &tokens[..saved.len], owner, None);
+        let Some(State { id, .. }) = self.allocate(storage)? else { return Ok(()) };
+        let state = State { id, overwritten_pages: saved.overwritten_pages };
+        self.import_contents(storage, state, &saved.bytes).inspect_err(|_| self.release(state))?;
+        self.add_checkpoint(self.after_writing(state, saved.len), &tokens[..saved.len], owner, None);
         Ok(())
+    }
+
+    fn import_contents(&self, storage: &mut dyn KvStorage, state: State, bytes: &[u8]) -> Result<()> {
+        let (recurrent, ring) = bytes.split_at(self.layout.recurrent_bytes);
+        if !ring.is_empty() {
+            let pages = ring.chunks(PAGE_TOKENS * self.layout.ring_token_bytes);
+            for (index, page) in (state.overwritten_pages..).zip(pages) {
+                storage.import(Pool::Sliding, self.ring_page(state, index), page)?;
+            }
+        }
+        storage.import_state(state.id, recurrent)
     }
 }

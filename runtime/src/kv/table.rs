@@ -1,56 +1,59 @@
-//! What one stream holds.
+//! What one stream holds of the KV cache. vLLM calls it a block table.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::states::State;
-use super::{Prefix, pages_for};
-use crate::exec::{PAGE_TOKENS, PageId};
+use super::{Prefix, Sharing};
+use crate::exec::{PAGE_TOKENS, PageId, pages_for};
 
-/// A stream's pages. It must go back through [`Kv::close`](super::Kv::close) or [`Kv::abandon`](super::Kv::abandon).
+/// A stream's pages. It must end in [`KvCache::close`](super::KvCache::close) or
+/// [`KvCache::abandon`](super::KvCache::abandon), which give them back.
 #[derive(Default)]
-pub(crate) struct Table {
+pub(crate) struct PageTable {
     pub(super) slot: usize,
+    /// Its pages in the pool of the layers that see every token.
     pub(super) pages: Vec<PageId>,
-    /// Leading tokens whose keys and values are in place.
+    /// Its pages in the sliding-window pool. The same few come round again and again.
+    pub(super) ring: Vec<PageId>,
+    /// How many leading tokens have their keys and values in place.
     pub(super) len: usize,
-    /// Leading pages that are in the tree. The rest are this stream's alone.
-    pub(super) listed: usize,
-    /// Leading pages that came from the cache.
-    pub(super) inherited: usize,
+    /// How many leading pages are in the prefix tree. The rest are this stream's alone.
+    pub(super) published_pages: usize,
+    /// How many leading pages came from the cache.
+    pub(super) inherited_pages: usize,
     /// The first position that is approximate. All after it are too.
     pub(super) shifted_at: Option<usize>,
-    /// Shifted runs that lie past `len`, beyond tokens still to be computed.
-    pub(super) ahead: VecDeque<Range<usize>>,
-    /// Keeps its pages out of the tree until it closes, and so never reads one that it did not compute.
-    pub(super) apart: bool,
+    /// Positions past `len` that cache reuse has filled. The gaps before them are still to be computed.
+    pub(super) shifted_ahead: VecDeque<Range<usize>>,
+    pub(super) sharing: Sharing,
+    /// What it has in sliding-window and recurrent layers, if the model has any.
     pub(super) state: Option<State>,
-    /// A copy of its recurrent state, during a venture.
-    pub(super) spare: Option<State>,
-    /// Its page table in the sliding pool, which goes round its state's ring.
-    pub(super) ring: Vec<PageId>,
-    /// Ascending positions at which it leaves a checkpoint.
-    pub(super) marks: VecDeque<usize>,
-    /// Whether a run must end at each.
-    pub(super) stops_at_marks: bool,
+    /// While drafts are being checked, a copy of the recurrent state from before them.
+    pub(super) rollback_state: Option<State>,
+    /// The ascending positions at which it is still to save a checkpoint.
+    pub(super) checkpoints_due: VecDeque<usize>,
+    /// Whether a step must end exactly at each of those, as a recurrent state cannot be cut back afterwards.
+    pub(super) stops_at_checkpoints: bool,
 }
 
-impl Table {
-    pub(super) fn new(slot: usize) -> Table {
-        Table { slot, ..Table::default() }
+impl PageTable {
+    pub(super) fn new(slot: usize) -> PageTable {
+        PageTable { slot, ..PageTable::default() }
     }
 
-    /// Its pages in each pool.
+    /// Its pages in each [`Pool`](crate::exec::Pool).
     pub fn pages(&self) -> [&[PageId]; 2] {
         [&self.pages, &self.ring]
     }
 
-    pub fn state(&self) -> usize {
+    /// The index of its recurrent state. A model without states never looks at it.
+    pub fn state_id(&self) -> usize {
         self.state.map_or(0, |state| state.id)
     }
 
-    /// Tokens that its pages have room for.
-    pub fn room(&self) -> usize {
+    /// The tokens that its pages have room for.
+    pub fn capacity(&self) -> usize {
         self.pages.len() * PAGE_TOKENS
     }
 
@@ -59,20 +62,27 @@ impl Table {
         self.len
     }
 
-    /// Tokens in place, wherever they lie.
+    /// The tokens that are in place, including shifted ones beyond a gap.
     pub fn filled(&self) -> usize {
-        self.len + self.ahead.iter().map(Range::len).sum::<usize>()
+        self.len + self.shifted_ahead.iter().map(Range::len).sum::<usize>()
     }
 
-    /// How many tokens in a row can be computed next, in a sequence of `total`.
-    pub fn run_limit(&self, total: usize) -> usize {
-        let mark = self.marks.front().filter(|_| self.stops_at_marks).map_or(total, |&mark| mark.min(total));
-        self.ahead.front().map_or(mark, |run| run.start) - self.len
+    /// How many tokens the next step may compute, if it is to stop at position `end` at the latest.
+    pub fn longest_chunk(&self, end: usize) -> usize {
+        let stop = match (self.shifted_ahead.front(), self.checkpoints_due.front()) {
+            (Some(shifted), _) => shifted.start,
+            (None, Some(&checkpoint)) if self.stops_at_checkpoints => checkpoint.min(end),
+            (None, _) => end,
+        };
+        stop - self.len
     }
 
     /// How many of its leading tokens other streams may share, now or once they are computed.
     pub fn shareable(&self) -> usize {
-        if self.apart { 0 } else { self.shifted_at.unwrap_or(usize::MAX) }
+        match self.sharing {
+            Sharing::WhileRunning => self.shifted_at.unwrap_or(usize::MAX),
+            Sharing::AfterClosing => 0,
+        }
     }
 
     /// What it has now of its first `len` tokens, for another stream to share.
@@ -81,10 +91,11 @@ impl Table {
         Prefix { pages: self.pages[..pages_for(len)].to_vec(), len }
     }
 
+    /// Moves past `tokens` computed tokens, and then past any shifted ones that they have reached.
     pub(super) fn advance(&mut self, tokens: usize) {
         self.len += tokens;
-        while let Some(run) = self.ahead.pop_front_if(|run| run.start == self.len) {
-            self.len = run.end;
+        while let Some(shifted) = self.shifted_ahead.pop_front_if(|shifted| shifted.start == self.len) {
+            self.len = shifted.end;
         }
     }
 }

@@ -10,7 +10,7 @@ use super::draft::DraftModel;
 use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
 use crate::exec::Capacity;
-use crate::kv::{Allowance, Kv, Room};
+use crate::kv::{Allowance, KvCache, Room};
 use crate::scheduler::vision::Vision;
 use crate::scheduler::{Cost, Desk, Drafting, Scheduler};
 use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec, host};
@@ -127,8 +127,9 @@ impl Blueprint {
             &options,
             Capacity { pages: [pages, states * layout.ring_pages], states },
         )?;
-        let (kv, desk) = (Kv::new(executor, allowance.clone(), plan.parallel, layout, states), Desk::new(&options));
-        let mut scheduler = Scheduler::new(kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
+        let kv = KvCache::new(allowance.clone(), plan.parallel, layout, states);
+        let desk = Desk::new(&options);
+        let mut scheduler = Scheduler::new(executor, kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
         scheduler.drafting = drafting;
         if let Some(vision) = &definition.vision {
             scheduler.vision =

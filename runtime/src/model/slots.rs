@@ -4,9 +4,8 @@ use std::path::Path;
 use std::sync::{MutexGuard, PoisonError};
 
 use super::{Loaded, Model};
-use crate::exec::Pool;
 use crate::exec::cache_shape::{Conversion, token_bytes};
-use crate::kv::StateLayout;
+use crate::exec::{Pool, StateLayout};
 use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotWork, Work};
 use crate::{Error, Result, exec};

@@ -4,8 +4,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Model;
-use crate::exec::PAGE_TOKENS;
-use crate::kv::{Allowance, pages_for};
+use crate::exec::{PAGE_TOKENS, pages_for};
+use crate::kv::Allowance;
 use crate::{Error, Result};
 
 const SMALLEST: usize = 4;

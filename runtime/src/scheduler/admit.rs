@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::time::Instant;
 
 use super::{End, Job, Scheduler, Stream, Work};
+use crate::exec::pages_for;
 use crate::kv::saved::Saved;
-use crate::kv::{common_len, pages_for, shift};
+use crate::kv::{common_len, shift};
 use crate::{Result, Slot};
 
 pub(crate) enum SlotAction {
@@ -56,7 +57,8 @@ impl Scheduler {
         let kinship = |slot: usize| {
             let (old, new) = (self.kv.history(slot), &job.tokens);
             let prefix = common_len(old, new);
-            let chunks = shift::chunks(old, new, prefix, job.cache_reuse.unwrap_or(0));
+            let shortest = job.cache_reuse.filter(|&len| len > 0);
+            let chunks = shortest.map_or_else(Vec::new, |shortest| shift::chunks(old, new, prefix, shortest));
             let kept = prefix + chunks.iter().map(|chunk| chunk.len).sum::<usize>();
             if job.cache_prompt && 2 * kept >= old.len().min(new.len()) { kept } else { 0 }
         };
@@ -69,7 +71,7 @@ impl Scheduler {
         job.ticket.leave_queue();
         self.stats.queue_time.record(now - job.arrived);
         self.streams[slot] = Some(Stream::new(job, now));
-        if let Err(error) = self.kv.executor.prepare_slot(slot, window) {
+        if let Err(error) = self.executor.prepare_slot(slot, window) {
             self.end(slot, End::Failed(error));
         }
     }
@@ -77,8 +79,8 @@ impl Scheduler {
     fn act(&mut self, SlotWork { slot, action, reply }: SlotWork) {
         let blank = Slot { id: slot, ..Slot::default() };
         let result = match action {
-            SlotAction::Save { token_bytes } => self.kv.export(slot, token_bytes),
-            SlotAction::Restore(saved) => self.kv.import(slot, &saved).map(|()| {
+            SlotAction::Save { token_bytes } => self.kv.export(&*self.executor, slot, token_bytes),
+            SlotAction::Restore(saved) => self.kv.import(&mut *self.executor, slot, &saved).map(|()| {
                 self.stats.slots[slot] = Slot { position: saved.history.tokens.len(), ..blank };
                 self.vacated[slot] = Some(Instant::now());
                 saved

@@ -85,7 +85,7 @@ impl Scheduler {
                 lookup.follow(&job.tokens, job.prompt_len);
                 drafting.length(lookup.expected(&job.tokens).map(|guess| guess.1).take(most), taken)
             };
-            let len = self.kv.venture(table, wanted);
+            let len = self.kv.reserve_draft(&mut *self.executor, table, wanted);
             room -= len;
             match &drafts.lookup {
                 Some(lookup) => drafts.tokens.extend(lookup.expected(&job.tokens).map(|guess| guess.0).take(len)),
@@ -108,13 +108,13 @@ impl Scheduler {
                 let Some(Stream { job, drafts, table: Some(table), .. }) = stream else { continue };
                 if lengths.iter().any(|&(own, len)| own == slot && round < len) {
                     tokens.extend(drafts.tokens.last().or(job.tokens.last()));
-                    runs.push(Sequence::new(slot, table.position() + round, 1, table.pages(), table.state()));
+                    runs.push(Sequence::new(slot, table.position() + round, 1, table.pages(), table.state_id()));
                     askers.push((job, &mut drafts.tokens));
                 }
             }
             let batch =
                 Batch { tokens: &tokens, sequences: &runs, wanted: &Vec::from_iter(0..runs.len()), images: &[] };
-            self.kv.executor.draft(team, &batch, &mut |first, logits| {
+            self.executor.draft(team, &batch, &mut |first, logits| {
                 for ((job, guesses), logits) in askers[first..].iter_mut().zip(logits.chunks_exact(width)) {
                     row.clear();
                     row.extend_from_slice(logits);
@@ -126,6 +126,6 @@ impl Scheduler {
             })?;
         }
         let mut tables = lengths.iter().filter_map(|own| self.streams[own.0].as_ref()?.table.as_ref());
-        tables.try_for_each(|table| self.kv.rewind(table))
+        tables.try_for_each(|table| self.kv.roll_back(&mut *self.executor, table))
     }
 }

@@ -30,7 +30,8 @@ pub(crate) use job::{Job, Pooled, Vocabulary};
 use stream::Stream;
 use tallow_kernels::cpu::Team;
 
-use crate::kv::Kv;
+use crate::exec::Executor;
+use crate::kv::KvCache;
 use crate::{Error, Event, Finish, Options, Slot, Snapshot};
 
 /// What waits in the queue.
@@ -59,7 +60,8 @@ enum End {
 }
 
 pub(crate) struct Scheduler {
-    kv: Kv,
+    executor: Box<dyn Executor>,
+    kv: KvCache,
     /// Set for a model that sees.
     pub vision: Option<vision::Vision>,
     /// Set for one that speculates.
@@ -80,9 +82,17 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(kv: Kv, vocabulary: Arc<dyn Vocabulary>, cost: Cost, desk: Arc<Desk>, options: &Options) -> Scheduler {
+    pub fn new(
+        executor: Box<dyn Executor>,
+        kv: KvCache,
+        vocabulary: Arc<dyn Vocabulary>,
+        cost: Cost,
+        desk: Arc<Desk>,
+        options: &Options,
+    ) -> Scheduler {
         let slots = (0..options.parallel).map(|id| Slot { id, ..Slot::default() }).collect();
         let mut scheduler = Scheduler {
+            executor,
             kv,
             vision: None,
             drafting: None,
@@ -224,7 +234,10 @@ impl Scheduler {
                 stats.running += 1;
             }
         }
-        (stats.pages_used, stats.pages_cached, stats.pages_free) = self.kv.census();
+        let pages = self.kv.page_counts();
+        stats.pages_used = pages.held;
+        stats.pages_cached = pages.cached;
+        stats.pages_free = pages.free;
         self.desk.publish(stats);
         let replies = self.streams.iter_mut().flatten().map(|stream| &mut stream.job.reply);
         replies.filter(|reply| !reply.buffered).for_each(Reply::send);

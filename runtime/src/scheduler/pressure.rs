@@ -5,7 +5,7 @@
 
 use super::{End, Job, Scheduler, Stream};
 use crate::Result;
-use crate::kv::{Reuse, Table, common_len};
+use crate::kv::{PageTable, Reuse, Sharing, common_len};
 
 /// A stream waits for another to compute their common prefix only if that saves this many tokens.
 const WORTH_WAITING: usize = 8;
@@ -29,7 +29,9 @@ impl Scheduler {
             let Some(reuse) = self.find_reuse(slot, stream) else { return Ok(true) };
             // Each running stream is left a page to grow into, so that this one is not preempted at once.
             let headroom = self.running().filter(|(_, other)| other.ready().is_some()).count();
-            if self.kv.demand(&reuse, stream.job.tokens.len()) + headroom <= self.kv.available() && self.kv.has_room() {
+            if self.kv.pages_needed(&reuse, stream.job.tokens.len()) + headroom <= self.kv.available()
+                && self.kv.can_start_stream()
+            {
                 break reuse;
             }
             match self.victim().filter(|&(paused, _)| paused) {
@@ -39,14 +41,20 @@ impl Scheduler {
         };
         let Some(stream) = &mut self.streams[slot] else { return Ok(true) };
         let tokens = &stream.job.tokens;
-        let table = stream.table.insert(self.kv.open(slot, &reuse, tokens, !stream.job.cache_prompt)?);
+        let table = stream.table.insert(self.kv.open(
+            &mut *self.executor,
+            slot,
+            &reuse,
+            tokens,
+            if stream.job.cache_prompt { Sharing::WhileRunning } else { Sharing::AfterClosing },
+        )?);
         if stream.cached.is_none() {
             let cached = *stream.cached.insert(table.filled());
             self.stats.cache_hits += u64::from(cached > 0);
             self.stats.cached_tokens += cached as u64;
             self.stats.shifted_tokens += cached.saturating_sub(reuse.prefix_len()) as u64;
         }
-        self.kv.reserve(table, tokens.len())
+        self.kv.reserve(&mut *self.executor, table, tokens.len())
     }
 
     /// What the stream can take from the cache and from other streams. None if it does better to wait for one of them.
@@ -56,7 +64,7 @@ impl Scheduler {
             return Some(Reuse::default());
         }
         let wanted = &job.tokens[..job.reusable()];
-        let (mut reuse, mut coming) = (self.kv.find(wanted), 0);
+        let (mut reuse, mut coming) = (self.kv.find_exact(wanted), 0);
         for (_, other) in self.running() {
             let Some(table) = &other.table else { continue };
             let common = job.before_tile(common_len(&other.job.tokens, wanted).min(table.shareable()));
@@ -67,14 +75,15 @@ impl Scheduler {
         }
         // After a preemption the slot's history is the stream's own, and nothing in it has moved.
         if let Some(shortest) = if resumed { Some(0) } else { job.cache_reuse } {
-            self.kv.find_own(&mut reuse, slot, &job.tokens, wanted.len(), shortest);
+            self.kv.find_in_slot(&mut reuse, slot, &job.tokens, wanted.len(), Some(shortest).filter(|&len| len > 0));
         }
-        reuse.cut(job.before_tile(reuse.prefix_len()));
+        reuse.truncate(job.before_tile(reuse.prefix_len()));
         if coming > reuse.prefix_len() {
             return None;
         }
         if self.kv.has_states() {
-            self.kv.find_checkpoint(&mut reuse, slot, &job.tokens, self.marks(job), |len| job.before_tile(len));
+            self.kv
+                .find_checkpoint(&mut reuse, slot, &job.tokens, self.marks(job).collect(), |len| job.before_tile(len));
         }
         Some(reuse)
     }
@@ -90,13 +99,14 @@ impl Scheduler {
     /// Gives every stream in the coming step the pages that it will write.
     pub(super) fn reserve_pages(&mut self) {
         let needs = |stream: &Stream| stream.position() + stream.granted;
-        let short = |stream: &Stream| stream.table.as_ref().is_some_and(|table: &Table| table.room() < needs(stream));
+        let short =
+            |stream: &Stream| stream.table.as_ref().is_some_and(|table: &PageTable| table.capacity() < needs(stream));
         for slot in self.by_age(short) {
             while let Some(stream) = &mut self.streams[slot]
                 && let tokens = needs(stream)
                 && let Some(table) = &mut stream.table
             {
-                match self.kv.reserve(table, tokens) {
+                match self.kv.reserve(&mut *self.executor, table, tokens) {
                     Ok(true) => break,
                     Ok(false) => self.preempt(self.victim().map_or(slot, |(_, victim)| victim)),
                     Err(error) => self.end(slot, End::Failed(error)),

@@ -44,7 +44,7 @@ impl Scheduler {
             let Some(table) = &stream.table else { continue };
             let Job { ref tokens, ref tiles, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
             let (position, len) = (table.position(), stream.granted + stream.drafts.tokens.len());
-            let mut run = Sequence::new(slot, position, len, table.pages(), table.state());
+            let mut run = Sequence::new(slot, position, len, table.pages(), table.state_id());
             run.mutual = tiles_are_mutual && is_image(&tokens[position]);
             let mut want = |positions: Range<usize>, ask, logprobs| {
                 let range = wanted.len()..wanted.len() + positions.len();
@@ -92,9 +92,7 @@ impl Scheduler {
         }
         let width = self.vocabulary.logits();
         let batch = Batch { tokens: &batched, sequences: &runs, wanted: &wanted, images: &embedded };
-        self.kv
-            .executor
-            .step(team, &batch, &mut |first, logits| rows::share_out(&mut all, team, first, logits, width))?;
+        self.executor.step(team, &batch, &mut |first, logits| rows::share_out(&mut all, team, first, logits, width))?;
         Ok(all.into_iter().map(|rows| (rows.slot, rows.failure.map_or(Ok(rows.tokens), Err))).collect())
     }
 
@@ -138,7 +136,7 @@ impl Scheduler {
         }
         let generated = job.tokens.len() - known;
         let (drafted, accepted) = (stream.drafts.tokens.len(), generated.saturating_sub(1));
-        self.kv.settle_venture(table, &job.tokens, granted + accepted, granted + drafted)?;
+        self.kv.commit_draft(&mut *self.executor, table, &job.tokens, granted + accepted, granted + drafted)?;
         stream.drafts.settle(accepted);
         stats.prompt_tokens += if decoding { 0 } else { granted as u64 };
         stats.generated_tokens += generated as u64;

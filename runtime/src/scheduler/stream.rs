@@ -5,13 +5,13 @@ use std::time::Instant;
 use super::batch::Bid;
 use super::draft::Drafts;
 use super::job::Job;
-use crate::kv::Table;
+use crate::kv::PageTable;
 use crate::{Finish, Slot, Summary};
 
 pub(super) struct Stream {
     pub job: Job,
     /// None while it waits for pages, or for another stream to compute a prefix that they share.
-    pub table: Option<Table>,
+    pub table: Option<PageTable>,
     /// Prompt tokens that came from the cache. None until it first has a table.
     pub cached: Option<usize>,
     /// Its tokens in the coming step.
@@ -45,7 +45,7 @@ impl Stream {
     }
 
     pub fn position(&self) -> usize {
-        self.table.as_ref().map_or(0, Table::position)
+        self.table.as_ref().map_or(0, PageTable::position)
     }
 
     pub fn decoding(&self) -> bool {
@@ -53,7 +53,7 @@ impl Stream {
     }
 
     /// Its table, unless it is paused.
-    pub fn ready(&self) -> Option<&Table> {
+    pub fn ready(&self) -> Option<&PageTable> {
         self.table.as_ref().filter(|_| self.paused.is_none())
     }
 
@@ -70,7 +70,7 @@ impl Stream {
             serial: self.serial(),
             decoding: self.decoding(),
             position,
-            most: table.run_limit(end),
+            most: table.longest_chunk(end),
             whole: self.job.is_mutual() || tile.is_some_and(|tile| tile.start == position),
             remaining: total - table.filled(),
             passed_over: self.passed_over,

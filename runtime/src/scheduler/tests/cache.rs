@@ -54,7 +54,7 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
     for (seed, len) in [(1, 90), (2, 90), (1, 90), (3, 90)] {
         rig.run_exact(request(&words(seed, len), 0));
     }
-    assert_eq!([1, 2].map(|seed| rig.scheduler.kv.find(&words(seed, 90)).prefix_len()), [90, 64]);
+    assert_eq!([1, 2].map(|seed| rig.scheduler.kv.find_exact(&words(seed, 90)).prefix_len()), [90, 64]);
 }
 
 #[test]
@@ -119,13 +119,13 @@ fn a_stream_whose_page_another_model_took_does_not_resume_from_a_state_beyond_it
     let (_, running) = rig.scheduler.running().next().unwrap();
     let prefix = running.table.as_ref().unwrap().prefix(39);
     let kv = &mut rig.scheduler.kv;
-    let mut reuse = kv.find(&[]);
+    let mut reuse = kv.find_exact(&[]);
     reuse.offer(prefix);
-    kv.find_checkpoint(&mut reuse, 1, &tokens, std::iter::empty(), |len| len);
+    kv.find_checkpoint(&mut reuse, 1, &tokens, Vec::new(), |len| len);
     assert_eq!(reuse.prefix_len(), 39);
 
     // A model is loaded on another thread, so it can take the free memory at any moment.
     let _other_model = Allowance::new(rig.budget.clone(), u64::MAX, 1, 0);
-    let table = kv.open(1, &reuse, &tokens, false).unwrap();
+    let table = kv.open(&mut *rig.scheduler.executor, 1, &reuse, &tokens, crate::kv::Sharing::WhileRunning).unwrap();
     assert_eq!(table.position(), 0);
 }

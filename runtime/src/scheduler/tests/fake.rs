@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
 
-use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool};
+use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
 use crate::kv::saved::Saved;
-use crate::kv::{Allowance, Budget, Kv, StateLayout};
+use crate::kv::{Allowance, Budget, KvCache};
 use crate::output::Output;
 use crate::sample::{Sampler, logprobs};
 use crate::scheduler::{Cost, Desk, Job, Pace, Scheduler, SlotAction, SlotWork, Vocabulary, Work};
@@ -88,7 +88,8 @@ impl Executor for Fake {
         let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
         for run in batch.sequences {
             assert!(run.position + run.len <= self.windows[run.slot]);
-            let (page, span) = (|pool: usize, at: usize| run.pages[pool][at / PAGE_TOKENS] as usize, self.layout.span);
+            let (page, span) =
+                (|pool: usize, at: usize| run.pages[pool][at / PAGE_TOKENS] as usize, self.layout.sliding_window);
             let mut cells: Vec<Cell> =
                 (0..run.position).map(|at| self.pages[0][page(0, at)][at % PAGE_TOKENS]).collect();
             for (at, (index, &token)) in (run.position..).zip(tokens.by_ref().take(run.len)) {
@@ -261,10 +262,10 @@ impl Rig {
     ) -> Rig {
         let Options { parallel, batch_size, .. } = options;
         let (slides, cell) = (usize::from(span > 0), size_of::<Cell>());
-        let ring_pages = slides * (crate::kv::pages_for(span + batch_size) + 1);
+        let ring_pages = slides * (pages_for(span + batch_size) + 1);
         let layout = StateLayout {
             ring_pages,
-            span,
+            sliding_window: span,
             ring_token_bytes: slides * cell,
             recurrent_bytes: usize::from(recurrent) * cell,
         };
@@ -279,9 +280,9 @@ impl Rig {
             probe: probe.clone(),
         };
         let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
-        let kv = Kv::new(Box::new(fake), Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
+        let kv = KvCache::new(Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
         let cost = Cost { per_token: 1000.0, per_key: 1.0 };
-        let scheduler = Scheduler::new(kv, Arc::new(Letters), cost, desk.clone(), &options);
+        let scheduler = Scheduler::new(Box::new(fake), kv, Arc::new(Letters), cost, desk.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);
         Rig { scheduler, probe, budget, desk, team: Team::new(1), window, pages, deep }
     }
