@@ -1,6 +1,5 @@
 //! The thread that steps every loaded model in turn, as the leader of the compute team.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
@@ -8,8 +7,9 @@ use std::time::Duration;
 
 use tallow_kernels::cpu::Team;
 
+use crate::error::catch_panic;
 use crate::kv::{Budget, Room};
-use crate::scheduler::{Pace, Scheduler, Work};
+use crate::scheduler::{Pace, Scheduler, Submission};
 use crate::{Error, Options, Result, host};
 
 /// How often the engine looks whether a reader has caught up, when nothing else is left to do.
@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 enum Command {
     Attach(u64, Box<Scheduler>),
-    Submit(u64, Work),
+    Submit(u64, Submission),
     Detach(u64),
     /// Dropped once all before it is done.
     Fence(flume::Sender<()>),
@@ -88,8 +88,8 @@ pub(crate) struct Attached {
 }
 
 impl Attached {
-    pub fn submit(&self, work: Work) {
-        self.engine.send(Command::Submit(self.id, work));
+    pub fn submit(&self, submission: Submission) {
+        self.engine.send(Command::Submit(self.id, submission));
     }
 }
 
@@ -111,9 +111,9 @@ fn run(team: &Team, inbox: &flume::Receiver<Command>) {
         for command in first.into_iter().chain(inbox.try_iter()) {
             match command {
                 Command::Attach(id, scheduler) => models.push((id, scheduler)),
-                Command::Submit(id, work) => {
+                Command::Submit(id, submission) => {
                     if let Some((_, scheduler)) = models.iter_mut().find(|model| model.0 == id) {
-                        scheduler.submit(work);
+                        scheduler.submit(submission);
                     }
                 }
                 Command::Detach(id) => models.retain(|model| model.0 != id),
@@ -127,16 +127,8 @@ fn run(team: &Team, inbox: &flume::Receiver<Command>) {
 
 /// A failed step is the scheduler's to handle. This catches a panic in the scheduler itself.
 fn turn(scheduler: &mut Scheduler, team: &Team) -> Pace {
-    contain(|| Ok(scheduler.turn(team))).unwrap_or_else(|error| {
+    catch_panic(|| Ok(scheduler.turn(team))).unwrap_or_else(|error| {
         scheduler.reset(&error);
         Pace::Busy
-    })
-}
-
-/// Turns a panic into an error.
-pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::Engine(format!("the engine hit an internal fault: {}", message.unwrap_or("a panic"))))
     })
 }

@@ -1,5 +1,7 @@
 //! What can go wrong, in kinds that a caller can act on.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 /// A result whose error is Tallow's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -81,4 +83,12 @@ impl From<tallow_models::Error> for Error {
             Cause::Io { .. } => Error::Io(error.to_string()),
         }
     }
+}
+
+/// Turns a panic into an error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Engine(format!("the engine hit an internal fault: {}", message.unwrap_or("a panic"))))
+    })
 }

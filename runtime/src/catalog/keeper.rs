@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use super::entry::Origin;
 use super::residents::{Resident, Residents, State};
 use super::{Entry, Stay};
-use crate::engine::{Engine, contain};
+use crate::engine::Engine;
+use crate::error::catch_panic;
 use crate::model::Blueprint;
 use crate::{Error, Options, Result};
 
@@ -56,7 +57,7 @@ impl Keeper {
             }
             let others = state.residents.len();
             drop(state);
-            let outcome = contain(|| {
+            let outcome = catch_panic(|| {
                 let blueprint = match next.take().filter(|(key, _)| *key == entry.key) {
                     Some((_, blueprint)) => blueprint,
                     None => entry.read(&self.options)?,

@@ -6,7 +6,7 @@ use tallow_models::{Definition, Network, Vision};
 
 use super::program::MaxRows;
 use super::with_draft::WithDraft;
-use super::{Encoder, Executor, Pool, ReadRows, StateLayout, cache_shape, candle, cpu, pages_for};
+use super::{ENCODER_CACHE_BYTES, Encoder, Executor, Pool, ReadRows, StateLayout, cache_shape, candle, cpu, pages_for};
 use crate::{CacheType, Device, Options, Result};
 
 /// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
@@ -113,10 +113,7 @@ pub(crate) fn footprint(
         let Footprint { weights, shared, per_stream, pages, .. } =
             of(&vision.encoder.graph, &encoder_options(options), encoder_rows(vision), patches);
         whole.weights += weights;
-        whole.shared += shared
-            + per_stream
-            + pages[Pool::Full as usize] * pages_for(patches)
-            + crate::scheduler::vision::CACHE_BYTES;
+        whole.shared += shared + per_stream + pages[Pool::Full as usize] * pages_for(patches) + ENCODER_CACHE_BYTES;
     }
     whole
 }

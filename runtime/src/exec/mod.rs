@@ -100,6 +100,9 @@ pub(crate) trait Executor: KvStorage + Send {
 /// How long a vision encoder runs before it lets the other streams take a step. It always finishes its present stage.
 const ENCODER_TIME_SLICE: Duration = Duration::from_millis(40);
 
+/// The most that is kept of a vision encoder's outputs for later requests.
+pub(crate) const ENCODER_CACHE_BYTES: usize = 64 << 20;
+
 /// A vision encoder and its projector. It works on one tile of an image at a time.
 pub(crate) trait Encoder: Send {
     /// Begins a tile from its patches, and abandons any other tile.

@@ -9,7 +9,7 @@ use tallow_models::Embedding;
 
 use super::Model;
 use crate::output::Output;
-use crate::scheduler::{Job, Pooled, Work};
+use crate::scheduler::{Job, Pooled, Submission};
 use crate::tokenizer::check_ids;
 use crate::{Error, Event, Request, Result, Stream};
 
@@ -121,19 +121,19 @@ impl Embeddings {
         while self.running.len() < UNDER_WAY
             && let Some(rest) = self.waiting.front()
         {
-            let ticket = match self.model.loaded.desk.enter(size_of_val(&*self.head) + size_of_val(&**rest)) {
+            let ticket = match self.model.loaded.admission.admit(size_of_val(&*self.head) + size_of_val(&**rest)) {
                 Ok(ticket) => ticket,
                 Err(_) if !self.running.is_empty() => break,
                 Err(error) => return Some(Err(error)),
             };
             let tokens = [&self.head[..], &self.waiting.pop_front()?].concat();
-            let second = if self.kind.ranks { self.head.len() } else { usize::MAX };
+            let second_segment = self.kind.ranks.then_some(self.head.len());
             let request = Request { max_tokens: Some(0), buffered: true, ..Request::tokens([]) };
             let (mut job, events) =
                 Job::new(tokens, self.model.plan().window, &request, Output::new(&[], false), ticket);
-            job.pool(Pooled { kind: self.kind, second, sum: Vec::new() });
+            job.pool(Pooled { kind: self.kind, second_segment, sum: Vec::new() });
             self.running.push_back(Stream::new(events, job.unread(), Arc::default(), self.model.clone()));
-            self.model.loaded.engine.submit(Work::Generate(Box::new(job)));
+            self.model.loaded.engine.submit(Submission::Generate(Box::new(job)));
         }
         self.running.front_mut().map(Ok)
     }

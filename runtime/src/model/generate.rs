@@ -9,8 +9,7 @@ use super::{Loaded, Model};
 use crate::constraint::Constraint;
 use crate::meter::Charge;
 use crate::output::Output;
-use crate::scheduler::vision::{self, Placed};
-use crate::scheduler::{Job, Work};
+use crate::scheduler::{Job, PromptTile, Submission, place_tiles};
 use crate::stream::SharedPrompt;
 use crate::tokenizer::check_ids;
 use crate::{Error, Request, Result, Stream};
@@ -31,7 +30,7 @@ static LARGE_IMAGE: Mutex<()> = Mutex::new(());
 /// A prompt that is ready for any number of choices.
 struct PreparedPrompt {
     shared: Arc<SharedPrompt>,
-    tiles: Vec<Placed>,
+    tiles: Vec<PromptTile>,
     tile_bytes: usize,
     /// Whether the answer begins a turn.
     new_turn: bool,
@@ -82,7 +81,7 @@ impl Model {
         for choice in 0..count {
             // The last choice leaves the queue last, so the tiles that all share wait with it.
             let shared_bytes = if choice + 1 == count { tile_bytes } else { 0 };
-            tickets.push(self.loaded.desk.enter(choice_bytes + shared_bytes)?);
+            tickets.push(self.loaded.admission.admit(choice_bytes + shared_bytes)?);
         }
         if let Some(window) = request.window {
             self.set_window(window)?;
@@ -96,10 +95,10 @@ impl Model {
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
             job.tiles.clone_from(&tiles);
             job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
-            job.reader = reader.clone();
+            job.chat_reader = reader.clone();
             job.charge = all_choices.split_off(JOB_BYTES + choice_bytes);
             streams.push(Stream::new(events, job.unread(), Arc::clone(&shared), self.clone()));
-            self.loaded.engine.submit(Work::Generate(Box::new(job)));
+            self.loaded.engine.submit(Submission::Generate(Box::new(job)));
         }
         Ok(streams)
     }
@@ -132,7 +131,7 @@ impl Model {
         images: &[Image],
         request: &mut Request,
         charge: &Charge,
-    ) -> Result<(Vec<Placed>, usize)> {
+    ) -> Result<(Vec<PromptTile>, usize)> {
         if images.is_empty() {
             return Ok((Vec::new(), 0));
         } else if request.score_from.is_some() {
@@ -153,7 +152,7 @@ impl Model {
             bytes += own_bytes;
             tiles.extend(own_tiles);
         }
-        Ok((vision::place(tokens, tiles, processor.tile_tokens), bytes))
+        Ok((place_tiles(tokens, tiles, processor), bytes))
     }
 
     /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.

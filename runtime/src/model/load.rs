@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, Once};
 
 use tallow_kernels::cpu::Team;
 use tallow_models::Definition;
+use tallow_models::graph::Weight;
 use tallow_models::source::{Location, Source, locate};
 
 use super::draft::DraftModel;
@@ -11,8 +12,7 @@ use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
 use crate::exec::Capacity;
 use crate::kv::{Allowance, KvCache, Room};
-use crate::scheduler::vision::Vision;
-use crate::scheduler::{Cost, Desk, Drafting, Scheduler};
+use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
 use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec, host};
 
 /// An encoder's inputs are short and keep nothing, so it takes many to fill a step.
@@ -64,18 +64,19 @@ impl Blueprint {
         self.draft.as_ref().map(|draft| &draft.definition)
     }
 
-    fn drafting(&self) -> Option<Drafting> {
-        let bytes = |own: &Definition| {
-            own.text.graph.weights.iter().map(|one| one.format.bytes(one.rows * one.cols)).sum::<usize>() as f32
-        };
-        let model = self.draft().map(|draft| (bytes(draft) / bytes(&self.definition), draft.text.graph.outputs()));
-        // A step of one token waits for memory. A CPU does the sums of about five more in that time.
+    fn drafter(&self) -> Option<Drafter> {
+        if self.options.speculation == Speculation::Off {
+            return None;
+        }
+        // A step of one token waits for memory, so its time follows the size of the weights.
+        let bytes = |own: &Definition| own.text.graph.weights.iter().map(Weight::bytes).sum::<usize>() as f32;
+        let source = self.draft().map_or(DraftSource::Ngram, |draft| DraftSource::Model {
+            step_cost: bytes(draft) / bytes(&self.definition),
+            output_width: draft.text.graph.outputs(),
+        });
+        // A CPU does the sums of about five more tokens in that time, and a GPU of twenty.
         let token_cost = if matches!(self.options.device, Device::Cuda(_)) { 0.05 } else { 0.2 };
-        (self.options.speculation != Speculation::Off).then_some(Drafting {
-            most: self.options.draft_max,
-            token_cost,
-            model,
-        })
+        Some(Drafter { source, max_len: self.options.draft_max, token_cost })
     }
 
     /// Says what loading it by this plan would convert or cut.
@@ -101,7 +102,7 @@ impl Blueprint {
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         let plan = self.plan(&engine)?;
         self.log(&plan);
-        let drafting = self.drafting();
+        let drafter = self.drafter();
         let Blueprint { source, mut definition, draft, options, .. } = self;
         // The engine's own team may be stepping other models.
         let team = Team::new(plan.threads);
@@ -127,14 +128,20 @@ impl Blueprint {
             &options,
             Capacity { pages: [pages, states * layout.ring_pages], states },
         )?;
-        let kv = KvCache::new(allowance.clone(), plan.parallel, layout, states);
-        let desk = Desk::new(&options);
-        let mut scheduler = Scheduler::new(executor, kv, tokens.clone(), Cost::of(graph), desk.clone(), &options);
-        scheduler.drafting = drafting;
-        if let Some(vision) = &definition.vision {
-            scheduler.vision =
-                Some(Vision::new(exec::load_encoder(vision, &team, &options)?, vision.processor.clone()));
-        }
+        let vision = match &definition.vision {
+            Some(vision) => Some(Vision::new(exec::load_encoder(vision, &team, &options)?, vision.processor.clone())),
+            None => None,
+        };
+        let parts = ModelParts {
+            executor,
+            kv: KvCache::new(allowance.clone(), plan.parallel, layout, states),
+            vocabulary: tokens.clone(),
+            prefill_cost: PrefillCost::of(graph, options.cache_type),
+            vision,
+            drafter,
+        };
+        let admission = AdmissionControl::new(&options);
+        let scheduler = Scheduler::new(parts, admission.clone(), &options);
         let loaded = Loaded {
             engine: engine.attach(scheduler),
             transfers: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
@@ -142,7 +149,7 @@ impl Blueprint {
             reloads: 0.into(),
             cannot_shift: Once::new(),
             compiler: Default::default(),
-            desk,
+            admission,
             allowance,
             tokens,
             definition,

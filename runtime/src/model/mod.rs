@@ -24,7 +24,7 @@ use tallow_models::Definition;
 use crate::catalog::Lease;
 use crate::engine::{Attached, Engine};
 use crate::kv::Allowance;
-use crate::scheduler::{Desk, Vocabulary};
+use crate::scheduler::{AdmissionControl, Vocabulary};
 use crate::{Options, Plan, Preset, Result, Snapshot, Tokenizer};
 
 /// A loaded model. Clones share it, and dropping the last clone and [`Stream`](crate::Stream) frees its threads and memory.
@@ -37,7 +37,7 @@ pub struct Model {
 
 struct Loaded {
     engine: Attached,
-    desk: Arc<Desk>,
+    admission: Arc<AdmissionControl>,
     allowance: Arc<Allowance>,
     tokens: Arc<Tokens>,
     definition: Definition,
@@ -61,7 +61,7 @@ struct Tokens {
 }
 
 impl Vocabulary for Tokens {
-    fn logits(&self) -> usize {
+    fn output_width(&self) -> usize {
         self.logits
     }
 
@@ -126,7 +126,7 @@ impl Model {
     pub fn snapshot(&self) -> Snapshot {
         let [merged_chats, folded_chats] = self.tokenizer().repairs();
         let reloads = self.loaded.reloads.load(Relaxed);
-        Snapshot { reloads, merged_chats, folded_chats, ..self.loaded.desk.snapshot() }
+        Snapshot { reloads, merged_chats, folded_chats, ..self.loaded.admission.snapshot() }
     }
 }
 

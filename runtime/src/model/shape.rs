@@ -4,6 +4,7 @@ use tallow_models::text::{AnswerGrammar, Reader};
 
 use super::Model;
 use crate::constraint::{self, Compiler, Constraint};
+use crate::scheduler::ChatReader;
 use crate::{Chat, Error, Prompt, Request, Result, Tool, ToolChoice};
 
 /// The last tokens of a prompt, which tell whether it has opened or closed the reasoning.
@@ -22,15 +23,15 @@ impl Model {
         }
     }
 
-    /// With the reader come the control tokens that it has to see.
-    pub(super) fn reader(&self, request: &Request, reasoning: Option<bool>) -> Option<(Reader, Vec<u32>)> {
+    /// There is one only for a chat that may reason or call tools.
+    pub(super) fn reader(&self, request: &Request, reasoning: Option<bool>) -> Option<ChatReader> {
         let (Prompt::Chat(chat), text) = (&request.prompt, &self.tokenizer().text) else { return None };
         let mut conventions = text.conventions();
         conventions.thought = conventions.thought.filter(|_| reasoning.is_some());
         (reasoning.is_some() || !chat.offered().is_empty()).then(|| {
             let reader = Reader::new(conventions, chat.offered(), may_call_again(chat), reasoning == Some(true));
             let markers = reader.markers().filter_map(|marker| text.control(marker)).collect();
-            (reader, markers)
+            ChatReader { reader, markers }
         })
     }
 

@@ -7,7 +7,7 @@ use super::{Loaded, Model};
 use crate::exec::cache_shape::{Conversion, token_bytes};
 use crate::exec::{Pool, StateLayout};
 use crate::kv::saved::{Identity, Opened, Saved, Sizes};
-use crate::scheduler::{SlotAction, SlotWork, Work};
+use crate::scheduler::{SlotAction, SlotTask, Submission};
 use crate::{Error, Result, exec};
 
 /// Names the way in which keys, values and states are rounded, after the release that first rounded so. A slot that was
@@ -83,7 +83,7 @@ impl Model {
 
     fn act(&self, slot: usize, action: SlotAction) -> Result<Saved> {
         let (reply, result) = flume::bounded(1);
-        self.loaded.engine.submit(Work::Slot(SlotWork { slot, action, reply }));
+        self.loaded.engine.submit(Submission::Slot(SlotTask { slot, action, reply }));
         result.recv().map_err(|_| Error::engine_gone())?
     }
 

@@ -19,6 +19,29 @@ const COLDEST: f32 = 1e-6;
 /// Tokens this far below the likeliest, in units of the temperature, weigh under 10⁻¹³ each and are left out.
 const NEGLIGIBLE: f32 = 30.0;
 
+/// The tokens before the one that is to be sampled.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    /// The prompt, and what the stream has generated.
+    pub tokens: &'a [u32],
+    /// The draft tokens after those, which are taken to be right.
+    pub drafts: &'a [u32],
+    pub prompt_len: usize,
+}
+
+impl Context<'_> {
+    fn len(&self) -> usize {
+        self.tokens.len() + self.drafts.len()
+    }
+
+    /// The tokens from position `start` on.
+    fn since(&self, start: usize) -> impl Iterator<Item = u32> + Clone {
+        let tokens = self.tokens.get(start..).unwrap_or_default();
+        let drafts = self.drafts.get(start.saturating_sub(self.tokens.len())..).unwrap_or_default();
+        tokens.iter().chain(drafts).copied()
+    }
+}
+
 /// One stream's sampler. It keeps buffers but no history, so a stream may be recomputed or rewound freely.
 pub struct Sampler {
     temperature: f32,
@@ -47,12 +70,12 @@ impl Sampler {
         }
     }
 
-    /// Picks the token that follows `tokens`, of which the first `prompt_len` are the prompt.
+    /// Picks the token that follows `context`.
     ///
     /// On return `logits` are the model's own again, ready for [`logprobs`].
-    pub fn pick(&mut self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) -> u32 {
-        self.penalties.apply(logits, tokens, prompt_len);
-        let token = self.choose(logits, tokens.len());
+    pub fn pick(&mut self, logits: &mut [f32], context: Context) -> u32 {
+        self.penalties.apply(logits, context);
+        let token = self.choose(logits, context.len());
         self.penalties.restore(logits);
         token
     }

@@ -1,6 +1,6 @@
 //! Logit bias and penalties, which touch only the tokens that they name.
 
-use super::Sampling;
+use super::{Context, Sampling};
 
 pub(super) struct Penalties {
     bias: Vec<(u32, f32)>,
@@ -27,7 +27,7 @@ impl Penalties {
         }
     }
 
-    pub fn apply(&mut self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
+    pub fn apply(&mut self, logits: &mut [f32], context: Context) {
         for &(token, bias) in &self.bias {
             if let Some(logit) = logits.get_mut(token as usize) {
                 self.undo.push((token as usize, *logit));
@@ -36,11 +36,11 @@ impl Penalties {
         }
         let Self { repeat, presence, frequency, .. } = *self;
         if repeat != 1.0 {
-            let recent = &tokens[tokens.len().saturating_sub(self.repeat_last_n)..];
+            let recent = context.since(context.len().saturating_sub(self.repeat_last_n));
             self.change(logits, recent, |logit, _| if logit > 0.0 { logit / repeat } else { logit * repeat });
         }
         if presence != 0.0 || frequency != 0.0 {
-            let answer = tokens.get(prompt_len..).unwrap_or_default();
+            let answer = context.since(context.prompt_len);
             self.change(logits, answer, |logit, count| logit - presence - frequency * count as f32);
         }
     }
@@ -53,10 +53,15 @@ impl Penalties {
     }
 
     /// Rewrites the logit of each distinct token, given how often it occurs.
-    fn change(&mut self, logits: &mut [f32], tokens: &[u32], rule: impl Fn(f32, u32) -> f32) {
+    fn change(
+        &mut self,
+        logits: &mut [f32],
+        tokens: impl Iterator<Item = u32> + Clone,
+        rule: impl Fn(f32, u32) -> f32,
+    ) {
         let vocabulary = logits.len();
         self.counts.resize(vocabulary, 0);
-        let tokens = tokens.iter().map(|&token| token as usize).filter(|&token| token < vocabulary);
+        let tokens = tokens.map(|token| token as usize).filter(|&token| token < vocabulary);
         for token in tokens.clone() {
             self.counts[token] += 1;
         }

@@ -51,7 +51,8 @@ fn draws_follow_the_textbook_distribution() {
         let mut sampler = Sampler::new(&Sampling { temperature, top_k, top_p, min_p, ..plain() });
         let mut counts = vec![0.0; logits.len()];
         for position in 0..DRAWS {
-            counts[sampler.pick(&mut logits, &history[..position], 0) as usize] += 1.0;
+            counts[sampler.pick(&mut logits, Context { tokens: &history[..position], drafts: &[], prompt_len: 0 })
+                as usize] += 1.0;
         }
         for (token, (count, probability)) in counts.into_iter().zip(expected).enumerate() {
             let mean = probability * DRAWS as f64;
@@ -70,7 +71,8 @@ fn a_draw_depends_on_seed_and_position_alone() {
         let mut tokens = [0; 50];
         for step in 0..50 {
             let position = if backwards { 49 - step } else { step };
-            tokens[position] = sampler.pick(&mut logits, &history[..position], 0);
+            tokens[position] =
+                sampler.pick(&mut logits, Context { tokens: &history[..position], drafts: &[], prompt_len: 0 });
         }
         tokens
     };
@@ -91,7 +93,10 @@ fn every_way_of_asking_for_the_best_token_takes_the_first_of_a_tie() {
             Sampling { top_k: Some(1), ..plain() },
             Sampling { top_p: Some(0.0), ..plain() },
         ] {
-            assert_eq!(Sampler::new(&sampling).pick(&mut logits, &[], 0), 140);
+            assert_eq!(
+                Sampler::new(&sampling).pick(&mut logits, Context { tokens: &[], drafts: &[], prompt_len: 0 }),
+                140
+            );
         }
     }
 }
@@ -109,7 +114,7 @@ fn penalties_count_the_right_tokens_and_leave_no_trace() {
     let original = [4.0, 4.0, -4.0, 4.0, 4.0, 4.0];
     let mut logits = original;
     for _ in 0..2 {
-        penalties.apply(&mut logits, &[0, 1, 2, 3, 3, 4], 3);
+        penalties.apply(&mut logits, Context { tokens: &[0, 1, 2, 3, 3, 4], drafts: &[], prompt_len: 3 });
         assert_eq!(logits, [4.0, 2.0, -8.0, 2.0, 1.25, f32::NEG_INFINITY]);
         penalties.restore(&mut logits);
         assert_eq!(logits, original);
@@ -120,7 +125,7 @@ fn penalties_count_the_right_tokens_and_leave_no_trace() {
 fn a_bias_steers_the_pick_but_not_the_logits() {
     let mut logits = [3.0, 1.0, 2.0];
     let sampling = Sampling { logit_bias: vec![(0, f32::NEG_INFINITY)], ..Sampling::greedy() };
-    assert_eq!(Sampler::new(&sampling).pick(&mut logits, &[], 0), 2);
+    assert_eq!(Sampler::new(&sampling).pick(&mut logits, Context { tokens: &[], drafts: &[], prompt_len: 0 }), 2);
     assert_eq!(logits, [3.0, 1.0, 2.0]);
 }
 
@@ -139,7 +144,7 @@ fn extreme_logits_and_settings_still_give_a_possible_token() {
             seed: Some(seed),
             ..plain()
         };
-        let token = Sampler::new(&sampling).pick(&mut logits, &[], 0);
+        let token = Sampler::new(&sampling).pick(&mut logits, Context { tokens: &[], drafts: &[], prompt_len: 0 });
         let possible = |logit: &f32| *logit > f32::NEG_INFINITY;
         assert_eq!(possible(&logits[token as usize]), logits.iter().any(possible), "{sampling:?} {logits:?}");
         let (logprob, top) = logprobs(&logits, token, 3);

@@ -1,104 +1,135 @@
-//! Which streams take part in a step, and with how many tokens.
+//! Building a step's batch from the scheduled streams, along with what each wants of the rows that come out.
 
-use std::cmp::Reverse;
+use std::ops::Range;
 
-use tallow_models::graph::{Graph, Op};
+use tallow_models::Pooling;
 
-/// A multiply-add of attention, which is in floats, against one of a quantized matmul.
-const ATTENTION_WEIGHT: f64 = 3.0;
-/// While somebody waits for each step, its prefill costs as much as this share of a prompt of `TYPICAL_PROMPT` tokens.
-const SHARE: f64 = 1.0 / 40.0;
-const TYPICAL_PROMPT: usize = 4000;
-/// However dear its tokens are, a step prefills this many, or reading the weights would outweigh them.
-const SHORTEST_CHUNK: usize = 8;
-/// Steps in a row that the oldest prefill yields to shorter ones.
-const PATIENCE: usize = 3;
+use super::job::{Job, Pooled};
+use super::outputs::{Consumer, Purpose};
+use super::stream::ActiveStream;
+use super::tiles::PromptTile;
+use crate::exec::{Batch, ImageRows, Sequence};
+use crate::kv::is_image;
+use crate::sample::Context;
 
-/// What prefill costs, in multiply-adds.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Cost {
-    pub(super) per_token: f64,
-    /// For each key that a token sees.
-    pub(super) per_key: f64,
+/// What a [`Batch`] borrows.
+#[derive(Default)]
+pub(super) struct BatchInputs<'a> {
+    tokens: Vec<u32>,
+    sequences: Vec<Sequence<'a>>,
+    wanted: Vec<usize>,
+    images: Vec<ImageRows<'a>>,
 }
 
-impl Cost {
-    pub fn of(graph: &Graph) -> Cost {
-        let mut cost = Cost { per_token: 1.0, per_key: 0.0 };
-        for node in &graph.nodes[..graph.first_selected()] {
-            let (ids, share) = node.op.matrices();
-            cost.per_token += ids
-                .iter()
-                .map(|id| &graph.weights[id.0])
-                .map(|weight| (weight.rows * weight.cols) as f64 * share)
-                .sum::<f64>();
-            if let Op::Attention { .. } = node.op {
-                cost.per_key += 2.0 * node.width as f64 * ATTENTION_WEIGHT;
+impl BatchInputs<'_> {
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { tokens: &self.tokens, sequences: &self.sequences, wanted: &self.wanted, images: &self.images }
+    }
+}
+
+/// Where one stream's tokens are, in the stream and in the batch.
+struct Chunk {
+    slot: usize,
+    /// Those of its scheduled tokens and then its drafts.
+    positions: Range<usize>,
+    /// The index in the batch of the first.
+    first_token: usize,
+}
+
+impl Chunk {
+    fn index_in_batch(&self, position: usize) -> usize {
+        self.first_token + position - self.positions.start
+    }
+
+    /// Those of these positions that it has.
+    fn overlap(&self, positions: Range<usize>) -> Range<usize> {
+        positions.start.max(self.positions.start)..positions.end.min(self.positions.end)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct BatchBuilder<'a> {
+    pub inputs: BatchInputs<'a>,
+    /// In the order of the wanted rows.
+    pub consumers: Vec<Consumer<'a>>,
+}
+
+impl<'a> BatchBuilder<'a> {
+    /// Adds a stream's scheduled tokens and its drafts.
+    pub fn add(&mut self, slot: usize, stream: &'a mut ActiveStream) {
+        let ActiveStream { job, table: Some(table), drafts, scheduled, .. } = stream else { return };
+        let Job { tokens, tiles, sampler, constraint, pooled, .. } = job;
+        let drafts = &drafts.tokens;
+        let start = table.position();
+        let end = start + *scheduled;
+        let chunk = Chunk { slot, positions: start..end + drafts.len(), first_token: self.inputs.tokens.len() };
+
+        // An image's ids are no rows of the embedding table. Its embeddings replace whatever is looked up.
+        let ids = tokens[start..end].iter().map(|token| if is_image(token) { 0 } else { *token });
+        self.inputs.tokens.extend(ids);
+        self.inputs.tokens.extend(drafts);
+        self.add_images(&chunk, tiles);
+        let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
+        sequence.mutual = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
+
+        // A stream that was preempted computes some tokens again, but has used their outputs already.
+        let unused = job.next_output;
+        if let Some(pooled) = pooled {
+            sequence.mutual = pooled.kind.mutual;
+            sequence.second_segment = pooled.second_segment;
+            self.want_pooled(&chunk, unused, job.prompt_len, pooled);
+        } else {
+            self.want_scored(&chunk, unused, &tokens[..job.prompt_len], job.logprobs);
+            if end == tokens.len() && job.max_tokens > 0 {
+                let context = Context { tokens, drafts, prompt_len: job.prompt_len };
+                let purpose = Purpose::Sample { sampler, constraint: constraint.as_mut(), context };
+                // The last token's logits give the next token, and each draft's give the one after that draft.
+                self.want(&chunk, end - 1..chunk.positions.end, purpose, job.logprobs);
             }
         }
-        cost
+        self.inputs.sequences.push(sequence);
     }
 
-    /// The mean over `len` tokens from `position` on.
-    fn mean(&self, position: usize, len: usize) -> f64 {
-        self.per_token + self.per_key * (position as f64 + len as f64 / 2.0)
-    }
-
-    fn run(&self, position: usize, len: usize) -> f64 {
-        len as f64 * self.mean(position, len)
-    }
-
-    /// How many tokens from `position` on cost at most `budget`.
-    fn affordable(&self, position: usize, budget: f64) -> usize {
-        let at_most = (budget / self.mean(position, 0)) as usize;
-        (budget / self.mean(position, at_most)) as usize
-    }
-}
-
-/// A stream that could take part.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Bid {
-    pub slot: usize,
-    /// Lower is older.
-    pub serial: u64,
-    pub decoding: bool,
-    pub position: usize,
-    /// Tokens that it can take in one run.
-    pub most: usize,
-    /// Whether it takes all of those or none. The batch has room for one such run beyond its size.
-    pub whole: bool,
-    /// Tokens to compute before it gives the next.
-    pub remaining: usize,
-    /// Steps in a row that it was left out of.
-    pub passed_over: usize,
-    /// Set by [`share_out`].
-    pub granted: usize,
-}
-
-/// Decoding streams go first, in turns if there are more than a batch holds. Prefills share the rest, shortest first.
-pub(super) fn share_out(bids: &mut [Bid], batch_size: usize, cost: &Cost, awaited: bool) {
-    let oldest = bids.iter().filter(|bid| !bid.decoding).min_by_key(|bid| bid.serial);
-    let overdue = oldest.filter(|bid| bid.passed_over >= PATIENCE).map(|bid| bid.slot);
-    bids.sort_unstable_by_key(|bid| match bid.decoding {
-        true => (0, Reverse(bid.passed_over), 0, bid.serial),
-        false => (1 + u8::from(overdue != Some(bid.slot)), Reverse(0), bid.remaining, bid.serial),
-    });
-    let (decoding, prefilling) = bids.split_at_mut(bids.partition_point(|bid| bid.decoding));
-    let seats = decoding.len().min(batch_size - usize::from(overdue.is_some()));
-    decoding[..seats].iter_mut().for_each(|bid| bid.granted = 1);
-
-    let (mut room, mut least) = (batch_size - seats, SHORTEST_CHUNK);
-    let mut budget = cost.run(0, TYPICAL_PROMPT) * SHARE;
-    // A prompt that ends in this step waits for it just as a decoding stream does, and so does one that was overtaken.
-    let mut awaited = awaited || !decoding.is_empty() || overdue.is_some();
-    for bid in prefilling {
-        let affordable = if awaited { cost.affordable(bid.position, budget.max(0.0)).max(least) } else { room };
-        bid.granted = bid.most.min(room).min(affordable);
-        if bid.whole && bid.granted > 0 {
-            bid.granted = bid.most;
+    /// Adds the vision encoder's embeddings for those tokens of the chunk that belong to tiles.
+    fn add_images(&mut self, chunk: &Chunk, tiles: &'a [PromptTile]) {
+        for tile in tiles {
+            let positions = chunk.overlap(tile.positions.clone());
+            let Some(embeddings) = tile.embeddings.as_ref().filter(|_| !positions.is_empty()) else { continue };
+            let width = embeddings.len() / tile.positions.len();
+            let first_row = positions.start - tile.positions.start;
+            self.inputs.images.push(ImageRows {
+                first_token: chunk.index_in_batch(positions.start),
+                embeddings: &embeddings[first_row * width..][..positions.len() * width],
+            });
         }
-        (room, least) = (room.saturating_sub(bid.granted), least.saturating_sub(bid.granted));
-        budget -= cost.run(bid.position, bid.granted);
-        awaited |= bid.granted == bid.remaining;
+    }
+
+    /// Asks for the logprobs of the prompt's own tokens. The logits at one position are about the token at the next.
+    fn want_scored(&mut self, chunk: &Chunk, first: usize, prompt: &[u32], top_logprobs: Option<usize>) {
+        for position in chunk.overlap(first..prompt.len() - 1) {
+            let purpose = Purpose::Score { token: prompt[position + 1] };
+            self.want(chunk, position..position + 1, purpose, Some(top_logprobs.unwrap_or(0)));
+        }
+    }
+
+    /// Asks for the outputs that make up an input's embedding, from position `first` on.
+    fn want_pooled(&mut self, chunk: &Chunk, first: usize, input_len: usize, pooled: &'a mut Pooled) {
+        let all = match pooled.kind.pooling {
+            Pooling::First => 0..1,
+            Pooling::Mean => 0..input_len,
+            Pooling::Last => input_len - 1..input_len,
+        };
+        let positions = chunk.overlap(all.start.max(first)..all.end);
+        if !positions.is_empty() {
+            let purpose = Purpose::Pool { sum: &mut pooled.sum, weight: (all.len() as f32).recip() };
+            self.want(chunk, positions, purpose, None);
+        }
+    }
+
+    fn want(&mut self, chunk: &Chunk, positions: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) {
+        let first_row = self.inputs.wanted.len();
+        let rows = first_row..first_row + positions.len();
+        self.inputs.wanted.extend(positions.map(|position| chunk.index_in_batch(position)));
+        self.consumers.push(Consumer::new(chunk.slot, rows, purpose, top_logprobs));
     }
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use tallow_models::text::{Read, Reader};
 use tallow_models::{Embedding, Pooling};
 
-use super::desk::Ticket;
-use super::vision::Placed;
+use super::admission::Ticket;
+use super::tiles::PromptTile;
 use crate::constraint::Constraint;
 use crate::meter::Charge;
 use crate::output::Output;
@@ -19,15 +19,15 @@ pub(super) const BACKLOG: usize = 1024;
 
 /// What an answer needs to know of tokens.
 pub(crate) trait Vocabulary: Send + Sync {
-    /// Logits in a row.
-    fn logits(&self) -> usize;
+    /// The values in an output row: logits, or those of an embedding.
+    fn output_width(&self) -> usize;
     /// What a token adds to the text. A control token adds nothing, unless it is one of `markers`.
     fn shown(&self, token: u32, markers: &[u32]) -> &[u8];
     fn ends_turn(&self, token: u32) -> bool;
 }
 
-/// The way back to the reader.
-pub(super) struct Reply {
+/// A stream's events on their way to its reader.
+pub(super) struct Outbox {
     events: flume::Sender<Result<Event>>,
     /// Events wait here until the snapshot that counts them is published.
     pub unsent: Vec<Result<Event>>,
@@ -36,7 +36,7 @@ pub(super) struct Reply {
     unread: Arc<Charge>,
 }
 
-impl Reply {
+impl Outbox {
     /// Adds an event, unless the request's meter refuses the memory for it.
     fn push(&mut self, event: Event) -> Result<()> {
         self.unread.add(event.metered_bytes())?;
@@ -48,7 +48,7 @@ impl Reply {
         self.events.is_disconnected()
     }
 
-    pub fn behind(&self) -> bool {
+    pub fn is_behind(&self) -> bool {
         self.events.len() >= BACKLOG
     }
 
@@ -62,9 +62,45 @@ impl Reply {
 /// An input to embed, and the sum of its outputs so far.
 pub(crate) struct Pooled {
     pub kind: Embedding,
-    /// The position at which the second text of a pair begins.
-    pub second: usize,
+    /// In a reranker's input, the position at which the document follows the query.
+    pub second_segment: Option<usize>,
     pub sum: Vec<f32>,
+}
+
+/// Splits a chat's answer into reasoning, text and tool calls.
+#[derive(Clone)]
+pub(crate) struct ChatReader {
+    pub reader: Reader,
+    /// The control tokens whose text it has to see.
+    pub markers: Vec<u32>,
+}
+
+/// What a stream may take from its slot's history besides an exact prefix.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ApproximateReuse {
+    Never,
+    /// The common prefix, even where that was shifted or restored from other arithmetic.
+    SlotPrefix,
+    /// That, and chunks which have moved. This is `--cache-reuse`.
+    Shift {
+        min_chunk: usize,
+    },
+}
+
+impl ApproximateReuse {
+    fn of(request: &Request) -> ApproximateReuse {
+        match request.cache_reuse {
+            // Naming a slot asks for its state as it is.
+            None if request.slot.is_some() => ApproximateReuse::SlotPrefix,
+            None | Some(0) => ApproximateReuse::Never,
+            Some(min_chunk) => ApproximateReuse::Shift { min_chunk },
+        }
+    }
+
+    /// The shortest chunk to shift, if any are.
+    pub fn min_chunk(self) -> Option<usize> {
+        if let ApproximateReuse::Shift { min_chunk } = self { Some(min_chunk) } else { None }
+    }
 }
 
 pub(crate) struct Job {
@@ -72,24 +108,24 @@ pub(crate) struct Job {
     pub(super) tokens: Vec<u32>,
     pub(super) prompt_len: usize,
     /// The tiles of its images, in order.
-    pub tiles: Vec<Placed>,
-    /// The index of the next token to score or pick. It only rises, so recomputing never repeats an event.
-    pub(super) next: usize,
+    pub tiles: Vec<PromptTile>,
+    /// The first position whose output row is still to be used: to score or sample the token after it, or for pooling.
+    /// The tokens before it may come from the cache. It only rises, so recomputing never repeats an event.
+    pub(super) next_output: usize,
     pub(super) max_tokens: usize,
     pub(super) window: usize,
     pub(super) logprobs: Option<usize>,
     pub(super) slot: Option<usize>,
     pub(super) cache_prompt: bool,
-    /// None if it takes nothing approximate. Else the shortest run to shift, or 0 to take its slot's state as it lies.
-    pub(super) cache_reuse: Option<usize>,
+    pub(super) approximate_reuse: ApproximateReuse,
     pub(super) sampler: Sampler,
     pub constraint: Option<Constraint>,
     output: Output,
-    /// For a chat that may reason or call tools, with the control tokens that it has to see.
-    pub reader: Option<(Reader, Vec<u32>)>,
+    /// For a chat that may reason or call tools.
+    pub chat_reader: Option<ChatReader>,
     pub(super) reasoning_tokens: usize,
     pub(super) pooled: Option<Pooled>,
-    pub(super) reply: Reply,
+    pub(super) outbox: Outbox,
     pub(super) ticket: Ticket,
     /// Counts its own copies of the prompt and the rules for as long as it lives.
     pub charge: Charge,
@@ -108,28 +144,25 @@ impl Job {
         let (events, receiver) = flume::unbounded();
         let unread = Arc::new(Charge::new(request.meter.clone()));
         let prompt_len = tokens.len();
-        let cache_reuse = match request.cache_reuse {
-            None => request.slot.map(|_| 0),
-            asked => asked.filter(|&shortest| shortest > 0),
-        };
+        let first_reported = request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len));
         let job = Job {
             tokens,
             prompt_len,
             tiles: Vec::new(),
-            next: request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len)),
+            next_output: first_reported - 1,
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(window - prompt_len),
             window,
             logprobs: request.logprobs,
             slot: request.slot,
             cache_prompt: request.cache_prompt,
-            cache_reuse,
+            approximate_reuse: ApproximateReuse::of(request),
             sampler: Sampler::new(&request.sampling),
             constraint: None,
-            reader: None,
+            chat_reader: None,
             reasoning_tokens: 0,
             pooled: None,
             output,
-            reply: Reply { events, unsent: Vec::new(), buffered: request.buffered, unread },
+            outbox: Outbox { events, unsent: Vec::new(), buffered: request.buffered, unread },
             ticket,
             charge: Charge::default(),
             arrived: Instant::now(),
@@ -139,17 +172,18 @@ impl Job {
 
     /// The charge for its unread events, which its reader shares.
     pub fn unread(&self) -> Arc<Charge> {
-        Arc::clone(&self.reply.unread)
+        Arc::clone(&self.outbox.unread)
     }
 
-    /// Makes it an input to embed. Then `next` is one more than the first position whose output is yet to be added.
+    /// Makes it an input to embed.
     pub fn pool(&mut self, pooled: Pooled) {
-        self.next = if pooled.kind.pooling == Pooling::Last { self.prompt_len } else { 1 };
+        self.next_output = if pooled.kind.pooling == Pooling::Last { self.prompt_len - 1 } else { 0 };
         self.cache_prompt = !pooled.kind.mutual;
         self.pooled = Some(pooled);
     }
 
-    pub(super) fn is_mutual(&self) -> bool {
+    /// Whether it is an input to an encoder such as BERT, whose tokens see all of each other.
+    pub(super) fn is_bidirectional(&self) -> bool {
         self.pooled.as_ref().is_some_and(|pooled| pooled.kind.mutual)
     }
 
@@ -157,27 +191,22 @@ impl Job {
         self.tokens.len() - self.prompt_len
     }
 
-    /// Leading tokens whose logits are not needed, and which may therefore come from the cache.
-    pub(super) fn reusable(&self) -> usize {
-        self.next - 1
+    /// Shortens a prefix of `len` tokens until it ends inside no tile. Only a whole tile's ids are sure to tell it apart.
+    pub(super) fn round_down_to_tile(&self, len: usize) -> usize {
+        self.tiles.iter().find(|tile| tile.positions.contains(&len)).map_or(len, |tile| tile.positions.start)
     }
 
-    /// The longest prefix of at most `len` tokens that ends inside no tile. Only a whole tile is sure to be the same.
-    pub(super) fn before_tile(&self, len: usize) -> usize {
-        self.tiles.iter().find(|placed| placed.tokens.contains(&len)).map_or(len, |placed| placed.tokens.start)
-    }
-
-    /// Takes the token at `next`, scored or picked, and tells whether the answer ends with it.
+    /// Takes the next scored or sampled token, and tells whether the answer ends with it.
     pub(super) fn accept(&mut self, mut token: Token, vocabulary: &dyn Vocabulary) -> Result<Option<Finish>> {
-        self.next += 1;
-        if self.next <= self.prompt_len {
-            self.reply.push(Event::Scored(token))?;
+        self.next_output += 1;
+        if self.next_output < self.prompt_len {
+            self.outbox.push(Event::Scored(token))?;
             return Ok(None);
         }
         self.tokens.push(token.id);
         token.ends_turn = vocabulary.ends_turn(token.id);
         if !token.ends_turn {
-            let markers = self.reader.as_ref().map_or(&[][..], |reader| &reader.1);
+            let markers = self.chat_reader.as_ref().map_or(&[][..], |chat| &chat.markers);
             token.text = self.output.push(vocabulary.shown(token.id, markers));
         }
         let mut finish = match self.output.stopped() {
@@ -188,15 +217,15 @@ impl Job {
         if finish.is_some() {
             token.text += &self.output.flush();
         }
-        if let Some((reader, _)) = &mut self.reader {
+        if let Some(ChatReader { reader, .. }) = &mut self.chat_reader {
             Read { reasoning: token.reasoning, text: token.text, calls: token.calls } =
                 reader.push(&token.text, finish.is_some());
             self.reasoning_tokens += usize::from(!token.reasoning.is_empty());
-            if reader.is_done() || reader.has_called() && token.ends_turn {
+            if reader.is_done() || (reader.has_called() && token.ends_turn) {
                 finish = Some(Finish::ToolCalls);
             }
         }
-        self.reply.push(Event::Token(token))?;
+        self.outbox.push(Event::Token(token))?;
         Ok(finish)
     }
 }

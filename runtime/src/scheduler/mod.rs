@@ -1,246 +1,245 @@
-//! One model's streams: who gets a slot, who gets pages, and who is in the next step.
+//! Continuous batching for one model: which requests get a slot, which get KV pages, and which tokens are in each step.
 //!
-//! Each [`turn`](Scheduler::turn) is one cycle: sweep, admit, open tables, encode, choose a batch, draft, step, report. It deals in
-//! counts and ids, and leaves tensors to the executor.
+//! [`Scheduler::turn`] is the whole cycle, and each of its parts has a file and a type of its own. They deal in counts
+//! and ids, and leave tensors to the executor.
 
-mod admit;
+mod admission;
+mod allocation;
 mod batch;
-mod desk;
+mod chunking;
 mod draft;
 mod job;
-mod lookup;
-mod pressure;
-mod rows;
+mod ngram;
+mod outputs;
+mod queue;
+mod slots;
 mod step;
 mod stream;
 #[cfg(test)]
 mod tests;
-pub(crate) mod vision;
+mod tiles;
+mod vision;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use admit::{SlotAction, SlotWork};
-pub(crate) use batch::Cost;
-pub(crate) use desk::Desk;
-pub(crate) use draft::Drafting;
-use job::Reply;
-pub(crate) use job::{Job, Pooled, Vocabulary};
-use stream::Stream;
+pub(crate) use admission::AdmissionControl;
+use allocation::Allocator;
+use chunking::ChunkPolicy;
+pub(crate) use chunking::PrefillCost;
+pub(crate) use draft::{DraftSource, Drafter};
+pub(crate) use job::{ChatReader, Job, Pooled, Vocabulary};
+use queue::{Admitted, WaitQueue};
+pub(crate) use queue::{SlotAction, SlotTask, Submission};
+use slots::{Ending, Slots};
+use step::Step;
+use stream::ActiveStream;
 use tallow_kernels::cpu::Team;
+pub(crate) use tiles::{PromptTile, place_tiles};
+pub(crate) use vision::Vision;
 
 use crate::exec::Executor;
 use crate::kv::KvCache;
-use crate::{Error, Event, Finish, Options, Slot, Snapshot};
-
-/// What waits in the queue.
-pub(crate) enum Work {
-    Generate(Box<Job>),
-    Slot(SlotWork),
-}
+use crate::{Error, Options, Slot, Snapshot};
 
 /// How soon a scheduler wants its next turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pace {
     /// Not before there is new work.
     Idle,
-    /// Soon: it is waiting for a reader.
+    /// Soon, because it is waiting for a reader to catch up.
     Waiting,
+    /// At once.
     Busy,
 }
 
-/// Why a stream leaves its slot.
-enum End {
-    Finished(Finish),
-    HungUp,
-    Stalled,
-    /// What it computed is not to be trusted.
-    Failed(Error),
+/// What a scheduler is given of its model.
+pub(crate) struct ModelParts {
+    pub executor: Box<dyn Executor>,
+    pub kv: KvCache,
+    pub vocabulary: Arc<dyn Vocabulary>,
+    pub prefill_cost: PrefillCost,
+    /// For a model that takes images.
+    pub vision: Option<Vision>,
+    /// For speculative decoding.
+    pub drafter: Option<Drafter>,
 }
 
 pub(crate) struct Scheduler {
     executor: Box<dyn Executor>,
     kv: KvCache,
-    /// Set for a model that sees.
-    pub vision: Option<vision::Vision>,
-    /// Set for one that speculates.
-    pub drafting: Option<Drafting>,
     vocabulary: Arc<dyn Vocabulary>,
-    cost: Cost,
-    batch_size: usize,
+    vision: Option<Vision>,
+    drafter: Option<Drafter>,
+    chunking: ChunkPolicy,
+    queue: WaitQueue,
+    slots: Slots,
     stall_timeout: Duration,
-    queue: VecDeque<Work>,
-    /// One per slot.
-    streams: Vec<Option<Stream>>,
-    /// When each slot was last left, or None if it never was used.
-    vacated: Vec<Option<Instant>>,
-    /// The last events of streams that have ended.
-    farewells: Vec<Reply>,
+    /// What is published through `admission` at each [`Scheduler::report`].
     stats: Snapshot,
-    desk: Arc<Desk>,
+    admission: Arc<AdmissionControl>,
 }
 
 impl Scheduler {
-    pub fn new(
-        executor: Box<dyn Executor>,
-        kv: KvCache,
-        vocabulary: Arc<dyn Vocabulary>,
-        cost: Cost,
-        desk: Arc<Desk>,
-        options: &Options,
-    ) -> Scheduler {
-        let slots = (0..options.parallel).map(|id| Slot { id, ..Slot::default() }).collect();
+    pub fn new(model: ModelParts, admission: Arc<AdmissionControl>, options: &Options) -> Scheduler {
+        let ModelParts { executor, kv, vocabulary, prefill_cost, vision, drafter } = model;
+        let idle_slots = (0..options.parallel).map(|id| Slot { id, ..Slot::default() }).collect();
         let mut scheduler = Scheduler {
             executor,
             kv,
-            vision: None,
-            drafting: None,
             vocabulary,
-            cost,
-            batch_size: options.batch_size,
+            vision,
+            drafter,
+            chunking: ChunkPolicy { batch_size: options.batch_size, cost: prefill_cost },
+            queue: WaitQueue::default(),
+            slots: Slots::new(options.parallel),
             stall_timeout: options.stall_timeout,
-            queue: VecDeque::new(),
-            streams: (0..options.parallel).map(|_| None).collect(),
-            vacated: vec![None; options.parallel],
-            farewells: Vec::new(),
-            stats: Snapshot { slots, ..Snapshot::default() },
-            desk,
+            stats: Snapshot { slots: idle_slots, ..Snapshot::default() },
+            admission,
         };
         scheduler.report();
         scheduler
     }
 
-    pub fn submit(&mut self, work: Work) {
-        self.queue.push_back(work);
+    pub fn submit(&mut self, task: Submission) {
+        self.queue.push(task);
     }
 
-    /// Runs at most one step.
+    /// Runs at most one step, and at most one time slice of the vision encoder.
     pub fn turn(&mut self, team: &Team) -> Pace {
-        if self.queue.is_empty() && self.running().next().is_none() {
+        if self.queue.is_empty() && self.slots.running().next().is_none() {
             return Pace::Idle;
         }
-        self.sweep();
+        self.check_readers();
         self.admit();
-        self.open_tables();
-        let encoding = self.encode(team);
-        let chosen = self.choose();
-        self.reserve_pages();
+        self.allocator().open_tables();
+        let is_encoding = self.encode_images(team);
+        let any_ready = self.chunking.schedule(&mut self.slots);
+        self.allocator().reserve_pages();
         self.report();
-        if !chosen {
-            return if encoding { Pace::Busy } else { Pace::Waiting };
+        if !any_ready {
+            return if is_encoding { Pace::Busy } else { Pace::Waiting };
         }
-        self.draft(team);
-        self.step(team);
+        let mut step = Step {
+            team,
+            executor: &mut *self.executor,
+            kv: &mut self.kv,
+            slots: &mut self.slots,
+            stats: &mut self.stats,
+            vocabulary: &*self.vocabulary,
+        };
+        if let Some(drafter) = &self.drafter {
+            drafter.propose(&mut step, self.chunking.batch_size);
+        }
+        step.run();
         self.report();
         Pace::Busy
     }
 
     /// Fails every running stream and empties the cache, after a panic that may have left them in any state.
     pub fn reset(&mut self, error: &Error) {
-        for slot in 0..self.streams.len() {
-            if let Some(stream) = &mut self.streams[slot] {
+        for slot in 0..self.slots.len() {
+            if let Some(stream) = self.slots.get_mut(slot) {
                 stream.table = None;
             }
-            self.end(slot, End::Failed(error.clone()));
+            self.end(slot, Ending::Failed(error.clone()));
         }
         self.kv.clear();
         self.report();
     }
 
-    fn tiles_are_mutual(&self) -> bool {
-        self.vision.as_ref().is_some_and(|vision| vision.processor.is_mutual())
-    }
-
-    fn running(&self) -> impl Iterator<Item = (usize, &Stream)> {
-        self.streams.iter().enumerate().filter_map(|(slot, stream)| Some((slot, stream.as_ref()?)))
-    }
-
-    /// The slots of the streams that `wanted` picks, oldest first.
-    fn by_age(&self, wanted: impl Fn(&Stream) -> bool) -> Vec<usize> {
-        let mut slots: Vec<usize> = self.running().filter(|(_, stream)| wanted(stream)).map(|(slot, _)| slot).collect();
-        slots.sort_unstable_by_key(|&slot| self.streams[slot].as_ref().map(Stream::serial));
-        slots
+    fn end(&mut self, slot: usize, ending: Ending) {
+        self.slots.end(slot, ending, &mut self.kv, &mut self.stats);
     }
 
     /// Drops the requests whose readers are gone, and pauses those whose readers are behind.
-    fn sweep(&mut self) {
-        let queued = self.queue.len();
-        self.queue.retain(|work| !matches!(work, Work::Generate(job) if job.reply.hung_up()));
-        self.stats.cancelled += (queued - self.queue.len()) as u64;
-        for slot in 0..self.streams.len() {
-            let Some(stream) = &mut self.streams[slot] else { continue };
-            stream.paused = stream.job.reply.behind().then(|| stream.paused.unwrap_or_else(Instant::now));
-            if stream.job.reply.hung_up() {
-                self.end(slot, End::HungUp);
-            } else if stream.paused.is_some_and(|since| since.elapsed() >= self.stall_timeout) {
-                self.end(slot, End::Stalled);
+    fn check_readers(&mut self) {
+        self.stats.cancelled += self.queue.drop_hung_up() as u64;
+        for slot in 0..self.slots.len() {
+            let Some(stream) = self.slots.get_mut(slot) else { continue };
+            if stream.job.outbox.hung_up() {
+                self.end(slot, Ending::HungUp);
+            } else if !stream.job.outbox.is_behind() {
+                stream.paused_since = None;
+            } else if stream.paused_since.get_or_insert_with(Instant::now).elapsed() >= self.stall_timeout {
+                self.end(slot, Ending::Stalled);
             }
         }
     }
 
-    /// Grants each stream its tokens in the next step. False if there is no stream to step.
-    fn choose(&mut self) -> bool {
-        let mut bids: Vec<_> =
-            self.running().filter_map(|(slot, stream)| stream.bid(slot, self.tiles_are_mutual())).collect();
-        // Other models' streams wait for an embedder's steps, so those are always kept short.
-        let embeds = self.running().any(|(_, stream)| stream.job.pooled.is_some());
-        batch::share_out(&mut bids, self.batch_size, &self.cost, embeds);
-        for bid in &bids {
-            if let Some(stream) = &mut self.streams[bid.slot] {
-                stream.granted = bid.granted;
-                stream.passed_over = if bid.granted > 0 { 0 } else { bid.passed_over + 1 };
+    /// Takes tasks from the queue for as long as they find idle slots.
+    fn admit(&mut self) {
+        let mut scan = self.queue.scan();
+        while let Some(Admitted { slot, task }) = self.queue.pop_admissible(&mut scan, &self.slots, &self.kv) {
+            match task {
+                Submission::Generate(job) => self.assign_slot(slot, *job),
+                Submission::Slot(task) => self.run_slot_task(task),
             }
         }
-        !bids.is_empty()
     }
 
-    fn end(&mut self, slot: usize, end: End) {
-        let Some(mut stream) = self.streams[slot].take() else { return };
+    fn assign_slot(&mut self, slot: usize, mut job: Job) {
         let now = Instant::now();
-        self.vacated[slot] = Some(now);
-        self.stats.slots[slot] = Slot { busy: false, ..stream.describe(slot) };
-        match (stream.table.take(), &end) {
-            (Some(table), End::Failed(_)) => self.kv.abandon(table),
-            // Its keys depend on the tokens after them, so no other input can use them.
-            (Some(table), _) if stream.job.is_mutual() => self.kv.abandon(table),
-            (Some(table), _) => self.kv.close(table, &stream.job.tokens),
-            (None, _) => {}
+        let window = job.window;
+        job.ticket.leave_queue();
+        self.stats.queue_time.record(now - job.arrived);
+        self.slots.occupy(slot, ActiveStream::new(job, now));
+        if let Err(error) = self.executor.prepare_slot(slot, window) {
+            self.end(slot, Ending::Failed(error));
         }
-        let (count, last) = match end {
-            End::Finished(finish) => {
-                (&mut self.stats.finished, Some(Ok(Event::Done(stream.summary(slot, finish, now)))))
+    }
+
+    fn run_slot_task(&mut self, SlotTask { slot, action, reply }: SlotTask) {
+        let idle = Slot { id: slot, ..Slot::default() };
+        let result = match action {
+            SlotAction::Save { token_bytes } => self.kv.export(&*self.executor, slot, token_bytes),
+            SlotAction::Restore(saved) => self.kv.import(&mut *self.executor, slot, &saved).map(|()| {
+                self.stats.slots[slot] = Slot { position: saved.history.tokens.len(), ..idle };
+                self.slots.set_last_used(slot, Some(Instant::now()));
+                saved
+            }),
+            SlotAction::Erase => {
+                self.stats.slots[slot] = idle;
+                self.slots.set_last_used(slot, None);
+                Ok(self.kv.erase(slot))
             }
-            End::HungUp => (&mut self.stats.cancelled, None),
-            End::Stalled => (&mut self.stats.failed, Some(Err(Error::Stalled))),
-            End::Failed(error) => (&mut self.stats.failed, Some(Err(error))),
         };
-        *count += 1;
-        if let Some(Err(error)) = &last {
-            self.stats.device_lost |= matches!(error, Error::DeviceLost(_));
-            tracing::warn!("request {} in slot {slot} failed: {error}", stream.serial());
+        self.report();
+        reply.send(result).ok();
+    }
+
+    fn allocator(&mut self) -> Allocator<'_> {
+        Allocator {
+            kv: &mut self.kv,
+            storage: &mut *self.executor,
+            slots: &mut self.slots,
+            stats: &mut self.stats,
+            vocabulary: &*self.vocabulary,
         }
-        stream.job.reply.unsent.extend(last);
-        self.farewells.push(stream.job.reply);
+    }
+
+    /// Runs a time slice of the vision encoder. It returns false if no stream waits for that.
+    fn encode_images(&mut self, team: &Team) -> bool {
+        let Some(vision) = &mut self.vision else { return false };
+        vision.use_cache(&mut self.slots, &mut self.stats);
+        let Some(slot) = vision.next_slot(&self.slots) else { return false };
+        if let Err(error) = vision.encode(team, slot, &mut self.slots, &mut self.stats) {
+            self.end(slot, Ending::Failed(error));
+        }
+        true
     }
 
     /// Publishes the snapshot and only then sends events, so that a reader never sees totals that lag its answer.
     fn report(&mut self) {
-        let stats = &mut self.stats;
-        stats.running = 0;
-        for (slot, stream) in self.streams.iter().enumerate() {
-            if let Some(stream) = stream {
-                stats.slots[slot] = stream.describe(slot);
-                stats.running += 1;
-            }
+        self.stats.running = self.slots.running().count();
+        for (slot, stream) in self.slots.running() {
+            self.stats.slots[slot] = stream.describe(slot);
         }
         let pages = self.kv.page_counts();
-        stats.pages_used = pages.held;
-        stats.pages_cached = pages.cached;
-        stats.pages_free = pages.free;
-        self.desk.publish(stats);
-        let replies = self.streams.iter_mut().flatten().map(|stream| &mut stream.job.reply);
-        replies.filter(|reply| !reply.buffered).for_each(Reply::send);
-        self.farewells.drain(..).for_each(|mut reply| reply.send());
+        self.stats.pages_used = pages.held;
+        self.stats.pages_cached = pages.cached;
+        self.stats.pages_free = pages.free;
+        self.admission.publish(&self.stats);
+        self.slots.send_events();
     }
 }

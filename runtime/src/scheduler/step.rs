@@ -1,159 +1,132 @@
-//! One step: the chosen tokens go through the executor, and its logits become events.
+//! One step: the scheduled tokens go through the model, and what comes out is added to their streams.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use tallow_kernels::cpu::Team;
-use tallow_models::Pooling;
 
-use super::rows::{self, Ask, Rows};
-use super::vision::Placed;
-use super::{End, Job, Scheduler};
-use crate::engine::contain;
-use crate::exec::{Batch, ImageRows, Sequence};
-use crate::kv::is_image;
-use crate::{Finish, Result, Token};
+use super::batch::BatchBuilder;
+use super::job::Vocabulary;
+use super::outputs::{self, Consumer, Outcome};
+use super::slots::{Ending, Slots};
+use super::stream::ActiveStream;
+use crate::error::catch_panic;
+use crate::exec::Executor;
+use crate::kv::KvCache;
+use crate::{Finish, Result, Snapshot};
 
-/// The tokens that were scored or picked for a slot, or why there are none.
-type Outcome = (usize, Result<Vec<Token>>);
+/// What a step works with. Each scheduled stream has the pages that it will write.
+pub(super) struct Step<'a> {
+    pub team: &'a Team,
+    pub executor: &'a mut dyn Executor,
+    pub kv: &'a mut KvCache,
+    pub slots: &'a mut Slots,
+    pub stats: &'a mut Snapshot,
+    pub vocabulary: &'a dyn Vocabulary,
+}
 
-impl Scheduler {
-    pub(super) fn step(&mut self, team: &Team) {
-        let slots: Vec<usize> = self.running().filter(|(_, stream)| stream.granted > 0).map(|(slot, _)| slot).collect();
-        if slots.is_empty() {
+impl Step<'_> {
+    /// A failure of the forward pass ends every stream in it. Any other failure ends only its own stream.
+    pub fn run(mut self) {
+        let scheduled = Vec::from_iter(self.scheduled_streams().map(|(slot, _)| slot));
+        if scheduled.is_empty() {
             return;
         }
+        let has_decode = self.scheduled_streams().any(|(_, stream)| stream.is_decoding());
+        let has_prefill = self.scheduled_streams().any(|(_, stream)| !stream.is_decoding());
         let start = Instant::now();
-        // For the length of the step, drafts count as tokens.
-        self.streams.iter_mut().flatten().for_each(|stream| stream.job.tokens.extend(&stream.drafts.tokens));
-        let outcomes = contain(|| self.execute(team));
-        for stream in self.streams.iter_mut().flatten() {
-            stream.job.tokens.truncate(stream.job.tokens.len() - stream.drafts.tokens.len());
-        }
-        match outcomes {
-            Ok(outcomes) => self.settle(&slots, outcomes, start),
-            Err(error) => slots.into_iter().for_each(|slot| self.end(slot, End::Failed(error.clone()))),
-        }
-    }
-
-    fn execute(&mut self, team: &Team) -> Result<Vec<Outcome>> {
-        let (mut batched, mut runs, mut wanted, mut all) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (mut embedded, tiles_are_mutual) = (Vec::new(), self.tiles_are_mutual());
-        for (slot, stream) in self.streams.iter_mut().enumerate() {
-            let Some(stream) = stream.as_mut().filter(|stream| stream.granted > 0) else { continue };
-            let Some(table) = &stream.table else { continue };
-            let Job { ref tokens, ref tiles, prompt_len, next, max_tokens, logprobs, .. } = stream.job;
-            let (position, len) = (table.position(), stream.granted + stream.drafts.tokens.len());
-            let mut run = Sequence::new(slot, position, len, table.pages(), table.state_id());
-            run.mutual = tiles_are_mutual && is_image(&tokens[position]);
-            let mut want = |positions: Range<usize>, ask, logprobs| {
-                let range = wanted.len()..wanted.len() + positions.len();
-                wanted.extend(positions.map(|own| batched.len() + own - position));
-                all.push(Rows { slot, range, ask, logprobs, tokens: Vec::new(), failure: None });
-            };
-            // The logits at one position are about the token at the next.
-            let scored = if stream.job.pooled.is_some() { 0 } else { prompt_len };
-            for (index, &id) in tokens[..scored].iter().enumerate().take(position + len + 1).skip(next) {
-                want(index - 1..index, Ask::Score(id), logprobs.or(Some(0)));
-            }
-            if let Some(pooled) = &mut stream.job.pooled {
-                (run.mutual, run.second_segment) = (pooled.kind.mutual, Some(pooled.second));
-                let taken = match pooled.kind.pooling {
-                    Pooling::First => 0..1,
-                    Pooling::Mean => 0..prompt_len,
-                    Pooling::Last => prompt_len - 1..prompt_len,
-                };
-                // After a preemption, some have been added already.
-                let now = taken.start.max(position).max(next - 1)..taken.end.min(position + len);
-                if !now.is_empty() {
-                    want(now, Ask::Pool(&mut pooled.sum, (taken.len() as f32).recip()), None);
+        let outcomes = match catch_panic(|| self.forward()) {
+            Ok(outcomes) => outcomes,
+            Err(error) => {
+                for slot in scheduled {
+                    self.end(slot, Ending::Failed(error.clone()));
                 }
-            } else if position + len == tokens.len() && max_tokens > 0 {
-                let (sampler, constraint) = (&mut stream.job.sampler, stream.job.constraint.as_mut());
-                want(
-                    position + stream.granted - 1..tokens.len(),
-                    Ask::Pick { sampler, constraint, tokens, prompt_len },
-                    logprobs,
-                );
+                return;
             }
-            for Placed { tokens: tile, encoded, .. } in tiles {
-                let (start, end) = (tile.start.max(position), tile.end.min(position + len));
-                if let Some(encoded) = encoded.as_ref().filter(|_| start < end) {
-                    let at = |position: usize| (position - tile.start) * (encoded.len() / tile.len());
-                    embedded.push(ImageRows {
-                        first_token: batched.len() + start - position,
-                        embeddings: &encoded[at(start)..at(end)],
-                    });
-                }
-            }
-            batched
-                .extend(tokens[position..position + len].iter().map(|token| if is_image(token) { 0 } else { *token }));
-            runs.push(run);
-        }
-        let width = self.vocabulary.logits();
-        let batch = Batch { tokens: &batched, sequences: &runs, wanted: &wanted, images: &embedded };
-        self.executor.step(team, &batch, &mut |first, logits| rows::share_out(&mut all, team, first, logits, width))?;
-        Ok(all.into_iter().map(|rows| (rows.slot, rows.failure.map_or(Ok(rows.tokens), Err))).collect())
-    }
-
-    fn settle(&mut self, slots: &[usize], outcomes: Vec<Outcome>, start: Instant) {
+        };
         let now = Instant::now();
-        let (mut prefilled, mut decoded) = (false, false);
+
+        // The outcomes are in the order of the slots too. A stream may have none, or one for each token that it scores.
         let mut outcomes = outcomes.into_iter().peekable();
-        for &slot in slots {
-            let own = std::iter::from_fn(|| Some(outcomes.next_if(|outcome| outcome.0 == slot)?.1));
-            let decoding = self.streams[slot].as_ref().is_some_and(|stream| stream.decoding());
-            (prefilled, decoded) = (prefilled || !decoding, decoded || decoding);
-            match self.settle_stream(slot, Vec::from_iter(own), now) {
+        for &slot in &scheduled {
+            let own = Vec::from_iter(std::iter::from_fn(|| outcomes.next_if(|outcome| outcome.slot == slot)));
+            match self.advance_stream(slot, own, now) {
                 Ok(None) => {}
-                Ok(Some(finish)) => self.end(slot, End::Finished(finish)),
-                Err(error) => self.end(slot, End::Failed(error)),
+                Ok(Some(finish)) => self.end(slot, Ending::Finished(finish)),
+                Err(error) => self.end(slot, Ending::Failed(error)),
             }
         }
+
         self.stats.steps += 1;
-        self.stats.stream_steps += slots.len() as u64;
-        self.stats.prompt_time += (now - start) * u32::from(prefilled);
-        self.stats.generation_time += (now - start) * u32::from(decoded);
+        self.stats.stream_steps += scheduled.len() as u64;
+        // A mixed step counts in full towards both times.
+        if has_prefill {
+            self.stats.prompt_time += now - start;
+        }
+        if has_decode {
+            self.stats.generation_time += now - start;
+        }
     }
 
-    fn settle_stream(
-        &mut self,
-        slot: usize,
-        outcomes: Vec<Result<Vec<Token>>>,
-        now: Instant,
-    ) -> Result<Option<Finish>> {
-        let Some(stream) = &mut self.streams[slot] else { return Ok(None) };
-        let (granted, decoding) = (std::mem::take(&mut stream.granted), stream.decoding());
-        let (job, stats) = (&mut stream.job, &mut self.stats);
-        let Some(table) = &mut stream.table else { return Ok(None) };
-        let (known, mut finish) = (job.tokens.len(), None);
-        for tokens in outcomes {
-            for token in tokens? {
+    pub fn end(&mut self, slot: usize, ending: Ending) {
+        self.slots.end(slot, ending, self.kv, self.stats);
+    }
+
+    fn scheduled_streams(&self) -> impl Iterator<Item = (usize, &ActiveStream)> {
+        self.slots.running().filter(|(_, stream)| stream.scheduled > 0)
+    }
+
+    /// Builds the batch, runs the model over it, and samples, scores or pools the rows as they come.
+    fn forward(&mut self) -> Result<Vec<Outcome>> {
+        let mut builder = BatchBuilder::default();
+        for (slot, stream) in self.slots.running_mut().filter(|(_, stream)| stream.scheduled > 0) {
+            builder.add(slot, stream);
+        }
+        let BatchBuilder { inputs, mut consumers } = builder;
+        let width = self.vocabulary.output_width();
+        let mut sink =
+            |first_row, rows: &mut [f32]| outputs::distribute(&mut consumers, self.team, first_row, rows, width);
+        self.executor.step(self.team, &inputs.batch(), &mut sink)?;
+        Ok(consumers.into_iter().map(Consumer::into_outcome).collect())
+    }
+
+    /// Gives a stream its new tokens, and commits to the KV cache what it keeps. It returns why the answer ends, if it does.
+    fn advance_stream(&mut self, slot: usize, outcomes: Vec<Outcome>, now: Instant) -> Result<Option<Finish>> {
+        let stream = self.slots.get_mut(slot).expect("a scheduled stream is running");
+        let was_decoding = stream.is_decoding();
+        let scheduled = std::mem::take(&mut stream.scheduled);
+        let job = &mut stream.job;
+        let len_before = job.tokens.len();
+
+        let mut finish = None;
+        for outcome in outcomes {
+            for token in outcome.tokens? {
                 if finish.is_none() {
-                    finish = job.accept(token, &*self.vocabulary)?;
+                    finish = job.accept(token, self.vocabulary)?;
                 }
             }
         }
-        let generated = job.tokens.len() - known;
-        let (drafted, accepted) = (stream.drafts.tokens.len(), generated.saturating_sub(1));
-        self.kv.commit_draft(&mut *self.executor, table, &job.tokens, granted + accepted, granted + drafted)?;
-        stream.drafts.settle(accepted);
-        stats.prompt_tokens += if decoding { 0 } else { granted as u64 };
-        stats.generated_tokens += generated as u64;
-        if generated > 0 {
-            match stream.generating {
-                Some((_, last)) => {
-                    (0..generated).for_each(|_| stats.inter_token_time.record((now - last) / generated as u32))
-                }
-                None => stats.time_to_first_token.record(now - job.arrived),
-            }
-            stream.generating.get_or_insert((now, now)).1 = now;
-        } else if table.position() == known {
+        let generated = job.tokens.len() - len_before;
+
+        // Every generated token but the last is a draft that was right, and so has its keys and values already.
+        let accepted_drafts = generated.saturating_sub(1);
+        let written = scheduled + stream.drafts.tokens.len();
+        let table = stream.table.as_mut().expect("a scheduled stream has a page table");
+        self.kv.commit_draft(self.executor, table, &job.tokens, scheduled + accepted_drafts, written)?;
+        stream.drafts.finish_step(accepted_drafts);
+        let position = table.position();
+        if job.pooled.is_some() {
+            job.next_output = job.next_output.max(position);
+        }
+        // A request that only scores or embeds is done once all its tokens are computed.
+        if generated == 0 && position == job.tokens.len() {
             finish = Some(Finish::Length);
-        } else if job.pooled.is_some() {
-            job.next = job.next.max(table.position() + 1);
         }
-        stats.longest_stream = stats.longest_stream.max(table.position());
+
+        if !was_decoding {
+            self.stats.prompt_tokens += scheduled as u64;
+        }
+        self.stats.longest_stream = self.stats.longest_stream.max(position);
+        stream.record_generated(generated, now, self.stats);
         Ok(finish)
     }
 }

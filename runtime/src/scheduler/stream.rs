@@ -1,81 +1,92 @@
-//! A request in its slot.
+//! A request while it has a slot.
 
 use std::time::Instant;
 
-use super::batch::Bid;
 use super::draft::Drafts;
 use super::job::Job;
+use super::tiles::PromptTile;
 use crate::kv::PageTable;
-use crate::{Finish, Slot, Summary};
+use crate::{Finish, Slot, Snapshot, Summary};
 
-pub(super) struct Stream {
+pub(super) struct ActiveStream {
     pub job: Job,
     /// None while it waits for pages, or for another stream to compute a prefix that they share.
     pub table: Option<PageTable>,
-    /// Prompt tokens that came from the cache. None until it first has a table.
-    pub cached: Option<usize>,
-    /// Its tokens in the coming step.
-    pub granted: usize,
-    pub passed_over: usize,
+    /// The tokens of its prompt that came from the cache. None until it first has a table.
+    pub cached_tokens: Option<usize>,
+    /// How many of its tokens are in the coming step, drafts aside.
+    pub scheduled: usize,
+    /// The steps in a row that it was ready for, and left out of.
+    pub skipped_steps: usize,
     pub drafts: Drafts,
-    /// Since when its reader has been too far behind.
-    pub paused: Option<Instant>,
-    pub admitted: Instant,
-    /// When its first and its latest token were generated.
-    pub generating: Option<(Instant, Instant)>,
+    /// Set while its reader is too far behind.
+    pub paused_since: Option<Instant>,
+    admitted_at: Instant,
+    first_token_at: Option<Instant>,
+    latest_token_at: Option<Instant>,
 }
 
-impl Stream {
-    pub fn new(job: Job, admitted: Instant) -> Stream {
-        Stream {
+impl ActiveStream {
+    pub fn new(job: Job, admitted_at: Instant) -> ActiveStream {
+        ActiveStream {
             job,
             table: None,
-            cached: None,
-            granted: 0,
-            passed_over: 0,
+            cached_tokens: None,
+            scheduled: 0,
+            skipped_steps: 0,
             drafts: Drafts::default(),
-            paused: None,
-            admitted,
-            generating: None,
+            paused_since: None,
+            admitted_at,
+            first_token_at: None,
+            latest_token_at: None,
         }
     }
 
+    /// It rises in the order in which requests arrive.
     pub fn serial(&self) -> u64 {
         self.job.ticket.serial
     }
 
+    /// The next position to compute.
     pub fn position(&self) -> usize {
         self.table.as_ref().map_or(0, PageTable::position)
     }
 
-    pub fn decoding(&self) -> bool {
+    /// Whether all that it has to compute is the token that it generated last.
+    pub fn is_decoding(&self) -> bool {
         self.job.generated() > 0 && self.position() + 1 == self.job.tokens.len()
     }
 
-    /// Its table, unless it is paused.
-    pub fn ready(&self) -> Option<&PageTable> {
-        self.table.as_ref().filter(|_| self.paused.is_none())
+    pub fn is_paused(&self) -> bool {
+        self.paused_since.is_some()
     }
 
-    /// With `mutual`, a tile is a run of its own.
-    pub fn bid(&self, slot: usize, mutual: bool) -> Option<Bid> {
-        let (table, total) = (self.ready()?, self.job.tokens.len());
-        let (position, mut end) = (table.position(), self.awaited_tile().map_or(total, |placed| placed.tokens.start));
-        let tile = self.job.tiles.iter().map(|placed| &placed.tokens).find(|tokens| mutual && tokens.end > position);
-        if let Some(tile) = tile {
-            end = end.min(if tile.start == position { tile.end } else { tile.start });
+    /// Its table, if it has one and is not paused.
+    pub fn ready_table(&self) -> Option<&PageTable> {
+        self.table.as_ref().filter(|_| !self.is_paused())
+    }
+
+    /// The first tile ahead of it that the vision encoder has yet to encode.
+    pub fn awaited_tile(&self) -> Option<&PromptTile> {
+        let position = self.ready_table()?.position();
+        self.job.tiles.iter().find(|tile| tile.positions.end > position && tile.embeddings.is_none())
+    }
+
+    /// Counts the tokens that a step has generated, and the time that they took.
+    pub fn record_generated(&mut self, count: usize, now: Instant, stats: &mut Snapshot) {
+        if count == 0 {
+            return;
         }
-        (end > position).then(|| Bid {
-            slot,
-            serial: self.serial(),
-            decoding: self.decoding(),
-            position,
-            most: table.longest_chunk(end),
-            whole: self.job.is_mutual() || tile.is_some_and(|tile| tile.start == position),
-            remaining: total - table.filled(),
-            passed_over: self.passed_over,
-            granted: 0,
-        })
+        stats.generated_tokens += count as u64;
+        if let Some(latest) = self.latest_token_at {
+            for _ in 0..count {
+                stats.inter_token_time.record((now - latest) / count as u32);
+            }
+        } else {
+            stats.time_to_first_token.record(now - self.job.arrived);
+            self.first_token_at = Some(now);
+        }
+        self.latest_token_at = Some(now);
     }
 
     pub fn describe(&self, id: usize) -> Slot {
@@ -85,7 +96,7 @@ impl Stream {
             request: Some(self.serial()),
             window: self.job.window,
             prompt_tokens: self.job.prompt_len,
-            cached_tokens: self.cached.unwrap_or(0),
+            cached_tokens: self.cached_tokens.unwrap_or(0),
             position: self.position(),
             generated_tokens: self.job.generated(),
             max_tokens: self.job.max_tokens,
@@ -93,21 +104,21 @@ impl Stream {
     }
 
     pub fn summary(&mut self, slot: usize, finish: Finish, now: Instant) -> Summary {
-        let (first, last) = self.generating.unwrap_or((now, now));
+        let first_token_at = self.first_token_at.unwrap_or(now);
         Summary {
             finish,
             prompt_tokens: self.job.prompt_len,
-            cached_tokens: self.cached.unwrap_or(0),
+            cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.job.generated(),
             reasoning_tokens: self.job.reasoning_tokens,
-            drafted_tokens: self.drafts.made,
+            drafted_tokens: self.drafts.drafted,
             accepted_tokens: self.drafts.accepted,
             pooled: self.job.pooled.take().map(|pooled| pooled.sum).unwrap_or_default(),
             window: self.job.window,
             slot,
-            queue_time: self.admitted - self.job.arrived,
-            prompt_time: first - self.admitted,
-            generation_time: last - first,
+            queue_time: self.admitted_at - self.job.arrived,
+            prompt_time: first_token_at - self.admitted_at,
+            generation_time: self.latest_token_at.unwrap_or(now) - first_token_at,
         }
     }
 }

@@ -1,123 +1,105 @@
-//! Images: a prompt's tiles are encoded in order, unless the cache is past them, a piece in each turn, between steps.
+//! Scheduling the vision encoder. It runs between steps, for a time slice in each turn, so that decoding goes on.
+//!
+//! A prompt's tiles are encoded in order. One that lies within a cached prefix is never encoded at all.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use tallow_kernels::cpu::Team;
-use tallow_models::image::{Processor, TILE_TOKEN, Tile};
+use tallow_models::image::Processor;
 
-use super::{End, Scheduler, Stream};
-use crate::engine::contain;
-use crate::exec::Encoder;
-use crate::kv::image_token;
+use super::slots::Slots;
+use super::stream::ActiveStream;
+use crate::error::catch_panic;
+use crate::exec::{ENCODER_CACHE_BYTES, Encoder};
+use crate::{Result, Snapshot};
 
-/// The most that is kept of the encoder's outputs for later requests.
-pub(crate) const CACHE_BYTES: usize = 64 << 20;
-
+/// The hash of a tile's content.
 type Key = [u8; 32];
 
-/// A tile in its prompt. The choices of a request share its pixels.
-#[derive(Clone)]
-pub(crate) struct Placed {
-    pub(super) tokens: Range<usize>,
-    pub(super) tile: Arc<Tile>,
-    /// Its tokens' embeddings, from when they are known until they are used.
-    pub(super) encoded: Option<Arc<[f32]>>,
-}
-
-/// Gives each tile's tokens the ids that its content makes, so that the cache tells images apart as it does text.
-pub(crate) fn place(tokens: &mut [u32], tiles: Vec<Tile>, len: usize) -> Vec<Placed> {
-    let mut start = 0;
-    let place = |tile: Tile| {
-        start += tokens[start..].iter().position(|&token| token == TILE_TOKEN).expect("each tile has its tokens");
-        let range = start..start + len;
-        tokens[range.clone()]
-            .iter_mut()
-            .zip(tile.key.as_chunks().0.iter().cycle())
-            .for_each(|(id, word)| *id = image_token(*word));
-        start = range.end;
-        Placed { tokens: range, tile: Arc::new(tile), encoded: None }
-    };
-    tiles.into_iter().map(place).collect()
+struct CachedTile {
+    key: Key,
+    embeddings: Arc<[f32]>,
 }
 
 pub(crate) struct Vision {
     encoder: Box<dyn Encoder>,
-    pub(super) processor: Processor,
+    processor: Processor,
     /// The tile that the encoder is in the middle of.
-    current: Option<Key>,
-    /// The most recently used last.
-    cache: VecDeque<(Key, Arc<[f32]>)>,
+    in_progress: Option<Key>,
+    /// From the least to the most recently used.
+    cache: VecDeque<CachedTile>,
 }
 
 impl Vision {
     pub fn new(encoder: Box<dyn Encoder>, processor: Processor) -> Vision {
-        Vision { encoder, processor, current: None, cache: VecDeque::new() }
+        Vision { encoder, processor, in_progress: None, cache: VecDeque::new() }
     }
 
-    fn recall(&mut self, key: Key) -> Option<Arc<[f32]>> {
-        let found = self.cache.remove(self.cache.iter().position(|kept| kept.0 == key)?)?;
-        self.cache.push_back(found.clone());
-        Some(found.1)
-    }
-
-    fn keep(&mut self, key: Key, encoded: Arc<[f32]>) {
-        self.cache.retain(|kept| kept.0 != key);
-        let most = CACHE_BYTES / size_of_val(&*encoded);
-        self.cache.push_back((key, encoded));
-        self.cache.drain(..self.cache.len().saturating_sub(most));
-    }
-}
-
-impl Stream {
-    /// The first tile that it has yet to pass and cannot.
-    pub(super) fn awaited_tile(&self) -> Option<&Placed> {
-        let position = self.ready()?.position();
-        self.job.tiles.iter().find(|placed| placed.tokens.end > position && placed.encoded.is_none())
-    }
-}
-
-impl Scheduler {
-    /// Runs a piece of the encoder. False if no stream waits for it.
-    pub(super) fn encode(&mut self, team: &Team) -> bool {
-        let Some(vision) = &mut self.vision else { return false };
-        for stream in self.streams.iter_mut().flatten().filter(|stream| stream.ready().is_some()) {
-            let (position, cached) = (stream.position(), stream.job.cache_prompt);
-            for placed in &mut stream.job.tiles {
-                if placed.tokens.end <= position {
-                    placed.encoded = None;
-                } else if cached && placed.encoded.is_none() {
-                    placed.encoded = vision.recall(placed.tile.key);
-                    self.stats.cached_tiles += u64::from(placed.encoded.is_some());
+    /// Gives the streams the embeddings that are cached of their tiles, and takes away those that they have passed.
+    pub(super) fn use_cache(&mut self, slots: &mut Slots, stats: &mut Snapshot) {
+        for (_, stream) in slots.running_mut().filter(|(_, stream)| stream.ready_table().is_some()) {
+            let position = stream.position();
+            for tile in &mut stream.job.tiles {
+                if tile.positions.end <= position {
+                    tile.embeddings = None;
+                } else if stream.job.cache_prompt && tile.embeddings.is_none() {
+                    tile.embeddings = self.cached(tile.content.key);
+                    stats.cached_tiles += u64::from(tile.embeddings.is_some());
                 }
             }
         }
-        // A tile that was begun is finished first, unless all who wanted it have left.
-        let waiting = self.streams.iter().enumerate().filter_map(|(slot, stream)| Some((slot, stream.as_ref()?)));
-        let awaited = waiting.filter_map(|(slot, stream)| Some((slot, stream.serial(), &stream.awaited_tile()?.tile)));
-        let Some((slot, _, tile)) = awaited.min_by_key(|&(_, serial, tile)| (vision.current != Some(tile.key), serial))
-        else {
-            return false;
+    }
+
+    /// The slot whose tile is next: the one that is in progress, if anybody still waits for it, or else the oldest
+    /// stream's.
+    pub(super) fn next_slot(&self, slots: &Slots) -> Option<usize> {
+        let rank = |(slot, stream): (usize, &ActiveStream)| {
+            let is_new = self.in_progress != Some(stream.awaited_tile()?.content.key);
+            Some((is_new, stream.serial(), slot))
         };
-        let key = tile.key;
-        let outcome = contain(|| {
-            if vision.current.take() != Some(key) {
-                vision.encoder.start(&vision.processor.input(tile))?;
+        slots.running().filter_map(rank).min().map(|(.., slot)| slot)
+    }
+
+    /// Runs a time slice for the tile that `slot` awaits. Once that is done, every stream that has it gets the result.
+    pub(super) fn encode(&mut self, team: &Team, slot: usize, slots: &mut Slots, stats: &mut Snapshot) -> Result<()> {
+        let Some(tile) = slots.get(slot).and_then(ActiveStream::awaited_tile) else { return Ok(()) };
+        let key = tile.content.key;
+        let is_begun = self.in_progress.take() == Some(key);
+        let finished = catch_panic(|| {
+            if !is_begun {
+                self.encoder.start(&self.processor.input(&tile.content))?;
             }
-            vision.encoder.advance(team)
-        });
-        match outcome {
-            Ok(None) => vision.current = Some(key),
-            Ok(Some(encoded)) => {
-                let encoded = Arc::<[f32]>::from(encoded);
-                let tiles = self.streams.iter_mut().flatten().flat_map(|stream| &mut stream.job.tiles);
-                tiles.filter(|placed| placed.tile.key == key).for_each(|placed| placed.encoded = Some(encoded.clone()));
-                vision.keep(key, encoded);
-                self.stats.encoded_tiles += 1;
+            self.encoder.advance(team)
+        })?;
+        let Some(embeddings) = finished.map(Arc::<[f32]>::from) else {
+            self.in_progress = Some(key);
+            return Ok(());
+        };
+        for (_, stream) in slots.running_mut() {
+            for tile in stream.job.tiles.iter_mut().filter(|tile| tile.content.key == key) {
+                tile.embeddings = Some(Arc::clone(&embeddings));
             }
-            Err(error) => self.end(slot, End::Failed(error)),
         }
-        true
+        self.insert(CachedTile { key, embeddings });
+        stats.encoded_tiles += 1;
+        Ok(())
+    }
+
+    /// Looks a tile up, which counts as a use.
+    fn cached(&mut self, key: Key) -> Option<Arc<[f32]>> {
+        let index = self.cache.iter().position(|cached| cached.key == key)?;
+        let found = self.cache.remove(index)?;
+        let embeddings = Arc::clone(&found.embeddings);
+        self.cache.push_back(found);
+        Some(embeddings)
+    }
+
+    fn insert(&mut self, tile: CachedTile) {
+        self.cache.retain(|cached| cached.key != tile.key);
+        // All of a model's tiles have the same size.
+        let capacity = ENCODER_CACHE_BYTES / size_of_val(&*tile.embeddings);
+        self.cache.push_back(tile);
+        self.cache.drain(..self.cache.len().saturating_sub(capacity));
     }
 }

@@ -116,7 +116,7 @@ fn a_stream_whose_page_another_model_took_does_not_resume_from_a_state_beyond_it
     let tokens = words(1, 40);
     let _running = rig.submit(request(&tokens, 20));
     (0..3).for_each(|_| _ = rig.turn());
-    let (_, running) = rig.scheduler.running().next().unwrap();
+    let (_, running) = rig.scheduler.slots.running().next().unwrap();
     let prefix = running.table.as_ref().unwrap().prefix(39);
     let kv = &mut rig.scheduler.kv;
     let mut reuse = kv.find_exact(&[]);

@@ -9,8 +9,10 @@ use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, P
 use crate::kv::saved::Saved;
 use crate::kv::{Allowance, Budget, KvCache};
 use crate::output::Output;
-use crate::sample::{Sampler, logprobs};
-use crate::scheduler::{Cost, Desk, Job, Pace, Scheduler, SlotAction, SlotWork, Vocabulary, Work};
+use crate::sample::{Context, Sampler, logprobs};
+use crate::scheduler::{
+    AdmissionControl, Job, ModelParts, Pace, PrefillCost, Scheduler, SlotAction, SlotTask, Submission, Vocabulary,
+};
 use crate::{Error, Event, Options, Prompt, Request, Result, Sampling, Snapshot, Summary};
 
 pub const VOCABULARY: u32 = 26;
@@ -175,7 +177,7 @@ impl KvStorage for Fake {
 struct Letters;
 
 impl Vocabulary for Letters {
-    fn logits(&self) -> usize {
+    fn output_width(&self) -> usize {
         VOCABULARY as usize
     }
 
@@ -239,7 +241,7 @@ pub struct Rig {
     pub probe: Arc<Mutex<Probe>>,
     /// It has one byte for each page.
     pub budget: Arc<Budget>,
-    desk: Arc<Desk>,
+    admission: Arc<AdmissionControl>,
     team: Team,
     window: usize,
     pages: usize,
@@ -269,7 +271,7 @@ impl Rig {
             ring_token_bytes: slides * cell,
             recurrent_bytes: usize::from(recurrent) * cell,
         };
-        let (probe, desk) = (Arc::<Mutex<Probe>>::default(), Desk::new(&options));
+        let (probe, admission) = (Arc::<Mutex<Probe>>::default(), AdmissionControl::new(&options));
         let fake = Fake {
             pages: Default::default(),
             states: vec![[0; 3]; states],
@@ -281,10 +283,13 @@ impl Rig {
         };
         let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
         let kv = KvCache::new(Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
-        let cost = Cost { per_token: 1000.0, per_key: 1.0 };
-        let scheduler = Scheduler::new(Box::new(fake), kv, Arc::new(Letters), cost, desk.clone(), &options);
+        let cost = PrefillCost { per_token: 1000.0, per_key: 1.0 };
+        let vocabulary = Arc::new(Letters);
+        let parts =
+            ModelParts { executor: Box::new(fake), kv, vocabulary, prefill_cost: cost, vision: None, drafter: None };
+        let scheduler = Scheduler::new(parts, admission.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);
-        Rig { scheduler, probe, budget, desk, team: Team::new(1), window, pages, deep }
+        Rig { scheduler, probe, budget, admission, team: Team::new(1), window, pages, deep }
     }
 
     pub fn submit(&mut self, request: Request) -> Reader {
@@ -293,16 +298,19 @@ impl Rig {
         reader
     }
 
-    pub fn prepare(&self, request: Request) -> (Work, Reader) {
+    pub fn prepare(&self, request: Request) -> (Submission, Reader) {
         let Prompt::Tokens(tokens) = &request.prompt else { unreachable!() };
-        let (output, ticket) = (Output::new(&request.stop, false), self.desk.enter(0).unwrap());
+        let (output, ticket) = (Output::new(&request.stop, false), self.admission.admit(0).unwrap());
         let (job, events) = Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
-        (Work::Generate(Box::new(job)), Reader { request, events, tokens: Vec::new(), text: String::new(), end: None })
+        (
+            Submission::Generate(Box::new(job)),
+            Reader { request, events, tokens: Vec::new(), text: String::new(), end: None },
+        )
     }
 
     pub fn submit_action(&mut self, slot: usize, action: SlotAction) -> flume::Receiver<Result<Saved>> {
         let (reply, result) = flume::bounded(1);
-        self.scheduler.submit(Work::Slot(SlotWork { slot, action, reply }));
+        self.scheduler.submit(Submission::Slot(SlotTask { slot, action, reply }));
         result
     }
 
@@ -319,7 +327,7 @@ impl Rig {
     /// One turn, after which every page must be accounted for.
     pub fn turn(&mut self) -> Pace {
         let pace = self.scheduler.turn(&self.team);
-        self.scheduler.kv.audit(self.scheduler.running().filter_map(|(_, stream)| stream.table.as_ref()));
+        self.scheduler.kv.audit(self.scheduler.slots.running().filter_map(|(_, stream)| stream.table.as_ref()));
         let Snapshot { pages_used, pages_cached, pages_free, .. } = self.snapshot();
         assert_eq!(pages_used + pages_cached + pages_free, self.pages);
         pace
@@ -339,7 +347,7 @@ impl Rig {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        self.desk.snapshot()
+        self.admission.snapshot()
     }
 
     /// The runs of the steps since the last call.
@@ -358,7 +366,7 @@ impl Rig {
             if next >= request.score_from.unwrap_or(prompt_len).min(prompt_len) {
                 let mut logits = logits(&cells);
                 if next >= prompt_len {
-                    tokens.push(sampler.pick(&mut logits, &tokens, prompt_len));
+                    tokens.push(sampler.pick(&mut logits, Context { tokens: &tokens, drafts: &[], prompt_len }));
                 }
                 reported.push((tokens[next], logprobs(&logits, tokens[next], 0).0));
             }

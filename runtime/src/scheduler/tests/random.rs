@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use super::fake::{END, Reader, Rig, SAVE, VOCABULARY, no_memory, request, words};
 use crate::exec::PAGE_TOKENS;
-use crate::scheduler::{Drafting, SlotAction};
+use crate::scheduler::{DraftSource, Drafter, SlotAction};
 use crate::{Options, Request, Snapshot};
 
 /// Often an earlier sequence, cut short, carried on, or with a piece removed.
@@ -55,10 +55,11 @@ fn simulate(seed: u64) -> Snapshot {
     let states = if kinds == (0, false) { 0 } else { *[1, 2, slots, 5 * slots].choose(rng).unwrap() };
     let options = Options { parallel: slots, batch_size, window: Some(window), ..Options::default() };
     let mut rig = Rig::with_states(options, pages, deep, kinds, states);
-    let drafters = [None, Some(None), Some(Some((0.0, VOCABULARY as usize)))];
-    let most = *[6, 3 * PAGE_TOKENS].choose(rng).unwrap();
+    let draft_model = DraftSource::Model { step_cost: 0.0, output_width: VOCABULARY as usize };
+    let sources = [None, Some(DraftSource::Ngram), Some(draft_model)];
+    let max_len = *[6, 3 * PAGE_TOKENS].choose(rng).unwrap();
     let token_cost = *[0.0, 0.01].choose(rng).unwrap();
-    rig.scheduler.drafting = drafters.choose(rng).unwrap().map(|model| Drafting { most, token_cost, model });
+    rig.scheduler.drafter = sources.choose(rng).unwrap().map(|source| Drafter { source, max_len, token_cost });
     let memory_is_scarce = rng.random_bool(0.2);
     let mut refusals = 0;
     let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
