@@ -8,9 +8,10 @@ use std::time::Duration;
 use tallow_kernels::cpu::Team;
 
 use crate::error::catch_panic;
-use crate::kv::{Budget, Room};
+use crate::memory::host;
+use crate::memory::{Budget, Room};
 use crate::scheduler::{Pace, Scheduler, Submission};
-use crate::{Error, Options, Result, host};
+use crate::{Error, Options, Result};
 
 /// How often the engine looks whether a reader has caught up, when nothing else is left to do.
 const POLL: Duration = Duration::from_millis(10);

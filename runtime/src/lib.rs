@@ -17,49 +17,33 @@
 pub mod bench;
 mod catalog;
 mod constraint;
-mod convert;
 mod engine;
 mod error;
-mod event;
 mod exec;
 mod files;
-mod host;
-mod image;
 mod kv;
-mod machine;
-mod meter;
+#[cfg(test)]
+mod layers;
+mod memory;
 mod model;
-mod observe;
+mod monitor;
 mod options;
 mod output;
-mod plan;
 mod request;
-mod roofline;
 mod sample;
 mod scheduler;
-mod snapshot;
-mod stream;
-mod tokenizer;
 
-pub use catalog::{Catalog, CatalogOptions, Entry, Loaded, Offer, Preset, Stay};
-pub use convert::convert;
+pub use catalog::{Catalog, CatalogOptions, Entry, Loaded, Offer, Stay};
 pub use error::{Error, Result};
-pub use event::{Event, Finish, Summary, Token};
-pub use image::Image;
-pub use machine::Machine;
-pub use meter::Meter;
-pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Task};
-pub use observe::{Observer, OpRun};
+pub use memory::{Machine, Plan};
+pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokenizer, convert};
+pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
-pub use plan::Plan;
-pub use request::{Format, Prompt, Request};
+pub use request::{Event, Finish, Format, Image, Meter, Preset, Prompt, Request, Summary, Token};
 pub use sample::Sampling;
-pub use snapshot::{Histogram, Slot, Snapshot};
-pub use stream::Stream;
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
 pub use tallow_models::{Quant, UnknownQuant};
-pub use tokenizer::Tokenizer;
 
 /// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.
 pub fn read_text(path: impl AsRef<std::path::Path>) -> Result<String> {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use tallow_models::source::{Location, after_hub, model_files};
 
 use crate::model::Blueprint;
-use crate::{Error, Lora, Options, Quant, Result, Sampling, Speculation};
+use crate::{Error, Lora, Options, Preset, Quant, Result, Speculation};
 
 /// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
 const SHORTEST_DIGEST: usize = 12;
@@ -43,22 +43,6 @@ pub struct Entry {
     pub(super) fault: Option<String>,
     /// The same for all entries that can share one loaded copy. It changes when a file is replaced.
     pub(super) key: String,
-}
-
-/// The settings that a model has in an Ollama store. A request's own come first, and then the [`Options`].
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Preset {
-    /// The system message of a chat that begins without one.
-    pub system: Option<String>,
-    /// See [`Request::sampling`](crate::Request::sampling).
-    pub sampling: Sampling,
-    /// See [`Request::stop`](crate::Request::stop).
-    pub stop: Vec<String>,
-    /// See [`Request::max_tokens`](crate::Request::max_tokens).
-    pub max_tokens: Option<usize>,
-    /// See [`Options::window`].
-    pub window: Option<usize>,
 }
 
 /// What an [`Offer`](super::Offer) sets in place of the catalog's options.

@@ -13,9 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-pub use entry::{Entry, Preset};
+pub use entry::Entry;
 use keeper::Keeper;
-pub(crate) use residents::Lease;
 pub use residents::Stay;
 use residents::{Residents, Waiter};
 pub use shelves::{CatalogOptions, Offer};

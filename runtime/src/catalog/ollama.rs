@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use tallow_models::source::{read_json, read_text};
 
-use super::entry::{Entry, Origin, Preset, hash};
+use super::entry::{Entry, Origin, hash};
 use super::folder::children;
-use crate::{Error, Lora, Result, Sampling};
+use crate::{Error, Lora, Preset, Result, Sampling};
 
 pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
     format!(

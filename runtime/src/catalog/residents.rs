@@ -8,7 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::Entry;
-use crate::{Model, Result, Snapshot};
+use crate::model::Lease;
+use crate::{Model, Preset, Result, Snapshot};
 
 /// What a request asks of its model's stay in memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,17 +71,23 @@ impl Residents {
         (resident.entry, resident.last_used) = (entry.clone(), Instant::now());
         resident.keep_alive = stay.keep_alive.unwrap_or(resident.keep_alive);
         resident.leases += 1;
-        Some(resident.model.leased(Lease { residents: self.clone(), entry: entry.clone() }))
+        Some(resident.model.leased(EntryLease { residents: self.clone(), entry: entry.clone() }))
     }
 }
 
 /// Counts as a use of a model for as long as a handle or a stream holds it.
-pub(crate) struct Lease {
+struct EntryLease {
     residents: Arc<Residents>,
-    pub entry: Arc<Entry>,
+    entry: Arc<Entry>,
 }
 
-impl Drop for Lease {
+impl Lease for EntryLease {
+    fn preset(&self) -> &Preset {
+        &self.entry.preset
+    }
+}
+
+impl Drop for EntryLease {
     fn drop(&mut self) {
         let mut state = self.residents.state();
         let awaited = !state.waiters.is_empty();

@@ -3,7 +3,6 @@
 //! Only ids and counts are kept here. The contents are on the device, so a method that moves them borrows its
 //! [`KvStorage`].
 
-mod budget;
 mod draft;
 mod pages;
 mod reuse;
@@ -15,7 +14,6 @@ mod table;
 
 use std::sync::Arc;
 
-pub(crate) use budget::{Allowance, Budget, Room};
 use pages::{Owner, PageAllocator};
 pub(crate) use pages::{Prefix, common_len, image_token, is_image};
 pub(crate) use reuse::{Reuse, Sharing};
@@ -24,6 +22,7 @@ pub(crate) use table::PageTable;
 
 use crate::Result;
 use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Pool, StateLayout};
+use crate::memory::Allowance;
 
 /// The tokens that a slot's last stream left in the cache. It holds no page, so any of them may have been evicted since.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -27,8 +27,9 @@ use sha2::{Digest, Sha256};
 use super::History;
 use crate::exec::cache_shape::Conversion;
 use crate::exec::{PAGE_TOKENS, Pool, StateLayout};
-use crate::plan::Bytes;
-use crate::{CacheType, Error, Result, host};
+use crate::memory::Bytes;
+use crate::memory::host;
+use crate::{CacheType, Error, Result};
 
 const MAGIC: &[u8; 8] = b"TALLOWKV";
 const LATEST_VERSION: u32 = 2;

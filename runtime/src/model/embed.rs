@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 use tallow_models::Embedding;
 
 use super::Model;
+use super::tokenizer::check_ids;
 use crate::output::Output;
 use crate::scheduler::{Job, Pooled, Submission};
-use crate::tokenizer::check_ids;
 use crate::{Error, Event, Request, Result, Stream};
 
 /// Inputs of one request in the engine at once: enough to fill its steps, and few enough to leave others the queue.

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tallow_models::image::{Image, TILE_TOKEN};
 
 use super::prompt::Encoded;
+use super::stream::SharedPrompt;
+use super::tokenizer::check_ids;
 use super::{Loaded, Model};
 use crate::constraint::Constraint;
-use crate::meter::Charge;
 use crate::output::Output;
+use crate::request::Charge;
 use crate::scheduler::{Job, PromptTile, Submission, place_tiles};
-use crate::stream::SharedPrompt;
-use crate::tokenizer::check_ids;
 use crate::{Error, Request, Result, Stream};
 
 /// Each stop string looks at every byte of the answer, on the thread that all streams share.

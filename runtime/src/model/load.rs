@@ -11,9 +11,11 @@ use super::draft::DraftModel;
 use super::{Info, Loaded, Model, Tokens, window};
 use crate::engine::Engine;
 use crate::exec::Capacity;
-use crate::kv::{Allowance, KvCache, Room};
+use crate::kv::KvCache;
+use crate::memory::host;
+use crate::memory::{Allowance, Room};
 use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
-use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec, host};
+use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
 
 /// An encoder's inputs are short and keep nothing, so it takes many to fill a step.
 const ENCODER_SLOTS: usize = 16;
@@ -21,6 +23,18 @@ const ENCODER_SLOTS: usize = 16;
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
     Ok(locate(model, &|download| options.progress.report(download))?)
+}
+
+impl Plan {
+    /// The plan that [`Model::load`] would follow now, or the error with which it would refuse. It reads only the
+    /// model's header.
+    pub fn of(model: &str, options: &Options) -> Result<Plan> {
+        options.validate()?;
+        let blueprint = Blueprint::read(&find(model, options)?, options.clone())?;
+        let plan = blueprint.plan_within(host::room(options)?)?;
+        blueprint.log(&plan);
+        Ok(plan)
+    }
 }
 
 /// A model whose headers have been read and checked.
@@ -85,17 +99,21 @@ impl Blueprint {
         plan.log_window(&self.definition, &self.options);
     }
 
+    fn plan_within(&self, room: Room) -> Result<Plan> {
+        Plan::within(room, &self.definition, self.draft(), &self.options)
+    }
+
     /// Other processes may have taken memory since the engine started.
     fn plan(&self, engine: &Engine) -> Result<Plan> {
         let room = *engine.budget.room();
         let memory = room.memory.min(host::room(&self.options)?.memory);
-        Plan::within(self, Room { memory, ..room })
+        self.plan_within(Room { memory, ..room })
     }
 
     /// Whether it fits beside the engine's other models with a window of `useful` tokens, or with the one that it would
     /// have alone. An error means that it would not fit even then.
     pub fn fits(&self, engine: &Engine, useful: usize) -> Result<bool> {
-        let alone = Plan::within(self, engine.whole_room)?;
+        let alone = self.plan_within(engine.whole_room)?;
         Ok(self.plan(engine).is_ok_and(|plan| plan.window >= alone.window.min(useful)))
     }
 

@@ -1,5 +1,6 @@
 //! The handle to a loaded model.
 
+mod convert;
 mod draft;
 mod embed;
 mod generate;
@@ -8,6 +9,8 @@ mod load;
 mod prompt;
 mod shape;
 mod slots;
+mod stream;
+mod tokenizer;
 mod window;
 
 use std::fmt;
@@ -15,24 +18,32 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
+pub use convert::convert;
 pub use embed::{Embeddings, Inputs};
 pub use info::{Info, Task};
 pub(crate) use load::{Blueprint, find};
 pub use slots::SlotFile;
+pub use stream::Stream;
 use tallow_models::Definition;
+pub use tokenizer::Tokenizer;
 
-use crate::catalog::Lease;
 use crate::engine::{Attached, Engine};
-use crate::kv::Allowance;
+use crate::memory::Allowance;
 use crate::scheduler::{AdmissionControl, Vocabulary};
-use crate::{Options, Plan, Preset, Result, Snapshot, Tokenizer};
+use crate::{Options, Plan, Preset, Result, Snapshot};
 
-/// A loaded model. Clones share it, and dropping the last clone and [`Stream`](crate::Stream) frees its threads and memory.
+/// A loaded model. Clones share it, and dropping the last clone and [`Stream`] frees its threads and memory.
 #[derive(Clone)]
 pub struct Model {
     loaded: Arc<Loaded>,
     /// A handle from a catalog has one.
-    lease: Option<Arc<Lease>>,
+    lease: Option<Arc<dyn Lease>>,
+}
+
+/// A catalog's record that a model is in use, which lasts until it is dropped.
+pub(crate) trait Lease: Send + Sync {
+    /// The defaults of the entry that the model was asked for by.
+    fn preset(&self) -> &Preset;
 }
 
 struct Loaded {
@@ -84,7 +95,7 @@ impl Model {
         Blueprint::read(&find(model, &options)?, options)?.load(engine)
     }
 
-    pub(crate) fn leased(&self, lease: Lease) -> Model {
+    pub(crate) fn leased(&self, lease: impl Lease + 'static) -> Model {
         Model { loaded: self.loaded.clone(), lease: Some(Arc::new(lease)) }
     }
 
@@ -104,7 +115,7 @@ impl Model {
     }
 
     fn preset(&self) -> Option<&Preset> {
-        self.lease.as_ref().map(|lease| &lease.entry.preset)
+        self.lease.as_ref().map(|lease| lease.preset())
     }
 
     /// Its tokenizer and chat template.

@@ -6,7 +6,7 @@ use tallow_models::image::Image;
 use tallow_models::text::Repairs;
 
 use super::Model;
-use crate::tokenizer::check_ids;
+use super::tokenizer::check_ids;
 use crate::{Chat, Message, Prompt, Request, Result, Role};
 
 /// A chat that has to lose turns loses enough to leave this part of the window for the answer.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Model;
 use crate::exec::{PAGE_TOKENS, pages_for};
-use crate::kv::Allowance;
+use crate::memory::Allowance;
 use crate::{Error, Result};
 
 const SMALLEST: usize = 4;

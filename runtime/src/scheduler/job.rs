@@ -9,8 +9,8 @@ use tallow_models::{Embedding, Pooling};
 use super::admission::Ticket;
 use super::tiles::PromptTile;
 use crate::constraint::Constraint;
-use crate::meter::Charge;
 use crate::output::Output;
+use crate::request::Charge;
 use crate::sample::Sampler;
 use crate::{Event, Finish, Request, Result, Token};
 

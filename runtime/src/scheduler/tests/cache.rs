@@ -2,7 +2,7 @@
 
 use super::fake::{Rig, request, words};
 use super::rig;
-use crate::kv::Allowance;
+use crate::memory::Allowance;
 use crate::scheduler::SlotAction;
 use crate::{Options, Request};
 

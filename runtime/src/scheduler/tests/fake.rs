@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use tallow_kernels::cpu::Team;
 
 use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
+use crate::kv::KvCache;
 use crate::kv::saved::Saved;
-use crate::kv::{Allowance, Budget, KvCache};
+use crate::memory::{Allowance, Budget};
 use crate::output::Output;
 use crate::sample::{Context, Sampler, logprobs};
 use crate::scheduler::{
@@ -281,7 +282,7 @@ impl Rig {
             batch_size,
             probe: probe.clone(),
         };
-        let budget = Budget::new(crate::kv::Room { memory: pages as u64, kv: None });
+        let budget = Budget::new(crate::memory::Room { memory: pages as u64, kv: None });
         let kv = KvCache::new(Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
         let cost = PrefillCost { per_token: 1000.0, per_key: 1.0 };
         let vocabulary = Arc::new(Letters);

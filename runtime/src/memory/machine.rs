@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::{Options, Result, host};
+use super::host;
+use crate::{Options, Result};
 
 /// What a model would get here, with the default options.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::fs::read_to_string;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::kv::Room;
+use super::Room;
 use crate::{Device, Options, Result};
 
 /// What models may take of their device now. A sixteenth is held back for the rest of the process.

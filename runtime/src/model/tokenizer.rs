@@ -17,7 +17,7 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Loads no weights, so a vocabulary-only GGUF is enough. Of `options`, it reads `chat_template` and `progress`.
     pub fn load(model: &str, options: &Options) -> Result<Tokenizer> {
-        Tokenizer::read(&Source::open(&crate::model::find(model, options)?.path)?, options)
+        Tokenizer::read(&Source::open(&super::find(model, options)?.path)?, options)
     }
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use crate::meter::Charge;
+use crate::request::Charge;
 use crate::{Error, Event, Model, Result};
 
 /// What the choices of a request have in common.

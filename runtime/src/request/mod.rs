@@ -1,8 +1,19 @@
 //! The one request type that every caller and dialect uses.
 
+mod event;
+mod image;
+mod meter;
+mod preset;
+
 use std::sync::Arc;
 
-use crate::{Chat, Image, Message, Meter, Sampling};
+pub use event::{Event, Finish, Summary, Token};
+pub use image::Image;
+pub(crate) use meter::Charge;
+pub use meter::Meter;
+pub use preset::Preset;
+
+use crate::{Chat, Message, Sampling};
 
 /// What the model continues.
 #[derive(Clone, Debug)]

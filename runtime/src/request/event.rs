@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::meter::json_bytes;
 use crate::ToolCall;
-use crate::meter::json_bytes;
 
 /// One piece of an answer. Scored tokens come first, then generated ones, then `Done`.
 #[derive(Clone, Debug, PartialEq)]

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use tallow_kernels::cpu::Team;
 use tallow_models::source::Source;
 
-use crate::{Options, Quant, Result, host};
+use crate::memory::host;
+use crate::{Options, Quant, Result};
 
 /// Writes a transformers folder or hub repository as standard GGUF, whole or not at all, and its vision projector beside
 /// it as `mmproj-NAME`. Returns the files.
@@ -17,7 +18,7 @@ pub fn convert(
     options: &Options,
     written: impl Fn(&Path, u64, u64),
 ) -> Result<Vec<PathBuf>> {
-    let location = crate::model::find(model, options)?;
+    let location = super::find(model, options)?;
     let quant = options.quant.or(location.quant).unwrap_or(Quant::Q8_0);
     Ok(tallow_models::convert::convert(
         &Source::open(&location.path)?,

@@ -1,5 +1,7 @@
 //! What `tallow bench` measures with. It is no part of the library's promise.
 
+mod roofline;
+
 use std::time::Duration;
 
 use tallow_kernels::cpu::attention::{MAX_WIDTH, Shape};
@@ -9,7 +11,8 @@ use tallow_kernels::formats::Format;
 use crate::exec::work::AttentionLayer;
 pub use crate::exec::work::{Ceilings, Work};
 use crate::exec::{Backend, cache_shape};
-use crate::{CacheType, Device, Error, Options, Result, host};
+use crate::memory::host;
+use crate::{CacheType, Device, Error, Options, Result};
 
 /// One op, timed on made-up operands.
 #[derive(Clone, Debug)]

@@ -4,10 +4,10 @@ use std::fmt;
 
 use tallow_models::Definition;
 
+use super::Room;
+use super::host;
 use crate::exec::{self, Footprint, PAGE_TOKENS, StateLayout, pages_for};
-use crate::kv::Room;
-use crate::model::Blueprint;
-use crate::{Error, Options, Result, host};
+use crate::{Error, Options, Result};
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,18 +50,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The plan that [`Model::load`](crate::Model::load) would follow now, or the error with which it would refuse.
-    /// It reads only the model's header.
-    pub fn of(model: &str, options: &Options) -> Result<Plan> {
-        options.validate()?;
-        let blueprint = Blueprint::read(&crate::model::find(model, options)?, options.clone())?;
-        Plan::within(&blueprint, host::room(options)?).inspect(|plan| blueprint.log(plan))
-    }
-
-    pub(crate) fn within(blueprint: &Blueprint, room: Room) -> Result<Plan> {
-        let Blueprint { definition, options, .. } = blueprint;
-        let (graph, threads, kernels) = (&definition.text.graph, host::threads(options), options.chosen_kernels()?);
-        let footprint = |window| exec::footprint(definition, blueprint.draft(), kernels, options, threads, window);
+    pub(crate) fn within(
+        room: Room,
+        definition: &Definition,
+        draft: Option<&Definition>,
+        options: &Options,
+    ) -> Result<Plan> {
+        let threads = host::threads(options);
+        let kernels = options.chosen_kernels()?;
+        let footprint = |window| exec::footprint(definition, draft, kernels, options, threads, window);
         let options = &Options { kv_memory: room.kv, ..options.clone() };
         let planner = Planner {
             name: &definition.name,
@@ -70,7 +67,7 @@ impl Plan {
             memory: room.memory,
             footprint: &footprint,
         };
-        Ok(planner.plan(planner.window(definition.trained_window)?, graph.nodes.len(), threads))
+        Ok(planner.plan(planner.window(definition.trained_window)?, definition.text.graph.nodes.len(), threads))
     }
 
     pub(crate) fn log_window(&self, definition: &Definition, options: &Options) {

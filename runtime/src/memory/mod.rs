@@ -1,0 +1,11 @@
+//! How much memory there is, how much a model will take, and how the loaded models share it.
+
+mod budget;
+pub(crate) mod host;
+mod machine;
+mod plan;
+
+pub(crate) use budget::{Allowance, Budget, Room};
+pub use machine::Machine;
+pub(crate) use plan::Bytes;
+pub use plan::Plan;
