@@ -1,7 +1,6 @@
 //! BERT, and Nomic's kind of it, with RoPE and a gated feed-forward block. Each layer's norms follow its sums.
 
-use crate::blocks::{Attention, Bias, Builder, HEADS, INNER_WIDTH, LAYERS, Name, WIDTH, rope};
-use crate::definition::TRAINED_WINDOW;
+use crate::blocks::{Attention, Bias, Builder, HEADS, INNER_WIDTH, LAYERS, Name, TRAINED_WINDOW, WIDTH, rope};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId};
 use crate::quant::Role;

@@ -1,7 +1,8 @@
 //! GPT-2: learned positions in place of RoPE, LayerNorm before each block, and a feed-forward block without a gate.
 
-use crate::blocks::{Attention, Bias, Builder, Config, HEADS, INNER_WIDTH, LAYERS, MAX_LAYERS, Module, Name, WIDTH};
-use crate::definition::TRAINED_WINDOW;
+use crate::blocks::{
+    Attention, Bias, Builder, Config, HEADS, INNER_WIDTH, LAYERS, MAX_LAYERS, Module, Name, TRAINED_WINDOW, WIDTH,
+};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId};
 use crate::quant::Role;

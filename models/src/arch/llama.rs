@@ -1,7 +1,6 @@
 //! Llama 2 and 3, SmolLM2 and Mistral.
 
-use crate::blocks::{Attention, Bias, Builder, Config, Decoder, FeedForward, SLIDING_WINDOW, rope};
-use crate::definition::TRAINED_WINDOW;
+use crate::blocks::{Attention, Bias, Builder, Config, Decoder, FeedForward, SLIDING_WINDOW, TRAINED_WINDOW, rope};
 use crate::error::Result;
 use crate::graph::{Activation, Graph, Pairing};
 

@@ -8,6 +8,7 @@ use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId, WeightId};
 use crate::quant::Role;
 
+pub(crate) const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
 pub(crate) const LAYERS: Name = Name("block_count", "num_hidden_layers");
 /// GGUF counts the layers that draft tokens among the others.
 const DRAFTING_LAYERS: Name = Name("nextn_predict_layers", "");

@@ -12,10 +12,10 @@ mod per_layer;
 pub(crate) mod rope;
 
 pub(crate) use attention::{Attention, HEADS, KEY_WIDTH, KV_HEADS, SLIDING_WINDOW, VALUE_WIDTH};
-pub(crate) use builder::{Bias, Builder, Module};
+pub(crate) use builder::{Bias, Builder, Module, Notes};
 pub(crate) use config::{Config, Name};
 pub(crate) use decoder::{
-    AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, Decoder, LAYERS, MAX_LAYERS, Mixed, WIDTH, activation,
+    AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, Decoder, LAYERS, MAX_LAYERS, Mixed, TRAINED_WINDOW, WIDTH, activation,
 };
 pub(crate) use delta::{GatedDelta, KimiDelta};
 pub(crate) use experts::Mixture;

@@ -15,25 +15,10 @@ use tallow_kernels::formats::Format;
 use writer::Item;
 
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Transform, Weight, WeightId};
+use crate::graph::{Graph, Transform, Weight};
 use crate::pending::PendingFile;
 use crate::source::{Source, Value};
 use crate::{Definition, Generation, Network, Quant};
-
-/// What was noted of a network while its graph was built: above all, what GGUF would say of it.
-#[derive(Debug, Default)]
-pub(crate) struct Notes {
-    /// Without the architecture's name before them.
-    pub settings: BTreeMap<String, Value>,
-    /// Each of the model's own weights, with its name and shape.
-    pub tensors: Vec<(WeightId, String, Vec<usize>)>,
-    /// Those of the weights that GGUF, too, has with a row for each input.
-    pub transposed_in_gguf: Vec<WeightId>,
-    /// Vectors that GGUF has in place of settings.
-    pub constants: Vec<(String, Vec<f32>)>,
-    /// Whether release 0.1.0 built another graph of the same files.
-    pub differs_from_0_1_0: bool,
-}
 
 /// The value of `general.file_type`.
 fn file_type(quant: Quant) -> i128 {

@@ -12,8 +12,7 @@ mod vision;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use crate::blocks::{Builder, Config, Name};
-use crate::convert::Notes;
+use crate::blocks::{Builder, Config, Name, Notes, TRAINED_WINDOW};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::source::{Adapter, Metadata, Source};
@@ -22,8 +21,6 @@ pub use embedding::{Embedding, Pooling};
 pub use generation::Generation;
 pub use network::Network;
 pub use vision::Vision;
-
-pub(crate) const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
 
 /// A checked model. It keeps its files open, but no weight and none of the header's vocabulary.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tallow_kernels::formats::quantize;
 
-use crate::convert::Notes;
+use crate::blocks::Notes;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Map, Transform, Weight};
 use crate::source::{Tensor, Tensors};

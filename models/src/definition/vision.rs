@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::Network;
 use crate::arch::siglip;
+use crate::blocks::Notes;
 use crate::blocks::{Builder, Config};
-use crate::convert::Notes;
 use crate::error::{Error, Result};
 use crate::image::Processor;
 use crate::source::{Source, Tensors};

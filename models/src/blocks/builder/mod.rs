@@ -1,15 +1,16 @@
 //! Collects a graph's nodes, and what its layers keep of a stream.
 
 mod lora;
+mod notes;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+pub(crate) use notes::Notes;
 pub(crate) use weights::{Bias, Module};
 
 use super::{Config, Name};
-use crate::convert::Notes;
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, Pool, ValueId, Weight};
 use crate::quant::Quant;
