@@ -5,8 +5,8 @@
 
 use std::path::Path;
 
+use rayon::ThreadPool;
 use sha2::{Digest, Sha256};
-use tallow_kernels::cpu::Team;
 
 use super::{commit, items, settings, writer};
 use crate::error::{Error, Result};
@@ -25,7 +25,7 @@ fn digest(text: String) -> String {
 
 impl Definition {
     /// Has the weights come from their copy in `folder`, and makes that first if need be. If that fails, it only warns.
-    pub fn keep_copy(&mut self, source: &Source, folder: &Path, team: &Team) {
+    pub fn keep_copy(&mut self, source: &Source, folder: &Path, pool: &ThreadPool) {
         let Some(quant) = self.quant else { return };
         let place = digest(format!("{:?}", source.path().canonicalize().ok()));
         let name = self.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
@@ -45,7 +45,7 @@ impl Definition {
                 std::fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
                 let mut own = settings(architecture, network, quant);
                 own.push((STAMP.into(), Value::Text(stamp.clone())));
-                commit(writer::write(&path, &own, &items(network), team, &|_, _, _| ())?)?;
+                commit(writer::write(&path, &own, &items(network), pool, &|_, _, _| ())?)?;
                 network.read_from(&path, &stamp)
             });
             if let Err(cause) = kept {

@@ -10,7 +10,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use tallow_kernels::cpu::Team;
+use rayon::ThreadPool;
 use tallow_kernels::formats::Format;
 use writer::Item;
 
@@ -80,7 +80,7 @@ pub fn convert(
     source: &Source,
     quant: Quant,
     out: &Path,
-    team: &Team,
+    pool: &ThreadPool,
     progress: &dyn Fn(&Path, u64, u64),
 ) -> Result<Vec<PathBuf>> {
     let Some(folder) = source.folder() else {
@@ -96,12 +96,12 @@ pub fn convert(
     let mut own = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
     own.push(("general.name".into(), Value::Text(definition.name.clone())));
     own.extend(sampling(&definition.generation).chain(tokenizer::settings(source, &definition)?));
-    let mut drafts = vec![writer::write(out, &own, &items(&definition.text), team, progress)?];
+    let mut drafts = vec![writer::write(out, &own, &items(&definition.text), pool, progress)?];
     let mut again = Definition::read(&Source::open(drafts[0].path())?, None)?;
     if let Some(vision) = &definition.vision {
         let path = out.with_file_name(format!("mmproj-{}", out.file_name().unwrap_or_default().display()));
         let draft =
-            writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), team, progress)?;
+            writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), pool, progress)?;
         again.add_projector(draft.path())?;
         drafts.push(draft);
     }

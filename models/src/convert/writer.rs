@@ -3,7 +3,8 @@
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use tallow_kernels::cpu::Team;
+use rayon::ThreadPool;
+use rayon::prelude::*;
 use tallow_kernels::formats::Format;
 
 use crate::Network;
@@ -30,21 +31,25 @@ impl Item<'_> {
         }
     }
 
-    fn write(&self, team: &Team, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn write(&self, pool: &ThreadPool, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let (network, weight) = match self {
             Item::Weight { network, weight, .. } => (network, weight),
             Item::Constant { values, .. } => {
                 return out(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
             }
         };
-        let step = PIECE.div_ceil(weight.cols);
-        Vec::from_iter((0..weight.rows).step_by(step)).chunks(team.threads()).try_for_each(|firsts| {
-            let mut pieces = Vec::from_iter(firsts.iter().map(|_| (Vec::new(), Ok(()))));
-            team.for_each(&mut pieces, |index, (bytes, outcome)| {
-                *outcome = network.read_rows(weight, firsts[index]..weight.rows.min(firsts[index] + step), bytes);
-            });
-            pieces.into_iter().try_for_each(|(bytes, outcome)| outcome.and_then(|()| out(&bytes)))
-        })
+        let piece_rows = PIECE.div_ceil(weight.cols);
+        let convert = |&first: &usize| {
+            let mut bytes = Vec::new();
+            network.read_rows(weight, first..weight.rows.min(first + piece_rows), &mut bytes).map(|()| bytes)
+        };
+        let first_rows = Vec::from_iter((0..weight.rows).step_by(piece_rows));
+        // One piece for each thread at a time bounds the memory.
+        for round in first_rows.chunks(pool.current_num_threads()) {
+            let pieces: Vec<Vec<u8>> = pool.install(|| round.par_iter().map(convert).collect::<Result<_>>())?;
+            pieces.iter().try_for_each(|bytes| out(bytes))?;
+        }
+        Ok(())
     }
 }
 
@@ -84,7 +89,7 @@ pub(super) fn write(
     path: &Path,
     settings: &[(String, Value)],
     items: &[Item],
-    team: &Team,
+    pool: &ThreadPool,
     progress: &dyn Fn(&Path, u64, u64),
 ) -> Result<PendingFile> {
     let mut head = b"GGUF\x03\0\0\0".to_vec();
@@ -114,7 +119,7 @@ pub(super) fn write(
     };
     let mut end = put(&head)?;
     for item in items {
-        item.write(team, &mut |bytes| put(bytes).map(|done| end = done))?;
+        item.write(pool, &mut |bytes| put(bytes).map(|done| end = done))?;
         end = put(&[0; ALIGNMENT][..end.next_multiple_of(ALIGNMENT) - end])?;
     }
     file.into_inner().map_err(|error| failed(error.into_error()))?;

@@ -1,6 +1,7 @@
 //! Chooses a device's executor, and says what it takes.
 
-use tallow_kernels::cpu::{Kernels, Team};
+use rayon::ThreadPool;
+use tallow_kernels::cpu::Kernels;
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
@@ -125,7 +126,7 @@ fn reader(network: &Network) -> Box<ReadRows<'_>> {
 pub(crate) fn load(
     definition: &Definition,
     draft: Option<&Definition>,
-    team: &Team,
+    threads: &ThreadPool,
     options: &Options,
     capacity: Capacity,
 ) -> Result<Box<dyn Executor>> {
@@ -138,7 +139,7 @@ pub(crate) fn load(
         let graph = &network.graph;
         let read = &*reader(network);
         Ok(match options.device {
-            Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, team, options, rows, capacity.states)?),
+            Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
             _ => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
         })
     };
@@ -147,14 +148,14 @@ pub(crate) fn load(
     Ok(Box::new(WithDraft { main, draft: load(text)?, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
 }
 
-pub(crate) fn load_encoder(vision: &Vision, team: &Team, options: &Options) -> Result<Box<dyn Encoder>> {
+pub(crate) fn load_encoder(vision: &Vision, threads: &ThreadPool, options: &Options) -> Result<Box<dyn Encoder>> {
     let options = &encoder_options(options);
     let graph = &vision.encoder.graph;
     let read = &*reader(&vision.encoder);
     let rows = encoder_rows(vision);
     Ok(match options.device {
         Device::Cpu => {
-            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, team, options, rows, 0)?, rows.body)?)
+            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, 0)?, rows.body)?)
         }
         _ => {
             let executor = candle::CandleExecutor::load(

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::fs::read_to_string;
 
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::Room;
-use crate::{Device, Options, Result};
+use crate::{Device, Error, Options, Result};
 
 /// What models may take of their device now. A sixteenth is held back for the rest of the process.
 pub(crate) fn room(options: &Options) -> Result<Room> {
@@ -19,6 +20,15 @@ pub(crate) fn room(options: &Options) -> Result<Room> {
 
 pub(crate) fn threads(options: &Options) -> usize {
     options.threads.unwrap_or_else(default_threads)
+}
+
+/// Lends `work` a private pool for loading or converting, and joins its threads afterwards. The engine's own team may be
+/// stepping other models meanwhile.
+pub(crate) fn with_thread_pool<T>(options: &Options, work: impl FnOnce(&ThreadPool) -> Result<T>) -> Result<T> {
+    let builder =
+        ThreadPoolBuilder::new().num_threads(threads(options)).thread_name(|index| format!("tallow-load-{index}"));
+    let outcome = builder.build_scoped(ThreadBuilder::run, work);
+    outcome.map_err(|cause| Error::Engine(format!("cannot start the threads that read the model: {cause}.")))?
 }
 
 /// Bytes that this process can still take without swapping or being killed.

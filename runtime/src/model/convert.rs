@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use tallow_kernels::cpu::Team;
 use tallow_models::source::Source;
 
 use crate::memory::host;
@@ -20,11 +19,8 @@ pub fn convert(
 ) -> Result<Vec<PathBuf>> {
     let location = super::find(model, options)?;
     let quant = options.quant.or(location.quant).unwrap_or(Quant::Q8_0);
-    Ok(tallow_models::convert::convert(
-        &Source::open(&location.path)?,
-        quant,
-        out.as_ref(),
-        &Team::new(host::threads(options)),
-        &written,
-    )?)
+    let source = Source::open(&location.path)?;
+    host::with_thread_pool(options, |pool| {
+        Ok(tallow_models::convert::convert(&source, quant, out.as_ref(), pool, &written)?)
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Once};
 
-use tallow_kernels::cpu::Team;
+use rayon::ThreadPool;
 use tallow_models::Definition;
 use tallow_models::graph::Weight;
 use tallow_models::source::{Location, Source, locate};
@@ -118,13 +118,15 @@ impl Blueprint {
     }
 
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
+        host::with_thread_pool(&self.options.clone(), |pool| self.load_on(engine, pool))
+    }
+
+    fn load_on(self, engine: Arc<Engine>, pool: &ThreadPool) -> Result<Model> {
         let plan = self.plan(&engine)?;
         self.log(&plan);
         let drafter = self.drafter();
         let Blueprint { source, mut definition, draft, options, .. } = self;
-        // The engine's own team may be stepping other models.
-        let team = Team::new(plan.threads);
-        options.quantized_copies.iter().for_each(|folder| definition.keep_copy(&source, folder, &team));
+        options.quantized_copies.iter().for_each(|folder| definition.keep_copy(&source, folder, pool));
         let (graph, info) = (&definition.text.graph, Info::new(&definition, &options));
         // The slabs of streams that the pool has no room for are never all in use.
         let fixed = (plan.total_bytes - plan.kv_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
@@ -142,12 +144,12 @@ impl Blueprint {
         let executor = exec::load(
             &definition,
             draft.as_ref().map(|draft| &draft.definition),
-            &team,
+            pool,
             &options,
             Capacity { pages: [pages, states * layout.ring_pages], states },
         )?;
         let vision = match &definition.vision {
-            Some(vision) => Some(Vision::new(exec::load_encoder(vision, &team, &options)?, vision.processor.clone())),
+            Some(vision) => Some(Vision::new(exec::load_encoder(vision, pool, &options)?, vision.processor.clone())),
             None => None,
         };
         let parts = ModelParts {

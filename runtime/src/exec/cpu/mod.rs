@@ -9,6 +9,7 @@ mod weights;
 
 use std::time::Instant;
 
+use rayon::ThreadPool;
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_models::graph::{Graph, ValueId};
 
@@ -65,7 +66,7 @@ impl CpuExecutor {
     pub(super) fn load(
         graph: &Graph,
         read: &ReadRows,
-        team: &Team,
+        threads: &ThreadPool,
         options: &Options,
         rows: MaxRows,
         states: usize,
@@ -77,7 +78,7 @@ impl CpuExecutor {
             kernels,
             reporter: Reporter::new(&program, options, |id| packing.weights[id.0].bytes.len()),
             memory: Memory::new(&graph.cache, options.cache_type, states)?,
-            weights: Weights::load(graph, packing, read, team)?,
+            weights: Weights::load(graph, packing, read, threads)?,
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
             program,
         })

@@ -1,10 +1,11 @@
 //! Reading a model's weights into their packed form. The file is never mapped, so only the packed copy takes memory.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
+use rayon::ThreadPool;
+use rayon::prelude::*;
+use tallow_kernels::cpu::Buffer;
 use tallow_kernels::cpu::matmul::{Layout, Matrix, StripMut};
-use tallow_kernels::cpu::{Buffer, Team};
 use tallow_models::graph::{Graph, Weight, WeightId};
 
 use super::packing::Packing;
@@ -29,7 +30,7 @@ struct PendingStrip<'a> {
 }
 
 impl Weights {
-    pub fn load(graph: &Graph, packing: Packing, read: &ReadRows, team: &Team) -> Result<Weights> {
+    pub fn load(graph: &Graph, packing: Packing, read: &ReadRows, threads: &ThreadPool) -> Result<Weights> {
         let mut buffer = Buffer::new(packing.total_bytes()).map_err(unmappable("the weights"))?;
         let mut rest = &mut buffer[..];
         let mut rest_start = 0;
@@ -46,7 +47,7 @@ impl Weights {
                 bytes.copy_from_slice(&vector);
             }
         }
-        pack(&mut pending, read, team)?;
+        threads.install(|| pending.par_chunks_mut(TASK_STRIPS).try_for_each(|strips| read_and_pack(strips, read)))?;
         Ok(Weights { packing, buffer })
     }
 
@@ -63,18 +64,12 @@ impl Weights {
     }
 }
 
-/// Reads and packs the strips on all threads, and stops at the first error.
-fn pack(pending: &mut [PendingStrip], read: &ReadRows, team: &Team) -> Result<()> {
-    let failure = OnceLock::new();
-    team.for_chunks(pending, TASK_STRIPS, |_, strips| {
-        let mut stored = Vec::new();
-        for PendingStrip { weight, layout, rows, strip } in strips.iter_mut().take_while(|_| failure.get().is_none()) {
-            stored.clear();
-            match read(weight, rows.clone(), &mut stored) {
-                Ok(()) => layout.pack(&stored, strip),
-                Err(error) => _ = failure.set(error),
-            }
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+fn read_and_pack(strips: &mut [PendingStrip], read: &ReadRows) -> Result<()> {
+    let mut stored = Vec::new();
+    for PendingStrip { weight, layout, rows, strip } in strips {
+        stored.clear();
+        read(weight, rows.clone(), &mut stored)?;
+        layout.pack(&stored, strip);
+    }
+    Ok(())
 }
