@@ -119,7 +119,7 @@ struct AttentionArgs {
     // Query heads for each KV head.
     int group;
     // The most keys that a token sees up to itself.
-    int span;
+    int sliding_window;
     // Where in the description this kernel's list of work starts.
     int work;
     float scale;
@@ -127,7 +127,7 @@ struct AttentionArgs {
     float cap;
 
     __device__ Token token(int index) const { return reinterpret_cast<const Token*>(step)[index]; }
-    __device__ int oldest(int position) const { return position < span ? 0 : position - span + 1; }
+    __device__ int oldest(int position) const { return position < sliding_window ? 0 : position - sliding_window + 1; }
     __device__ float score(float product) const { return cap > 0 ? cap * tanhf(product * scale / cap) : product * scale; }
     __device__ long long query_head(int token, int head, int member) const {
         return ((long long)token * heads.count + head) * group + member;

@@ -36,7 +36,7 @@ pub struct AttentionSequence<'a> {
     /// Its page table. Pages that lie wholly behind a sliding window are never looked at.
     pub pages: &'a [u32],
     /// Whether its tokens see all of each other, and not only those before.
-    pub mutual: bool,
+    pub bidirectional: bool,
 }
 
 /// The consecutive tokens that one stream adds to a batch, as a recurrent layer sees them.

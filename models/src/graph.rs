@@ -111,7 +111,7 @@ pub struct Layers {
     /// The rotation of queries and keys.
     pub rope: Rope,
     /// The most keys that a token sees, its own included.
-    pub span: Option<usize>,
+    pub sliding_window: Option<usize>,
 }
 
 impl Layers {

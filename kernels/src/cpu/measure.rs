@@ -201,7 +201,7 @@ impl Kernels {
             &pages,
             group,
             None,
-            [AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, mutual: false }],
+            [AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, bidirectional: false }],
         );
         let (q, kv) = (noise(tokens * heads * group * width), noise(tokens * heads * width));
         let (mut out, scale) = (vec![0.0; q.len()], (width as f32).powf(-0.5));

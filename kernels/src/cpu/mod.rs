@@ -16,7 +16,7 @@ pub(crate) mod testing;
 pub use isa::Isa;
 pub use measure::Peaks;
 pub use memory::Buffer;
-pub use team::{SCRATCH_BYTES, Shift, Team};
+pub use team::{BusySpan, SCRATCH_BYTES, Team};
 
 /// A kernel or instruction set that cannot be had.
 #[derive(Debug, thiserror::Error)]

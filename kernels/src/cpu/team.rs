@@ -39,7 +39,7 @@ struct Member {
     asleep: AtomicBool,
 }
 
-struct Run {
+struct Dispatch {
     job: UnsafeCell<Option<*const Job<'static>>>,
     unfinished: AtomicUsize,
     failed: AtomicBool,
@@ -47,22 +47,22 @@ struct Run {
 
 struct Shared {
     members: Box<[Apart<Member>]>,
-    run: Apart<Run>,
+    run: Apart<Dispatch>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closing: AtomicBool,
 }
 
 // SAFETY: `job` points to a `Sync` closure. It is written only while no task is out, and read only by a task's holder.
-unsafe impl Sync for Run {}
+unsafe impl Sync for Dispatch {}
 // SAFETY: as above.
-unsafe impl Send for Run {}
+unsafe impl Send for Dispatch {}
 
 #[repr(align(4096))]
 struct Scratch([f32; SCRATCH_BYTES / 4]);
 
 /// When one thread worked on one run.
 #[derive(Clone, Copy, Debug)]
-pub struct Shift {
+pub struct BusySpan {
     /// The thread's index in its team.
     pub thread: usize,
     /// When it began its first task.
@@ -76,7 +76,7 @@ pub struct Team {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Box<[UnsafeCell<std::mem::MaybeUninit<Scratch>>]>,
-    shifts: Cell<Option<Vec<Shift>>>,
+    busy_spans: Cell<Option<Vec<BusySpan>>>,
     /// One run at a time, and none inside another: a job is `Sync`, so it cannot hold the team.
     not_sync: PhantomData<Cell<()>>,
 }
@@ -87,7 +87,7 @@ impl Team {
         let threads = threads.max(1);
         let shared = Arc::new(Shared {
             members: (0..threads).map(|_| Apart::default()).collect(),
-            run: Apart(Run { job: None.into(), unfinished: 0.into(), failed: false.into() }),
+            run: Apart(Dispatch { job: None.into(), unfinished: 0.into(), failed: false.into() }),
             panic: None.into(),
             closing: false.into(),
         });
@@ -99,7 +99,7 @@ impl Team {
             .collect();
         // SAFETY: any bytes are a valid `MaybeUninit`.
         let scratch = unsafe { Box::new_zeroed_slice(workers.len() + 1).assume_init() };
-        Team { shared, workers, scratch, shifts: None.into(), not_sync: PhantomData }
+        Team { shared, workers, scratch, busy_spans: None.into(), not_sync: PhantomData }
     }
 
     /// Threads in the team.
@@ -109,16 +109,16 @@ impl Team {
 
     /// Calls `job(task, thread)` once for each task below `tasks`. A panic in one is raised here, after the others.
     pub fn run(&self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
-        let Some(mut shifts) = self.shifts.take() else { return self.share(tasks, &job) };
-        let open: Vec<Apart<Mutex<Option<Shift>>>> = (0..self.threads()).map(|_| Apart::default()).collect();
+        let Some(mut busy_spans) = self.busy_spans.take() else { return self.share(tasks, &job) };
+        let open: Vec<Apart<Mutex<Option<BusySpan>>>> = (0..self.threads()).map(|_| Apart::default()).collect();
         self.share(tasks, &|task, thread| {
             let start = Instant::now();
             job(task, thread);
             let mut shift = open[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
-            shift.get_or_insert(Shift { thread, start, end: start }).end = Instant::now();
+            shift.get_or_insert(BusySpan { thread, start, end: start }).end = Instant::now();
         });
-        shifts.extend(open.into_iter().filter_map(|shift| shift.0.into_inner().ok()?));
-        self.shifts.set(Some(shifts));
+        busy_spans.extend(open.into_iter().filter_map(|shift| shift.0.into_inner().ok()?));
+        self.busy_spans.set(Some(busy_spans));
     }
 
     /// Calls `job(index, item)` for each item.
@@ -147,10 +147,10 @@ impl Team {
     }
 
     /// Does `work`, and tells when each thread was busy with it.
-    pub fn watch<R>(&self, work: impl FnOnce() -> R) -> (R, Vec<Shift>) {
-        self.shifts.set(Some(Vec::new()));
+    pub fn watch<R>(&self, work: impl FnOnce() -> R) -> (R, Vec<BusySpan>) {
+        self.busy_spans.set(Some(Vec::new()));
         let result = work();
-        (result, self.shifts.take().unwrap_or_default())
+        (result, self.busy_spans.take().unwrap_or_default())
     }
 
     fn share(&self, tasks: usize, job: &Job) {
@@ -283,12 +283,12 @@ mod tests {
             thread::yield_now();
         }
         let both = std::sync::Barrier::new(2);
-        let ((), shifts) = team.watch(|| {
+        let ((), busy_spans) = team.watch(|| {
             team.run(2, |_, _| {
                 both.wait();
             })
         });
-        assert_eq!(shifts.iter().map(|shift| shift.thread).collect::<Vec<_>>(), [0, 1]);
+        assert_eq!(busy_spans.iter().map(|shift| shift.thread).collect::<Vec<_>>(), [0, 1]);
     }
 
     #[test]

@@ -64,7 +64,7 @@ pub struct Mask {
     /// Multiplies each product.
     pub scale: f32,
     /// The most keys that a token sees up to itself.
-    pub span: Option<usize>,
+    pub sliding_window: Option<usize>,
     /// Scores become `cap × tanh(score / cap)`.
     pub cap: Option<f32>,
 }
@@ -136,9 +136,15 @@ impl Launcher {
         let (Heads { count, key_width, value_width }, group) = (heads, step.group);
         check(q, DType::F32, step.tokens * count * group * key_width)?;
         let layer = layer_numbers(pool, step.pages * PAGE_TOKENS, heads, rope)?;
-        let span = mask.span.unwrap_or(usize::MAX).min(i32::MAX as usize);
+        let sliding_window = mask.sliding_window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let numbers = |work: usize| {
-            let own = [group as u32, span as u32, work as u32, mask.scale.to_bits(), mask.cap.unwrap_or(0.0).to_bits()];
+            let own = [
+                group as u32,
+                sliding_window as u32,
+                work as u32,
+                mask.scale.to_bits(),
+                mask.cap.unwrap_or(0.0).to_bits(),
+            ];
             [layer, own].concat()
         };
         let inputs = &[q, pool, &step.words, &rope.frequencies];
@@ -158,7 +164,7 @@ impl Launcher {
                 3 | 4 => ("decode_4", 4),
                 _ => ("decode_8", 8),
             };
-            let (streams, splits) = (step.lone.len(), step.deepest.min(span).div_ceil(SPLIT));
+            let (streams, splits) = (step.lone.len(), step.deepest.min(sliding_window).div_ceil(SPLIT));
             let partials = Tensor::zeros((streams * count * group * splits, 2 + value_width), DType::F32, q.device())?;
             let (grid, numbers) = ([splits, count * group.div_ceil(set), streams], &numbers(step.lone.start));
             let shared_bytes = 4 * (set * (key_width + SPLIT) + 8 * THREADS);

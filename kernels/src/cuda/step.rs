@@ -32,7 +32,11 @@ impl Step {
         for sequence in sequences {
             let (first, end) = (words.len() / 3, sequence.position + sequence.len);
             for position in sequence.position..end {
-                words.extend([position, if sequence.mutual { end } else { position + 1 }, 3 * tokens + tables.len()]);
+                words.extend([
+                    position,
+                    if sequence.bidirectional { end } else { position + 1 },
+                    3 * tokens + tables.len(),
+                ]);
             }
             tables.extend(&sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
             let rows = first * group..(first + sequence.len) * group;

@@ -80,7 +80,7 @@ struct Case {
     group: usize,
     rotation: Rotation,
     mask: Mask,
-    /// Each run's position, length, pages and whether it is mutual.
+    /// Each run's position, length, pages and whether it is bidirectional.
     runs: Vec<(usize, usize, Vec<u32>, bool)>,
     pool: Vec<f32>,
     qkv: [Vec<f32>; 3],
@@ -96,8 +96,8 @@ impl Case {
         let group = if key_width > 128 { 2 } else { [3, 1, 11, 2, 4][seed as usize % 5] };
         let pairs = *[key_width / 2, key_width / 2, 8, 0].choose(random).unwrap();
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
-        let span = (seed % 3 == 2).then(|| random.random_range(1..70));
-        let mask = Mask { scale: 4.0 / (key_width as f32).sqrt(), span, cap: (seed % 4 == 3).then_some(1.5) };
+        let sliding_window = (seed % 3 == 2).then(|| random.random_range(1..70));
+        let mask = Mask { scale: 4.0 / (key_width as f32).sqrt(), sliding_window, cap: (seed % 4 == 3).then_some(1.5) };
 
         // The last run is a long one, so that a stray row falls off the batch's end.
         let shapes =
@@ -127,12 +127,12 @@ impl Case {
 
     fn runs(&self) -> Vec<AttentionSequence<'_>> {
         let runs = self.runs.iter().enumerate();
-        runs.map(|(slot, (position, len, pages, mutual))| AttentionSequence {
+        runs.map(|(slot, (position, len, pages, bidirectional))| AttentionSequence {
             slot,
             position: *position,
             len: *len,
             pages,
-            mutual: *mutual,
+            bidirectional: *bidirectional,
         })
         .collect()
     }
@@ -167,8 +167,8 @@ impl Case {
             self.tokens().flat_map(|token| (0..count * self.group).map(move |head| (token, head / self.group)))
         {
             let query = turned(&self.rotation, &wide(queries.next().unwrap()), position as isize);
-            let end = if run.mutual { run.position + run.len } else { position + 1 };
-            let seen = (position + 1).saturating_sub(self.mask.span.unwrap_or(usize::MAX))..end;
+            let end = if run.bidirectional { run.position + run.len } else { position + 1 };
+            let seen = (position + 1).saturating_sub(self.mask.sliding_window.unwrap_or(usize::MAX))..end;
             let rows = Vec::from_iter(seen.map(|key| &pool[Case::row(run.pages, key) * self.heads.row_len()..]));
             let weights = Vec::from_iter(rows.iter().map(|row| {
                 let score = query.iter().zip(&row[head * key_width..]).map(|(q, k)| q * k).sum::<f64>()
@@ -194,7 +194,7 @@ impl Case {
             pages.import(page, &Vec::from_iter(rows.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())));
         }
         (0..self.runs.len()).for_each(|slot| slabs.resize(slot, slab_len(&shape, self.group, 512)));
-        schedule.plan(&pages, self.group, self.mask.span, self.runs());
+        schedule.plan(&pages, self.group, self.mask.sliding_window, self.runs());
         let (mut out, Mask { scale, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
         let layer = Layer { index: 0, q, kv: Some([k, v]), scale, wanted: None };
         Kernels::new(Isa::best()).attention(&Team::new(1), &mut pages, &mut slabs, &schedule, layer, &mut out);

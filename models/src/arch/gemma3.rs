@@ -40,11 +40,11 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     };
     let attention = Attention { head_norms: true, scale: scalar.sqrt().recip(), ..attention };
 
-    let (span, pattern) = (config.size(SLIDING_WINDOW, None)?, config.size(PATTERN, Some(6))?);
+    let (sliding_window, pattern) = (config.size(SLIDING_WINDOW, None)?, config.size(PATTERN, Some(6))?);
     let slides = config.layers_of("sliding_attention", decoder.layers, |layer| (layer + 1) % pattern != 0)?;
     b.note(PATTERN, slides.iter().position(|slides| !slides).unwrap_or(decoder.layers.max(pattern - 1)) + 1);
     let base = config.positive(&config.key(LOCAL_BASE), Some(1e4))?;
     let full = attention.clone().rotated(b, rope::Kind::Full { base: 1e6 })?;
-    let sliding = attention.rotated(b, rope::Kind::Sliding { base })?.sliding(b, Some(span));
+    let sliding = attention.rotated(b, rope::Kind::Sliding { base })?.sliding(b, Some(sliding_window));
     decoder.with_attention(builder, &feed_forward, |layer| if slides[layer] { &sliding } else { &full })
 }

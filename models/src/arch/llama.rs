@@ -20,12 +20,12 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
 }
 
 fn sliding_window(config: Config) -> Result<Option<usize>> {
-    let span = match (config.is_gguf, config.architecture) {
+    let sliding_window = match (config.is_gguf, config.architecture) {
         // transformers' Llama ignores the setting, and its Mistral has a window unless the setting is null.
         (false, "llama") => None,
         (false, _) if config.metadata.value(SLIDING_WINDOW.1).is_none() => Some(4096),
         _ => config.get(SLIDING_WINDOW)?,
     };
     let trained = config.size(TRAINED_WINDOW, None)?;
-    Ok(span.filter(|span| (1..trained).contains(span)))
+    Ok(sliding_window.filter(|sliding_window| (1..trained).contains(sliding_window)))
 }

@@ -80,7 +80,7 @@ impl Attention {
                 key_width,
                 value_width,
                 rope,
-                span: None,
+                sliding_window: None,
             },
             scale: (key_width as f32).sqrt().recip(),
             rotated_gain: 1.0,
@@ -108,9 +108,9 @@ impl Attention {
         Ok(self)
     }
 
-    pub fn sliding(mut self, b: &mut Builder, span: Option<usize>) -> Attention {
-        b.note_sizes(span.map(|span| (SLIDING_WINDOW, span)));
-        self.layers.span = span;
+    pub fn sliding(mut self, b: &mut Builder, sliding_window: Option<usize>) -> Attention {
+        b.note_sizes(sliding_window.map(|sliding_window| (SLIDING_WINDOW, sliding_window)));
+        self.layers.sliding_window = sliding_window;
         self
     }
 

@@ -7,7 +7,6 @@ mod copy;
 mod tokenizer;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use rayon::ThreadPool;
@@ -68,9 +67,10 @@ fn are_alike(a: &Graph, b: &Graph) -> bool {
     let frequencies = |graph: &Graph| {
         Vec::from_iter(graph.cache.pools.iter().flatten().flat_map(|layers| layers.rope.frequencies.clone()))
     };
-    let spans = |graph: &Graph| graph.cache.pools.each_ref().map(|layers| layers.as_ref().map(|layers| layers.span));
+    let sliding_windows =
+        |graph: &Graph| graph.cache.pools.each_ref().map(|layers| layers.as_ref().map(|layers| layers.sliding_window));
     a.nodes == b.nodes
-        && spans(a) == spans(b)
+        && sliding_windows(a) == sliding_windows(b)
         && frequencies(a).iter().zip(frequencies(b)).all(|(a, b)| (a - b).abs() <= 1e-6 * a)
 }
 

@@ -22,7 +22,7 @@ pub struct Embedding {
     /// How it pools.
     pub pooling: Pooling,
     /// Whether each token sees all the others, and not only those before.
-    pub mutual: bool,
+    pub bidirectional: bool,
     /// Whether it gives one score for a query and a document.
     pub ranks: bool,
     /// The most tokens that sentence-transformers would give it.
@@ -32,7 +32,7 @@ pub struct Embedding {
 impl Embedding {
     /// None for a model that generates. A bare decoder's `tensors` are renamed to a whole model's.
     pub(super) fn read(source: &Source, config: Config, tensors: &mut Tensors) -> Result<Option<Embedding>> {
-        let mutual = arch::is_encoder(config.architecture);
+        let bidirectional = arch::is_encoder(config.architecture);
         let (named, longest) = match source.folder().filter(|folder| folder.join("modules.json").exists()) {
             Some(folder) => {
                 let lengths = folder.join("sentence_bert_config.json");
@@ -43,15 +43,15 @@ impl Embedding {
                 None | Some(0) => (None, None),
                 Some(1) => (Some(Pooling::Mean), None),
                 Some(3) => (Some(Pooling::Last), None),
-                Some(2 | 4) if mutual => (Some(Pooling::First), None),
+                Some(2 | 4) if bidirectional => (Some(Pooling::First), None),
                 Some(other) => {
                     return Err(config.unsupported(format_args!("pooling type {other}"), "Use another model."));
                 }
             },
         };
-        let Some(pooling) = named.or(mutual.then_some(Pooling::Mean)) else { return Ok(None) };
+        let Some(pooling) = named.or(bidirectional.then_some(Pooling::Mean)) else { return Ok(None) };
         if !config.is_gguf {
-            *tensors = std::mem::take(tensors).renamed(|name| match mutual {
+            *tensors = std::mem::take(tensors).renamed(|name| match bidirectional {
                 true => name.trim_start_matches("bert.").to_owned(),
                 false if ["model.", "transformer.", "lm_head."].iter().any(|start| name.starts_with(start)) => {
                     name.to_owned()
@@ -62,7 +62,7 @@ impl Embedding {
         let ranks = [arch::CLASSIFIER.0, arch::CLASSIFIER.1]
             .iter()
             .any(|name| tensors.get(&format!("{name}.weight")).is_some());
-        Ok(Some(Embedding { pooling: if ranks { Pooling::First } else { pooling }, mutual, ranks, longest }))
+        Ok(Some(Embedding { pooling: if ranks { Pooling::First } else { pooling }, bidirectional, ranks, longest }))
     }
 }
 

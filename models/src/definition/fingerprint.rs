@@ -27,8 +27,11 @@ pub(crate) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) ->
 fn add(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
     let cache = &graph.cache;
     list(hash, &[graph.nodes.len(), cache.state_len]);
-    for Layers { count, heads, group, key_width, value_width, rope, span } in cache.pools.iter().flatten() {
-        list(hash, &[*count, *heads, *group, *key_width, *value_width, span.unwrap_or(0), rope.pairing as usize]);
+    for Layers { count, heads, group, key_width, value_width, rope, sliding_window } in cache.pools.iter().flatten() {
+        list(
+            hash,
+            &[*count, *heads, *group, *key_width, *value_width, sliding_window.unwrap_or(0), rope.pairing as usize],
+        );
         list(hash, &Vec::from_iter(rope.frequencies.iter().copied().map(bits)));
     }
     for node in &graph.nodes {

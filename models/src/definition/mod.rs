@@ -12,7 +12,7 @@ mod vision;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use crate::blocks::{Builder, Config, Name, Notes, TRAINED_WINDOW};
+use crate::blocks::{Builder, Config, Notes, TRAINED_WINDOW};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::source::{Adapter, Metadata, Source};
@@ -70,7 +70,7 @@ impl Definition {
         }
         let embedding = Embedding::read(source, config, &mut tensors)?;
         // An index is only good for vectors like those that it was built with, and encoders are small.
-        let usual = if embedding.is_some_and(|own| own.mutual) { Quant::F16 } else { Quant::Q8_0 };
+        let usual = if embedding.is_some_and(|own| own.bidirectional) { Quant::F16 } else { Quant::Q8_0 };
         let chosen = quant.or((!config.is_gguf).then_some(usual));
         let longest = embedding.and_then(|own| own.longest).unwrap_or(usize::MAX).max(4);
         let adapters = loras

@@ -71,7 +71,7 @@ impl Processor {
     }
 
     /// Whether a tile's tokens see each other both ways.
-    pub fn is_mutual(&self) -> bool {
+    pub fn is_bidirectional(&self) -> bool {
         matches!(self.layout, Layout::Gemma3)
     }
 

@@ -3,10 +3,10 @@
 mod entry;
 mod folder;
 mod home;
-mod keeper;
+mod loaded;
+mod loader;
 mod ollama;
-mod residents;
-mod shelves;
+mod sources;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,11 +14,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 pub use entry::Entry;
-use keeper::Keeper;
-pub use residents::Stay;
-use residents::{Residents, Waiter};
-pub use shelves::{CatalogOptions, Offer};
-use shelves::{Shelves, find_among};
+pub use loaded::Stay;
+use loaded::{LoadedModels, Waiter};
+use loader::Loader;
+pub use sources::{CatalogOptions, Offer};
+use sources::{ModelSources, find_among};
 use tallow_models::source::Source;
 
 use crate::engine::Engine;
@@ -28,10 +28,10 @@ use crate::{Download, Error, Info, Model, Options, Result, Snapshot, Tokenizer};
 ///
 /// A name, its `:latest`, an alias and a digest all lead to one loaded copy. A name is never taken for a path.
 pub struct Catalog {
-    shelves: Shelves,
+    sources: ModelSources,
     options: Options,
-    residents: Arc<Residents>,
-    keeper: Option<JoinHandle<()>>,
+    loaded: Arc<LoadedModels>,
+    loader: Option<JoinHandle<()>>,
     infos: Mutex<HashMap<String, Info>>,
 }
 
@@ -51,14 +51,14 @@ impl Catalog {
     /// Finds or downloads the models that are given, and checks their headers. It loads none.
     pub fn open(settings: CatalogOptions) -> Result<Catalog> {
         settings.options.validate()?;
-        let (residents, engine) = (Arc::<Residents>::default(), Engine::for_host(&settings.options)?);
-        let shelves = Shelves::open(&settings)?;
+        let (loaded, engine) = (Arc::<LoadedModels>::default(), Engine::for_host(&settings.options)?);
+        let sources = ModelSources::open(&settings)?;
         let CatalogOptions { options, max_loaded, keep_alive, .. } = settings;
         let max_loaded = max_loaded.max(1);
-        let keeper = Keeper { residents: residents.clone(), engine, options: options.clone(), max_loaded, keep_alive };
-        let keeper = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| keeper.run());
-        let keeper = keeper.map_err(|error| Error::Engine(format!("cannot start the catalog's thread: {error}.")))?;
-        let catalog = Catalog { shelves, options, residents, keeper: Some(keeper), infos: Mutex::default() };
+        let loader = Loader { loaded: loaded.clone(), engine, options: options.clone(), max_loaded, keep_alive };
+        let loader = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| loader.run());
+        let loader = loader.map_err(|error| Error::Engine(format!("cannot start the catalog's thread: {error}.")))?;
+        let catalog = Catalog { sources, options, loaded, loader: Some(loader), infos: Mutex::default() };
         // A lone one is about to be loaded, which checks it.
         if let several @ [_, _, ..] = catalog.given() {
             several.iter().try_for_each(|entry| catalog.info(entry).map(drop))?;
@@ -68,7 +68,7 @@ impl Catalog {
 
     /// The entries of [`CatalogOptions::models`].
     pub fn given(&self) -> &[Arc<Entry>] {
-        &self.shelves.given
+        &self.sources.given
     }
 
     /// Every entry. Of two with one name, the first hides the second. It reads folders.
@@ -82,7 +82,7 @@ impl Catalog {
     fn rescan(&self) -> Vec<Arc<Entry>> {
         // These are noted first, so that a model which appears and is loaded meanwhile is not taken for a missing one.
         let loaded = self.loaded_entries();
-        let entries = self.shelves.list();
+        let entries = self.sources.list();
         let keys: HashSet<&String> = entries.iter().map(|entry| &entry.key).collect();
         loaded.iter().filter(|entry| !keys.contains(&entry.key)).for_each(|entry| self.unload(entry));
         self.infos().retain(|key, _| keys.contains(key));
@@ -100,7 +100,7 @@ impl Catalog {
     }
 
     fn loaded_entries(&self) -> Vec<Arc<Entry>> {
-        self.residents.state().residents.iter().map(|resident| resident.entry.clone()).collect()
+        self.loaded.state().models.iter().map(|loaded_model| loaded_model.entry.clone()).collect()
     }
 
     fn infos(&self) -> MutexGuard<'_, HashMap<String, Info>> {
@@ -130,8 +130,8 @@ impl Catalog {
         entry.check()?;
         let (reply, result) = flume::bounded(1);
         {
-            let mut state = self.residents.state();
-            if let Some(model) = self.residents.lease(&mut state, entry, stay) {
+            let mut state = self.loaded.state();
+            if let Some(model) = self.loaded.lease(&mut state, entry, stay) {
                 return Ok(model);
             } else if state.waiters.len() >= self.options.max_queue.saturating_add(self.options.parallel) {
                 state.past.refused += 1;
@@ -139,60 +139,64 @@ impl Catalog {
             }
             state.waiters.push_back(Waiter { entry: entry.clone(), stay, reply });
         }
-        self.residents.changed.notify_one();
+        self.loaded.changed.notify_one();
         result.recv_async().await.map_err(|_| Error::engine_gone())?
     }
 
     /// Has the entry's model leave as soon as it is idle.
     pub fn unload(&self, entry: &Entry) {
-        let mut state = self.residents.state();
-        let residents = state.residents.iter_mut().filter(|resident| resident.entry.key == entry.key);
-        residents.for_each(|resident| resident.keep_alive = Duration::ZERO);
-        self.residents.changed.notify_one();
+        let mut state = self.loaded.state();
+        let loaded = state.models.iter_mut().filter(|loaded_model| loaded_model.entry.key == entry.key);
+        loaded.for_each(|loaded_model| loaded_model.keep_alive = Duration::ZERO);
+        self.loaded.changed.notify_one();
     }
 
     /// The models in memory, the most recently used first.
     pub fn loaded(&self) -> Vec<Loaded> {
-        let state = self.residents.state();
-        let staying = state.residents.iter().filter(|one| one.leases > 0 || !one.time_left().is_zero());
-        let mut residents = Vec::from_iter(staying);
-        residents.sort_by_key(|resident| std::cmp::Reverse(resident.last_used));
-        let describe = |resident: &residents::Resident| Loaded {
-            entry: resident.entry.clone(),
-            model: resident.model.clone(),
-            expires: SystemTime::now().checked_add(resident.time_left()),
+        let state = self.loaded.state();
+        let staying = state.models.iter().filter(|one| one.leases > 0 || !one.time_left().is_zero());
+        let mut loaded = Vec::from_iter(staying);
+        loaded.sort_by_key(|loaded_model| std::cmp::Reverse(loaded_model.last_used));
+        let describe = |loaded_model: &loaded::LoadedModel| Loaded {
+            entry: loaded_model.entry.clone(),
+            model: loaded_model.model.clone(),
+            expires: SystemTime::now().checked_add(loaded_model.time_left()),
         };
-        residents.into_iter().map(describe).collect()
+        loaded.into_iter().map(describe).collect()
     }
 
     /// The entry's model, if it is in memory. See [`Loaded::model`].
     pub fn peek(&self, entry: &Entry) -> Option<Model> {
-        let state = self.residents.state();
-        state.residents.iter().find(|resident| resident.entry.key == entry.key).map(|resident| resident.model.clone())
+        let state = self.loaded.state();
+        state
+            .models
+            .iter()
+            .find(|loaded_model| loaded_model.entry.key == entry.key)
+            .map(|loaded_model| loaded_model.model.clone())
     }
 
     /// The sum over all models, with the totals of those that have left. It has no slots, and never waits for a step
     /// or a load.
     pub fn snapshot(&self) -> Snapshot {
-        let state = self.residents.state();
+        let state = self.loaded.state();
         let mut sum = Snapshot { queued: state.waiters.len(), ..state.past.clone() };
-        state.residents.iter().for_each(|resident| sum.add(&resident.model.snapshot()));
+        state.models.iter().for_each(|loaded_model| sum.add(&loaded_model.model.snapshot()));
         sum
     }
 
     /// Downloads `hf.co/owner/name[:quant]`, and keeps it under that name.
     pub fn pull(&self, name: &str, progress: impl Fn(Download)) -> Result<Arc<Entry>> {
-        self.shelves.pull(name, &progress).map(Arc::new)
+        self.sources.pull(name, &progress).map(Arc::new)
     }
 
     /// Gives an entry's model another name, for good.
     pub fn copy(&self, entry: &Entry, name: &str) -> Result<Arc<Entry>> {
-        self.shelves.copy(entry, name).map(Arc::new)
+        self.sources.copy(entry, name).map(Arc::new)
     }
 
     /// Forgets a model that was pulled or copied. What its pull downloaded is deleted with the last name that uses it.
     pub fn remove(&self, entry: &Entry) -> Result<()> {
-        self.shelves.remove(entry)?;
+        self.sources.remove(entry)?;
         // This unloads the model, unless another name leads to it.
         self.rescan();
         Ok(())
@@ -201,11 +205,11 @@ impl Catalog {
 
 impl Drop for Catalog {
     fn drop(&mut self) {
-        self.residents.state().closing = true;
-        self.residents.changed.notify_one();
-        self.keeper.take().map(JoinHandle::join);
-        let residents = std::mem::take(&mut self.residents.state().residents);
-        drop(residents);
+        self.loaded.state().closing = true;
+        self.loaded.changed.notify_one();
+        self.loader.take().map(JoinHandle::join);
+        let loaded = std::mem::take(&mut self.loaded.state().models);
+        drop(loaded);
     }
 }
 

@@ -20,7 +20,7 @@ pub(crate) struct Sequence<'a> {
     /// The index of the stream's recurrent state.
     pub state: usize,
     /// Whether its tokens see all of each other, as those of a BERT input or of some models' images do.
-    pub mutual: bool,
+    pub bidirectional: bool,
     /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
     pub second_segment: Option<usize>,
 }
@@ -28,12 +28,12 @@ pub(crate) struct Sequence<'a> {
 impl<'a> Sequence<'a> {
     /// A causal sequence of one segment.
     pub fn new(slot: usize, position: usize, len: usize, pages: [&'a [PageId]; 2], state: usize) -> Sequence<'a> {
-        Sequence { slot, position, len, pages, state, mutual: false, second_segment: None }
+        Sequence { slot, position, len, pages, state, bidirectional: false, second_segment: None }
     }
 
     /// The patches of an image's tile, which is all of a vision encoder's batch.
     pub(super) fn of_patches(patches: usize, pages: &'a [PageId]) -> Sequence<'a> {
-        Sequence { mutual: true, ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
+        Sequence { bidirectional: true, ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
     }
 
     pub(super) fn positions(&self) -> std::ops::Range<usize> {
@@ -42,8 +42,8 @@ impl<'a> Sequence<'a> {
 
     /// What the attention layers of one pool see of it.
     pub(super) fn in_pool(self, pool: Pool) -> AttentionSequence<'a> {
-        let Sequence { slot, position, len, pages, mutual, .. } = self;
-        AttentionSequence { slot, position, len, pages: pages[pool as usize], mutual }
+        let Sequence { slot, position, len, pages, bidirectional, .. } = self;
+        AttentionSequence { slot, position, len, pages: pages[pool as usize], bidirectional }
     }
 }
 

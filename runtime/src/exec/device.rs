@@ -19,8 +19,8 @@ const CANDLE_TAIL_ROWS: usize = 64;
 fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
     // A bidirectional sequence cannot be split, so a batch has room for one beyond its size.
     let unsplit = match (&definition.vision, definition.embedding) {
-        (Some(vision), _) if vision.processor.is_mutual() => vision.processor.tile_tokens,
-        (_, Some(embedding)) if embedding.mutual => options.window.unwrap_or(definition.trained_window),
+        (Some(vision), _) if vision.processor.is_bidirectional() => vision.processor.tile_tokens,
+        (_, Some(embedding)) if embedding.bidirectional => options.window.unwrap_or(definition.trained_window),
         _ => 0,
     };
     let tail = if options.device == Device::Cpu { CPU_TAIL_ROWS } else { CANDLE_TAIL_ROWS };
@@ -61,7 +61,7 @@ pub(crate) fn usable_cache_type(definition: &Definition, options: &Options) -> C
         tracing::warn!("the KV cache is f16, since the {} device has no {asked} cache", options.device);
         return CacheType::F16;
     }
-    if definition.embedding.is_some_and(|kind| kind.mutual) {
+    if definition.embedding.is_some_and(|kind| kind.bidirectional) {
         tracing::info!("attention uses f16 and not {asked}, since an encoder keeps no KV cache");
         return CacheType::F16;
     }
@@ -75,11 +75,12 @@ fn encoder_options(options: &Options) -> Options {
 
 pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateLayout {
     let cache = &definition.text.graph.cache;
-    let span = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.span);
+    let sliding_window = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.sliding_window);
     StateLayout {
         // A sequence stores all its keys before its first token looks back, and may begin anywhere in a page.
-        ring_pages: span.map_or(0, |span| pages_for(span + model_rows(definition, options).body) + 1),
-        sliding_window: span.unwrap_or(0),
+        ring_pages: sliding_window
+            .map_or(0, |sliding_window| pages_for(sliding_window + model_rows(definition, options).body) + 1),
+        sliding_window: sliding_window.unwrap_or(0),
         ring_token_bytes: cache_shape::token_bytes(cache, Pool::Sliding, options.cache_type),
         recurrent_bytes: cache.state_bytes(),
     }

@@ -85,7 +85,7 @@ impl AttentionLayer {
     /// Any one of these layers.
     pub fn of(layers: &Layers, cache_type: CacheType) -> AttentionLayer {
         let shape = Shape { layers: 1, ..cache_shape::shape(layers, cache_type) };
-        AttentionLayer { shape, group: layers.group, sliding_window: layers.span }
+        AttentionLayer { shape, group: layers.group, sliding_window: layers.sliding_window }
     }
 
     /// The multiply-adds of one token against one earlier token, over all heads.

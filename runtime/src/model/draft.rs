@@ -22,7 +22,7 @@ impl DraftModel {
         // It shares the main model's rings and states, so it may need no more of those.
         let [own, other] = [&draft.definition, main].map(|definition| {
             let cache = &definition.text.graph.cache;
-            (cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.span), cache.state_len > 0)
+            (cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.sliding_window), cache.state_len > 0)
         });
         if own.0 > other.0 || own.1 && !other.1 || draft.definition.embedding.is_some() {
             return Err(draft.unfit(main, "other kinds of layer"));

@@ -67,7 +67,7 @@ impl Blueprint {
             options.window = options.window.map(|window| window.min(definition.trained_window));
         }
         if let Some(kind) = definition.embedding {
-            options.parallel = options.parallel.max(if kind.mutual { ENCODER_SLOTS } else { 0 });
+            options.parallel = options.parallel.max(if kind.bidirectional { ENCODER_SLOTS } else { 0 });
         }
         options.cache_type = exec::usable_cache_type(&definition, &options);
         let draft = DraftModel::read(&definition, &options)?;

@@ -70,12 +70,12 @@ impl<'a> BatchBuilder<'a> {
         self.inputs.tokens.extend(drafts);
         self.add_images(&chunk, tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
-        sequence.mutual = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
+        sequence.bidirectional = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
 
         // A stream that was preempted computes some tokens again, but has used their outputs already.
         let unused = job.next_output;
         if let Some(pooled) = pooled {
-            sequence.mutual = pooled.kind.mutual;
+            sequence.bidirectional = pooled.kind.bidirectional;
             sequence.second_segment = pooled.second_segment;
             self.want_pooled(&chunk, unused, job.prompt_len, pooled);
         } else {

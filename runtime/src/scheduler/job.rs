@@ -178,13 +178,13 @@ impl Job {
     /// Makes it an input to embed.
     pub fn pool(&mut self, pooled: Pooled) {
         self.next_output = if pooled.kind.pooling == Pooling::Last { self.prompt_len - 1 } else { 0 };
-        self.cache_prompt = !pooled.kind.mutual;
+        self.cache_prompt = !pooled.kind.bidirectional;
         self.pooled = Some(pooled);
     }
 
     /// Whether it is an input to an encoder such as BERT, whose tokens see all of each other.
     pub(super) fn is_bidirectional(&self) -> bool {
-        self.pooled.as_ref().is_some_and(|pooled| pooled.kind.mutual)
+        self.pooled.as_ref().is_some_and(|pooled| pooled.kind.bidirectional)
     }
 
     pub(super) fn generated(&self) -> usize {

@@ -30,7 +30,7 @@ pub(crate) fn place_tiles(tokens: &mut [u32], tiles: Vec<Tile>, processor: &Proc
             *id = image_token(*word);
         }
         start = positions.end;
-        let bidirectional = processor.is_mutual();
+        let bidirectional = processor.is_bidirectional();
         placed.push(PromptTile { positions, content: Arc::new(tile), bidirectional, embeddings: None });
     }
     placed

@@ -70,7 +70,7 @@ impl Framing {
 }
 
 /// How one route spells its response.
-pub trait Spelling: Send + 'static {
+pub trait ResponseFormat: Send + 'static {
     /// A response that is not streamed, written by [`super::json::respond`].
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure>;
 
@@ -101,36 +101,34 @@ pub trait Spelling: Send + 'static {
     fn idle(&mut self) -> Event;
 }
 
-pub async fn respond(generation: Generation, mut spelling: impl Spelling) -> Result<Response, Failure> {
+pub async fn respond(generation: Generation, mut format: impl ResponseFormat) -> Result<Response, Failure> {
     if !generation.is_streamed() {
         let account = generation.account();
         let gathered = generation.gather().await?;
         let charged = Arc::clone(&account);
         // With logprobs, this can be megabytes of JSON.
         let write = move || {
-            let response = spelling.whole(&gathered.answers, &charged);
+            let response = format.whole(&gathered.answers, &charged);
             drop(gathered);
             response
         };
         return account.until_hang_up(off_thread(write)).await;
     }
-    let (opening, framing) = (spelling.open(), spelling.framing());
+    let (opening, framing) = (format.open(), format.framing());
     let summaries = vec![None; generation.streams().len()];
-    let rest = stream::unfold(Some((generation.pieces(), spelling, summaries)), |state| async {
-        let (mut pieces, mut spelling, mut summaries) = state?;
+    let rest = stream::unfold(Some((generation.pieces(), format, summaries)), |state| async {
+        let (mut pieces, mut format, mut summaries) = state?;
         let (deadline, mut events) = (Instant::now() + LONGEST_SILENCE, Vec::new());
         while events.is_empty() {
             events = match timeout_at(deadline, pieces.next()).await {
-                Err(_) => vec![spelling.idle()],
-                Ok(Some(Ok((choice, Piece::Token(token))))) => spelling.token(choice, token),
-                Ok(Some(Ok((choice, Piece::Done(summary))))) => {
-                    spelling.done(choice, summaries[choice].insert(summary))
-                }
-                Ok(Some(Err(failure))) => return Some((vec![spelling.failed(failure)], None)),
-                Ok(None) => return Some((spelling.close(&Vec::from_iter(summaries.iter().flatten())), None)),
+                Err(_) => vec![format.idle()],
+                Ok(Some(Ok((choice, Piece::Token(token))))) => format.token(choice, token),
+                Ok(Some(Ok((choice, Piece::Done(summary))))) => format.done(choice, summaries[choice].insert(summary)),
+                Ok(Some(Err(failure))) => return Some((vec![format.failed(failure)], None)),
+                Ok(None) => return Some((format.close(&Vec::from_iter(summaries.iter().flatten())), None)),
             };
         }
-        Some((events, Some((pieces, spelling, summaries))))
+        Some((events, Some((pieces, format, summaries))))
     });
     Ok(framing.stream(stream::iter(opening).chain(rest.flat_map(stream::iter))))
 }

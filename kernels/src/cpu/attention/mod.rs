@@ -240,7 +240,7 @@ impl Work<'_> {
             let mut visible = [const { 0..0 }; ROWS];
             for (row, visible) in task.rows.clone().zip(&mut visible) {
                 let (own, end) = (sequence.position + row / group + 1, sequence.horizon(row / group + 1));
-                let first = self.schedule.span.map_or(0, |span| own.saturating_sub(span));
+                let first = self.schedule.sliding_window.map_or(0, |sliding_window| own.saturating_sub(sliding_window));
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
             let mut blocks = [&[][..]; SEGMENT_PAGES];

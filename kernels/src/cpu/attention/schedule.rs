@@ -14,13 +14,13 @@ pub(super) struct Placed {
     pub table: usize,
     /// The first page that it sees, which is the one at `table`.
     pub first_page: usize,
-    pub mutual: bool,
+    pub bidirectional: bool,
 }
 
 impl Placed {
     /// The position after the last key that its first `tokens` see.
     pub fn horizon(&self, tokens: usize) -> usize {
-        self.position + if self.mutual { self.len } else { tokens }
+        self.position + if self.bidirectional { self.len } else { tokens }
     }
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Store {
 #[derive(Default)]
 pub struct Schedule {
     pub(super) group: usize,
-    pub(super) span: Option<usize>,
+    pub(super) sliding_window: Option<usize>,
     pub(super) tokens: usize,
     pub(super) sequences: Vec<Placed>,
     /// The sequences' page tables, end to end.
@@ -63,7 +63,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `span`, a token sees only that many
+    /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `sliding_window`, a token sees only that many
     /// keys, its own included.
     ///
     /// # Panics
@@ -72,7 +72,7 @@ impl Schedule {
         &mut self,
         pages: &PagePool,
         group: usize,
-        span: Option<usize>,
+        sliding_window: Option<usize>,
         sequences: impl IntoIterator<Item = AttentionSequence<'a>>,
     ) {
         let Schedule { sequences: placed, table, cos_sin, stores, tasks, merges, .. } = self;
@@ -83,12 +83,13 @@ impl Schedule {
         tasks.clear();
         merges.clear();
         let (mut token, most_rows) = (0, task_rows(&pages.shape));
-        let oldest = |position: usize| span.map_or(0, |span| (position + 1).saturating_sub(span));
-        for (sequence, AttentionSequence { slot, position, len, pages: ids, mutual }) in
+        let oldest =
+            |position: usize| sliding_window.map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window));
+        for (sequence, AttentionSequence { slot, position, len, pages: ids, bidirectional }) in
             sequences.into_iter().enumerate()
         {
             let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
-            placed.push(Placed { slot, position, len, token, table: table.len(), first_page, mutual });
+            placed.push(Placed { slot, position, len, token, table: table.len(), first_page, bidirectional });
             table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
             token += len;
             for position in position..end {
@@ -126,7 +127,7 @@ impl Schedule {
                 tasks.push(Task { sequence, head, rows, segments, stores: false, partial: false });
             }
         }
-        (self.group, self.span, self.tokens) = (group, span, token);
+        (self.group, self.sliding_window, self.tokens) = (group, sliding_window, token);
         if !self.is_disjoint() {
             *self = Schedule::default();
             panic!("two sequences of a batch share a slab, or a page that one of them writes");

@@ -11,7 +11,7 @@ struct Case {
     shape: Shape,
     rotation: Rotation,
     group: usize,
-    span: Option<usize>,
+    sliding_window: Option<usize>,
     tokens: usize,
     q: Vec<f32>,
     k: Vec<f32>,
@@ -27,7 +27,7 @@ impl Case {
         group: usize,
         widths: (usize, usize),
         pairs: usize,
-        span: Option<usize>,
+        sliding_window: Option<usize>,
         tokens: usize,
     ) -> Case {
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
@@ -38,7 +38,7 @@ impl Case {
             k: values(2, tokens * heads * widths.0, 2.0),
             v: values(3, tokens * heads * widths.1, 1.0),
             group,
-            span,
+            sliding_window,
             tokens,
         }
     }
@@ -92,8 +92,14 @@ impl Case {
             schedule.plan(
                 &pages,
                 self.group,
-                self.span,
-                (0..2).map(|slot| AttentionSequence { slot, position, len, pages: &tables[slot], mutual: false }),
+                self.sliding_window,
+                (0..2).map(|slot| AttentionSequence {
+                    slot,
+                    position,
+                    len,
+                    pages: &tables[slot],
+                    bidirectional: false,
+                }),
             );
             let out = &mut out[rows(self.out_len())];
             let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
@@ -127,7 +133,7 @@ impl Case {
         for (index, query) in self.q.chunks(key_width).enumerate() {
             let (token, head) = (index / (heads * self.group), index / self.group % heads);
             let query = self.rotated(query, token);
-            let seen = (0..=token).rev().take(self.span.unwrap_or(usize::MAX)).map(|key| key * heads + head);
+            let seen = (0..=token).rev().take(self.sliding_window.unwrap_or(usize::MAX)).map(|key| key * heads + head);
             let score = |key: usize| query.iter().zip(&keys[key]).map(|(q, k)| q * k).sum::<f64>() * f64::from(SCALE);
             let weights: Vec<(usize, f64)> = seen.map(|key| (key, score(key).exp())).collect();
             let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
@@ -264,8 +270,8 @@ fn copied_tokens_export_with_their_keys_turned() {
 #[should_panic(expected = "a page that one of them writes")]
 fn a_batch_may_not_read_a_page_that_another_run_writes() {
     let runs = [
-        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], mutual: false },
-        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], mutual: false },
+        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], bidirectional: false },
+        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], bidirectional: false },
     ];
     Schedule::default().plan(&Case::in_f16()[0].pool(), 3, None, runs);
 }

@@ -131,7 +131,7 @@ impl<'a> Builder<'a> {
 
     /// Attention in a new layer like `kind`. Without `kv`, it reads the last such layer's.
     pub fn attend(&mut self, kind: &Layers, q: ValueId, kv: Option<[ValueId; 2]>, scale: f32) -> Result<ValueId> {
-        let pool = if kind.span.is_some() { Pool::Sliding } else { Pool::Full };
+        let pool = if kind.sliding_window.is_some() { Pool::Sliding } else { Pool::Full };
         let layers = self.cache.pools[pool as usize].get_or_insert(Layers { count: 0, ..kind.clone() });
         layers.count += usize::from(kv.is_some());
         if layers.count == 0 || *layers != (Layers { count: layers.count, ..kind.clone() }) {

@@ -54,10 +54,11 @@ pub(super) fn attend(
     layer: usize,
     sequences: &[AttentionSequence],
     queries: &Tensor,
-    span: Option<usize>,
+    sliding_window: Option<usize>,
 ) -> Result<Tensor> {
     let shape = &pages.heads;
-    let oldest_seen = |position: usize| span.map_or(0, |span| (position + 1).saturating_sub(span));
+    let oldest_seen =
+        |position: usize| sliding_window.map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window));
     // `[token][head, width]` as `[KV head][token, query of its group][width]`.
     let by_head = |x: &Tensor, width: usize| {
         x.reshape((x.dim(0)?, shape.count, ()))?.transpose(0, 1)?.contiguous()?.reshape((shape.count, (), width))
@@ -69,10 +70,10 @@ pub(super) fn attend(
         let (keys, values) = (by_head(&keys, shape.key_width)?, by_head(&values, shape.value_width)?);
         for first in (sequence.position..end).step_by(QUERY_TILE) {
             let tile = first..end.min(first + QUERY_TILE);
-            let (tokens, seen) = (tile.len(), oldest_seen(first)..if sequence.mutual { end } else { tile.end });
+            let (tokens, seen) = (tile.len(), oldest_seen(first)..if sequence.bidirectional { end } else { tile.end });
             let in_sight = |x: &Tensor| x.narrow(1, seen.start - start, seen.len());
             let mask = tile.flat_map(|query| {
-                let visible = oldest_seen(query)..=if sequence.mutual { end } else { query };
+                let visible = oldest_seen(query)..=if sequence.bidirectional { end } else { query };
                 seen.clone().map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
             });
             let mask = Tensor::from_iter(mask, queries.device())?.reshape((tokens, 1, seen.len()))?;

@@ -156,7 +156,7 @@ impl CandleExecutor {
     ) -> Result<Tensor> {
         let pages = self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers");
         let heads = pages.heads;
-        let span = pages.kind.span;
+        let sliding_window = pages.kind.sliding_window;
         if let Some(launcher) = &self.backend.launcher
             && let Some(step) = &pass.uploaded_sequences[pool as usize]
         {
@@ -164,7 +164,7 @@ impl CandleExecutor {
             if let Some([k, v]) = kv {
                 launcher.store(rows, heads, &pages.rope, step, k, v)?;
             }
-            return launcher.attend(rows, heads, &pages.rope, step, q, Mask { scale, span, cap: None });
+            return launcher.attend(rows, heads, &pages.rope, step, q, Mask { scale, sliding_window, cap: None });
         }
         let sequences = Vec::from_iter(pass.sequences.iter().map(|sequence| sequence.in_pool(pool)));
         let positions = pass.sequences.iter().flat_map(|sequence| sequence.positions());
@@ -173,7 +173,7 @@ impl CandleExecutor {
             pages.store(layer, &sequences, &rotation.turn(k, heads.key_width)?, v)?;
         }
         let queries = (rotation.turn(q, heads.key_width)? * f64::from(scale))?;
-        attend(pages, layer, &sequences, &queries, span)
+        attend(pages, layer, &sequences, &queries, sliding_window)
     }
 
     /// The graph's output, if the stages from `index` on are a vision projector that one CUDA kernel can run.

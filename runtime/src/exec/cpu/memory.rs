@@ -64,8 +64,8 @@ impl Memory {
     pub fn plan_attention<'a, I: Iterator<Item = Sequence<'a>>>(&mut self, sequences: impl Fn() -> I) {
         for (pool, (pages, schedule)) in Pool::ALL.into_iter().zip(self.pages.iter().zip(&mut self.schedules)) {
             if let Some(pages) = pages {
-                let Layers { group, span, .. } = *self.cache.layers(pool);
-                schedule.plan(pages, group, span, sequences().map(|sequence| sequence.in_pool(pool)));
+                let Layers { group, sliding_window, .. } = *self.cache.layers(pool);
+                schedule.plan(pages, group, sliding_window, sequences().map(|sequence| sequence.in_pool(pool)));
             }
         }
     }

@@ -91,19 +91,20 @@ impl Executor for Fake {
         let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
         for run in batch.sequences {
             assert!(run.position + run.len <= self.windows[run.slot]);
-            let (page, span) =
+            let (page, sliding_window) =
                 (|pool: usize, at: usize| run.pages[pool][at / PAGE_TOKENS] as usize, self.layout.sliding_window);
             let mut cells: Vec<Cell> =
                 (0..run.position).map(|at| self.pages[0][page(0, at)][at % PAGE_TOKENS]).collect();
             for (at, (index, &token)) in (run.position..).zip(tokens.by_ref().take(run.len)) {
                 cells.push(cell(&cells, token + u32::from(fault.is_some()), self.deep));
-                (0..1 + usize::from(span > 0))
+                (0..1 + usize::from(sliding_window > 0))
                     .for_each(|pool| self.pages[pool][page(pool, at)][at % PAGE_TOKENS] = cells[at]);
                 if batch.wanted.contains(&index) {
                     rows.extend(logits(&cells));
                 }
             }
-            let mut window = ((run.position + 1).saturating_sub(span)..cells.len()).filter(|_| span > 0);
+            let mut window =
+                ((run.position + 1).saturating_sub(sliding_window)..cells.len()).filter(|_| sliding_window > 0);
             assert!(window.all(|at| self.pages[1][page(1, at)][at % PAGE_TOKENS] == cells[at]), "the ring lacks a key");
             if self.layout.is_recurrent() {
                 assert!(
@@ -255,20 +256,20 @@ impl Rig {
         Rig::with_states(options, pages, deep, (0, false), 0)
     }
 
-    /// With layers that see `span` keys, unless that is 0, and maybe recurrent ones.
+    /// With layers that see `sliding_window` keys, unless that is 0, and maybe recurrent ones.
     pub fn with_states(
         options: Options,
         pages: usize,
         deep: bool,
-        (span, recurrent): (usize, bool),
+        (sliding_window, recurrent): (usize, bool),
         states: usize,
     ) -> Rig {
         let Options { parallel, batch_size, .. } = options;
-        let (slides, cell) = (usize::from(span > 0), size_of::<Cell>());
-        let ring_pages = slides * (pages_for(span + batch_size) + 1);
+        let (slides, cell) = (usize::from(sliding_window > 0), size_of::<Cell>());
+        let ring_pages = slides * (pages_for(sliding_window + batch_size) + 1);
         let layout = StateLayout {
             ring_pages,
-            sliding_window: span,
+            sliding_window,
             ring_token_bytes: slides * cell,
             recurrent_bytes: usize::from(recurrent) * cell,
         };

@@ -13,7 +13,7 @@ use crate::api::generation::Answer;
 use crate::api::json;
 use crate::api::memory::Account;
 use crate::api::random_id;
-use crate::api::respond::{Event, Spelling, typed};
+use crate::api::respond::{Event, ResponseFormat, typed};
 
 pub struct Reply {
     model: String,
@@ -107,7 +107,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let Answer { tokens, summary } = &answers[0];
         json::respond(account, &self.message(Blocks::of(tokens).iter().map(content).collect(), Some(summary)))

@@ -14,7 +14,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::json::{self, Each};
 use crate::api::memory::Account;
-use crate::api::respond::{Event, Framing, Spelling, event};
+use crate::api::respond::{Event, Framing, ResponseFormat, event};
 use crate::api::{Served, random_id};
 
 #[derive(Serialize)]
@@ -121,7 +121,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let candidates = answers.iter().enumerate().map(|(i, one)| self.candidate(i, &one.tokens, Some(&one.summary)));
         let summaries = Vec::from_iter(answers.iter().map(|one| &one.summary));

@@ -15,7 +15,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::{Answer, text_of};
 use crate::api::json::{self, Each};
 use crate::api::memory::Account;
-use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 use crate::api::{App, Served};
 
@@ -147,7 +147,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let parts = answers.iter().enumerate().map(|(index, one)| self.part(index, &one.tokens, Some(&one.summary)));
         match answers {

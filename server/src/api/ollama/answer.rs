@@ -16,7 +16,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::json;
 use crate::api::memory::Account;
-use crate::api::respond::{Event, Framing, Spelling, event};
+use crate::api::respond::{Event, Framing, ResponseFormat, event};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
@@ -128,7 +128,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         json::respond(account, &self.last_part(&answers[0].tokens, &answers[0].summary))
     }

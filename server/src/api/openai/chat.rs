@@ -17,7 +17,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
 use crate::api::json::Each;
 use crate::api::memory::Account;
-use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 
 const NAMES: Names = Names { id: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
@@ -120,7 +120,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
             self.choice(index, Said::Message(Turn::opening(tokens)), Some(tokens), Some(summary))

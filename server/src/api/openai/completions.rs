@@ -18,7 +18,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::{Answer, spelled_bytes, text_of};
 use crate::api::json::Each;
 use crate::api::memory::{Account, Hold};
-use crate::api::respond::{Event, Spelling, event, respond};
+use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 
 const NAMES: Names = Names { id: "cmpl-", whole: "text_completion", chunk: "text_completion" };
@@ -220,7 +220,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let choices =
             answers.iter().enumerate().map(|(index, one)| self.choice(index, &one.tokens, Some(&one.summary)));

@@ -14,7 +14,7 @@ use crate::api::failure::Failure;
 use crate::api::generation::Answer;
 use crate::api::json;
 use crate::api::memory::{Account, Hold};
-use crate::api::respond::{Event, Spelling, typed};
+use crate::api::respond::{Event, ResponseFormat, typed};
 use crate::api::{random_id, unix_time};
 
 /// The fields of a request that its response repeats.
@@ -196,7 +196,7 @@ impl Reply {
     }
 }
 
-impl Spelling for Reply {
+impl ResponseFormat for Reply {
     fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         for block in Blocks::of(&answers[0].tokens) {
             self.spell(vec![Change::Open(block.clone()), Change::Close(block)]);

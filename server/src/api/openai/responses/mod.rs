@@ -18,7 +18,7 @@ use super::Error;
 use crate::api::App;
 use crate::api::body::Body;
 use crate::api::failure::Kind;
-use crate::api::respond::{Framing, Spelling, respond};
+use crate::api::respond::{Framing, ResponseFormat, respond};
 use crate::api::settings::Settings;
 use crate::sampling::SamplingFields;
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::entry::Origin;
-use super::residents::{Resident, Residents, State};
+use super::loaded::{LoadedModel, LoadedModels, State};
 use super::{Entry, Stay};
 use crate::engine::Engine;
 use crate::error::catch_panic;
@@ -20,30 +20,30 @@ const NAP: Duration = Duration::from_secs(3600);
 /// Another model leaves rather than have a new one's default window cut below this.
 const USEFUL_WINDOW: usize = 8192;
 
-pub(super) struct Keeper {
-    pub residents: Arc<Residents>,
+pub(super) struct Loader {
+    pub loaded: Arc<LoadedModels>,
     pub engine: Arc<Engine>,
     pub options: Options,
     pub max_loaded: usize,
     pub keep_alive: Option<Duration>,
 }
 
-impl Keeper {
+impl Loader {
     pub fn run(self) {
         // The model that is next, with its header read.
         let mut next: Option<(String, Blueprint)> = None;
         loop {
-            let mut state = self.residents.state();
+            let mut state = self.loaded.state();
             state.waiters.retain(|waiter| !waiter.reply.is_disconnected());
             if state.closing {
                 return;
             }
             if state.waiters.is_empty() {
                 next = None;
-                state.residents.iter_mut().for_each(|resident| resident.draining = false);
+                state.models.iter_mut().for_each(|loaded_model| loaded_model.draining = false);
             }
             // These leave before anything is loaded, so that a replaced file's old copy takes no other model's room.
-            if let Some(index) = state.residents.iter().position(|one| one.leases == 0 && one.time_left().is_zero()) {
+            if let Some(index) = state.models.iter().position(|one| one.leases == 0 && one.time_left().is_zero()) {
                 self.unload(state, index);
                 continue;
             }
@@ -51,11 +51,11 @@ impl Keeper {
                 self.sleep(state);
                 continue;
             };
-            if state.residents.iter().any(|resident| resident.entry.key == entry.key) {
+            if state.models.iter().any(|loaded_model| loaded_model.entry.key == entry.key) {
                 self.answer(state, &entry, None);
                 continue;
             }
-            let others = state.residents.len();
+            let others = state.models.len();
             drop(state);
             let outcome = catch_panic(|| {
                 let blueprint = match next.take().filter(|(key, _)| *key == entry.key) {
@@ -68,11 +68,11 @@ impl Keeper {
                 }
                 self.load(blueprint, &entry, stay).map(Some)
             });
-            let mut state = self.residents.state();
+            let mut state = self.loaded.state();
             match outcome {
                 Ok(None) => self.make_room(state),
-                Ok(Some(resident)) => {
-                    state.residents.push(resident);
+                Ok(Some(loaded_model)) => {
+                    state.models.push(loaded_model);
                     state.past.loads += 1;
                     self.answer(state, &entry, None);
                 }
@@ -81,7 +81,7 @@ impl Keeper {
         }
     }
 
-    fn load(&self, blueprint: Blueprint, entry: &Arc<Entry>, stay: Stay) -> Result<Resident> {
+    fn load(&self, blueprint: Blueprint, entry: &Arc<Entry>, stay: Stay) -> Result<LoadedModel> {
         let start = Instant::now();
         let model = blueprint.load(self.engine.clone())?;
         // One that does not fit is refused when the request itself comes.
@@ -90,12 +90,19 @@ impl Keeper {
         tracing::info!(target: "tallow::loads", "{:?} is ready after {:.2} s", entry.name, start.elapsed().as_secs_f64());
         let usual = if entry.origin == Origin::Given { Duration::MAX } else { Duration::from_secs(300) };
         let keep_alive = self.keep_alive.unwrap_or(usual);
-        Ok(Resident { entry: entry.clone(), model, leases: 0, last_used: Instant::now(), keep_alive, draining: false })
+        Ok(LoadedModel {
+            entry: entry.clone(),
+            model,
+            leases: 0,
+            last_used: Instant::now(),
+            keep_alive,
+            draining: false,
+        })
     }
 
     /// Gives all who wait for this entry's model their leases, or else `error`.
     fn answer(&self, mut state: MutexGuard<State>, entry: &Entry, error: Option<Error>) {
-        state.residents.iter_mut().for_each(|resident| resident.draining = false);
+        state.models.iter_mut().for_each(|loaded_model| loaded_model.draining = false);
         let waiters = std::mem::take(&mut state.waiters);
         let mut replies = Vec::new();
         for waiter in waiters {
@@ -103,7 +110,7 @@ impl Keeper {
                 state.waiters.push_back(waiter);
                 continue;
             }
-            let lease = self.residents.lease(&mut state, &waiter.entry, waiter.stay);
+            let lease = self.loaded.lease(&mut state, &waiter.entry, waiter.stay);
             replies.push((waiter.reply, lease.ok_or_else(|| error.clone().unwrap_or_else(Error::engine_gone))));
         }
         drop(state);
@@ -111,11 +118,11 @@ impl Keeper {
     }
 
     fn make_room(&self, mut state: MutexGuard<State>) {
-        let rank = |(_, one): &(usize, &Resident)| (one.leases > 0, !one.draining, one.last_used);
-        match state.residents.iter().enumerate().min_by_key(rank) {
-            Some((index, resident)) if resident.leases == 0 => self.unload(state, index),
+        let rank = |(_, one): &(usize, &LoadedModel)| (one.leases > 0, !one.draining, one.last_used);
+        match state.models.iter().enumerate().min_by_key(rank) {
+            Some((index, loaded_model)) if loaded_model.leases == 0 => self.unload(state, index),
             Some((index, _)) => {
-                state.residents[index].draining = true;
+                state.models[index].draining = true;
                 self.sleep(state);
             }
             None => {}
@@ -123,7 +130,7 @@ impl Keeper {
     }
 
     fn unload(&self, mut state: MutexGuard<State>, index: usize) {
-        let Resident { entry, model, .. } = state.residents.remove(index);
+        let LoadedModel { entry, model, .. } = state.models.remove(index);
         state.past.add_totals(&model.snapshot());
         drop(state);
         model.unload();
@@ -132,8 +139,9 @@ impl Keeper {
     }
 
     fn sleep(&self, state: MutexGuard<State>) {
-        let idle = state.residents.iter().filter(|resident| resident.leases == 0);
-        let time = idle.map(Resident::time_left).fold(if state.waiters.is_empty() { NAP } else { POLL }, Duration::min);
-        drop(self.residents.changed.wait_timeout(state, time).unwrap_or_else(PoisonError::into_inner));
+        let idle = state.models.iter().filter(|loaded_model| loaded_model.leases == 0);
+        let time =
+            idle.map(LoadedModel::time_left).fold(if state.waiters.is_empty() { NAP } else { POLL }, Duration::min);
+        drop(self.loaded.changed.wait_timeout(state, time).unwrap_or_else(PoisonError::into_inner));
     }
 }

@@ -87,30 +87,30 @@ impl Default for CatalogOptions {
     }
 }
 
-pub(super) struct Shelves {
+pub(super) struct ModelSources {
     pub given: Vec<Arc<Entry>>,
     folders: Vec<PathBuf>,
     home: Option<Home>,
     ollama: Option<PathBuf>,
 }
 
-impl Shelves {
-    pub fn open(settings: &CatalogOptions) -> Result<Shelves> {
+impl ModelSources {
+    pub fn open(settings: &CatalogOptions) -> Result<ModelSources> {
         for folder in &settings.folders {
             let unreadable = |cause| Error::Io(format!("cannot read the folder {}: {cause}.", folder.display()));
             folder.read_dir().map_err(unreadable)?;
         }
         let (folders, home) = (settings.folders.clone(), settings.home.as_deref().map(Home::new));
-        let mut shelves = Shelves { given: Vec::new(), folders, home, ollama: settings.ollama.clone() };
+        let mut sources = ModelSources { given: Vec::new(), folders, home, ollama: settings.ollama.clone() };
         for offer in &settings.models {
-            let entry = shelves.take(offer, &settings.options)?;
+            let entry = sources.take(offer, &settings.options)?;
             let own = || std::iter::once(&entry.name).chain(offer.names.iter().skip(1));
-            if let Some(name) = own().find(|name| shelves.given.iter().any(|other| other.is_called(name))) {
+            if let Some(name) = own().find(|name| sources.given.iter().any(|other| other.is_called(name))) {
                 return Err(Error::Invalid(format!("two models are called {name:?}. Give one another --alias.")));
             }
-            shelves.given.push(Arc::new(entry));
+            sources.given.push(Arc::new(entry));
         }
-        Ok(shelves)
+        Ok(sources)
     }
 
     fn take(&self, offer: &Offer, options: &Options) -> Result<Entry> {

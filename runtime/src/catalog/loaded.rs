@@ -21,7 +21,7 @@ pub struct Stay {
     pub window: Option<usize>,
 }
 
-pub(super) struct Resident {
+pub(super) struct LoadedModel {
     pub entry: Arc<Entry>,
     pub model: Model,
     pub leases: usize,
@@ -30,7 +30,7 @@ pub(super) struct Resident {
     pub draining: bool,
 }
 
-impl Resident {
+impl LoadedModel {
     /// How much longer it would stay, were no request to come.
     pub fn time_left(&self) -> Duration {
         if self.leases > 0 { self.keep_alive } else { self.keep_alive.saturating_sub(self.last_used.elapsed()) }
@@ -45,7 +45,7 @@ pub(super) struct Waiter {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub residents: Vec<Resident>,
+    pub models: Vec<LoadedModel>,
     pub waiters: VecDeque<Waiter>,
     /// The totals of the models that have left.
     pub past: Snapshot,
@@ -53,13 +53,13 @@ pub(super) struct State {
 }
 
 #[derive(Default)]
-pub(super) struct Residents {
+pub(super) struct LoadedModels {
     state: Mutex<State>,
-    /// Wakes the keeper.
+    /// Wakes the loader.
     pub changed: Condvar,
 }
 
-impl Residents {
+impl LoadedModels {
     /// No lease may be dropped while this is held.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -67,17 +67,17 @@ impl Residents {
 
     /// A handle that keeps the entry's model loaded, if it is and may take new requests.
     pub fn lease(self: &Arc<Self>, state: &mut State, entry: &Arc<Entry>, stay: Stay) -> Option<Model> {
-        let resident = state.residents.iter_mut().find(|one| one.entry.key == entry.key && !one.draining)?;
-        (resident.entry, resident.last_used) = (entry.clone(), Instant::now());
-        resident.keep_alive = stay.keep_alive.unwrap_or(resident.keep_alive);
-        resident.leases += 1;
-        Some(resident.model.leased(EntryLease { residents: self.clone(), entry: entry.clone() }))
+        let loaded_model = state.models.iter_mut().find(|one| one.entry.key == entry.key && !one.draining)?;
+        (loaded_model.entry, loaded_model.last_used) = (entry.clone(), Instant::now());
+        loaded_model.keep_alive = stay.keep_alive.unwrap_or(loaded_model.keep_alive);
+        loaded_model.leases += 1;
+        Some(loaded_model.model.leased(EntryLease { loaded: self.clone(), entry: entry.clone() }))
     }
 }
 
 /// Counts as a use of a model for as long as a handle or a stream holds it.
 struct EntryLease {
-    residents: Arc<Residents>,
+    loaded: Arc<LoadedModels>,
     entry: Arc<Entry>,
 }
 
@@ -89,12 +89,12 @@ impl Lease for EntryLease {
 
 impl Drop for EntryLease {
     fn drop(&mut self) {
-        let mut state = self.residents.state();
+        let mut state = self.loaded.state();
         let awaited = !state.waiters.is_empty();
-        if let Some(resident) = state.residents.iter_mut().find(|one| one.entry.key == self.entry.key) {
-            (resident.leases, resident.last_used) = (resident.leases - 1, Instant::now());
-            if resident.leases == 0 && (awaited || resident.keep_alive < Duration::MAX) {
-                self.residents.changed.notify_one();
+        if let Some(loaded_model) = state.models.iter_mut().find(|one| one.entry.key == self.entry.key) {
+            (loaded_model.leases, loaded_model.last_used) = (loaded_model.leases - 1, Instant::now());
+            if loaded_model.leases == 0 && (awaited || loaded_model.keep_alive < Duration::MAX) {
+                self.loaded.changed.notify_one();
             }
         }
     }
