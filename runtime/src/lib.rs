@@ -40,6 +40,9 @@ pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokeniz
 pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
 pub use request::{Event, Finish, Format, Image, Meter, Preset, Prompt, Request, Summary, Token};
+// The server reads a request's options with this. Like `bench`, it is no part of the library's promise.
+#[doc(hidden)]
+pub use request::ollama;
 pub use sample::Sampling;
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};

@@ -14,7 +14,8 @@ use tallow_models::source::{read_json, read_text};
 
 use super::entry::{Entry, Origin, hash};
 use super::folder::children;
-use crate::{Error, Lora, Preset, Result, Sampling};
+use crate::request::ollama::Parameters;
+use crate::{Error, Lora, Preset, Result};
 
 pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
     format!(
@@ -36,40 +37,21 @@ struct Layer {
 }
 
 #[derive(Deserialize)]
-struct Params {
-    temperature: Option<f32>,
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repeat_penalty: Option<f32>,
-    repeat_last_n: Option<i64>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    seed: Option<i64>,
+struct StopStrings {
     stop: Option<Vec<String>>,
-    num_predict: Option<i64>,
-    num_ctx: Option<i64>,
 }
 
-impl From<Params> for Preset {
-    fn from(params: Params) -> Preset {
-        let Params { temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty, .. } = params;
-        let positive = |count: Option<i64>| usize::try_from(count?).ok().filter(|&count| count > 0);
-        let sampling = Sampling {
-            temperature,
-            top_k: params.top_k.map(|count| count.try_into().unwrap_or(0)),
-            top_p,
-            min_p,
-            repeat_penalty,
-            repeat_last_n: params.repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX)),
-            presence_penalty,
-            frequency_penalty,
-            logit_bias: Vec::new(),
-            seed: params.seed.and_then(|seed| seed.try_into().ok()),
-        };
-        let (max_tokens, window) = (positive(params.num_predict), positive(params.num_ctx));
-        Preset { system: None, sampling, stop: params.stop.unwrap_or_default(), max_tokens, window }
-    }
+/// Reads a `params` layer.
+fn read_preset(path: &Path) -> Result<Preset> {
+    let parameters: Parameters = read_json(path)?;
+    let StopStrings { stop } = read_json(path)?;
+    Ok(Preset {
+        system: None,
+        sampling: parameters.sampling(),
+        stop: stop.unwrap_or_default(),
+        max_tokens: parameters.max_tokens().filter(|&limit| limit < usize::MAX),
+        window: parameters.window(),
+    })
 }
 
 pub(super) fn entries(store: &Path) -> Vec<Entry> {
@@ -109,9 +91,9 @@ fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
         digits.bytes().all(|digit| digit.is_ascii_hexdigit()).then(|| store.join(format!("blobs/sha256-{digits}")))
     };
     let path = blob("model").ok_or(Error::Unsupported("it has no GGUF layer, as with a cloud or MLX model.".into()))?;
-    let params = blob("params").map(|params| read_json::<Params>(&params)).transpose()?;
+    let preset = blob("params").map(|params| read_preset(&params)).transpose()?;
     let system = blob("system").map(|system| read_text(&system)).transpose()?;
-    let preset = Preset { system, ..params.map(Preset::from).unwrap_or_default() };
+    let preset = Preset { system, ..preset.unwrap_or_default() };
     Ok(Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama)
         .with_preset(preset)
         .adapted(blob("adapter").map(|path| Lora::new(path, 1.0))))

@@ -3,6 +3,7 @@
 mod event;
 mod image;
 mod meter;
+pub mod ollama;
 mod preset;
 
 use std::sync::Arc;

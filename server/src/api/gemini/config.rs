@@ -3,12 +3,13 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tallow::Format;
+use tallow::ollama::Integer;
 
 use super::contents::Thinking;
 use super::schema::to_json_schema;
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
-use crate::sampling::{SamplingFields, Whole};
+use crate::sampling::SamplingFields;
 
 #[derive(Deserialize)]
 pub struct Config {
@@ -16,7 +17,7 @@ pub struct Config {
     #[serde(alias = "topP")]
     top_p: Option<f32>,
     #[serde(alias = "topK")]
-    top_k: Option<Whole>,
+    top_k: Option<Integer>,
     #[serde(alias = "presencePenalty")]
     presence_penalty: Option<f32>,
     #[serde(alias = "frequencyPenalty")]

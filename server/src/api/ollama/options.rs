@@ -3,21 +3,20 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-
-use crate::api::tools;
 use serde_json::Value;
+use tallow::ollama::Parameters;
 use tallow::{Chat, Format, Stay};
 
 use crate::api::body::Body;
 use crate::api::content::TextOr;
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
-use crate::sampling::{SamplingFields, Whole};
+use crate::api::tools;
 
 #[derive(Deserialize)]
 struct Fields {
     stream: Option<bool>,
-    options: Option<Limits>,
+    options: Option<StopStrings>,
     keep_alive: Option<Value>,
     truncate: Option<bool>,
     logprobs: Option<bool>,
@@ -27,35 +26,36 @@ struct Fields {
 }
 
 #[derive(Deserialize)]
-struct Limits {
-    num_ctx: Option<Whole>,
-    num_predict: Option<Whole>,
+struct StopStrings {
     stop: Option<TextOr<String>>,
 }
 
+/// The same `options` object, read for its numbers.
 #[derive(Deserialize)]
-struct Sampled {
-    options: Option<SamplingFields>,
+struct Numbers {
+    options: Option<Parameters>,
 }
 
 pub struct Options {
     fields: Fields,
-    sampling: Option<SamplingFields>,
+    parameters: Parameters,
     pub stay: Stay,
 }
 
 impl Options {
     pub async fn read(body: &Body) -> Result<Options, Failure> {
-        let (fields, sampled): (Fields, Sampled) = (body.parse().await?, body.parse().await?);
+        let fields: Fields = body.parse().await?;
+        let numbers: Numbers = body.parse().await?;
+        let parameters = numbers.options.unwrap_or_default();
         let mut stay = Stay::default();
-        stay.window = fields.options.as_ref().and_then(|options| options.num_ctx?.positive());
+        stay.window = parameters.window();
         stay.keep_alive = match &fields.keep_alive {
             Some(Value::String(text)) => Some(keep_alive(text)),
             other => other.as_ref().map(|number| keep_alive(&number.to_string())),
         }
         .transpose()
         .map_err(|way_out| Failure::invalid(format!("keep_alive cannot be read: {way_out}.")))?;
-        Ok(Options { fields, sampling: sampled.options, stay })
+        Ok(Options { fields, parameters, stay })
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -67,15 +67,12 @@ impl Options {
     }
 
     pub fn apply(&self, settings: &mut Settings) {
-        let (request, limits) = (&mut settings.template, self.fields.options.as_ref());
-        request.sampling = self.sampling.as_ref().map(|fields| fields.to_sampling(Vec::new())).unwrap_or_default();
+        let request = &mut settings.template;
+        request.sampling = self.parameters.sampling();
         request.window = self.stay.window;
-        // Below 0 is "until the window is full", and 0 is how Go's clients leave it out.
-        request.max_tokens = limits
-            .and_then(|own| own.num_predict)
-            .filter(|count| count.0 != 0)
-            .map(|n| n.positive().unwrap_or(usize::MAX));
-        request.stop = limits.and_then(|own| own.stop.clone()).unwrap_or_default().items(|text| text);
+        request.max_tokens = self.parameters.max_tokens();
+        let stop = self.fields.options.as_ref().and_then(|options| options.stop.clone());
+        request.stop = stop.unwrap_or_default().items(|text| text);
         let format = self.fields.format.clone().filter(|format| format != "");
         request.format = format.map(|format| if format == "json" { tools::any_object() } else { Format::Json(format) });
         request.drop_oldest = self.fields.truncate != Some(false);
