@@ -1,4 +1,4 @@
-"""What the benchmarks share: a `tallow serve` process, and a client for it."""
+"""What the benchmarks and the client tests share: a `tallow serve` process, and a client for it."""
 
 import http.client
 import json
@@ -71,19 +71,31 @@ class Server:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+class Tallow(Server):
+    """A running `tallow serve`."""
+
+    def __init__(self, process: subprocess.Popen[bytes], url: str, log: Path) -> None:
+        super().__init__(process.pid, int(url.rpartition(":")[2]))
+        self.process = process
+        self.url = url
+        self.log = log
+
+
 @contextmanager
-def serve(model: Path | str, *flags: object) -> Iterator[Server]:
-    """A server on a free loopback port, once its model is loaded."""
-    with tempfile.NamedTemporaryFile("w") as log:
-        command = [TALLOW, "serve", "-m", str(model), "--alias", "model", "--port", "0", *map(str, flags)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+def serve(
+    model: Path | str, *flags: object, alias: str = "model", environment: dict[str, str] | None = None
+) -> Iterator[Tallow]:
+    """A server on a free loopback port, once its model is loaded. `environment` is added to this process's own."""
+    command = [TALLOW, "serve", "-m", str(model), "--alias", alias, "--port", "0", *map(str, flags)]
+    with tempfile.NamedTemporaryFile("w") as sink:
+        log = Path(sink.name)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=sink, env=os.environ | (environment or {}))
         try:
             while True:
-                text = Path(log.name).read_text()
                 if process.poll() is not None:
-                    raise RuntimeError(text)
-                address, ended, _ = text.partition("listening on ")[2].partition("\n")
-                if ended and (server := Server(process.pid, int(address.rpartition(":")[2]))).is_ready():
+                    raise RuntimeError(log.read_text())
+                url, line_end, _ = log.read_text().partition("listening on ")[2].partition("\n")
+                if line_end and (server := Tallow(process, url, log)).is_ready():
                     break
                 time.sleep(0.01)
             yield server
