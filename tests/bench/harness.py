@@ -83,10 +83,14 @@ class Tallow(Server):
 
 @contextmanager
 def serve(
-    model: Path | str, *flags: object, alias: str = "model", environment: dict[str, str] | None = None
+    model: Path | str,
+    *flags: object,
+    binary: str = TALLOW,
+    alias: str = "model",
+    environment: dict[str, str] | None = None,
 ) -> Iterator[Tallow]:
     """A server on a free loopback port, once its model is loaded. `environment` is added to this process's own."""
-    command = [TALLOW, "serve", "-m", str(model), "--alias", alias, "--port", "0", *map(str, flags)]
+    command = [binary, "serve", "-m", str(model), "--alias", alias, "--port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile("w") as sink:
         log = Path(sink.name)
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=sink, env=os.environ | (environment or {}))

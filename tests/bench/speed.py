@@ -71,9 +71,9 @@ def output(*command: object, **variables: str) -> str:
     return done.stdout + done.stderr
 
 
-def tallow(row: Row, file: Path, threads: int) -> float:
+def tallow(row: Row, file: Path, threads: int, binary: str = TALLOW) -> float:
     """By the client's clock, through /completion. For decode, the prompt is cached, and its last token is a step."""
-    with serve(file, "-t", threads, "-c", 4352, "-np", row.streams) as server:
+    with serve(file, "-t", threads, "-c", 4352, "-np", row.streams, binary=binary) as server:
         server.complete(tokens(32), 4)
         if not row.generated:
             return row.prompt / server.complete(tokens(row.prompt), 1)[0]
