@@ -113,8 +113,10 @@ fn penalties_count_the_right_tokens_and_leave_no_trace() {
     });
     let original = [4.0, 4.0, -4.0, 4.0, 4.0, 4.0];
     let mut logits = original;
-    for _ in 0..2 {
-        penalties.apply(&mut logits, Context { tokens: &[0, 1, 2, 3, 3, 4], drafts: &[], prompt_len: 3 });
+    // It makes no difference how many of the generated tokens are still drafts.
+    for confirmed in 3..=6 {
+        let (tokens, drafts) = [0, 1, 2, 3, 3, 4].split_at(confirmed);
+        penalties.apply(&mut logits, Context { tokens, drafts, prompt_len: 3 });
         assert_eq!(logits, [4.0, 2.0, -8.0, 2.0, 1.25, f32::NEG_INFINITY]);
         penalties.restore(&mut logits);
         assert_eq!(logits, original);

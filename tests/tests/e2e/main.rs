@@ -22,6 +22,7 @@ mod long_drafts;
 mod num_ctx;
 mod openai;
 mod oracles;
+mod program;
 mod releases;
 mod request_memory;
 mod rope;
