@@ -53,31 +53,31 @@ impl Element for half::bf16 {
 
 /// The rows of the largest tile.
 pub(crate) const fn tile_rows<S: Simd>() -> usize {
-    if S::ROOMY { 12 } else { 6 }
+    if S::MANY_REGISTERS { 12 } else { 6 }
 }
 
 /// One product. Row `r` of `x` starts at `r × STRIDE`, and that of the output at `r × out_stride`.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
+pub(crate) struct Gemm<'a> {
     pub weights: &'a [u8],
     pub x: &'a [f32],
     pub rows: usize,
     pub out_stride: usize,
     /// Whether the sums start from zero rather than from the output.
-    pub fresh: bool,
+    pub from_zero: bool,
     /// Weights that are needed soon, fetched at the pace at which these are read.
     pub next: *const u8,
 }
 
-impl Product<'_> {
+impl Gemm<'_> {
     #[inline(always)]
     pub fn run<S: Simd, E: Element>(&self, simd: S, out: &mut [f32]) {
         let mut row = 0;
         while row < self.rows {
             row += match self.rows - row {
-                12.. if const { S::ROOMY } => self.tile::<S, E, 2, 12>(simd, row, 0, out),
-                6.. if const { S::ROOMY } => self.tile::<S, E, 2, 6>(simd, row, 0, out),
-                6.. if const { !S::ROOMY } => {
+                12.. if const { S::MANY_REGISTERS } => self.tile::<S, E, 2, 12>(simd, row, 0, out),
+                6.. if const { S::MANY_REGISTERS } => self.tile::<S, E, 2, 6>(simd, row, 0, out),
+                6.. if const { !S::MANY_REGISTERS } => {
                     self.tile::<S, E, 1, 6>(simd, row, 0, out);
                     self.tile::<S, E, 1, 6>(simd, row, 1, out)
                 }
@@ -103,10 +103,10 @@ impl Product<'_> {
         let x = &self.x[row * STRIDE..][..(T - 1) * STRIDE + depth];
         // Where registers are few, the optimizer must not keep one vector's inputs for the next, and spill sums for it.
         let x: [&[f32]; P] =
-            std::array::from_fn(|p| if p > 0 && T > 2 && !S::ROOMY { std::hint::black_box(x) } else { x });
+            std::array::from_fn(|p| if p > 0 && T > 2 && !S::MANY_REGISTERS { std::hint::black_box(x) } else { x });
         let place = |t: usize, p: usize| (row + t) * self.out_stride + (vector + p) * LANES;
         let mut sums = [[simd.splat(0.0); P]; T];
-        if !self.fresh {
+        if !self.from_zero {
             for (t, sums) in sums.iter_mut().enumerate() {
                 unroll!(p < P => { sums[p] = simd.load(at(out, place(t, p))) });
             }
@@ -118,7 +118,7 @@ impl Product<'_> {
             let weights = |p: usize| &weights[(vector + p) * LANES * E::BYTES..];
             // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
             let input = |p: usize, t: usize| unsafe { *x[p].get_unchecked(t * STRIDE + k) };
-            if const { S::ROOMY } {
+            if const { S::MANY_REGISTERS } {
                 // Each input meets all the vectors at once. Twelve inputs kept for a second vector would spill sums.
                 let mut vectors = [simd.splat(0.0); P];
                 unroll!(p < P => { vectors[p] = E::load(simd, weights(p)) });

@@ -19,12 +19,12 @@ const COLD_BYTES: usize = 512 << 20;
 const READ_TASK: usize = 1 << 20;
 
 /// How long an op is repeated.
-const PATIENCE: Duration = Duration::from_millis(600);
+const TIME_PER_OP: Duration = Duration::from_millis(600);
 
 /// The median time of `op`, which gets the number of its call.
 fn median_time(mut op: impl FnMut(usize)) -> Duration {
     let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 3 || start.elapsed() < PATIENCE {
+    while times.len() < 3 || start.elapsed() < TIME_PER_OP {
         let start = Instant::now();
         op(times.len());
         times.push(start.elapsed());
@@ -75,7 +75,7 @@ const ROUNDS: usize = 200_000;
 
 /// Sums in flight: enough to hide an instruction's latency, and few enough to stay in registers.
 const fn chains<S: Simd>() -> usize {
-    if S::ROOMY { 12 } else { 6 }
+    if S::MANY_REGISTERS { 12 } else { 6 }
 }
 
 impl Kernels {
@@ -115,7 +115,7 @@ impl Kernels {
         fn spin<S: Simd>(simd: S) {
             // Inputs are loaded, so that no product can be hoisted out of the loop. With AVX-512, a load for each
             // product would halve the rate, so there each input meets several vectors of codes.
-            let vectors = if S::ROOMY { 4 } else { 1 };
+            let vectors = if S::MANY_REGISTERS { 4 } else { 1 };
             let mut codes = [simd.splat_word(0); 4];
             for codes in &mut codes {
                 *codes = simd.load_words(&black_box([1; 64]));

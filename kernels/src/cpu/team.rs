@@ -30,7 +30,7 @@ type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
 /// Two cache lines, since processors fetch them in pairs.
 #[repr(align(128))]
 #[derive(Default)]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[derive(Default)]
 struct Member {
@@ -46,8 +46,8 @@ struct Dispatch {
 }
 
 struct Shared {
-    members: Box<[Apart<Member>]>,
-    run: Apart<Dispatch>,
+    members: Box<[CachePadded<Member>]>,
+    run: CachePadded<Dispatch>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closing: AtomicBool,
 }
@@ -86,8 +86,8 @@ impl Team {
     pub fn new(threads: usize) -> Team {
         let threads = threads.max(1);
         let shared = Arc::new(Shared {
-            members: (0..threads).map(|_| Apart::default()).collect(),
-            run: Apart(Dispatch { job: None.into(), unfinished: 0.into(), failed: false.into() }),
+            members: (0..threads).map(|_| CachePadded::default()).collect(),
+            run: CachePadded(Dispatch { job: None.into(), unfinished: 0.into(), failed: false.into() }),
             panic: None.into(),
             closing: false.into(),
         });
@@ -110,14 +110,14 @@ impl Team {
     /// Calls `job(task, thread)` once for each task below `tasks`. A panic in one is raised here, after the others.
     pub fn run(&self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
         let Some(mut busy_spans) = self.busy_spans.take() else { return self.share(tasks, &job) };
-        let open: Vec<Apart<Mutex<Option<BusySpan>>>> = (0..self.threads()).map(|_| Apart::default()).collect();
+        let open: Vec<CachePadded<Mutex<Option<BusySpan>>>> = (0..self.threads()).map(|_| CachePadded::default()).collect();
         self.share(tasks, &|task, thread| {
             let start = Instant::now();
             job(task, thread);
-            let mut shift = open[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
-            shift.get_or_insert(BusySpan { thread, start, end: start }).end = Instant::now();
+            let mut span = open[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
+            span.get_or_insert(BusySpan { thread, start, end: start }).end = Instant::now();
         });
-        busy_spans.extend(open.into_iter().filter_map(|shift| shift.0.into_inner().ok()?));
+        busy_spans.extend(open.into_iter().filter_map(|span| span.0.into_inner().ok()?));
         self.busy_spans.set(Some(busy_spans));
     }
 
@@ -159,7 +159,7 @@ impl Team {
             return (0..tasks).for_each(|task| job(task, 0));
         }
         assert!(u32::try_from(tasks).is_ok());
-        let Shared { members, run: Apart(run), panic, .. } = &*self.shared;
+        let Shared { members, run: CachePadded(run), panic, .. } = &*self.shared;
         // SAFETY: no task is out, so nothing reads `job`; and the closure outlives its use, since this call returns
         // only after the last task.
         unsafe { *run.job.get() = Some(std::mem::transmute::<*const Job, *const Job<'static>>(job)) };
@@ -288,7 +288,7 @@ mod tests {
                 both.wait();
             })
         });
-        assert_eq!(busy_spans.iter().map(|shift| shift.thread).collect::<Vec<_>>(), [0, 1]);
+        assert_eq!(busy_spans.iter().map(|span| span.thread).collect::<Vec<_>>(), [0, 1]);
     }
 
     #[test]

@@ -6,7 +6,7 @@
 use half::f16;
 
 use super::super::Isa;
-use super::super::fma::{COLUMNS, DEPTH, Product, STRIDE, tile_rows};
+use super::super::fma::{COLUMNS, DEPTH, Gemm, STRIDE, tile_rows};
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::exp2;
 use super::block::Side;
@@ -34,8 +34,8 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
                 let x = segment.queries.floats(part, tile * tile_rows::<S>());
                 let (weights, next) =
                     (bytemuck::cast_slice(keys), next.as_ptr().wrapping_add(part * DEPTH * PAGE_TOKENS).cast());
-                let product = Product { weights, x, rows, out_stride: STRIDE, fresh: part == 0, next };
-                product.run::<S, f16>(simd, &mut scores[page * PAGE_TOKENS..]);
+                let gemm = Gemm { weights, x, rows, out_stride: STRIDE, from_zero: part == 0, next };
+                gemm.run::<S, f16>(simd, &mut scores[page * PAGE_TOKENS..]);
             }
         }
         for ((visible, scores), partial) in visible.iter().zip(scores.chunks_mut(STRIDE)).zip(partials.chunks_mut(len))
@@ -49,7 +49,7 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
             }
             scores[covered.start..visible.start].fill(f32::NEG_INFINITY);
             scores[visible.end..covered.end].fill(f32::NEG_INFINITY);
-            (partial[0], partial[1]) = weigh(simd, scores[covered].as_chunks_mut().0);
+            (partial[0], partial[1]) = softmax(simd, scores[covered].as_chunks_mut().0);
         }
 
         for page in pages.clone() {
@@ -57,17 +57,17 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
             let next =
                 if page + 1 < pages.end { blocks[page + 1][values_at..].as_ptr() } else { segment.next[0].cast() };
             for element in (0..shape.value_width).step_by(COLUMNS) {
-                let product = Product {
+                let gemm = Gemm {
                     weights: bytemuck::cast_slice(
                         &blocks[page][index_of(&shape, Side::Value, 0, element)..][..keys * COLUMNS],
                     ),
                     x: &scores[page * PAGE_TOKENS..],
                     rows,
                     out_stride: len,
-                    fresh: page == pages.start,
+                    from_zero: page == pages.start,
                     next: next.wrapping_add(element * PAGE_TOKENS).cast(),
                 };
-                product.run::<S, f16>(simd, &mut partials[VALUES + element..]);
+                gemm.run::<S, f16>(simd, &mut partials[VALUES + element..]);
             }
         }
     }
@@ -75,7 +75,7 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
 
 /// Turns scores into weights. Returns the greatest score and the sum of the weights.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [[f32; LANES]]) -> (f32, f32) {
+fn softmax<S: Simd>(simd: S, scores: &mut [[f32; LANES]]) -> (f32, f32) {
     let mut most = simd.splat(f32::NEG_INFINITY);
     for lanes in scores.iter() {
         most = simd.max(simd.load(lanes), most);

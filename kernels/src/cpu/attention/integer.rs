@@ -93,7 +93,7 @@ impl<const T: usize> Tile<'_, T> {
     fn run<S: Simd>(&self, simd: S, partials: &mut [f32], scratch: &mut Scratch) {
         // With few registers, the two vectors of a row take turns.
         for page in self.pages.clone() {
-            if const { S::ROOMY } {
+            if const { S::MANY_REGISTERS } {
                 self.score::<S, ROW_VECTORS>(simd, page, 0, scratch);
             } else {
                 for vector in 0..ROW_VECTORS {
@@ -102,14 +102,14 @@ impl<const T: usize> Tile<'_, T> {
             }
         }
         for (row, partial) in partials.chunks_mut(self.segment.partial_len()).take(T).enumerate() {
-            self.weigh(simd, row, at_mut(partial, 0), scratch);
+            self.softmax(simd, row, at_mut(partial, 0), scratch);
         }
         for group in 0..self.segment.shape.value_width.div_ceil(COLUMNS) {
-            if const { S::ROOMY } {
-                self.mix::<S, ROW_VECTORS>(simd, group, 0, partials, scratch);
+            if const { S::MANY_REGISTERS } {
+                self.sum_values::<S, ROW_VECTORS>(simd, group, 0, partials, scratch);
             } else {
                 for vector in 0..ROW_VECTORS {
-                    self.mix::<S, 1>(simd, group, vector, partials, scratch);
+                    self.sum_values::<S, 1>(simd, group, vector, partials, scratch);
                 }
             }
         }
@@ -147,7 +147,7 @@ impl<const T: usize> Tile<'_, T> {
 
     /// Turns a row's scores into codes and their scales, and writes the head of its partial.
     #[inline(always)]
-    fn weigh<S: Simd>(&self, simd: S, row: usize, head: &mut [f32; VALUES], scratch: &mut Scratch) {
+    fn softmax<S: Simd>(&self, simd: S, row: usize, head: &mut [f32; VALUES], scratch: &mut Scratch) {
         let visible = &self.segment.visible[self.first_row + row];
         let scores = &mut scratch.scores[row];
         let covered = self.pages.start * PAGE_TOKENS..self.pages.end * PAGE_TOKENS;
@@ -206,7 +206,7 @@ impl<const T: usize> Tile<'_, T> {
 
     /// Sums the weighted values, for `P` vectors of one group of 32 elements.
     #[inline(always)]
-    fn mix<S: Simd, const P: usize>(
+    fn sum_values<S: Simd, const P: usize>(
         &self,
         simd: S,
         group: usize,

@@ -34,7 +34,7 @@ use super::{Isa, Kernels, Team, Variant};
 use crate::ops::PAGE_TOKENS;
 use block::Side;
 use queries::Queries;
-use schedule::{Placed, Task};
+use schedule::{ScheduledSequence, Task};
 use segment::partial_len;
 
 /// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is at least 24 KiB.
@@ -142,7 +142,7 @@ impl Kernels {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
         });
         team.run(schedule.merges.len() * shape.heads, |index, _| {
-            vectorized!(self.isa, |simd| work.gather(simd, schedule.merges[index / shape.heads], index % shape.heads));
+            vectorized!(self.isa, |simd| work.merge_slab(simd, schedule.merges[index / shape.heads], index % shape.heads));
         });
     }
 }
@@ -163,7 +163,7 @@ struct Work<'a> {
 impl Work<'_> {
     /// A head's block of the page at `index` in a sequence's table.
     #[inline(always)]
-    fn block(&self, sequence: &Placed, head: usize, index: usize) -> *mut [u8] {
+    fn block(&self, sequence: &ScheduledSequence, head: usize, index: usize) -> *mut [u8] {
         let (page, len) = (&self.slabs.pages[sequence.table + index - sequence.first_page], self.block_bytes);
         std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
     }
@@ -184,12 +184,12 @@ impl Work<'_> {
 
     /// A row's index among all the query heads of the batch.
     #[inline(always)]
-    fn query_head(&self, sequence: &Placed, head: usize, row: usize) -> usize {
+    fn query_head(&self, sequence: &ScheduledSequence, head: usize, row: usize) -> usize {
         let group = self.schedule.group;
         ((sequence.token + row / group) * self.shape.heads + head) * group + row % group
     }
 
-    fn store(&self, sequence: &Placed, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
+    fn store(&self, sequence: &ScheduledSequence, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
         let Shape { heads, key_width, value_width, .. } = self.shape;
         let Some([keys, values]) = self.layer.kv else { return };
         // SAFETY: the schedule gives a block that is written to one task, and no other reads it meanwhile.
@@ -270,7 +270,7 @@ impl Work<'_> {
     #[inline(always)]
     fn next_blocks(
         &self,
-        sequence: &Placed,
+        sequence: &ScheduledSequence,
         head: usize,
         first_page: usize,
         pages: usize,
@@ -281,7 +281,7 @@ impl Work<'_> {
 
     /// Merges the partials that a sequence's tasks left in its slab.
     #[inline(always)]
-    fn gather<S: Simd>(&self, simd: S, index: usize, head: usize) {
+    fn merge_slab<S: Simd>(&self, simd: S, index: usize, head: usize) {
         let (sequence, len) = (&self.schedule.sequences[index], partial_len(&self.shape));
         if !self.is_wanted(sequence.token..sequence.token + 1) {
             return;

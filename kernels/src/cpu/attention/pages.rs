@@ -21,7 +21,7 @@ const _: () = assert!(PAGE_TOKENS == COLUMNS);
 pub const MAX_WIDTH: usize = 576;
 
 /// The pool grows by whole pages in mappings of about this size.
-const SLAB_BYTES: usize = 64 << 20;
+const MAPPING_BYTES: usize = 64 << 20;
 
 /// What the pages hold of each token.
 #[derive(Clone, Copy, Debug)]
@@ -124,8 +124,8 @@ fn append_zeros(bytes: &mut Vec<u8>, len: usize) -> &mut [u8] {
 pub struct PagePool {
     pub(super) shape: Shape,
     pub(super) rotation: Rotation,
-    slabs: Vec<Buffer>,
-    per_slab: usize,
+    mappings: Vec<Buffer>,
+    pages_per_mapping: usize,
     page_bytes: usize,
 }
 
@@ -139,25 +139,25 @@ impl PagePool {
             shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
         );
         let page_bytes = shape.page_bytes();
-        PagePool { shape, rotation, slabs: Vec::new(), per_slab: (SLAB_BYTES / page_bytes).max(1), page_bytes }
+        PagePool { shape, rotation, mappings: Vec::new(), pages_per_mapping: (MAPPING_BYTES / page_bytes).max(1), page_bytes }
     }
 
     /// Makes pages `0..pages` usable.
     pub fn grow(&mut self, pages: usize) -> io::Result<()> {
-        while self.slabs.len() * self.per_slab < pages {
-            self.slabs.push(Buffer::new(self.per_slab * self.page_bytes)?);
+        while self.mappings.len() * self.pages_per_mapping < pages {
+            self.mappings.push(Buffer::new(self.pages_per_mapping * self.page_bytes)?);
         }
         Ok(())
     }
 
     fn page(&self, page: u32) -> &[u8] {
         let page = page as usize;
-        &self.slabs[page / self.per_slab][page % self.per_slab * self.page_bytes..][..self.page_bytes]
+        &self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..][..self.page_bytes]
     }
 
     fn page_mut(&mut self, page: u32) -> &mut [u8] {
         let page = page as usize;
-        &mut self.slabs[page / self.per_slab][page % self.per_slab * self.page_bytes..][..self.page_bytes]
+        &mut self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..][..self.page_bytes]
     }
 
     /// Where a page starts. It stays there as long as the pool does.

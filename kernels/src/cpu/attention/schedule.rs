@@ -6,7 +6,7 @@ use super::{PAGE_TOKENS, PagePool, SEGMENT, task_rows};
 use crate::ops::AttentionSequence;
 
 /// A sequence, with its places in the batch and in the schedule's table.
-pub(super) struct Placed {
+pub(super) struct ScheduledSequence {
     pub slot: usize,
     pub position: usize,
     pub len: usize,
@@ -17,7 +17,7 @@ pub(super) struct Placed {
     pub bidirectional: bool,
 }
 
-impl Placed {
+impl ScheduledSequence {
     /// The position after the last key that its first `tokens` see.
     pub fn horizon(&self, tokens: usize) -> usize {
         self.position + if self.bidirectional { self.len } else { tokens }
@@ -49,7 +49,7 @@ pub struct Schedule {
     pub(super) group: usize,
     pub(super) sliding_window: Option<usize>,
     pub(super) tokens: usize,
-    pub(super) sequences: Vec<Placed>,
+    pub(super) sequences: Vec<ScheduledSequence>,
     /// The sequences' page tables, end to end.
     pub(super) table: Vec<u32>,
     /// For each token, the cosines and then the sines.
@@ -89,7 +89,7 @@ impl Schedule {
             sequences.into_iter().enumerate()
         {
             let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
-            placed.push(Placed { slot, position, len, token, table: table.len(), first_page, bidirectional });
+            placed.push(ScheduledSequence { slot, position, len, token, table: table.len(), first_page, bidirectional });
             table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
             token += len;
             for position in position..end {

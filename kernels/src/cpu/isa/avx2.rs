@@ -89,7 +89,7 @@ impl Simd for Avx2 {
     type F = F;
     type I = I;
 
-    const ROOMY: bool = false;
+    const MANY_REGISTERS: bool = false;
     const SATURATES: bool = true;
     const UNSIGNED_BYTES: usize = 2;
 
@@ -176,16 +176,16 @@ impl Simd for Avx2 {
             pinned_half(_mm256_add_epi32(sums[h], _mm256_madd_epi16(unsigned[h], signed[h])))
         });
         fn total(sums: I) -> I = both!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
-        fn weights(bytes: I, zero: i32) -> F = both!(|h| {
+        fn integer_scales(bytes: I, zero: i32) -> F = both!(|h| {
             let twice = _mm256_blend_epi16::<0xaa>(bytes[h], _mm256_slli_epi32::<16>(bytes[h]));
             _mm256_castsi256_ps(_mm256_sub_epi16(twice, _mm256_set1_epi16(zero as i16)))
         });
-        fn weigh(sums: [I; 2], weights: [F; 2]) -> F = both!(|h| {
+        fn scale_and_add(sums: [I; 2], weights: [F; 2]) -> F = both!(|h| {
             let products = both!(|part| _mm256_madd_epi16(sums[part][h], _mm256_castps_si256(weights[part][h])));
             _mm256_cvtepi32_ps(_mm256_add_epi32(products[0], products[1]))
         });
-        fn dot_signs(sums: I, sizes: I, weights: I, signs: I) -> I = {
-            let pairs = pinned(both!(_mm256_maddubs_epi16, sizes, weights));
+        fn dot_signs(sums: I, magnitudes: I, weights: I, signs: I) -> I = {
+            let pairs = pinned(both!(_mm256_maddubs_epi16, magnitudes, weights));
             let products = pinned(both!(_mm256_madd_epi16, pairs, signs));
             pinned(both!(_mm256_add_epi32, sums, products))
         };

@@ -62,7 +62,7 @@ impl Simd for Avx512 {
     type F = F;
     type I = I;
 
-    const ROOMY: bool = true;
+    const MANY_REGISTERS: bool = true;
 
     fn name(self) -> &'static str {
         "avx512"

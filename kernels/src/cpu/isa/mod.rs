@@ -103,7 +103,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type I: Copy;
 
     /// Whether 32 vectors fit in registers, rather than 8. It decides the shape of tiles.
-    const ROOMY: bool;
+    const MANY_REGISTERS: bool;
     /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They are then multiplied by the
     /// inputs' digits, or go through [`Simd::dot_signs`], which `matmul/signs.rs` explains.
     const SATURATES: bool = false;
@@ -213,22 +213,22 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         sums
     }
 
-    /// The whole numbers `bytes − zero`, in a form that only [`Simd::weigh`] reads.
+    /// The whole numbers `bytes − zero`, in a form that only [`Simd::scale_and_add`] reads.
     #[inline(always)]
-    fn weights(self, bytes: Self::I, zero: i32) -> Self::F {
+    fn integer_scales(self, bytes: Self::I, zero: i32) -> Self::F {
         self.float(self.add_words(bytes, self.splat_word(-zero)))
     }
 
     /// The totals of two [`Simd::dot`]s, each times its weight, added. Below 2²⁴ that is exact.
     #[inline(always)]
-    fn weigh(self, sums: [Self::I; 2], weights: [Self::F; 2]) -> Self::F {
+    fn scale_and_add(self, sums: [Self::I; 2], weights: [Self::F; 2]) -> Self::F {
         self.fma(self.float(sums[1]), weights[1], self.mul(self.float(sums[0]), weights[0]))
     }
 
-    /// Adds to each lane of `sums` the products of its four unsigned `sizes` and four signed `weights`, those of each
+    /// Adds to each lane of `sums` the products of its four unsigned `magnitudes` and four signed `weights`, those of each
     /// pair times one 16-bit half of `signs`. Only needed where [`Simd::SATURATES`].
     #[inline(always)]
-    fn dot_signs(self, _sums: Self::I, _sizes: Self::I, _weights: Self::I, _signs: Self::I) -> Self::I {
+    fn dot_signs(self, _sums: Self::I, _magnitudes: Self::I, _weights: Self::I, _signs: Self::I) -> Self::I {
         unreachable!("wide codes need no signs here")
     }
 }

@@ -40,7 +40,7 @@ impl Simd for Scalar {
     type I = I;
 
     // The same tiles as AVX-512, so that they are tested on every machine.
-    const ROOMY: bool = true;
+    const MANY_REGISTERS: bool = true;
 
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         work()

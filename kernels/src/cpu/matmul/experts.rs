@@ -6,7 +6,7 @@
 use bytemuck::cast_slice_mut;
 
 use super::super::{Kernels, Team};
-use super::{Group, Layout, Matrix, Product};
+use super::{TokenGroup, Layout, Matrix, Product};
 use crate::ops::{Activation, ExpertChoice, Routing};
 
 /// Gated feed-forward blocks. Each matrix is a [stack](Kernels::stacked_layout) with a part for each expert.
@@ -36,7 +36,7 @@ struct Workspace<'a> {
     /// The row of each of those choices.
     row_of: &'a mut [u32],
     /// The rows of each expert.
-    groups: &'a mut [Group],
+    groups: &'a mut [TokenGroup],
 }
 
 impl<'a> Workspace<'a> {
@@ -45,7 +45,7 @@ impl<'a> Workspace<'a> {
         let rows = tokens * routing.used;
         let prepared_bytes = Layout::prepared_bytes([gate, up], rows).max(Layout::prepared_bytes([down], rows));
         let choices = rows * size_of::<ExpertChoice>() / 4;
-        let groups = routing.count * size_of::<Group>() / 4;
+        let groups = routing.count * size_of::<TokenGroup>() / 4;
         [prepared_bytes.div_ceil(4), rows * gate.cols, rows * down.cols, choices, rows, groups]
     }
 
@@ -71,9 +71,9 @@ impl Experts<'_> {
 }
 
 /// Gives each choice its row by a counting sort, and returns the groups of the experts that any token chose.
-fn sort_by_expert<'a>(choices: &[ExpertChoice], row_of: &mut [u32], groups: &'a mut [Group]) -> &'a [Group] {
+fn sort_by_expert<'a>(choices: &[ExpertChoice], row_of: &mut [u32], groups: &'a mut [TokenGroup]) -> &'a [TokenGroup] {
     for (group, part) in groups.iter_mut().zip(0..) {
-        *group = Group { part, first: 0, len: 0 };
+        *group = TokenGroup { part, first: 0, len: 0 };
     }
     for (choice, row) in choices.iter().zip(row_of.iter_mut()) {
         let group = &mut groups[choice.expert as usize];

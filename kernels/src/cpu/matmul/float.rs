@@ -5,14 +5,14 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use super::super::Isa;
-use super::super::fma::{Element, Product};
+use super::super::fma::{Element, Gemm};
 use super::super::isa::{Simd, with_simd};
 use super::input::{CHUNK, Input, Prepared};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut};
 use crate::formats::Format;
 
 /// How far ahead of their use weights are fetched, in bytes.
-const AHEAD: usize = 2048;
+const PREFETCH_BYTES: usize = 2048;
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
     with_simd!(isa, |simd| match format {
@@ -61,9 +61,9 @@ impl<S: Simd, E: Element> Kernel for Float<S, E> {
             #[inline(always)]
             || {
                 for (chunk, weights) in strip.chunks(CHUNK * STRIP * E::BYTES).enumerate() {
-                    let (x, next) = (bytemuck::cast_slice(x.chunk(chunk)), weights.as_ptr().wrapping_add(AHEAD));
-                    let product = Product { weights, x, rows: out.len(), out_stride: STRIP, fresh: false, next };
-                    product.run::<S, E>(self.simd, out.as_flattened_mut());
+                    let (x, next) = (bytemuck::cast_slice(x.chunk(chunk)), weights.as_ptr().wrapping_add(PREFETCH_BYTES));
+                    let gemm = Gemm { weights, x, rows: out.len(), out_stride: STRIP, from_zero: false, next };
+                    gemm.run::<S, E>(self.simd, out.as_flattened_mut());
                 }
             },
         );

@@ -4,14 +4,14 @@ use bytemuck::cast_slice_mut;
 
 use super::super::rows::by_rows;
 use super::super::{Kernels, Team};
-use super::{Group, Layout, Matrix, Product};
+use super::{TokenGroup, Layout, Matrix, Product};
 
 impl Layout {
     /// The floats in each part of the workspace: prepared inputs, inputs and outputs by head, and the groups.
     fn by_head_lens(&self, tokens: usize) -> [usize; 4] {
         let rows = self.parts * tokens;
         let prepared = Layout::prepared_bytes([self], rows).div_ceil(4);
-        [prepared, rows * self.cols, rows * self.rows, self.parts * size_of::<Group>() / 4]
+        [prepared, rows * self.cols, rows * self.rows, self.parts * size_of::<TokenGroup>() / 4]
     }
 
     /// The floats of workspace that [`Kernels::by_head`] needs.
@@ -28,9 +28,9 @@ impl Kernels {
         let lens = weight.layout.by_head_lens(tokens);
         let [prepared, inputs, outputs, groups] =
             lens.map(|len| workspace.split_off_mut(..len).expect("the workspace holds its parts"));
-        let groups: &mut [Group] = cast_slice_mut(groups);
+        let groups: &mut [TokenGroup] = cast_slice_mut(groups);
         for (group, head) in groups.iter_mut().zip(0..) {
-            *group = Group { part: head, first: head * tokens as u32, len: tokens as u32 };
+            *group = TokenGroup { part: head, first: head * tokens as u32, len: tokens as u32 };
         }
 
         // The matmul takes its rows head by head, and the graph has them token by token.

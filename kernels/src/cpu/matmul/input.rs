@@ -51,7 +51,7 @@ pub enum InputEncoding {
     Plain,
     /// Their low digits in base 16 and then their high ones, each within ±8. With these, no code saturates.
     Digits,
-    /// Their sizes and signs apart, for the same end.
+    /// Their magnitudes and signs apart, for the same end.
     Signs,
 }
 

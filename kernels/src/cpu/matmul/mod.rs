@@ -45,7 +45,7 @@ fn tiled(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
 pub const STRIP: usize = 32;
 
 /// The most tokens that a kernel gets at once.
-const BLOCK: usize = 512;
+const MAX_TOKENS: usize = 512;
 
 /// How one format is packed and multiplied.
 pub trait Kernel: Send + Sync {
@@ -86,14 +86,14 @@ impl<'a> Product<'a> {
 /// Consecutive tokens that all take the same part of a stack of matrices.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Group {
+struct TokenGroup {
     part: u32,
     first: u32,
     len: u32,
 }
 
 /// A product as its tasks see it.
-struct Shared<'a> {
+struct SharedProduct<'a> {
     weight: Matrix<'a>,
     bias: Option<&'a [f32]>,
     activation: Option<Activation>,
@@ -137,7 +137,7 @@ impl Kernels {
         workspace: &mut [u8],
         products: impl IntoIterator<Item = Product<'a>>,
     ) {
-        let all = Group { part: 0, first: 0, len: (x.len() / cols) as u32 };
+        let all = TokenGroup { part: 0, first: 0, len: (x.len() / cols) as u32 };
         self.grouped(team, x, cols, workspace, products, &[all]);
     }
 
@@ -149,12 +149,12 @@ impl Kernels {
         cols: usize,
         mut workspace: &mut [u8],
         products: impl IntoIterator<Item = Product<'a>>,
-        groups: &[Group],
+        groups: &[TokenGroup],
     ) {
         let tokens = x.len() / cols;
         let batch_len = tokens / groups.len();
         let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_FUSED_MATMULS] = Default::default();
-        let mut shared: [Option<Shared>; MAX_FUSED_MATMULS] = Default::default();
+        let mut shared: [Option<SharedProduct>; MAX_FUSED_MATMULS] = Default::default();
         let mut tasks = 0;
         for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
             let rows = weight.layout.rows;
@@ -170,7 +170,7 @@ impl Kernels {
             }
             let first = tasks;
             tasks += groups.len() * rows.div_ceil(STRIP);
-            shared[index] = Some(Shared {
+            shared[index] = Some(SharedProduct {
                 weight,
                 bias,
                 activation,
@@ -188,9 +188,9 @@ impl Kernels {
             let strip = (task - product.tasks.start) % strips;
             let stored = group.part as usize * strips + strip;
             let end = (group.first + group.len) as usize;
-            let (sums, scratch) = scratch.split_at_mut(2 * BLOCK * STRIP);
-            for first in (group.first as usize..end).step_by(BLOCK) {
-                let len = BLOCK.min(end - first);
+            let (sums, scratch) = scratch.split_at_mut(2 * MAX_TOKENS * STRIP);
+            for first in (group.first as usize..end).step_by(MAX_TOKENS) {
+                let len = MAX_TOKENS.min(end - first);
                 let (sums, ups) = sums.as_chunks_mut().0[..2 * len].split_at_mut(len);
                 for (matrix, out) in [(Some(product.weight), &mut *sums), (product.up, &mut *ups)] {
                     let Some(matrix) = matrix else { continue };
@@ -206,7 +206,7 @@ impl Kernels {
     }
 }
 
-impl Shared<'_> {
+impl SharedProduct<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
         let rows = self.rows;

@@ -23,17 +23,17 @@ pub(super) const PANELS: usize = STRIP / LANES;
 pub(super) const GROUPS: usize = CHUNK / GROUP;
 
 /// How far ahead of its use each piece is fetched, in bytes.
-pub(super) const AHEAD: usize = 1024;
+pub(super) const PREFETCH_BYTES: usize = 1024;
 
 /// Pieces that hold codes.
-pub(super) const RUNS: usize = PIECES - 1;
+pub(super) const CODE_PIECES: usize = PIECES - 1;
 
 /// Where a panel's chunk is in its strip.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct ChunkLocation {
     pub groups: usize,
     /// The groups of the strip that come before its first.
-    pub before: usize,
+    pub first_group: usize,
     /// Where its head starts.
     pub head: usize,
 }
@@ -44,10 +44,10 @@ pub(super) struct Packed<const FORMAT: usize>;
 /// A panel's chunk decodes as `scale × (code − OFFSET) − min`, with one of each per group, or per half of one.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Factors {
+pub(super) struct PanelScales {
     pub scales: [[f32; LANES]; 2 * GROUPS],
     pub mins: [[f32; LANES]; 2 * GROUPS],
-    /// Where scales are [whole](Packed::WHOLE), they are kept as [`Simd::weights`], and this multiplies them all.
+    /// Where scales are [whole](Packed::INTEGER_SCALES), they are kept as [`Simd::integer_scales`], and this multiplies them all.
     pub d: [f32; LANES],
 }
 
@@ -61,7 +61,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     /// Whether a code, once looked up, can reach 128.
     pub const WIDE: bool = Self::CODING.zero == 128;
     /// Whether the halves of a group are weighed by their whole-number scales and added, before any rounding.
-    pub const WHOLE: bool = Self::HALVES == 2 && !Self::CODING.has_min && !Self::WIDE;
+    pub const INTEGER_SCALES: bool = Self::HALVES == 2 && !Self::CODING.has_min && !Self::WIDE;
     pub const CODES: Planes = Planes { bits: Self::CODING.bits, count: GROUP / 4 };
     const TERMS: usize = 1 + Self::CODING.has_min as usize;
     /// A block's group scales, then its minimums.
@@ -82,24 +82,24 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     }
 
     pub fn pieces(cols: usize) -> [usize; PIECES] {
-        let mut pieces = [(PANELS * cols / GROUP).div_ceil(RUNS) * Self::CODES.bytes(); PIECES];
+        let mut pieces = [(PANELS * cols / GROUP).div_ceil(CODE_PIECES) * Self::CODES.bytes(); PIECES];
         pieces[0] = PANELS * (cols / CHUNK * Self::head_bytes(GROUPS) + Self::head_bytes(cols % CHUNK / GROUP));
         pieces
     }
 
     #[inline(always)]
-    pub fn locate(cols: usize, chunk: usize, panel: usize) -> Place {
+    pub fn locate(cols: usize, chunk: usize, panel: usize) -> ChunkLocation {
         let groups =
             if const { Self::CODING.len == CHUNK } { GROUPS } else { GROUPS.min(cols / GROUP - chunk * GROUPS) };
         let head = chunk * PANELS * Self::head_bytes(GROUPS) + panel * Self::head_bytes(groups);
-        Place { groups, before: chunk * PANELS * GROUPS + panel * groups, head }
+        ChunkLocation { groups, first_group: chunk * PANELS * GROUPS + panel * groups, head }
     }
 
     /// The piece that holds a strip's group, and where in it.
     #[inline(always)]
     fn group_at(group: usize) -> (usize, std::ops::Range<usize>) {
-        let start = group / RUNS * Self::CODES.bytes();
-        (1 + group % RUNS, start..start + Self::CODES.bytes())
+        let start = group / CODE_PIECES * Self::CODES.bytes();
+        (1 + group % CODE_PIECES, start..start + Self::CODES.bytes())
     }
 
     /// The codes of a strip's group.
@@ -122,7 +122,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         let mut block = Block::new();
         for chunk in 0..cols.div_ceil(CHUNK) {
             for (row, raw) in rows.chunks_exact(format.bytes(cols)).enumerate() {
-                let (Place { groups, before, head }, lane) = (Self::locate(cols, chunk, row / LANES), row % LANES);
+                let (ChunkLocation { groups, first_group, head }, lane) = (Self::locate(cols, chunk, row / LANES), row % LANES);
                 let blocks = raw[format.bytes(chunk * CHUNK)..].chunks_exact(format.block_bytes());
                 for (index, raw) in blocks.take(Self::blocks(groups)).enumerate() {
                     block.parse(format, raw);
@@ -137,7 +137,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
                         fields[coding.groups()..][..16].copy_from_slice(&block.mins);
                         Self::FIELDS.write(&fields, lane, &mut head[Self::fields_at(groups)..]);
                     }
-                    for (group, codes) in (before + index..).zip(block.codes[..coding.len].chunks_exact(GROUP)) {
+                    for (group, codes) in (first_group + index..).zip(block.codes[..coding.len].chunks_exact(GROUP)) {
                         let (piece, range) = Self::group_at(group);
                         Self::CODES.write(codes, lane, &mut strip[piece][range]);
                     }
@@ -151,7 +151,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         let (coding, cols, lane) = (Self::CODING, out.len(), row % LANES);
         let mut block = Block::new();
         for (chunk, out) in out.chunks_mut(CHUNK).enumerate() {
-            let Place { groups, before, head } = Self::locate(cols, chunk, row / LANES);
+            let ChunkLocation { groups, first_group, head } = Self::locate(cols, chunk, row / LANES);
             let head = &strip[0][head..];
             for (index, out) in out.chunks_exact_mut(coding.len).enumerate() {
                 for (term, d) in [&mut block.d, &mut block.dmin].into_iter().enumerate().take(Self::TERMS) {
@@ -162,7 +162,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
                 for (word, fields) in fields.chain(block.mins.as_chunks_mut().0).enumerate().take(Self::FIELDS.count) {
                     *fields = Self::FIELDS.word(&head[Self::fields_at(groups)..], word, lane);
                 }
-                for (group, codes) in (before + index..).zip(block.codes[..coding.len].chunks_exact_mut(GROUP)) {
+                for (group, codes) in (first_group + index..).zip(block.codes[..coding.len].chunks_exact_mut(GROUP)) {
                     for (word, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
                         *codes = Self::CODES.word(Self::group(strip, group), word, lane);
                     }
@@ -186,9 +186,9 @@ impl<const FORMAT: usize> Packed<FORMAT> {
 
     /// Works out the scales and minimums of a panel's chunk.
     #[inline(always)]
-    pub fn factors<S: Simd>(simd: S, head: &[u8], groups: usize, out: &mut Factors) {
+    pub fn decode_scales<S: Simd>(simd: S, head: &[u8], groups: usize, out: &mut PanelScales) {
         for line in 0..Self::head_bytes(GROUPS).div_ceil(64) {
-            prefetch(head.as_ptr(), AHEAD + 64 * line);
+            prefetch(head.as_ptr(), PREFETCH_BYTES + 64 * line);
         }
         if const { Self::CODING.field_bits == 0 } {
             for group in 0..groups.min(GROUPS) {
@@ -201,7 +201,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
         let head = &head[..Self::head_bytes(GROUPS)];
         let (d, dmin) = (Self::d(simd, head, GROUPS, 0, 0), Self::d(simd, head, GROUPS, Self::TERMS - 1, 0));
         let (fields, words) = (&head[Self::fields_at(GROUPS)..], Self::CODING.groups() / 4);
-        if const { Self::WHOLE } {
+        if const { Self::INTEGER_SCALES } {
             simd.store(d, &mut out.d);
         }
         unroll!(word < Self::CODING.groups() / 4 => {
@@ -211,8 +211,8 @@ impl<const FORMAT: usize> Packed<FORMAT> {
                 let field = simd.and(simd.shr(scales, 8 * byte), simd.splat_word(255));
                 let whole = simd.add_words(field, simd.splat_word(-Self::CODING.scale_zero));
                 let (scale, index) = (simd.mul(d, simd.float(whole)), 4 * word + byte);
-                let weights = simd.weights(field, Self::CODING.scale_zero);
-                simd.store(if Self::WHOLE { weights } else { scale }, &mut out.scales[index]);
+                let weights = simd.integer_scales(field, Self::CODING.scale_zero);
+                simd.store(if Self::INTEGER_SCALES { weights } else { scale }, &mut out.scales[index]);
                 let min = simd.float(simd.and(simd.shr(mins, 8 * byte), simd.splat_word(255)));
                 Self::set_min(simd, scale, simd.mul(dmin, min), &mut out.mins[index]);
             });

@@ -7,7 +7,7 @@ use super::super::Isa;
 use super::super::isa::{Simd, unroll, with_simd};
 use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
-use super::packed::{Factors, GROUPS, PANELS, Packed, Place, RUNS};
+use super::packed::{PanelScales, GROUPS, PANELS, Packed, ChunkLocation, CODE_PIECES};
 use super::planes::VECTOR;
 use super::tile::{Panel, Tiles, encoding, forms, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut, signs};
@@ -16,7 +16,7 @@ use crate::formats::Format;
 /// The fewest tokens for which unpacking to scratch pays. Below that, the wait for memory is what counts, and a tile
 /// that unpacks for itself hides it.
 const fn many<S: Simd>(_: S) -> usize {
-    if S::ROOMY { 12 } else { 17 }
+    if S::MANY_REGISTERS { 12 } else { 17 }
 }
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
@@ -83,40 +83,40 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
     }
 
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
-        let (factors, codes) = scratch.split_at_mut(size_of::<[Factors; PANELS]>() / 4);
-        let factors: &mut [Factors; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(factors));
+        let (scales, codes) = scratch.split_at_mut(size_of::<[PanelScales; PANELS]>() / 4);
+        let scales: &mut [PanelScales; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(scales));
         if x.batch_len() < self.many {
             return self.simd.vectorize(
                 #[inline(always)]
-                || self.in_registers(strip, x, out, &mut factors[0]),
+                || self.in_registers(strip, x, out, &mut scales[0]),
             );
         }
         let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
         for chunk in 0..self.cols.div_ceil(CHUNK) {
             let groups = self.simd.vectorize(
                 #[inline(always)]
-                || self.unpack(strip, chunk, codes, factors),
+                || self.unpack(strip, chunk, codes, scales),
             );
-            unpacked::<S, LIKE>(self.simd, codes, factors, groups, x.chunk(chunk), out);
+            unpacked::<S, LIKE>(self.simd, codes, scales, groups, x.chunk(chunk), out);
         }
     }
 }
 
 impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE> {
     #[inline(always)]
-    fn in_registers(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], factors: &mut Factors) {
+    fn in_registers(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scales: &mut PanelScales) {
         let simd = self.simd;
         for chunk in 0..self.cols.div_ceil(CHUNK) {
             for first in 0..PANELS {
-                let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
-                Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
+                let ChunkLocation { groups, first_group, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
+                Packed::<FORMAT>::decode_scales(simd, &strip[0][head..], groups, scales);
                 let mut codes = [&[][..]; GROUPS];
                 unroll!(group < GROUPS => {
                     if group < groups {
-                        codes[group] = Packed::<FORMAT>::group(strip, before + group);
+                        codes[group] = Packed::<FORMAT>::group(strip, first_group + group);
                     }
                 });
-                let panels = [Panel { codes: &codes, factors }];
+                let panels = [Panel { codes: &codes, scales }];
                 Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups: 0..groups, x: x.chunk(chunk) }.run(out);
             }
         }
@@ -124,14 +124,14 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
 
     /// Returns the groups in the chunk.
     #[inline(always)]
-    fn unpack(&self, strip: &Strip, chunk: usize, codes: &mut [u8], factors: &mut [Factors; PANELS]) -> usize {
+    fn unpack(&self, strip: &Strip, chunk: usize, codes: &mut [u8], scales: &mut [PanelScales; PANELS]) -> usize {
         let (simd, len) = (self.simd, unpacked_bytes::<S, FORMAT>());
-        for (panel, (factors, codes)) in factors.iter_mut().zip(codes.chunks_exact_mut(GROUPS * len)).enumerate() {
-            let Place { groups, before, head } = Packed::<FORMAT>::locate(self.cols, chunk, panel);
-            Packed::<FORMAT>::factors(simd, &strip[0][head..], groups, factors);
-            for (group, codes) in (before..before + groups).zip(codes.chunks_exact_mut(len)) {
+        for (panel, (scales, codes)) in scales.iter_mut().zip(codes.chunks_exact_mut(GROUPS * len)).enumerate() {
+            let ChunkLocation { groups, first_group, head } = Packed::<FORMAT>::locate(self.cols, chunk, panel);
+            Packed::<FORMAT>::decode_scales(simd, &strip[0][head..], groups, scales);
+            for (group, codes) in (first_group..first_group + groups).zip(codes.chunks_exact_mut(len)) {
                 let group = Packed::<FORMAT>::group(strip, group);
-                let next_chunk = PANELS * GROUPS / RUNS * group.len();
+                let next_chunk = PANELS * GROUPS / CODE_PIECES * group.len();
                 (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
                 unroll!(index < 8 => {
                     let levels = Packed::<FORMAT>::levels(simd, group, index);
@@ -151,7 +151,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
 fn unpacked<S: Simd, const FORMAT: usize>(
     simd: S,
     codes: &[u8],
-    factors: &[Factors; PANELS],
+    scales: &[PanelScales; PANELS],
     groups: usize,
     x: &[u8],
     out: &mut [[f32; STRIP]],
@@ -161,13 +161,13 @@ fn unpacked<S: Simd, const FORMAT: usize>(
         || {
             let len = GROUPS * unpacked_bytes::<S, FORMAT>();
             let codes = [0, 1].map(|panel| [&codes[panel * len..][..len + VECTOR]]);
-            let panels = [0, 1].map(|panel| Panel { codes: &codes[panel], factors: &factors[panel] });
+            let panels = [0, 1].map(|panel| Panel { codes: &codes[panel], scales: &scales[panel] });
             if const { forms::<S, FORMAT>() > 1 } {
-                for start in (0..groups).step_by(signs::GROUPS) {
-                    let groups = start..groups.min(start + signs::GROUPS);
+                for start in (0..groups).step_by(signs::GROUPS_PER_PASS) {
+                    let groups = start..groups.min(start + signs::GROUPS_PER_PASS);
                     Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x }.run(out);
                 }
-            } else if const { S::ROOMY } {
+            } else if const { S::MANY_REGISTERS } {
                 Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups: 0..groups, x }.run(out);
             } else {
                 // A few tokens at a time, so that the second panel finds their inputs in the cache.

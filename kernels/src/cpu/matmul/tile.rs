@@ -7,7 +7,7 @@
 //! out = fma(min, −input scale × Σ input, out)                         where the format has minimums
 //! ```
 //!
-//! Where scales are [whole](Packed::WHOLE), a chunk's groups are added up alone, and the chunk then takes its `d`:
+//! Where scales are [whole](Packed::INTEGER_SCALES), a chunk's groups are added up alone, and the chunk then takes its `d`:
 //!
 //! ```text
 //! total = fma(Σ scale × (code − offset) × input, input scale, total)      the sum is exact here too
@@ -22,7 +22,7 @@ use super::super::isa::{LANES, Simd, unroll};
 use super::super::memory::{at, at_mut, prefetch};
 use super::STRIP;
 use super::input::{GROUP, InputEncoding, SCALE, SEED, SUM};
-use super::packed::{AHEAD, Factors, GROUPS, Packed};
+use super::packed::{PREFETCH_BYTES, PanelScales, GROUPS, Packed};
 use super::planes::VECTOR;
 use super::signs;
 
@@ -31,7 +31,7 @@ use super::signs;
 pub(super) struct Panel<'a> {
     /// Each group's packed codes; or, as one, all of its unpacked ones.
     pub codes: &'a [&'a [u8]],
-    pub factors: &'a Factors,
+    pub scales: &'a PanelScales,
 }
 
 /// One chunk of some panels, with every token's inputs.
@@ -68,7 +68,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
     const ENCODING: InputEncoding = encoding::<S, FORMAT>(UNPACKED);
     const DIGITS: bool = matches!(Self::ENCODING, InputEncoding::Digits);
     const SIGNS: bool = matches!(Self::ENCODING, InputEncoding::Signs);
-    const WHOLE: bool = Packed::<FORMAT>::WHOLE;
+    const INTEGER_SCALES: bool = Packed::<FORMAT>::INTEGER_SCALES;
     const RECORD: usize = Self::ENCODING.record_bytes();
     const PITCH: usize = GROUPS * Self::RECORD;
     const GROUP_BYTES: usize = if UNPACKED { unpacked_bytes::<S, FORMAT>() } else { Packed::<FORMAT>::CODES.bytes() };
@@ -78,8 +78,8 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let mut token = 0;
         while token < out.len() {
             token += match out.len() - token {
-                8.. if const { S::ROOMY && !UNPACKED } => self.tile::<8>(token, out),
-                6.. if const { S::ROOMY && UNPACKED } => self.tile::<6>(token, out),
+                8.. if const { S::MANY_REGISTERS && !UNPACKED } => self.tile::<8>(token, out),
+                6.. if const { S::MANY_REGISTERS && UNPACKED } => self.tile::<6>(token, out),
                 4.. if const { !Self::DIGITS && !Self::SIGNS } => self.tile::<4>(token, out),
                 // With signs, tokens share no weights.
                 2.. if const { !Self::SIGNS } => self.tile::<2>(token, out),
@@ -96,23 +96,23 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let out: &mut [_; T] = at_mut(out, token);
         let first = self.first.min(STRIP / LANES - P);
         let mut totals = [[simd.splat(0.0); P]; T];
-        unroll!(t < if Self::WHOLE { 0 } else { T } => { unroll!(p < P => {
+        unroll!(t < if Self::INTEGER_SCALES { 0 } else { T } => { unroll!(p < P => {
             totals[t][p] = simd.load(at(&out[t], (first + p) * LANES));
         }) });
-        let end = if Self::WHOLE { GROUPS } else { self.groups.end.min(GROUPS) };
+        let end = if Self::INTEGER_SCALES { GROUPS } else { self.groups.end.min(GROUPS) };
         for group in if Self::SIGNS { self.groups.start } else { 0 }..end {
             // The remainder changes nothing, but spares checks of bounds.
             let group = if Self::SIGNS { group % GROUPS } else { group };
             totals = self.group(group, self.fetch::<T>(group, token, x), x, &totals);
-            if const { !S::ROOMY && T > 2 } {
+            if const { !S::MANY_REGISTERS && T > 2 } {
                 // The sums take the registers, so the totals are best left in memory and not moved in and out.
                 std::hint::black_box(&mut totals);
             }
         }
         unroll!(t < T => { unroll!(p < P => {
             let (mut total, out) = (totals[t][p], at_mut(&mut out[t], (first + p) * LANES));
-            if const { Self::WHOLE } {
-                total = simd.fma(total, simd.load(&self.panels[p].factors.d), simd.load(out));
+            if const { Self::INTEGER_SCALES } {
+                total = simd.fma(total, simd.load(&self.panels[p].scales.d), simd.load(out));
             }
             simd.store(total, out);
         }) });
@@ -131,7 +131,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
                 &panel.codes[group][..len]
             };
             if !UNPACKED && token == 0 {
-                (0..len).step_by(64).for_each(|line| prefetch(codes.as_ptr(), AHEAD + line));
+                (0..len).step_by(64).for_each(|line| prefetch(codes.as_ptr(), PREFETCH_BYTES + line));
             }
         }
         if const { UNPACKED } {
@@ -157,27 +157,27 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             |t: usize, offset: usize| f32::from_le_bytes(*at(records, t * Self::PITCH + Self::RECORD - 16 + offset));
         let mut totals = [[simd.splat(0.0); P]; T];
         let mut floats = totals;
-        if const { Self::WHOLE } {
+        if const { Self::INTEGER_SCALES } {
             let sums = [self.sums::<T>(0, codes, records), self.sums::<T>(1, codes, records)];
             unroll!(t < T => { unroll!(p < P => {
-                let [low, high]: &[_; 2] = at(&self.panels[p].factors.scales, 2 * group);
-                floats[t][p] = simd.weigh([sums[0][t][p], sums[1][t][p]], [simd.load(low), simd.load(high)]);
+                let [low, high]: &[_; 2] = at(&self.panels[p].scales.scales, 2 * group);
+                floats[t][p] = simd.scale_and_add([sums[0][t][p], sums[1][t][p]], [simd.load(low), simd.load(high)]);
             }) });
             unroll!(t < T => { unroll!(p < P => {
                 totals[t][p] = simd.fma(floats[t][p], simd.splat(float(t, SCALE)), before[t][p]);
             }) });
         }
-        unroll!(half < if Self::WHOLE { 0 } else { Packed::<FORMAT>::HALVES } => {
+        unroll!(half < if Self::INTEGER_SCALES { 0 } else { Packed::<FORMAT>::HALVES } => {
             let (sums, index) = (self.sums::<T>(half, codes, records), group * halves + half);
             unroll!(t < T => { unroll!(p < P => {
                 floats[t][p] = simd.float(if Self::DIGITS || Self::SIGNS { sums[t][p] } else { simd.total(sums[t][p]) });
             }) });
             unroll!(t < T => { unroll!(p < P => {
-                let scale = simd.mul(simd.load(&self.panels[p].factors.scales[index]), simd.splat(float(t, SCALE)));
+                let scale = simd.mul(simd.load(&self.panels[p].scales.scales[index]), simd.splat(float(t, SCALE)));
                 totals[t][p] = simd.accumulate(floats[t][p], scale, if half == 0 { before[t][p] } else { totals[t][p] });
             }) });
             unroll!(t < if Packed::<FORMAT>::CODING.has_min { T } else { 0 } => { unroll!(p < P => {
-                let min = simd.load(&self.panels[p].factors.mins[index]);
+                let min = simd.load(&self.panels[p].scales.mins[index]);
                 totals[t][p] = simd.fma(min, simd.splat(float(t, SUM + 4 * half)), totals[t][p]);
             }) });
         });
@@ -212,7 +212,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         unroll!(index < if Self::DIGITS { 0 } else { 8 / Packed::<FORMAT>::HALVES } => {
             let index = half * 8 / halves + index;
             let place = match Self::SIGNS {
-                true => index * signs::FORMS * VECTOR + usize::from(records[signs::PLACES + index]),
+                true => index * signs::FORMS * VECTOR + usize::from(records[signs::FORM_OFFSETS + index]),
                 false => index * VECTOR,
             };
             let mut weights = [simd.splat_word(0); P];

@@ -8,7 +8,7 @@ use super::States;
 use crate::ops::{Activation, MAX_TAPS};
 
 /// Channels in a task.
-const TASK: usize = 512;
+const TASK_CHANNELS: usize = 512;
 
 impl Kernels {
     /// `weights` is `[channel][taps]`, with the newest input's last.
@@ -16,12 +16,12 @@ impl Kernels {
         assert!((1..=MAX_TAPS).contains(&taps));
         let channels = weights.len() / taps;
         let ((states, sequences), out, parts) =
-            (states.share((taps - 1) * channels), Disjoint::new(out), channels.div_ceil(TASK));
+            (states.share((taps - 1) * channels), Disjoint::new(out), channels.div_ceil(TASK_CHANNELS));
         team.run_with_scratch(sequences.len() * parts, |task, scratch| {
-            let (sequence, first) = (sequences[task / parts], task % parts * TASK);
-            let len = TASK.min(channels - first);
+            let (sequence, first) = (sequences[task / parts], task % parts * TASK_CHANNELS);
+            let len = TASK_CHANNELS.min(channels - first);
             // `recent` is a ring, in which a sequence's token `t` finds its oldest input at `t % taps`.
-            let (by_tap, recent) = scratch.as_chunks_mut::<TASK>().0.split_at_mut(taps);
+            let (by_tap, recent) = scratch.as_chunks_mut::<TASK_CHANNELS>().0.split_at_mut(taps);
             for (channel, weights) in weights.chunks_exact(taps).skip(first).take(len).enumerate() {
                 by_tap.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
             }

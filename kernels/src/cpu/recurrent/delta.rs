@@ -13,7 +13,7 @@ use crate::ops::{Delta, Gates};
 const COLUMNS: usize = Delta::COLUMNS;
 
 /// Tokens that are prepared at a time.
-const CHUNK: usize = 32;
+const PREPARED_TOKENS: usize = 32;
 
 impl Delta {
     /// Writes `[decay][k][k × decay][q × decay][q · k, sigmoid(strength)]` of one head of one token.
@@ -90,8 +90,8 @@ impl Kernels {
             if sequence.fresh {
                 state.fill(0.0);
             }
-            for first in (0..sequence.len).step_by(CHUNK) {
-                let tokens = sequence.token + first..sequence.token + sequence.len.min(first + CHUNK);
+            for first in (0..sequence.len).step_by(PREPARED_TOKENS) {
+                let tokens = sequence.token + first..sequence.token + sequence.len.min(first + PREPARED_TOKENS);
                 vectorized!(self.isa, |simd| {
                     for (token, prepared) in tokens.clone().zip(scratch.chunks_exact_mut(pitch)) {
                         shape.prepare(simd, x, &gates, [token, head], prepared);
