@@ -110,7 +110,8 @@ impl Team {
     /// Calls `job(task, thread)` once for each task below `tasks`. A panic in one is raised here, after the others.
     pub fn run(&self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
         let Some(mut busy_spans) = self.busy_spans.take() else { return self.share(tasks, &job) };
-        let open: Vec<CachePadded<Mutex<Option<BusySpan>>>> = (0..self.threads()).map(|_| CachePadded::default()).collect();
+        let open: Vec<CachePadded<Mutex<Option<BusySpan>>>> =
+            (0..self.threads()).map(|_| CachePadded::default()).collect();
         self.share(tasks, &|task, thread| {
             let start = Instant::now();
             job(task, thread);

@@ -142,7 +142,11 @@ impl Kernels {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
         });
         team.run(schedule.merges.len() * shape.heads, |index, _| {
-            vectorized!(self.isa, |simd| work.merge_slab(simd, schedule.merges[index / shape.heads], index % shape.heads));
+            vectorized!(self.isa, |simd| work.merge_slab(
+                simd,
+                schedule.merges[index / shape.heads],
+                index % shape.heads
+            ));
         });
     }
 }

@@ -139,7 +139,13 @@ impl PagePool {
             shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
         );
         let page_bytes = shape.page_bytes();
-        PagePool { shape, rotation, mappings: Vec::new(), pages_per_mapping: (MAPPING_BYTES / page_bytes).max(1), page_bytes }
+        PagePool {
+            shape,
+            rotation,
+            mappings: Vec::new(),
+            pages_per_mapping: (MAPPING_BYTES / page_bytes).max(1),
+            page_bytes,
+        }
     }
 
     /// Makes pages `0..pages` usable.
@@ -152,12 +158,14 @@ impl PagePool {
 
     fn page(&self, page: u32) -> &[u8] {
         let page = page as usize;
-        &self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..][..self.page_bytes]
+        &self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..]
+            [..self.page_bytes]
     }
 
     fn page_mut(&mut self, page: u32) -> &mut [u8] {
         let page = page as usize;
-        &mut self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..][..self.page_bytes]
+        &mut self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..]
+            [..self.page_bytes]
     }
 
     /// Where a page starts. It stays there as long as the pool does.

@@ -89,7 +89,15 @@ impl Schedule {
             sequences.into_iter().enumerate()
         {
             let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
-            placed.push(ScheduledSequence { slot, position, len, token, table: table.len(), first_page, bidirectional });
+            placed.push(ScheduledSequence {
+                slot,
+                position,
+                len,
+                token,
+                table: table.len(),
+                first_page,
+                bidirectional,
+            });
             table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
             token += len;
             for position in position..end {

@@ -6,11 +6,11 @@
 use bytemuck::cast_slice_mut;
 
 use super::super::{Kernels, Team};
-use super::{TokenGroup, Layout, Matrix, Product};
+use super::{Layout, Matrix, Product, TokenGroup};
 use crate::ops::{Activation, ExpertChoice, Routing};
 
 /// Gated feed-forward blocks. Each matrix is a [stack](Kernels::stacked_layout) with a part for each expert.
-/// [`Routing::choose`] tells of `biases` and `gains`.
+/// [`Routing::choose`] explains `biases` and `gains`.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Experts<'a> {

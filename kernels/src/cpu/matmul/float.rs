@@ -61,7 +61,8 @@ impl<S: Simd, E: Element> Kernel for Float<S, E> {
             #[inline(always)]
             || {
                 for (chunk, weights) in strip.chunks(CHUNK * STRIP * E::BYTES).enumerate() {
-                    let (x, next) = (bytemuck::cast_slice(x.chunk(chunk)), weights.as_ptr().wrapping_add(PREFETCH_BYTES));
+                    let x = bytemuck::cast_slice(x.chunk(chunk));
+                    let next = weights.as_ptr().wrapping_add(PREFETCH_BYTES);
                     let gemm = Gemm { weights, x, rows: out.len(), out_stride: STRIP, from_zero: false, next };
                     gemm.run::<S, E>(self.simd, out.as_flattened_mut());
                 }

@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 
 use super::super::rows::by_rows;
 use super::super::{Kernels, Team};
-use super::{TokenGroup, Layout, Matrix, Product};
+use super::{Layout, Matrix, Product, TokenGroup};
 
 impl Layout {
     /// The floats in each part of the workspace: prepared inputs, inputs and outputs by head, and the groups.

@@ -6,6 +6,7 @@
 //!
 //! A strip is in pieces, far apart, so that a thread going through its strips reads several long runs of memory at
 //! once. Hardware prefetchers keep only so many lines of one run in flight: four runs are a third faster than one.
+//! Neither more runs nor fewer are faster throughout.
 
 use std::ops::Range;
 
@@ -14,7 +15,7 @@ use super::{Kernel, STRIP};
 /// Pieces in a strip.
 pub const PIECES: usize = 5;
 
-/// Keeps runs whose lengths are powers of two out of each other's cache sets.
+/// Padding after each run, in bytes. It keeps runs whose lengths are powers of two out of each other's cache sets.
 const SKEW: usize = 13 * 64;
 
 /// The pieces of a packed strip.
@@ -31,6 +32,7 @@ pub struct Layout {
     /// Rows in each of them.
     pub(super) rows: usize,
     pub(super) cols: usize,
+    /// Bytes in each piece of a strip.
     pieces: [usize; PIECES],
     /// Where each run starts, and where the last ends.
     starts: [usize; PIECES + 1],

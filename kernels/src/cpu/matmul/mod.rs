@@ -1,6 +1,16 @@
 //! `x · weightᵀ`, a *strip* of 32 weight rows at a time.
 //!
-//! This file shares the strips out and applies what is fused after the product. A [`Kernel`] packs and multiplies one.
+//! This file makes a task of each strip, and applies the ops that are fused after the product. A [`Kernel`] packs and
+//! multiplies one strip.
+//!
+//! | File | What it holds |
+//! |---|---|
+//! | `layout.rs` | Where a matrix's strips lie in memory |
+//! | `input.rs` | Activations in the form that a kernel reads |
+//! | `float.rs`, `quantized.rs`, `plain.rs` | The kernels |
+//! | `packed.rs`, `planes.rs` | The layout of a quantized strip |
+//! | `tile.rs`, `signs.rs` | The inner loop of the quantized kernel |
+//! | `experts.rs`, `heads.rs` | Ops that are built on grouped matmuls |
 
 mod experts;
 mod float;
@@ -30,7 +40,7 @@ use crate::ops::{Activation, MAX_FUSED_MATMULS};
 /// Makes a variant's kernel for rows of `cols` values, or declines the format, which then gets the default.
 pub type Bind = fn(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>>;
 
-/// The first is the default.
+/// The variants of matmul. The first is the default.
 pub const VARIANTS: &[Variant<Bind>] = &[
     Variant { name: "tiled", exact: true, kernel: tiled },
     Variant { name: "direct", exact: true, kernel: quantized::direct },
@@ -58,7 +68,7 @@ pub trait Kernel: Send + Sync {
     /// Decodes one row of a strip, for a table of embeddings.
     fn row(&self, strip: &Strip, row: usize, out: &mut [f32]);
 
-    /// The form in which it wants the activations of a batch. All of its forms take the same room.
+    /// The form in which it wants the activations of a batch. All of a kernel's forms must be of one size.
     fn input(&self, tokens: usize) -> Input;
 
     /// Adds each token's products to its row of `out`, which starts as zeros. `scratch` is 128 KiB.
@@ -92,7 +102,14 @@ struct TokenGroup {
     len: u32,
 }
 
-/// A product as its tasks see it.
+/// The input of a matmul in one form, which serves every kernel that wants that form.
+#[derive(Clone, Copy)]
+struct PreparedInput<'a> {
+    form: Input,
+    x: Prepared<'a>,
+}
+
+/// A [`Product`] as its tasks share it.
 struct SharedProduct<'a> {
     weight: Matrix<'a>,
     bias: Option<&'a [f32]>,
@@ -102,16 +119,18 @@ struct SharedProduct<'a> {
     out: Disjoint<'a, f32>,
     /// Outputs for each token.
     rows: usize,
+    /// Its tasks among those of the run, in the order `[token group][strip]`.
     tasks: std::ops::Range<usize>,
 }
 
 impl Kernels {
-    /// How a matrix of this format and shape runs.
+    /// Chooses the kernel and the packed layout for a matrix of this format and shape.
     pub fn layout(&self, format: Format, rows: usize, cols: usize) -> Layout {
         self.stacked_layout(format, 1, rows, cols)
     }
 
-    /// The same for a stack of `parts` matrices of `rows` each, such as a layer's experts. Each starts a new strip.
+    /// Like [`Kernels::layout`], for a *stack* of `parts` matrices of `rows` each, such as a layer's experts. Each part
+    /// starts a new strip.
     pub fn stacked_layout(&self, format: Format, parts: usize, rows: usize, cols: usize) -> Layout {
         assert!(cols > 0 && cols.is_multiple_of(format.block_len()));
         let kernel = (self.matmul.kernel)(self.isa, format, cols).or_else(|| tiled(self.isa, format, cols));
@@ -127,8 +146,8 @@ impl Kernels {
         });
     }
 
-    /// Runs up to [`MAX_FUSED_MATMULS`] products of `x`, whose rows are `cols` long. `workspace` is aligned for `f32`, and
-    /// holds [`Layout::prepared_bytes`].
+    /// Runs up to [`MAX_FUSED_MATMULS`] products of `x`, whose rows are `cols` long. `workspace` is aligned for `f32`,
+    /// and holds [`Layout::prepared_bytes`].
     pub fn matmul<'a>(
         &self,
         team: &Team,
@@ -153,7 +172,7 @@ impl Kernels {
     ) {
         let tokens = x.len() / cols;
         let batch_len = tokens / groups.len();
-        let mut inputs: [Option<(Input, Prepared)>; 2 * MAX_FUSED_MATMULS] = Default::default();
+        let mut inputs: [Option<PreparedInput>; 2 * MAX_FUSED_MATMULS] = Default::default();
         let mut shared: [Option<SharedProduct>; MAX_FUSED_MATMULS] = Default::default();
         let mut tasks = 0;
         for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
@@ -161,11 +180,13 @@ impl Kernels {
             assert_eq!(out.len(), tokens * rows);
             for matrix in std::iter::once(weight).chain(up) {
                 assert!(matrix.layout.cols == cols && matrix.layout.rows == weight.layout.rows);
-                let input = matrix.layout.kernel.input(batch_len);
-                if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.0 == input)) {
-                    let bytes =
-                        workspace.split_off_mut(..input.bytes(cols, tokens)).expect("workspace holds the inputs");
-                    *free = Some((input, input.prepare(self.isa, team, (x, cols), batch_len, bytes)));
+                let form = matrix.layout.kernel.input(batch_len);
+                // The entries fill up in order, so the search reaches a free one only if this form is new.
+                if let Some(free @ None) = inputs.iter_mut().find(|seen| seen.is_none_or(|seen| seen.form == form)) {
+                    let len = form.bytes(cols, tokens);
+                    let bytes = workspace.split_off_mut(..len).expect("workspace holds the inputs");
+                    let x = form.prepare(self.isa, team, x, cols, batch_len, bytes);
+                    *free = Some(PreparedInput { form, x });
                 }
             }
             let first = tasks;
@@ -186,7 +207,7 @@ impl Kernels {
             let strips = product.rows.div_ceil(STRIP);
             let group = groups[(task - product.tasks.start) / strips];
             let strip = (task - product.tasks.start) % strips;
-            let stored = group.part as usize * strips + strip;
+            let strip_in_stack = group.part as usize * strips + strip;
             let end = (group.first + group.len) as usize;
             let (sums, scratch) = scratch.split_at_mut(2 * MAX_TOKENS * STRIP);
             for first in (group.first as usize..end).step_by(MAX_TOKENS) {
@@ -195,10 +216,10 @@ impl Kernels {
                 for (matrix, out) in [(Some(product.weight), &mut *sums), (product.up, &mut *ups)] {
                     let Some(matrix) = matrix else { continue };
                     let kernel = &matrix.layout.kernel;
-                    let input = kernel.input(batch_len);
-                    let (_, x) = inputs.iter().flatten().find(|seen| seen.0 == input).expect("it was prepared");
+                    let form = kernel.input(batch_len);
+                    let input = inputs.iter().flatten().find(|input| input.form == form).expect("it was prepared");
                     out.fill([0.0; STRIP]);
-                    kernel.multiply(&matrix.strip(stored), x.tokens(first, len), out, scratch);
+                    kernel.multiply(&matrix.strip(strip_in_stack), input.x.tokens(first, len), out, scratch);
                 }
                 vectorized!(self.isa, |simd| product.finish(simd, strip, first, sums, ups));
             }
@@ -207,6 +228,8 @@ impl Kernels {
 }
 
 impl SharedProduct<'_> {
+    /// Applies the fused ops to one strip's `sums`, and writes the outputs of the tokens from `first` on. `ups` has the
+    /// products with `up`, if there is one.
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
         let rows = self.rows;
@@ -231,7 +254,7 @@ impl SharedProduct<'_> {
                 if let Some(residual) = self.residual {
                     value = simd.add(value, load_some(simd, &residual[place..], 0.0));
                 }
-                // SAFETY: these rows of these tokens are one strip of one group, which is one task's.
+                // SAFETY: these rows of these tokens are one strip of one group, which only this task computes.
                 store_some(simd, value, unsafe { self.out.part(place, len) });
             }
         }

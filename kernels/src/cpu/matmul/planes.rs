@@ -1,11 +1,11 @@
 //! Vectors of byte-sized codes, stored in as many bits as they have.
 //!
-//! A code is split into a low and a high *plane* whose widths divide 8: 3 = 2 + 1, 5 = 4 + 1. A stored vector of a plane
-//! `w` bits wide holds `8 / w` vectors of codes, the first in each byte's lowest bits. So shifts and masks unpack it,
-//! and no byte leaves its lane.
+//! A code is split into a low and a high bit *plane*, whose widths divide 8: 3 = 2 + 1, and 5 = 4 + 1. A stored vector
+//! of a plane that is `w` bits wide holds `8 / w` vectors of codes, the first in each byte's lowest bits. So shifts and
+//! masks unpack it, and no byte leaves its lane.
 //!
-//! Six bits unpack in half as many steps another way. Three stored vectors hold a vector of codes each, and their top
-//! bits are chosen so that [`fourth`] makes one more of them.
+//! Six-bit codes have another layout, which unpacks in half as many steps. Four vectors of codes take three stored
+//! ones. The first three are the low six bits of those. The top two bits are chosen so that [`fourth`] gives the last.
 
 use super::super::isa::Simd;
 use super::super::memory::{at, at_mut};
@@ -16,7 +16,7 @@ pub(super) const VECTOR: usize = 64;
 /// The low six bits of each byte.
 const SIX: u32 = 0x3f3f_3f3f;
 
-/// The six-bit codes that three stored words hold between them.
+/// The fourth word of six-bit codes, from the three words that are stored.
 #[inline(always)]
 fn fourth([a, b, c]: [u32; 3]) -> u32 {
     (a >> 2 ^ b >> 4 ^ c >> 6) & SIX
@@ -29,15 +29,16 @@ pub(super) struct Planes {
     pub count: usize,
 }
 
-/// Where some bits of a vector of codes are.
+/// Where one plane of a vector of codes is stored.
 #[derive(Clone, Copy)]
 struct Part {
     /// The stored vector's offset in bytes.
     at: usize,
-    /// Their lowest bit there, and in the code.
-    stored: usize,
-    place: usize,
-    /// Their mask in a word of codes; 0 if the plane does not exist.
+    /// The plane's lowest bit in a stored byte.
+    stored_bit: usize,
+    /// The plane's lowest bit in a code.
+    code_bit: usize,
+    /// The plane's mask in a word of codes; 0 if the plane does not exist.
     mask: u32,
 }
 
@@ -46,26 +47,29 @@ impl Planes {
         self.count * self.bits / 8 * VECTOR
     }
 
+    /// The low and the high plane of vector `index`.
     #[inline(always)]
     fn parts(self, index: usize) -> [Part; 2] {
         let low = 1 << self.bits.ilog2();
-        let part = |width: usize, place: usize| Part {
-            at: (self.count * place + index * width) / 8 * VECTOR,
-            stored: index * width % 8,
-            place,
-            mask: (((1 << width) - 1) << place) * 0x0101_0101,
+        let part = |width: usize, code_bit: usize| Part {
+            at: (self.count * code_bit + index * width) / 8 * VECTOR,
+            stored_bit: index * width % 8,
+            code_bit,
+            mask: (((1 << width) - 1) << code_bit) * 0x0101_0101,
         };
         [part(low, 0), part(self.bits - low, low)]
     }
 
-    /// Vector `index`. With constant arguments it is a few instructions.
+    /// Unpacks vector `index`. With constant arguments it is a few instructions.
     #[inline(always)]
     pub fn vector<S: Simd>(self, simd: S, bytes: &[u8], index: usize) -> S::I {
         if self.bits == 6 {
             let at = |place: usize| at(bytes, (index / 4 * 3 + place) * VECTOR);
             let mut codes = simd.load_words(at(index % 4 % 3));
             if index % 4 == 3 {
-                let (b, c) = (simd.shr(simd.load_words(at(1)), 4), simd.shr(simd.load_words(at(2)), 6));
+                // This is `fourth`, on whole vectors.
+                let b = simd.shr(simd.load_words(at(1)), 4);
+                let c = simd.shr(simd.load_words(at(2)), 6);
                 codes = simd.xor(simd.xor(simd.shr(codes, 2), b), c);
             }
             return simd.and(codes, simd.splat_word(SIX as i32));
@@ -84,8 +88,10 @@ impl Planes {
             return stored.get(index % 4).map_or(fourth(stored), |word| word & SIX).to_le_bytes();
         }
         let parts = self.parts(index).into_iter().filter(|part| part.mask != 0);
-        let bits =
-            |part: Part| (u32::from_le_bytes(*at(bytes, part.at + 4 * lane)) >> part.stored << part.place) & part.mask;
+        let bits = |part: Part| {
+            let stored = u32::from_le_bytes(*at(bytes, part.at + 4 * lane));
+            (stored >> part.stored_bit << part.code_bit) & part.mask
+        };
         parts.fold(0, |word, part| word | bits(part)).to_le_bytes()
     }
 
@@ -101,13 +107,14 @@ impl Planes {
                     stored[index % 4] = word & SIX;
                     continue;
                 }
+                // The top two bits of the three stored words make up the difference, two bits of each code apiece.
                 let lacking = word ^ fourth(*stored);
                 stored.iter_mut().zip([2, 4, 6]).for_each(|(stored, bits)| *stored |= lacking << bits & !SIX);
                 continue;
             }
             for part in self.parts(index) {
                 if part.mask != 0 {
-                    words[part.at / VECTOR] |= (word & part.mask) >> part.place << part.stored;
+                    words[part.at / VECTOR] |= (word & part.mask) >> part.code_bit << part.stored_bit;
                 }
             }
         }
@@ -121,9 +128,9 @@ impl Part {
     #[inline(always)]
     fn vector<S: Simd>(self, simd: S, bytes: &[u8]) -> S::I {
         let stored = simd.load_words(at(bytes, self.at));
-        let moved = match self.stored.checked_sub(self.place) {
+        let moved = match self.stored_bit.checked_sub(self.code_bit) {
             Some(down) => simd.shr(stored, down),
-            None => simd.shl(stored, self.place - self.stored),
+            None => simd.shl(stored, self.code_bit - self.stored_bit),
         };
         simd.and(moved, simd.splat_word(self.mask as i32))
     }

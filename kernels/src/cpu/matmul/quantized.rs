@@ -1,26 +1,33 @@
 //! The kernel of the block formats.
 //!
-//! A few tokens unpack the codes in registers as they go. Many unpack a chunk once, without loss, into scratch that
-//! stays in the first-level cache while all of them pass.
+//! It has two paths, which give the same bits. A small batch, as in decode, unpacks the codes in registers as it
+//! multiplies. A large one, as in prefill, unpacks each chunk once, without loss, into scratch that stays in the
+//! first-level cache while all the tokens pass. Both do their arithmetic in `tile.rs`.
 
 use super::super::Isa;
 use super::super::isa::{Simd, unroll, with_simd};
 use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
-use super::packed::{PanelScales, GROUPS, PANELS, Packed, ChunkLocation, CODE_PIECES};
+use super::packed::{CODE_PIECES, ChunkLocation, GROUP_VECTORS, GROUPS, PANELS, Packed, PanelScales};
 use super::planes::VECTOR;
 use super::tile::{Panel, Tiles, encoding, forms, unpacked_bytes};
 use super::{Kernel, PIECES, STRIP, Strip, StripMut, signs};
 use crate::formats::Format;
 
-/// The fewest tokens for which unpacking to scratch pays. Below that, the wait for memory is what counts, and a tile
-/// that unpacks for itself hides it.
-const fn many<S: Simd>(_: S) -> usize {
+/// Tokens that pass one panel before the next, where a tile has room for only one panel. They are few, so that the
+/// second panel finds their inputs in the cache.
+const TOKENS_PER_PASS: usize = 12;
+
+/// The fewest tokens for which unpacking to scratch pays.
+///
+/// A smaller batch is bound by memory. Unpacking to scratch waits for memory in bursts, and is a tenth to a fifth
+/// slower at 8 tokens, whereas a tile that unpacks in registers computes while it waits.
+const fn min_tokens_to_unpack<S: Simd>(_: S) -> usize {
     if S::MANY_REGISTERS { 12 } else { 17 }
 }
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
-    with_simd!(isa, |simd| bind_with(simd, format, cols, many(simd)))
+    with_simd!(isa, |simd| bind_with(simd, format, cols, min_tokens_to_unpack(simd)))
 }
 
 /// The variant that never unpacks to scratch.
@@ -28,13 +35,19 @@ pub(super) fn direct(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Ke
     with_simd!(isa, |simd| bind_with(simd, format, cols, usize::MAX))
 }
 
-fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, many: usize) -> Option<Box<dyn Kernel>> {
-    /// Formats that are alike once unpacked share the code of the first of them. Those joined by `|` pack alike too.
+fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, min_tokens_to_unpack: usize) -> Option<Box<dyn Kernel>> {
+    /// Each line lists formats that are alike once unpacked, and so share the machine code of the one before the colon.
+    /// Formats that are joined by `|` are alike when packed too, and share all of their code.
     macro_rules! formats {
         ($($like:ident: $($format:ident $(| $also:ident)*),*;)*) => {
             match format {
                 $($(Format::$format $(| Format::$also)* => Some(Box::new(
-                    Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> { simd, format, cols, many }
+                    Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> {
+                        simd,
+                        format,
+                        cols,
+                        min_tokens_to_unpack,
+                    }
                 )),)*)*
                 _ => None,
             }
@@ -51,11 +64,12 @@ fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, many: usize) -> Opti
     }
 }
 
+/// The kernel of `FORMAT`. Once they are unpacked, its codes are multiplied as those of the format `LIKE` are.
 struct Quantized<S, const FORMAT: usize, const LIKE: usize> {
     simd: S,
     format: Format,
     cols: usize,
-    many: usize,
+    min_tokens_to_unpack: usize,
 }
 
 impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FORMAT, LIKE> {
@@ -78,17 +92,17 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
         Input::Bytes {
             halves: Packed::<FORMAT>::HALVES == 2,
             offset: Packed::<FORMAT>::OFFSET,
-            encoding: encoding::<S, FORMAT>(tokens >= self.many),
+            encoding: encoding::<S, FORMAT>(tokens >= self.min_tokens_to_unpack),
         }
     }
 
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]) {
         let (scales, codes) = scratch.split_at_mut(size_of::<[PanelScales; PANELS]>() / 4);
         let scales: &mut [PanelScales; PANELS] = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(scales));
-        if x.batch_len() < self.many {
+        if x.batch_len() < self.min_tokens_to_unpack {
             return self.simd.vectorize(
                 #[inline(always)]
-                || self.in_registers(strip, x, out, &mut scales[0]),
+                || self.multiply_packed(strip, x, out, &mut scales[0]),
             );
         }
         let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
@@ -97,18 +111,19 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
                 #[inline(always)]
                 || self.unpack(strip, chunk, codes, scales),
             );
-            unpacked::<S, LIKE>(self.simd, codes, scales, groups, x.chunk(chunk), out);
+            multiply_unpacked::<S, LIKE>(self.simd, codes, scales, groups, x.chunk(chunk), out);
         }
     }
 }
 
 impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE> {
+    /// The path of a small batch: one panel at a time, straight from the packed strip.
     #[inline(always)]
-    fn in_registers(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scales: &mut PanelScales) {
+    fn multiply_packed(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scales: &mut PanelScales) {
         let simd = self.simd;
         for chunk in 0..self.cols.div_ceil(CHUNK) {
-            for first in 0..PANELS {
-                let ChunkLocation { groups, first_group, head } = Packed::<FORMAT>::locate(self.cols, chunk, first);
+            for panel in 0..PANELS {
+                let ChunkLocation { groups, first_group, head } = Packed::<FORMAT>::locate(self.cols, chunk, panel);
                 Packed::<FORMAT>::decode_scales(simd, &strip[0][head..], groups, scales);
                 let mut codes = [&[][..]; GROUPS];
                 unroll!(group < GROUPS => {
@@ -117,15 +132,18 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                     }
                 });
                 let panels = [Panel { codes: &codes, scales }];
-                Tiles::<S, FORMAT, false, 1> { simd, panels, first, groups: 0..groups, x: x.chunk(chunk) }.run(out);
+                let x = x.chunk(chunk);
+                Tiles::<S, FORMAT, false, 1> { simd, panels, first_panel: panel, groups: 0..groups, x }.run(out);
             }
         }
     }
 
-    /// Returns the groups in the chunk.
+    /// Unpacks a chunk into `codes`, as `[panel][group][vector][form]`, and decodes its scales. It prefetches the next
+    /// chunk, and returns how many groups this one has.
     #[inline(always)]
     fn unpack(&self, strip: &Strip, chunk: usize, codes: &mut [u8], scales: &mut [PanelScales; PANELS]) -> usize {
-        let (simd, len) = (self.simd, unpacked_bytes::<S, FORMAT>());
+        let simd = self.simd;
+        let len = unpacked_bytes::<S, FORMAT>();
         for (panel, (scales, codes)) in scales.iter_mut().zip(codes.chunks_exact_mut(GROUPS * len)).enumerate() {
             let ChunkLocation { groups, first_group, head } = Packed::<FORMAT>::locate(self.cols, chunk, panel);
             Packed::<FORMAT>::decode_scales(simd, &strip[0][head..], groups, scales);
@@ -133,7 +151,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 let group = Packed::<FORMAT>::group(strip, group);
                 let next_chunk = PANELS * GROUPS / CODE_PIECES * group.len();
                 (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
-                unroll!(index < 8 => {
+                unroll!(index < GROUP_VECTORS => {
                     let levels = Packed::<FORMAT>::levels(simd, group, index);
                     unroll!(form < forms::<S, FORMAT>() => {
                         let vector = if forms::<S, FORMAT>() > 1 { signs::form(simd, levels, form) } else { levels };
@@ -146,9 +164,9 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
     }
 }
 
-/// Multiplies an unpacked chunk.
+/// Multiplies an unpacked chunk. It is never inlined, so that formats that are alike share one copy of it.
 #[inline(never)]
-fn unpacked<S: Simd, const FORMAT: usize>(
+fn multiply_unpacked<S: Simd, const FORMAT: usize>(
     simd: S,
     codes: &[u8],
     scales: &[PanelScales; PANELS],
@@ -163,18 +181,19 @@ fn unpacked<S: Simd, const FORMAT: usize>(
             let codes = [0, 1].map(|panel| [&codes[panel * len..][..len + VECTOR]]);
             let panels = [0, 1].map(|panel| Panel { codes: &codes[panel], scales: &scales[panel] });
             if const { forms::<S, FORMAT>() > 1 } {
+                // With signs, the forms of a whole chunk would fill the first-level cache, so it takes two passes.
                 for start in (0..groups).step_by(signs::GROUPS_PER_PASS) {
                     let groups = start..groups.min(start + signs::GROUPS_PER_PASS);
-                    Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups, x }.run(out);
+                    Tiles::<S, FORMAT, true, PANELS> { simd, panels, first_panel: 0, groups, x }.run(out);
                 }
             } else if const { S::MANY_REGISTERS } {
-                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first: 0, groups: 0..groups, x }.run(out);
+                Tiles::<S, FORMAT, true, PANELS> { simd, panels, first_panel: 0, groups: 0..groups, x }.run(out);
             } else {
-                // A few tokens at a time, so that the second panel finds their inputs in the cache.
-                let pitch = x.len() / out.len();
-                for (x, out) in x.chunks(12 * pitch).zip(out.chunks_mut(12)) {
-                    for (first, panel) in panels.into_iter().enumerate() {
-                        Tiles::<S, FORMAT, true, 1> { simd, panels: [panel], first, groups: 0..groups, x }.run(out);
+                let token_bytes = x.len() / out.len();
+                for (x, out) in x.chunks(TOKENS_PER_PASS * token_bytes).zip(out.chunks_mut(TOKENS_PER_PASS)) {
+                    for (first_panel, panel) in panels.into_iter().enumerate() {
+                        let panels = [panel];
+                        Tiles::<S, FORMAT, true, 1> { simd, panels, first_panel, groups: 0..groups, x }.run(out);
                     }
                 }
             }
