@@ -64,7 +64,7 @@ pub struct Args {
     compute: ComputeFlags,
 }
 
-/// How fast some work was done.
+/// The bandwidth and compute rate of `work` done in `seconds`, and how near that is to the machine's ceiling.
 fn rates(work: Work, seconds: f64, ceilings: &Ceilings) -> Value {
     json!({
         "gb_per_second": work.bytes / seconds / 1e9,
@@ -87,43 +87,50 @@ fn text(json: &Value) -> &str {
 }
 
 fn rates_line(name: &str, detail: &str, time: &str, rates: &Value) -> String {
-    let (bytes, macs) = (number(&rates["gb_per_second"]), number(&rates["gmac_per_second"]));
+    let bytes = number(&rates["gb_per_second"]);
+    let macs = number(&rates["gmac_per_second"]);
     let share = 100.0 * number(&rates["share_of_ceiling"]);
     format!("  {name:<16} {detail:<24} {time} {bytes:>7.1} GB/s {macs:>7.1} GMAC/s {share:>4.0}% of ceiling\n")
 }
 
 impl Args {
-    fn say(&self, line: impl std::fmt::Display) -> Result<()> {
+    /// Prints a line of the table, unless the output is JSON.
+    fn print_row(&self, line: impl std::fmt::Display) -> Result<()> {
         if self.json { Ok(()) } else { print(line) }
     }
 
     fn tests(&self) -> Vec<Test> {
-        let lengths = self.n_prompt.iter().map(|&len| (len, false)).chain(self.n_gen.iter().map(|&len| (len, true)));
         let mut tests = Vec::new();
-        for (&depth, streams) in
-            self.n_depth.iter().flat_map(|depth| self.streams.iter().map(move |n| (depth, n.get())))
-        {
-            let test = |(tokens, decode)| Test {
-                tokens: tokens as usize,
-                decode,
-                depth: depth as usize,
-                streams: streams.into(),
-            };
-            tests.extend(lengths.clone().filter(|length| length.0 > 0).map(test));
+        for &depth in &self.n_depth {
+            for streams in &self.streams {
+                for (lengths, decode) in [(&self.n_prompt, false), (&self.n_gen, true)] {
+                    for &tokens in lengths.iter().filter(|&&tokens| tokens > 0) {
+                        tests.push(Test {
+                            tokens: tokens as usize,
+                            decode,
+                            depth: depth as usize,
+                            streams: streams.get().into(),
+                        });
+                    }
+                }
+            }
         }
         tests
     }
 
     fn time_op(&self, op: &str, machine: &Machine, ceilings: &Ceilings) -> Result<Vec<Value>> {
         let shape = self.shape[..].try_into().context("--shape takes three numbers, as in 512,2048,2048")?;
-        let (mut results, mut said) = (Vec::new(), Ok(()));
+        let mut results = Vec::new();
+        let mut printed = Ok(());
         machine.try_op(op, &self.format, shape, &mut |trial| {
             let seconds = trial.time.as_secs_f64();
             let rates = rates(trial.work, seconds, ceilings);
-            said = self.say(rates_line(&trial.kernel, &trial.detail, &format!("{:>10.1} µs", seconds * 1e6), &rates));
+            let time = format!("{:>10.1} µs", seconds * 1e6);
+            printed = self.print_row(rates_line(&trial.kernel, &trial.detail, &time, &rates));
             results.push(json!({ "kernel": trial.kernel, "detail": trial.detail, "seconds": seconds, "rates": rates }));
         })?;
-        said.map(|()| results)
+        printed?;
+        Ok(results)
     }
 
     fn time_model(
@@ -141,20 +148,28 @@ impl Args {
             options.observer = Some(profile.observer(self.trace.is_some()));
         }
         let model = Model::load(name, options)?;
-        let result = |test: Test| {
+        let mut results = Vec::new();
+        for test in tests {
             let speeds = test.run(&model, self.repetitions.get(), profile)?;
-            let (speed, ceiling) = (median(&speeds), test.ceiling(&model, ceilings));
+            let speed = median(&speeds);
+            let ceiling = test.ceiling(&model, ceilings);
             let ops = profile.take(&test.to_string(), ceilings);
-            let (low, high, share) = (speeds[0], speeds[speeds.len() - 1], 100.0 * speed / ceiling);
-            self.say(format_args!(
+            let low = speeds[0];
+            let high = speeds[speeds.len() - 1];
+            let share = 100.0 * speed / ceiling;
+            self.print_row(format_args!(
                 "{:<22} {speed:>9.1} tokens/s ({low:.1} to {high:.1}) {share:>4.0}% of the ceiling of {ceiling:.0}\n",
                 test.to_string()
             ))?;
-            for op in ops.iter().filter(|_| self.ops) {
-                let time = format!("{:>9.2} ms {:>5.1}%", number(&op["seconds"]) * 1e3, number(&op["share"]) * 100.0);
-                self.say(rates_line(text(&op["op"]), text(&op["detail"]), &time, &op["rates"]))?;
+            if self.ops {
+                for op in &ops {
+                    let milliseconds = number(&op["seconds"]) * 1e3;
+                    let percent = number(&op["share"]) * 100.0;
+                    let time = format!("{milliseconds:>9.2} ms {percent:>5.1}%");
+                    self.print_row(rates_line(text(&op["op"]), text(&op["detail"]), &time, &op["rates"]))?;
+                }
             }
-            Ok(json!({
+            results.push(json!({
                 "test": test.to_string(),
                 "n_prompt": if test.decode { 0 } else { test.tokens },
                 "n_gen": if test.decode { test.tokens } else { 0 },
@@ -165,24 +180,31 @@ impl Args {
                 "ceiling_tokens_per_second": ceiling,
                 "share_of_ceiling": speed / ceiling,
                 "ops": ops,
-            }))
-        };
-        tests.into_iter().map(result).collect()
+            }));
+        }
+        Ok(results)
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (mut reports, profile) = (Vec::new(), Profile::default());
-    let counts = args.threads.iter().copied().map(Some).chain(args.threads.is_empty().then_some(None));
-    for threads in counts {
+    let mut reports = Vec::new();
+    let profile = Profile::default();
+    let mut thread_counts = Vec::from_iter(args.threads.iter().copied().map(Some));
+    if thread_counts.is_empty() {
+        // `None` asks for the default number of threads.
+        thread_counts.push(None);
+    }
+    for threads in thread_counts {
         let mut options = progress::options();
         args.compute.apply(&mut options);
         options.threads = threads;
         let machine = Machine::new(&options)?;
-        let (ceilings, isa, threads) = (machine.ceilings()?, machine.isa(), machine.threads());
+        let ceilings = machine.ceilings()?;
+        let isa = machine.isa();
+        let threads = machine.threads();
         let [bytes, integer, float] =
             [ceilings.bytes, ceilings.integer_macs, ceilings.float_macs].map(|rate| rate / 1e9);
-        args.say(format_args!(
+        args.print_row(format_args!(
             "{isa}, {threads} threads: {bytes:.1} GB/s, {integer:.0} int8 GMAC/s, {float:.0} f32 GMAC/s\n"
         ))?;
         let results = match (&args.op, &args.model) {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tallow::bench::{Ceilings, Work};
 use tallow::{Observer, OpRun};
 
+/// The totals of all runs of one op with one `detail`.
 struct Sum {
     op: &'static str,
     detail: String,
@@ -15,7 +16,9 @@ struct Sum {
     work: Work,
 }
 
+/// One thread's part in one run of an op.
 struct Span {
+    /// An index into `State::sums`.
     sum: usize,
     node: usize,
     tokens: usize,
@@ -29,8 +32,9 @@ struct State {
     tracing: bool,
     sums: Vec<Sum>,
     spans: Vec<Span>,
-    /// The trace of the tests that are done, and when it began.
+    /// The trace events of the tests that are done.
     events: Vec<Value>,
+    /// The start of the first span, from which the trace counts time.
     start: Option<Instant>,
 }
 
@@ -38,26 +42,25 @@ struct State {
 pub struct Profile(Arc<Mutex<State>>);
 
 impl State {
-    fn hear(&mut self, run: &OpRun) {
-        let index =
-            self.sums.iter().position(|sum| sum.op == run.op && sum.detail == run.detail).unwrap_or_else(|| {
+    fn record_op(&mut self, run: &OpRun) {
+        let index = match self.sums.iter().position(|sum| sum.op == run.op && sum.detail == run.detail) {
+            Some(index) => index,
+            None => {
                 let work = Work { integer: run.integer, ..Work::default() };
                 self.sums.push(Sum { op: run.op, detail: run.detail.to_owned(), calls: 0, seconds: 0.0, work });
                 self.sums.len() - 1
-            });
+            }
+        };
         let sum = &mut self.sums[index];
         sum.calls += 1;
         sum.seconds += (run.time.end - run.time.start).as_secs_f64();
         sum.work.bytes += run.bytes as f64;
         sum.work.macs += run.macs as f64;
-        let span = |(thread, time): &(_, _)| Span {
-            sum: index,
-            node: run.node,
-            tokens: run.tokens,
-            thread: *thread,
-            time: Clone::clone(time),
-        };
-        self.spans.extend(run.threads.iter().filter(|_| self.tracing).map(span));
+        if self.tracing {
+            for (thread, time) in run.threads.iter().cloned() {
+                self.spans.push(Span { sum: index, node: run.node, tokens: run.tokens, thread, time });
+            }
+        }
     }
 }
 
@@ -71,7 +74,7 @@ impl Profile {
         let mut observer = Observer::new(move |run| {
             let mut state = profile.state();
             if state.recording {
-                state.hear(run);
+                state.record_op(run);
             }
         });
         observer.threads = threads;
@@ -82,7 +85,8 @@ impl Profile {
     pub fn record<T>(&self, traced: bool, work: impl FnOnce() -> T) -> T {
         let set = |recording| {
             let mut state = self.state();
-            (state.recording, state.tracing) = (recording, traced);
+            state.recording = recording;
+            state.tracing = traced;
         };
         set(true);
         let result = work();
@@ -98,26 +102,33 @@ impl Profile {
             let start = *state.start.get_or_insert(time.start);
             let micros = |from: Instant, to: Instant| (to - from).as_secs_f64() * 1e6;
             state.events.push(json!({
-                "ph": "X", "pid": 1, "tid": thread + 1, "ts": micros(start, time.start), "dur": micros(time.start, time.end),
-                "name": format!("{} {}", sums[sum].op, sums[sum].detail).trim_end(), "cat": test,
+                "ph": "X",
+                "pid": 1,
+                "tid": thread + 1,
+                "ts": micros(start, time.start),
+                "dur": micros(time.start, time.end),
+                "name": format!("{} {}", sums[sum].op, sums[sum].detail).trim_end(),
+                "cat": test,
                 "args": { "node": node, "tokens": tokens },
             }));
         }
         sums.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         let whole: f64 = sums.iter().map(|sum| sum.seconds).sum();
         let describe = |Sum { op, detail, calls, seconds, work }| {
-            let (share, rates) = (seconds / whole, super::rates(work, seconds, ceilings));
+            let share = seconds / whole;
+            let rates = super::rates(work, seconds, ceilings);
             json!({ "op": op, "detail": detail, "calls": calls, "seconds": seconds, "share": share, "rates": rates })
         };
         sums.into_iter().map(describe).collect()
     }
 
-    /// In Chrome's trace format, with a track for each thread.
+    /// The trace in Chrome's format, with a track for each thread.
     pub fn trace(&self) -> String {
         let events = std::mem::take(&mut self.state().events);
         let threads = events.iter().filter_map(|event| event["tid"].as_u64()).max().unwrap_or(0);
         let names = (1..=threads).map(|id| {
-            json!({ "ph": "M", "pid": 1, "tid": id, "name": "thread_name", "args": { "name": format!("thread {}", id - 1) } })
+            let name = format!("thread {}", id - 1);
+            json!({ "ph": "M", "pid": 1, "tid": id, "name": "thread_name", "args": { "name": name } })
         });
         json!({ "traceEvents": Vec::from_iter(names.chain(events)) }).to_string()
     }

@@ -8,9 +8,10 @@ use super::{number, text};
 const COLOURS: [&str; 6] = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#666666"];
 /// The powers of ten that the horizontal axis spans.
 const INTENSITIES: (i32, i32) = (-1, 3);
+/// The left, top, right and bottom edges of the plot, in the SVG's units.
 const PLOT: [f64; 4] = [70.0, 20.0, 620.0, 400.0];
 
-/// `results` are the tests' JSON, whose names and ops hold no markup.
+/// Draws the tests' JSON `results` as SVG. Their test and op names hold no markup, so nothing is escaped.
 pub fn draw(ceilings: &Ceilings, results: &[Value]) -> String {
     let [left, top, right, bottom] = PLOT;
     let [bytes, integer, float] = [ceilings.bytes, ceilings.integer_macs, ceilings.float_macs].map(|rate| rate / 1e9);
@@ -46,15 +47,17 @@ pub fn draw(ceilings: &Ceilings, results: &[Value]) -> String {
         parts.push(format!(r#"<path d="{line}" fill="none" stroke="black"/>"#));
         parts.push(label(right - 4.0, y(peak) - 5.0, "end", &format!("{name}: {peak:.0}")));
     }
+    let gmacs = |op: &Value| number(&op["rates"]["gmac_per_second"]);
     for ((row, result), colour) in results.iter().enumerate().zip(COLOURS.iter().cycle()) {
         let legend =
             label(right + 14.0, top + 14.0 + 18.0 * row as f64, "start", &format!("● {}", text(&result["test"])));
         parts.push(format!(r#"<g fill="{colour}">{legend}"#));
-        for op in
-            result["ops"].as_array().into_iter().flatten().filter(|op| number(&op["rates"]["gmac_per_second"]) > 0.0)
-        {
-            let (rate, traffic) = (number(&op["rates"]["gmac_per_second"]), number(&op["rates"]["gb_per_second"]));
-            let (x, y, radius) = (x(rate / traffic), y(rate), 2.5 + 9.0 * number(&op["share"]).sqrt());
+        for op in result["ops"].as_array().into_iter().flatten().filter(|op| gmacs(op) > 0.0) {
+            let rate = gmacs(op);
+            let traffic = number(&op["rates"]["gb_per_second"]);
+            let x = x(rate / traffic);
+            let y = y(rate);
+            let radius = 2.5 + 9.0 * number(&op["share"]).sqrt();
             let title = format!("<title>{} {}: {rate:.0} GMAC/s</title>", text(&op["op"]), text(&op["detail"]));
             parts.push(format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="{radius:.1}" opacity="0.6">{title}</circle>"#));
             if op["op"] != "matmul" {

@@ -27,45 +27,64 @@ impl fmt::Display for Test {
     }
 }
 
-/// Runs the prompts together, each for `tokens` more.
+/// Runs the prompts together, and generates `tokens` tokens for each.
 fn complete(model: &Model, prompts: &[Vec<u32>], tokens: usize, cached: bool) -> Result<()> {
-    let start = |prompt: &Vec<u32>| {
+    let mut streams: Vec<Stream> = Vec::new();
+    for prompt in prompts {
         let mut request = Request::tokens(prompt.clone());
-        (request.sampling, request.max_tokens) = (Sampling::greedy(), Some(tokens));
-        (request.ignore_eos, request.buffered, request.cache_prompt) = (true, true, cached);
-        model.generate(request)
-    };
-    let streams: Vec<Stream> = prompts.iter().map(start).collect::<tallow::Result<_>>()?;
-    Ok(streams.into_iter().try_for_each(|stream| stream.text().map(drop))?)
+        request.sampling = Sampling::greedy();
+        request.max_tokens = Some(tokens);
+        request.ignore_eos = true;
+        request.buffered = true;
+        request.cache_prompt = cached;
+        streams.push(model.generate(request)?);
+    }
+    for stream in streams {
+        stream.text()?;
+    }
+    Ok(())
 }
 
 impl Test {
     /// Tokens a second in each run, slowest first.
     pub fn run(&self, model: &Model, runs: usize, profile: &Profile) -> Result<Vec<f64>> {
         let random = |len| (0..len).map(|_| rand::rng().random_range(0..model.info().vocabulary as u32));
-        let pasts = Vec::from_iter((0..self.streams).map(|_| Vec::from_iter(random(self.depth.max(1)))));
-        // This also wakes the threads and touches the arena.
-        complete(model, &pasts, 1, true)?;
+        let prefixes = Vec::from_iter((0..self.streams).map(|_| Vec::from_iter(random(self.depth.max(1)))));
+        // Put each stream's prefix in the cache. This also wakes the threads and touches the arena.
+        complete(model, &prefixes, 1, true)?;
+        let new_tokens = if self.decode { 1 } else { self.tokens };
+        // Prefill yields the first token, so a decode test asks for one more than it times.
+        let generated = if self.decode { self.tokens + 1 } else { 1 };
         let mut speeds = Vec::new();
         for run in 0..runs {
-            let (new, generated) = if self.decode { (1, self.tokens + 1) } else { (self.tokens, 1) };
-            let prompts = pasts.iter().map(|past| past[..self.depth].iter().copied().chain(random(new)).collect());
-            let (prompts, before) = (Vec::from_iter(prompts), model.snapshot());
-            profile.record(run + 1 == runs, || complete(model, &prompts, generated, self.depth > 0))?;
+            let mut prompts = Vec::new();
+            for prefix in &prefixes {
+                let mut prompt = prefix[..self.depth].to_vec();
+                prompt.extend(random(new_tokens));
+                prompts.push(prompt);
+            }
+            let before = model.snapshot();
+            let is_last = run + 1 == runs;
+            profile.record(is_last, || complete(model, &prompts, generated, self.depth > 0))?;
             let after = model.snapshot();
-            let (tokens, time) = match self.decode {
-                true => ((self.tokens * self.streams) as u64, after.generation_time - before.generation_time),
-                false => (after.prompt_tokens - before.prompt_tokens, after.prompt_time - before.prompt_time),
+            let speed = if self.decode {
+                let time = after.generation_time - before.generation_time;
+                (self.tokens * self.streams) as f64 / time.as_secs_f64()
+            } else {
+                let time = after.prompt_time - before.prompt_time;
+                (after.prompt_tokens - before.prompt_tokens) as f64 / time.as_secs_f64()
             };
-            speeds.push(tokens as f64 / time.as_secs_f64());
+            speeds.push(speed);
         }
         speeds.sort_by(f64::total_cmp);
         Ok(speeds)
     }
 
-    /// Tokens a second, were each matmul and attention to run at the machine's limit and all else take no time.
+    /// The tokens a second if every matmul and attention ran at the machine's limit, and all other ops took no time.
     pub fn ceiling(&self, model: &Model, ceilings: &Ceilings) -> f64 {
-        let (tokens, depth) = if self.decode { (1, self.depth + self.tokens / 2) } else { (self.tokens, self.depth) };
+        let tokens = if self.decode { 1 } else { self.tokens };
+        // Decoding is modelled by its middle step.
+        let depth = if self.decode { self.depth + self.tokens / 2 } else { self.depth };
         (tokens * self.streams) as f64 / ceilings.step_seconds(model, self.streams, tokens, depth)
     }
 }
