@@ -1,6 +1,7 @@
 //! A snapshot in Prometheus's text format.
 //!
-//! Written directly: prometheus-client speaks OpenMetrics, which has no way to spell llama-server's counters.
+//! It is written by hand, because prometheus-client writes OpenMetrics, which cannot express the names of
+//! llama-server's counters.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -22,8 +23,10 @@ fn describe(f: &mut Formatter, name: &str, kind: &str, help: &str) -> fmt::Resul
 impl Metrics {
     fn scalars(&self, f: &mut Formatter) -> fmt::Result {
         let now = &self.0;
-        let (prompt, prompt_time) = (now.prompt_tokens as f64, now.prompt_time.as_secs_f64());
-        let (generated, generation_time) = (now.generated_tokens as f64, now.generation_time.as_secs_f64());
+        let prompt = now.prompt_tokens as f64;
+        let prompt_time = now.prompt_time.as_secs_f64();
+        let generated = now.generated_tokens as f64;
+        let generation_time = now.generation_time.as_secs_f64();
         let streams_per_step = ratio(now.stream_steps as f64, now.steps as f64);
         let counters = [
             ("llamacpp:prompt_tokens_total", "Prompt tokens computed.", prompt),
@@ -69,7 +72,9 @@ impl Metrics {
             ("tallow_chat_repairs_total", "Chats that were reshaped for their template.", "kind", &repairs),
         ] {
             describe(f, name, "counter", help)?;
-            counts.iter().try_for_each(|(value, count)| writeln!(f, "{name}{{{label}=\"{value}\"}} {count}"))?;
+            for (value, count) in counts {
+                writeln!(f, "{name}{{{label}=\"{value}\"}} {count}")?;
+            }
         }
         Ok(())
     }

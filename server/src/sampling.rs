@@ -1,4 +1,4 @@
-//! The sampling settings, which flags and request fields spell alike and give the same special values.
+//! The sampling settings. Flags and request fields share their names and their special values.
 
 use serde::Deserialize;
 use tallow::Sampling;

@@ -25,12 +25,13 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
-    /// A flag that gives no key is an error, or a slip would leave the server open.
+    /// An empty key or key file is an error, because such a mistake would otherwise leave the server open.
     pub fn keys(&self) -> Result<Vec<String>> {
         let mut keys = Vec::from_iter(self.api_key.iter().map(|key| key.trim().to_owned()));
         ensure!(!keys.iter().any(String::is_empty), "--api-key is empty. Give a key, or leave the flag out.");
         for file in &self.api_key_file {
-            let (text, before) = (tallow::read_text(file)?, keys.len());
+            let text = tallow::read_text(file)?;
+            let before = keys.len();
             keys.extend(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned));
             ensure!(keys.len() > before, "{} holds no key. Write one on each line.", file.display());
         }
@@ -41,7 +42,8 @@ impl AccessFlags {
         let on_loopback = address.to_canonical().is_loopback();
         if !on_loopback && keys.is_empty() {
             tracing::warn!(
-                "the server is open to the network with no --api-key: whoever reaches it can use it, and pull or delete models"
+                "the server is open to the network with no --api-key: whoever reaches it can use it, and pull or \
+                 delete models"
             );
         }
         Guard::new(keys, on_loopback, &self.allow_host, &self.allow_origin)

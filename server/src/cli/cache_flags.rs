@@ -1,4 +1,7 @@
-//! llama.cpp's `-ctk` and `-ctv`. It has many cache types, and one for keys and one for values; Tallow has two, for both.
+//! llama.cpp's `-ctk` and `-ctv`.
+//!
+//! llama.cpp has many KV cache types, and sets them separately for keys and values. Tallow has two types, and uses the
+//! same one for both.
 
 use clap::Args;
 use tallow::CacheType;
@@ -37,8 +40,8 @@ impl CacheFlags {
         if command.get_arguments().any(|flag| flag.get_id() == "cache_type_k") {
             return command;
         }
-        let own = CacheFlags::augment_args(clap::Command::new("cache"));
-        command.args(own.get_arguments().map(|flag| flag.clone().hide(true)))
+        let donor = CacheFlags::augment_args(clap::Command::new("cache"));
+        command.args(donor.get_arguments().map(|flag| flag.clone().hide(true)))
     }
 }
 

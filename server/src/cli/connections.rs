@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio_io_timeout::TimeoutWriter;
 
 /// The wait after `accept` fails, as it does when no file descriptor is left.
-const PAUSE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// SIGTERM and SIGINT. They are caught from the moment that this is made.
 pub struct Signals(#[cfg(unix)] [tokio::signal::unix::Signal; 2]);
@@ -41,28 +41,34 @@ impl Signals {
 }
 
 pub struct Timeouts {
-    /// For a request's head, which is also the wait between requests.
+    /// How long to wait for a request's headers. This also limits the wait between two requests.
     pub idle: Duration,
-    /// For a client that takes no more of a response.
+    /// How long to wait for a client that has stopped reading its response.
     pub unread: Duration,
+    /// How long running requests may continue after a signal.
     pub shutdown: Duration,
 }
 
-/// Returns once a signal has come and the requests under way have ended, or the wait for them has.
+/// Serves until a signal. Then returns once the running requests end, the shutdown timeout passes, or a second signal
+/// comes.
 pub async fn serve(listener: TcpListener, router: Router, timeouts: Timeouts, mut signals: Signals) {
-    let (running, mut http) = (GracefulShutdown::new(), http1::Builder::new());
+    let running = GracefulShutdown::new();
+    let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(timeouts.idle);
     loop {
         let connection = tokio::select! {
             accepted = listener.accept() => accepted,
             () = signals.next() => break,
         };
-        let Ok((socket, _)) = connection.inspect_err(|cause| tracing::warn!("cannot accept a connection: {cause}"))
-        else {
-            tokio::time::sleep(PAUSE).await;
-            continue;
+        let socket = match connection {
+            Ok((socket, _)) => socket,
+            Err(cause) => {
+                tracing::warn!("cannot accept a connection: {cause}");
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            }
         };
-        // Without this, a token can wait for the acknowledgement of the one before.
+        // With Nagle's algorithm, a token could wait for the acknowledgement of the one before.
         socket.set_nodelay(true).ok();
         let mut socket = TimeoutWriter::new(socket);
         socket.set_timeout(Some(timeouts.unread));
@@ -74,7 +80,9 @@ pub async fn serve(listener: TcpListener, router: Router, timeouts: Timeouts, mu
     tracing::info!("shutting down once the running requests have ended");
     tokio::select! {
         () = running.shutdown() => {}
-        () = tokio::time::sleep(timeouts.shutdown) => tracing::warn!("requests outlasted --shutdown-timeout, and were cut off"),
+        () = tokio::time::sleep(timeouts.shutdown) => {
+            tracing::warn!("requests outlasted --shutdown-timeout, and were cut off");
+        }
         () = signals.next() => {}
     }
 }

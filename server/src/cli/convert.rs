@@ -19,10 +19,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (mut options, show) = (progress::options(), progress::bars("writing"));
+    let mut options = progress::options();
+    let show = progress::bars("writing");
     options.quant = args.quant;
     let files = tallow::convert(&args.model, &args.out, &options, |path, done, total| {
         show(&path.to_string_lossy(), done, total)
     })?;
-    files.iter().try_for_each(|file| print(format_args!("{}\n", file.display())))
+    for file in &files {
+        print(format_args!("{}\n", file.display()))?;
+    }
+    Ok(())
 }

@@ -17,7 +17,7 @@ fn huge_pages() -> String {
     }
 }
 
-/// Tries the nearest folder that exists, so that looking leaves nothing behind.
+/// Makes a temporary file in `home`, or in its nearest ancestor that exists, so that the check creates no folder.
 fn try_writing(home: &Path) -> std::io::Result<()> {
     let home = std::path::absolute(home)?;
     tempfile::tempfile_in(home.ancestors().find(|folder| folder.exists()).unwrap_or(&home)).map(drop)
@@ -26,11 +26,13 @@ fn try_writing(home: &Path) -> std::io::Result<()> {
 pub fn run() -> Result<()> {
     let Machine { instruction_set, threads, memory, gpu, home, .. } = Machine::inspect()?;
     let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2" } else { "" };
-    let written = home.as_deref().ok_or("there is no home folder".into()).and_then(|home| {
-        try_writing(home)
-            .map(|()| home.display())
-            .map_err(|cause| format!("{} cannot be written: {cause}", home.display()))
-    });
+    let written = match home.as_deref() {
+        None => Err("there is no home folder".to_owned()),
+        Some(home) => match try_writing(home) {
+            Ok(()) => Ok(home.display()),
+            Err(cause) => Err(format!("{} cannot be written: {cause}", home.display())),
+        },
+    };
     let store = match &written {
         Ok(home) => format!("{home}; {} models are on offer", super::store::catalog()?.list().len()),
         Err(cause) => cause.clone(),

@@ -7,35 +7,50 @@ use anyhow::{Context, Result};
 use safetensors::tensor::{Dtype, TensorView};
 use tallow::{Observer, OpRun};
 
+struct Tensor {
+    name: String,
+    shape: Vec<usize>,
+    /// Little-endian `f32` values.
+    bytes: Vec<u8>,
+}
+
+fn write_safetensors(tensors: &[Tensor], path: &Path) -> Result<(), safetensors::SafeTensorError> {
+    let mut views = Vec::new();
+    for Tensor { name, shape, bytes } in tensors {
+        views.push((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?));
+    }
+    safetensors::serialize_to_file(views, None, path)
+}
+
 #[derive(Default)]
 struct State {
     folder: PathBuf,
     steps: usize,
-    /// Names, shapes and little-endian values.
-    tensors: Vec<(String, Vec<usize>, Vec<u8>)>,
+    /// The outputs of the current step.
+    tensors: Vec<Tensor>,
     failure: Option<anyhow::Error>,
 }
 
 impl State {
-    fn hear(&mut self, run: &OpRun) {
+    fn record_op(&mut self, run: &OpRun) {
+        // Node 0 begins a new step.
         if run.node == 0 {
             self.flush();
         }
-        let (shape, bytes) =
-            (vec![run.tokens, run.output.len() / run.tokens], run.output.iter().flat_map(|x| x.to_le_bytes()));
-        self.tensors.push((format!("{:05}.{}", run.node, run.op), shape, bytes.collect()));
+        self.tensors.push(Tensor {
+            name: format!("{:05}.{}", run.node, run.op),
+            shape: vec![run.tokens, run.output.len() / run.tokens],
+            bytes: run.output.iter().flat_map(|x| x.to_le_bytes()).collect(),
+        });
     }
 
     fn flush(&mut self) {
-        let (tensors, path) =
-            (std::mem::take(&mut self.tensors), self.folder.join(format!("step-{:05}.safetensors", self.steps)));
+        let tensors = std::mem::take(&mut self.tensors);
         if tensors.is_empty() || self.failure.is_some() {
             return;
         }
-        let views =
-            tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
-        let written =
-            views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize_to_file(views, None, &path));
+        let path = self.folder.join(format!("step-{:05}.safetensors", self.steps));
+        let written = write_safetensors(&tensors, &path);
         self.failure = written.with_context(|| format!("cannot write {}", path.display())).err();
         self.steps += 1;
     }
@@ -51,12 +66,13 @@ impl Dump {
 
     pub fn observer(&self) -> Observer {
         let state = Arc::clone(&self.0);
-        let mut observer = Observer::new(move |run| state.lock().unwrap_or_else(PoisonError::into_inner).hear(run));
+        let mut observer =
+            Observer::new(move |run| state.lock().unwrap_or_else(PoisonError::into_inner).record_op(run));
         observer.tensors = true;
         observer
     }
 
-    /// Writes the last step, and tells of the first that could not be written.
+    /// Writes the last step. Returns the error of the first step that could not be written, if there is one.
     pub fn finish(self) -> Result<()> {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         state.flush();

@@ -23,7 +23,7 @@ pub struct LoadFlags {
     #[arg(long, value_name = "FILE")]
     pub mmproj: Vec<PathBuf>,
     /// A LoRA adapter: a PEFT folder or a GGUF file; may be repeated
-    #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = |path: &str| Ok::<_, String>(Lora::new(path, 1.0)))]
+    #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = unscaled)]
     pub lora: Vec<Lora>,
     /// An adapter and what to multiply it by; may be repeated
     #[arg(long, value_name = "PATH:SCALE", value_delimiter = ',', value_parser = scaled)]
@@ -38,7 +38,12 @@ pub struct LoadFlags {
     #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
     pub model_draft: Vec<String>,
     /// The most tokens to guess at once
-    #[arg(long, aliases = ["draft", "draft-n", "spec-draft-n-max"], value_name = "N", default_value_t = Options::default().draft_max)]
+    #[arg(
+        long,
+        aliases = ["draft", "draft-n", "spec-draft-n-max"],
+        value_name = "N",
+        default_value_t = Options::default().draft_max
+    )]
     draft_max: usize,
     #[command(flatten)]
     compute: ComputeFlags,
@@ -81,7 +86,9 @@ impl ComputeFlags {
     pub fn apply(&self, options: &mut Options) {
         options.batch_size = self.batch_size;
         options.quant = self.quant;
-        options.quantized_copies.take_if(|_| self.no_quant_cache);
+        if self.no_quant_cache {
+            options.quantized_copies = None;
+        }
         options.device = self.device;
         options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);
@@ -89,8 +96,8 @@ impl ComputeFlags {
     }
 }
 
-/// As in llama.cpp, 0 and -1 leave the choice to the program.
-fn chosen(value: Option<i64>) -> Option<usize> {
+/// A flag's value if it is positive. As in llama.cpp, 0 and -1 ask for the default.
+fn if_positive(value: Option<i64>) -> Option<usize> {
     value.and_then(|value| usize::try_from(value).ok()).filter(|&value| value > 0)
 }
 
@@ -98,12 +105,12 @@ impl LoadFlags {
     /// The options for running one stream at a time.
     pub fn options(&self) -> Options {
         let mut options = progress::options();
-        options.window = chosen(self.ctx_size);
+        options.window = if_positive(self.ctx_size);
         options.parallel = 1;
-        options.threads = chosen(self.threads);
+        options.threads = if_positive(self.threads);
         options.projector = self.mmproj.last().cloned();
         options.loras = [&self.lora[..], &self.lora_scaled].concat();
-        options.image_max_tokens = chosen(self.image_max_tokens);
+        options.image_max_tokens = if_positive(self.image_max_tokens);
         options.speculation = self.model_draft.last().cloned().map_or(self.spec_type(), Speculation::Model);
         options.draft_max = self.draft_max;
         self.compute.apply(&mut options);
@@ -133,7 +140,7 @@ pub struct StreamFlags {
 
 impl StreamFlags {
     pub fn apply(&self, options: &mut Options) {
-        options.parallel = chosen(self.parallel).unwrap_or(Options::default().parallel);
+        options.parallel = if_positive(self.parallel).unwrap_or(Options::default().parallel);
         options.kv_memory = self.kv_memory;
         options.checkpoints = self.ctx_checkpoints;
     }
@@ -165,31 +172,39 @@ impl AnswerFlags {
     }
 }
 
+fn unscaled(path: &str) -> Result<Lora, String> {
+    Ok(Lora::new(path, 1.0))
+}
+
 pub fn scaled(text: &str) -> Result<Lora, &'static str> {
     let lora = text.rsplit_once(':').and_then(|(path, scale)| Some(Lora::new(path, scale.parse().ok()?)));
     lora.ok_or("write a path and a number, as in adapter.gguf:0.5")
 }
 
 fn bias(text: &str) -> Result<(u32, f32), &'static str> {
-    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
-    parts
-        .and_then(|(id, bias)| id.parse().ok().zip(bias.parse().ok()))
-        .ok_or("write a token id, a sign and a number, as in 15043+1.5")
+    const WAY_OUT: &str = "write a token id, a sign and a number, as in 15043+1.5";
+    let sign = text.find(['+', '-']).ok_or(WAY_OUT)?;
+    let (id, bias) = text.split_at(sign);
+    let id = id.parse().map_err(|_| WAY_OUT)?;
+    let bias = bias.parse().map_err(|_| WAY_OUT)?;
+    Ok((id, bias))
 }
 
 /// Bytes, or a number of K, M, G or T. Units are powers of 1,024, with or without a `B` or `iB`.
 pub fn size(text: &str) -> Result<u64, &'static str> {
+    const WAY_OUT: &str = "write a size such as 64M or 8G";
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let power = match unit.to_ascii_uppercase().as_str() {
-        "" | "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(1),
-        "M" | "MB" | "MIB" => Some(2),
-        "G" | "GB" | "GIB" => Some(3),
-        "T" | "TB" | "TIB" => Some(4),
-        _ => None,
+        "" | "B" => 0,
+        "K" | "KB" | "KIB" => 1,
+        "M" | "MB" | "MIB" => 2,
+        "G" | "GB" | "GIB" => 3,
+        "T" | "TB" | "TIB" => 4,
+        _ => return Err(WAY_OUT),
     };
-    let bytes = number.trim().parse().ok().zip(power).map(|(number, power): (f64, _)| number * 1024f64.powi(power));
-    bytes.filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as u64).ok_or("write a size such as 64M or 8G")
+    let number: f64 = number.trim().parse().map_err(|_| WAY_OUT)?;
+    let bytes = number * 1024f64.powi(power);
+    if bytes >= 1.0 { Ok(bytes as u64) } else { Err(WAY_OUT) }
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The server's socket.
 
 use std::io;
+use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use tokio::net::{TcpListener, TcpSocket};
@@ -8,22 +9,26 @@ use tokio::net::{TcpListener, TcpSocket};
 /// Connections that may wait to be accepted. With the usual 128, the rest of a burst would retry a second later.
 const BACKLOG: u32 = 4096;
 
-/// Takes the first of the host's addresses that this machine has.
+fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    // This lets a restarted server take the port at once. On Windows it would let two servers share the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Binds the first of the host's addresses that this machine has.
 async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
-    let mut bound = Err(io::ErrorKind::AddrNotAvailable.into());
+    let mut last_error = io::ErrorKind::AddrNotAvailable.into();
     for address in tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await? {
-        bound = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.and_then(|socket| {
-            // Lets a restart have the port at once. On Windows it would let two servers share it.
-            socket.set_reuseaddr(cfg!(unix))?;
-            socket.bind(address)?;
-            socket.listen(BACKLOG)
-        });
-        // Were the next address tried for a port in use, two servers would answer to one name.
-        if bound.as_ref().err().is_none_or(|cause| cause.kind() == io::ErrorKind::AddrInUse) {
-            break;
+        match bind_address(address) {
+            Ok(listener) => return Ok(listener),
+            // Trying the next address for a port that is in use would leave two servers answering to one name.
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Err(cause),
+            Err(cause) => last_error = cause,
         }
     }
-    bound
+    Err(last_error)
 }
 
 pub async fn listen(host: &str, port: u16) -> Result<TcpListener> {

@@ -1,11 +1,12 @@
-//! Lets a llama-server command line start as it is: respells its single-dash flags, and takes out those that have
-//! nothing to do here. A flag that would change answers or guard the server is in neither table, and so is refused.
+//! Lets a llama-server command line start Tallow unchanged. Its single-dash flags are rewritten to long ones, and the
+//! flags that have no effect in Tallow are dropped. An unsupported flag that would change answers or protect the server
+//! is in none of these tables, and so is refused.
 
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const RESPELLED: [(&str, &str); 11] = [
+const LONG_FORMS: [(&str, &str); 11] = [
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
     ("-md", "--model-draft"),
@@ -33,7 +34,7 @@ const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size \
     -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
     --verbosity --log-verbosity --reasoning-format -ngld --gpu-layers-draft --draft-min --draft-p-min";
 
-/// These took no value in older versions.
+/// Ignored flags that may be followed by one of [`STATES`]. They took no value in older versions of llama-server.
 const WITH_STATE: &str = "-fa --flash-attn -fit --fit --log-colors";
 const STATES: &str = "on off auto true false enabled disabled 0 1 -1";
 
@@ -43,6 +44,10 @@ fn listed(table: &str, word: &str) -> bool {
 
 pub fn is_ignored(flag: &str) -> bool {
     [SWITCHES, WITH_VALUE, WITH_STATE].iter().any(|table| listed(table, flag))
+}
+
+fn is_single_dash_word(flag: &str) -> bool {
+    flag.strip_prefix('-').is_some_and(|name| name.len() > 1 && name.bytes().all(|c| c.is_ascii_alphabetic()))
 }
 
 /// A command line that clap can parse, and the flags that were taken out of it.
@@ -57,13 +62,13 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
     while let Some(arg) = args.next_if(|arg| arg != "--") {
         let text = arg.to_str().unwrap_or_default();
         let (flag, attached) = text.split_at(text.find('=').unwrap_or(text.len()));
-        if let Some((_, long)) = RESPELLED.iter().find(|(short, _)| *short == flag) {
+        if let Some((_, long)) = LONG_FORMS.iter().find(|(short, _)| *short == flag) {
             line.args.push(format!("{long}{attached}").into());
         } else if text == "--lora-scaled"
             && let Some(mut path) =
                 args.next_if(|next| next.to_str().is_none_or(|next| super::flags::scaled(next).is_err()))
         {
-            // Older versions took the scale as a word of its own.
+            // Older versions of llama-server took the scale as a separate argument.
             path.extend([":".into(), args.next().unwrap_or_default()]);
             line.args.extend([arg, path]);
         } else if is_ignored(flag) {
@@ -77,10 +82,7 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
                 args.next_if(|next| next.to_str().is_some_and(|next| listed(STATES, next)));
             }
             line.ignored.push(flag.to_owned());
-        } else if flag
-            .strip_prefix('-')
-            .is_some_and(|name| name.len() > 1 && name.bytes().all(|c| c.is_ascii_alphabetic()))
-        {
+        } else if is_single_dash_word(flag) {
             // Clap would read `-mv` as `-m v`.
             bail!("Tallow has no flag {flag}. See --help for those it has.");
         } else {

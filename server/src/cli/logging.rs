@@ -21,7 +21,7 @@ pub fn start(verbose: bool, format: LogFormat, serving: bool) {
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_target(false)
-        // It would report a closed standard error there, and panic.
+        // Otherwise a closed standard error would be reported on standard error, which panics.
         .log_internal_errors(false);
     match format {
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),

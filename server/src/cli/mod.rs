@@ -87,7 +87,7 @@ enum Command {
 pub fn main() -> ExitCode {
     match dispatch() {
         Ok(code) => code,
-        // Whoever reads the output, `head` for one, has had enough.
+        // The reader of standard output, such as `head`, has closed the pipe. That is not a failure.
         Err(error)
             if error.downcast_ref().is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe) =>
         {
@@ -146,7 +146,7 @@ fn dispatch() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One thread is enough, as it only moves bytes, and each further one would be woken to compete with the engine.
+/// A single thread is enough, because it only moves bytes. More threads would compete with the engine for cores.
 fn async_runtime() -> Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the event loop")
 }

@@ -44,7 +44,8 @@ pub fn run(args: Args) -> Result<()> {
     );
     let bos = model.tokenizer().tokenize("", true, false);
     let chunks = tokens.chunks_exact(window).take(args.chunks.map_or(usize::MAX, NonZeroUsize::get));
-    let (count, mut losses) = (chunks.len(), Losses::default());
+    let count = chunks.len();
+    let mut losses = Losses::default();
     for (index, chunk) in chunks.enumerate() {
         let mut request = Request::tokens([&bos, &chunk[bos.len()..]].concat());
         request.score_from = Some(window / 2 + 1);
@@ -58,7 +59,8 @@ pub fn run(args: Args) -> Result<()> {
         }
         tracing::info!("chunk {} of {count}: {:.4} so far", index + 1, losses.perplexity());
     }
-    let (error, perplexity) = (losses.standard_error(), losses.perplexity());
+    let error = losses.standard_error();
+    let perplexity = losses.perplexity();
     super::print(format_args!("chunks: {count}\nstandard error: {error:.5}\nperplexity: {perplexity:.4}\n"))
 }
 

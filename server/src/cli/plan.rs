@@ -45,8 +45,9 @@ pub fn run(args: Args) -> Result<()> {
     if args.json {
         return super::print(format_args!("{:#}\n", Value::from_iter(figures)));
     }
-    figures.into_iter().try_for_each(|(name, value)| {
+    for (name, value) in figures {
         let readable = if name.contains("bytes") { format!("  {}", HumanBytes(value)) } else { String::new() };
-        super::print(format_args!("{name:<24}{value:>14}{readable}\n"))
-    })
+        super::print(format_args!("{name:<24}{value:>14}{readable}\n"))?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tallow::{Download, Options, Progress};
 
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-const LEAST_BYTES_PER_LINE: u64 = 16 << 20;
+const MIN_BYTES_PER_LINE: u64 = 16 << 20;
 
 /// The default options, with downloads shown.
 pub fn options() -> Options {
@@ -21,13 +21,15 @@ pub fn listener() -> impl Fn(Download) + Send + Sync {
     move |Download { file, done, total, .. }| show(file, done, total)
 }
 
-/// Shows what is being done to one file after another, given its name and its bytes that are done and in all.
+/// A callback that shows progress on one file after another. It takes a file's name, its bytes done and its total
+/// bytes. `doing` is the verb for log lines, such as "downloading".
 pub fn bars(doing: &'static str) -> impl Fn(&str, u64, u64) + Send + Sync {
     let shown = Mutex::new(None);
     move |file, done, total| show(&mut shown.lock().unwrap_or_else(PoisonError::into_inner), doing, file, done, total)
 }
 
-/// `shown` is the bar of the file that was last reported. Off a terminal it draws nothing, and only remembers.
+/// `shown` is the bar of the file that was last reported. Without a terminal the bar is not drawn, but its position
+/// still decides when the next log line is due.
 fn show(shown: &mut Option<ProgressBar>, doing: &str, file: &str, done: u64, total: u64) {
     let name = file.escape_debug().to_string();
     let is_new = shown.as_ref().is_none_or(|bar| bar.message() != name);
@@ -38,7 +40,7 @@ fn show(shown: &mut Option<ProgressBar>, doing: &str, file: &str, done: u64, tot
             shown.insert(ProgressBar::new(total).with_style(style).with_message(name.clone()).with_position(done))
         }
     };
-    let step = (total / 10).max(LEAST_BYTES_PER_LINE);
+    let step = (total / 10).max(MIN_BYTES_PER_LINE);
     if !stderr().is_terminal() && (is_new || done / step > bar.position() / step) {
         tracing::info!("{doing} {name}: {} of {}", HumanBytes(done), HumanBytes(total));
     }

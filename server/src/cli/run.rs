@@ -57,7 +57,7 @@ struct Input {
 }
 
 impl Input {
-    /// None if there is no text, so that the terminal has to be asked.
+    /// Returns `None` if no text was given, in which case an interactive chat opens.
     fn read(args: &Args) -> Result<Option<Input>> {
         let mut documents = Vec::from_iter(args.file.as_ref().map(tallow::read_text).transpose()?);
         if !stdin().is_terminal() {
@@ -72,15 +72,15 @@ impl Input {
         Ok(Some(input))
     }
 
-    /// As a user's message, with a blank line between its parts.
+    /// The input as a user's message, with a blank line between its parts.
     fn message(&self) -> String {
         let parts = self.documents.iter().chain([&self.arguments]);
         let parts = parts.map(|part| part.trim_end_matches('\n')).filter(|part| !part.trim().is_empty());
         Vec::from_iter(parts).join("\n\n")
     }
 
-    /// As text to continue, in which white space matters. Only the line break that ends the last document is dropped,
-    /// since editors and `echo` add one.
+    /// The input as text to continue, in which white space matters. Only the line break that ends the last document is
+    /// dropped, since editors and `echo` add one.
     fn raw(&self) -> String {
         let documents = self.documents.concat();
         if self.arguments.is_empty() {
@@ -97,10 +97,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.answers.apply(&mut options)?;
     let dump = args.dump_tensors.as_deref().map(Dump::new).transpose()?;
     options.observer = dump.as_ref().map(Dump::observer);
-    let (mut settings, runtime) = (CatalogOptions::default(), super::async_runtime()?);
+    let mut settings = CatalogOptions::default();
+    let runtime = super::async_runtime()?;
     let mut offer = Offer::new(args.model);
-    (offer.projector, offer.loras) = (options.projector.take(), options.loras.clone());
-    (settings.models, settings.options) = (vec![offer], options);
+    offer.projector = options.projector.take();
+    offer.loras = options.loras.clone();
+    settings.models = vec![offer];
+    settings.options = options;
     let catalog = Catalog::open(settings)?;
     let model = runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?;
     let has_template = model.tokenizer().chat_template().is_some();
@@ -123,11 +126,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let ending = match input {
         Some(input) if conversation.raw => conversation.ask(input.raw())?,
         Some(input) => conversation.ask(input.message())?,
-        None => chat(&mut conversation).map(|()| Ending::Whole)?,
+        None => chat(&mut conversation).map(|()| Ending::Finished)?,
     };
     dump.map(Dump::finish).transpose()?;
     Ok(match ending {
-        Ending::Whole => ExitCode::SUCCESS,
+        Ending::Finished => ExitCode::SUCCESS,
         Ending::Interrupted => ExitCode::from(INTERRUPTED),
     })
 }
@@ -155,8 +158,14 @@ fn chat(conversation: &mut Conversation) -> Result<()> {
 }
 
 enum Ending {
-    Whole,
+    Finished,
     Interrupted,
+}
+
+/// An answer that has been printed.
+struct Printed {
+    text: String,
+    ending: Ending,
 }
 
 struct Conversation {
@@ -165,7 +174,7 @@ struct Conversation {
     raw: bool,
     /// The system message, if any, and then whole pairs of a question and its answer.
     messages: Vec<Message>,
-    /// They go before the first question.
+    /// The images that go before the first question.
     images: Vec<Image>,
     stop: Vec<String>,
     runtime: tokio::runtime::Runtime,
@@ -177,15 +186,20 @@ impl Conversation {
         if self.raw {
             return self.complete(question);
         }
-        let (mut asked, is_first) = (Message::user(""), self.messages.iter().all(|one| one.role == Role::System));
-        self.images.iter().filter(|_| is_first).for_each(|image| asked.push_image(image.clone()));
+        let mut asked = Message::user("");
+        let is_first = self.messages.iter().all(|message| message.role == Role::System);
+        if is_first {
+            for image in &self.images {
+                asked.push_image(image.clone());
+            }
+        }
         asked.content = question;
         let mut messages = [&self.messages[..], &[asked]].concat();
         let stream = self.start(&messages)?;
-        let (answer, ending) = self.runtime.block_on(show(stream, self.model.info().trained_window))?;
-        messages.push(Message::assistant(answer));
+        let answer = self.runtime.block_on(print_answer(stream, self.model.info().trained_window))?;
+        messages.push(Message::assistant(answer.text));
         self.messages = messages;
-        Ok(ending)
+        Ok(answer.ending)
     }
 
     fn complete(&self, text: String) -> Result<Ending> {
@@ -193,21 +207,25 @@ impl Conversation {
         let mut request = Request::new(prompt);
         request.stop = self.stop.clone();
         let stream = self.model.generate(request)?;
-        let (_, ending) = self.runtime.block_on(show(stream, self.model.info().trained_window))?;
-        Ok(ending)
+        let answer = self.runtime.block_on(print_answer(stream, self.model.info().trained_window))?;
+        Ok(answer.ending)
     }
 
     fn start(&self, messages: &[Message]) -> Result<Stream> {
         let mut request = Request::chat(messages.to_vec());
-        (request.stop, request.drop_oldest) = (self.stop.clone(), true);
+        request.stop = self.stop.clone();
+        request.drop_oldest = true;
         Ok(self.model.generate(request)?)
     }
 }
 
-/// Reasoning goes to standard error, so that a pipe gets only the answer.
-async fn show(mut stream: Stream, trained_window: usize) -> Result<(String, Ending)> {
+/// Prints an answer until it ends or Ctrl-C stops it. Reasoning goes to standard error, so that a pipe gets only the
+/// answer.
+async fn print_answer(mut stream: Stream, trained_window: usize) -> Result<Printed> {
     let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
-    let (mut answer, mut filled, mut thinking) = (String::new(), None, false);
+    let mut answer = String::new();
+    let mut filled_window = None;
+    let mut thinking = false;
     let ending = loop {
         let event = tokio::select! {
             biased;
@@ -216,8 +234,8 @@ async fn show(mut stream: Stream, trained_window: usize) -> Result<(String, Endi
         };
         match event {
             Some(Event::Done(summary)) => {
-                filled =
-                    Some(summary.window).filter(|&window| summary.prompt_tokens + summary.generated_tokens >= window);
+                let is_full = summary.prompt_tokens + summary.generated_tokens >= summary.window;
+                filled_window = is_full.then_some(summary.window);
             }
             Some(event) => {
                 if let Event::Token(token) = &event
@@ -229,13 +247,13 @@ async fn show(mut stream: Stream, trained_window: usize) -> Result<(String, Endi
                 print(event.text())?;
                 answer.push_str(event.text());
             }
-            None => break Ending::Whole,
+            None => break Ending::Finished,
         }
     };
     print("\n")?;
-    if let Some(window) = filled {
+    if let Some(window) = filled_window {
         let way_out = if window < trained_window { "-c sets a larger one" } else { "The model was trained on no more" };
         note(format_args!("(The answer filled the window of {window} tokens. {way_out}.)"));
     }
-    Ok((answer, ending))
+    Ok(Printed { text: answer, ending })
 }

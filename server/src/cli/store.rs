@@ -41,14 +41,17 @@ pub fn list() -> Result<()> {
         [name, entry.digest[..12].to_owned(), DecimalBytes(entry.bytes).to_string(), modified.unwrap_or_default()]
     }));
     let width = rows.iter().map(|row| row[0].chars().count()).max().unwrap_or(0);
-    rows.iter()
-        .try_for_each(|[name, id, size, time]| print(format_args!("{name:width$}  {id:12}  {size:>10}  {time}\n")))
+    for [name, id, size, time] in &rows {
+        print(format_args!("{name:width$}  {id:12}  {size:>10}  {time}\n"))?;
+    }
+    Ok(())
 }
 
 pub fn show(Name { name }: Name) -> Result<()> {
     let catalog = catalog()?;
     let entry = catalog.find(&name)?;
-    let (info, shown) = (catalog.info(&entry)?, ollama::describe(&catalog, &entry)?);
+    let info = catalog.info(&entry)?;
+    let shown = ollama::describe(&catalog, &entry)?;
     let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
     let settings = text(&shown["parameters"]);
     let settings =
@@ -63,11 +66,10 @@ pub fn show(Name { name }: Name) -> Result<()> {
         ("embedding length", info.width.to_string()),
     ];
     let system = entry.preset.system.as_ref().map(|system| ("system", format!("{system:?}")));
-    facts
-        .into_iter()
-        .chain(settings)
-        .chain(system)
-        .try_for_each(|(key, value)| print(format_args!("{key:<19}{value}\n")))
+    for (key, value) in facts.into_iter().chain(settings).chain(system) {
+        print(format_args!("{key:<19}{value}\n"))?;
+    }
+    Ok(())
 }
 
 pub fn remove(Name { name }: Name) -> Result<()> {
