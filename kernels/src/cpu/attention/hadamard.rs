@@ -11,7 +11,8 @@ const MATRIX: [[f32; LANES]; LANES] = {
     let mut matrix = [[1.0; LANES]; LANES];
     let mut index = 0;
     while index < LANES * LANES {
-        let (row, column) = (index / LANES, index % LANES);
+        let row = index / LANES;
+        let column = index % LANES;
         if (row & column).count_ones() % 2 == 1 {
             matrix[row][column] = -1.0;
         }
@@ -29,6 +30,7 @@ pub(super) fn order(vectors: usize) -> usize {
 /// Transforms each [`order`] elements of a head in place.
 #[inline(always)]
 pub(super) fn transform<S: Simd>(simd: S, head: &mut [[f32; LANES]]) {
+    // Elements mix within a vector by a product with the matrix, and then between vectors by butterflies.
     for vector in head.iter_mut() {
         let mut sum = simd.splat(0.0);
         for (row, &element) in MATRIX.iter().zip(&*vector) {

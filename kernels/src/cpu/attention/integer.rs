@@ -19,7 +19,7 @@ use super::super::math::exp2;
 use super::super::memory::{at, at_mut, prefetch};
 use super::block::int8::{Offsets, ROW_BYTES, TINY, VALUE_GROUP_BYTES};
 use super::queries::{CodeRow, ROUNDER};
-use super::{PAGE_TOKENS, SEGMENT_PAGES, Segment, VALUES};
+use super::{GREATEST, PAGE_TOKENS, SEGMENT_PAGES, Segment, VALUES, WEIGHT_SUM};
 
 /// The most rows in a tile. Its integer sums and its float totals then take 24 of AVX-512's 32 registers.
 const TILE_ROWS: usize = 6;
@@ -89,9 +89,10 @@ struct Tile<'a, const T: usize> {
 }
 
 impl<const T: usize> Tile<'_, T> {
+    /// Makes three passes: the scores, their softmax, and the weighted sum of the values.
     #[inline(always)]
     fn run<S: Simd>(&self, simd: S, partials: &mut [f32], scratch: &mut Scratch) {
-        // With few registers, the two vectors of a row take turns.
+        // With few registers, the two vectors of a row are computed one after the other.
         for page in self.pages.clone() {
             if const { S::MANY_REGISTERS } {
                 self.score::<S, ROW_VECTORS>(simd, page, 0, scratch);
@@ -115,11 +116,11 @@ impl<const T: usize> Tile<'_, T> {
         }
     }
 
-    /// Where the same `offset` of a page is in the next segment. Only the first tile's first `turn` over those bytes
-    /// asks memory for it.
+    /// The address to prefetch, which is the same `offset` of the same page of the next segment. Bytes are read several
+    /// times, but need prefetching only once. So it is None except in the first tile's first `visit`.
     #[inline(always)]
-    fn ahead(&self, page: usize, turn: usize, offset: usize) -> Option<*const u8> {
-        (self.first_row == 0 && turn == 0).then(|| self.segment.next[page].wrapping_add(offset))
+    fn ahead(&self, page: usize, visit: usize, offset: usize) -> Option<*const u8> {
+        (self.first_row == 0 && visit == 0).then(|| self.segment.next[page].wrapping_add(offset))
     }
 
     /// Scores `P` vectors of a page's tokens.
@@ -153,7 +154,7 @@ impl<const T: usize> Tile<'_, T> {
         let covered = self.pages.start * PAGE_TOKENS..self.pages.end * PAGE_TOKENS;
         *head = [0.0; VALUES];
         if visible.is_empty() {
-            head[0] = f32::NEG_INFINITY;
+            head[GREATEST] = f32::NEG_INFINITY;
             scratch.page_scales[row] = [0.0; LANES];
             return;
         }
@@ -171,9 +172,10 @@ impl<const T: usize> Tile<'_, T> {
         let greatest = simd.greatest(greatest) * query_scale;
 
         let mut sum = simd.splat(0.0);
+        // The values' scales are folded into the weights. The greatest such weight of a page then sets its scale.
         let mut heaviest = [[0.0; LANES]; SEGMENT_PAGES];
         for (page, vectors) in self.pages.clone().zip(pages.iter_mut()) {
-            // The biases and scales are asked for here, so that memory has work during this pass too.
+            // The biases and scales are prefetched here, so that memory has work during this pass too.
             if let Some(ahead) = self.ahead(page, row, 0) {
                 prefetch_lines(ahead, self.offsets.key_biases..self.offsets.values);
             }
@@ -188,8 +190,8 @@ impl<const T: usize> Tile<'_, T> {
             }
             simd.store(simd.max(scaled[0], scaled[1]), &mut heaviest[page]);
         }
-        head[0] = greatest;
-        head[1] = simd.sum(sum);
+        head[GREATEST] = greatest;
+        head[WEIGHT_SUM] = simd.sum(sum);
 
         let heaviest = simd.max(simd.greatest_of_each(&heaviest), simd.splat(TINY));
         simd.store(simd.mul(heaviest, simd.splat(1.0 / 255.0)), &mut scratch.page_scales[row]);
@@ -243,7 +245,7 @@ fn prefetch_lines(start: *const u8, bytes: Range<usize>) {
 
 /// Adds the products of `T` rows of unsigned codes, from code `first` on, and `P` vectors of each row of `signed`.
 ///
-/// With each row it prefetches one from `ahead`. Asking for a whole block at once would stall until most of it came.
+/// With each row it prefetches one row from `ahead`. Prefetching a whole block at once would stall until most had come.
 #[inline(always)]
 fn accumulate<S: Simd, const P: usize, const T: usize>(
     simd: S,

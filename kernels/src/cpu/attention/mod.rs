@@ -1,8 +1,16 @@
-//! Attention over KV pages, with the rotation and the write of new keys fused in.
+//! Paged attention, with RoPE and the write of new keys and values fused in.
 //!
 //! Keys fall into *segments* of 256 at fixed positions. A query gets a softmax over each segment alone, and these
-//! *partials* merge from the first to the last. So it does not matter who computed a segment, or with which other
-//! queries. Keys and values are always read back from their page.
+//! *partials* merge from the first to the last, as in flash decoding. So the result does not depend on which thread
+//! computed a segment, or with which other queries. Keys and values are always read back from their page, so that a
+//! new one is rounded just as a cached one is.
+//!
+//! A layer is three runs of the team, whose tasks the [`Schedule`] lists:
+//!
+//! 1. Sequences in prefill store their keys and values.
+//! 2. Each task attends with some query rows of one KV head. In prefill, a task goes through all the segments and
+//!    merges as it goes. In decode, each segment is a task, and the last one first stores the new key and value.
+//! 3. A decoding sequence with several segments has left their partials in its *slab*, and these are merged.
 
 mod block;
 mod float;
@@ -24,7 +32,7 @@ pub use block::CacheFormat;
 pub use pages::{MAX_WIDTH, PagePool, Shape};
 pub use rotation::Rotation;
 pub use schedule::Schedule;
-pub use segment::{SEGMENT, SEGMENT_PAGES, Segment, VALUES};
+pub use segment::{GREATEST, SEGMENT, SEGMENT_PAGES, Segment, VALUES, WEIGHT_SUM};
 
 use super::fma::DEPTH;
 use super::isa::{LANES, Simd, vectorized};
@@ -40,7 +48,7 @@ use segment::partial_len;
 /// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is at least 24 KiB.
 pub type Attend = fn(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]);
 
-/// The first is the default.
+/// The variants of attention. The first is the default.
 pub const VARIANTS: &[Variant<Attend>] = &[
     Variant { name: "tiled", exact: true, kernel: tiled },
     Variant { name: "plain", exact: true, kernel: plain::attend },
@@ -56,7 +64,7 @@ fn tiled(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32])
 /// The most rows in a task.
 const ROWS: usize = 48;
 
-/// Wide heads get fewer, to fit in a thread's scratch.
+/// The most rows in a task of this shape. Wide heads get fewer, to fit in a thread's scratch.
 fn task_rows(shape: &Shape) -> usize {
     if shape.key_width.max(shape.value_width) > DEPTH { ROWS / 2 } else { ROWS }
 }
@@ -72,16 +80,17 @@ pub fn slab_len(shape: &Shape, group: usize, window: usize) -> usize {
 pub struct Layer<'a> {
     pub index: usize,
     pub q: &'a [f32],
-    /// None if the layer's pages hold them already.
+    /// The keys and the values, or None if the layer's pages hold them already.
     pub kv: Option<[&'a [f32]; 2]>,
     pub scale: f32,
-    /// If given, only these ascending tokens need an output. All are stored.
+    /// If given, only these ascending tokens need an output. The keys and values of all are still stored.
     pub wanted: Option<&'a [usize]>,
 }
 
 /// The memory that a layer's tasks share, apart from the pages. Its buffers are kept from step to step.
 #[derive(Default)]
 pub struct Slabs {
+    /// For each slot, the partials of a decoding token, as `[segment][KV head][query head]`.
     slabs: Vec<Vec<f32>>,
     /// Addresses of the schedule's pages and of its sequences' slabs, good only during one layer.
     pages: Vec<Address<u8>>,
@@ -116,7 +125,8 @@ impl Kernels {
         layer: Layer,
         out: &mut [f32],
     ) {
-        let (shape, group) = (pages.shape, schedule.group);
+        let shape = pages.shape;
+        let group = schedule.group;
         let heads = schedule.tokens * shape.heads;
         assert!(layer.index < shape.layers && schedule.tasks.iter().all(|task| task.head < shape.heads));
         assert!(layer.q.len() == heads * group * shape.key_width && out.len() == heads * group * shape.value_width);
@@ -131,10 +141,19 @@ impl Kernels {
             );
             slabs.partials.push(Address(slab.as_mut_ptr()));
         }
-        let (rotation, cos_sin, out) = (&pages.rotation, &schedule.cos_sin[..], Disjoint::new(out));
-        let block_bytes = shape.block_bytes();
-        let work = Work { kernels: self, shape, block_bytes, rotation, cos_sin, slabs, schedule, layer, out };
-        team.run_with_scratch(layer.kv.map_or(0, |_| schedule.stores.len()), |index, scratch| {
+        let work = Work {
+            kernels: self,
+            shape,
+            block_bytes: shape.block_bytes(),
+            rotation: &pages.rotation,
+            cos_sin: &schedule.cos_sin,
+            slabs,
+            schedule,
+            layer,
+            out: Disjoint::new(out),
+        };
+        let stores = if layer.kv.is_some() { schedule.stores.len() } else { 0 };
+        team.run_with_scratch(stores, |index, scratch| {
             let store = &schedule.stores[index];
             work.store(&schedule.sequences[store.sequence], store.head, store.tokens.clone(), scratch);
         });
@@ -142,11 +161,9 @@ impl Kernels {
             vectorized!(self.isa, |simd| work.attend(simd, &schedule.tasks[index], scratch));
         });
         team.run(schedule.merges.len() * shape.heads, |index, _| {
-            vectorized!(self.isa, |simd| work.merge_slab(
-                simd,
-                schedule.merges[index / shape.heads],
-                index % shape.heads
-            ));
+            let sequence = schedule.merges[index / shape.heads];
+            let head = index % shape.heads;
+            vectorized!(self.isa, |simd| work.merge_slab(simd, sequence, head));
         });
     }
 }
@@ -168,8 +185,9 @@ impl Work<'_> {
     /// A head's block of the page at `index` in a sequence's table.
     #[inline(always)]
     fn block(&self, sequence: &ScheduledSequence, head: usize, index: usize) -> *mut [u8] {
-        let (page, len) = (&self.slabs.pages[sequence.table + index - sequence.first_page], self.block_bytes);
-        std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add((self.layer.index * self.shape.heads + head) * len), len)
+        let page = &self.slabs.pages[sequence.table + index - sequence.first_page];
+        let offset = (self.layer.index * self.shape.heads + head) * self.block_bytes;
+        std::ptr::slice_from_raw_parts_mut(page.0.wrapping_add(offset), self.block_bytes)
     }
 
     /// The partials of a head's rows for one segment, in a sequence's slab.
@@ -193,6 +211,7 @@ impl Work<'_> {
         ((sequence.token + row / group) * self.shape.heads + head) * group + row % group
     }
 
+    /// Rotates one head's keys of a sequence's `tokens`, which are all in one page, and writes them and their values.
     fn store(&self, sequence: &ScheduledSequence, head: usize, tokens: Range<usize>, scratch: &mut [f32]) {
         let Shape { heads, key_width, value_width, .. } = self.shape;
         let Some([keys, values]) = self.layer.kv else { return };
@@ -211,10 +230,11 @@ impl Work<'_> {
         }
     }
 
+    /// Runs one task. It writes its rows' outputs, or else leaves their partials in the sequence's slab.
     #[inline(always)]
     fn attend<S: Simd>(&self, simd: S, task: &Task, mut scratch: &mut [f32]) {
-        let (sequence, group, width) =
-            (&self.schedule.sequences[task.sequence], self.schedule.group, self.shape.key_width);
+        let sequence = &self.schedule.sequences[task.sequence];
+        let group = self.schedule.group;
         if task.stores {
             self.store(sequence, task.head, 0..1, scratch);
         }
@@ -222,29 +242,24 @@ impl Work<'_> {
         if !self.is_wanted(sequence.token + tokens.start..sequence.token + tokens.end) {
             return;
         }
-        let (rows, len) = (task.rows.len(), partial_len(&self.shape));
+        let rows = task.rows.len();
+        let len = partial_len(&self.shape);
         let mut queries = Queries::new(&self.shape, rows, &mut scratch);
         let (merged, scratch) = scratch.split_at_mut(rows * len);
         let (partials, scratch) = scratch.split_at_mut(rows * len);
-        for (index, row) in task.rows.clone().enumerate() {
-            let (from, scale) =
-                (&self.layer.q[self.query_head(sequence, task.head, row) * width..], self.layer.scale * LOG2_E);
-            let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
-            padded[padded.len() - 1] = [0.0; LANES];
-            let query = &mut padded.as_flattened_mut()[..width];
-            query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
-            self.rotation.apply(query, self.cos_sin(sequence.token + row / group));
-            queries.set(simd, index, padded);
-        }
+        self.prepare_queries(simd, sequence, task, &mut queries, scratch);
         merged.chunks_exact_mut(len).for_each(clear);
 
         let pages = sequence.horizon(tokens.end).div_ceil(PAGE_TOKENS);
         for index in task.segments.clone() {
-            let (start, first_page) = (index * SEGMENT, index * SEGMENT / PAGE_TOKENS);
+            let start = index * SEGMENT;
+            let first_page = start / PAGE_TOKENS;
             let mut visible = [const { 0..0 }; ROWS];
             for (row, visible) in task.rows.clone().zip(&mut visible) {
-                let (own, end) = (sequence.position + row / group + 1, sequence.horizon(row / group + 1));
-                let first = self.schedule.sliding_window.map_or(0, |sliding_window| own.saturating_sub(sliding_window));
+                let token = row / group;
+                let after_token = sequence.position + token + 1;
+                let first = self.schedule.sliding_window.map_or(0, |window| after_token.saturating_sub(window));
+                let end = sequence.horizon(token + 1);
                 *visible = first.saturating_sub(start).min(SEGMENT)..end.saturating_sub(start).min(SEGMENT);
             }
             let mut blocks = [&[][..]; SEGMENT_PAGES];
@@ -254,8 +269,9 @@ impl Work<'_> {
             }
             let next = self.next_blocks(sequence, task.head, first_page + SEGMENT_PAGES, pages);
             let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries: &queries, next };
-            if task.partial {
-                // SAFETY: the slab is long enough, and this sequence's alone; this head and segment are this task's.
+            if task.writes_slab {
+                // SAFETY: the slab is long enough and no other sequence has it. Only this task has this head and
+                // segment.
                 let partials = unsafe { &mut *self.partials(task.sequence, task.head, index) };
                 return (self.kernels.attention.kernel)(self.kernels.isa, &segment, partials, scratch);
             }
@@ -269,8 +285,31 @@ impl Work<'_> {
         }
     }
 
-    /// The blocks of the segment that starts at `first_page`. Past the sequence's `pages`, the next head's first segment
-    /// follows.
+    /// Scales and rotates a task's queries. The scale includes log₂ e, so that the softmax can use `exp2`.
+    #[inline(always)]
+    fn prepare_queries<S: Simd>(
+        &self,
+        simd: S,
+        sequence: &ScheduledSequence,
+        task: &Task,
+        queries: &mut Queries,
+        scratch: &mut [f32],
+    ) {
+        let width = self.shape.key_width;
+        let scale = self.layer.scale * LOG2_E;
+        for (index, row) in task.rows.clone().enumerate() {
+            let from = &self.layer.q[self.query_head(sequence, task.head, row) * width..];
+            let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
+            padded[padded.len() - 1] = [0.0; LANES];
+            let query = &mut padded.as_flattened_mut()[..width];
+            query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+            self.rotation.apply(query, self.cos_sin(sequence.token + row / self.schedule.group));
+            queries.set(simd, index, padded);
+        }
+    }
+
+    /// The blocks to prefetch: those of the segment that starts at `first_page`. If that is past the sequence's
+    /// `pages`, they are those of the next head's first segment.
     #[inline(always)]
     fn next_blocks(
         &self,
@@ -286,7 +325,8 @@ impl Work<'_> {
     /// Merges the partials that a sequence's tasks left in its slab.
     #[inline(always)]
     fn merge_slab<S: Simd>(&self, simd: S, index: usize, head: usize) {
-        let (sequence, len) = (&self.schedule.sequences[index], partial_len(&self.shape));
+        let sequence = &self.schedule.sequences[index];
+        let len = partial_len(&self.shape);
         if !self.is_wanted(sequence.token..sequence.token + 1) {
             return;
         }
@@ -302,15 +342,18 @@ impl Work<'_> {
         }
     }
 
+    /// Whether any of these tokens of the batch needs an output.
     fn is_wanted(&self, tokens: Range<usize>) -> bool {
         self.layer.wanted.is_none_or(|wanted| {
             wanted.get(wanted.partition_point(|&token| token < tokens.start)).is_some_and(|&token| token < tokens.end)
         })
     }
 
+    /// Writes a query head's output, which is the weighted sum of the values over the sum of the weights.
     #[inline(always)]
     fn finish(&self, query_head: usize, merged: &[f32]) {
-        let (width, scale) = (self.shape.value_width, 1.0 / merged[1]);
+        let width = self.shape.value_width;
+        let scale = 1.0 / merged[WEIGHT_SUM];
         // SAFETY: each query head is finished by one task.
         let out = unsafe { self.out.part(query_head * width, width) };
         out.iter_mut().zip(&merged[VALUES..]).for_each(|(out, value)| *out = value * scale);
@@ -321,20 +364,23 @@ impl Work<'_> {
 #[inline(always)]
 fn clear(partial: &mut [f32]) {
     partial.fill(0.0);
-    partial[0] = f32::NEG_INFINITY;
+    partial[GREATEST] = f32::NEG_INFINITY;
 }
 
+/// One step of the online softmax: rescales both partials to the greater of their greatest scores, and adds them.
 #[inline(always)]
 fn merge<S: Simd>(simd: S, merged: &mut [f32], partial: &[f32]) {
-    if partial[0] == f32::NEG_INFINITY {
+    if partial[GREATEST] == f32::NEG_INFINITY {
         return;
     }
-    let most = merged[0].max(partial[0]);
-    let (old, new) = (exp2(simd, simd.splat(merged[0] - most)), exp2(simd, simd.splat(partial[0] - most)));
-    // The sum of the weights scales as the values do.
+    let greatest = merged[GREATEST].max(partial[GREATEST]);
+    let merged_scale = exp2(simd, simd.splat(merged[GREATEST] - greatest));
+    let partial_scale = exp2(simd, simd.splat(partial[GREATEST] - greatest));
+    // The sum of the weights scales as the values do, so one loop serves both. It also spoils the greatest score, which
+    // is set afterwards.
     for (index, lanes) in partial.as_chunks().0.iter().enumerate() {
         let merged = at_mut(merged, index * LANES);
-        simd.store(simd.fma(simd.load(lanes), new, simd.mul(simd.load(merged), old)), merged);
+        simd.store(simd.fma(simd.load(lanes), partial_scale, simd.mul(simd.load(merged), merged_scale)), merged);
     }
-    merged[0] = most;
+    merged[GREATEST] = greatest;
 }

@@ -173,7 +173,7 @@ impl PagePool {
         self.page_mut(page).as_mut_ptr()
     }
 
-    /// Copies `len` tokens between two places, each a page and an offset, and turns their keys by `shift` positions.
+    /// Copies `len` tokens between two places, each a page and an offset, and rotates their keys by `shift` positions.
     pub fn copy(&mut self, from: (u32, usize), to: (u32, usize), len: usize, shift: isize) {
         let (from_page, from_token) = from;
         let (to_page, to_token) = to;
@@ -186,7 +186,7 @@ impl PagePool {
         let layout = shape.format.layout();
         let tokens = from_token..from_token + len;
         let cos_sin = self.rotation.cos_sin(shift);
-        // The two pages may be one, so each block goes through a copy, which is aligned as a block is read.
+        // The two pages may be the same, so each block goes through a copy. It is made of words, for their alignment.
         let mut block = vec![0_u32; shape.block_bytes() / 4];
         let block: &mut [u8] = bytemuck::cast_slice_mut(&mut block);
         for index in 0..shape.layers * shape.heads {

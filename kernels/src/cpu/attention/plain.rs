@@ -3,7 +3,7 @@
 //! It works in floats whatever the cache's format, so it rounds neither queries nor weights.
 
 use super::super::Isa;
-use super::{Segment, VALUES};
+use super::{GREATEST, Segment, VALUES, WEIGHT_SUM};
 
 pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]) {
     let (key, scratch) = scratch.split_at_mut(segment.shape.key_width);
@@ -15,10 +15,10 @@ pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch:
             scores[token] = segment.query(row).zip(&*key).map(|(q, k)| q * k).sum();
         }
         partial.fill(0.0);
-        partial[0] = visible.clone().map(|token| scores[token]).fold(f32::NEG_INFINITY, f32::max);
+        partial[GREATEST] = visible.clone().map(|token| scores[token]).fold(f32::NEG_INFINITY, f32::max);
         for token in visible.clone() {
-            let weight = (scores[token] - partial[0]).exp2();
-            partial[1] += weight;
+            let weight = (scores[token] - partial[GREATEST]).exp2();
+            partial[WEIGHT_SUM] += weight;
             segment.read_value(isa, token, value);
             for (sum, element) in partial[VALUES..].iter_mut().zip(&*value) {
                 *sum += weight * element;

@@ -6,21 +6,21 @@ use super::super::memory::at_mut;
 use super::block::int8;
 use super::{CacheFormat, ROWS, Shape, hadamard};
 
-/// Up to 256 unsigned codes as [`Simd::store_unsigned`] writes them, and a cache line that keeps successive rows out of
-/// the same sets.
+/// Up to 256 unsigned codes as [`Simd::store_unsigned`] writes them, and a cache line of padding, which keeps
+/// successive rows out of the same cache sets.
 pub(super) type CodeRow = [u8; 2 * DEPTH + 64];
 
 /// Adding this to a float of at most 2²² leaves the nearest integer in the lowest bits of the sum.
 pub(super) const ROUNDER: f32 = 12_582_912.0;
 
-/// A long head is cut into *parts* of 256 elements.
+/// The queries of a task's rows. A wide head is cut into *parts* of 256 elements.
 pub(super) struct Queries<'a> {
     rows: usize,
     /// `[part][row][STRIDE]`.
     floats: &'a mut [f32],
     /// `[part][row]`, only for an 8-bit cache. A code is 128 more than its element, after the Hadamard transform.
     codes: &'a mut [CodeRow],
-    /// For each row, what turns a sum of its codes times a key's into a score, apart from the key's own scale.
+    /// For each row, the scale of its codes. A score is this, times the key's scale, times the codes' dot product.
     scales: &'a mut [f32],
 }
 

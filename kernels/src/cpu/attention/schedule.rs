@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{PAGE_TOKENS, PagePool, SEGMENT, task_rows};
+use super::{PAGE_TOKENS, PagePool, Rotation, SEGMENT, task_rows};
 use crate::ops::AttentionSequence;
 
 /// A sequence, with its places in the batch and in the schedule's table.
@@ -10,7 +10,9 @@ pub(super) struct ScheduledSequence {
     pub slot: usize,
     pub position: usize,
     pub len: usize,
+    /// The index of its first token in the batch.
     pub token: usize,
+    /// Where its pages start in the schedule's table.
     pub table: usize,
     /// The first page that it sees, which is the one at `table`.
     pub first_page: usize,
@@ -30,10 +32,10 @@ pub(super) struct Task {
     pub head: usize,
     pub rows: Range<usize>,
     pub segments: Range<usize>,
-    /// Whether it first stores the sequence's one token, which no other task sees, if the layer brings keys.
+    /// Whether it first stores the key and value of a decoding token. No other task reads that token's block.
     pub stores: bool,
-    /// Whether other tasks have the other segments, so that its result goes to the slab.
-    pub partial: bool,
+    /// Whether its partials go to the slab, because other tasks have the sequence's other segments.
+    pub writes_slab: bool,
 }
 
 /// Writing some of a sequence's tokens, all in one page, for one KV head.
@@ -43,9 +45,10 @@ pub(super) struct Store {
     pub tokens: Range<usize>,
 }
 
-/// Its buffers are kept from step to step.
+/// The tasks of one step's attention. Its buffers are kept from step to step.
 #[derive(Default)]
 pub struct Schedule {
+    /// Query heads for each KV head.
     pub(super) group: usize,
     pub(super) sliding_window: Option<usize>,
     pub(super) tokens: usize,
@@ -56,15 +59,15 @@ pub struct Schedule {
     pub(super) cos_sin: Vec<f32>,
     pub(super) stores: Vec<Store>,
     pub(super) tasks: Vec<Task>,
-    /// The sequences whose tasks are partial.
+    /// The sequences whose tasks leave partials in their slabs.
     pub(super) merges: Vec<usize>,
     /// Scratch for finding a page or slab that two sequences claim.
     claimed: Vec<usize>,
 }
 
 impl Schedule {
-    /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `sliding_window`, a token sees only that many
-    /// keys, its own included.
+    /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `sliding_window`, a token
+    /// sees only that many keys, its own included.
     ///
     /// # Panics
     /// If two sequences have one slab, or a page that one writes is in the table a second time.
@@ -75,74 +78,100 @@ impl Schedule {
         sliding_window: Option<usize>,
         sequences: impl IntoIterator<Item = AttentionSequence<'a>>,
     ) {
-        let Schedule { sequences: placed, table, cos_sin, stores, tasks, merges, .. } = self;
-        placed.clear();
-        table.clear();
-        cos_sin.clear();
-        stores.clear();
-        tasks.clear();
-        merges.clear();
-        let (mut token, most_rows) = (0, task_rows(&pages.shape));
-        let oldest =
-            |position: usize| sliding_window.map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window));
-        for (sequence, AttentionSequence { slot, position, len, pages: ids, bidirectional }) in
-            sequences.into_iter().enumerate()
-        {
-            let (end, first_page) = (position + len, oldest(position) / PAGE_TOKENS);
-            placed.push(ScheduledSequence {
-                slot,
-                position,
-                len,
-                token,
-                table: table.len(),
-                first_page,
-                bidirectional,
-            });
-            table.extend(&ids[first_page..end.div_ceil(PAGE_TOKENS)]);
-            token += len;
-            for position in position..end {
-                // The angle is rounded to f32 first, as it is in training.
-                let angles = pages.rotation.frequencies.iter().map(|frequency| frequency * position as f32);
-                cos_sin.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
-            }
-            let heads = 0..pages.shape.heads;
-            if len == 1 && group <= most_rows {
-                // One token has too few heads to occupy a team, so its segments are shared out too.
-                let seen = oldest(position) / SEGMENT..end.div_ceil(SEGMENT);
-                merges.extend((seen.len() > 1).then_some(sequence));
-                for (head, segment) in heads.flat_map(|head| seen.clone().map(move |segment| (head, segment))) {
-                    let (stores, partial) = (segment + 1 == seen.end, seen.len() > 1);
-                    tasks.push(Task {
-                        sequence,
-                        head,
-                        rows: 0..group,
-                        segments: segment..segment + 1,
-                        stores,
-                        partial,
-                    });
-                }
-                continue;
-            }
-            for page in position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
-                let tokens =
-                    (page * PAGE_TOKENS).max(position) - position..((page + 1) * PAGE_TOKENS).min(end) - position;
-                stores.extend(heads.clone().map(|head| Store { sequence, head, tokens: tokens.clone() }));
-            }
-            for (head, row) in heads.flat_map(|head| (0..len * group).step_by(most_rows).map(move |row| (head, row))) {
-                let rows = row..(row + most_rows).min(len * group);
-                let segments = oldest(position + row / group) / SEGMENT
-                    ..placed[sequence].horizon(rows.end.div_ceil(group)).div_ceil(SEGMENT);
-                tasks.push(Task { sequence, head, rows, segments, stores: false, partial: false });
+        self.group = group;
+        self.sliding_window = sliding_window;
+        self.tokens = 0;
+        self.sequences.clear();
+        self.table.clear();
+        self.cos_sin.clear();
+        self.stores.clear();
+        self.tasks.clear();
+        self.merges.clear();
+        let max_rows = task_rows(&pages.shape);
+        for (index, sequence) in sequences.into_iter().enumerate() {
+            self.add_sequence(sequence, &pages.rotation);
+            if sequence.len == 1 && group <= max_rows {
+                self.add_decode_tasks(index, pages.shape.heads);
+            } else {
+                self.add_stores(index, pages.shape.heads);
+                self.add_prefill_tasks(index, pages.shape.heads, max_rows);
             }
         }
-        (self.group, self.sliding_window, self.tokens) = (group, sliding_window, token);
         if !self.is_disjoint() {
             *self = Schedule::default();
             panic!("two sequences of a batch share a slab, or a page that one of them writes");
         }
     }
 
-    /// What makes it sound for tasks to write pages and slabs at once.
+    /// The position of the oldest key that the token at `position` sees.
+    fn oldest_key(&self, position: usize) -> usize {
+        self.sliding_window.map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window))
+    }
+
+    /// Appends a sequence, the pages that it sees, and its tokens' cosines and sines.
+    fn add_sequence(&mut self, sequence: AttentionSequence, rotation: &Rotation) {
+        let AttentionSequence { slot, position, len, pages, bidirectional } = sequence;
+        let end = position + len;
+        let first_page = self.oldest_key(position) / PAGE_TOKENS;
+        let token = self.tokens;
+        let table = self.table.len();
+        self.sequences.push(ScheduledSequence { slot, position, len, token, table, first_page, bidirectional });
+        self.table.extend(&pages[first_page..end.div_ceil(PAGE_TOKENS)]);
+        self.tokens += len;
+        for position in position..end {
+            // The angle is rounded to f32 first, as it is in training.
+            let angles = rotation.frequencies.iter().map(|frequency| frequency * position as f32);
+            self.cos_sin.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        }
+    }
+
+    /// One token has too few heads to occupy a team, so each segment of each head is a task.
+    fn add_decode_tasks(&mut self, sequence: usize, heads: usize) {
+        let position = self.sequences[sequence].position;
+        let seen = self.oldest_key(position) / SEGMENT..(position + 1).div_ceil(SEGMENT);
+        let writes_slab = seen.len() > 1;
+        if writes_slab {
+            self.merges.push(sequence);
+        }
+        for head in 0..heads {
+            for segment in seen.clone() {
+                let segments = segment..segment + 1;
+                let stores = segments.end == seen.end;
+                self.tasks.push(Task { sequence, head, rows: 0..self.group, segments, stores, writes_slab });
+            }
+        }
+    }
+
+    /// Adds a store for each head of each page that the sequence writes.
+    fn add_stores(&mut self, sequence: usize, heads: usize) {
+        let ScheduledSequence { position, len, .. } = self.sequences[sequence];
+        let end = position + len;
+        for page in position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
+            let first_position = position.max(page * PAGE_TOKENS);
+            let end_position = end.min((page + 1) * PAGE_TOKENS);
+            for head in 0..heads {
+                self.stores.push(Store { sequence, head, tokens: first_position - position..end_position - position });
+            }
+        }
+    }
+
+    /// Cuts each head's rows into tasks of at most `max_rows`, each with all the segments that its rows see.
+    fn add_prefill_tasks(&mut self, sequence: usize, heads: usize, max_rows: usize) {
+        let scheduled = &self.sequences[sequence];
+        let all_rows = scheduled.len * self.group;
+        for head in 0..heads {
+            for first_row in (0..all_rows).step_by(max_rows) {
+                let rows = first_row..all_rows.min(first_row + max_rows);
+                let first_key = self.oldest_key(scheduled.position + first_row / self.group);
+                let end_key = scheduled.horizon(rows.end.div_ceil(self.group));
+                let segments = first_key / SEGMENT..end_key.div_ceil(SEGMENT);
+                self.tasks.push(Task { sequence, head, rows, segments, stores: false, writes_slab: false });
+            }
+        }
+    }
+
+    /// Whether no two sequences share a slab, and each page that is written is in the table only once. The tasks write
+    /// pages and slabs in parallel through raw pointers, which is sound only if this holds.
     fn is_disjoint(&mut self) -> bool {
         let Schedule { sequences, table, claimed, .. } = self;
         claimed.clear();
@@ -151,9 +180,9 @@ impl Schedule {
         let slabs_differ = claimed.windows(2).all(|pair| pair[0] != pair[1]);
         claimed.clear();
         for sequence in sequences.iter().filter(|sequence| sequence.len > 0) {
-            let written = sequence.position / PAGE_TOKENS - sequence.first_page
-                ..(sequence.position + sequence.len).div_ceil(PAGE_TOKENS) - sequence.first_page;
-            claimed.extend(table[sequence.table..][written].iter().map(|&page| page as usize));
+            let first = sequence.position / PAGE_TOKENS - sequence.first_page;
+            let end = (sequence.position + sequence.len).div_ceil(PAGE_TOKENS) - sequence.first_page;
+            claimed.extend(table[sequence.table..][first..end].iter().map(|&page| page as usize));
         }
         claimed.sort_unstable();
         let uses = table.iter().filter(|&&page| claimed.binary_search(&(page as usize)).is_ok()).count();

@@ -15,8 +15,13 @@ pub const SEGMENT: usize = DEPTH;
 /// Pages in a segment.
 pub const SEGMENT_PAGES: usize = SEGMENT / PAGE_TOKENS;
 
-/// A partial is the greatest score (−∞ if the row sees no key), the sum of the weights `2^(score − greatest)`, and
-/// from this index on the weighted sum of the values.
+/// The index in a partial of the greatest score, which is −∞ if the row sees no key.
+pub const GREATEST: usize = 0;
+
+/// The index in a partial of the sum of the weights, each of which is `2^(score − greatest)`.
+pub const WEIGHT_SUM: usize = 1;
+
+/// The index in a partial from which it holds the weighted sum of the values.
 pub const VALUES: usize = LANES;
 
 /// Floats in a partial.
@@ -30,7 +35,7 @@ pub struct Segment<'a> {
     pub shape: Shape,
     /// The head's block of each of the segment's pages. Those that no row sees may be empty.
     pub blocks: [&'a [u8]; SEGMENT_PAGES],
-    /// For each row, the keys that it sees. Neither end falls from one row to the next.
+    /// For each row, the keys that it sees. Neither end of the range decreases from one row to the next.
     pub visible: &'a [Range<usize>],
     pub(super) queries: &'a Queries<'a>,
     /// The blocks that are likely to be needed next. They are only prefetched, and need not exist.
@@ -38,7 +43,7 @@ pub struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    /// A row's query, rotated, and scaled so that its product with a key is a power of 2.
+    /// A row's query, rotated, and scaled so that its product with a key is an exponent of 2, and not of e.
     pub fn query(&self, row: usize) -> impl Iterator<Item = f32> {
         (0..self.shape.key_width).map(move |element| self.queries.floats(element / DEPTH, row)[element % DEPTH])
     }

@@ -5,8 +5,8 @@
 //! values   [32 elements at a time][32 tokens][32 elements]
 //! ```
 //!
-//! Both are laid out as the weights of the float tile, so that attention is two small matmuls. A record is a head's
-//! elements in order, little-endian.
+//! Both are laid out as the weights of `fma.rs` are, so that attention is two small matmuls. An exported record is a
+//! head's elements in order, little-endian.
 
 use std::ops::Range;
 
@@ -23,7 +23,7 @@ use super::{BlockLayout, Side};
 
 const LARGEST: f32 = f16::MAX.to_f32_const();
 
-/// The index of one element of a token's key or value among a block's halves.
+/// The index of one element of a token's key or value among a block's `f16` numbers.
 #[inline(always)]
 pub(in super::super) fn index_of(shape: &Shape, side: Side, token: usize, element: usize) -> usize {
     match side {
@@ -35,7 +35,7 @@ pub(in super::super) fn index_of(shape: &Shape, side: Side, token: usize, elemen
     }
 }
 
-/// Up to 16 values, within the range of `f16`. NaN becomes its largest number.
+/// Loads up to 16 values, clamped to the range of `f16`. NaN becomes the largest `f16`.
 #[inline(always)]
 pub(super) fn load_clamped<S: Simd>(simd: S, values: &[f32]) -> S::F {
     let at_most = simd.min(load_some(simd, values, 0.0), simd.splat(LARGEST));

@@ -12,7 +12,7 @@
 //! the values. A key is stored after the [Hadamard transform](super::super::hadamard), padded to a multiple of 16
 //! elements. Its bias is `−128 × Σ codes`, which takes back the 128 that makes a query's codes unsigned.
 //!
-//! A record is the codes in order, and then the scale, little-endian.
+//! An exported record is the codes in order, and then the scale, little-endian.
 
 use std::ops::Range;
 
