@@ -1,4 +1,6 @@
-//! A causal convolution of each channel alone, and SiLU. Its state is the last inputs, oldest first: `[taps − 1][channel]`.
+//! A depthwise causal convolution, followed by SiLU.
+//!
+//! Its state is the last inputs, oldest first: `[taps − 1][channel]`. An output sums from its oldest input on.
 
 use super::super::isa::{LANES, Simd, vectorized};
 use super::super::math::{load_some, store_some};
@@ -11,24 +13,29 @@ use crate::ops::{Activation, MAX_TAPS};
 const TASK_CHANNELS: usize = 512;
 
 impl Kernels {
-    /// `weights` is `[channel][taps]`, with the newest input's last.
+    /// Convolves each channel, and updates the states. `weights` is `[channel][taps]`, and the last tap multiplies the
+    /// newest input.
     pub fn convolve(&self, team: &Team, x: &[f32], weights: &[f32], taps: usize, states: States, out: &mut [f32]) {
         assert!((1..=MAX_TAPS).contains(&taps));
         let channels = weights.len() / taps;
-        let ((states, sequences), out, parts) =
-            (states.share((taps - 1) * channels), Disjoint::new(out), channels.div_ceil(TASK_CHANNELS));
+        let sequences = states.sequences;
+        let states = states.share((taps - 1) * channels);
+        let out = Disjoint::new(out);
+        let parts = channels.div_ceil(TASK_CHANNELS);
         team.run_with_scratch(sequences.len() * parts, |task, scratch| {
-            let (sequence, first) = (sequences[task / parts], task % parts * TASK_CHANNELS);
+            let sequence = sequences[task / parts];
+            let first = task % parts * TASK_CHANNELS;
             let len = TASK_CHANNELS.min(channels - first);
-            // `recent` is a ring, in which a sequence's token `t` finds its oldest input at `t % taps`.
+            // `by_tap` is the weights, transposed. `recent` is a ring buffer of inputs, in which the sequence's token
+            // `t` finds its oldest input at `t % taps`.
             let (by_tap, recent) = scratch.as_chunks_mut::<TASK_CHANNELS>().0.split_at_mut(taps);
             for (channel, weights) in weights.chunks_exact(taps).skip(first).take(len).enumerate() {
                 by_tap.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
             }
-            // SAFETY: these channels of this sequence's state and tokens are this task's.
-            let kept = |tap: usize| unsafe { states.part(sequence.state + tap * channels + first, len) };
+            // SAFETY: only this task has these channels of this sequence's state and tokens.
+            let state_row = |tap: usize| unsafe { states.part(sequence.state + tap * channels + first, len) };
             for (tap, recent) in recent[..taps - 1].iter_mut().enumerate() {
-                if sequence.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(kept(tap)) }
+                if sequence.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(state_row(tap)) }
             }
             for token in 0..sequence.len {
                 let place = (sequence.token + token) * channels + first;
@@ -47,7 +54,9 @@ impl Kernels {
                     }
                 });
             }
-            (0..taps - 1).for_each(|tap| kept(tap).copy_from_slice(&recent[(sequence.len + tap) % taps][..len]));
+            for tap in 0..taps - 1 {
+                state_row(tap).copy_from_slice(&recent[(sequence.len + tap) % taps][..len]);
+            }
         });
     }
 }

@@ -12,7 +12,7 @@ use crate::ops::RecurrentSequence;
 
 /// One layer's part of each sequence's state.
 pub struct States<'a> {
-    /// Those of all streams.
+    /// The states of all streams.
     pub all: &'a mut [f32],
     /// Where the layer's part starts in a state.
     pub offset: usize,
@@ -21,13 +21,14 @@ pub struct States<'a> {
 }
 
 impl<'a> States<'a> {
-    /// Checks that each sequence has `len` floats, and its tokens, to itself.
-    fn share(self, len: usize) -> (Disjoint<'a, f32>, &'a [RecurrentSequence]) {
+    /// Lets tasks write the layer's part of each state, which is `len` floats. It first checks that no two sequences
+    /// overlap, in their states or in their tokens.
+    fn share(self, len: usize) -> Disjoint<'a, f32> {
         let States { all, offset, sequences } = self;
         let apart = |a: &RecurrentSequence, b: &RecurrentSequence| {
             a.state.abs_diff(b.state) >= len && a.token + a.len <= b.token
         };
         assert!(sequences.iter().enumerate().all(|(index, a)| sequences[index + 1..].iter().all(|b| apart(a, b))));
-        (Disjoint::new(&mut all[offset..]), sequences)
+        Disjoint::new(&mut all[offset..])
     }
 }
