@@ -139,7 +139,7 @@ pub struct Delta {
     pub heads: usize,
     pub key_width: usize,
     pub value_width: usize,
-    /// Whether heads take the key heads in turn, rather than neighbours sharing one.
+    /// Whether head `h` uses key head `h % key_heads`. Otherwise consecutive heads share a key head.
     pub tiled: bool,
     /// Whether each element of a key has its own decay.
     pub fine: bool,
@@ -149,11 +149,13 @@ pub struct Delta {
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Gates<T> {
+    /// Sets how fast the state decays.
     pub forget: T,
+    /// Sets how strongly the token is written to the state. Its sigmoid is the delta rule's β.
     pub strength: T,
-    /// Negative, for each head.
+    /// A negative factor of the decay's exponent, for each head.
     pub rate: T,
-    /// As long as a row of `forget`.
+    /// Added to `forget`. It is as long as a row of `forget`.
     pub bias: T,
 }
 

@@ -1,4 +1,4 @@
-//! The float tile that float matmuls and both products of attention share.
+//! The float microkernel that float matmuls and both products of attention share.
 //!
 //! ```text
 //! weights [k][32 columns]   x [row][STRIDE]   out[row][column] += Σ x[row][k] × weights[k][column]
@@ -56,7 +56,7 @@ pub(crate) const fn tile_rows<S: Simd>() -> usize {
     if S::MANY_REGISTERS { 12 } else { 6 }
 }
 
-/// One product. Row `r` of `x` starts at `r × STRIDE`, and that of the output at `r × out_stride`.
+/// One small matrix product. Row `r` of `x` starts at `r × STRIDE`, and that of the output at `r × out_stride`.
 #[derive(Clone, Copy)]
 pub(crate) struct Gemm<'a> {
     pub weights: &'a [u8],
@@ -65,11 +65,12 @@ pub(crate) struct Gemm<'a> {
     pub out_stride: usize,
     /// Whether the sums start from zero rather than from the output.
     pub from_zero: bool,
-    /// Weights that are needed soon, fetched at the pace at which these are read.
+    /// Weights that are needed soon. They are prefetched at the pace at which these are read.
     pub next: *const u8,
 }
 
 impl Gemm<'_> {
+    /// Computes the product, with the largest tiles that fit in the registers.
     #[inline(always)]
     pub fn run<S: Simd, E: Element>(&self, simd: S, out: &mut [f32]) {
         let mut row = 0;
@@ -88,7 +89,7 @@ impl Gemm<'_> {
         }
     }
 
-    /// `T` rows by `P` vectors of columns. Returns `T`.
+    /// Computes `T` rows from `row` on, by `P` vectors of columns from `vector` on. It returns `T`.
     #[inline(always)]
     fn tile<S: Simd, E: Element, const P: usize, const T: usize>(
         &self,
@@ -101,7 +102,8 @@ impl Gemm<'_> {
         let depth = self.weights.len() / line;
         assert!(depth <= DEPTH);
         let x = &self.x[row * STRIDE..][..(T - 1) * STRIDE + depth];
-        // Where registers are few, the optimizer must not keep one vector's inputs for the next, and spill sums for it.
+        // Where registers are few, each vector gets an opaque copy of `x`. Otherwise the optimizer would keep the first
+        // vector's inputs in registers for the second, and spill sums to make room.
         let x: [&[f32]; P] =
             std::array::from_fn(|p| if p > 0 && T > 2 && !S::MANY_REGISTERS { std::hint::black_box(x) } else { x });
         let place = |t: usize, p: usize| (row + t) * self.out_stride + (vector + p) * LANES;
@@ -119,7 +121,8 @@ impl Gemm<'_> {
             // SAFETY: `t < T` and `k < depth`, and `x` was cut to that length.
             let input = |p: usize, t: usize| unsafe { *x[p].get_unchecked(t * STRIDE + k) };
             if const { S::MANY_REGISTERS } {
-                // Each input meets all the vectors at once. Twelve inputs kept for a second vector would spill sums.
+                // Each input multiplies all the vectors at once. Keeping twelve inputs for a second vector would spill
+                // sums.
                 let mut vectors = [simd.splat(0.0); P];
                 unroll!(p < P => { vectors[p] = E::load(simd, weights(p)) });
                 for (t, sums) in sums.iter_mut().enumerate() {

@@ -27,7 +27,7 @@ pub(crate) fn store_some<S: Simd>(simd: S, a: S::F, values: &mut [f32]) {
     values.copy_from_slice(&lanes[..values.len()]);
 }
 
-/// 2ˣ for `x` below 127.5, within 3 × 10⁻⁷ of itself. It is exactly 1 at 0, and exactly 0 from −127 down.
+/// 2ˣ for `x` below 127.5, with a relative error below 3 × 10⁻⁷. It is exactly 1 at 0, and 0 from −127 down.
 #[inline(always)]
 pub(crate) fn exp2<S: Simd>(simd: S, x: S::F) -> S::F {
     // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
@@ -44,6 +44,7 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::F) -> S::F {
 }
 
 impl Activation {
+    /// Each activation is a sigmoid, `1 / (1 + 2^(x × factor))`, and all but `Sigmoid` multiply that by `x`.
     #[inline(always)]
     pub(crate) fn apply<S: Simd>(self, simd: S, x: S::F) -> S::F {
         const SLOPE: f32 = -1.595_769_2 * LOG2_E;
@@ -52,15 +53,17 @@ impl Activation {
             Activation::Gelu => simd.fma(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)),
             Activation::ExactGelu => {
                 // A fit of −log₂(Φ / (1 − Φ)) / x, as a polynomial in x².
-                let (square, mut fit) = (simd.min(simd.splat(30.0), simd.mul(x, x)), simd.splat(-3.217_331e-6));
+                let square = simd.min(simd.splat(30.0), simd.mul(x, x));
+                let mut fit = simd.splat(-3.217_331e-6);
                 for coefficient in [8.794_115e-5, 3.625_274e-4, -0.105_232_67, -2.302_040_8] {
                     fit = simd.fma(fit, square, simd.splat(coefficient));
                 }
                 fit
             }
         };
-        let decay = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
-        simd.div(if self == Activation::Sigmoid { simd.splat(1.0) } else { x }, simd.add(decay, simd.splat(1.0)))
+        let power = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
+        let numerator = if self == Activation::Sigmoid { simd.splat(1.0) } else { x };
+        simd.div(numerator, simd.add(power, simd.splat(1.0)))
     }
 }
 

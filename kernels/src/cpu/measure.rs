@@ -1,4 +1,4 @@
-//! What this machine can do at best, and single ops on made-up operands.
+//! Microbenchmarks: the machine's roofline ceilings, and the times of single ops on synthetic operands.
 
 use std::hint::black_box;
 use std::io;
@@ -12,10 +12,10 @@ use super::{Buffer, Kernels, Team};
 use crate::formats::Format;
 use crate::ops::{AttentionSequence, PAGE_TOKENS};
 
-/// More than a cache holds, as a model's weights and pages are.
+/// Bytes that a benchmark cycles through. They outgrow the caches, as a model's weights and KV pages do.
 const COLD_BYTES: usize = 512 << 20;
 
-/// Bytes that one task reads of them.
+/// Bytes that one task of the bandwidth test reads.
 const READ_TASK: usize = 1 << 20;
 
 /// How long an op is repeated.
@@ -23,7 +23,8 @@ const TIME_PER_OP: Duration = Duration::from_millis(600);
 
 /// The median time of `op`, which gets the number of its call.
 fn median_time(mut op: impl FnMut(usize)) -> Duration {
-    let (start, mut times) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut times = Vec::new();
     while times.len() < 3 || start.elapsed() < TIME_PER_OP {
         let start = Instant::now();
         op(times.len());
@@ -55,7 +56,7 @@ fn best_rates<const N: usize>(probes: [&dyn Fn() -> f64; N]) -> [f64; N] {
     best
 }
 
-/// What a team does in a second, with nothing else to do.
+/// The most that a team can do in a second, of each kind of work alone.
 #[derive(Clone, Copy, Debug)]
 pub struct Peaks {
     /// Bytes read from memory.
@@ -109,7 +110,7 @@ impl Kernels {
         rate(COLD_BYTES, || team.run(COLD_BYTES / READ_TASK, read))
     }
 
-    /// Multiply-adds of bytes a second, with nothing else to do.
+    /// Multiply-adds of bytes a second, in a loop that does nothing else.
     fn integer_rate(&self, team: &Team) -> f64 {
         #[inline(always)]
         fn spin<S: Simd>(simd: S) {
@@ -135,11 +136,12 @@ impl Kernels {
         rate(tasks * ROUNDS * 12 * 4 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
     }
 
-    /// Multiply-adds of `f32` a second, with nothing else to do.
+    /// Multiply-adds of `f32` a second, in a loop that does nothing else.
     fn float_rate(&self, team: &Team) -> f64 {
         #[inline(always)]
         fn spin<S: Simd>(simd: S) {
-            let (mut sums, half) = (black_box([simd.splat(1.0); 12]), simd.splat(black_box(0.5)));
+            let mut sums = black_box([simd.splat(1.0); 12]);
+            let half = simd.splat(black_box(0.5));
             for _ in 0..ROUNDS * 12 / chains::<S>() {
                 sums[..chains::<S>()].iter_mut().for_each(
                     #[inline(always)]
@@ -152,30 +154,32 @@ impl Kernels {
         rate(tasks * ROUNDS * 12 * LANES, || team.run(tasks, |_, _| vectorized!(self.isa, |simd| spin(simd))))
     }
 
-    /// The time of `tokens` by a matrix of `rows` and `cols` that comes from memory, and that matrix's bytes.
+    /// Times a matmul of shape `[tokens, rows, cols]`, whose weights are not in the cache. It also returns their bytes.
     pub fn time_matmul(&self, team: &Team, format: Format, shape: [usize; 3]) -> io::Result<(Duration, usize)> {
         let [tokens, rows, cols] = shape;
         let layout = self.layout(format, rows, cols);
-        let (mut one, bytes) = (Buffer::new(layout.bytes())?, layout.bytes());
-        // In any format, bytes like these spell numbers that are neither tiny nor huge.
+        let bytes = layout.bytes();
+        let mut one = Buffer::new(bytes)?;
+        // In any format, bytes like these decode to numbers that are neither tiny nor huge.
         let raw: Vec<u8> =
             noise(format.bytes(STRIP * cols)).iter().map(|value| 0x70 | value.to_bits() as u8 & 7).collect();
         layout.strips(&mut one).for_each(|(_, mut strip)| layout.pack(&raw, &mut strip));
         let copies = COLD_BYTES.div_ceil(bytes);
-        let (mut data, mut space) =
-            (Buffer::new(copies * bytes)?, Buffer::new(Layout::prepared_bytes([&layout], tokens))?);
+        let mut data = Buffer::new(copies * bytes)?;
+        let mut workspace = Buffer::new(Layout::prepared_bytes([&layout], tokens))?;
         team.for_chunks(&mut data, bytes, |_, to| to.copy_from_slice(&one));
-        let (x, mut out) = (noise(tokens * cols), Buffer::new(4 * tokens * rows)?);
+        let x = noise(tokens * cols);
+        let mut out = Buffer::new(4 * tokens * rows)?;
         let time = median_time(|call| {
             let weight = Matrix { layout: &layout, data: &data[call % copies * bytes..][..bytes] };
             let out = bytemuck::cast_slice_mut(&mut out);
-            self.matmul(team, &x, cols, &mut space, [Product::new(weight, out)]);
+            self.matmul(team, &x, cols, &mut workspace, [Product::new(weight, out)]);
         });
         Ok((time, bytes))
     }
 
-    /// The time of `tokens` after `depth` others whose pages come from memory. `layer` has the KV heads of one layer,
-    /// and each has `group` query heads.
+    /// Times the attention of `tokens` after `depth` earlier ones, whose pages are not in the cache. `layer` has the KV
+    /// heads of one layer, and each has `group` query heads.
     pub fn time_attention(
         &self,
         team: &Team,
@@ -195,16 +199,15 @@ impl Kernels {
         Shape { format: CacheFormat::F16, ..shape }.convert(&halves, shape.format, &mut page);
         pages.import(0, &page);
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
-        let (mut slabs, mut schedule) = (Slabs::default(), Schedule::default());
+        let mut slabs = Slabs::default();
         slabs.resize(0, slab_len(&shape, group, depth + tokens));
-        schedule.plan(
-            &pages,
-            group,
-            None,
-            [AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, bidirectional: false }],
-        );
-        let (q, kv) = (noise(tokens * heads * group * width), noise(tokens * heads * width));
-        let (mut out, scale) = (vec![0.0; q.len()], (width as f32).powf(-0.5));
+        let sequence = AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, bidirectional: false };
+        let mut schedule = Schedule::default();
+        schedule.plan(&pages, group, None, [sequence]);
+        let q = noise(tokens * heads * group * width);
+        let kv = noise(tokens * heads * width);
+        let mut out = vec![0.0; q.len()];
+        let scale = (width as f32).powf(-0.5);
         Ok(median_time(|call| {
             let layer = Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, wanted: None };
             self.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut out);

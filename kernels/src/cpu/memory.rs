@@ -20,7 +20,7 @@ impl Buffer {
     pub fn new(len: usize) -> io::Result<Buffer> {
         let map = MmapMut::map_anon(len.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?)?;
         let start = map.as_ptr().align_offset(HUGE_PAGE);
-        // A kernel without huge pages refuses, and small ones work too.
+        // This fails where Linux has no huge pages. That is no error, since small pages work too.
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, start, len);
         Ok(Buffer { map, start, len })
@@ -62,7 +62,7 @@ impl<'a, T> Disjoint<'a, T> {
     #[inline(always)]
     pub unsafe fn part(&self, at: usize, len: usize) -> &mut [T] {
         assert!(at <= self.len && len <= self.len - at);
-        // SAFETY: in bounds as just checked, and exclusive by the caller's word.
+        // SAFETY: the part is in bounds, as just checked, and the caller promises that no other overlaps it.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(at), len) }
     }
 }

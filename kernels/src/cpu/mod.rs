@@ -18,7 +18,7 @@ pub use measure::Peaks;
 pub use memory::Buffer;
 pub use team::{BusySpan, SCRATCH_BYTES, Team};
 
-/// A kernel or instruction set that cannot be had.
+/// A kernel or instruction set that does not exist, or that this processor lacks.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ChoiceError(String);
@@ -28,7 +28,7 @@ pub struct ChoiceError(String);
 pub struct Variant<K: 'static> {
     /// What `--kernel OP=NAME` calls it.
     pub name: &'static str,
-    /// Whether a token's result is the same in any batch. Only tests of accuracy apply to one that is not.
+    /// Whether it is batch-invariant: a token's result is the same in any batch. If not, only its accuracy is tested.
     pub exact: bool,
     /// The op's entry point.
     pub kernel: K,

@@ -15,13 +15,8 @@ impl Kernels {
     pub fn rms_norm(&self, team: &Team, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
         assert!(x.len() == out.len() && x.len().is_multiple_of(weight.len()));
         by_rows(team, weight.len(), out, |row, out| {
-            vectorized!(self.isa, |simd| rms_norm(
-                simd,
-                &x[row * weight.len()..][..weight.len()],
-                weight,
-                epsilon,
-                out
-            ));
+            let x = &x[row * weight.len()..][..weight.len()];
+            vectorized!(self.isa, |simd| rms_norm(simd, x, weight, epsilon, out));
         });
     }
 
@@ -38,20 +33,21 @@ impl Kernels {
         pairwise(team, x, x, out, |x, _, out| {
             vectorized!(self.isa, |simd| {
                 for (out, x) in out.chunks_mut(LANES).zip(x.chunks(LANES)) {
-                    let share =
-                        Activation::Sigmoid.apply(simd, simd.mul(load_some(simd, x, 0.0), simd.splat(2.0 / cap)));
-                    store_some(simd, simd.fma(share, simd.splat(2.0 * cap), simd.splat(-cap)), out);
+                    // tanh(y) = 2 × sigmoid(2y) − 1.
+                    let scaled = simd.mul(load_some(simd, x, 0.0), simd.splat(2.0 / cap));
+                    let sigmoid = Activation::Sigmoid.apply(simd, scaled);
+                    store_some(simd, simd.fma(sigmoid, simd.splat(2.0 * cap), simd.splat(-cap)), out);
                 }
             })
         });
     }
 
-    /// Keeps the columns `kept` of each `each` columns.
+    /// Cuts `x` into parts of `each` columns, and keeps the columns `kept` of every part.
     pub fn slice(&self, team: &Team, x: &[f32], each: usize, kept: Range<usize>, out: &mut [f32]) {
         by_rows(team, kept.len(), out, |part, out| out.copy_from_slice(&x[part * each..][kept.clone()]));
     }
 
-    /// Takes parts of `a` and of `b` in turn, which have these `widths`.
+    /// Interleaves `a` and `b`: `widths[0]` columns of `a`, then `widths[1]` columns of `b`, and so on.
     pub fn join(&self, team: &Team, [a, b]: [&[f32]; 2], widths: [usize; 2], out: &mut [f32]) {
         by_rows(team, widths[0] + widths[1], out, |part, out| {
             out[..widths[0]].copy_from_slice(&a[part * widths[0]..][..widths[0]]);
@@ -69,12 +65,11 @@ impl Kernels {
         pairwise(team, x, up.unwrap_or(x), out, |x, factors, out| {
             vectorized!(self.isa, |simd| {
                 for ((out, x), factors) in out.chunks_mut(LANES).zip(x.chunks(LANES)).zip(factors.chunks(LANES)) {
-                    let value = activation.apply(simd, load_some(simd, x, 0.0));
-                    store_some(
-                        simd,
-                        if up.is_some() { simd.mul(value, load_some(simd, factors, 0.0)) } else { value },
-                        out,
-                    );
+                    let mut value = activation.apply(simd, load_some(simd, x, 0.0));
+                    if up.is_some() {
+                        value = simd.mul(value, load_some(simd, factors, 0.0));
+                    }
+                    store_some(simd, value, out);
                 }
             })
         });
@@ -89,18 +84,21 @@ impl Kernels {
         });
     }
 
-    /// Makes one row of each `factor` × `factor` square of a grid of rows, `side` on a side: their mean, or else all of
-    /// them end to end.
+    /// Merges image patches. The rows of `x` are a grid of `side` × `side` patches, and each square of `factor` ×
+    /// `factor` becomes one row: their average if `mean`, and else their concatenation (a pixel shuffle).
     pub fn merge(&self, team: &Team, x: &[f32], side: usize, factor: usize, mean: bool, out: &mut [f32]) {
-        let (width, across, count) = (x.len() / (side * side), side / factor, factor * factor);
+        let width = x.len() / (side * side);
+        let across = side / factor;
+        let count = factor * factor;
         team.for_chunks(out, if mean { width } else { count * width }, |square, out| {
             out.fill(0.0);
             for index in 0..count {
-                let (row, column) =
-                    (square / across * factor + index / factor, square % across * factor + index % factor);
-                let (out, share) =
-                    if mean { (&mut out[..], 1.0 / count as f32) } else { (&mut out[index * width..], 1.0) };
-                out.iter_mut().zip(&x[(row * side + column) * width..][..width]).for_each(|(out, x)| *out += x * share);
+                let row = square / across * factor + index / factor;
+                let column = square % across * factor + index % factor;
+                let patch = &x[(row * side + column) * width..][..width];
+                let start = if mean { 0 } else { index * width };
+                let share = if mean { 1.0 / count as f32 } else { 1.0 };
+                out[start..].iter_mut().zip(patch).for_each(|(out, x)| *out += x * share);
             }
         });
     }
@@ -108,11 +106,12 @@ impl Kernels {
 
 #[inline(always)]
 fn layer_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
-    let (mut sums, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    let mut sums = simd.splat(0.0);
     for lanes in x.chunks(LANES) {
         sums = simd.add(sums, load_some(simd, lanes, 0.0));
     }
     let mean = simd.sum(sums) / x.len() as f32;
+    let mut squares = simd.splat(0.0);
     for lanes in x.chunks(LANES) {
         let centred = simd.sub(load_some(simd, lanes, mean), simd.splat(mean));
         squares = simd.fma(centred, centred, squares);
@@ -123,6 +122,7 @@ fn layer_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], bias: &[f32], epsilon
     }
 }
 
+/// Calls `op(index, row)` for each row of `out`, in parallel.
 pub(crate) fn by_rows(team: &Team, width: usize, out: &mut [f32], op: impl Fn(usize, &mut [f32]) + Sync) {
     let rows = TASK_ELEMENTS.div_ceil(width);
     team.for_chunks(out, rows * width, |task, out| {
@@ -130,6 +130,7 @@ pub(crate) fn by_rows(team: &Team, width: usize, out: &mut [f32], op: impl Fn(us
     });
 }
 
+/// Calls `op(a, b, out)` for each task's part of `out`. The slices of `a` and `b` start there too, but may be longer.
 fn pairwise(team: &Team, a: &[f32], b: &[f32], out: &mut [f32], op: impl Fn(&[f32], &[f32], &mut [f32]) + Sync) {
     assert!(a.len() == out.len() && b.len() == out.len());
     team.for_chunks(out, TASK_ELEMENTS, |task, out| op(&a[task * TASK_ELEMENTS..], &b[task * TASK_ELEMENTS..], out));

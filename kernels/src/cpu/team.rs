@@ -19,26 +19,28 @@ use super::memory::Disjoint;
 /// Bytes of working memory that each thread has for its task.
 pub const SCRATCH_BYTES: usize = 256 << 10;
 
-/// Looks at a flag before a waiting thread starts to offer its core to others.
+/// How many times a waiting thread checks its condition before it yields its core.
 const SPINS: usize = 200;
 
-/// How long a worker waits awake. It spans the sampling between two steps.
+/// How long an idle worker spins before it sleeps. It is long enough to cover the sampling between two steps.
 const AWAKE: Duration = Duration::from_millis(2);
 
 type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-/// Two cache lines, since processors fetch them in pairs.
+/// Prevents false sharing. It takes two cache lines, since processors fetch them in pairs.
 #[repr(align(128))]
 #[derive(Default)]
 struct CachePadded<T>(T);
 
+/// One thread's queue of tasks.
 #[derive(Default)]
 struct Member {
-    /// The tasks left: the next in the low half, the end in the high half.
+    /// The range of tasks that are left, with its start in the low 32 bits and its end in the high ones.
     range: AtomicU64,
     asleep: AtomicBool,
 }
 
+/// The run in progress.
 struct Dispatch {
     job: UnsafeCell<Option<*const Job<'static>>>,
     unfinished: AtomicUsize,
@@ -77,7 +79,7 @@ pub struct Team {
     workers: Vec<JoinHandle<()>>,
     scratch: Box<[UnsafeCell<std::mem::MaybeUninit<Scratch>>]>,
     busy_spans: Cell<Option<Vec<BusySpan>>>,
-    /// One run at a time, and none inside another: a job is `Sync`, so it cannot hold the team.
+    /// The team is not `Sync`, so there is one run at a time. A job must be `Sync`, so it cannot start a nested run.
     not_sync: PhantomData<Cell<()>>,
 }
 
@@ -129,7 +131,8 @@ impl Team {
 
     /// Calls `job(index, chunk)` for each `len` items; the last chunk may be short.
     pub fn for_chunks<T: Send>(&self, items: &mut [T], len: usize, job: impl Fn(usize, &mut [T]) + Sync) {
-        let (total, items) = (items.len(), Disjoint::new(items));
+        let total = items.len();
+        let items = Disjoint::new(items);
         self.run(total.div_ceil(len), |task, _| {
             // SAFETY: each task runs once, and has its own chunk.
             job(task, unsafe { items.part(task * len, len.min(total - task * len)) })
@@ -154,6 +157,7 @@ impl Team {
         (result, self.busy_spans.take().unwrap_or_default())
     }
 
+    /// Deals the tasks out in equal ranges, works as thread 0, and waits until all the tasks are done.
     fn share(&self, tasks: usize, job: &Job) {
         let threads = self.threads().min(tasks);
         if threads <= 1 {
@@ -203,16 +207,19 @@ impl Member {
         (range as u32) < (range >> 32) as u32
     }
 
-    fn take(&self, first: bool) -> Option<usize> {
+    /// Takes a task. The owner takes the first that is left, and a thread that steals takes the last.
+    fn take(&self, is_owner: bool) -> Option<usize> {
         let shrink = |range: u64| {
-            ((range as u32) < (range >> 32) as u32).then(|| if first { range + 1 } else { range - (1 << 32) })
+            let has_tasks = (range as u32) < (range >> 32) as u32;
+            has_tasks.then(|| if is_owner { range + 1 } else { range - (1 << 32) })
         };
         let range = self.range.fetch_update(Acquire, Relaxed, shrink).ok()?;
-        Some(if first { range as u32 as usize } else { (range >> 32) as usize - 1 })
+        Some(if is_owner { range as u32 as usize } else { (range >> 32) as usize - 1 })
     }
 }
 
 impl Shared {
+    /// A worker's main loop.
     fn serve(&self, thread: usize) {
         let member = &self.members[thread].0;
         while !self.closing.load(SeqCst) {
@@ -224,6 +231,8 @@ impl Shared {
                 self.work(thread);
                 continue;
             }
+            // The flag is set before the last check for tasks. So the leader, who sets the tasks and then reads the
+            // flag, cannot miss a worker that is falling asleep.
             member.asleep.store(true, SeqCst);
             if !member.has_tasks() && !self.closing.load(SeqCst) {
                 thread::park();
@@ -232,6 +241,7 @@ impl Shared {
         }
     }
 
+    /// Runs the thread's own tasks, and then steals the others' until none is left.
     fn work(&self, thread: usize) {
         let run = &self.run.0;
         let mut done = 0;
@@ -252,13 +262,15 @@ impl Shared {
     }
 }
 
+/// Returns false if `ready` is still false after [`SPINS`] checks.
 fn spin_until(ready: impl Fn() -> bool) -> bool {
-    (0..SPINS).any(|_| {
-        ready() || {
-            std::hint::spin_loop();
-            false
+    for _ in 0..SPINS {
+        if ready() {
+            return true;
         }
-    })
+        std::hint::spin_loop();
+    }
+    false
 }
 
 #[cfg(test)]

@@ -33,6 +33,7 @@ macro_rules! intrinsics {
 }
 pub(super) use intrinsics;
 
+/// Does an operation on both registers of a vector.
 macro_rules! both {
     ($op:expr, $($vector:ident),*) => {
         [$op($($vector[0]),*), $op($($vector[1]),*)]
@@ -63,12 +64,14 @@ pub(super) fn pair_sums(low: __m256i, high: __m256i) -> [i32; 2] {
     [_mm_cvtsi128_si32(two), _mm_extract_epi32::<2>(two)]
 }
 
-/// Hides a vector from the optimizer, which would regroup a tile's integer additions and run out of registers. It also
-/// keeps two multiplications together, and then two additions, which Zen issues a tenth faster than when they alternate.
+/// Hides a vector from the optimizer, which would regroup a tile's integer additions and run out of registers.
+///
+/// It also keeps two multiplications together, and then two additions. Zen issues those a tenth faster than when they
+/// alternate.
 #[target_feature(enable = "avx2")]
 #[inline]
 fn pinned([mut low, mut high]: I) -> I {
-    // SAFETY: it is a comment.
+    // SAFETY: the assembly is only a comment, so it runs no instruction.
     unsafe { asm!("/* {0} {1} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags)) };
     [low, high]
 }
@@ -77,7 +80,7 @@ fn pinned([mut low, mut high]: I) -> I {
 #[target_feature(enable = "avx2")]
 #[inline]
 fn pinned_half(mut half: __m256i) -> __m256i {
-    // SAFETY: it is a comment.
+    // SAFETY: the assembly is only a comment, so it runs no instruction.
     unsafe { asm!("/* {0} */", inout(ymm_reg) half, options(nomem, nostack, preserves_flags)) };
     half
 }
@@ -115,8 +118,10 @@ impl Simd for Avx2 {
     intrinsics! {
         fn splat(value: f32) -> F = [_mm256_set1_ps(value); 2];
         fn load(values: &[f32; LANES]) -> F = both!(|h| _mm256_loadu_ps(values.as_ptr().add(8 * h)));
-        fn store(a: F, values: &mut [f32; LANES]) = _ = both!(|h| _mm256_storeu_ps(values.as_mut_ptr().add(8 * h), a[h]));
-        fn load_f16(bytes: &[u8; 32]) -> F = both!(|h| _mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast())));
+        fn store(a: F, values: &mut [f32; LANES]) =
+            _ = both!(|h| _mm256_storeu_ps(values.as_mut_ptr().add(8 * h), a[h]));
+        fn load_f16(bytes: &[u8; 32]) -> F =
+            both!(|h| _mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast())));
         fn load_bf16(bytes: &[u8; 32]) -> F = both!(|h| {
             let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
@@ -180,8 +185,8 @@ impl Simd for Avx2 {
             let twice = _mm256_blend_epi16::<0xaa>(bytes[h], _mm256_slli_epi32::<16>(bytes[h]));
             _mm256_castsi256_ps(_mm256_sub_epi16(twice, _mm256_set1_epi16(zero as i16)))
         });
-        fn scale_and_add(sums: [I; 2], weights: [F; 2]) -> F = both!(|h| {
-            let products = both!(|part| _mm256_madd_epi16(sums[part][h], _mm256_castps_si256(weights[part][h])));
+        fn scale_and_add(sums: [I; 2], scales: [F; 2]) -> F = both!(|h| {
+            let products = both!(|part| _mm256_madd_epi16(sums[part][h], _mm256_castps_si256(scales[part][h])));
             _mm256_cvtepi32_ps(_mm256_add_epi32(products[0], products[1]))
         });
         fn dot_signs(sums: I, magnitudes: I, weights: I, signs: I) -> I = {

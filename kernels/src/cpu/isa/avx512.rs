@@ -29,7 +29,7 @@ fn fold_blocks<const FIRST: i32, const SECOND: i32>(a: F, b: F) -> F {
     _mm512_max_ps(_mm512_shuffle_f32x4::<FIRST>(a, b), _mm512_shuffle_f32x4::<SECOND>(a, b))
 }
 
-/// One block for each of four vectors, whose greatest lane is that vector's.
+/// Folds each of four vectors to one 128-bit block, which still holds that vector's greatest lane.
 #[target_feature(enable = "avx512f")]
 #[inline]
 fn fold_four([a, b, c, d]: [F; 4]) -> F {
@@ -38,7 +38,8 @@ fn fold_four([a, b, c, d]: [F; 4]) -> F {
     fold_blocks::<0b10_00_10_00, 0b11_01_11_01>(first, second)
 }
 
-/// The form of FMA that overwrites its sum. The optimizer picks another, and then copies every sum back in each turn.
+/// The form of FMA that overwrites its sum. Left alone, the optimizer picks another form, and then copies every sum
+/// back in each iteration.
 #[target_feature(enable = "avx512f")]
 #[inline]
 fn fma_in_place(a: F, b: F, mut sum: F) -> F {
@@ -83,8 +84,10 @@ impl Simd for Avx512 {
         fn load(values: &[f32; LANES]) -> F = _mm512_loadu_ps(values.as_ptr());
         fn store(a: F, values: &mut [f32; LANES]) = _mm512_storeu_ps(values.as_mut_ptr(), a);
         fn load_f16(bytes: &[u8; 32]) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast()));
-        fn load_bf16(bytes: &[u8; 32]) -> F =
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes.as_ptr().cast()))));
+        fn load_bf16(bytes: &[u8; 32]) -> F = {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        };
         fn store_f16(a: F, bits: &mut [u16; LANES]) =
             _mm256_storeu_si256(bits.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
         fn add(a: F, b: F) -> F = _mm512_add_ps(a, b);
@@ -94,7 +97,8 @@ impl Simd for Avx512 {
         fn fma(a: F, b: F, c: F) -> F = _mm512_fmadd_ps(a, b, c);
         fn max(a: F, b: F) -> F = _mm512_max_ps(a, b);
         fn min(a: F, b: F) -> F = _mm512_min_ps(a, b);
-        fn sum(a: F) -> f32 = fold!(_mm_add_ps, _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
+        fn sum(a: F) -> f32 =
+            fold!(_mm_add_ps, _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
         fn greatest(a: F) -> f32 =
             fold!(_mm_max_ps, _mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)));
         fn greatest_of_each(vectors: &[[f32; LANES]; 8]) -> F = {
@@ -113,7 +117,8 @@ impl Simd for Avx512 {
         fn load_words(bytes: &[u8; 64]) -> I = _mm512_loadu_si512(bytes.as_ptr().cast());
         fn store_words(a: I, bytes: &mut [u8; 64]) = _mm512_storeu_si512(bytes.as_mut_ptr().cast(), a);
         fn load_bytes(bytes: &[u8; LANES]) -> I = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
-        fn store_bytes(a: I, bytes: &mut [u8; LANES]) = _mm_storeu_si128(bytes.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
+        fn store_bytes(a: I, bytes: &mut [u8; LANES]) =
+            _mm_storeu_si128(bytes.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
         fn add_words(a: I, b: I) -> I = _mm512_add_epi32(a, b);
         fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
         fn or(a: I, b: I) -> I = _mm512_or_si512(a, b);

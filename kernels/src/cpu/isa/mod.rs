@@ -14,7 +14,7 @@ use std::fmt;
 /// Lanes in a vector.
 pub(crate) const LANES: usize = 16;
 
-/// An instruction set that this processor has: there is no other way to get the value.
+/// An instruction set that this processor has. Only detection makes one, so holding it proves that it is safe to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa(pub(crate) Level);
 
@@ -66,7 +66,7 @@ macro_rules! unroll {
 pub(crate) use {unroll, vectorized, with_simd};
 
 impl Isa {
-    /// Those that this processor has, the fastest last.
+    /// The instruction sets that this processor has, the fastest last.
     pub fn available() -> Vec<Isa> {
         let levels = [
             Some(Level::Scalar(scalar::Scalar)),
@@ -111,6 +111,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const UNSIGNED_BYTES: usize = 1;
 
     fn name(self) -> &'static str;
+    /// Calls `work` in a function that has this instruction set's target features. Only inlined code gets them.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::F;
@@ -134,10 +135,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The greatest lane, found in the order of [`Simd::sum`].
     fn greatest(self, a: Self::F) -> f32;
 
+    /// Converts each integer to a float.
     fn float(self, a: Self::I) -> Self::F;
-    /// To the nearest, ties to even.
+    /// Converts each float to the nearest integer, with ties to even.
     fn round(self, a: Self::F) -> Self::I;
+    /// Like [`f32::to_bits`].
     fn bits(self, a: Self::F) -> Self::I;
+    /// Like [`f32::from_bits`].
     fn with_bits(self, a: Self::I) -> Self::F;
 
     fn splat_word(self, value: i32) -> Self::I;
@@ -177,7 +181,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.store_bytes(a, bytes.first_chunk_mut().expect("it is twice as long"));
     }
 
-    /// Of each lane's four signed codes, those that meet word `word` of four unsigned ones.
+    /// Makes signed codes ready for [`Simd::dot_full`]. Where four unsigned codes take two words, it picks from each
+    /// lane the two signed codes that word `word` multiplies, and widens them to 16 bits.
     #[inline(always)]
     fn widen(self, signed: Self::I, _word: usize) -> Self::I {
         signed
@@ -201,32 +206,33 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.load(&lanes)
     }
 
-    /// The lane from which [`Simd::dot`] goes on as if it had come to these two sums.
+    /// Makes an initial lane for [`Simd::dot`] from two sums: that of the first two products, and that of the last two.
     #[inline(always)]
     fn seed(self, sums: [i32; 2]) -> i32 {
         sums[0].wrapping_add(sums[1])
     }
 
-    /// The value of each lane that [`Simd::dot`] summed.
+    /// Turns the sums of [`Simd::dot`] into ordinary words. A lane that is two 16-bit sums becomes their total.
     #[inline(always)]
     fn total(self, sums: Self::I) -> Self::I {
         sums
     }
 
-    /// The whole numbers `bytes − zero`, in a form that only [`Simd::scale_and_add`] reads.
+    /// The integers `bytes − zero`, in a form that only [`Simd::scale_and_add`] reads.
     #[inline(always)]
     fn integer_scales(self, bytes: Self::I, zero: i32) -> Self::F {
         self.float(self.add_words(bytes, self.splat_word(-zero)))
     }
 
-    /// The totals of two [`Simd::dot`]s, each times its weight, added. Below 2²⁴ that is exact.
+    /// `sums[0] × scales[0] + sums[1] × scales[1]`, for sums of [`Simd::dot`] and [`Simd::integer_scales`]. It is exact
+    /// below 2²⁴.
     #[inline(always)]
-    fn scale_and_add(self, sums: [Self::I; 2], weights: [Self::F; 2]) -> Self::F {
-        self.fma(self.float(sums[1]), weights[1], self.mul(self.float(sums[0]), weights[0]))
+    fn scale_and_add(self, sums: [Self::I; 2], scales: [Self::F; 2]) -> Self::F {
+        self.fma(self.float(sums[1]), scales[1], self.mul(self.float(sums[0]), scales[0]))
     }
 
-    /// Adds to each lane of `sums` the products of its four unsigned `magnitudes` and four signed `weights`, those of each
-    /// pair times one 16-bit half of `signs`. Only needed where [`Simd::SATURATES`].
+    /// Adds to each lane of `sums` the products of its four unsigned `magnitudes` and four signed `weights`. Each pair
+    /// of products is first multiplied by one 16-bit half of `signs`. It is needed only where [`Simd::SATURATES`].
     #[inline(always)]
     fn dot_signs(self, _sums: Self::I, _magnitudes: Self::I, _weights: Self::I, _signs: Self::I) -> Self::I {
         unreachable!("wide codes need no signs here")

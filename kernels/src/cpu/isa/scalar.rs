@@ -22,7 +22,7 @@ fn greater(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
-/// Unrolled tiles would take minutes to compile with every lane inlined.
+/// Defines methods that are never inlined. With every lane inlined, unrolled tiles would take minutes to compile.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(never)]
@@ -80,10 +80,12 @@ impl Simd for Scalar {
         fn shr(a: I, bits: usize) -> I = a.map(|lane| (lane as u32 >> bits) as i32);
         fn lookup(table: &[u8; 16], a: I) -> I =
             bytemuck::cast(bytemuck::cast::<I, [u8; 64]>(a).map(|code| table[usize::from(code)]));
-        fn pair_sums(a: I) -> [i32; 2] =
-            [0, 2].map(|first| a.chunks(4).fold(0, |sum: i32, four| sum.wrapping_add(four[first]).wrapping_add(four[first + 1])));
+        fn pair_sums(a: I) -> [i32; 2] = [0, 2].map(|first| {
+            a.chunks(4).fold(0, |sum: i32, four| sum.wrapping_add(four[first]).wrapping_add(four[first + 1]))
+        });
         fn dot(sums: I, codes: I, inputs: I) -> I = {
-            let (codes, inputs): ([u8; 64], [i8; 64]) = (bytemuck::cast(codes), bytemuck::cast(inputs));
+            let codes: [u8; 64] = bytemuck::cast(codes);
+            let inputs: [i8; 64] = bytemuck::cast(inputs);
             let products: [i16; 64] = from_fn(|i| i16::from(codes[i]) * i16::from(inputs[i]));
             from_fn(|i| products[4 * i..][..4].iter().fold(sums[i], |sum, &product| sum.wrapping_add(product.into())))
         };
