@@ -1,6 +1,6 @@
 //! One description of every quantized format, and the parser that takes a file's block apart.
 //!
-//! All of them spell a weight as `d × scale[group] × (level(code) − zero) − dmin × min[group]`.
+//! In all of them, a weight is `d × scale[group] × (level(code) − zero) − dmin × min[group]`.
 //! Decoding and packing both start from these fields, so a format's bit layout is written once.
 
 use half::f16;
@@ -33,9 +33,9 @@ pub(crate) struct Coding {
     pub unit: f32,
     /// Whether `dmin` exists.
     pub has_min: bool,
-    /// Bits in a group's scale and min; 0 where the block is one group and both are 1.
+    /// Bits in a group's scale and in its min. It is 0 if the block is a single group, whose scale and min are 1.
     pub field_bits: usize,
-    /// What a stored group scale exceeds the true one by.
+    /// What is subtracted from a stored group scale to get the true one.
     pub scale_zero: i32,
 }
 
@@ -128,7 +128,8 @@ impl Block {
                 codes.iter_mut().zip(&raw[2..34]).for_each(|(code, signed)| *code = signed ^ 0x80);
             }
             Format::Q2_K => {
-                (self.d, self.dmin) = (half(80), half(82));
+                self.d = half(80);
+                self.dmin = half(82);
                 self.scales = std::array::from_fn(|group| raw[group] & 15);
                 self.mins = std::array::from_fn(|group| raw[group] >> 4);
                 spread::<2, 32>(&raw[16..80], codes, 0);
@@ -142,11 +143,18 @@ impl Block {
                 spread::<2, 4>(&raw[104..108], &mut self.scales, 4);
             }
             Format::Q4_K | Format::Q5_K => {
-                (self.d, self.dmin) = (half(0), half(2));
+                self.d = half(0);
+                self.dmin = half(2);
+                // The first four groups have their six bits in the low bits of a byte. The last four have their low
+                // four bits in a shared byte, and their top two in the spare bits of the first four.
                 for i in 0..4 {
-                    let (scale, min, shared) = (raw[4 + i], raw[8 + i], raw[12 + i]);
-                    (self.scales[i], self.scales[4 + i]) = (scale & 63, (shared & 15) | (scale >> 6 << 4));
-                    (self.mins[i], self.mins[4 + i]) = (min & 63, (shared >> 4) | (min >> 6 << 4));
+                    let scale = raw[4 + i];
+                    let min = raw[8 + i];
+                    let shared = raw[12 + i];
+                    self.scales[i] = scale & 63;
+                    self.mins[i] = min & 63;
+                    self.scales[4 + i] = (shared & 15) | (scale >> 6 << 4);
+                    self.mins[4 + i] = (shared >> 4) | (min >> 6 << 4);
                 }
                 if format == Format::Q5_K {
                     spread::<1, 32>(&raw[16..48], codes, 4);

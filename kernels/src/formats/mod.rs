@@ -116,7 +116,8 @@ impl Format {
             Format::F16 => each(bytes, out, |raw| f16::from_le_bytes(raw).to_f32()),
             Format::BF16 => each(bytes, out, |raw| f32::from_bits(u32::from(bf16::from_le_bytes(raw).to_bits()) << 16)),
             _ => {
-                let (mut block, coding) = (Block::new(), Coding::of(self));
+                let mut block = Block::new();
+                let coding = Coding::of(self);
                 for (raw, values) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len()))
                 {
                     block.parse(self, raw);

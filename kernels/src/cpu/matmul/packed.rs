@@ -209,6 +209,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
 
     /// Decodes the head of a panel's chunk, and prefetches a later one.
     #[inline(always)]
+    #[allow(unconditional_panic, reason = "the lint also sees the copies that `unroll!` switches off")]
     pub fn decode_scales<S: Simd>(simd: S, head: &[u8], groups: usize, out: &mut PanelScales) {
         for line in 0..Self::head_bytes(GROUPS).div_ceil(64) {
             prefetch(head.as_ptr(), PREFETCH_BYTES + 64 * line);
