@@ -53,7 +53,7 @@ struct alignas(16) Eight {
 // Pages hold finite numbers only, so that a weight of 0 always hides a key.
 __device__ __forceinline__ f16 narrow(float value) { return nearest(fminf(fmaxf(value, -65504.0f), 65504.0f)); }
 
-// Over each `lanes` neighbouring lanes.
+// Gives each lane the sum over its group of `lanes` neighbouring lanes.
 __device__ __forceinline__ float lanes_sum(float value, int lanes) {
     for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
     return value;
@@ -90,13 +90,13 @@ __device__ inline float widen(float value) { return value; }
 
 struct Rope {
     int pairs;
-    // Whether element 2i turns with 2i + 1, rather than i with i + pairs.
+    // Whether element 2i is paired with 2i + 1, rather than i with i + pairs.
     int adjacent;
 
     __device__ int first(int pair) const { return adjacent ? 2 * pair : pair; }
     __device__ int second(int pair) const { return adjacent ? 2 * pair + 1 : pair + pairs; }
 
-    // One element of a head that is turned to `position`.
+    // One element of a head, after RoPE for `position`.
     template <typename Element>
     __device__ float turned(const Element* head, int element, const float* frequencies, int position) const {
         if (element >= 2 * pairs) return widen(head[element]);
@@ -123,7 +123,7 @@ struct AttentionArgs {
     // Where in the description this kernel's list of work starts.
     int work;
     float scale;
-    // Scores approach ± this. 0 is no cap.
+    // The soft cap: scores become cap × tanh(score / cap). 0 means none.
     float cap;
 
     __device__ Token token(int index) const { return reinterpret_cast<const Token*>(step)[index]; }

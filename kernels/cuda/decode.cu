@@ -1,8 +1,9 @@
 // Attention for streams that add one token. One launch serves them all.
 //
 // A block takes one split of a stream's keys, one KV head, and up to G of the query heads that share it, so that each
-// key and value is read once. It leaves a partial for each query head: [greatest score][sum of weights][weighted values].
-// `decode_merge` joins the splits.
+// key and value is read once. It leaves a partial for each query head, and `decode_merge` joins those of the splits:
+//
+//   partial   [greatest score][sum of weights][weighted values]
 #include "common.cuh"
 
 constexpr int THREADS = 128;
@@ -32,6 +33,7 @@ __device__ void decode(const AttentionArgs& a) {
     }
     __syncthreads();
 
+    // The scores. A thread takes one key at a time, against all G queries.
     for (int key = thread; key < SPLIT; key += THREADS) {
         float products[G] = {};
         if (WITHIN(key < keys)) {
@@ -48,6 +50,7 @@ __device__ void decode(const AttentionArgs& a) {
     }
     __syncthreads();
 
+    // The softmax, with one warp for each query head.
     for (int g = thread / WARP; g < G; g += THREADS / WARP) {
         float most = HIDDEN, total = 0;
         for (int key = thread % WARP; key < SPLIT; key += WARP) most = fmaxf(most, scores[g * SPLIT + key]);
@@ -58,7 +61,8 @@ __device__ void decode(const AttentionArgs& a) {
     }
     __syncthreads();
 
-    // A thread has eight elements of every `shares`-th value. Threads beyond the last whole share rest.
+    // The weighted sum of the values. The threads form `shares` teams, each of which takes every `shares`-th key. A
+    // thread sums eight elements. Threads that are left over after the last whole team are idle.
     const int parts = value_width / 8, shares = THREADS / parts, share = thread / parts, part = thread % parts;
     float values[G][8] = {};
     for (int key = share; share < shares && key < keys; key += shares) {

@@ -11,7 +11,7 @@ struct StoreArgs {
     Rope rope;
 };
 
-// Turns each token's key, and writes it and its value. Grid: [token][part of its row].
+// Rotates each token's key, and writes it and its value. Grid: [token][part of its row].
 KERNEL(store, StoreArgs) {
     const int at = blockIdx.y * blockDim.x + threadIdx.x, width = a.heads.key_width, keys = a.heads.count * width;
     const long long index = blockIdx.x;
@@ -33,7 +33,8 @@ struct CopyArgs {
     int shift;
 };
 
-// Copies tokens, and turns their keys by `shift` positions. With none, it is exact. Grid: [token][part of its row].
+// Copies tokens, and rotates their keys by `shift` positions. With no shift, the copy is exact.
+// Grid: [token][part of its row].
 KERNEL(copy, CopyArgs) {
     const int at = blockIdx.y * blockDim.x + threadIdx.x, element = at % a.heads.key_width;
     const f16* from = a.pool + (long long)(a.from + blockIdx.x) * a.heads.row_len();

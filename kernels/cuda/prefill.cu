@@ -50,7 +50,7 @@ __device__ void prefill(const AttentionArgs& a) {
         const f16* page = a.pool + a.heads.row(a.step + first.table, start);
         const auto load = [&](int key, int base, int element, int width) {
             const f16* from = page + key * a.heads.row_len() + base + element;
-            // What lies past the horizon may be anything.
+            // The page may hold stale data past the last key that any row sees, so that is read as zeros.
             return WITHIN(start + key < horizon && element < width) ? *reinterpret_cast<const Eight*>(from) : Eight{};
         };
         for (int at = thread; at < PAGE * depth / 8; at += threads) {
@@ -82,7 +82,8 @@ __device__ void prefill(const AttentionArgs& a) {
                 greatest = fmaxf(greatest, score);
             }
             greatest = lanes_max(greatest, 4);
-            // While a row has seen no key, hidden ones weigh 1. Its first real score fades them to nothing.
+            // Until a row has seen a key, its greatest score is HIDDEN, and each hidden key gets the weight 1. That is
+            // harmless, since the first real score makes `fade` 0.
             const float fade = expf(most[half] - greatest);
             most[half] = greatest, total[half] *= fade;
             UNROLL for (int at = 0; at < PAGE / 4; at++) {

@@ -5,6 +5,7 @@
 
 constexpr int THREADS = 128;
 
+// One sequence of the batch: `RecurrentSequence` in `kernels/src/ops.rs`.
 struct Run {
     u32 state_low, state_high;
     int token, len, fresh;
@@ -74,6 +75,7 @@ KERNEL(delta, DeltaArgs) {
             return expf(a.rate[head] * (sum > 20 ? sum : log1pf(expf(sum))));
         };
         const float shared_decay = decay_of(0);
+        // These are q · q, k · k and q · k, and then k and q times this column of the decayed state.
         float queries = 0, keys = 0, both = 0, known = 0, found = 0;
         for (int row = part; row < width; row += PARTS) {
             const float q = query[row], k = key[row], faded = own(row) *= a.decays > 1 ? decay_of(row) : shared_decay;

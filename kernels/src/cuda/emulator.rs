@@ -20,7 +20,7 @@ impl Emulator {
         !matches!(self.0.try_wait(), Ok(None))
     }
 
-    /// Returns what the kernel left in its first input.
+    /// Runs a kernel that writes `out`, and returns what it left in its first input.
     pub(super) fn launch(&mut self, launch: &Launch, out: &mut CpuStorage, layout: &Layout) -> Result<Vec<u8>> {
         let range = |layout: &Layout| layout.start_offset()..layout.start_offset() + layout.shape().elem_count();
         let out: &mut [u8] = match out {
@@ -34,7 +34,8 @@ impl Emulator {
             [bytemuck::cast_slice(&head.map(|number| number as u64)), kernel.as_bytes(), bytemuck::cast_slice(numbers)]
                 .concat();
         let mut add = |bytes: &[u8]| {
-            [&(bytes.len() as u64).to_le_bytes()[..], bytes].iter().for_each(|part| message.extend(*part))
+            message.extend((bytes.len() as u64).to_le_bytes());
+            message.extend(bytes);
         };
         add(out);
         for (storage, layout) in inputs.iter().map(|input| input.storage_and_layout()) {
@@ -47,12 +48,9 @@ impl Emulator {
         }
         let (Some(to), Some(from)) = (&mut self.0.stdin, &mut self.0.stdout) else { bail!("the emulator has ended") };
         let mut first = vec![0; inputs[0].elem_count() * inputs[0].dtype().size_in_bytes()];
-        if to
-            .write_all(&message)
-            .and_then(|()| from.read_exact(out))
-            .and_then(|()| from.read_exact(&mut first))
-            .is_err()
-        {
+        let sent = to.write_all(&message);
+        let received = sent.and_then(|()| from.read_exact(out)).and_then(|()| from.read_exact(&mut first));
+        if received.is_err() {
             bail!("the emulator ended in {kernel}: {}", self.0.wait()?);
         }
         Ok(first)

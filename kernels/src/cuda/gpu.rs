@@ -9,7 +9,7 @@ use candle_core::{CudaStorage, Device, Layout, Storage, bail};
 
 use super::Launch;
 
-/// A kernel's name begins with the first, and its PTX is the second.
+/// The start of a kernel's name, and the PTX of the module that holds that kernel.
 const MODULES: [(&str, &str); 7] = {
     const RECURRENT: &str = include_str!(concat!(env!("OUT_DIR"), "/recurrent.ptx"));
     const PAGES: &str = include_str!(concat!(env!("OUT_DIR"), "/pages.ptx"));
@@ -27,7 +27,7 @@ const MODULES: [(&str, &str); 7] = {
 /// A block may have this much shared memory without asking.
 const USUAL_SHARED_BYTES: usize = 48 << 10;
 
-/// Room for any kernel's struct. The driver copies only as much as that is long.
+/// Room for any kernel's struct. The driver copies only as many bytes as the kernel's own struct has.
 #[repr(C)]
 struct Arguments([u64; 16]);
 
@@ -51,7 +51,8 @@ fn context(ordinal: usize) -> Result<std::sync::Arc<CudaContext>, String> {
     let [has, needs] = [version as u32, sys::CUDA_VERSION].map(|version| (version / 1000, version % 1000 / 10));
     if has < needs {
         return Err(format!(
-            "NVIDIA's driver is too old: it runs CUDA {}.{}, and this build needs {}.{}. Upgrade it, or build with an older toolkit.",
+            "NVIDIA's driver is too old: it runs CUDA {}.{}, and this build needs {}.{}. \
+             Upgrade it, or build with an older toolkit.",
             has.0, has.1, needs.0, needs.1
         ));
     }
@@ -75,7 +76,7 @@ pub fn free_memory(ordinal: usize) -> Result<u64, String> {
 }
 
 fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> candle_core::Result<u64> {
-    // All of a device's work is on one stream, whose order makes the events of the guard needless.
+    // `device_ptr` also returns a guard that synchronizes streams. It can be dropped, since a device has only one.
     fn at<T>(slice: &CudaSlice<T>, offset: usize, stream: &CudaStream) -> u64 {
         slice.device_ptr(stream).0 + (offset * size_of::<T>()) as u64
     }
@@ -89,7 +90,9 @@ fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> candl
 
 pub(super) fn launch(launch: &Launch, out: &mut CudaStorage, layout: &Layout) -> candle_core::Result<()> {
     let Launch { kernel, grid, threads, shared_bytes, inputs, numbers } = *launch;
-    let (stream, mut arguments) = (out.device.cuda_stream(), Arguments([0; 16]));
+    let stream = out.device.cuda_stream();
+    // A kernel's struct is the output's address, the inputs' addresses, and then the numbers.
+    let mut arguments = Arguments([0; 16]);
     arguments.0[0] = address(out, layout, &stream)?;
     for (word, (storage, layout)) in
         arguments.0[1..].iter_mut().zip(inputs.iter().map(|input| input.storage_and_layout()))

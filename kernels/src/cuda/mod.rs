@@ -35,8 +35,13 @@ struct Launch<'a> {
     numbers: &'a [u32],
 }
 
-/// The last is what the emulator left in the first input.
-struct Call<'a>(&'a Launcher, Launch<'a>, OnceLock<Vec<u8>>);
+/// A launch, as the Candle op that runs it in place on its output.
+struct Call<'a> {
+    launcher: &'a Launcher,
+    launch: Launch<'a>,
+    /// What the emulator left in its copy of the first input. A launch on a GPU does not set it.
+    emulated_first_input: OnceLock<Vec<u8>>,
+}
 
 impl Launcher {
     /// For tensors on a GPU, or else for CPU tensors through `emulator`.
@@ -44,7 +49,7 @@ impl Launcher {
         Launcher { emulator: emulator.map(Mutex::new) }
     }
 
-    /// Whether its emulator has ended, as a GPU is lost.
+    /// Whether its emulator has ended, which is how the emulator stands in for a lost GPU.
     pub fn is_lost(&self) -> bool {
         self.emulator.as_ref().is_some_and(|emulator| emulator.lock().map_or(true, |mut one| one.has_ended()))
     }
@@ -53,7 +58,8 @@ impl Launcher {
         self.call(out, launch).map(drop)
     }
 
-    /// For a kernel that writes its first input too. A GPU does that in place.
+    /// Launches a kernel that writes its first input too. A GPU does that in place, but the emulator's result must be
+    /// copied back.
     fn launch_with_state(&self, out: &Tensor, launch: Launch) -> Result<()> {
         let states = launch.inputs[0];
         let Some(bytes) = self.call(out, launch)? else { return Ok(()) };
@@ -64,25 +70,28 @@ impl Launcher {
         if launch.inputs.iter().chain([&out]).any(|tensor| !tensor.is_contiguous()) {
             bail!("{} takes only contiguous tensors", launch.kernel);
         }
-        let call = Call(self, launch, OnceLock::new());
-        out.inplace_op1(&call).map(|()| call.2.into_inner())
+        let call = Call { launcher: self, launch, emulated_first_input: OnceLock::new() };
+        out.inplace_op1(&call)?;
+        Ok(call.emulated_first_input.into_inner())
     }
 }
 
 impl InplaceOp1 for Call<'_> {
     fn name(&self) -> &'static str {
-        self.1.kernel
+        self.launch.kernel
     }
 
     fn cpu_fwd(&self, out: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let Some(Ok(mut emulator)) = self.0.emulator.as_ref().map(Mutex::lock) else {
+        let Some(Ok(mut emulator)) = self.launcher.emulator.as_ref().map(Mutex::lock) else {
             bail!("{} needs a GPU or the emulator", self.name())
         };
-        emulator.launch(&self.1, out, layout).map(|first| _ = self.2.set(first))
+        let first_input = emulator.launch(&self.launch, out, layout)?;
+        _ = self.emulated_first_input.set(first_input);
+        Ok(())
     }
 
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, out: &mut candle_core::CudaStorage, layout: &Layout) -> Result<()> {
-        gpu::launch(&self.1, out, layout)
+        gpu::launch(&self.launch, out, layout)
     }
 }

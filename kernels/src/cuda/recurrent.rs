@@ -1,4 +1,6 @@
-//! The launches of `recurrent.cu`. `states` is those of all streams, and `offset` a layer's place in each.
+//! The launches of `recurrent.cu`.
+//!
+//! In each, `states` holds the states of all streams, and `offset` is where the layer's part starts in a state.
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -9,13 +11,15 @@ use crate::ops::{Delta, Gates, RecurrentSequence};
 /// A batch, as the recurrent kernels read it.
 pub struct RecurrentBatch {
     words: Tensor,
+    /// How many sequences it has.
     count: usize,
     tokens: usize,
+    /// Where the last of their states starts, in floats.
     last_state: usize,
 }
 
 impl RecurrentBatch {
-    /// Uploads it.
+    /// Uploads a batch of `sequences`, each as the struct `Run` of `recurrent.cu`.
     pub fn new(sequences: &[RecurrentSequence], device: &Device) -> Result<RecurrentBatch> {
         let words = sequences.iter().flat_map(|sequence| {
             [sequence.state, sequence.state >> 32, sequence.token, sequence.len, sequence.fresh.into()]
@@ -40,20 +44,15 @@ impl Launcher {
         sequences: &RecurrentBatch,
     ) -> Result<Tensor> {
         let (channels, taps) = weights.dims2()?;
-        [
-            (x, sequences.tokens * channels),
-            (weights, taps),
-            (states, sequences.last_state + offset + (taps - 1) * channels),
-        ]
-        .into_iter()
-        .try_for_each(|(tensor, len)| check(tensor, DType::F32, len))?;
-        let (out, grid) = (x.zeros_like()?, [channels.div_ceil(THREADS), sequences.count, 1]);
-        let (inputs, numbers) =
-            (&[states, &sequences.words, x, weights], &[offset, channels, taps].map(|number| number as u32));
-        self.launch_with_state(
-            &out,
-            Launch { kernel: "convolve", grid, threads: THREADS, shared_bytes: 0, inputs, numbers },
-        )?;
+        check(x, DType::F32, sequences.tokens * channels)?;
+        check(weights, DType::F32, taps)?;
+        check(states, DType::F32, sequences.last_state + offset + (taps - 1) * channels)?;
+        let out = x.zeros_like()?;
+        let grid = [channels.div_ceil(THREADS), sequences.count, 1];
+        let inputs = &[states, &sequences.words, x, weights];
+        let numbers = &[offset, channels, taps].map(|number| number as u32);
+        let launch = Launch { kernel: "convolve", grid, threads: THREADS, shared_bytes: 0, inputs, numbers };
+        self.launch_with_state(&out, launch)?;
         Ok(out)
     }
 
@@ -66,25 +65,26 @@ impl Launcher {
         (states, offset): (&Tensor, usize),
         sequences: &RecurrentBatch,
     ) -> Result<Tensor> {
-        let (Delta { key_heads, heads, key_width, value_width, tiled, .. }, tokens) = (shape, sequences.tokens);
-        let (Gates { forget, strength, rate, bias }, decays) = (gates, heads * shape.decays());
+        let Delta { key_heads, heads, key_width, value_width, tiled, .. } = shape;
+        let Gates { forget, strength, rate, bias } = gates;
+        let tokens = sequences.tokens;
+        let decays = heads * shape.decays();
         if !shape.is_supported() {
             bail!("the kernels do not take {shape:?}");
         }
-        let rows = [(x, tokens * shape.input_len()), (forget, tokens * decays), (strength, tokens * heads)];
-        let others = [(rate, heads), (bias, decays), (states, sequences.last_state + offset + shape.state_len())];
-        rows.into_iter().chain(others).try_for_each(|(tensor, len)| check(tensor, DType::F32, len))?;
+        check(x, DType::F32, tokens * shape.input_len())?;
+        check(forget, DType::F32, tokens * decays)?;
+        check(strength, DType::F32, tokens * heads)?;
+        check(rate, DType::F32, heads)?;
+        check(bias, DType::F32, decays)?;
+        check(states, DType::F32, sequences.last_state + offset + shape.state_len())?;
         let out = Tensor::zeros((tokens, heads * value_width), DType::F32, x.device())?;
-        let (grid, shared_bytes) = (
-            [value_width / Delta::COLUMNS, heads, sequences.count],
-            4 * Delta::COLUMNS * key_width.next_multiple_of(4),
-        );
+        let grid = [value_width / Delta::COLUMNS, heads, sequences.count];
+        let shared_bytes = 4 * Delta::COLUMNS * key_width.next_multiple_of(4);
         let inputs = &[states, &sequences.words, x, forget, strength, rate, bias];
         let numbers = &[offset, key_heads, key_width, tiled.into(), shape.decays()].map(|number| number as u32);
-        self.launch_with_state(
-            &out,
-            Launch { kernel: "delta", grid, threads: THREADS, shared_bytes, inputs, numbers },
-        )?;
+        let launch = Launch { kernel: "delta", grid, threads: THREADS, shared_bytes, inputs, numbers };
+        self.launch_with_state(&out, launch)?;
         Ok(out)
     }
 }

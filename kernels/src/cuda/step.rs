@@ -1,9 +1,15 @@
 //! One step's description, which goes to the device once and serves every layer. In 32-bit words:
 //!
 //! ```text
-//! [position, horizon, table] of each token   page tables   the token of each lone sequence
-//! [first row, end row] of each tile of the other sequences
+//! tokens          [position, horizon, where its page table starts] of each token
+//! page tables     of each sequence
+//! decode tokens   the index of the token of each sequence that has only one
+//! prefill tiles   [first row, end of its sequence's rows] of each tile of the other sequences
 //! ```
+//!
+//! A token's *horizon* is the position after the last key that it sees. A *row* is a query head of a token.
+
+use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor};
 
@@ -18,48 +24,61 @@ pub struct Step {
     pub(super) pages: usize,
     /// Query heads for each KV head.
     pub(super) group: usize,
-    pub(super) lone: std::ops::Range<usize>,
-    /// The most keys that a lone token has.
-    pub(super) deepest: usize,
-    pub(super) tiles: std::ops::Range<usize>,
+    /// Where the decode tokens are in `words`.
+    pub(super) decode_tokens: Range<usize>,
+    /// The most keys that a decode token has.
+    pub(super) max_decode_keys: usize,
+    /// Where the prefill tiles are in `words`.
+    pub(super) prefill_tiles: Range<usize>,
+}
+
+/// Words in a token's entry.
+const TOKEN_WORDS: usize = 3;
+
+/// Appends `section` to `words`, and returns where it is.
+fn append(words: &mut Vec<u32>, section: &[usize]) -> Range<usize> {
+    let start = words.len();
+    words.extend(section.iter().map(|&word| word as u32));
+    start..words.len()
 }
 
 impl Step {
     /// Uploads a batch of `sequences`.
     pub fn new(sequences: &[AttentionSequence], heads: Heads, group: usize, device: &Device) -> Result<Step> {
         let tokens: usize = sequences.iter().map(|sequence| sequence.len).sum();
-        let (mut words, mut tables, mut lone, mut tiles) = (Vec::new(), Vec::<u32>::new(), Vec::new(), Vec::new());
+        let mut words = Vec::new();
+        let mut tables = Vec::<u32>::new();
+        let mut decode_tokens = Vec::new();
+        let mut prefill_tiles = Vec::new();
+        let mut max_decode_keys = 0;
         for sequence in sequences {
-            let (first, end) = (words.len() / 3, sequence.position + sequence.len);
+            let first_token = words.len() / TOKEN_WORDS;
+            let end = sequence.position + sequence.len;
+            let table = TOKEN_WORDS * tokens + tables.len();
             for position in sequence.position..end {
-                words.extend([
-                    position,
-                    if sequence.bidirectional { end } else { position + 1 },
-                    3 * tokens + tables.len(),
-                ]);
+                let horizon = if sequence.bidirectional { end } else { position + 1 };
+                append(&mut words, &[position, horizon, table]);
             }
             tables.extend(&sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
-            let rows = first * group..(first + sequence.len) * group;
-            match sequence.len {
-                1 => lone.push(first),
-                _ => tiles.extend(rows.clone().step_by(heads.tile_rows()).flat_map(|row| [row, rows.end])),
+            if sequence.len == 1 {
+                decode_tokens.push(first_token);
+                max_decode_keys = max_decode_keys.max(end);
+            } else {
+                let end_row = (first_token + sequence.len) * group;
+                for row in (first_token * group..end_row).step_by(heads.tile_rows()) {
+                    prefill_tiles.extend([row, end_row]);
+                }
             }
         }
-        let narrow = |words: Vec<usize>| words.into_iter().map(|word| word as u32);
-        let start = words.len() + tables.len();
-        let (lone_at, tiles_at) = (start..start + lone.len(), start + lone.len()..start + lone.len() + tiles.len());
-        let all = narrow(words).chain(tables.iter().copied()).chain(narrow(lone)).chain(narrow(tiles));
+        words.extend(&tables);
+        let decode_tokens = append(&mut words, &decode_tokens);
+        let prefill_tiles = append(&mut words, &prefill_tiles);
         Ok(Step {
-            words: Tensor::from_iter(all, device)?,
+            words: Tensor::from_iter(words, device)?,
             pages: tables.iter().max().map_or(0, |&last| last as usize + 1),
-            deepest: sequences
-                .iter()
-                .filter(|sequence| sequence.len == 1)
-                .map(|sequence| sequence.position + 1)
-                .max()
-                .unwrap_or(0),
-            lone: lone_at,
-            tiles: tiles_at,
+            decode_tokens,
+            max_decode_keys,
+            prefill_tiles,
             tokens,
             group,
         })
