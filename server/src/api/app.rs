@@ -9,8 +9,8 @@ use tokio::sync::Semaphore;
 use super::failure::{Failure, Kind};
 use super::memory::Budget;
 
-/// Requests that are parsed or tokenized at once in each lane: enough that one huge prompt holds nobody up, and few
-/// enough that a burst takes neither the engine's cores nor all memory.
+/// How many requests each lane parses or tokenizes at once. It is more than one so that a huge prompt does not block
+/// the others, and small so that a burst takes neither the engine's cores nor all memory.
 const WORKERS: usize = 4;
 
 /// Each lane has workers of its own, so that quick work never waits behind slow work.
@@ -35,7 +35,7 @@ pub struct Policy {
     pub request_memory: usize,
 }
 
-/// A model that stays loaded while this lives, and the entry by which it was asked for.
+/// A loaded model, and the catalog entry that the request named. The model stays loaded while this lives.
 pub struct Served {
     pub model: Model,
     pub entry: Arc<Entry>,
@@ -62,8 +62,8 @@ impl App {
         }
     }
 
-    /// Ends the time in which the API's routes answer that the model is loading.
-    pub fn offer(&self, catalog: Catalog) {
+    /// Makes the server ready. Until this is called, routes that need the catalog answer 503, "Loading model".
+    pub fn set_catalog(&self, catalog: Catalog) {
         self.catalog.get_or_init(|| Arc::new(catalog));
     }
 
@@ -71,8 +71,8 @@ impl App {
         self.catalog.get().ok_or_else(|| Failure::new(Kind::Unavailable, "Loading model"))
     }
 
-    /// Runs work on the catalog that reads files.
-    pub async fn browse<T: Send + 'static>(
+    /// Runs `work` on a blocking thread, because listing or describing models reads files.
+    pub async fn with_catalog<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Catalog) -> tallow::Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
@@ -86,7 +86,7 @@ impl App {
             return Ok(Arc::clone(entry));
         }
         let name = name.to_owned();
-        self.browse(move |catalog| catalog.find(&name)).await
+        self.with_catalog(move |catalog| catalog.find(&name)).await
     }
 
     /// The entry that answers a request for `name`. A server given one model answers to any name with it.
@@ -106,7 +106,7 @@ impl App {
         Ok(Arc::new(Served { model: self.catalog()?.acquire(&entry, stay).await?, entry }))
     }
 
-    /// The model of [`App::entry`].
+    /// Finds the entry for `name` as [`App::entry`] does, and waits until its model is loaded.
     pub async fn resolve(&self, name: Option<&str>) -> Result<Arc<Served>, Failure> {
         self.load(self.entry(name).await?, Stay::default()).await
     }
@@ -124,7 +124,7 @@ impl App {
         };
         let permit = Arc::clone(workers).acquire_owned().await;
         off_thread(move || {
-            // The work goes on after a hang-up, so the permit goes with it.
+            // The work continues after the client hangs up, so it must own the permit.
             let _permit = permit;
             work()
         })

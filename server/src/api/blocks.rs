@@ -9,59 +9,85 @@ pub enum Block {
     Call(ToolCall),
 }
 
-/// What a stream has to say as an answer grows.
+/// An edit to the list of blocks. A streaming dialect turns each one into events.
 pub enum Change {
-    /// This block begins, with nothing in it yet.
+    /// A new block begins. It has no text or arguments yet.
     Open(Block),
-    /// The open block gets this much more. A call comes whole.
+    /// This delta is appended to the open block. A tool call arrives in a single delta.
     Add(Block),
-    /// The open block ends, and has all this.
+    /// The open block ends. This is its full content.
     Close(Block),
 }
 
+impl Block {
+    /// A block of the same kind without content. A tool call keeps its id and name.
+    fn emptied(&self) -> Block {
+        match self {
+            Block::Reasoning(_) => Block::Reasoning(String::new()),
+            Block::Text(_) => Block::Text(String::new()),
+            Block::Call(call) => Block::Call(ToolCall::new(&call.id, &call.name, serde_json::json!({}))),
+        }
+    }
+}
+
+/// Groups tokens into blocks. Consecutive text or reasoning is one block, and each tool call is a block of its own.
 #[derive(Default)]
 pub struct Blocks {
     open: Option<Block>,
 }
 
 impl Blocks {
-    /// A whole answer's.
+    /// The blocks of a finished answer.
     pub fn of(tokens: &[Token]) -> Vec<Block> {
+        let closed = |change| match change {
+            Change::Close(block) => Some(block),
+            _ => None,
+        };
         let mut blocks = Blocks::default();
-        let closed = |change| if let Change::Close(block) = change { Some(block) } else { None };
-        let mut whole = Vec::from_iter(tokens.iter().flat_map(|token| blocks.push(token.clone())).filter_map(closed));
-        whole.extend(blocks.close().into_iter().filter_map(closed));
-        whole
+        let mut finished = Vec::new();
+        for token in tokens {
+            let changes = blocks.push(token.clone());
+            finished.extend(changes.into_iter().filter_map(closed));
+        }
+        finished.extend(blocks.close().into_iter().filter_map(closed));
+        finished
     }
 
     pub fn push(&mut self, Token { reasoning, text, calls, .. }: Token) -> Vec<Change> {
-        let reasoning = (!reasoning.is_empty()).then_some(Block::Reasoning(reasoning));
-        let pieces = reasoning.into_iter().chain((!text.is_empty()).then_some(Block::Text(text)));
         let mut changes = Vec::new();
-        for piece in pieces.chain(calls.into_iter().map(Block::Call)) {
-            match (&mut self.open, &piece) {
-                (Some(Block::Reasoning(all)), Block::Reasoning(more)) | (Some(Block::Text(all)), Block::Text(more)) => {
-                    *all += more
-                }
-                _ => {
-                    changes.extend(self.open.replace(piece.clone()).map(Change::Close));
-                    changes.push(Change::Open(match &piece {
-                        Block::Reasoning(_) => Block::Reasoning(String::new()),
-                        Block::Text(_) => Block::Text(String::new()),
-                        Block::Call(call) => Block::Call(ToolCall::new(&call.id, &call.name, serde_json::json!({}))),
-                    }));
-                }
-            }
-            changes.push(Change::Add(piece));
+        if !reasoning.is_empty() {
+            self.append(Block::Reasoning(reasoning), &mut changes);
+        }
+        if !text.is_empty() {
+            self.append(Block::Text(text), &mut changes);
+        }
+        for call in calls {
+            self.append(Block::Call(call), &mut changes);
         }
         changes
     }
 
-    /// Ends the answer. One that says nothing has one empty text.
+    /// Adds `delta` to the open block if it continues that block, and otherwise starts a new one.
+    fn append(&mut self, delta: Block, changes: &mut Vec<Change>) {
+        match (&mut self.open, &delta) {
+            (Some(Block::Reasoning(all)), Block::Reasoning(more)) => all.push_str(more),
+            (Some(Block::Text(all)), Block::Text(more)) => all.push_str(more),
+            _ => {
+                if let Some(previous) = self.open.replace(delta.clone()) {
+                    changes.push(Change::Close(previous));
+                }
+                changes.push(Change::Open(delta.emptied()));
+            }
+        }
+        changes.push(Change::Add(delta));
+    }
+
+    /// Ends the answer. An answer without any content gets one empty text block.
     pub fn close(&mut self) -> Vec<Change> {
         let empty = || Block::Text(String::new());
-        self.open
-            .take()
-            .map_or_else(|| vec![Change::Open(empty()), Change::Close(empty())], |last| vec![Change::Close(last)])
+        match self.open.take() {
+            Some(last) => vec![Change::Close(last)],
+            None => vec![Change::Open(empty()), Change::Close(empty())],
+        }
     }
 }

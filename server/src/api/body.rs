@@ -1,4 +1,4 @@
-//! A request's JSON body, under any content type: `curl -d` says that it sends a form.
+//! Reads a request's body as JSON. The content type is ignored, because `curl -d` declares a form.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,36 +15,38 @@ use super::app::Lane;
 use super::failure::{Failure, Kind};
 use super::memory::{Account, Hold};
 
-const LIMIT: usize = 64 << 20;
-/// What a parsed value takes, however few bytes it is spelled with.
+const MAX_BYTES: usize = 64 << 20;
+/// The least memory that a parsed JSON value takes, however short its text is.
 const VALUE_BYTES: usize = size_of::<serde_json::Value>();
-const MOST_VALUES: usize = 1 << 21;
-/// A whole body may take this many times its longest pause.
-const PAUSES: u32 = 10;
+const MAX_VALUES: usize = 1 << 21;
+/// A whole body must arrive within this many idle timeouts.
+const IDLE_TIMEOUTS_PER_BODY: u32 = 10;
 
 /// A body up to this size is parsed sooner than it could be handed to another thread.
-const SMALL: usize = 16 << 10;
+const SMALL_BODY: usize = 16 << 10;
 /// A body beyond this size takes a tenth of a second or more to tokenize, and so goes in the slow lane.
-const LARGE: usize = 1 << 20;
+const LARGE_BODY: usize = 1 << 20;
 
 /// An error that quotes a request's value is cut to this many characters.
-const LONGEST_CAUSE: usize = 300;
+const MAX_CAUSE_CHARS: usize = 300;
 
-/// The body, or why it could not be read. That waits for [`Body::parse`], so that the handler's dialect spells it.
+/// A request's body, or the reason why it could not be read.
+///
+/// Extracting it never fails. [`Body::parse`] returns the failure, so that it is sent in the handler's own dialect.
 pub struct Body {
     bytes: Result<Bytes, Failure>,
     app: Arc<App>,
-    spent: Spent,
+    charges: BodyCharges,
 }
 
-/// What stays of a body once it has been parsed: the charges for what was made of it.
-pub struct Spent {
+/// The memory charges for a body. They outlive its bytes, and then stand for what was parsed from them.
+pub struct BodyCharges {
     pub account: Arc<Account>,
-    /// Where work that grows with the body belongs.
+    /// The lane for work whose cost grows with the body's size.
     pub lane: Lane,
-    /// The body's length, which stands for the text that was parsed from it.
+    /// The charge for the body's length, which stands for the strings that were parsed from it.
     pub text: Hold,
-    /// Its JSON values. A route that has turned them into a prompt no longer holds them.
+    /// The charge for its JSON values. It is released once the route has turned them into a prompt.
     pub values: Hold,
 }
 
@@ -53,8 +55,8 @@ impl FromRequest<Arc<App>> for Body {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Body, Infallible> {
         let account = app.memory.open_account();
-        let spent = Spent { lane: Lane::Quick, text: account.hold(), values: account.hold(), account };
-        let mut body = Body { bytes: Ok(Bytes::new()), app: Arc::clone(app), spent };
+        let charges = BodyCharges { lane: Lane::Quick, text: account.hold(), values: account.hold(), account };
+        let mut body = Body { bytes: Ok(Bytes::new()), app: Arc::clone(app), charges };
         body.bytes = match body.receive(request.into_body()).await {
             Ok(bytes) => body.charge_values(&bytes).await.map(|()| bytes),
             Err(failure) => Err(failure),
@@ -64,61 +66,62 @@ impl FromRequest<Arc<App>> for Body {
 }
 
 impl Body {
-    /// A body that is refused is still read to its end, or many clients would miss the answer.
+    /// Reads the body, and charges for it as it arrives. A refused body is still drained, up to twice the size limit,
+    /// because many clients read no response before they have finished sending.
     async fn receive(&mut self, body: axum::body::Body) -> Result<Bytes, Failure> {
         let too_large =
-            || Failure::new(Kind::TooLarge, format!("the request is larger than {} MiB. Send less.", LIMIT >> 20));
+            || Failure::new(Kind::TooLarge, format!("the request is larger than {} MiB. Send less.", MAX_BYTES >> 20));
         let too_slow = |_| Failure::new(Kind::Stalled, "the request's body came too slowly. Send it again.");
-        let (pause, announced) = (self.app.policy.idle_timeout, body.size_hint().lower());
-        if announced > 2 * LIMIT as u64 {
+        let idle_timeout = self.app.policy.idle_timeout;
+        let announced = body.size_hint().lower();
+        if announced > 2 * MAX_BYTES as u64 {
             return Err(too_large());
         }
-        let deadline = Instant::now() + PAUSES * pause;
+        let body_deadline = Instant::now() + IDLE_TIMEOUTS_PER_BODY * idle_timeout;
         let mut chunks = body.into_data_stream();
         let mut len = 0;
         let mut kept = Ok(Vec::new());
-        while len <= 2 * LIMIT
-            && let Some(chunk) =
-                timeout_at(deadline.min(Instant::now() + pause), chunks.next()).await.map_err(too_slow)?
-        {
+        while len <= 2 * MAX_BYTES {
+            let deadline = body_deadline.min(Instant::now() + idle_timeout);
+            let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(too_slow)? else { break };
             let chunk =
                 chunk.map_err(|cause| Failure::invalid(format!("the request's body cannot be read: {cause}.")))?;
             len += chunk.len();
-            if len > LIMIT || announced > LIMIT as u64 {
+            if len > MAX_BYTES || announced > MAX_BYTES as u64 {
                 kept = Err(too_large());
             } else if kept.is_ok()
-                && let Err(refusal) = self.spent.text.grow(chunk.len())
+                && let Err(refusal) = self.charges.text.grow(chunk.len())
             {
                 kept = Err(refusal.into());
             }
             match &mut kept {
                 Ok(bytes) => bytes.extend_from_slice(&chunk),
-                Err(_) => self.spent.text.clear(),
+                Err(_) => self.charges.text.clear(),
             }
         }
-        if len > LARGE {
-            self.spent.lane = Lane::Slow;
+        if len > LARGE_BODY {
+            self.charges.lane = Lane::Slow;
         }
         kept.map(Bytes::from)
     }
 
     /// Charges for the values in a body before any of them is parsed.
     async fn charge_values(&mut self, bytes: &Bytes) -> Result<(), Failure> {
-        let values = if bytes.len() <= SMALL {
+        let values = if bytes.len() <= SMALL_BODY {
             count_values(bytes)
         } else {
             let bytes = bytes.clone();
-            self.app.compute(self.spent.lane, move || Ok(count_values(&bytes))).await?
+            self.app.compute(self.charges.lane, move || Ok(count_values(&bytes))).await?
         };
-        if values > MOST_VALUES {
-            return Err(Failure::invalid(format!("the request's body has more than {MOST_VALUES} values. Send less.")));
+        if values > MAX_VALUES {
+            return Err(Failure::invalid(format!("the request's body has more than {MAX_VALUES} values. Send less.")));
         }
-        Ok(self.spent.values.grow(values * VALUE_BYTES)?)
+        Ok(self.charges.values.grow(values * VALUE_BYTES)?)
     }
 
-    /// Frees the bytes. They count until the result is dropped, in place of what was parsed from them.
-    pub fn spent(self) -> Spent {
-        self.spent
+    /// Frees the bytes. Their charges last until the result is dropped, and stand for what was parsed from them.
+    pub fn into_charges(self) -> BodyCharges {
+        self.charges
     }
 
     pub fn is_empty(&self) -> bool {
@@ -129,23 +132,29 @@ impl Body {
     /// call each: with `#[serde(flatten)]`, an error could not name its field.
     pub async fn parse<T: DeserializeOwned + Send + 'static>(&self) -> Result<T, Failure> {
         let bytes = self.bytes.clone()?;
-        if bytes.len() <= SMALL {
+        if bytes.len() <= SMALL_BODY {
             from_json(&bytes)
         } else {
-            self.app.compute(self.spent.lane, move || from_json(&bytes)).await
+            self.app.compute(self.charges.lane, move || from_json(&bytes)).await
         }
     }
 }
 
-/// About how many values some JSON holds.
+/// Estimates how many values some JSON holds, by counting the commas and opening brackets outside its strings.
 fn count_values(bytes: &[u8]) -> usize {
-    let (mut in_string, mut escaped) = (false, false);
-    let begins_value = |byte: &&u8| {
-        in_string ^= **byte == b'"' && !escaped;
-        escaped = **byte == b'\\' && !escaped;
-        !in_string && matches!(byte, b',' | b'[' | b'{')
-    };
-    bytes.iter().filter(begins_value).count()
+    let mut count = 0;
+    let mut in_string = false;
+    let mut escaped = false;
+    for &byte in bytes {
+        if byte == b'"' && !escaped {
+            in_string = !in_string;
+        }
+        escaped = byte == b'\\' && !escaped;
+        if !in_string && matches!(byte, b',' | b'[' | b'{') {
+            count += 1;
+        }
+    }
+    count
 }
 
 fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
@@ -155,13 +164,14 @@ fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     }
     let refuse = |place: &str, cause: &serde_json::Error| {
         let what = if cause.is_data() { "does not fit this route" } else { "is not valid JSON" };
-        let cause: String = format!("{place}{cause}").chars().take(LONGEST_CAUSE).collect();
+        let cause: String = format!("{place}{cause}").chars().take(MAX_CAUSE_CHARS).collect();
         Failure::invalid(format!("the request's body {what}: {cause}."))
     };
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let named = error.path().iter().next_back().is_some_and(|last| !matches!(last, Segment::Unknown));
-        refuse(&if named { format!("{:.100}: ", error.path().to_string()) } else { String::new() }, error.inner())
+        let has_path = error.path().iter().next_back().is_some_and(|last| !matches!(last, Segment::Unknown));
+        let place = if has_path { format!("{:.100}: ", error.path().to_string()) } else { String::new() };
+        refuse(&place, error.inner())
     })?;
     json.end().map_err(|cause| refuse("", &cause))?;
     Ok(value)

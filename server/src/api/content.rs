@@ -20,7 +20,7 @@ impl<T> Default for TextOr<T> {
 }
 
 impl<T> TextOr<T> {
-    /// The items, of which a string makes one.
+    /// The array's items, or the one item that `from_text` makes of the string.
     pub fn items(self, from_text: impl FnOnce(String) -> T) -> Vec<T> {
         match self {
             TextOr::Text(text) => vec![from_text(text)],
@@ -52,67 +52,80 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
     }
 }
 
-/// Whether a list is there and has an item.
-pub fn any<T>(list: &Option<Vec<T>>) -> bool {
+/// Whether an optional list is present and not empty.
+pub fn has_items<T>(list: &Option<Vec<T>>) -> bool {
     list.as_ref().is_some_and(|list| !list.is_empty())
 }
 
-/// A part of a message, in no dialect.
-pub enum Said {
+/// A part of a message's content, independent of any dialect.
+pub enum ContentPart {
     Text(String),
     Image(Image),
 }
 
-/// Puts `between` between texts that follow each other.
+/// Builds a message from its parts, with `separator` between consecutive texts.
 pub fn message(
     role: Role,
-    parts: impl IntoIterator<Item = Result<Said, Failure>>,
-    between: &str,
+    parts: impl IntoIterator<Item = Result<ContentPart, Failure>>,
+    separator: &str,
 ) -> Result<Message, Failure> {
-    let (mut message, mut gap) = (Message::new(role, ""), "");
+    let mut message = Message::new(role, "");
+    let mut follows_text = false;
     for part in parts {
         match part? {
-            Said::Text(text) => message.content.extend([std::mem::replace(&mut gap, between), &text]),
-            Said::Image(image) => {
+            ContentPart::Text(text) => {
+                if follows_text {
+                    message.content.push_str(separator);
+                }
+                message.content.push_str(&text);
+                follows_text = true;
+            }
+            ContentPart::Image(image) => {
                 message.push_image(image);
-                gap = "";
+                follows_text = false;
             }
         }
     }
     Ok(message)
 }
 
-/// A part of a turn, in a dialect that keeps all of these in one list.
-pub enum Piece {
-    Said(Said),
+/// A part of a chat turn, in the dialects that put content, reasoning, tool calls and tool results in one list.
+pub enum TurnPart {
+    Content(ContentPart),
     Reasoning(String),
     Call(ToolCall),
-    Result(Message),
+    ToolResult(Message),
 }
 
-/// The results of tools are messages of their own, before whatever else the turn says.
+/// Converts one chat turn to messages. Each tool result becomes a message of its own, ahead of the rest of the turn.
 pub fn turn(
     role: Role,
-    pieces: impl IntoIterator<Item = Result<Piece, Failure>>,
-    between: &str,
+    parts: impl IntoIterator<Item = Result<TurnPart, Failure>>,
+    separator: &str,
 ) -> Result<Vec<Message>, Failure> {
-    let (mut messages, mut said, mut reasoning, mut calls) = (Vec::new(), Vec::new(), String::new(), Vec::new());
-    for piece in pieces {
-        match piece? {
-            Piece::Said(part) => said.push(Ok(part)),
-            Piece::Reasoning(text) => reasoning += &text,
-            Piece::Call(call) => calls.push(call),
-            Piece::Result(result) => messages.push(result),
+    let mut messages = Vec::new();
+    let mut content = Vec::new();
+    let mut reasoning = String::new();
+    let mut calls = Vec::new();
+    for part in parts {
+        match part? {
+            TurnPart::Content(part) => content.push(Ok(part)),
+            TurnPart::Reasoning(text) => reasoning += &text,
+            TurnPart::Call(call) => calls.push(call),
+            TurnPart::ToolResult(result) => messages.push(result),
         }
     }
-    if messages.is_empty() || !said.is_empty() || !calls.is_empty() {
-        let own = messages.push_mut(message(role, said, between)?);
-        (own.reasoning, own.calls) = (reasoning, calls);
+    if messages.is_empty() || !content.is_empty() || !calls.is_empty() {
+        let mut rest = message(role, content, separator)?;
+        rest.reasoning = reasoning;
+        rest.calls = calls;
+        messages.push(rest);
     }
     Ok(messages)
 }
 
-/// Whether a chat ends in words of the assistant, which some dialects take as the start of the answer.
-pub fn ends_open(chat: &tallow::Chat) -> bool {
+/// Whether a chat ends in an assistant message without tool calls. Some dialects continue such a message, which is
+/// known as assistant prefill.
+pub fn ends_with_prefill(chat: &tallow::Chat) -> bool {
     chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty())
 }

@@ -1,4 +1,4 @@
-//! Why a request was not answered, before a dialect spells it.
+//! Why a request failed, independent of any dialect. Each dialect turns a [`Failure`] into its own error body.
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
@@ -23,7 +23,7 @@ pub enum Kind {
     TooLarge,
     /// The server was not started with the flag that this needs.
     NotEnabled,
-    /// Loading, or the queue or the memory for requests is full. Worth retrying.
+    /// The model is loading, or the queue or the memory for requests is full. The client should retry.
     Unavailable,
     /// The client stopped sending or reading.
     Stalled,
@@ -47,7 +47,7 @@ impl Failure {
         Failure::new(Kind::Invalid, message)
     }
 
-    /// Refuses the first of `features` that a request uses. Each is one whose neglect would make the answer wrong.
+    /// Refuses the first of these unsupported features that the request uses. Ignoring one would give a wrong answer.
     pub fn refuse_any<const N: usize>(features: [(&str, bool); N]) -> Result<(), Failure> {
         match features.iter().find(|(_, used)| *used) {
             Some((feature, _)) => Err(Failure::invalid(format!("Tallow does not support {feature}. Leave it out."))),
@@ -71,7 +71,7 @@ impl Failure {
         }
     }
 
-    /// The response that carries a dialect's spelling of this failure.
+    /// The HTTP response for this failure. `body` is the error in the dialect's format.
     pub fn respond(&self, body: Value) -> Response {
         let mut response = (self.status(), Json(body)).into_response();
         if self.kind == Kind::Unavailable {
@@ -107,7 +107,7 @@ impl From<PathRejection> for Failure {
     }
 }
 
-/// Defines a dialect's `Error`, which handlers return. The dialect gives it a method `body` that spells it.
+/// Defines a dialect's `Error`, which its handlers return. The dialect must give it a method `body` for its JSON.
 macro_rules! dialect_error {
     () => {
         pub struct Error(pub Failure);

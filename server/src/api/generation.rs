@@ -8,17 +8,17 @@ use futures_util::stream::select_all;
 use futures_util::{Stream, StreamExt};
 use tallow::{Event, Model, Prompt, Request, Summary, Token, Tokenizer};
 
-use super::body::Spent;
+use super::body::BodyCharges;
 use super::failure::Failure;
 use super::memory::{Account, Hold};
 
-/// Choices in one request, over all its prompts.
-const MOST_CHOICES: usize = 256;
+/// The most choices in one request, over all its prompts.
+const MAX_CHOICES: usize = 256;
 
-/// The least that one logprob takes in any dialect's JSON: its token, and a number of many digits.
+/// A lower bound on the size of one logprob in any dialect's JSON: its token, and a number of many digits.
 const LOGPROB_JSON_BYTES: usize = 20;
 
-/// One choice's tokens, scored ones first, and how it ended.
+/// One finished choice. If the prompt was scored, `tokens` has the prompt's tokens before the generated ones.
 pub struct Answer {
     pub tokens: Vec<Token>,
     pub summary: Summary,
@@ -28,15 +28,16 @@ pub fn text_of(tokens: &[Token]) -> String {
     tokens.iter().map(|token| token.text.as_str()).collect()
 }
 
-/// The length of the text of these ids. An id of two digits may stand for hundreds of bytes, so their text is charged
-/// before it is made.
-pub fn spelled_bytes(tokenizer: &Tokenizer, ids: &[u32]) -> usize {
+/// The length of the text of these ids, in bytes. An id of two digits may stand for hundreds of bytes, so callers
+/// charge for the text before they build it.
+pub fn detokenized_len(tokenizer: &Tokenizer, ids: &[u32]) -> usize {
     ids.iter().map(|&id| tokenizer.token_bytes(id).unwrap_or_default().len()).sum()
 }
 
-/// None if there is none.
+/// The reasoning in these tokens, or `None` if it is empty.
 pub fn reasoning_of(tokens: &[Token]) -> Option<String> {
-    Some(tokens.iter().map(|token| token.reasoning.as_str()).collect()).filter(|all: &String| !all.is_empty())
+    let reasoning: String = tokens.iter().map(|token| token.reasoning.as_str()).collect();
+    if reasoning.is_empty() { None } else { Some(reasoning) }
 }
 
 pub fn calls_of(tokens: &[Token]) -> impl Iterator<Item = &tallow::ToolCall> {
@@ -44,12 +45,12 @@ pub fn calls_of(tokens: &[Token]) -> impl Iterator<Item = &tallow::ToolCall> {
 }
 
 /// Whether a token gives a client anything to show.
-pub fn says_something(token: &Token) -> bool {
+pub fn has_output(token: &Token) -> bool {
     !token.text.is_empty() || !token.reasoning.is_empty() || !token.calls.is_empty() || token.logprob.is_some()
 }
 
 /// What a choice yields.
-pub enum Piece {
+pub enum ChoiceEvent {
     Token(Token),
     Done(Summary),
 }
@@ -58,21 +59,21 @@ pub struct Generation {
     streams: Vec<tallow::Stream>,
     streamed: bool,
     account: Arc<Account>,
-    /// Counts the request's body for as long as it is being answered.
+    /// Keeps the request's body charged for as long as it is being answered.
     body: Hold,
 }
 
 /// The answers of a request that is not streamed.
 pub struct Gathered {
     pub answers: Vec<Answer>,
-    /// Counts their tokens.
+    /// Keeps their tokens charged.
     _hold: Hold,
 }
 
 impl Generation {
-    /// Takes one stream for each choice. The body's values have become their prompts, so those stop counting.
-    pub fn new(streams: Vec<tallow::Stream>, streamed: bool, body: Spent) -> Generation {
-        let Spent { account, text, values, .. } = body;
+    /// Takes one stream for each choice. The body's JSON values have become prompts, so their charge is released.
+    pub fn new(streams: Vec<tallow::Stream>, streamed: bool, charges: BodyCharges) -> Generation {
+        let BodyCharges { account, text, values, .. } = charges;
         drop(values);
         account.begin_answer();
         Generation { streams, streamed, account, body: text }
@@ -86,24 +87,25 @@ impl Generation {
         self.streamed
     }
 
-    /// One for each choice.
+    /// One stream for each choice.
     pub fn streams(&self) -> &[tallow::Stream] {
         &self.streams
     }
 
-    /// The pieces of all choices as they come, each with its choice's index.
-    pub fn pieces(self) -> impl Stream<Item = Result<(usize, Piece), Failure>> + Unpin {
+    /// The events of all choices in order of arrival, each with its choice's index.
+    pub fn events(self) -> impl Stream<Item = Result<(usize, ChoiceEvent), Failure>> + Unpin {
         let Generation { streams, body, .. } = self;
-        // A streamed body is read outside the request's span.
+        // A streamed response is polled outside the request's tracing span, so the span is carried along.
         let span = tracing::Span::current();
         let numbered = streams
             .into_iter()
             .enumerate()
             .map(|(choice, stream)| StreamExt::map(stream, move |event| (choice, event)));
         select_all(numbered).filter_map(move |(choice, event)| {
-            let _counted = &body;
+            // Naming the charge moves it into this closure, so that it lasts as long as the streams.
+            let _charged = &body;
             std::future::ready(match event {
-                Ok(event) => span.in_scope(|| piece(event)).map(|piece| Ok((choice, piece))),
+                Ok(event) => span.in_scope(|| to_choice_event(event)).map(|event| Ok((choice, event))),
                 Err(error) => Some(Err(error.into())),
             })
         })
@@ -114,27 +116,35 @@ impl Generation {
         let mut hold = self.account.hold();
         // Room for the JSON is taken as the tokens come, so that an answer which could never be sent fails early.
         let mut room_for_json = self.account.hold();
-        let mut choices = vec![(Vec::new(), None); self.streams.len()];
-        let mut pieces = self.pieces();
-        while let Some(next) = pieces.next().await {
-            match next? {
-                (choice, Piece::Token(token)) => {
+        let mut tokens = vec![Vec::new(); self.streams.len()];
+        let mut summaries = vec![None; self.streams.len()];
+        let mut events = self.events();
+        while let Some(next) = events.next().await {
+            let (choice, event) = next?;
+            match event {
+                ChoiceEvent::Token(token) => {
                     hold.grow(token.memory())?;
                     room_for_json.grow(token.top.len() * LOGPROB_JSON_BYTES)?;
-                    choices[choice].0.push(token);
+                    tokens[choice].push(token);
                 }
-                (choice, Piece::Done(summary)) => choices[choice].1 = Some(summary),
+                ChoiceEvent::Done(summary) => summaries[choice] = Some(summary),
             }
         }
-        // A stream that does not end with its summary ends with an error, so none is left out.
-        let answers = choices.into_iter().filter_map(|(tokens, summary)| Some(Answer { tokens, summary: summary? }));
-        Ok(Gathered { answers: answers.collect(), _hold: hold })
+        // Every stream ends with a summary or an error, and an error has returned above. So no choice is skipped here.
+        let mut answers = Vec::new();
+        for (tokens, summary) in tokens.into_iter().zip(summaries) {
+            if let Some(summary) = summary {
+                answers.push(Answer { tokens, summary });
+            }
+        }
+        Ok(Gathered { answers, _hold: hold })
     }
 }
 
-fn piece(event: Event) -> Option<Piece> {
+/// Keeps the events that dialects send, and logs each choice that ends.
+fn to_choice_event(event: Event) -> Option<ChoiceEvent> {
     match event {
-        Event::Scored(token) | Event::Token(token) => Some(Piece::Token(token)),
+        Event::Scored(token) | Event::Token(token) => Some(ChoiceEvent::Token(token)),
         Event::Done(summary) => {
             tracing::info!(
                 slot = summary.slot,
@@ -146,33 +156,32 @@ fn piece(event: Event) -> Option<Piece> {
                 generation_ms = summary.generation_time.as_millis() as u64,
                 "answered"
             );
-            Some(Piece::Done(summary))
+            Some(ChoiceEvent::Done(summary))
         }
         _ => None,
     }
 }
 
-/// The choices in a request, if there may be that many.
-pub fn count_choices(prompts: usize, copies: usize) -> Result<usize, Failure> {
-    if let choices @ 1..=MOST_CHOICES = prompts.saturating_mul(copies) {
+/// The number of choices in a request with `n` for each prompt, or an error if that is 0 or too many.
+pub fn count_choices(prompts: usize, n: usize) -> Result<usize, Failure> {
+    let choices = prompts.saturating_mul(n);
+    if (1..=MAX_CHOICES).contains(&choices) {
         return Ok(choices);
     }
-    Err(Failure::invalid(format!(
-        "the number of prompts ({prompts}) times n ({copies}) must be from 1 to {MOST_CHOICES}."
-    )))
+    Err(Failure::invalid(format!("the number of prompts ({prompts}) times n ({n}) must be from 1 to {MAX_CHOICES}.")))
 }
 
-/// The memory that one choice is sure to need if it is gathered. Only a scored prompt, and an answer that cannot end
-/// before its token limit, are known in advance.
-pub fn least_memory(model: &Model, request: &Request, prompt: &Prompt) -> usize {
+/// A lower bound on the memory for one choice that is not streamed. Only two lengths are known in advance: that of a
+/// scored prompt, and that of an answer which cannot end before its token limit.
+pub fn min_answer_bytes(model: &Model, request: &Request, prompt: &Prompt) -> usize {
     let info = model.info();
-    let window = request.window.map_or_else(|| model.default_window(), |own| own.min(info.trained_window));
+    let window = request.window.map_or_else(|| model.default_window(), |asked| asked.min(info.trained_window));
     let scored = match prompt {
         Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),
         _ => 0,
     };
     let runs_to_its_limit = request.ignore_eos && request.stop.is_empty() && request.format.is_none();
-    // A limit of a whole window or more is a way to name none, and a long prompt would cut it short.
+    // Clients send a limit of a whole window or more to mean no limit, and a long prompt would cut that answer short.
     let generated = request.max_tokens.filter(|&limit| runs_to_its_limit && limit < window).unwrap_or(0);
     let alternatives = request.logprobs.unwrap_or(0).min(info.vocabulary);
     let token_bytes = size_of::<Token>() + alternatives * (size_of::<(u32, f32)>() + LOGPROB_JSON_BYTES);

@@ -1,7 +1,7 @@
-//! Who may use the server: keys, and the names and pages that it answers to.
+//! Access control: API keys, the allowed `Host` and `Origin` headers, and CORS.
 //!
-//! Any web page can send requests to loopback, and by rebinding its own name it can read the answers too. The first
-//! shows in `Origin`, and the second in `Host`.
+//! Any web page can send requests to loopback, which the check of `Origin` stops. With DNS rebinding the page could
+//! read the answers too, which the check of `Host` stops.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -18,17 +18,19 @@ use super::failure::{Failure, Kind};
 
 const OPEN_ROUTES: [&str; 3] = ["/health", "/v1/health", "/ui"];
 const KEY_HEADERS: [&str; 3] = ["x-api-key", "x-goog-api-key", "api-key"];
-/// Nobody can register these.
+/// Nobody can register these names in public DNS, so a web page cannot rebind them.
 const LOCAL_NAMES: [&str; 4] = ["localhost", "*.localhost", "*.local", "*.internal"];
 const APP_ORIGINS: [&str; 5] = ["app://*", "file://*", "tauri://*", "vscode-webview://*", "vscode-file://*"];
 
 pub struct Guard {
-    /// Hashes, so that comparing tells nothing of a key's length either.
+    /// The keys' SHA-256 hashes. They have one length, so that the time of a comparison does not reveal a key's.
     keys: Vec<[u8; 32]>,
     on_loopback: bool,
-    /// The patterns of this machine's own names, of further hosts, and of origins.
+    /// Patterns for this machine's own names.
     names: Vec<String>,
+    /// Patterns from `--allow-host`.
     hosts: Vec<String>,
+    /// Patterns from `--allow-origin`, and those of desktop apps.
     origins: Vec<String>,
 }
 
@@ -41,12 +43,15 @@ fn matches(patterns: &[String], text: &str) -> bool {
 }
 
 /// A host without its port, brackets and final dot.
-fn bare(authority: &str) -> &str {
-    let host = authority.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
-    host.map_or(authority, |split| split.0).trim_end_matches('.').trim_matches(['[', ']'])
+fn bare_host(authority: &str) -> &str {
+    let host = match authority.rsplit_once(':') {
+        Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => host,
+        _ => authority,
+    };
+    host.trim_end_matches('.').trim_matches(['[', ']'])
 }
 
-fn text(headers: &HeaderMap, name: HeaderName) -> Option<String> {
+fn lowercase_header(headers: &HeaderMap, name: HeaderName) -> Option<String> {
     headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase())
 }
 
@@ -59,15 +64,15 @@ impl Guard {
             keys: keys.iter().map(|key| Sha256::digest(key).into()).collect(),
             on_loopback,
             names: names.map(str::to_owned).collect(),
-            hosts: hosts.iter().map(|host| bare(host).to_lowercase()).collect(),
+            hosts: hosts.iter().map(|host| bare_host(host).to_lowercase()).collect(),
             origins: origins.map(str::to_lowercase).collect(),
         }
     }
 
     fn is_own(&self, authority: &str) -> bool {
-        match bare(authority).parse::<IpAddr>() {
+        match bare_host(authority).parse::<IpAddr>() {
             Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
-            Err(_) => matches(&self.names, bare(authority)),
+            Err(_) => matches(&self.names, bare_host(authority)),
         }
     }
 
@@ -78,19 +83,28 @@ impl Guard {
                 format!("the {what} \"{name:.100}\" is not allowed. Admit it with --allow-{what}."),
             ))
         };
-        let host = text(headers, header::HOST);
-        if let Some(host) =
-            host.as_ref().filter(|host| self.on_loopback && !self.is_own(host) && !matches(&self.hosts, bare(host)))
+        let host = lowercase_header(headers, header::HOST);
+        if let Some(host) = &host
+            && self.on_loopback
+            && !self.is_own(host)
+            && !matches(&self.hosts, bare_host(host))
         {
             return refuse("host", host);
         }
-        let Some(origin) = text(headers, header::ORIGIN) else { return Ok(()) };
+        let Some(origin) = lowercase_header(headers, header::ORIGIN) else { return Ok(()) };
         let page = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
-        // A page that has rebound its name looks like the server's own. It has no key, and is not called by an address.
-        let vouched =
-            |page| !self.keys.is_empty() || bare(page).parse::<IpAddr>().is_ok() || matches(&self.hosts, bare(page));
-        let is_own = page.is_some_and(|page| self.is_own(page) || host.as_deref() == Some(page) && vouched(page));
-        if is_own || matches(&self.origins, &origin) { Ok(()) } else { refuse("origin", &origin) }
+        let is_own_page = page.is_some_and(|page| {
+            let is_same_origin = host.as_deref() == Some(page);
+            self.is_own(page) || (is_same_origin && self.is_safe_from_rebinding(page))
+        });
+        if is_own_page || matches(&self.origins, &origin) { Ok(()) } else { refuse("origin", &origin) }
+    }
+
+    /// A page that uses DNS rebinding has the same `Origin` and `Host`, just like the server's own page. But it has no
+    /// API key, and its authority is neither an IP address nor a name that the operator allowed.
+    fn is_safe_from_rebinding(&self, authority: &str) -> bool {
+        let host = bare_host(authority);
+        !self.keys.is_empty() || host.parse::<IpAddr>().is_ok() || matches(&self.hosts, host)
     }
 
     fn check_key(&self, headers: &HeaderMap, uri: &Uri) -> Result<(), Failure> {
@@ -100,12 +114,17 @@ impl Guard {
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
-        // Gemini's clients may put it in the URL.
+        // Gemini's clients may put the key in the URL.
         let query = Query::<HashMap<String, String>>::try_from_uri(uri).unwrap_or_default();
-        let given = KEY_HEADERS.iter().filter_map(|name| headers.get(*name)).map(HeaderValue::as_bytes);
+        let in_query = query.get("key").map(String::as_bytes);
+        let in_headers = KEY_HEADERS.iter().filter_map(|name| headers.get(*name)).map(HeaderValue::as_bytes);
+        // Every pair is compared, in constant time, so that the timing does not show which key matched.
         let mut known = Choice::from(0);
-        for hash in given.chain(bearer).chain(query.get("key").map(String::as_bytes)).map(Sha256::digest) {
-            self.keys.iter().for_each(|key| known |= key.ct_eq(&hash));
+        for given in in_headers.chain(bearer).chain(in_query) {
+            let hash = Sha256::digest(given);
+            for key in &self.keys {
+                known |= key.ct_eq(&hash);
+            }
         }
         let message = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
         if known.into() { Ok(()) } else { Err(Failure::new(Kind::Unauthorized, message)) }
@@ -113,31 +132,30 @@ impl Guard {
 }
 
 pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
-    let (headers, uri) = (request.headers(), request.uri());
+    let headers = request.headers();
+    let uri = request.uri();
     if let Err(failure) = guard.check_caller(headers) {
         return super::refuse(uri, failure);
     }
-    let mut shared = HeaderMap::new();
+    let mut cors = HeaderMap::new();
     if let Some(origin) = headers.get(header::ORIGIN) {
-        shared.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
-        shared.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
-        shared.insert(header::VARY, HeaderValue::from_static("origin, access-control-request-headers"));
+        cors.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        cors.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+        cors.insert(header::VARY, HeaderValue::from_static("origin, access-control-request-headers"));
     }
-    // A browser sends no key with a preflight.
-    if let Some(method) =
-        headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| request.method() == Method::OPTIONS)
+    // A CORS preflight is answered before the key is checked, because a browser sends no key with it.
+    if request.method() == Method::OPTIONS
+        && let Some(method) = headers.get(header::ACCESS_CONTROL_REQUEST_METHOD)
     {
-        shared.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
-        shared.extend(
-            headers
-                .get(header::ACCESS_CONTROL_REQUEST_HEADERS)
-                .map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())),
-        );
-        shared.insert("access-control-allow-private-network", HeaderValue::from_static("true"));
-        return (StatusCode::NO_CONTENT, shared).into_response();
+        cors.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
+        if let Some(names) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+            cors.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+        }
+        cors.insert("access-control-allow-private-network", HeaderValue::from_static("true"));
+        return (StatusCode::NO_CONTENT, cors).into_response();
     }
     match guard.check_key(headers, uri) {
-        Ok(()) => (shared, next.run(request).await).into_response(),
-        Err(failure) => (shared, [(header::WWW_AUTHENTICATE, "Bearer")], super::refuse(uri, failure)).into_response(),
+        Ok(()) => (cors, next.run(request).await).into_response(),
+        Err(failure) => (cors, [(header::WWW_AUTHENTICATE, "Bearer")], super::refuse(uri, failure)).into_response(),
     }
 }

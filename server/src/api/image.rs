@@ -1,4 +1,4 @@
-//! An image as JSON carries it.
+//! Decodes the base64 images in requests.
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};

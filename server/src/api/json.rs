@@ -1,4 +1,4 @@
-//! JSON bodies that may be large. They are written straight from their source, and count against their request's memory.
+//! JSON responses that may be large. They are serialized with no tree in between, and charged to their request.
 
 use std::convert::Infallible;
 use std::io;
@@ -28,7 +28,7 @@ impl<I: Iterator<Item: Serialize> + Clone> Serialize for Each<I> {
 struct Chunks {
     full: Vec<Bytes>,
     last: Vec<u8>,
-    /// Counts those that are full.
+    /// The charge for the chunks in `full`.
     hold: Hold,
     refusal: Option<tallow::Error>,
 }

@@ -10,12 +10,15 @@ use tracing::Instrument;
 
 /// The route is logged as its pattern, since a URL may hold a key or any text at all.
 pub async fn log(request: Request, next: Next) -> Response {
-    let (id, start, method) = (format!("{:016x}", rand::random::<u64>()), Instant::now(), request.method().clone());
+    let id = format!("{:016x}", rand::random::<u64>());
+    let start = Instant::now();
+    let method = request.method().clone();
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
     let span = tracing::info_span!("request", id);
     let response = next.run(request).instrument(span.clone()).await;
-    let (status, ms) = (response.status().as_u16(), start.elapsed().as_millis() as u64);
-    // Monitors ask every few seconds.
+    let status = response.status().as_u16();
+    let ms = start.elapsed().as_millis() as u64;
+    // Health checks and metrics scrapers poll every few seconds, and would flood the log at the info level.
     if matches!(method, Method::GET | Method::HEAD) && !response.status().is_client_error() {
         tracing::debug!(parent: &span, route, status, ms, "responded");
     } else {

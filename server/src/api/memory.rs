@@ -14,15 +14,15 @@ use tallow::{Error, Meter};
 /// A request that holds no more than this is never refused. Its connection's buffers take about as much.
 const TINY: usize = 64 << 10;
 
-/// A limit below this keeps new requests out, but does not cut answers shorter than this would.
-const SMALLEST_CAPACITY: usize = 32 << 20;
+/// The floor of the budget's capacity. A smaller limit keeps new requests out, but answers may still grow to this.
+const MIN_CAPACITY: usize = 32 << 20;
 
 /// An answer is ordinary while it holds at most one part in this many of the budget.
 const ORDINARY_SHARE: usize = 64;
 
 #[derive(Debug)]
 pub struct Budget {
-    /// What the operator asked for.
+    /// The operator's `--max-queue-memory`.
     limit: usize,
     used: Mutex<usize>,
 }
@@ -41,29 +41,29 @@ impl Budget {
         Arc::new(Budget { limit, used: Mutex::new(0) })
     }
 
-    /// The bytes that are charged to it.
+    /// The bytes that all requests hold now.
     pub fn used(&self) -> usize {
         *lock(&self.used)
     }
 
     pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
-        let balance = Balance { stage: Stage::Reading, held: 0, excused: 0 };
+        let balance = Balance { phase: Phase::Reading, held: 0, uncounted: 0 };
         Arc::new(Account { budget: Arc::clone(self), balance: Mutex::new(balance), hung_up: AtomicBool::new(false) })
     }
 
     /// The most that all requests may hold.
     fn capacity(&self) -> usize {
-        self.limit.max(SMALLEST_CAPACITY)
+        self.limit.max(MIN_CAPACITY)
     }
 
-    /// What all requests together may hold, for one that is at `stage` to grow to `held` bytes.
-    fn ceiling(&self, stage: Stage, held: usize, is_alone: bool) -> usize {
+    /// The most that all requests together may hold, if one of them is in `phase` and grows to `held` bytes.
+    fn ceiling(&self, phase: Phase, held: usize, is_alone: bool) -> usize {
         let is_ordinary = |held_before| held.saturating_sub(held_before) <= self.capacity() / ORDINARY_SHARE;
-        match stage {
+        match phase {
             // Only an ordinary answer may use the reserve.
-            Stage::Answering { held_before } if is_ordinary(held_before) => self.capacity(),
-            // A new request that has company is held to the operator's limit, however small that is.
-            Stage::Reading | Stage::Multiplying if !is_alone => without_reserve(self.limit),
+            Phase::Answering { held_before } if is_ordinary(held_before) => self.capacity(),
+            // A new request that is not alone is held to the operator's limit, even one below `MIN_CAPACITY`.
+            Phase::Reading | Phase::StartingChoices if !is_alone => without_reserve(self.limit),
             _ => without_reserve(self.capacity()),
         }
     }
@@ -78,30 +78,30 @@ impl Budget {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Stage {
-    /// It holds its body and at most one prompt. These have limits of their own, so a request that is alone may have
-    /// them whatever the budget.
+enum Phase {
+    /// The request holds its body and at most one prompt. These have size limits of their own, so a request that is
+    /// alone may hold them even if they exceed the budget.
     Reading,
-    /// It is making several choices.
-    Multiplying,
+    /// The request is starting several choices.
+    StartingChoices,
     Answering {
-        /// What it held when its answer began.
+        /// What the request held when its answer began.
         held_before: usize,
     },
 }
 
 #[derive(Debug)]
 struct Balance {
-    stage: Stage,
+    phase: Phase,
     held: usize,
     /// The part of `held` that the budget does not count, because a lone request's body and prompt did not fit. Such a
     /// request counts as half the budget, which leaves room for its answer and keeps a second one like it out.
-    excused: usize,
+    uncounted: usize,
 }
 
 impl Balance {
     fn counted(&self) -> usize {
-        self.held - self.excused
+        self.held - self.uncounted
     }
 }
 
@@ -109,27 +109,27 @@ impl Balance {
 #[derive(Debug)]
 pub struct Account {
     budget: Arc<Budget>,
-    /// Locked before the budget's count.
+    /// Lock order: this first, and then `Budget::used`.
     balance: Mutex<Balance>,
     hung_up: AtomicBool,
 }
 
 impl Account {
-    /// A charge of no bytes yet.
+    /// Starts an empty charge, which [`Hold::grow`] adds to.
     pub fn hold(self: &Arc<Self>) -> Hold {
         Hold { account: Arc::clone(self), bytes: 0 }
     }
 
-    /// Notes that what follows grows with the number of choices.
+    /// Marks that the charges from here on grow with the number of choices.
     pub fn begin_choices(&self) {
-        lock(&self.balance).stage = Stage::Multiplying;
+        lock(&self.balance).phase = Phase::StartingChoices;
     }
 
-    /// Notes that what follows is the answer.
+    /// Marks that the charges from here on are for the answer.
     pub fn begin_answer(&self) {
         let mut balance = lock(&self.balance);
-        if !matches!(balance.stage, Stage::Answering { .. }) {
-            balance.stage = Stage::Answering { held_before: balance.held };
+        if !matches!(balance.phase, Phase::Answering { .. }) {
+            balance.phase = Phase::Answering { held_before: balance.held };
         }
     }
 
@@ -165,15 +165,15 @@ impl Meter for Account {
         let mut balance = lock(&self.balance);
         let mut used = lock(&budget.used);
         let others = *used - balance.counted();
-        // Neighbours that hold little do not count as company.
+        // A request still counts as alone while the others hold little.
         let is_alone = others <= TINY.max(budget.limit / 8);
         let held = balance.held.saturating_add(bytes);
-        let counted = held - balance.excused;
-        if held > TINY && others.saturating_add(counted) > budget.ceiling(balance.stage, held, is_alone) {
-            let is_reading = matches!(balance.stage, Stage::Reading);
+        let counted = held - balance.uncounted;
+        if held > TINY && others.saturating_add(counted) > budget.ceiling(balance.phase, held, is_alone) {
+            let is_reading = matches!(balance.phase, Phase::Reading);
             let could_never_fit = is_alone || counted > without_reserve(budget.capacity());
             if is_reading && is_alone {
-                balance.excused = held.saturating_sub(budget.capacity() / 2);
+                balance.uncounted = held.saturating_sub(budget.capacity() / 2);
             } else if !is_reading && could_never_fit {
                 return Err(budget.too_large());
             } else {
@@ -191,7 +191,7 @@ impl Meter for Account {
         let mut used = lock(&self.budget.used);
         let others = *used - balance.counted();
         balance.held -= bytes;
-        balance.excused = balance.excused.min(balance.held.saturating_sub(self.budget.capacity() / 2));
+        balance.uncounted = balance.uncounted.min(balance.held.saturating_sub(self.budget.capacity() / 2));
         *used = others + balance.counted();
     }
 }

@@ -56,7 +56,7 @@ pub fn router(app: Arc<App>, guard: Guard) -> Router {
         .with_state(app)
 }
 
-/// Fails in the dialect that the path suggests.
+/// An error response for a request that reached no handler, in the dialect that its path suggests.
 fn refuse(uri: &Uri, failure: Failure) -> Response {
     match uri.path() {
         path if path.starts_with("/v1/messages") => anthropic::Error(failure).into_response(),
@@ -67,10 +67,12 @@ fn refuse(uri: &Uri, failure: Failure) -> Response {
     }
 }
 
-/// The window that a request which names none would get, or at most get if the model is not loaded.
+/// The context length for a request that asks for none. If the model is not loaded, this is an upper bound.
 fn offered_window(catalog: &Catalog, entry: &Entry) -> Option<usize> {
-    let loaded = catalog.peek(entry).map(|model| model.default_window());
-    loaded.or_else(|| Some(catalog.info(entry).ok()?.window))
+    if let Some(model) = catalog.peek(entry) {
+        return Some(model.default_window());
+    }
+    catalog.info(entry).ok().map(|info| info.window)
 }
 
 fn random_id(prefix: &str) -> String {

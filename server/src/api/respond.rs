@@ -1,4 +1,4 @@
-//! Sends a generation in a dialect's words: as one JSON body, or as a stream of events.
+//! Sends a generation in a dialect's response format: as one JSON body, or as a stream of events.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,13 +13,14 @@ use tokio::time::{Instant, timeout_at};
 
 use super::app::off_thread;
 use super::failure::Failure;
-use super::generation::{Answer, Generation, Piece};
+use super::generation::{Answer, ChoiceEvent, Generation};
 use super::memory::Account;
 
-/// Clients and proxies give up on a stream that is silent through a long queue or prefill.
-pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// A stream that has been silent for this long gets a heartbeat. Otherwise clients and proxies would give up on it
+/// during a long queue or prefill.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One line of data, which is JSON but for OpenAI's `[DONE]`.
+/// One event of a streamed response. `data` is one line of JSON, except in OpenAI's final `[DONE]`.
 pub struct Event {
     pub name: Option<String>,
     pub data: String,
@@ -29,12 +30,12 @@ pub fn event(data: impl Serialize) -> Event {
     Event { name: None, data: serde_json::to_string(&data).expect("wire types have string keys, and so serialize") }
 }
 
-/// An event that is named after its `type`.
+/// An event whose SSE name is the `type` field of its data.
 pub fn typed(data: serde_json::Value) -> Event {
     Event { name: data["type"].as_str().map(str::to_owned), ..event(data) }
 }
 
-/// How events are told apart.
+/// How the events of a stream are delimited.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {
     ServerSent,
@@ -64,15 +65,15 @@ impl Framing {
         };
         let headers = [(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-cache")];
         let body = axum::body::Body::from_stream(frames.map(Ok::<_, Infallible>));
-        // The second tells nginx not to hold events back.
+        // `x-accel-buffering` tells nginx not to buffer the events.
         (headers, [("x-accel-buffering", "no")], body).into_response()
     }
 }
 
-/// How one route spells its response.
+/// How one route writes its response.
 pub trait ResponseFormat: Send + 'static {
     /// A response that is not streamed, written by [`super::json::respond`].
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure>;
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure>;
 
     fn framing(&self) -> Framing {
         Framing::ServerSent
@@ -97,8 +98,8 @@ pub trait ResponseFormat: Send + 'static {
     /// The event that ends a stream that has failed.
     fn failed(&mut self, failure: Failure) -> Event;
 
-    /// An event that adds nothing. Not a comment, because many clients' timers never see those.
-    fn idle(&mut self) -> Event;
+    /// An event that adds nothing to the answer. An SSE comment would not do: it does not reset many clients' timeouts.
+    fn heartbeat(&mut self) -> Event;
 }
 
 pub async fn respond(generation: Generation, mut format: impl ResponseFormat) -> Result<Response, Failure> {
@@ -106,29 +107,58 @@ pub async fn respond(generation: Generation, mut format: impl ResponseFormat) ->
         let account = generation.account();
         let gathered = generation.gather().await?;
         let charged = Arc::clone(&account);
-        // With logprobs, this can be megabytes of JSON.
+        // With logprobs this can be megabytes of JSON, so it is written off the thread that serves connections.
         let write = move || {
-            let response = format.whole(&gathered.answers, &charged);
+            let response = format.non_streaming(&gathered.answers, &charged);
             drop(gathered);
             response
         };
         return account.until_hang_up(off_thread(write)).await;
     }
-    let (opening, framing) = (format.open(), format.framing());
+    let opening = format.open();
+    let framing = format.framing();
     let summaries = vec![None; generation.streams().len()];
-    let rest = stream::unfold(Some((generation.pieces(), format, summaries)), |state| async {
-        let (mut pieces, mut format, mut summaries) = state?;
-        let (deadline, mut events) = (Instant::now() + LONGEST_SILENCE, Vec::new());
+    let streaming = Streaming { source: generation.events(), format, summaries };
+    let rest = stream::unfold(Some(streaming), |streaming| async { Some(streaming?.advance().await) });
+    Ok(framing.stream(stream::iter(opening).chain(rest.flat_map(stream::iter))))
+}
+
+/// A streamed response that has not ended.
+struct Streaming<S, F> {
+    source: S,
+    format: F,
+    /// The summary of each choice that has ended.
+    summaries: Vec<Option<Summary>>,
+}
+
+impl<S, F> Streaming<S, F>
+where
+    S: Stream<Item = Result<(usize, ChoiceEvent), Failure>> + Unpin,
+    F: ResponseFormat,
+{
+    /// Waits for the next events to send. Returns itself with them, unless they end the response.
+    async fn advance(self) -> (Vec<Event>, Option<Self>) {
+        let Streaming { mut source, mut format, mut summaries } = self;
+        let deadline = Instant::now() + HEARTBEAT_INTERVAL;
+        let mut events = Vec::new();
         while events.is_empty() {
-            events = match timeout_at(deadline, pieces.next()).await {
-                Err(_) => vec![format.idle()],
-                Ok(Some(Ok((choice, Piece::Token(token))))) => format.token(choice, token),
-                Ok(Some(Ok((choice, Piece::Done(summary))))) => format.done(choice, summaries[choice].insert(summary)),
-                Ok(Some(Err(failure))) => return Some((vec![format.failed(failure)], None)),
-                Ok(None) => return Some((format.close(&Vec::from_iter(summaries.iter().flatten())), None)),
+            let Ok(next) = timeout_at(deadline, source.next()).await else {
+                events.push(format.heartbeat());
+                break;
+            };
+            events = match next {
+                Some(Ok((choice, ChoiceEvent::Token(token)))) => format.token(choice, token),
+                Some(Ok((choice, ChoiceEvent::Done(summary)))) => {
+                    let summary = summaries[choice].insert(summary);
+                    format.done(choice, summary)
+                }
+                Some(Err(failure)) => return (vec![format.failed(failure)], None),
+                None => {
+                    let summaries = Vec::from_iter(summaries.iter().flatten());
+                    return (format.close(&summaries), None);
+                }
             };
         }
-        Some((events, Some((pieces, format, summaries))))
-    });
-    Ok(framing.stream(stream::iter(opening).chain(rest.flat_map(stream::iter))))
+        (events, Some(Streaming { source, format, summaries }))
+    }
 }

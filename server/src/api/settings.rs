@@ -1,67 +1,68 @@
-//! All of a request but its prompts, in no dialect.
+//! Everything about a generation request except its prompts, independent of any dialect.
 
 use std::sync::Arc;
 
 use tallow::{Prompt, Request, ToolChoice};
 
 use super::app::Lane;
-use super::body::Spent;
+use super::body::BodyCharges;
 use super::failure::Failure;
-use super::generation::{Generation, count_choices, least_memory};
+use super::generation::{Generation, count_choices, min_answer_bytes};
 use super::{App, Served};
 
 pub struct Settings {
     pub served: Arc<Served>,
-    /// What each prompt's request starts as.
-    pub template: Request,
-    /// Choices for each prompt.
-    pub copies: usize,
+    /// Each prompt's request is a copy of this one, with the prompt filled in.
+    pub request: Request,
+    /// How many answers each prompt gets: OpenAI's `n`.
+    pub choices_per_prompt: usize,
     pub streamed: bool,
-    pub body: Spent,
+    pub charges: BodyCharges,
 }
 
 impl Settings {
-    /// The server's defaults.
-    pub fn new(app: &App, body: Spent, served: Arc<Served>, streamed: bool) -> Settings {
-        let mut template = Request::tokens([]);
-        template.ignore_eos = app.policy.ignore_eos;
-        template.cache_prompt = app.policy.cache_prompt;
-        Settings { served, template, copies: 1, streamed, body }
+    /// Starts from the server's defaults, with one choice for each prompt.
+    pub fn new(app: &App, charges: BodyCharges, served: Arc<Served>, streamed: bool) -> Settings {
+        let mut request = Request::tokens([]);
+        request.ignore_eos = app.policy.ignore_eos;
+        request.cache_prompt = app.policy.cache_prompt;
+        Settings { served, request, choices_per_prompt: 1, streamed, charges }
     }
 
     /// Prepares each prompt once and starts its choices. Whatever is wrong with any of them is an error here, before a
     /// byte of the response is sent.
     pub async fn start(self, app: &App, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
-        let account = Arc::clone(&self.body.account);
-        if count_choices(prompts.len(), self.copies)? > 1 {
+        let account = Arc::clone(&self.charges.account);
+        if count_choices(prompts.len(), self.choices_per_prompt)? > 1 {
             account.begin_choices();
         }
         // Decoding images or compiling a grammar can take seconds, however small the body is.
         let lane = if prompts.iter().any(has_images) {
             Lane::Images
-        } else if self.template.format.is_some() || prompts.iter().any(must_call_a_tool) {
+        } else if self.request.format.is_some() || prompts.iter().any(must_call_a_tool) {
             Lane::Slow
         } else {
-            self.body.lane
+            self.charges.lane
         };
         account.until_hang_up(app.compute(lane, move || self.start_blocking(prompts))).await
     }
 
     fn start_blocking(self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
-        let Settings { served, mut template, copies, streamed, body } = self;
+        let Settings { served, request: mut base, choices_per_prompt, streamed, charges } = self;
         if !streamed {
-            let least = prompts.iter().map(|prompt| least_memory(&served.model, &template, prompt));
-            body.account.check_answer(least.fold(0, usize::saturating_add).saturating_mul(copies))?;
+            let per_prompt = prompts.iter().map(|prompt| min_answer_bytes(&served.model, &base, prompt));
+            let total = per_prompt.fold(0, usize::saturating_add).saturating_mul(choices_per_prompt);
+            charges.account.check_answer(total)?;
         }
-        template.buffered = !streamed;
-        template.meter = Some(body.account.clone());
+        base.buffered = !streamed;
+        base.meter = Some(charges.account.clone());
         let mut streams = Vec::new();
         for prompt in prompts {
-            let mut request = template.clone();
+            let mut request = base.clone();
             request.prompt = prompt;
-            streams.extend(served.model.generate_choices(request, copies)?);
+            streams.extend(served.model.generate_choices(request, choices_per_prompt)?);
         }
-        Ok(Generation::new(streams, streamed, body))
+        Ok(Generation::new(streams, streamed, charges))
     }
 }
 

@@ -1,14 +1,14 @@
-//! Tools, formats and thinking, as more than one dialect asks for them.
+//! Parses the fields for tools, structured output and reasoning that several dialects share.
 
 use serde_json::{Value, json};
 use tallow::{Chat, Format, Tool, ToolCall, ToolChoice};
 
 use super::failure::Failure;
 
-/// Keys of a definition that speak to the server, and not to the model.
-const FOR_THE_SERVER: [&str; 5] = ["type", "strict", "cache_control", "defer_loading", "eager_input_streaming"];
+/// Keys of a tool definition that are meant for the server, and so are kept out of the prompt.
+const SERVER_ONLY_KEYS: [&str; 5] = ["type", "strict", "cache_control", "defer_loading", "eager_input_streaming"];
 
-/// A function's definition, whose schema is under `schema_key`.
+/// Parses a function's definition, whose schema is under `schema_key`.
 pub fn tool(definition: Value, schema_key: &str) -> Result<Tool, Failure> {
     let Value::Object(mut fields) = definition else { return Err(Failure::invalid("a tool is not an object.")) };
     let [name, description, schema] =
@@ -18,33 +18,36 @@ pub fn tool(definition: Value, schema_key: &str) -> Result<Tool, Failure> {
         return Err(Failure::invalid(format!("the {schema_key} of tool \"{name:.60}\" is not a JSON schema.")));
     }
     let mut tool = Tool::new(name, description.as_str().unwrap_or_default(), schema);
-    fields.retain(|key, value| !value.is_null() && !FOR_THE_SERVER.contains(&key.as_str()));
+    fields.retain(|key, value| !value.is_null() && !SERVER_ONLY_KEYS.contains(&key.as_str()));
     tool.extra = fields;
     Ok(tool)
 }
 
-/// OpenAI's and Ollama's list, in which each definition lies under `function`.
+/// Parses OpenAI's and Ollama's `tools`, in which each definition is under `function`.
 pub fn functions(tools: Option<Vec<Value>>) -> Result<Vec<Tool>, Failure> {
-    let unwrap = |mut own: Value| match own.get_mut("function") {
+    let unwrap = |mut entry: Value| match entry.get_mut("function") {
         Some(function) => tool(function.take(), "parameters"),
         None => Err(Failure::invalid("a tool has no `function`. This route runs function tools only.")),
     };
     tools.into_iter().flatten().map(unwrap).collect()
 }
 
-/// The calls in a message of OpenAI's or Ollama's.
+/// Parses the `tool_calls` of an OpenAI or Ollama message.
 pub fn calls(given: Option<Vec<Value>>) -> Vec<ToolCall> {
-    let call = |own: Value| {
-        let [id, name] = [&own["id"], &own["function"]["name"]].map(|text| text.as_str().unwrap_or_default());
-        ToolCall::new(id, name, own["function"]["arguments"].clone())
+    let parse = |call: Value| {
+        let id = call["id"].as_str().unwrap_or_default();
+        let name = call["function"]["name"].as_str().unwrap_or_default();
+        ToolCall::new(id, name, call["function"]["arguments"].clone())
     };
-    given.into_iter().flatten().map(call).collect()
+    given.into_iter().flatten().map(parse).collect()
 }
 
-/// OpenAI's and Anthropic's spellings: a word, or an object with a name.
+/// Parses OpenAI's and Anthropic's `tool_choice`: a mode such as `auto`, or an object with a mode or a function's name.
 pub fn choice(given: Option<&Value>) -> Result<ToolChoice, Failure> {
     let Some(given) = given else { return Ok(ToolChoice::Auto) };
-    match (given["name"].as_str().or(given["function"]["name"].as_str()), given.as_str().or(given["type"].as_str())) {
+    let name = given["name"].as_str().or(given["function"]["name"].as_str());
+    let mode = given.as_str().or(given["type"].as_str());
+    match (name, mode) {
         (Some(name), _) => Ok(ToolChoice::Named(vec![name.to_owned()])),
         (_, Some("auto")) => Ok(ToolChoice::Auto),
         (_, Some("none")) => Ok(ToolChoice::None),
@@ -53,12 +56,12 @@ pub fn choice(given: Option<&Value>) -> Result<ToolChoice, Failure> {
     }
 }
 
-/// Any JSON object.
+/// The format of JSON mode, which allows any JSON object.
 pub fn any_object() -> Format {
     Format::Json(json!({ "type": "object" }))
 }
 
-/// OpenAI's and Anthropic's: an object with a `type`, and maybe a schema.
+/// Parses OpenAI's and Anthropic's structured output format: an object with a `type`, and maybe a schema.
 pub fn format(given: &Value) -> Result<Option<Format>, Failure> {
     let schema = [&given["json_schema"]["schema"], &given["schema"]].into_iter().find(|schema| !schema.is_null());
     match (given["type"].as_str(), schema) {

@@ -3,7 +3,7 @@
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 
-/// Only its own script runs, and it can reach nothing but this server.
+/// Serves the page with a content security policy that lets only its own script run, and reach only this server.
 pub async fn page() -> impl IntoResponse {
     let nonce = super::random_id("");
     let policy = format!(

@@ -6,14 +6,14 @@ use futures_util::TryStreamExt;
 use serde::Deserialize;
 use tallow::Inputs;
 
-use super::body::Spent;
+use super::body::BodyCharges;
 use super::failure::Failure;
 use super::memory::Hold;
 use super::{App, Served};
 
-const MOST_INPUTS: usize = 1 << 14;
+const MAX_INPUTS: usize = 1 << 14;
 
-/// How a response spells the numbers of its vectors.
+/// How a response encodes the numbers of its vectors.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
@@ -22,8 +22,8 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// A little less than one number takes in JSON.
-    fn least_bytes(self) -> usize {
+    /// A lower bound on the bytes that one number takes in JSON.
+    fn min_json_bytes(self) -> usize {
         match self {
             Encoding::Float => 11,
             Encoding::Base64 => 5,
@@ -32,42 +32,43 @@ impl Encoding {
 }
 
 pub struct Embedded {
-    /// One for each input.
+    /// One vector for each input.
     pub vectors: Vec<Vec<f32>>,
-    /// The tokens of all inputs.
+    /// The number of tokens in all inputs.
     pub tokens: usize,
-    /// Counts the vectors against their request's memory.
+    /// Keeps the vectors charged to their request.
     pub hold: Hold,
 }
 
 pub async fn embed(
     app: &App,
-    body: &Spent,
+    charges: &BodyCharges,
     served: &Arc<Served>,
     inputs: Inputs,
     encoding: Encoding,
 ) -> Result<Embedded, Failure> {
     let count = inputs.texts.len();
-    if count > MOST_INPUTS {
+    if count > MAX_INPUTS {
         return Err(Failure::invalid(format!(
-            "there are {count} inputs, but the most is {MOST_INPUTS}. Send them in parts."
+            "there are {count} inputs, but the most is {MAX_INPUTS}. Send them in parts."
         )));
     }
     let text_bytes: usize = inputs.texts.iter().chain(&inputs.query).map(String::len).sum();
     let model = served.model.clone();
-    let mut embeddings = app.compute(body.lane, move || Ok(model.embed(inputs)?)).await?;
+    let mut embeddings = app.compute(charges.lane, move || Ok(model.embed(inputs)?)).await?;
     let tokens = embeddings.tokens();
-    // A query is among the tokens of each input, but is held only once. No text has more tokens than bytes.
-    let mut waiting = body.account.hold();
+    // `tokens` counts a rerank query once for each input, but the query is held only once. No text has more tokens than
+    // bytes, so the length of the texts caps the charge.
+    let mut waiting = charges.account.hold();
     waiting.grow(tokens.min(text_bytes) * size_of::<u32>())?;
 
-    body.account.begin_answer();
-    let mut hold = body.account.hold();
+    charges.account.begin_answer();
+    let mut hold = charges.account.hold();
     let mut vectors = Vec::new();
     while let Some(vector) = embeddings.try_next().await? {
         if vectors.is_empty() {
-            // All vectors are as long as the first, so a request that cannot fit is refused before the rest are computed.
-            body.account.check_answer(count * vector.len() * (size_of::<f32>() + encoding.least_bytes()))?;
+            // All vectors are as long as the first, so a request that cannot fit is refused before computing the rest.
+            charges.account.check_answer(count * vector.len() * (size_of::<f32>() + encoding.min_json_bytes()))?;
             hold.grow(count * size_of_val(&*vector))?;
         }
         vectors.push(vector);

@@ -86,14 +86,16 @@ impl Args {
         let mut options = self.load.options();
         self.streams.apply(&mut options);
         self.answers.apply(&mut options)?;
-        // A template, a draft model and token ids suit one family of models. If there is a -m, only its offer has them.
+        // A template, a draft model and token ids suit only one family of models. So if there is a -m, they go in its
+        // offer, and not in the options that all models share.
         if !self.model.is_empty() {
             options.chat_template = None;
             options.speculation = self.load.spec_type();
             options.sampling.logit_bias.clear();
         }
         options.max_queue = self.max_queue;
-        // Models leave a sixteenth of memory. Waiting requests, their bodies and what is parsed from those share it.
+        // Models leave a sixteenth of memory free. Waiting requests, their bodies and what is parsed from those must
+        // fit in that, so the default is at most a quarter of it.
         let usual = (options.max_queued_bytes as u64).min(Machine::available_memory() / 64);
         options.max_queued_bytes = self.max_queue_memory.unwrap_or(usual) as usize;
         options.stall_timeout = Duration::from_secs(self.timeout.into());
@@ -114,7 +116,7 @@ impl Args {
         })
     }
 
-    /// Each -m, with the flags that follow it. Those before the first go with the first.
+    /// One offer for each -m, with the flags that follow it. Flags before the first -m belong to the first.
     fn offers(&self, matches: &ArgMatches) -> Result<Vec<Offer>> {
         let places = |id| matches.indices_of(id).into_iter().flatten();
         let owner = |place| model_before(matches, place);
@@ -128,15 +130,16 @@ impl Args {
         }
         for (file, place) in self.hf_file.iter().zip(places("hf_file")) {
             // A file's whole stem works as a repository's tag.
-            let (model, stem) = (&mut offers[owner(place)].model, Path::new(file).file_stem().unwrap_or_default());
+            let model = &mut offers[owner(place)].model;
+            let stem = Path::new(file).file_stem().unwrap_or_default();
             *model = format!("{}:{}", model.split(':').next().unwrap_or_default(), stem.display());
         }
         for (file, place) in self.load.mmproj.iter().zip(places("mmproj")) {
             offers[owner(place)].projector = Some(file.clone());
         }
-        for (lora, place) in
-            self.load.lora.iter().chain(&self.load.lora_scaled).zip(places("lora").chain(places("lora_scaled")))
-        {
+        let loras = self.load.lora.iter().chain(&self.load.lora_scaled);
+        let lora_places = places("lora").chain(places("lora_scaled"));
+        for (lora, place) in loras.zip(lora_places) {
             offers[owner(place)].loras.push(lora.clone());
         }
         for (index, offer) in offers.iter_mut().enumerate() {
@@ -152,8 +155,10 @@ impl Args {
 
     fn catalog(&self, matches: &ArgMatches) -> Result<CatalogOptions> {
         let mut catalog = CatalogOptions::default();
-        (catalog.models, catalog.folders) = (self.offers(matches)?, self.models_dir.clone());
-        (catalog.max_loaded, catalog.keep_alive) = (self.max_loaded_models.get(), self.keep_alive);
+        catalog.models = self.offers(matches)?;
+        catalog.folders = self.models_dir.clone();
+        catalog.max_loaded = self.max_loaded_models.get();
+        catalog.keep_alive = self.keep_alive;
         catalog.options = self.options()?;
         Ok(catalog)
     }
@@ -164,37 +169,41 @@ fn model_before(matches: &ArgMatches, place: usize) -> usize {
     matches.indices_of("model").into_iter().flatten().filter(|&model| model < place).count().saturating_sub(1)
 }
 
-/// Those of a flag's values that the -m with this index gets. A flag that follows several -m gives each its own, and
-/// otherwise it is for them all.
+/// The values of `flag` that apply to the -m with this index. If the flag follows several -m, each gets the values that
+/// follow it. Otherwise all models get all values.
 fn values_for<T: Clone>(index: usize, matches: &ArgMatches, flag: &str, values: &[T]) -> Vec<T> {
     let owners = Vec::from_iter(matches.indices_of(flag).into_iter().flatten().map(|at| model_before(matches, at)));
     let is_shared = owners.first() == owners.last();
-    let own = values.iter().zip(owners).filter(|(_, owner)| is_shared || *owner == index);
-    own.map(|(value, _)| value.clone()).collect()
+    let applying = values.iter().zip(owners).filter(|(_, owner)| is_shared || *owner == index);
+    applying.map(|(value, _)| value.clone()).collect()
 }
 
 async fn open(app: &App, settings: CatalogOptions) -> Result<()> {
     let catalog = tokio::task::spawn_blocking(move || Catalog::open(settings)).await??;
-    // After a signal, dropping it would wait for the load to end.
+    // A signal cancels this future. Dropping the catalog then would block until the load has ended.
     let catalog = ManuallyDrop::new(catalog);
     match catalog.given() {
         [only] => drop(catalog.acquire(only, Stay::default()).await?),
         _ => tracing::info!("{} models are on offer, and load on demand", catalog.list().len()),
     }
-    app.offer(ManuallyDrop::into_inner(catalog));
+    app.set_catalog(ManuallyDrop::into_inner(catalog));
     Ok(())
 }
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
-    let (settings, keys) = (args.catalog(matches)?, args.access.keys()?);
+    let settings = args.catalog(matches)?;
+    let keys = args.access.keys()?;
     // The process ends with this function, and must not wait for a load or a download.
     let app = ManuallyDrop::new(Arc::new(App::new(args.policy(&settings.options)?)));
-    let (idle, stall) = (app.policy.idle_timeout, settings.options.stall_timeout);
+    let idle = app.policy.idle_timeout;
+    let stall = settings.options.stall_timeout;
     let timeouts = Timeouts { idle, unread: stall + idle, shutdown: Duration::from_secs(args.shutdown_timeout.into()) };
     ManuallyDrop::new(super::async_runtime()?).block_on(async {
         // Listening comes first, so that a port in use fails at once and /health can say that the model is loading.
-        let (signals, listener) = (Signals::catch()?, listen(&args.host, args.port).await?);
-        let router = api::router(Arc::clone(&app), args.access.guard(&keys, listener.local_addr()?.ip()));
+        let signals = Signals::catch()?;
+        let listener = listen(&args.host, args.port).await?;
+        let guard = args.access.guard(&keys, listener.local_addr()?.ip());
+        let router = api::router(Arc::clone(&app), guard);
         tokio::select! {
             Err(error) = open(&app, settings) => Err(error),
             () = connections::serve(listener, router, timeouts, signals) => Ok(()),

@@ -15,15 +15,15 @@ use crate::api::memory::Account;
 use crate::api::random_id;
 use crate::api::respond::{Event, ResponseFormat, typed};
 
-pub struct Reply {
+pub struct MessagesResponse {
     model: String,
     prompt_tokens: usize,
     blocks: Blocks,
-    /// That of the open block.
+    /// The index of the open content block.
     index: usize,
 }
 
-/// Clients send thinking back only with a signature. Nothing checks it.
+/// Clients send a thinking block back only if it has a signature. Tallow never checks the signature.
 const SIGNATURE: &str = "tallow";
 
 fn content(block: &Block) -> Value {
@@ -34,7 +34,7 @@ fn content(block: &Block) -> Value {
     }
 }
 
-/// The three counts of input add up to the prompt.
+/// Anthropic's `input_tokens` leaves out cached tokens, so that the three counts of input add up to the prompt.
 fn usage(prompt: usize, cached: usize, generated: usize) -> Value {
     json!({
         "input_tokens": prompt - cached,
@@ -48,52 +48,63 @@ fn final_usage(summary: &Summary) -> Value {
     usage(summary.prompt_tokens, summary.cached_tokens, summary.generated_tokens)
 }
 
-/// `stop_reason` and `stop_sequence`.
-fn ending(summary: &Summary) -> (&'static str, Option<&str>) {
-    match &summary.finish {
-        Finish::Stop(text) => ("stop_sequence", Some(text)),
-        Finish::Length => ("max_tokens", None),
-        Finish::ToolCalls => ("tool_use", None),
-        _ => ("end_turn", None),
+/// The `stop_reason` and `stop_sequence` of a message. Both are null until it has ended.
+#[derive(Default)]
+struct Stop<'a> {
+    reason: Option<&'static str>,
+    sequence: Option<&'a str>,
+}
+
+impl Stop<'_> {
+    fn of(summary: &Summary) -> Stop<'_> {
+        match &summary.finish {
+            Finish::Stop(text) => Stop { reason: Some("stop_sequence"), sequence: Some(text) },
+            Finish::Length => Stop { reason: Some("max_tokens"), sequence: None },
+            Finish::ToolCalls => Stop { reason: Some("tool_use"), sequence: None },
+            _ => Stop { reason: Some("end_turn"), sequence: None },
+        }
     }
 }
 
-impl Reply {
-    pub fn new(model: String, prompt_tokens: usize) -> Reply {
-        Reply { model, prompt_tokens, blocks: Blocks::default(), index: 0 }
+/// The `delta` of the event that appends `block` to the open content block.
+fn delta(block: &Block) -> Value {
+    match block {
+        Block::Reasoning(text) => json!({ "type": "thinking_delta", "thinking": text }),
+        Block::Text(text) => json!({ "type": "text_delta", "text": text }),
+        Block::Call(call) => json!({ "type": "input_json_delta", "partial_json": call.arguments.to_string() }),
+    }
+}
+
+impl MessagesResponse {
+    pub fn new(model: String, prompt_tokens: usize) -> MessagesResponse {
+        MessagesResponse { model, prompt_tokens, blocks: Blocks::default(), index: 0 }
     }
 
-    fn spell(&mut self, changes: Vec<Change>) -> Vec<Event> {
+    fn events_for(&mut self, changes: Vec<Change>) -> Vec<Event> {
         let mut events = Vec::new();
         for change in changes {
-            let delta = match &change {
-                Change::Add(Block::Reasoning(text)) => Some(json!({ "type": "thinking_delta", "thinking": text })),
-                Change::Add(Block::Text(text)) => Some(json!({ "type": "text_delta", "text": text })),
-                Change::Add(Block::Call(call)) => {
-                    Some(json!({ "type": "input_json_delta", "partial_json": call.arguments.to_string() }))
+            let index = self.index;
+            let delta_event = |delta: Value| json!({ "type": "content_block_delta", "index": index, "delta": delta });
+            match change {
+                Change::Open(block) => {
+                    let block = content(&block);
+                    events.push(json!({ "type": "content_block_start", "index": index, "content_block": block }));
                 }
-                Change::Close(Block::Reasoning(_)) => {
-                    Some(json!({ "type": "signature_delta", "signature": SIGNATURE }))
+                Change::Add(block) => events.push(delta_event(delta(&block))),
+                Change::Close(block) => {
+                    if let Block::Reasoning(_) = block {
+                        events.push(delta_event(json!({ "type": "signature_delta", "signature": SIGNATURE })));
+                    }
+                    events.push(json!({ "type": "content_block_stop", "index": index }));
+                    self.index += 1;
                 }
-                _ => None,
-            };
-            events.extend(
-                delta.map(|delta| json!({ "type": "content_block_delta", "index": self.index, "delta": delta })),
-            );
-            if let Change::Open(block) = &change {
-                events.push(
-                    json!({ "type": "content_block_start", "index": self.index, "content_block": content(block) }),
-                );
-            } else if let Change::Close(_) = change {
-                events.push(json!({ "type": "content_block_stop", "index": self.index }));
-                self.index += 1;
             }
         }
         events.into_iter().map(typed).collect()
     }
 
     fn message(&self, content: Value, summary: Option<&Summary>) -> Value {
-        let (reason, sequence) = summary.map(ending).unzip();
+        let Stop { reason, sequence } = summary.map(Stop::of).unwrap_or_default();
         json!({
             "id": random_id("msg_"),
             "type": "message",
@@ -107,10 +118,11 @@ impl Reply {
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+impl ResponseFormat for MessagesResponse {
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let Answer { tokens, summary } = &answers[0];
-        json::respond(account, &self.message(Blocks::of(tokens).iter().map(content).collect(), Some(summary)))
+        let blocks = Blocks::of(tokens).iter().map(content).collect();
+        json::respond(account, &self.message(blocks, Some(summary)))
     }
 
     fn open(&mut self) -> Vec<Event> {
@@ -119,12 +131,14 @@ impl ResponseFormat for Reply {
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
         let changes = self.blocks.push(token);
-        self.spell(changes)
+        self.events_for(changes)
     }
 
     fn done(&mut self, _: usize, summary: &Summary) -> Vec<Event> {
-        let (changes, (reason, sequence)) = (self.blocks.close(), ending(summary));
-        let (mut events, delta) = (self.spell(changes), json!({ "stop_reason": reason, "stop_sequence": sequence }));
+        let changes = self.blocks.close();
+        let mut events = self.events_for(changes);
+        let Stop { reason, sequence } = Stop::of(summary);
+        let delta = json!({ "stop_reason": reason, "stop_sequence": sequence });
         events.push(typed(json!({ "type": "message_delta", "delta": delta, "usage": final_usage(summary) })));
         events.push(typed(json!({ "type": "message_stop" })));
         events
@@ -134,7 +148,7 @@ impl ResponseFormat for Reply {
         typed(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         typed(json!({ "type": "ping" }))
     }
 }

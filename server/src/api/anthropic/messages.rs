@@ -5,11 +5,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use tallow::{Chat, Format, Message, Role, ToolCall};
 
-use crate::api::content::{self, Piece, Said, TextOr, ends_open};
+use crate::api::content::{self, ContentPart, TextOr, TurnPart, ends_with_prefill};
 use crate::api::failure::Failure;
 use crate::api::{image, tools};
 
-/// Begins a line that differs in every request. At the prompt's very start, it would defeat the prefix cache.
+/// Some clients begin the system prompt with a line that starts like this and differs in every request. It is removed,
+/// because at the very start of the prompt it would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 #[derive(Deserialize)]
@@ -55,41 +56,46 @@ impl Block {
         Block { text: Some(text), ..Block::default() }
     }
 
-    fn piece(self) -> Result<Piece, Failure> {
+    fn into_turn_part(self) -> Result<TurnPart, Failure> {
         Ok(match &*self.r#type {
-            "thinking" | "redacted_thinking" => Piece::Reasoning(self.thinking.unwrap_or_default()),
+            "thinking" | "redacted_thinking" => TurnPart::Reasoning(self.thinking.unwrap_or_default()),
             "tool_use" => {
-                let [id, name] = [self.id, self.name].map(Option::unwrap_or_default);
-                Piece::Call(ToolCall::new(id, name, self.input.unwrap_or_default()))
+                let id = self.id.unwrap_or_default();
+                let name = self.name.unwrap_or_default();
+                TurnPart::Call(ToolCall::new(id, name, self.input.unwrap_or_default()))
             }
             "tool_result" => {
-                // A result stays in the history, so refusing one of its blocks would end the conversation.
-                let readable = |block: Block| match block.text.is_some() || block.r#type == "image" {
-                    true => block.said(),
-                    false => Ok(Said::Text(format!("[a {:.40} block, which cannot be shown]", block.r#type))),
+                // A tool result stays in the history, so refusing one of its blocks would fail every later request
+                // too. An unsupported block becomes a placeholder instead.
+                let readable = |block: Block| {
+                    if block.text.is_some() || block.r#type == "image" {
+                        block.into_content()
+                    } else {
+                        Ok(ContentPart::Text(format!("[a {:.40} block, which cannot be shown]", block.r#type)))
+                    }
                 };
                 let blocks = self.content.unwrap_or_default().items(Block::of_text);
                 let mut result = content::message(Role::Tool, blocks.into_iter().map(readable), "\n")?;
                 result.call_id = self.tool_use_id.unwrap_or_default();
-                Piece::Result(result)
+                TurnPart::ToolResult(result)
             }
-            _ => Piece::Said(self.said()?),
+            _ => TurnPart::Content(self.into_content()?),
         })
     }
 
-    fn said(self) -> Result<Said, Failure> {
+    fn into_content(self) -> Result<ContentPart, Failure> {
         if self.r#type == "image" {
             let data = self.source.as_ref().and_then(|source| source["data"].as_str());
-            return image::decode(data.ok_or_else(image::not_inline)?).map(Said::Image);
+            return image::decode(data.ok_or_else(image::not_inline)?).map(ContentPart::Image);
         }
-        self.text.map(Said::Text).ok_or_else(|| {
+        self.text.map(ContentPart::Text).ok_or_else(|| {
             Failure::invalid(format!("a block of type \"{:.40}\" has no text. Send text or images.", self.r#type))
         })
     }
 }
 
 fn turn(role: Role, content: TextOr<Block>) -> Result<Vec<Message>, Failure> {
-    content::turn(role, content.items(Block::of_text).into_iter().map(Block::piece), "\n")
+    content::turn(role, content.items(Block::of_text).into_iter().map(Block::into_turn_part), "\n")
 }
 
 impl Conversation {
@@ -104,7 +110,8 @@ impl Conversation {
         }
         let mut system = turn(Role::System, self.system.unwrap_or_default())?.remove(0);
         if system.content.starts_with(BILLING_HEADER) {
-            system.content = system.content.split_once('\n').unwrap_or_default().1.trim_start_matches('\n').to_owned();
+            let (_header, rest) = system.content.split_once('\n').unwrap_or_default();
+            system.content = rest.trim_start_matches('\n').to_owned();
         }
         let mut chat = Chat::new((!system.content.is_empty()).then_some(system));
         for WireMessage { role, content } in self.messages {
@@ -115,10 +122,10 @@ impl Conversation {
             };
             chat.messages.extend(turn(role, content)?);
         }
-        chat.continue_last = ends_open(&chat);
-        // A tool without a schema is one that Anthropic's own servers know.
-        let own = self.tools.into_iter().flatten().filter(|tool| tool.get("input_schema").is_some());
-        chat.tools = own.map(|tool| tools::tool(tool, "input_schema")).collect::<Result<_, _>>()?;
+        chat.continue_last = ends_with_prefill(&chat);
+        // A tool without a schema is one of Anthropic's built-in tools, and is left out.
+        let functions = self.tools.into_iter().flatten().filter(|tool| tool.get("input_schema").is_some());
+        chat.tools = functions.map(|tool| tools::tool(tool, "input_schema")).collect::<Result<_, _>>()?;
         chat.tool_choice = tools::choice(self.tool_choice.as_ref())?;
         chat.parallel_calls = self.tool_choice.is_none_or(|choice| choice["disable_parallel_tool_use"] != true);
         tools::think(&mut chat, &self.output_config.unwrap_or_default()["effort"]);

@@ -34,27 +34,29 @@ struct Fields {
 }
 
 async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
+    let fields: Fields = body.parse().await?;
+    let conversation: Conversation = body.parse().await?;
     let sampling: SamplingFields = body.parse().await?;
-    let body = body.spent();
+    let charges = body.into_charges();
     let served = app.resolve(fields.model.as_deref()).await?;
-    let mut settings = Settings::new(&app, body, served, fields.stream == Some(true));
-    settings.template.sampling = sampling.to_sampling(Vec::new());
-    settings.template.max_tokens = fields.max_tokens;
-    settings.template.format = conversation.format()?;
-    settings.template.stop = fields.stop_sequences.unwrap_or_default();
+    let mut settings = Settings::new(&app, charges, served, fields.stream == Some(true));
+    settings.request.sampling = sampling.to_sampling(Vec::new());
+    settings.request.max_tokens = fields.max_tokens;
+    settings.request.format = conversation.format()?;
+    settings.request.stop = fields.stop_sequences.unwrap_or_default();
     let name = settings.served.entry.name.clone();
-    let chat = app.compute(settings.body.lane, move || conversation.into_chat()).await?;
+    let chat = app.compute(settings.charges.lane, move || conversation.into_chat()).await?;
     let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
-    let reply = answer::Reply::new(name, generation.streams()[0].prompt().len());
-    Ok(respond(generation, reply).await?)
+    let format = answer::MessagesResponse::new(name, generation.streams()[0].prompt().len());
+    Ok(respond(generation, format).await?)
 }
 
 async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
-    let (fields, conversation): (Fields, Conversation) = (body.parse().await?, body.parse().await?);
-    let body = body.spent();
+    let fields: Fields = body.parse().await?;
+    let conversation: Conversation = body.parse().await?;
+    let charges = body.into_charges();
     let served = app.resolve(fields.model.as_deref()).await?;
-    let tokens = app.compute(body.lane, move || Ok(served.model.tokenize_chat(&conversation.into_chat()?)?)).await?;
+    let tokens = app.compute(charges.lane, move || Ok(served.model.tokenize_chat(&conversation.into_chat()?)?)).await?;
     Ok(Json(json!({ "input_tokens": tokens.len() })))
 }
 
@@ -73,7 +75,7 @@ impl Error {
             _ => "invalid_request_error",
         };
         let message = match kind {
-            // Agents look for these words, and shorten their history.
+            // Agents match this exact wording to learn that they must shorten their history.
             Kind::PromptTooLong { tokens, window } => {
                 &format!("prompt is too long: {tokens} tokens > {window} maximum")
             }

@@ -24,7 +24,8 @@ impl<'a> Logprob<'a> {
     }
 }
 
-/// The entry of each token that has a logprob. Entries are far larger than tokens, so each is made as it is written.
+/// Serializes as an array with an entry for each token that has a logprob. An entry is far larger than its token, so
+/// each is built only as it is written.
 pub struct LogprobList<'a> {
     pub tokenizer: &'a Tokenizer,
     pub tokens: &'a [Token],
@@ -41,15 +42,16 @@ impl Serialize for LogprobList<'_> {
         let bytes = |id| self.tokenizer.token_bytes(id).unwrap_or_default();
         let entry = |token: &Token| {
             let top = token.top.iter().map(|&(id, logprob)| Logprob::new(id, bytes(id), logprob)).collect();
-            // A token that ends the turn has no bytes, so that the entries add up to the answer.
-            let own = Logprob::new(token.id, if token.ends_turn { &[] } else { bytes(token.id) }, token.logprob?);
-            Some(Logprob { top_logprobs: Some(top), ..own })
+            // An end-of-turn token is given no bytes, so that the entries' bytes join up to exactly the answer's text.
+            let chosen_bytes = if token.ends_turn { &[] } else { bytes(token.id) };
+            let chosen = Logprob::new(token.id, chosen_bytes, token.logprob?);
+            Some(Logprob { top_logprobs: Some(top), ..chosen })
         };
         serializer.collect_seq(self.tokens.iter().filter_map(entry))
     }
 }
 
-/// llama-server's account of one choice.
+/// llama-server's `timings` object, for one choice.
 #[derive(Serialize)]
 pub struct Timings {
     cache_n: usize,
@@ -70,7 +72,7 @@ impl From<&Summary> for Timings {
         let prompt_n = summary.prompt_tokens - summary.cached_tokens;
         let prompt_ms = summary.prompt_time.as_secs_f64() * 1e3;
         let predicted_ms = summary.generation_time.as_secs_f64() * 1e3;
-        // The first token comes with the prompt, and its time is the prompt's.
+        // Prefill yields the first token, so its time is part of `prompt_ms` and it is left out of the decode rate.
         let timed = summary.generated_tokens.saturating_sub(1) as f64;
         Timings {
             cache_n: summary.cached_tokens,

@@ -1,5 +1,5 @@
-//! The wire types that llama-server's routes and OpenAI's have in common, since llama-server takes either's fields on
-//! both.
+//! The wire types that llama-server's routes and OpenAI's share. llama-server accepts the fields of both APIs on the
+//! routes of both, and so does Tallow.
 
 mod figures;
 mod prompts;

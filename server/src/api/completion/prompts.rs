@@ -17,26 +17,31 @@ struct Media {
     multimodal_data: Option<Vec<String>>,
 }
 
-/// None if the JSON is not one prompt.
-fn one(json: &RawValue) -> Option<Result<Prompt, Failure>> {
+/// Parses a single prompt. Returns `None` if the JSON has another shape.
+fn parse_one(json: &RawValue) -> Option<Result<Prompt, Failure>> {
     if json.get().starts_with('{') {
         let Media { prompt_string, multimodal_data } = serde_json::from_str(json.get()).ok()?;
         let images: Result<_, _> = multimodal_data.iter().flatten().map(|data| image::decode(data)).collect();
         return Some(images.map(|images| Prompt::Media(prompt_string, images)));
     }
-    let text = serde_json::from_str(json.get()).map(Prompt::Text);
-    text.or_else(|_| serde_json::from_str(json.get()).map(Prompt::Tokens)).ok().map(Ok)
+    if let Ok(text) = serde_json::from_str(json.get()) {
+        return Some(Ok(Prompt::Text(text)));
+    }
+    let ids = serde_json::from_str(json.get()).ok()?;
+    Some(Ok(Prompt::Tokens(ids)))
 }
 
 fn read(json: &RawValue) -> Result<Vec<Prompt>, Failure> {
-    if let Some(prompt) = one(json) {
+    if let Some(prompt) = parse_one(json) {
         return Ok(vec![prompt?]);
     }
-    let misshapen = || Failure::invalid("expected text, token ids from the vocabulary, or an array of either");
-    let several: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(|_| misshapen())?;
-    several.first().and_then(|first| one(first)).ok_or_else(misshapen)??;
+    let wrong_shape = || Failure::invalid("expected text, token ids from the vocabulary, or an array of either");
+    let several: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(|_| wrong_shape())?;
+    // The first item is checked before the count, so that a long array of bad token ids is not reported as too many
+    // prompts.
+    several.first().and_then(|first| parse_one(first)).ok_or_else(wrong_shape)??;
     count_choices(several.len(), 1)?;
-    several.into_iter().map(|json| one(json).ok_or_else(misshapen)?).collect()
+    several.into_iter().map(|json| parse_one(json).ok_or_else(wrong_shape)?).collect()
 }
 
 impl<'de> Deserialize<'de> for Prompts {

@@ -10,7 +10,7 @@ use tallow::{Format, Tokenizer};
 
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::{TextOr, any};
+use crate::api::content::{TextOr, has_items};
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::sampling::SamplingFields;
@@ -48,7 +48,7 @@ enum Biases {
 #[serde(untagged)]
 enum Biased {
     Id(u32),
-    /// Stands for each of its tokens.
+    /// The bias applies to every token of this text.
     Text(String),
 }
 
@@ -60,7 +60,7 @@ enum Bias {
 }
 
 impl Biases {
-    /// Gives each token once, with the sum of its biases, because each prompt gets a copy of the list.
+    /// Lists each token once, with the sum of its biases. That bounds the list, of which every prompt gets a copy.
     fn resolve(self, tokenizer: &Tokenizer) -> Result<Vec<(u32, f32)>, Failure> {
         let pairs = match self {
             Biases::Pairs(pairs) => pairs,
@@ -104,7 +104,7 @@ impl Fields {
 
     fn max_tokens(&self) -> Result<Option<usize>, Failure> {
         match self.n_predict.or(self.max_completion_tokens).or(self.max_tokens) {
-            // llama-server's "no limit" and "until the window is full".
+            // In llama-server, -1 means no limit, and -2 means until the context window is full.
             None | Some(-1 | -2) => Ok(None),
             Some(count) => usize::try_from(count).map(Some).map_err(|_| {
                 Failure::invalid(format!("the token limit is {count}, but must be 0 or more, or -1 for no limit."))
@@ -115,29 +115,33 @@ impl Fields {
 
 impl Settings {
     pub async fn read(app: &App, body: Body) -> Result<Settings, Failure> {
-        let (mut fields, sampling): (Fields, SamplingFields) = (body.parse().await?, body.parse().await?);
-        let body = body.spent();
+        let mut fields: Fields = body.parse().await?;
+        let sampling: SamplingFields = body.parse().await?;
+        let charges = body.into_charges();
         Failure::refuse_any([
-            ("lora", any(&fields.lora)),
+            ("lora", has_items(&fields.lora)),
             ("post_sampling_probs", fields.post_sampling_probs == Some(true)),
         ])?;
         let served = app.resolve(fields.model.as_deref()).await?;
-        let logit_bias = match (fields.logit_bias.take(), served.model.clone()) {
-            (Some(biases), model) => app.compute(body.lane, move || biases.resolve(model.tokenizer())).await?,
-            (None, _) => Vec::new(),
+        let logit_bias = match fields.logit_bias.take() {
+            Some(biases) => {
+                let model = served.model.clone();
+                app.compute(charges.lane, move || biases.resolve(model.tokenizer())).await?
+            }
+            None => Vec::new(),
         };
-        let mut settings = Settings::new(app, body, served, fields.stream == Some(true));
-        let template = &mut settings.template;
-        template.sampling = sampling.to_sampling(logit_bias);
-        template.max_tokens = fields.max_tokens()?;
-        template.format = fields.format()?;
-        template.stop = fields.stop.unwrap_or_default().items(|text| text);
-        template.ignore_eos = fields.ignore_eos.unwrap_or(template.ignore_eos);
-        template.cache_prompt = fields.cache_prompt.unwrap_or(template.cache_prompt);
-        template.cache_reuse = fields.n_cache_reuse;
-        // A negative one means any.
-        template.slot = fields.id_slot.and_then(|slot| usize::try_from(slot).ok());
-        settings.copies = fields.n.or(fields.n_cmpl).unwrap_or(1);
+        let mut settings = Settings::new(app, charges, served, fields.stream == Some(true));
+        let request = &mut settings.request;
+        request.sampling = sampling.to_sampling(logit_bias);
+        request.max_tokens = fields.max_tokens()?;
+        request.format = fields.format()?;
+        request.stop = fields.stop.unwrap_or_default().items(|text| text);
+        request.ignore_eos = fields.ignore_eos.unwrap_or(request.ignore_eos);
+        request.cache_prompt = fields.cache_prompt.unwrap_or(request.cache_prompt);
+        request.cache_reuse = fields.n_cache_reuse;
+        // A negative id means any slot.
+        request.slot = fields.id_slot.and_then(|slot| usize::try_from(slot).ok());
+        settings.choices_per_prompt = fields.n.or(fields.n_cmpl).unwrap_or(1);
         Ok(settings)
     }
 }

@@ -11,7 +11,7 @@ use tallow::{Finish, Summary, Token, Tokenizer};
 
 use super::Error;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::generation::{Answer, calls_of, has_output, reasoning_of, text_of};
 use crate::api::json::{self, Each};
 use crate::api::memory::Account;
 use crate::api::respond::{Event, Framing, ResponseFormat, event};
@@ -19,7 +19,7 @@ use crate::api::{Served, random_id};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Wire<'a, C> {
+struct ResponseBody<'a, C> {
     candidates: C,
     model_version: &'a str,
     response_id: &'a str,
@@ -75,29 +75,34 @@ impl Serialize for Logprobs<'_> {
     }
 }
 
-pub struct Reply {
+pub struct GenerateContentResponse {
     id: String,
     served: Arc<Served>,
     framing: Framing,
     shows_thoughts: bool,
 }
 
-impl Reply {
-    pub fn new(served: Arc<Served>, framing: Framing, shows_thoughts: bool) -> Reply {
-        Reply { id: random_id(""), served, framing, shows_thoughts }
+impl GenerateContentResponse {
+    pub fn new(served: Arc<Served>, framing: Framing, shows_thoughts: bool) -> GenerateContentResponse {
+        GenerateContentResponse { id: random_id(""), served, framing, shows_thoughts }
     }
 
     fn candidate<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&Summary>) -> Candidate<'a> {
-        let thought =
-            reasoning_of(tokens).filter(|_| self.shows_thoughts).map(|text| json!({ "text": text, "thought": true }));
-        let (mut parts, text) = (Vec::from_iter(thought), text_of(tokens));
-        if !text.is_empty() || parts.is_empty() && calls_of(tokens).next().is_none() {
+        let mut parts = Vec::new();
+        if self.shows_thoughts
+            && let Some(thought) = reasoning_of(tokens)
+        {
+            parts.push(json!({ "text": thought, "thought": true }));
+        }
+        let text = text_of(tokens);
+        // A candidate always has a part, even if that is an empty text.
+        let has_other_parts = !parts.is_empty() || calls_of(tokens).next().is_some();
+        if !text.is_empty() || !has_other_parts {
             parts.push(json!({ "text": text }));
         }
-        parts.extend(
-            calls_of(tokens)
-                .map(|call| json!({ "functionCall": { "id": call.id, "name": call.name, "args": call.arguments } })),
-        );
+        for call in calls_of(tokens) {
+            parts.push(json!({ "functionCall": { "id": call.id, "name": call.name, "args": call.arguments } }));
+        }
         let has_logprobs = tokens.iter().any(|token| token.logprob.is_some());
         Candidate {
             content: json!({ "role": "model", "parts": parts }),
@@ -107,7 +112,7 @@ impl Reply {
         }
     }
 
-    fn wrap<C>(&self, candidates: C, summaries: &[&Summary]) -> Wire<'_, C> {
+    fn wrap<C>(&self, candidates: C, summaries: &[&Summary]) -> ResponseBody<'_, C> {
         let usage_metadata = summaries.first().map(|first| {
             let generated: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
             json!({
@@ -117,14 +122,17 @@ impl Reply {
                 "totalTokenCount": first.prompt_tokens + generated,
             })
         });
-        Wire { candidates, model_version: &self.served.entry.name, response_id: &self.id, usage_metadata }
+        ResponseBody { candidates, model_version: &self.served.entry.name, response_id: &self.id, usage_metadata }
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
-        let candidates = answers.iter().enumerate().map(|(i, one)| self.candidate(i, &one.tokens, Some(&one.summary)));
-        let summaries = Vec::from_iter(answers.iter().map(|one| &one.summary));
+impl ResponseFormat for GenerateContentResponse {
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+        let candidates = answers
+            .iter()
+            .enumerate()
+            .map(|(index, answer)| self.candidate(index, &answer.tokens, Some(&answer.summary)));
+        let summaries = Vec::from_iter(answers.iter().map(|answer| &answer.summary));
         json::respond(account, &self.wrap(Each(candidates), &summaries))
     }
 
@@ -133,12 +141,15 @@ impl ResponseFormat for Reply {
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        Vec::from_iter(
-            says_something(&token).then(|| event(self.wrap(vec![self.candidate(choice, &[token], None)], &[]))),
-        )
+        if !has_output(&token) {
+            return Vec::new();
+        }
+        let tokens = [token];
+        let candidate = self.candidate(choice, &tokens, None);
+        vec![event(self.wrap([candidate], &[]))]
     }
 
-    /// All candidates end in the last event, with the usage.
+    /// Sends nothing, because `close` ends all candidates in one event, together with the usage.
     fn done(&mut self, _: usize, _: &Summary) -> Vec<Event> {
         Vec::new()
     }
@@ -152,7 +163,7 @@ impl ResponseFormat for Reply {
         event(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         event(self.wrap(vec![self.candidate(0, &[], None)], &[]))
     }
 }

@@ -46,7 +46,7 @@ pub struct Config {
 
 impl Config {
     pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
-        let request = &mut settings.template;
+        let request = &mut settings.request;
         let only_text = self.response_modalities.iter().flatten().all(|kind| kind.eq_ignore_ascii_case("text"));
         Failure::refuse_any([("a modality other than text", !only_text)])?;
         request.format = self.format()?;
@@ -64,7 +64,7 @@ impl Config {
         request.max_tokens = self.max_output_tokens;
         request.stop = self.stop_sequences.clone().unwrap_or_default();
         request.logprobs = (self.response_logprobs == Some(true)).then_some(self.logprobs.unwrap_or(0));
-        settings.copies = self.candidate_count.unwrap_or(1);
+        settings.choices_per_prompt = self.candidate_count.unwrap_or(1);
         Ok(())
     }
 
@@ -75,9 +75,10 @@ impl Config {
             (None | Some("application/json"), schema) => {
                 Ok(Some(Format::Json(schema.unwrap_or(json!({ "type": ["object", "array"] })))))
             }
-            (Some("text/x.enum"), Some(ref schema)) if let Some(words) = schema["enum"].as_array() => Ok(Some(
-                Format::Grammar(format!("root ::= {}", Vec::from_iter(words.iter().map(Value::to_string)).join(" | "))),
-            )),
+            (Some("text/x.enum"), Some(ref schema)) if let Some(words) = schema["enum"].as_array() => {
+                let alternatives = Vec::from_iter(words.iter().map(Value::to_string)).join(" | ");
+                Ok(Some(Format::Grammar(format!("root ::= {alternatives}"))))
+            }
             _ => Err(Failure::invalid(
                 "responseMimeType must be application/json, text/x.enum with an enum, or text/plain with no schema.",
             )),

@@ -6,13 +6,14 @@ use serde_json::Value;
 use tallow::{Chat, Message, Role, ToolCall};
 
 use super::config::Config;
-use super::tools::{Declarations, ToolConfig, offer};
+use super::tools::{Declarations, ToolConfig, add_tools};
 
-use crate::api::content::{Piece, Said, turn};
+use crate::api::content::{ContentPart, TurnPart, turn};
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::api::{image, tools};
 
+/// Gemini's `GenerateContentRequest`, or the body of `countTokens`.
 #[derive(Deserialize)]
 pub struct Ask {
     contents: Option<OneOrMany<Content>>,
@@ -25,12 +26,12 @@ pub struct Ask {
     tool_config: Option<ToolConfig>,
     #[serde(alias = "cachedContent")]
     cached_content: Option<String>,
-    /// How `countTokens` takes more than contents.
+    /// `countTokens` may wrap a whole request in this field, to count its tools and system instruction too.
     #[serde(alias = "generateContentRequest")]
     generate_content_request: Option<Box<Ask>>,
 }
 
-/// Google's JSON takes a lone item for a list of one.
+/// Google's JSON accepts a single item in place of a list.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected contents, each with parts")]
 enum OneOrMany<T> {
@@ -93,19 +94,19 @@ struct Blob {
 }
 
 impl Part {
-    fn piece(self) -> Result<Piece, Failure> {
+    fn into_turn_part(self) -> Result<TurnPart, Failure> {
         Ok(match self {
             Part { function_call: Some(Function { id, name, args }), .. } => {
-                Piece::Call(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
+                TurnPart::Call(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
             }
             Part { function_response: Some(Function { id, name, args }), .. } => {
                 let mut result = Message::tool(id.unwrap_or_default(), args.unwrap_or_default().to_string());
                 result.tool_name = name;
-                Piece::Result(result)
+                TurnPart::ToolResult(result)
             }
-            Part { thought: Some(true), text, .. } => Piece::Reasoning(text.unwrap_or_default()),
-            Part { text: Some(text), .. } => Piece::Said(Said::Text(text)),
-            Part { inline_data: Some(blob), .. } => Piece::Said(Said::Image(image::decode(&blob.data)?)),
+            Part { thought: Some(true), text, .. } => TurnPart::Reasoning(text.unwrap_or_default()),
+            Part { text: Some(text), .. } => TurnPart::Content(ContentPart::Text(text)),
+            Part { inline_data: Some(blob), .. } => TurnPart::Content(ContentPart::Image(image::decode(&blob.data)?)),
             Part { file_data: Some(_), .. } => return Err(image::not_inline()),
             _ => return Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
         })
@@ -122,12 +123,10 @@ impl Content {
     }
 
     fn into_messages(self, role: Role) -> Result<Vec<Message>, Failure> {
-        // A model's parts are the pieces of one stream.
-        turn(
-            role,
-            OneOrMany::items(self.parts).into_iter().map(Part::piece),
-            if role == Role::Assistant { "" } else { "\n" },
-        )
+        // The parts of a model's turn are chunks of one streamed text, so nothing goes between them.
+        let separator = if role == Role::Assistant { "" } else { "\n" };
+        let parts = OneOrMany::items(self.parts).into_iter().map(Part::into_turn_part);
+        turn(role, parts, separator)
     }
 }
 
@@ -145,36 +144,42 @@ impl Ask {
     }
 
     pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
-        self.generation_config.iter().try_for_each(|config| config.configure(settings))
+        match &self.generation_config {
+            Some(config) => config.configure(settings),
+            None => Ok(()),
+        }
     }
 
     pub fn into_chat(self) -> Result<Chat, Failure> {
         Failure::refuse_any([("cachedContent", self.cached_content.is_some())])?;
         let mut chat = Chat::default();
         if let Some(Thinking { thinking_budget, thinking_level, .. }) = self.thinking() {
-            tools::think(
-                &mut chat,
-                &thinking_level.clone().unwrap_or(thinking_budget.map(|budget| budget != 0).into()),
-            );
+            let from_budget = thinking_budget.map(|budget| budget != 0);
+            let asked = thinking_level.clone().unwrap_or(from_budget.into());
+            tools::think(&mut chat, &asked);
         }
-        offer(&mut chat, OneOrMany::items(self.tools), self.tool_config.unwrap_or_default())?;
+        add_tools(&mut chat, OneOrMany::items(self.tools), self.tool_config.unwrap_or_default())?;
         let contents = OneOrMany::items(self.contents);
         if contents.is_empty() {
             return Err(Failure::invalid("contents is not specified. Send at least one."));
         }
-        let mut turns = self.system_instruction.map_or(Ok(Vec::new()), |system| system.into_messages(Role::System))?;
+        let mut turns = match self.system_instruction {
+            Some(system) => system.into_messages(Role::System)?,
+            None => Vec::new(),
+        };
         for content in contents {
             let role = content.role()?;
             turns.extend(content.into_messages(role)?);
         }
         for run in turns.chunk_by(|a, b| a.role == Role::Assistant && b.role == Role::Assistant) {
-            // Google's chat helpers keep each chunk of a stream as a content of its own. Our last chunk is empty.
-            if run.len() > 2 || run.get(1).is_some_and(|last| last.content.is_empty()) {
-                let whole = chat
-                    .messages
-                    .push_mut(Message::assistant(String::from_iter(run.iter().map(|chunk| &*chunk.content))));
-                whole.reasoning = run.iter().map(|chunk| &*chunk.reasoning).collect();
-                whole.calls = run.iter().flat_map(|chunk| chunk.calls.clone()).collect();
+            // Google's chat helpers send each chunk of an earlier stream back as a content of its own, and those are
+            // merged here. The last chunk of Tallow's streams is empty, which tells two chunks from two messages.
+            let is_one_stream = run.len() > 2 || run.get(1).is_some_and(|last| last.content.is_empty());
+            if is_one_stream {
+                let mut merged = Message::assistant(String::from_iter(run.iter().map(|chunk| &*chunk.content)));
+                merged.reasoning = run.iter().map(|chunk| &*chunk.reasoning).collect();
+                merged.calls = run.iter().flat_map(|chunk| chunk.calls.clone()).collect();
+                chat.messages.push(merged);
             } else {
                 chat.messages.extend_from_slice(run);
             }

@@ -1,4 +1,4 @@
-//! Gemini's dialect. Its fields may be spelled `likeThis` or `like_this`.
+//! Gemini's dialect. It accepts field names both `likeThis` and `like_this`.
 
 mod answer;
 mod config;
@@ -33,8 +33,9 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/v1/models/{*name}", post(call))
 }
 
-/// Under `/v1`, OpenAI has the same routes for models. Google's clients are told apart by their key's header.
-pub fn is_asking(headers: &HeaderMap) -> bool {
+/// Whether a request comes from one of Google's clients, going by the header of its API key. Gemini and OpenAI both
+/// have `/v1/models`, so the path does not tell.
+pub fn is_google_client(headers: &HeaderMap) -> bool {
     headers.contains_key("x-goog-api-key")
 }
 
@@ -51,7 +52,8 @@ fn describe(catalog: &Catalog, entry: &Entry) -> Value {
 }
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
+    let models =
+        app.with_catalog(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
     Ok(Json(json!({ "models": models.await? })))
 }
 
@@ -60,7 +62,7 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Error> {
     let entry = app.entry(Some(&name.map_err(Failure::from)?)).await?;
-    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?))
+    Ok(Json(app.with_catalog(move |catalog| Ok(describe(catalog, &entry))).await?))
 }
 
 async fn call(
@@ -73,28 +75,26 @@ async fn call(
     let (name, method) = path.rsplit_once(':').filter(|(_, method)| METHODS.contains(method)).ok_or_else(|| {
         Failure::new(Kind::NotFound, format!("the URL must end in a model's name and :{}.", METHODS.join(" or :")))
     })?;
-    let (ask, served) = (body.parse::<Ask>().await?.unwrapped(), app.resolve(Some(name)).await?);
-    let body = body.spent();
+    let request = body.parse::<Ask>().await?.unwrapped();
+    let served = app.resolve(Some(name)).await?;
+    let charges = body.into_charges();
     if method == "countTokens" {
-        let tokens = app.compute(body.lane, move || Ok(served.model.tokenize_chat(&ask.into_chat()?)?)).await?;
+        let tokens = app.compute(charges.lane, move || Ok(served.model.tokenize_chat(&request.into_chat()?)?)).await?;
         return Ok(Json(json!({ "totalTokens": tokens.len() })).into_response());
     }
     let server_sent = query.is_some_and(|query| query.split('&').any(|pair| pair == "alt=sse"));
-    let mut settings = Settings::new(&app, body, Arc::clone(&served), method == "streamGenerateContent");
+    let mut settings = Settings::new(&app, charges, Arc::clone(&served), method == "streamGenerateContent");
 
-    let reply = answer::Reply::new(
-        served,
-        if server_sent { Framing::ServerSent } else { Framing::Array },
-        ask.shows_thoughts(),
-    );
-    let lane = settings.body.lane;
+    let framing = if server_sent { Framing::ServerSent } else { Framing::Array };
+    let format = answer::GenerateContentResponse::new(served, framing, request.shows_thoughts());
+    let lane = settings.charges.lane;
     let convert = move || {
-        ask.configure(&mut settings)?;
-        Ok((settings, ask.into_chat()?))
+        request.configure(&mut settings)?;
+        Ok((settings, request.into_chat()?))
     };
     let (settings, chat) = app.compute(lane, convert).await?;
     let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
-    Ok(respond(generation, reply).await?)
+    Ok(respond(generation, format).await?)
 }
 
 dialect_error!();
@@ -112,7 +112,7 @@ impl Error {
             _ => "INVALID_ARGUMENT",
         };
         let message = match kind {
-            // Agents look for these words, and shorten their history.
+            // Agents match this exact wording to learn that they must shorten their history.
             Kind::PromptTooLong { tokens, window } => {
                 &format!("The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window}).")
             }

@@ -8,7 +8,7 @@ use super::schema::to_json_schema;
 use crate::api::failure::Failure;
 use crate::api::tools::tool;
 
-/// A tool without declarations, such as Google's search, offers nothing.
+/// One item of `tools`. An item without function declarations, such as Google's search, is ignored.
 #[derive(Deserialize)]
 pub struct Declarations {
     #[serde(alias = "functionDeclarations")]
@@ -28,8 +28,9 @@ struct Calling {
     allowed_function_names: Option<Vec<String>>,
 }
 
-pub fn offer(chat: &mut Chat, tools: Vec<Declarations>, config: ToolConfig) -> Result<(), Failure> {
-    for mut declaration in tools.into_iter().flat_map(|own| own.function_declarations).flatten() {
+/// Adds the declared functions and the tool choice to `chat`.
+pub fn add_tools(chat: &mut Chat, tools: Vec<Declarations>, config: ToolConfig) -> Result<(), Failure> {
+    for mut declaration in tools.into_iter().flat_map(|item| item.function_declarations).flatten() {
         let plain =
             declaration.shift_remove("parametersJsonSchema").or(declaration.shift_remove("parameters_json_schema"));
         let schema = plain.or_else(|| declaration.get("parameters").map(to_json_schema));

@@ -29,34 +29,34 @@ struct Fields {
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: Fields = body.parse().await?;
     let mut settings = Settings::read(&app, body).await?;
-    settings.template.logprobs = fields.n_probs.filter(|&count| count > 0);
-    let mut reply = Reply {
+    settings.request.logprobs = fields.n_probs.filter(|&count| count > 0);
+    let mut format = CompletionResponse {
         served: Arc::clone(&settings.served),
-        settings: settings_in_force(settings.template.clone(), &settings.served.model),
+        settings: generation_settings(settings.request.clone(), &settings.served.model),
         with_ids: settings.streamed || fields.return_tokens == Some(true),
         counts: Vec::new(),
     };
     let generation = settings.start(&app, fields.prompt.0).await?;
-    reply.counts.extend(generation.streams().iter().map(|stream| Counts::new(stream.prompt().len(), 0)));
-    Ok(respond(generation, reply).await?)
+    format.counts.extend(generation.streams().iter().map(|stream| Counts::new(stream.prompt().len(), 0)));
+    Ok(respond(generation, format).await?)
 }
 
-/// What a request runs with, once the flags and the model have filled in what it left out.
-pub fn settings_in_force(mut request: Request, model: &Model) -> Value {
+/// llama-server's `generation_settings`: a request's settings, once the flags and the model have filled in the rest.
+pub fn generation_settings(mut request: Request, model: &Model) -> Value {
     model.fill_in(&mut request);
-    let own = &request.sampling;
+    let sampling = &request.sampling;
     let or_minus_one = |count: Option<usize>| count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1);
     let max_tokens = or_minus_one(request.max_tokens);
     json!({
-        "seed": own.seed.map_or(Value::from(-1), Value::from),
-        "temperature": own.temperature,
-        "top_k": own.top_k,
-        "top_p": own.top_p,
-        "min_p": own.min_p,
-        "repeat_last_n": or_minus_one(own.repeat_last_n),
-        "repeat_penalty": own.repeat_penalty,
-        "presence_penalty": own.presence_penalty,
-        "frequency_penalty": own.frequency_penalty,
+        "seed": sampling.seed.map_or(Value::from(-1), Value::from),
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repeat_last_n": or_minus_one(sampling.repeat_last_n),
+        "repeat_penalty": sampling.repeat_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
         "stop": request.stop,
         "max_tokens": max_tokens,
         "n_predict": max_tokens,
@@ -106,7 +106,7 @@ struct Ending<'a> {
     timings: Timings,
 }
 
-struct Reply {
+struct CompletionResponse {
     served: Arc<Served>,
     settings: Value,
     with_ids: bool,
@@ -114,7 +114,7 @@ struct Reply {
     counts: Vec<Counts>,
 }
 
-impl Reply {
+impl CompletionResponse {
     fn ending<'a>(&'a self, summary: &'a Summary) -> Ending<'a> {
         let (stop_type, stopping_word) = match &summary.finish {
             Finish::Stop(word) => ("word", word.as_str()),
@@ -147,9 +147,10 @@ impl Reply {
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
-        let parts = answers.iter().enumerate().map(|(index, one)| self.part(index, &one.tokens, Some(&one.summary)));
+impl ResponseFormat for CompletionResponse {
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+        let parts =
+            answers.iter().enumerate().map(|(index, answer)| self.part(index, &answer.tokens, Some(&answer.summary)));
         match answers {
             [only] => json::respond(account, &self.part(0, &only.tokens, Some(&only.summary))),
             _ => json::respond(account, &Each(parts)),
@@ -169,7 +170,7 @@ impl ResponseFormat for Reply {
         event(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         event(json!({ "index": 0, "content": "", "tokens": [], "stop": false }))
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tallow::{Model, Request, Slot};
 
 use super::Error;
-use super::completion::settings_in_force;
+use super::completion::generation_settings;
 use crate::api::App;
 use crate::api::failure::{Failure, Kind};
 use crate::metrics::{self, Metrics, RequestMemory};
@@ -22,14 +22,15 @@ pub struct Parameters {
     model: Option<String>,
 }
 
-type Asked = Result<Query<Parameters>, QueryRejection>;
+type ModelQuery = Result<Query<Parameters>, QueryRejection>;
 
-fn name(query: &Asked) -> Option<&str> {
+fn name(query: &ModelQuery) -> Option<&str> {
     query.as_ref().ok()?.model.as_deref()
 }
 
-/// The model that is named, or the only one given, or else the one last used. None is loaded for this.
-async fn watched(app: &App, name: Option<&str>) -> Result<Option<Model>, Failure> {
+/// The model to report on: the one that is named, or the only one given, or else the one last used. Returns `None` if
+/// that model is not in memory, because monitoring must not load it.
+async fn monitored_model(app: &App, name: Option<&str>) -> Result<Option<Model>, Failure> {
     let catalog = app.catalog()?;
     if name.is_some() || catalog.given().len() == 1 {
         return Ok(catalog.peek(&*app.entry(name).await?));
@@ -44,15 +45,19 @@ pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
     Ok(Json(json!({ "status": "ok" })))
 }
 
-pub async fn props(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Value>, Error> {
+pub async fn props(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Json<Value>, Error> {
     let served = app.resolve(name(&query)).await?;
-    let (plan, tokenizer) = (served.model.plan(), served.model.tokenizer());
-    let spell =
+    let plan = served.model.plan();
+    let tokenizer = served.model.tokenizer();
+    let token_text =
         |id: Option<u32>| String::from_utf8_lossy(id.and_then(|id| tokenizer.token_bytes(id)).unwrap_or_default());
     let mut plain = Request::tokens([]);
     plain.ignore_eos = app.policy.ignore_eos;
     Ok(Json(json!({
-        "default_generation_settings": { "params": settings_in_force(plain, &served.model), "n_ctx": served.model.default_window() },
+        "default_generation_settings": {
+            "params": generation_settings(plain, &served.model),
+            "n_ctx": served.model.default_window(),
+        },
         "total_slots": plan.parallel,
         "model_alias": served.entry.name,
         "model_path": served.entry.path.to_string_lossy(),
@@ -62,23 +67,23 @@ pub async fn props(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Val
         "endpoint_props": false,
         "endpoint_metrics": true,
         "chat_template": tokenizer.chat_template().unwrap_or_default(),
-        "bos_token": spell(tokenizer.bos()),
-        "eos_token": spell(tokenizer.eos()),
+        "bos_token": token_text(tokenizer.bos()),
+        "eos_token": token_text(tokenizer.eos()),
         "build_info": concat!("tallow ", env!("CARGO_PKG_VERSION")),
     })))
 }
 
-pub async fn metrics(State(app): State<Arc<App>>, query: Asked) -> Result<impl IntoResponse, Error> {
+pub async fn metrics(State(app): State<Arc<App>>, query: ModelQuery) -> Result<impl IntoResponse, Error> {
     let snapshot = match name(&query) {
         None => app.catalog()?.snapshot(),
-        name => watched(&app, name).await?.map(|model| model.snapshot()).unwrap_or_default(),
+        name => monitored_model(&app, name).await?.map(|model| model.snapshot()).unwrap_or_default(),
     };
     let text = format!("{}{}", Metrics(snapshot), RequestMemory(app.memory.used()));
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 
-pub async fn slots(State(app): State<Arc<App>>, query: Asked) -> Result<Json<Value>, Error> {
-    let Some(model) = watched(&app, name(&query)).await? else { return Ok(Json(json!([]))) };
+pub async fn slots(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Json<Value>, Error> {
+    let Some(model) = monitored_model(&app, name(&query)).await? else { return Ok(Json(json!([]))) };
     let describe = |slot: &Slot| match slot.request {
         None => json!({ "id": slot.id, "n_ctx": model.plan().window, "is_processing": false }),
         Some(request) => json!({

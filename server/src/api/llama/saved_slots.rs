@@ -16,8 +16,8 @@ use crate::api::app::off_thread;
 use crate::api::body::Body;
 use crate::api::failure::{Failure, Kind};
 
-/// What most file systems allow.
-const LONGEST_NAME: usize = 255;
+/// The longest file name that most file systems allow.
+const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Deserialize)]
 pub struct Parameters {
@@ -47,34 +47,49 @@ pub async fn act(
 ) -> Result<Json<Value>, Error> {
     let Path(id) = id.map_err(|_| Failure::invalid("a slot's id must be a number from 0 up."))?;
     let query = query.map_err(|_| Failure::invalid("the URL must end in ?action=save, restore or erase."))?;
-    let (action, served) = match body.is_empty() || query.model.is_some() {
-        true => (query.action, app.resolve(query.model.as_deref()).await?),
-        false => (query.action, named_model(&app, &body).await?),
+    let action = query.action;
+    let served = if body.is_empty() || query.model.is_some() {
+        app.resolve(query.model.as_deref()).await?
+    } else {
+        named_model(&app, &body).await?
     };
     if action == Action::Erase {
         let erased = off_thread(move || Ok(served.model.erase_slot(id)?)).await?;
         return Ok(Json(json!({ "id_slot": id, "n_erased": erased })));
     }
     let Fields { filename } = body.parse().await?;
-    let (path, start) = (path_of(&app, &filename)?, Instant::now());
-    let (file, [tokens, bytes, time]) = off_thread(move || match action {
-        Action::Save => Ok((served.model.save_slot(id, path)?, ["n_saved", "n_written", "save_ms"])),
-        _ => Ok((served.model.restore_slot(id, path)?, ["n_restored", "n_read", "restore_ms"])),
+    let path = path_of(&app, &filename)?;
+    let start = Instant::now();
+    let file = off_thread(move || match action {
+        Action::Save => Ok(served.model.save_slot(id, path)?),
+        _ => Ok(served.model.restore_slot(id, path)?),
     })
     .await?;
-    let timings = json!({ time: start.elapsed().as_secs_f64() * 1e3 });
-    Ok(Json(json!({ "id_slot": id, "filename": filename, tokens: file.tokens, bytes: file.bytes, "timings": timings })))
+    let [tokens_key, bytes_key, time_key] = match action {
+        Action::Save => ["n_saved", "n_written", "save_ms"],
+        _ => ["n_restored", "n_read", "restore_ms"],
+    };
+    let timings = json!({ time_key: start.elapsed().as_secs_f64() * 1e3 });
+    Ok(Json(json!({
+        "id_slot": id,
+        "filename": filename,
+        tokens_key: file.tokens,
+        bytes_key: file.bytes,
+        "timings": timings,
+    })))
 }
 
-/// A name cannot leave the folder on any system, nor be that of a hidden or half-written file.
+/// The path of a saved slot. Refuses a name that could leave the folder on any operating system, and a name with a
+/// leading dot, which would be a hidden or half-written file.
 fn path_of(app: &App, name: &str) -> Result<PathBuf, Failure> {
     let Some(folder) = &app.policy.slot_folder else {
         return Err(Failure::new(Kind::NotEnabled, "this server saves no slots. Start it with --slot-save-path DIR."));
     };
     let forbidden = |c: char| c.is_control() || r#"/\:*?"<>|"#.contains(c);
-    if !(1..=LONGEST_NAME).contains(&name.len()) || name.starts_with('.') || name.contains(forbidden) {
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.starts_with('.') || name.contains(forbidden) {
         return Err(Failure::invalid(format!(
-            r#"filename must be a plain name of 1 to {LONGEST_NAME} bytes, with no leading dot, no control character and none of /\:*?"<>|."#
+            "filename must be a plain name of 1 to {MAX_NAME_BYTES} bytes, with no leading dot, no control character \
+             and none of /\\:*?\"<>|."
         )));
     }
     Ok(folder.join(name))

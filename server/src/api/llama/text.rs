@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{Error, named_model};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::generation::spelled_bytes;
+use crate::api::generation::detokenized_len;
 use crate::api::json::{self, Each};
 use crate::api::openai::Conversation;
 
@@ -33,7 +33,7 @@ struct Detokenized {
 }
 
 #[derive(Serialize)]
-struct Spelled<'a> {
+struct TokenWithPiece<'a> {
     id: u32,
     piece: Piece<'a>,
 }
@@ -46,47 +46,50 @@ enum Piece<'a> {
 }
 
 pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (fields, served): (Tokenize, _) = (body.parse().await?, named_model(&app, &body).await?);
-    let body = body.spent();
-    let account = Arc::clone(&body.account);
+    let fields: Tokenize = body.parse().await?;
+    let served = named_model(&app, &body).await?;
+    let charges = body.into_charges();
+    let account = Arc::clone(&charges.account);
     let work = move || {
         let tokenizer = served.model.tokenizer();
-        let tokens =
-            tokenizer.tokenize(&fields.content, fields.add_special == Some(true), fields.parse_special != Some(false));
+        let add_special = fields.add_special == Some(true);
+        let parse_special = fields.parse_special != Some(false);
+        let tokens = tokenizer.tokenize(&fields.content, add_special, parse_special);
         if fields.with_pieces != Some(true) {
             return json::respond(&account, &Tokens { tokens });
         }
-        let spelled = tokens.iter().map(|&id| {
+        let with_pieces = tokens.iter().map(|&id| {
             let bytes = tokenizer.token_bytes(id).unwrap_or_default();
-            Spelled { id, piece: str::from_utf8(bytes).map_or(Piece::Bytes(bytes), Piece::Text) }
+            TokenWithPiece { id, piece: str::from_utf8(bytes).map_or(Piece::Bytes(bytes), Piece::Text) }
         });
-        json::respond(&account, &Tokens { tokens: Each(spelled) })
+        json::respond(&account, &Tokens { tokens: Each(with_pieces) })
     };
-    Ok(app.compute(body.lane, work).await?)
+    Ok(app.compute(charges.lane, work).await?)
 }
 
 pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let Tokens::<Vec<u32>> { tokens } = body.parse().await?;
     let served = named_model(&app, &body).await?;
-    let body = body.spent();
-    let account = Arc::clone(&body.account);
+    let charges = body.into_charges();
+    let account = Arc::clone(&charges.account);
     let work = move || {
         let tokenizer = served.model.tokenizer();
         account.begin_answer();
         let mut text = account.hold();
-        text.grow(spelled_bytes(tokenizer, &tokens))?;
+        text.grow(detokenized_len(tokenizer, &tokens))?;
         json::respond(&account, &Detokenized { content: tokenizer.detokenize(&tokens)? })
     };
-    Ok(app.compute(body.lane, work).await?)
+    Ok(app.compute(charges.lane, work).await?)
 }
 
 pub async fn apply_template(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (conversation, served): (Conversation, _) = (body.parse().await?, named_model(&app, &body).await?);
-    let body = body.spent();
-    let account = Arc::clone(&body.account);
+    let conversation: Conversation = body.parse().await?;
+    let served = named_model(&app, &body).await?;
+    let charges = body.into_charges();
+    let account = Arc::clone(&charges.account);
     let work = move || {
         let prompt = served.model.apply_template(&conversation.into_chat()?)?;
         json::respond(&account, &json!({ "prompt": prompt }))
     };
-    Ok(app.compute(body.lane, work).await?)
+    Ok(app.compute(charges.lane, work).await?)
 }

@@ -13,7 +13,7 @@ use super::{Error, timestamp};
 use crate::api::Served;
 use crate::api::completion::LogprobList;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::generation::{Answer, calls_of, has_output, reasoning_of, text_of};
 use crate::api::json;
 use crate::api::memory::Account;
 use crate::api::respond::{Event, Framing, ResponseFormat, event};
@@ -22,11 +22,12 @@ use crate::api::respond::{Event, Framing, ResponseFormat, event};
 pub enum Route {
     Chat,
     Generate,
-    /// `/api/generate`, for a prompt that its tokens could not be continued from.
+    /// `/api/generate` with a raw prompt or images. It returns no `context`, since such tokens cannot be continued.
     WithoutContext,
 }
 
-/// A whole answer, or a line of a streamed one. The arrays that grow with the answer are written from where they lie.
+/// A whole answer, or one line of a streamed one. The arrays that grow with the answer are borrowed, and not copied
+/// into `fields`.
 #[derive(Serialize)]
 struct Part<'a> {
     #[serde(flatten)]
@@ -37,8 +38,9 @@ struct Part<'a> {
     context: Option<&'a [u32]>,
 }
 
-pub struct Reply {
-    /// As the request spelled it.
+/// The response of `/api/chat` or `/api/generate`.
+pub struct ChatOrGenerateResponse {
+    /// The model's name, exactly as the request gave it.
     name: String,
     route: Route,
     arrived: Instant,
@@ -46,12 +48,13 @@ pub struct Reply {
     served: Option<Arc<Served>>,
     /// The prompt's tokens and the answer's.
     context: Vec<u32>,
+    /// How many tool calls have been sent.
     calls: usize,
 }
 
-impl Reply {
-    pub fn new(name: String, route: Route) -> Reply {
-        Reply {
+impl ChatOrGenerateResponse {
+    pub fn new(name: String, route: Route) -> ChatOrGenerateResponse {
+        ChatOrGenerateResponse {
             name,
             route,
             arrived: Instant::now(),
@@ -63,7 +66,8 @@ impl Reply {
     }
 
     pub fn loaded(&mut self, served: &Arc<Served>) {
-        (self.load_time, self.served) = (self.arrived.elapsed(), Some(Arc::clone(served)));
+        self.load_time = self.arrived.elapsed();
+        self.served = Some(Arc::clone(served));
     }
 
     pub fn begin(&mut self, prompt: &[u32]) {
@@ -72,7 +76,8 @@ impl Reply {
 
     pub fn without_answer(mut self, reason: &str) -> Response {
         let mut part = self.fields(&[]);
-        (part["done"], part["done_reason"]) = (true.into(), reason.into());
+        part["done"] = true.into();
+        part["done_reason"] = reason.into();
         Json(part).into_response()
     }
 
@@ -85,23 +90,28 @@ impl Reply {
         Part { fields: self.fields(tokens), logprobs: self.logprobs(tokens), context: None }
     }
 
+    /// The fields that every part has. This also adds `tokens` to the context, and counts their tool calls.
     fn fields(&mut self, tokens: &[Token]) -> Value {
         self.context.extend(tokens.iter().map(|token| token.id));
         let mut part = json!({ "model": self.name, "created_at": timestamp(Some(SystemTime::now())) });
-        let said = if self.route == Route::Chat {
+        let message = if self.route == Route::Chat {
             part["message"] = json!({ "role": "assistant", "content": text_of(tokens) });
             &mut part["message"]
         } else {
             part["response"] = text_of(tokens).into();
             &mut part
         };
-        reasoning_of(tokens).into_iter().for_each(|text| said["thinking"] = text.into());
-        let calls = Vec::from_iter((self.calls..).zip(calls_of(tokens)).map(|(index, call)| {
-    json!({ "id": call.id, "function": { "index": index, "name": call.name, "arguments": call.arguments } })
-}));
-        self.calls += calls.len();
+        if let Some(reasoning) = reasoning_of(tokens) {
+            message["thinking"] = reasoning.into();
+        }
+        let mut calls = Vec::new();
+        for call in calls_of(tokens) {
+            let function = json!({ "index": self.calls, "name": call.name, "arguments": call.arguments });
+            calls.push(json!({ "id": call.id, "function": function }));
+            self.calls += 1;
+        }
         if !calls.is_empty() {
-            said["tool_calls"] = calls.into();
+            message["tool_calls"] = calls.into();
         }
         part["done"] = false.into();
         part
@@ -111,7 +121,7 @@ impl Reply {
         let mut part = self.fields(tokens);
         part["done"] = true.into();
         part["done_reason"] = if summary.finish == Finish::Length { "length" } else { "stop" }.into();
-        // Clients divide by these, and Go's leave out a 0.
+        // A duration is never 0, because clients divide by it, and Go clients omit a field that is 0.
         let nanos = |time: Duration| (time.as_nanos() as u64).max(1);
         for (field, value) in [
             ("total_duration", nanos(self.arrived.elapsed())),
@@ -128,8 +138,8 @@ impl Reply {
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+impl ResponseFormat for ChatOrGenerateResponse {
+    fn non_streaming(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         json::respond(account, &self.last_part(&answers[0].tokens, &answers[0].summary))
     }
 
@@ -138,9 +148,9 @@ impl ResponseFormat for Reply {
     }
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
-        let says_something = says_something(&token);
+        // Even a token that is not sent must pass through `part`, which adds it to the context.
         let part = self.part(std::slice::from_ref(&token));
-        Vec::from_iter(says_something.then(|| event(part)))
+        if has_output(&token) { vec![event(part)] } else { Vec::new() }
     }
 
     fn done(&mut self, _: usize, summary: &Summary) -> Vec<Event> {
@@ -151,7 +161,7 @@ impl ResponseFormat for Reply {
         event(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         event(self.part(&[]))
     }
 }

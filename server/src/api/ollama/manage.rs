@@ -19,17 +19,17 @@ use super::{Error, Named};
 use crate::api::App;
 use crate::api::body::Body;
 use crate::api::failure::Failure;
-use crate::api::respond::{Framing, LONGEST_SILENCE, event};
+use crate::api::respond::{Framing, HEARTBEAT_INTERVAL, event};
 
 /// The least time from one report of a file's progress to the next.
-const PACE: Duration = Duration::from_millis(100);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Deserialize)]
 struct Pull {
     stream: Option<bool>,
 }
 
-/// Clients keep one bar for each digest, so any that is a file's own will do.
+/// Clients only use the digest to keep one progress bar for each file, so a hash of the file's name will do.
 fn progress(Download { file, done, total, .. }: Download) -> Value {
     let mut hasher = DefaultHasher::new();
     file.hash(&mut hasher);
@@ -37,14 +37,17 @@ fn progress(Download { file, done, total, .. }: Download) -> Value {
     json!({ "status": format!("pulling {file}"), "digest": digest, "total": total, "completed": done })
 }
 
-/// A pull goes on after a hang-up, so that asking again finds it further along.
+/// A pull continues after the client hangs up, so that a retry finds it further along.
 pub async fn pull(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (name, Pull { stream }) = (body.parse::<Named>().await?.name()?, body.parse().await?);
-    let (catalog, (sender, mut reports)) = (Arc::clone(app.catalog()?), mpsc::unbounded_channel());
+    let name = body.parse::<Named>().await?.name()?;
+    let Pull { stream } = body.parse().await?;
+    let catalog = Arc::clone(app.catalog()?);
+    let (sender, mut reports) = mpsc::unbounded_channel();
     tokio::task::spawn_blocking(move || {
         let reported = Cell::new(None::<Instant>);
         let pulled = catalog.pull(&name, |download| {
-            if download.done == download.total || reported.get().is_none_or(|last| last.elapsed() >= PACE) {
+            if download.done == download.total || reported.get().is_none_or(|last| last.elapsed() >= PROGRESS_INTERVAL)
+            {
                 reported.set(Some(Instant::now()));
                 sender.send(Ok(progress(download))).ok();
             }
@@ -59,10 +62,15 @@ pub async fn pull(State(app): State<Arc<App>>, body: Body) -> Result<Response, E
         }
         return Ok(Json(last?).into_response());
     }
-    // A name that is refused at once gets its status code.
-    let first = timeout(LONGEST_SILENCE, reports.recv()).await.ok().flatten().transpose()?;
+    // The stream begins only after the first report, so that a name which is refused at once gets its status code.
+    let first = timeout(HEARTBEAT_INTERVAL, reports.recv()).await.ok().flatten().transpose()?;
     let rest = stream::unfold(reports, move |mut reports| async move {
-        Some((timeout(LONGEST_SILENCE, reports.recv()).await.unwrap_or(Some(waiting()))?, reports))
+        let report = match timeout(HEARTBEAT_INTERVAL, reports.recv()).await {
+            Ok(Some(report)) => report,
+            Ok(None) => return None,
+            Err(_) => waiting(),
+        };
+        Some((report, reports))
     });
     let reports = stream::iter([waiting()].into_iter().chain(first.map(Ok))).chain(rest);
     Ok(Framing::Lines.stream(reports.map(|report| event(report.unwrap_or_else(|failure| Error(failure).body())))))
@@ -76,10 +84,12 @@ struct Copy {
 
 pub async fn copy(State(app): State<Arc<App>>, body: Body) -> Result<(), Error> {
     let Copy { source, destination } = body.parse().await?;
-    Ok(app.browse(move |catalog: &Catalog| catalog.copy(&*catalog.find(&source)?, &destination).map(drop)).await?)
+    Ok(app
+        .with_catalog(move |catalog: &Catalog| catalog.copy(&*catalog.find(&source)?, &destination).map(drop))
+        .await?)
 }
 
 pub async fn delete(State(app): State<Arc<App>>, body: Body) -> Result<(), Error> {
     let name = body.parse::<Named>().await?.name()?;
-    Ok(app.browse(move |catalog: &Catalog| catalog.remove(&*catalog.find(&name)?)).await?)
+    Ok(app.with_catalog(move |catalog: &Catalog| catalog.remove(&*catalog.find(&name)?)).await?)
 }

@@ -20,12 +20,12 @@ use serde_json::{Value, json};
 use super::App;
 use super::failure::{Failure, dialect_error};
 
-/// The Ollama whose API this is. Clients compare it with the oldest that they support.
+/// The version of Ollama whose API this implements. Clients compare it with the oldest that they support.
 const VERSION: &str = "0.24.0";
 
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
-        // Clients look for these very words.
+        // Clients detect Ollama by this exact text.
         .route("/", get("Ollama is running"))
         .route("/api/version", get(async || Json(json!({ "version": VERSION }))))
         .route("/api/chat", post(prompts::chat))
@@ -54,7 +54,8 @@ impl Named {
     }
 }
 
-/// RFC 3339. Whatever lies beyond the calendar is shown as a few centuries from now, which Ollama calls "Forever".
+/// Formats a time as RFC 3339. `None` and very distant times become a date a few centuries from now, which Ollama shows
+/// as "Forever".
 fn timestamp(time: Option<SystemTime>) -> String {
     let far = jiff::Timestamp::now() + jiff::SignedDuration::from_nanos(i64::MAX);
     time.and_then(|time| jiff::Timestamp::try_from(time).ok()).map_or(far, |time| time.min(far)).to_string()

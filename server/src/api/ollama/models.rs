@@ -47,21 +47,25 @@ pub async fn tags(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
         });
         Ok(Json(json!({ "models": Vec::from_iter(models) })))
     };
-    Ok(app.browse(list).await?)
+    Ok(app.with_catalog(list).await?)
 }
 
 pub async fn running(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> {
-    let models = app.catalog()?.loaded().into_iter().map(|Loaded { entry, model, expires, .. }| {
-        let (mut listed, plan, now) = (listed(&entry, Some(model.info())), model.plan(), model.snapshot());
-        let pages = (now.pages_used + now.pages_cached) as u64 * plan.page_bytes;
-        listed["size"] = (plan.weights_bytes + plan.arena_bytes + pages).into();
-        listed["size_vram"] =
-            if matches!(plan.device, tallow::Device::Cuda(_)) { listed["size"].clone() } else { 0.into() };
-        listed["expires_at"] = timestamp(expires).into();
-        listed["context_length"] = model.window().into();
-        listed
-    });
-    Ok(Json(json!({ "models": Vec::from_iter(models) })))
+    let mut models = Vec::new();
+    for Loaded { entry, model, expires, .. } in app.catalog()?.loaded() {
+        let mut item = listed(&entry, Some(model.info()));
+        let plan = model.plan();
+        let snapshot = model.snapshot();
+        let kv_bytes = (snapshot.pages_used + snapshot.pages_cached) as u64 * plan.page_bytes;
+        let size = plan.weights_bytes + plan.arena_bytes + kv_bytes;
+        let size_vram = if matches!(plan.device, tallow::Device::Cuda(_)) { size } else { 0 };
+        item["size"] = size.into();
+        item["size_vram"] = size_vram.into();
+        item["expires_at"] = timestamp(expires).into();
+        item["context_length"] = model.window().into();
+        models.push(item);
+    }
+    Ok(Json(json!({ "models": models })))
 }
 
 /// One line for each setting, as in a Modelfile.
@@ -79,13 +83,22 @@ fn parameters(Preset { sampling, stop, max_tokens, window, .. }: &Preset) -> Str
         ("num_predict", max_tokens.map(|value| value.to_string())),
         ("num_ctx", window.map(|value| value.to_string())),
     ];
-    let all = numbers.into_iter().chain(stop.iter().map(|text| ("stop", Some(format!("{text:?}")))));
-    Vec::from_iter(all.filter_map(|(name, value)| Some(format!("{name:<30} {}", value?)))).join("\n")
+    let mut lines = Vec::new();
+    for (name, value) in numbers {
+        if let Some(value) = value {
+            lines.push(format!("{name:<30} {value}"));
+        }
+    }
+    for text in stop {
+        lines.push(format!("{:<30} {text:?}", "stop"));
+    }
+    lines.join("\n")
 }
 
 /// The body of `/api/show`. It reads the model's header and tokenizer.
 pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
-    let (info, tokenizer) = (catalog.info(entry)?, catalog.tokenizer(entry)?);
+    let info = catalog.info(entry)?;
+    let tokenizer = catalog.tokenizer(entry)?;
     let generates = info.task == tallow::Task::Generate;
     let capabilities = [
         ("completion", generates),
@@ -94,7 +107,8 @@ pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
         ("thinking", generates && tokenizer.reasons()),
         ("embedding", info.task == tallow::Task::Embed),
     ];
-    let own = |key: &str| format!("{}.{key}", info.architecture);
+    let capabilities = Vec::from_iter(capabilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
+    let arch_key = |key: &str| format!("{}.{key}", info.architecture);
     Ok(json!({
         "modelfile": format!("FROM {}\n", tagged(&entry.name)),
         "parameters": parameters(&entry.preset),
@@ -105,17 +119,17 @@ pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
             "general.architecture": info.architecture,
             "general.basename": entry.name,
             "general.parameter_count": info.parameters,
-            own("block_count"): info.layers,
-            own("context_length"): info.trained_window,
-            own("embedding_length"): info.width,
-            own("vocab_size"): info.vocabulary,
+            arch_key("block_count"): info.layers,
+            arch_key("context_length"): info.trained_window,
+            arch_key("embedding_length"): info.width,
+            arch_key("vocab_size"): info.vocabulary,
         },
-        "capabilities": Vec::from_iter(capabilities.into_iter().filter(|own| own.1).map(|own| own.0)),
+        "capabilities": capabilities,
         "modified_at": timestamp(Some(entry.modified)),
     }))
 }
 
 pub async fn show(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
     let entry = app.find(&body.parse::<Named>().await?.name()?).await?;
-    Ok(Json(app.browse(move |catalog| describe(catalog, &entry)).await?))
+    Ok(Json(app.with_catalog(move |catalog| describe(catalog, &entry)).await?))
 }

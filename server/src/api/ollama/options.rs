@@ -1,4 +1,4 @@
-//! The fields that the routes which run a model share.
+//! The request fields that Ollama's chat, generate and embed routes share.
 
 use std::time::Duration;
 
@@ -49,12 +49,14 @@ impl Options {
         let parameters = numbers.options.unwrap_or_default();
         let mut stay = Stay::default();
         stay.window = parameters.window();
-        stay.keep_alive = match &fields.keep_alive {
-            Some(Value::String(text)) => Some(keep_alive(text)),
-            other => other.as_ref().map(|number| keep_alive(&number.to_string())),
+        if let Some(value) = &fields.keep_alive {
+            let parsed = match value {
+                Value::String(text) => keep_alive(text),
+                number => keep_alive(&number.to_string()),
+            };
+            let invalid = |way_out| Failure::invalid(format!("keep_alive cannot be read: {way_out}."));
+            stay.keep_alive = Some(parsed.map_err(invalid)?);
         }
-        .transpose()
-        .map_err(|way_out| Failure::invalid(format!("keep_alive cannot be read: {way_out}.")))?;
         Ok(Options { fields, parameters, stay })
     }
 
@@ -63,11 +65,13 @@ impl Options {
     }
 
     pub fn think(&self, chat: &mut Chat) {
-        self.fields.think.iter().for_each(|asked| tools::think(chat, asked));
+        if let Some(asked) = &self.fields.think {
+            tools::think(chat, asked);
+        }
     }
 
     pub fn apply(&self, settings: &mut Settings) {
-        let request = &mut settings.template;
+        let request = &mut settings.request;
         request.sampling = self.parameters.sampling();
         request.window = self.stay.window;
         request.max_tokens = self.parameters.max_tokens();
@@ -80,10 +84,10 @@ impl Options {
     }
 }
 
-/// Seconds, or a duration such as `5m` or `1h30m`. A negative one is for good.
+/// Parses seconds, or a duration such as `5m` or `1h30m`. A negative one keeps the model loaded forever.
 pub fn keep_alive(text: &str) -> Result<Duration, &'static str> {
-    let spelled = || text.trim().parse::<jiff::SignedDuration>().ok().map(|duration| duration.as_secs_f64());
-    let seconds = text.trim().parse::<f64>().ok().filter(|seconds| !seconds.is_nan()).or_else(spelled);
+    let with_units = || text.trim().parse::<jiff::SignedDuration>().ok().map(|duration| duration.as_secs_f64());
+    let seconds = text.trim().parse::<f64>().ok().filter(|seconds| !seconds.is_nan()).or_else(with_units);
     let seconds = seconds.ok_or("write seconds, or a duration such as 5m or 1h30m; -1 is for good")?;
     Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }

@@ -9,12 +9,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use tallow::{Chat, Message, Model, Prompt, Role};
 
-use super::answer::{Reply, Route};
+use super::answer::{ChatOrGenerateResponse, Route};
 use super::options::Options;
 use super::{Error, Named};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::{Said, any, ends_open, message};
+use crate::api::content::{ContentPart, ends_with_prefill, has_items, message};
 use crate::api::failure::Failure;
 use crate::api::respond::respond;
 use crate::api::settings::Settings;
@@ -39,8 +39,8 @@ struct WireMessage {
 
 /// A message's images come before its text.
 fn turn(role: Role, images: Option<Vec<String>>, text: String) -> Result<Message, Failure> {
-    let images = images.into_iter().flatten().map(|data| image::decode(&data).map(Said::Image));
-    message(role, images.chain([Ok(Said::Text(text))]), "")
+    let images = images.into_iter().flatten().map(|data| image::decode(&data).map(ContentPart::Image));
+    message(role, images.chain([Ok(ContentPart::Text(text))]), "")
 }
 
 impl WireMessage {
@@ -57,8 +57,9 @@ impl WireMessage {
             }
         };
         let mut message = turn(role, self.images, self.content.unwrap_or_default())?;
-        [message.reasoning, message.call_id, message.tool_name] =
-            [self.thinking, self.tool_call_id, self.tool_name].map(Option::unwrap_or_default);
+        message.reasoning = self.thinking.unwrap_or_default();
+        message.call_id = self.tool_call_id.unwrap_or_default();
+        message.tool_name = self.tool_name.unwrap_or_default();
         message.calls = tools::calls(self.tool_calls);
         Ok(message)
     }
@@ -68,9 +69,9 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, E
     let ChatFields { messages, tools } = body.parse().await?;
     let prompt = messages.filter(|messages| !messages.is_empty()).map(|messages| {
         |_: &Model, options: &Options| {
-            let mut chat =
-                Chat::new(messages.into_iter().map(WireMessage::into_message).collect::<Result<Vec<_>, _>>()?);
-            chat.continue_last = ends_open(&chat);
+            let messages: Result<Vec<_>, _> = messages.into_iter().map(WireMessage::into_message).collect();
+            let mut chat = Chat::new(messages?);
+            chat.continue_last = ends_with_prefill(&chat);
             chat.tools = tools::functions(tools)?;
             options.think(&mut chat);
             Ok(Prompt::Chat(chat))
@@ -91,17 +92,20 @@ struct GenerateFields {
     images: Option<Vec<String>>,
 }
 
-fn given(text: &Option<String>) -> bool {
+fn has_text(text: &Option<String>) -> bool {
     text.as_ref().is_some_and(|text| !text.is_empty())
 }
 
 impl GenerateFields {
     fn into_prompt(self, model: &Model, options: &Options) -> Result<Prompt, Failure> {
         Failure::refuse_any([
-            ("a template in the request", given(&self.template)),
-            ("suffix", given(&self.suffix)),
-            ("images with context", any(&self.images) && any(&self.context)),
-            ("system or context with raw", self.raw == Some(true) && (given(&self.system) || any(&self.context))),
+            ("a template in the request", has_text(&self.template)),
+            ("suffix", has_text(&self.suffix)),
+            ("images with context", has_items(&self.images) && has_items(&self.context)),
+            (
+                "system or context with raw",
+                self.raw == Some(true) && (has_text(&self.system) || has_items(&self.context)),
+            ),
         ])?;
         let text = self.prompt.unwrap_or_default();
         if self.raw == Some(true) {
@@ -114,16 +118,19 @@ impl GenerateFields {
         let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
             return Ok(Prompt::Chat(chat));
         };
-        let (turn, start) = (model.tokenize_chat(&chat)?, model.tokenizer().tokenize("", true, false));
-        tokens.extend(turn.strip_prefix(&start[..]).unwrap_or(&turn));
+        // The context already begins with the BOS token, if the model has one, so the new turn must not repeat it.
+        let turn = model.tokenize_chat(&chat)?;
+        let bos = model.tokenizer().tokenize("", true, false);
+        tokens.extend(turn.strip_prefix(&bos[..]).unwrap_or(&turn));
         Ok(Prompt::Tokens(tokens))
     }
 }
 
 pub async fn generate(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: GenerateFields = body.parse().await?;
-    let route = if fields.raw == Some(true) || any(&fields.images) { Route::WithoutContext } else { Route::Generate };
-    let prompt = (given(&fields.prompt) || any(&fields.images))
+    let route =
+        if fields.raw == Some(true) || has_items(&fields.images) { Route::WithoutContext } else { Route::Generate };
+    let prompt = (has_text(&fields.prompt) || has_items(&fields.images))
         .then_some(|model: &Model, options: &Options| fields.into_prompt(model, options));
     answer(&app, body, route, prompt).await
 }
@@ -135,30 +142,33 @@ async fn answer(
     route: Route,
     prompt: Option<impl FnOnce(&Model, &Options) -> Result<Prompt, Failure> + Send + 'static>,
 ) -> Result<Response, Error> {
-    let (name, options) = (body.parse::<Named>().await?.name()?, Options::read(&body).await?);
-    let body = body.spent();
+    let name = body.parse::<Named>().await?.name()?;
+    let options = Options::read(&body).await?;
+    let charges = body.into_charges();
     if prompt.is_none() && options.stay.keep_alive == Some(Duration::ZERO) {
         // A model whose file was deleted is no longer listed, but may still be in memory.
         let loaded = app.catalog()?.find_loaded(&name);
         let entry = app.find(&name).await.or_else(|unknown| loaded.ok_or(unknown))?;
         app.catalog()?.unload(&entry);
-        return Ok(Reply::new(name, route).without_answer("unload"));
+        return Ok(ChatOrGenerateResponse::new(name, route).without_answer("unload"));
     }
     let entry = app.find(&name).await?;
-    let mut reply = Reply::new(name, route);
-    let mut settings = Settings::new(app, body, app.load(entry, options.stay).await?, options.is_streamed());
+    let mut format = ChatOrGenerateResponse::new(name, route);
+    let mut settings = Settings::new(app, charges, app.load(entry, options.stay).await?, options.is_streamed());
     let Some(prompt) = prompt else {
-        options.stay.window.map_or(Ok(()), |window| settings.served.model.set_window(window)).map_err(Failure::from)?;
-        return Ok(reply.without_answer("load"));
+        if let Some(window) = options.stay.window {
+            settings.served.model.set_window(window).map_err(Failure::from)?;
+        }
+        return Ok(format.without_answer("load"));
     };
-    reply.loaded(&settings.served);
+    format.loaded(&settings.served);
     options.apply(&mut settings);
     let model = settings.served.model.clone();
-    let prompt = app.compute(settings.body.lane, move || prompt(&model, &options)).await?;
+    let prompt = app.compute(settings.charges.lane, move || prompt(&model, &options)).await?;
     let generation = settings.start(app, vec![prompt]).await?;
     let dropped = generation.streams()[0].dropped_messages();
-    reply.begin(generation.streams()[0].prompt());
-    let mut response = respond(generation, reply).await?;
+    format.begin(generation.streams()[0].prompt());
+    let mut response = respond(generation, format).await?;
     if dropped > 0 {
         response.headers_mut().insert("x-tallow-dropped-messages", dropped.into());
     }

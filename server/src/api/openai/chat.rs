@@ -14,13 +14,13 @@ use crate::api::App;
 use crate::api::body::Body;
 use crate::api::completion::LogprobList;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, calls_of, reasoning_of, says_something, text_of};
+use crate::api::generation::{Answer, calls_of, has_output, reasoning_of, text_of};
 use crate::api::json::Each;
 use crate::api::memory::Account;
 use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 
-const NAMES: Names = Names { id: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
+const NAMES: Names = Names { id_prefix: "chatcmpl-", object: "chat.completion", chunk_object: "chat.completion.chunk" };
 
 #[derive(Deserialize)]
 struct Fields {
@@ -31,38 +31,39 @@ struct Fields {
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (conversation, fields): (Conversation, Fields) = (body.parse().await?, body.parse().await?);
+    let conversation: Conversation = body.parse().await?;
+    let fields: Fields = body.parse().await?;
     let only_text = fields.modalities.iter().flatten().all(|modality| modality == "text");
     Failure::refuse_any([("a modality other than text", !only_text)])?;
     let mut settings = Settings::read(&app, body).await?;
     let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
-    settings.template.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
+    settings.request.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
 
-    let chat = app.compute(settings.body.lane, move || conversation.into_chat()).await?;
+    let chat = app.compute(settings.charges.lane, move || conversation.into_chat()).await?;
     let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
-    let reply = Reply { envelope, calls: vec![0; generation.streams().len()], logprobs };
-    Ok(respond(generation, reply).await?)
+    let format = ChatCompletion { envelope, calls: vec![0; generation.streams().len()], logprobs };
+    Ok(respond(generation, format).await?)
 }
 
 #[derive(Serialize)]
 struct Choice<'a> {
     index: usize,
     #[serde(flatten)]
-    said: Said,
+    message: MessageOrDelta,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Said {
-    Message(Turn),
-    Delta(Turn),
+enum MessageOrDelta {
+    Message(AssistantMessage),
+    Delta(AssistantMessage),
 }
 
 #[derive(Default, Serialize)]
-struct Turn {
+struct AssistantMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -73,20 +74,21 @@ struct Turn {
     tool_calls: Vec<Value>,
 }
 
-impl Turn {
-    /// `calls` is how many calls came before these tokens.
-    fn more(tokens: &[Token], calls: usize) -> Turn {
-        let spell = |(index, ToolCall { id, name, arguments, .. }): (usize, &ToolCall)| {
+impl AssistantMessage {
+    /// The delta for `tokens`. Its tool calls are numbered from `calls_before`.
+    fn delta(tokens: &[Token], calls_before: usize) -> AssistantMessage {
+        let text = text_of(tokens);
+        let mut tool_calls = Vec::new();
+        for (index, ToolCall { id, name, arguments, .. }) in (calls_before..).zip(calls_of(tokens)) {
             let function = json!({ "name": name, "arguments": arguments.to_string() });
-            json!({ "index": index, "id": id, "type": "function", "function": function })
-        };
-        let (text, tool_calls) = (text_of(tokens), Vec::from_iter((calls..).zip(calls_of(tokens)).map(spell)));
+            tool_calls.push(json!({ "index": index, "id": id, "type": "function", "function": function }));
+        }
         let content = Some(if text.is_empty() && !tool_calls.is_empty() { Value::Null } else { text.into() });
-        Turn { role: None, content, reasoning_content: reasoning_of(tokens), tool_calls }
+        AssistantMessage { role: None, content, reasoning_content: reasoning_of(tokens), tool_calls }
     }
 
-    fn opening(tokens: &[Token]) -> Turn {
-        Turn { role: Some("assistant"), ..Turn::more(tokens, 0) }
+    fn opening(tokens: &[Token]) -> AssistantMessage {
+        AssistantMessage { role: Some("assistant"), ..AssistantMessage::delta(tokens, 0) }
     }
 }
 
@@ -95,53 +97,61 @@ struct Logprobs<'a> {
     content: LogprobList<'a>,
 }
 
-struct Reply {
+struct ChatCompletion {
     envelope: Envelope,
-    /// How many each choice has streamed.
+    /// How many tool calls each choice has streamed.
     calls: Vec<usize>,
     logprobs: bool,
 }
 
-impl Reply {
+impl ChatCompletion {
     fn choice<'a>(
         &'a self,
         index: usize,
-        said: Said,
+        message: MessageOrDelta,
         tokens: Option<&'a [Token]>,
         summary: Option<&Summary>,
     ) -> Choice<'a> {
         let listed = |tokens| Logprobs { content: LogprobList { tokenizer: self.envelope.tokenizer(), tokens } };
         let logprobs = tokens.filter(|_| self.logprobs).map(listed);
-        Choice { index, said, logprobs, finish_reason: summary.map(finish_reason) }
+        Choice { index, message, logprobs, finish_reason: summary.map(finish_reason) }
     }
 
-    fn chunk(&self, index: usize, delta: Turn, tokens: Option<&[Token]>, summary: Option<&Summary>) -> Event {
-        self.envelope.chunk(self.choice(index, Said::Delta(delta), tokens, summary), summary)
+    fn chunk(
+        &self,
+        index: usize,
+        delta: AssistantMessage,
+        tokens: Option<&[Token]>,
+        summary: Option<&Summary>,
+    ) -> Event {
+        self.envelope.chunk(self.choice(index, MessageOrDelta::Delta(delta), tokens, summary), summary)
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+impl ResponseFormat for ChatCompletion {
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
-            self.choice(index, Said::Message(Turn::opening(tokens)), Some(tokens), Some(summary))
+            self.choice(index, MessageOrDelta::Message(AssistantMessage::opening(tokens)), Some(tokens), Some(summary))
         });
-        self.envelope.whole(Each(choices), answers, account)
+        self.envelope.non_streaming(Each(choices), answers, account)
     }
 
     fn open(&mut self) -> Vec<Event> {
-        (0..self.calls.len()).map(|choice| self.chunk(choice, Turn::opening(&[]), None, None)).collect()
+        (0..self.calls.len()).map(|choice| self.chunk(choice, AssistantMessage::opening(&[]), None, None)).collect()
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        let (tokens, before) = (std::slice::from_ref(&token), self.calls[choice]);
+        let calls_before = self.calls[choice];
         self.calls[choice] += token.calls.len();
-        Vec::from_iter(
-            says_something(&token).then(|| self.chunk(choice, Turn::more(tokens, before), Some(tokens), None)),
-        )
+        if !has_output(&token) {
+            return Vec::new();
+        }
+        let tokens = std::slice::from_ref(&token);
+        vec![self.chunk(choice, AssistantMessage::delta(tokens, calls_before), Some(tokens), None)]
     }
 
     fn done(&mut self, choice: usize, summary: &Summary) -> Vec<Event> {
-        vec![self.chunk(choice, Turn::default(), None, Some(summary))]
+        vec![self.chunk(choice, AssistantMessage::default(), None, Some(summary))]
     }
 
     fn close(&mut self, summaries: &[&Summary]) -> Vec<Event> {
@@ -152,7 +162,7 @@ impl ResponseFormat for Reply {
         event(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
-        self.chunk(0, Turn::more(&[], 0), None, None)
+    fn heartbeat(&mut self) -> Event {
+        self.chunk(0, AssistantMessage::delta(&[], 0), None, None)
     }
 }

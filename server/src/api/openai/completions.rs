@@ -15,13 +15,13 @@ use crate::api::App;
 use crate::api::body::Body;
 use crate::api::completion::Prompts;
 use crate::api::failure::Failure;
-use crate::api::generation::{Answer, spelled_bytes, text_of};
+use crate::api::generation::{Answer, detokenized_len, text_of};
 use crate::api::json::Each;
 use crate::api::memory::{Account, Hold};
 use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 
-const NAMES: Names = Names { id: "cmpl-", whole: "text_completion", chunk: "text_completion" };
+const NAMES: Names = Names { id_prefix: "cmpl-", object: "text_completion", chunk_object: "text_completion" };
 
 #[derive(Deserialize)]
 struct Fields {
@@ -38,54 +38,54 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let mut settings = Settings::read(&app, body).await?;
     Failure::refuse_any([
         ("suffix", fields.suffix.is_some_and(|suffix| !suffix.is_empty())),
-        ("a best_of above n", fields.best_of.is_some_and(|best_of| best_of > settings.copies)),
+        ("a best_of above n", fields.best_of.is_some_and(|best_of| best_of > settings.choices_per_prompt)),
     ])?;
     let echo = fields.echo == Some(true);
-    settings.template.logprobs = fields.logprobs;
-    settings.template.score_from = (echo && fields.logprobs.is_some()).then_some(1);
+    settings.request.logprobs = fields.logprobs;
+    settings.request.score_from = (echo && fields.logprobs.is_some()).then_some(1);
 
     let prompts = fields.prompt.0;
-    let hold = settings.body.account.hold();
-    let Begun { prompts, transcripts, hold } = if echo {
+    let hold = settings.charges.account.hold();
+    let PreparedPrompts { prompts, transcripts, hold } = if echo {
         let served = Arc::clone(&settings.served);
-        app.compute(settings.body.lane, move || Begun::echoing(prompts, &served.model, hold)).await?
+        app.compute(settings.charges.lane, move || PreparedPrompts::echoing(prompts, &served.model, hold)).await?
     } else {
-        Begun { transcripts: vec![Transcript::default(); prompts.len()], prompts, hold }
+        PreparedPrompts { transcripts: vec![Transcript::default(); prompts.len()], prompts, hold }
     };
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
-    let copies = settings.copies;
+    let choices_per_prompt = settings.choices_per_prompt;
     let generation = settings.start(&app, prompts).await?;
-    let reply = Reply {
+    let format = TextCompletion {
         envelope,
-        transcripts: transcripts.into_iter().flat_map(|first| std::iter::repeat_n(first, copies)).collect(),
+        transcripts: transcripts.into_iter().flat_map(|first| std::iter::repeat_n(first, choices_per_prompt)).collect(),
         logprobs: fields.logprobs.is_some(),
         _echoes: hold,
     };
-    Ok(respond(generation, reply).await?)
+    Ok(respond(generation, format).await?)
 }
 
 /// A request's prompts, each with the transcript that its choices start from.
-struct Begun {
+struct PreparedPrompts {
     prompts: Vec<Prompt>,
     transcripts: Vec<Transcript>,
-    /// Counts the text of the echoes.
+    /// Keeps the echoed text charged.
     hold: Hold,
 }
 
-impl Begun {
-    /// Turns the prompts into token ids, so that each is tokenized only once.
-    fn echoing(prompts: Vec<Prompt>, model: &Model, hold: Hold) -> Result<Begun, Failure> {
+impl PreparedPrompts {
+    /// Prepares the prompts for `echo`. Each is passed on as token ids, so that it is tokenized only once.
+    fn echoing(prompts: Vec<Prompt>, model: &Model, hold: Hold) -> Result<PreparedPrompts, Failure> {
         let tokenizer = model.tokenizer();
-        let mut begun = Begun { prompts: Vec::new(), transcripts: Vec::new(), hold };
+        let mut prepared = PreparedPrompts { prompts: Vec::new(), transcripts: Vec::new(), hold };
         for prompt in prompts {
             let (text, ids) = match prompt {
                 Prompt::Text(text) => {
-                    begun.hold.grow(text.len())?;
+                    prepared.hold.grow(text.len())?;
                     let ids = tokenizer.tokenize(&text, true, true);
                     (text, ids)
                 }
                 Prompt::Tokens(ids) => {
-                    begun.hold.grow(spelled_bytes(tokenizer, &ids))?;
+                    prepared.hold.grow(detokenized_len(tokenizer, &ids))?;
                     (tokenizer.detokenize(&ids)?, ids)
                 }
                 _ => {
@@ -94,13 +94,13 @@ impl Begun {
                     ));
                 }
             };
-            let spelled: isize = ids.iter().map(|&id| characters(tokenizer, id)).sum();
-            let offset = text.chars().count() as isize - spelled;
+            let chars_in_tokens: isize = ids.iter().map(|&id| char_count(tokenizer, id)).sum();
+            let offset = text.chars().count() as isize - chars_in_tokens;
             let echo = Echo { text: text.into(), first_token: ids.first().copied() };
-            begun.transcripts.push(Transcript { unsent_echo: Some(echo), offset });
-            begun.prompts.push(Prompt::Tokens(ids));
+            prepared.transcripts.push(Transcript { unsent_echo: Some(echo), offset });
+            prepared.prompts.push(Prompt::Tokens(ids));
         }
-        Ok(begun)
+        Ok(prepared)
     }
 }
 
@@ -118,7 +118,7 @@ struct Logprobs<'a> {
     /// The first token of an echo, which comes before `tokens`.
     first_token: Option<u32>,
     tokens: &'a [Token],
-    /// The [`Transcript::offset`] of the first of all these.
+    /// The [`Transcript::offset`] of the first token in the arrays.
     offset: isize,
 }
 
@@ -127,12 +127,13 @@ impl Logprobs<'_> {
         self.first_token.into_iter().chain(self.tokens.iter().map(|token| token.id))
     }
 
-    /// The token itself is always among them. Of two that are spelled alike, the likelier is kept.
+    /// A token's entry in `top_logprobs`, which always includes the token itself. If two tokens have the same text, the
+    /// likelier one is kept.
     fn alternatives(&self, token: &Token) -> Option<Map<String, Value>> {
-        let own = (token.id, token.logprob?);
+        let chosen = (token.id, token.logprob?);
         let mut alternatives = Map::new();
-        for &(id, logprob) in token.top.iter().chain([&own]) {
-            alternatives.entry(spell(self.tokenizer, id)).or_insert(logprob.into());
+        for &(id, logprob) in token.top.iter().chain([&chosen]) {
+            alternatives.entry(token_text(self.tokenizer, id)).or_insert(logprob.into());
         }
         Some(alternatives)
     }
@@ -143,12 +144,12 @@ impl Serialize for Logprobs<'_> {
         let unscored = self.first_token.map(|_| None);
         let tokens = unscored.into_iter().chain(self.tokens.iter().map(Some));
         let offsets = self.ids().scan(self.offset, |next, id| {
-            let own = *next;
-            *next += characters(self.tokenizer, id);
-            Some(own.max(0))
+            let offset = *next;
+            *next += char_count(self.tokenizer, id);
+            Some(offset.max(0))
         });
         let mut fields = serializer.serialize_struct("Logprobs", 4)?;
-        fields.serialize_field("tokens", &Each(self.ids().map(|id| spell(self.tokenizer, id))))?;
+        fields.serialize_field("tokens", &Each(self.ids().map(|id| token_text(self.tokenizer, id))))?;
         fields.serialize_field("token_logprobs", &Each(tokens.clone().map(|token| token?.logprob.map(f64::from))))?;
         fields.serialize_field("top_logprobs", &Each(tokens.map(|token| self.alternatives(token?))))?;
         fields.serialize_field("text_offset", &Each(offsets))?;
@@ -156,15 +157,22 @@ impl Serialize for Logprobs<'_> {
     }
 }
 
-/// A token as a key of `top_logprobs`. Parts of characters are written as bytes, so that they stay apart.
-fn spell(tokenizer: &Tokenizer, id: u32) -> String {
+/// A token's text in `logprobs`. A token that is not valid UTF-8 is written as `bytes:\xNN`, so that different partial
+/// characters remain different keys of `top_logprobs`.
+fn token_text(tokenizer: &Tokenizer, id: u32) -> String {
     let bytes = tokenizer.token_bytes(id).unwrap_or_default();
-    let escaped = || bytes.iter().fold("bytes:".to_owned(), |text, byte| text + &format!("\\x{byte:02x}"));
-    str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
+    if let Ok(text) = str::from_utf8(bytes) {
+        return text.to_owned();
+    }
+    let mut escaped = "bytes:".to_owned();
+    for byte in bytes {
+        escaped += &format!("\\x{byte:02x}");
+    }
+    escaped
 }
 
-/// The characters that begin in a token.
-fn characters(tokenizer: &Tokenizer, id: u32) -> isize {
+/// How many characters begin in a token: its bytes that are not UTF-8 continuation bytes.
+fn char_count(tokenizer: &Tokenizer, id: u32) -> isize {
     tokenizer.token_bytes(id).unwrap_or_default().iter().filter(|&&byte| byte & 0xc0 != 0x80).count() as isize
 }
 
@@ -172,7 +180,7 @@ fn characters(tokenizer: &Tokenizer, id: u32) -> isize {
 #[derive(Clone, Default)]
 struct Echo {
     text: Arc<str>,
-    /// No event brings this one, because it has no logprob.
+    /// The prompt's first token has no logprob, so no event carries it.
     first_token: Option<u32>,
 }
 
@@ -185,14 +193,14 @@ struct Transcript {
     offset: isize,
 }
 
-struct Reply {
+struct TextCompletion {
     envelope: Envelope,
     transcripts: Vec<Transcript>,
     logprobs: bool,
     _echoes: Hold,
 }
 
-impl Reply {
+impl TextCompletion {
     /// The next part of a choice: its echo, if that is still to be sent, and `tokens`.
     fn choice<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&Summary>) -> Choice<'a> {
         let Transcript { unsent_echo, offset } = self.transcripts[index].clone();
@@ -206,13 +214,13 @@ impl Reply {
         }
     }
 
-    /// The chunk with the next part of a streamed choice, unless that would say nothing.
+    /// The chunk with the next part of a streamed choice, or nothing if that chunk would be empty.
     fn advance(&mut self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Vec<Event> {
         let choice = self.choice(index, tokens, summary);
         let ids = choice.logprobs.iter().flat_map(Logprobs::ids);
-        let passed: isize = ids.map(|id| characters(self.envelope.tokenizer(), id)).sum();
-        let says_something = self.logprobs || summary.is_some() || !choice.text.is_empty();
-        let chunk = says_something.then(|| self.envelope.chunk(choice, summary));
+        let passed: isize = ids.map(|id| char_count(self.envelope.tokenizer(), id)).sum();
+        let has_output = self.logprobs || summary.is_some() || !choice.text.is_empty();
+        let chunk = has_output.then(|| self.envelope.chunk(choice, summary));
         let transcript = &mut self.transcripts[index];
         transcript.unsent_echo = None;
         transcript.offset += passed;
@@ -220,11 +228,11 @@ impl Reply {
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+impl ResponseFormat for TextCompletion {
+    fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
         let choices =
-            answers.iter().enumerate().map(|(index, one)| self.choice(index, &one.tokens, Some(&one.summary)));
-        self.envelope.whole(Each(choices), answers, account)
+            answers.iter().enumerate().map(|(index, answer)| self.choice(index, &answer.tokens, Some(&answer.summary)));
+        self.envelope.non_streaming(Each(choices), answers, account)
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
@@ -243,7 +251,7 @@ impl ResponseFormat for Reply {
         event(Error(failure).body())
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         self.envelope.chunk(Choice::default(), None)
     }
 }

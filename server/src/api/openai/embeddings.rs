@@ -57,7 +57,7 @@ pub fn usage(tokens: usize) -> Value {
 
 pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let Embed { model, input, encoding_format, dimensions } = body.parse().await?;
-    let body = body.spent();
+    let charges = body.into_charges();
     let texts = input.items(Value::from).into_iter().map(|item| match item {
         Value::String(text) => Ok(text),
         Value::Number(_) | Value::Array(_) => Err(Failure::invalid(TOKEN_IDS)),
@@ -70,17 +70,18 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, 
     }
     let served = app.resolve(model.as_deref()).await?;
     let encoding = encoding_format.unwrap_or(Encoding::Float);
-    let Embedded { vectors, tokens, hold } = vectors::embed(&app, &body, &served, inputs, encoding).await?;
+    let Embedded { vectors, tokens, hold } = vectors::embed(&app, &charges, &served, inputs, encoding).await?;
     let is_base64 = encoding == Encoding::Base64;
     let respond = move || {
-        let _counted = hold;
+        // The vectors stay charged until their JSON has been written.
+        let _charged = hold;
         let items = vectors.iter().enumerate().map(|(index, vector)| Item {
             object: "embedding",
             index,
             embedding: if is_base64 { Vector::Base64(to_base64(vector)) } else { Vector::Floats(vector) },
         });
         let list = List { object: "list", data: Each(items), model: &served.entry.name, usage: usage(tokens) };
-        json::respond(&body.account, &list)
+        json::respond(&charges.account, &list)
     };
     Ok(off_thread(respond).await?)
 }

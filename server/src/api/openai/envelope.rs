@@ -23,13 +23,13 @@ pub struct StreamOptions {
 
 /// What one route calls its ids, responses and chunks.
 pub struct Names {
-    pub id: &'static str,
-    pub whole: &'static str,
-    pub chunk: &'static str,
+    pub id_prefix: &'static str,
+    pub object: &'static str,
+    pub chunk_object: &'static str,
 }
 
 #[derive(Serialize)]
-struct Wire<'a, C> {
+struct CompletionBody<'a, C> {
     id: &'a str,
     object: &'static str,
     created: u64,
@@ -54,18 +54,18 @@ pub struct Envelope {
     object: &'static str,
     created: u64,
     served: Arc<Served>,
-    copies: usize,
+    choices_per_prompt: usize,
     include_usage: bool,
 }
 
 impl Envelope {
     pub fn new(names: &Names, settings: &Settings, options: Option<StreamOptions>) -> Envelope {
         Envelope {
-            id: random_id(names.id),
-            object: if settings.streamed { names.chunk } else { names.whole },
+            id: random_id(names.id_prefix),
+            object: if settings.streamed { names.chunk_object } else { names.object },
             created: unix_time(),
             served: Arc::clone(&settings.served),
-            copies: settings.copies,
+            choices_per_prompt: settings.choices_per_prompt,
             include_usage: options.is_some_and(|options| options.include_usage == Some(true)),
         }
     }
@@ -74,9 +74,9 @@ impl Envelope {
         self.served.model.tokenizer()
     }
 
-    fn wrap<C>(&self, choices: C, usage: Option<Value>, timed: Option<&Summary>) -> Wire<'_, C> {
+    fn wrap<C>(&self, choices: C, usage: Option<Value>, timed: Option<&Summary>) -> CompletionBody<'_, C> {
         let Envelope { id, object, created, served, .. } = self;
-        Wire {
+        CompletionBody {
             id,
             object,
             created: *created,
@@ -87,9 +87,9 @@ impl Envelope {
         }
     }
 
-    /// A prompt counts once, however many choices it has.
+    /// A prompt counts once, however many choices it has. Its cached tokens are the fewest that any of those had.
     fn usage(&self, summaries: &[&Summary]) -> Value {
-        let prompts = || summaries.chunks(self.copies);
+        let prompts = || summaries.chunks(self.choices_per_prompt);
         let prompt: usize = prompts().map(|choices| choices[0].prompt_tokens).sum();
         let cached: usize = prompts().flat_map(|choices| choices.iter().map(|choice| choice.cached_tokens).min()).sum();
         let completion: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
@@ -103,7 +103,7 @@ impl Envelope {
         })
     }
 
-    pub fn whole(
+    pub fn non_streaming(
         &self,
         choices: impl Serialize,
         answers: &[Answer],
@@ -113,13 +113,18 @@ impl Envelope {
         json::respond(account, &self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied()))
     }
 
-    /// A chunk of one choice. Its last one comes with its `summary`.
+    /// A chunk of one choice. `summary` is given only for the choice's last chunk.
     pub fn chunk(&self, choice: impl Serialize, summary: Option<&Summary>) -> Event {
         event(self.wrap([choice], self.include_usage.then_some(Value::Null), summary))
     }
 
     pub fn close(&self, summaries: &[&Summary]) -> Vec<Event> {
-        let usage = || event(self.wrap(json!([]), Some(self.usage(summaries)), summaries.first().copied()));
-        self.include_usage.then(usage).into_iter().chain([Event { name: None, data: "[DONE]".into() }]).collect()
+        let mut events = Vec::new();
+        if self.include_usage {
+            let usage = self.usage(summaries);
+            events.push(event(self.wrap(json!([]), Some(usage), summaries.first().copied())));
+        }
+        events.push(Event { name: None, data: "[DONE]".into() });
+        events
     }
 }

@@ -5,14 +5,14 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tallow::{Chat, Message, Role};
 
-use crate::api::content::{self, Said, TextOr, any};
+use crate::api::content::{self, ContentPart, TextOr, has_items};
 use crate::api::failure::Failure;
 use crate::api::{image, tools};
 
 #[derive(Deserialize)]
 pub struct Conversation {
     messages: Vec<WireMessage>,
-    /// This and the next are transformers' names, which vLLM and llama-server also take.
+    /// This field and the next have their names from transformers. vLLM and llama-server accept them too.
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     tools: Option<Vec<Value>>,
@@ -55,12 +55,12 @@ pub struct Part {
 }
 
 impl Part {
-    fn said(self) -> Result<Said, Failure> {
+    fn into_content(self) -> Result<ContentPart, Failure> {
         if matches!(&*self.r#type, "image_url" | "input_image") {
             let url = self.image_url.as_ref().and_then(|url| url.as_str().or(url["url"].as_str()));
-            return image::decode(url.ok_or_else(image::not_inline)?).map(Said::Image);
+            return image::decode(url.ok_or_else(image::not_inline)?).map(ContentPart::Image);
         }
-        self.text.or(self.refusal).map(Said::Text).ok_or_else(|| {
+        self.text.or(self.refusal).map(ContentPart::Text).ok_or_else(|| {
             Failure::invalid(format!(
                 "a content part of type \"{:.40}\" has no text. Send text or images.",
                 self.r#type
@@ -77,7 +77,7 @@ pub fn message(role: WireRole, content: Option<TextOr<Part>>) -> Result<Message,
         WireRole::Tool => Role::Tool,
     };
     let parts = content.unwrap_or_default().items(|text| Part { text: Some(text), ..Part::default() });
-    content::message(role, parts.into_iter().map(Part::said), "\n")
+    content::message(role, parts.into_iter().map(Part::into_content), "\n")
 }
 
 impl WireMessage {
@@ -85,8 +85,8 @@ impl WireMessage {
         Failure::refuse_any([("the older function_call", self.function_call.is_some())])?;
         let mut message = message(self.role, self.content)?;
         message.calls = tools::calls(self.tool_calls);
-        message.reasoning =
-            self.reasoning_content.or(self.reasoning.and_then(|own| Some(own.as_str()?.into()))).unwrap_or_default();
+        let reasoning = self.reasoning.as_ref().and_then(Value::as_str).map(str::to_owned);
+        message.reasoning = self.reasoning_content.or(reasoning).unwrap_or_default();
         message.call_id = self.tool_call_id.unwrap_or_default();
         message.tool_name = self.name.filter(|_| message.role == Role::Tool).unwrap_or_default();
         Ok(message)
@@ -95,12 +95,13 @@ impl WireMessage {
 
 impl Conversation {
     pub fn into_chat(self) -> Result<Chat, Failure> {
-        Failure::refuse_any([("the older functions", any(&self.functions))])?;
+        Failure::refuse_any([("the older functions", has_items(&self.functions))])?;
         let messages: Result<Vec<_>, _> = self.messages.into_iter().map(WireMessage::into_message).collect();
         let mut chat = Chat::new(messages?);
         chat.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
         chat.continue_last = self.continue_final_message.unwrap_or(false);
-        (chat.tools, chat.tool_choice) = (tools::functions(self.tools)?, tools::choice(self.tool_choice.as_ref())?);
+        chat.tools = tools::functions(self.tools)?;
+        chat.tool_choice = tools::choice(self.tool_choice.as_ref())?;
         chat.parallel_calls = self.parallel_tool_calls != Some(false);
         tools::think(&mut chat, &self.reasoning_effort.unwrap_or_default());
         chat.variables.extend(self.chat_template_kwargs.unwrap_or_default());

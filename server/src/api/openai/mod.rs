@@ -41,18 +41,19 @@ dialect_error!();
 impl Error {
     fn body(&self) -> Value {
         let kind = if self.0.status().is_server_error() { "server_error" } else { "invalid_request_error" };
-        let (message, code) = match self.0.kind {
-            // Agents look for these words, and shorten their history.
-            Kind::PromptTooLong { tokens, window } => (
-                &format!(
-                    "This model's maximum context length is {window} tokens. However, your messages resulted in \
-                     {tokens} tokens. Please reduce the length of the messages."
-                ),
-                Some("context_length_exceeded"),
+        let code = match self.0.kind {
+            Kind::PromptTooLong { .. } => Some("context_length_exceeded"),
+            Kind::UnknownModel => Some("model_not_found"),
+            Kind::Unauthorized => Some("invalid_api_key"),
+            _ => None,
+        };
+        let message = match self.0.kind {
+            // Agents match this exact wording to learn that they must shorten their history.
+            Kind::PromptTooLong { tokens, window } => &format!(
+                "This model's maximum context length is {window} tokens. However, your messages resulted in \
+                 {tokens} tokens. Please reduce the length of the messages."
             ),
-            Kind::UnknownModel => (&self.0.message, Some("model_not_found")),
-            Kind::Unauthorized => (&self.0.message, Some("invalid_api_key")),
-            _ => (&self.0.message, None),
+            _ => &self.0.message,
         };
         json!({ "error": { "message": message, "type": kind, "param": null, "code": code } })
     }

@@ -15,7 +15,8 @@ use super::Error;
 use crate::api::failure::Failure;
 use crate::api::{App, gemini, offered_window};
 
-/// `aliases` and `meta` are llama-server's, `max_model_len` is vLLM's, and the last four are Anthropic's.
+/// One object serves several clients: `aliases` and `meta` are llama-server's fields, `max_model_len` is vLLM's, and
+/// the last four are Anthropic's.
 fn describe(catalog: &Catalog, entry: &Entry) -> Value {
     let window = offered_window(catalog, entry);
     let meta = catalog.info(entry).ok().map(|info| {
@@ -43,10 +44,11 @@ fn describe(catalog: &Catalog, entry: &Entry) -> Value {
 }
 
 pub async fn list(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Response, Error> {
-    if gemini::is_asking(&headers) {
+    if gemini::is_google_client(&headers) {
         return Ok(gemini::list(State(app)).await.into_response());
     }
-    let models = app.browse(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
+    let models =
+        app.with_catalog(|catalog| Ok(Vec::from_iter(catalog.list().iter().map(|entry| describe(catalog, entry)))));
     Ok(Json(json!({ "object": "list", "data": models.await?, "has_more": false })).into_response())
 }
 
@@ -55,9 +57,9 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
     headers: HeaderMap,
 ) -> Result<Response, Error> {
-    if gemini::is_asking(&headers) {
+    if gemini::is_google_client(&headers) {
         return Ok(gemini::retrieve(State(app), name).await.into_response());
     }
     let entry = app.entry(Some(&name.map_err(Failure::from)?)).await?;
-    Ok(Json(app.browse(move |catalog| Ok(describe(catalog, &entry))).await?).into_response())
+    Ok(Json(app.with_catalog(move |catalog| Ok(describe(catalog, &entry))).await?).into_response())
 }

@@ -35,23 +35,25 @@ enum Document {
 
 pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: Rerank = body.parse().await?;
-    let body = body.spent();
+    let charges = body.into_charges();
     let texts =
         Vec::from_iter(fields.documents.into_iter().map(|(Document::Plain(text) | Document::Wrapped { text })| text));
-    let (mut inputs, served) = (Inputs::new(&texts), app.resolve(fields.model.as_deref()).await?);
-    (inputs.query, inputs.truncate) = (Some(fields.query), fields.truncate == Some(true));
+    let mut inputs = Inputs::new(&texts);
+    let served = app.resolve(fields.model.as_deref()).await?;
+    inputs.query = Some(fields.query);
+    inputs.truncate = fields.truncate == Some(true);
     let Embedded { vectors: scores, tokens, .. } =
-        vectors::embed(&app, &body, &served, inputs, Encoding::Float).await?;
+        vectors::embed(&app, &charges, &served, inputs, Encoding::Float).await?;
     let mut ranked = Vec::from_iter(scores.into_iter().flatten().enumerate());
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let results = ranked.into_iter().take(fields.top_n.unwrap_or(usize::MAX)).map(|(index, score)| {
+    ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    let mut results = Vec::new();
+    for (index, score) in ranked.into_iter().take(fields.top_n.unwrap_or(usize::MAX)) {
         let mut result = json!({ "index": index, "relevance_score": score });
         if fields.return_documents == Some(true) {
             result["document"] = json!({ "text": texts[index] });
         }
-        result
-    });
-    let results = Vec::from_iter(results);
+        results.push(result);
+    }
     let list = json!({ "object": "list", "model": served.entry.name, "results": results, "usage": usage(tokens) });
-    Ok(off_thread(move || json::respond(&body.account, &list)).await?)
+    Ok(off_thread(move || json::respond(&charges.account, &list)).await?)
 }

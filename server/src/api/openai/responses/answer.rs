@@ -35,21 +35,31 @@ pub struct Echo {
     text: Option<Value>,
 }
 
-pub struct Reply {
+pub struct ResponseObject {
     /// The response as it stands.
     response: Value,
-    /// Counts what it repeats of the request.
+    /// Keeps the echoed fields of the request charged.
     _echoed: Hold,
     origins: Origins,
     blocks: Blocks,
     /// The items that are done.
     output: Vec<Value>,
-    /// That of the open item.
+    /// The id of the open item.
     item_id: String,
-    events: usize,
+    /// The `sequence_number` of the next event.
+    sequence_number: usize,
 }
 
-/// The only part of a message or of reasoning.
+/// A block's text, and the names under which events carry it.
+struct BlockText {
+    /// The middle of the types `response.*.delta` and `response.*.done`.
+    event_name: &'static str,
+    /// The field that has the full text, once the block is done.
+    field: &'static str,
+    text: String,
+}
+
+/// The one content part of a message or reasoning item. A tool call has none.
 fn part(block: &Block) -> Option<Value> {
     match block {
         Block::Text(text) => Some(json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": [] })),
@@ -65,8 +75,8 @@ fn extended(mut object: Value, more: Value) -> Value {
     object
 }
 
-impl Reply {
-    pub fn new(model: &str, echo: Echo, echoed: Hold, origins: Origins) -> Reply {
+impl ResponseObject {
+    pub fn new(model: &str, echo: Echo, echoed: Hold, origins: Origins) -> ResponseObject {
         let response = json!({
             "id": random_id("resp_"),
             "object": "response",
@@ -83,22 +93,24 @@ impl Reply {
             "tools": [],
             "text": { "format": { "type": "text" } },
         });
-        Reply {
+        ResponseObject {
             response: extended(response, json!(echo)),
             _echoed: echoed,
             origins,
             blocks: Blocks::default(),
             output: Vec::new(),
             item_id: String::new(),
-            events: 0,
+            sequence_number: 0,
         }
     }
 
     fn event(&mut self, kind: &str, fields: Value) -> Event {
-        self.events += 1;
-        typed(extended(json!({ "type": format!("response.{kind}"), "sequence_number": self.events - 1 }), fields))
+        let head = json!({ "type": format!("response.{kind}"), "sequence_number": self.sequence_number });
+        self.sequence_number += 1;
+        typed(extended(head, fields))
     }
 
+    /// An event that carries the whole response as it stands.
     fn state(&mut self, kind: &str) -> Event {
         self.event(kind, json!({ "response": self.response }))
     }
@@ -109,78 +121,94 @@ impl Reply {
         self.event(kind, extended(place, fields))
     }
 
-    /// What the events of a block's text are called, the field that has all of it, and that text.
-    fn text_of(&self, block: &Block) -> (&'static str, &'static str, String) {
+    fn text_of(&self, block: &Block) -> BlockText {
         match block {
-            Block::Text(text) => ("output_text", "text", text.clone()),
-            Block::Reasoning(text) => ("reasoning_text", "text", text.clone()),
+            Block::Text(text) => BlockText { event_name: "output_text", field: "text", text: text.clone() },
+            Block::Reasoning(text) => BlockText { event_name: "reasoning_text", field: "text", text: text.clone() },
             Block::Call(call) if self.origins.of(call).custom => {
-                let input = call.arguments["input"].as_str().map_or_else(|| call.arguments.to_string(), str::to_owned);
-                ("custom_tool_call_input", "input", input)
+                let text = call.arguments["input"].as_str().map_or_else(|| call.arguments.to_string(), str::to_owned);
+                BlockText { event_name: "custom_tool_call_input", field: "input", text }
             }
-            Block::Call(call) => ("function_call_arguments", "arguments", call.arguments.to_string()),
+            Block::Call(call) => {
+                let text = call.arguments.to_string();
+                BlockText { event_name: "function_call_arguments", field: "arguments", text }
+            }
         }
     }
 
     fn item(&self, block: &Block, is_done: bool) -> Value {
         let content = Vec::from_iter(part(block).filter(|_| is_done));
-        let own = match block {
+        let fields = match block {
             Block::Text(_) => json!({ "type": "message", "role": "assistant", "content": content }),
             Block::Reasoning(_) => json!({ "type": "reasoning", "summary": [], "content": content }),
             Block::Call(call) => {
-                let (origin, (_, field, text)) = (self.origins.of(call), self.text_of(block));
+                let origin = self.origins.of(call);
+                let BlockText { field, text, .. } = self.text_of(block);
                 let kind = if origin.custom { "custom_tool_call" } else { "function_call" };
                 let text = if is_done { &text } else { "" };
-                let item = json!({ "type": kind, "call_id": call.id, "name": origin.name, field: text });
-                extended(item, origin.namespace.map(|namespace| json!({ "namespace": namespace })).unwrap_or_default())
+                let mut item = json!({ "type": kind, "call_id": call.id, "name": origin.name, field: text });
+                if let Some(namespace) = origin.namespace {
+                    item["namespace"] = namespace.into();
+                }
+                item
             }
         };
-        extended(json!({ "id": self.item_id, "status": if is_done { "completed" } else { "in_progress" } }), own)
+        let status = if is_done { "completed" } else { "in_progress" };
+        extended(json!({ "id": self.item_id, "status": status }), fields)
     }
 
-    fn spell(&mut self, changes: Vec<Change>) -> Vec<Event> {
+    fn events_for(&mut self, changes: Vec<Change>) -> Vec<Event> {
         let mut events = Vec::new();
         for change in changes {
-            let (Change::Open(block) | Change::Add(block) | Change::Close(block)) = &change;
-            let (name, field, text) = self.text_of(block);
-            let in_part = |own: &mut Self, kind| part(block).map(|part| own.in_item(kind, json!({ "part": part })));
             match change {
-                Change::Open(_) => {
-                    self.item_id = random_id(match block {
-                        Block::Text(_) => "msg_",
-                        Block::Reasoning(_) => "rs_",
-                        Block::Call(_) => "fc_",
-                    });
-                    events.push(self.in_item("output_item.added", json!({ "item": self.item(block, false) })));
-                    events.extend(in_part(self, "content_part.added"));
+                Change::Open(block) => self.open_item(&block, &mut events),
+                Change::Add(block) => {
+                    let BlockText { event_name, text, .. } = self.text_of(&block);
+                    let fields = json!({ "delta": text, "logprobs": [] });
+                    events.push(self.in_item(&format!("{event_name}.delta"), fields));
                 }
-                Change::Add(_) => {
-                    events.push(self.in_item(&format!("{name}.delta"), json!({ "delta": text, "logprobs": [] })))
-                }
-                Change::Close(_) => {
-                    let item = self.item(block, true);
-                    events.push(self.in_item(
-                        &format!("{name}.done"),
-                        json!({ field: text, "name": item["name"], "logprobs": [] }),
-                    ));
-                    events.extend(in_part(self, "content_part.done"));
-                    events.push(self.in_item("output_item.done", json!({ "item": item })));
-                    self.output.push(item);
-                }
+                Change::Close(block) => self.close_item(&block, &mut events),
             }
         }
         events
+    }
+
+    fn open_item(&mut self, block: &Block, events: &mut Vec<Event>) {
+        self.item_id = random_id(match block {
+            Block::Text(_) => "msg_",
+            Block::Reasoning(_) => "rs_",
+            Block::Call(_) => "fc_",
+        });
+        let item = self.item(block, false);
+        events.push(self.in_item("output_item.added", json!({ "item": item })));
+        if let Some(part) = part(block) {
+            events.push(self.in_item("content_part.added", json!({ "part": part })));
+        }
+    }
+
+    fn close_item(&mut self, block: &Block, events: &mut Vec<Event>) {
+        let BlockText { event_name, field, text } = self.text_of(block);
+        let item = self.item(block, true);
+        let fields = json!({ field: text, "name": item["name"], "logprobs": [] });
+        events.push(self.in_item(&format!("{event_name}.done"), fields));
+        if let Some(part) = part(block) {
+            events.push(self.in_item("content_part.done", json!({ "part": part })));
+        }
+        events.push(self.in_item("output_item.done", json!({ "item": item })));
+        self.output.push(item);
     }
 
     pub fn created(&mut self) -> Event {
         self.state("created")
     }
 
-    /// Returns the status.
+    /// Fills in the response's output, usage and final status. Returns that status.
     fn finish(&mut self, summary: &Summary) -> &'static str {
         let status = if summary.finish == Finish::Length { "incomplete" } else { "completed" };
         self.response["status"] = status.into();
-        self.output.last_mut().into_iter().for_each(|last| last["status"] = status.into());
+        if let Some(last) = self.output.last_mut() {
+            last["status"] = status.into();
+        }
         self.response["output"] = json!(self.output);
         if summary.finish == Finish::Length {
             self.response["incomplete_details"] = json!({ "reason": "max_output_tokens" });
@@ -196,10 +224,11 @@ impl Reply {
     }
 }
 
-impl ResponseFormat for Reply {
-    fn whole(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+impl ResponseFormat for ResponseObject {
+    fn non_streaming(mut self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
+        // This fills `self.output` in the same way as a stream does. The events are not needed.
         for block in Blocks::of(&answers[0].tokens) {
-            self.spell(vec![Change::Open(block.clone()), Change::Close(block)]);
+            self.events_for(vec![Change::Open(block.clone()), Change::Close(block)]);
         }
         self.finish(&answers[0].summary);
         json::respond(account, &self.response)
@@ -211,12 +240,13 @@ impl ResponseFormat for Reply {
 
     fn token(&mut self, _: usize, token: Token) -> Vec<Event> {
         let changes = self.blocks.push(token);
-        self.spell(changes)
+        self.events_for(changes)
     }
 
     fn done(&mut self, _: usize, summary: &Summary) -> Vec<Event> {
         let changes = self.blocks.close();
-        let (mut events, status) = (self.spell(changes), self.finish(summary));
+        let mut events = self.events_for(changes);
+        let status = self.finish(summary);
         events.push(self.state(status));
         events
     }
@@ -229,7 +259,7 @@ impl ResponseFormat for Reply {
         self.state("failed")
     }
 
-    fn idle(&mut self) -> Event {
+    fn heartbeat(&mut self) -> Event {
         self.state("in_progress")
     }
 }

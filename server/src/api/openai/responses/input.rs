@@ -40,8 +40,9 @@ struct Item {
     output: Option<Value>,
 }
 
-/// Reasoning, text and calls are items of their own, and together one turn.
-fn models_turn(messages: &mut Vec<Message>) -> &mut Message {
+/// The assistant message at the end of `messages`, which is added if there is none. The API sends reasoning, text and
+/// tool calls as separate items, while a chat template expects them in one message.
+fn last_assistant_message(messages: &mut Vec<Message>) -> &mut Message {
     let open = messages.pop_if(|last| last.role == Role::Assistant);
     messages.push_mut(open.unwrap_or_else(|| Message::assistant("")))
 }
@@ -50,34 +51,46 @@ impl Item {
     fn add_to(self, messages: &mut Vec<Message>) -> Result<(), Failure> {
         match (self.r#type.as_deref().unwrap_or("message"), self.role) {
             ("message", Some(role)) => {
-                let mut said = message(role, self.content)?;
-                let continues =
-                    |last: &mut Message| [last.role, said.role] == [Role::Assistant; 2] && last.content.is_empty();
+                let mut new = message(role, self.content)?;
+                // Reasoning or tool calls that came just before an assistant's text belong to the same message.
+                let continues = |last: &mut Message| {
+                    new.role == Role::Assistant && last.role == Role::Assistant && last.content.is_empty()
+                };
                 if let Some(begun) = messages.pop_if(continues) {
-                    (said.reasoning, said.calls) = (begun.reasoning, begun.calls);
+                    new.reasoning = begun.reasoning;
+                    new.calls = begun.calls;
                 }
-                messages.push(said);
+                messages.push(new);
             }
             ("message", None) => return Err(Failure::invalid("a message in input has no role.")),
             ("reasoning", _) => {
-                let [whole, summary] = [self.content, self.summary].map(|parts| message(WireRole::Assistant, parts));
-                let thought = Some(whole?.content).filter(|text| !text.is_empty()).unwrap_or(summary?.content);
+                let full = message(WireRole::Assistant, self.content)?.content;
+                let summary = message(WireRole::Assistant, self.summary)?.content;
+                let thought = if full.is_empty() { summary } else { full };
                 if !thought.is_empty() {
-                    models_turn(messages).reasoning += &thought;
+                    last_assistant_message(messages).reasoning += &thought;
                 }
             }
             ("function_call" | "custom_tool_call", _) => {
                 let name = full_name(self.namespace.as_deref(), &self.name.unwrap_or_default());
                 let arguments =
                     self.input.map(|input| json!({ "input": input })).or(self.arguments).unwrap_or_default();
-                models_turn(messages).calls.push(ToolCall::new(self.call_id.unwrap_or_default(), name, arguments));
+                last_assistant_message(messages).calls.push(ToolCall::new(
+                    self.call_id.unwrap_or_default(),
+                    name,
+                    arguments,
+                ));
             }
             ("function_call_output" | "custom_tool_call_output", _) => {
-                let output =
-                    self.output.map(|own| TextOr::deserialize(&own).unwrap_or_else(|_| TextOr::Text(own.to_string())));
-                messages.push_mut(message(WireRole::Tool, output)?).call_id = self.call_id.unwrap_or_default();
+                // An output that is neither a string nor content parts is shown to the model as JSON.
+                let output = self
+                    .output
+                    .map(|output| TextOr::deserialize(&output).unwrap_or_else(|_| TextOr::Text(output.to_string())));
+                let mut result = message(WireRole::Tool, output)?;
+                result.call_id = self.call_id.unwrap_or_default();
+                messages.push(result);
             }
-            // The work of a tool that another server ran.
+            // Calls and outputs of tools that another server ran, such as a web search, are skipped.
             (other, _) if other.ends_with("_call") || other.ends_with("_output") => {}
             (other, _) => {
                 return Err(Failure::invalid(format!("Tallow does not support an item of type \"{other:.40}\".")));
@@ -94,7 +107,8 @@ impl Input {
 
     pub fn tools(&self) -> Result<(Vec<Tool>, Origins), Failure> {
         let mut origins = Origins::default();
-        Ok((origins.read(self.tools.as_deref().unwrap_or_default(), None)?, origins))
+        let tools = origins.read(self.tools.as_deref().unwrap_or_default(), None)?;
+        Ok((tools, origins))
     }
 
     pub fn into_chat(self, tools: Vec<Tool>) -> Result<Chat, Failure> {
@@ -107,8 +121,11 @@ impl Input {
         let from_text =
             |text| Item { role: Some(WireRole::User), content: Some(TextOr::Text(text)), ..Item::default() };
         let mut chat = Chat::new(self.instructions.filter(|text| !text.is_empty()).map(Message::system));
-        self.input.items(from_text).into_iter().try_for_each(|item| item.add_to(&mut chat.messages))?;
-        (chat.tools, chat.tool_choice) = (tools, tools::choice(self.tool_choice.as_ref())?);
+        for item in self.input.items(from_text) {
+            item.add_to(&mut chat.messages)?;
+        }
+        chat.tools = tools;
+        chat.tool_choice = tools::choice(self.tool_choice.as_ref())?;
         if let (ToolChoice::Named(names), Some(choice)) = (&mut chat.tool_choice, &self.tool_choice) {
             names[0] = full_name(choice["namespace"].as_str(), &names[0]);
         }

@@ -6,7 +6,7 @@ mod tools;
 
 use std::sync::Arc;
 
-use answer::Reply;
+use answer::ResponseObject;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::stream;
@@ -30,27 +30,29 @@ struct Fields {
 }
 
 pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let (fields, input): (Fields, Input) = (body.parse().await?, body.parse().await?);
-    let (sampling, echo): (SamplingFields, _) = (body.parse().await?, body.parse().await?);
-    let body = body.spent();
+    let fields: Fields = body.parse().await?;
+    let input: Input = body.parse().await?;
+    let sampling: SamplingFields = body.parse().await?;
+    let echo: answer::Echo = body.parse().await?;
+    let charges = body.into_charges();
     let streamed = fields.stream == Some(true);
-    let mut settings = Settings::new(&app, body, app.resolve(fields.model.as_deref()).await?, streamed);
-    settings.template.sampling = sampling.to_sampling(Vec::new());
-    settings.template.max_tokens = fields.max_output_tokens;
-    settings.template.format = input.format()?;
+    let mut settings = Settings::new(&app, charges, app.resolve(fields.model.as_deref()).await?, streamed);
+    settings.request.sampling = sampling.to_sampling(Vec::new());
+    settings.request.max_tokens = fields.max_output_tokens;
+    settings.request.format = input.format()?;
     let convert = move || {
         let (tools, origins) = input.tools()?;
         Ok((input.into_chat(tools)?, origins))
     };
-    let (chat, origins) = app.compute(settings.body.lane, convert).await?;
+    let (chat, origins) = app.compute(settings.charges.lane, convert).await?;
     // The response repeats the request's tools and metadata, so the body's values count until it has been sent.
-    let values = std::mem::replace(&mut settings.body.values, settings.body.account.hold());
-    let mut reply = Reply::new(&settings.served.entry.name, echo, values, origins);
+    let values = std::mem::replace(&mut settings.charges.values, settings.charges.account.hold());
+    let mut format = ResponseObject::new(&settings.served.entry.name, echo, values, origins);
     match settings.start(&app, vec![Prompt::Chat(chat)]).await {
-        Ok(generation) => Ok(respond(generation, reply).await?),
-        // Agents shorten their history only on seeing this as an event.
+        Ok(generation) => Ok(respond(generation, format).await?),
+        // A streaming agent shortens its history only if this error arrives as an event, and not as a status code.
         Err(failure) if streamed && matches!(failure.kind, Kind::PromptTooLong { .. }) => {
-            Ok(Framing::ServerSent.stream(stream::iter([reply.created(), reply.failed(failure)])))
+            Ok(Framing::ServerSent.stream(stream::iter([format.created(), format.failed(failure)])))
         }
         Err(failure) => Err(failure.into()),
     }

@@ -1,4 +1,4 @@
-//! The kinds of tool that `/v1/responses` has, as plain functions and back.
+//! Converts the kinds of tool that `/v1/responses` has to plain functions, and maps their calls back.
 
 use std::collections::HashMap;
 
@@ -8,10 +8,10 @@ use tallow::{Tool, ToolCall};
 use crate::api::failure::Failure;
 use crate::api::tools::tool;
 
-/// Each tool in a namespace has a copy of its name.
-const LONGEST_NAMESPACE: usize = 128;
+/// A namespace's name is copied into each of its tools, so its length is limited.
+const MAX_NAMESPACE_BYTES: usize = 128;
 
-/// How the client knows a tool.
+/// A tool as the client declared it.
 #[derive(Clone, Default)]
 pub struct Origin {
     pub name: String,
@@ -20,7 +20,7 @@ pub struct Origin {
     pub custom: bool,
 }
 
-/// By the names that the model sees.
+/// The origin of each tool, by the name that the model sees.
 #[derive(Clone, Default)]
 pub struct Origins(HashMap<String, Origin>);
 
@@ -29,14 +29,15 @@ pub fn full_name(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl Origins {
-    /// Tools that the server itself would have to run, such as a web search, are left out.
+    /// Converts tool definitions to functions, and records their origins. Tools that the server itself would have to
+    /// run, such as a web search, are left out.
     pub fn read(&mut self, definitions: &[Value], namespace: Option<&str>) -> Result<Vec<Tool>, Failure> {
         let mut tools = Vec::new();
-        if namespace.is_some_and(|name| name.len() > LONGEST_NAMESPACE) {
-            return Err(Failure::invalid(format!("a namespace's name is longer than {LONGEST_NAMESPACE} bytes.")));
+        if namespace.is_some_and(|name| name.len() > MAX_NAMESPACE_BYTES) {
+            return Err(Failure::invalid(format!("a namespace's name is longer than {MAX_NAMESPACE_BYTES} bytes.")));
         }
         for definition in definitions {
-            let mut own = match definition["type"].as_str() {
+            let mut function = match definition["type"].as_str() {
                 Some("function" | "custom") => tool(definition.clone(), "parameters")?,
                 Some("namespace") => {
                     let inner = definition["tools"].as_array().map_or(&[][..], Vec::as_slice);
@@ -47,17 +48,20 @@ impl Origins {
             };
             let custom = definition["type"] == "custom";
             if custom {
-                let grammar =
-                    own.extra.shift_remove("format").and_then(|format| Some(format["definition"].as_str()?.to_owned()));
+                let grammar = function
+                    .extra
+                    .shift_remove("format")
+                    .and_then(|format| Some(format["definition"].as_str()?.to_owned()));
                 let description =
                     grammar.map_or("Free text.".into(), |grammar| format!("Text in this grammar:\n{grammar}"));
                 let input = json!({ "type": "string", "description": description });
-                own.parameters = json!({ "type": "object", "properties": { "input": input }, "required": ["input"] });
+                function.parameters =
+                    json!({ "type": "object", "properties": { "input": input }, "required": ["input"] });
             }
-            let origin = Origin { name: own.name, namespace: namespace.map(str::to_owned), custom };
-            own.name = full_name(namespace, &origin.name);
-            self.0.insert(own.name.clone(), origin);
-            tools.push(own);
+            let origin = Origin { name: function.name, namespace: namespace.map(str::to_owned), custom };
+            function.name = full_name(namespace, &origin.name);
+            self.0.insert(function.name.clone(), origin);
+            tools.push(function);
         }
         Ok(tools)
     }
