@@ -72,7 +72,7 @@ pub(crate) fn quoted(text: &str) -> String {
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }
 
-/// `1234567` as `1,234,567`.
+/// Writes a number with thousands separators: `1234567` becomes `1,234,567`.
 pub(crate) fn grouped(number: impl Into<u128>) -> String {
     let digits = number.into().to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();

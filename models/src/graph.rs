@@ -27,7 +27,7 @@ pub struct Weight {
     pub cols: usize,
     /// The format that it runs in, which differs from the file's when it is quantized on load.
     pub format: Format,
-    /// How it comes of the file's tensor.
+    /// What turns the file's tensor into this weight.
     pub transform: Transform,
 }
 
@@ -45,9 +45,9 @@ pub struct Transform {
     pub rows: Option<Arc<[usize]>>,
     /// The stored columns to take.
     pub cols: Option<Arc<[usize]>>,
-    /// The rows are this many matrices in turn, and each is transposed.
+    /// If set, the rows are this many matrices, one after another, and each is transposed.
     pub transposed: Option<usize>,
-    /// What becomes of each value.
+    /// The function that is applied to each value.
     pub map: Map,
 }
 
@@ -84,9 +84,9 @@ pub struct Rope {
 /// Where an attention layer keeps its keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
-    /// Those of every token.
+    /// The pool for layers that keep the keys and values of every token.
     Full,
-    /// Those of a sliding window.
+    /// The pool for layers that keep only those of a sliding window.
     Sliding,
 }
 
@@ -98,11 +98,11 @@ impl Pool {
 /// The attention layers of one pool, which are all alike.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layers {
-    /// Those that keep keys and values of their own.
+    /// How many layers store keys and values of their own. A layer that shares another's is not counted.
     pub count: usize,
-    /// Key and value heads in each.
+    /// KV heads in each layer.
     pub heads: usize,
-    /// Query heads for each of those.
+    /// Query heads for each KV head.
     pub group: usize,
     /// Elements in a query or key head.
     pub key_width: usize,
@@ -121,10 +121,10 @@ impl Layers {
     }
 }
 
-/// What a stream keeps of its tokens.
+/// The shape of a stream's KV cache and recurrent state.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cache {
-    /// By [`Pool`].
+    /// The layers of each pool, indexed by [`Pool`].
     pub pools: [Option<Layers>; 2],
     /// Floats in the state of all recurrent layers.
     pub state_len: usize,
@@ -142,14 +142,14 @@ impl Cache {
     }
 }
 
-/// What of a token picks its row of a table.
+/// Which property of a token picks its row of an embedding table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Index {
     /// Its id.
     Token,
     /// Its position.
     Position,
-    /// 1 in the second text of a pair, and else 0.
+    /// Its token type, which is 1 in the second text of a pair and 0 otherwise.
     Segment,
 }
 
@@ -157,7 +157,7 @@ pub enum Index {
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Op {
-    /// Each token's row of `table`, times `scale`. In the first node, the batch itself brings an image's rows.
+    /// Each token's row of `table`, times `scale`. In the first node, an image's rows come from the batch instead.
     Embed { table: WeightId, scale: f32, by: Index },
     /// An encoder's input: a row for each patch.
     Input,
@@ -172,14 +172,15 @@ pub enum Op {
     /// Rotates `q` and the key, stores the key and value in a pool's layer, and attends with scores `scale × q · k`.
     /// Without `kv`, it reads what an earlier node stored.
     Attention { q: ValueId, kv: Option<[ValueId; 2]>, pool: Pool, layer: usize, scale: f32 },
-    /// SiLU of a causal convolution of each column, by its row of `weight`. `state` is its place in a stream's.
+    /// SiLU of a causal convolution of each column, by its row of `weight`. `state` is the offset of the earlier inputs
+    /// in a stream's recurrent state.
     Convolve { x: ValueId, weight: WeightId, state: usize },
     /// The gated delta rule: see [`Delta`].
     Delta { x: ValueId, forget: ValueId, strength: ValueId, rate: WeightId, bias: WeightId, shape: Delta, state: usize },
     /// `activation(x)`, times `up` if there is one.
     Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
     /// Each token's mixture of `down(activation(gate(x)) × up(x))` over the experts with its best `scores`. Each weight
-    /// has the rows of all experts in turn. [`Routing::choose`] tells of `biases` and `gains`.
+    /// has the rows of all experts in turn. [`Routing::choose`] explains `biases` and `gains`.
     Experts {
         x: ValueId,
         scores: ValueId,
@@ -197,9 +198,9 @@ pub enum Op {
     Weigh { x: ValueId, gate: ValueId },
     /// `cap × tanh(x / cap)`.
     Cap { x: ValueId, cap: f32 },
-    /// Keeps `len` columns, from `first` on, of each `each`.
+    /// Cuts a row into groups of `each` columns, and keeps `len` columns of each group, from `first` on.
     Slice { x: ValueId, each: usize, first: usize, len: usize },
-    /// Cuts both into `parts`, and takes one of each in turn.
+    /// Cuts the rows of `a` and `b` into `parts` equal parts, and puts each part of `b` after that of `a`.
     Join { a: ValueId, b: ValueId, parts: usize },
     /// `a + b`.
     Add { a: ValueId, b: ValueId },
@@ -235,7 +236,7 @@ impl Op {
         }
     }
 
-    /// The matrices that it multiplies by, and the part of each that one token takes.
+    /// The matrices that it multiplies by, and the fraction of each that one token uses.
     pub fn matrices(&self) -> (Vec<WeightId>, f64) {
         match *self {
             Op::MatMul { weight, .. } | Op::ByHead { weight, .. } => (vec![weight], 1.0),
@@ -275,16 +276,16 @@ pub struct Node {
 /// A model's computation, from token ids to logits; or an encoder's, from patches to embeddings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
-    /// In running order. The last one gives the logits.
+    /// The nodes in running order. The last one gives the logits.
     pub nodes: Vec<Node>,
-    /// Each listed once, however many nodes use it.
+    /// The weights. Each is listed once, however many nodes use it.
     pub weights: Vec<Weight>,
     /// The shape of the KV cache.
     pub cache: Cache,
 }
 
 impl Graph {
-    /// Tokens that it has an embedding for.
+    /// The size of the vocabulary: the rows of the token embedding table.
     pub fn vocabulary(&self) -> usize {
         if let Op::Embed { table, .. } = self.nodes[0].op { self.weights[table.0].rows } else { 0 }
     }
@@ -295,7 +296,7 @@ impl Graph {
         self.nodes.iter().any(|node| matches!(node.op, Op::Embed { by: Index::Position, .. }))
     }
 
-    /// Values that it gives for a token: logits, or an embedding's.
+    /// How many values it gives for a token: its logits, or the elements of its embedding.
     pub fn outputs(&self) -> usize {
         self.nodes.last().map_or(0, |node| node.width)
     }

@@ -26,18 +26,18 @@ pub enum Quant {
     Q4_K_M,
 }
 
-/// What a matrix does, as far as a mix cares.
+/// What a matrix does, as far as that decides its format in a mix such as Q4_K_M.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// Gives the logits, be it the embedding table too.
+    /// The output projection, which is also the embedding table if the two are tied.
     Output,
     /// Attention's value projection, or one that makes Q, K and V together.
     Value,
     /// The feed-forward block's last projection.
     Down,
-    /// Takes an image's pixels, which lose too much when rounded to 8 bits in blocks.
+    /// The patch embedding. Its input is an image's pixels, which lose too much when rounded to 8 bits in blocks.
     Pixels,
-    /// Scores experts. A small error there changes which are chosen.
+    /// The router of a mixture of experts. A small error there changes which experts are chosen.
     Router,
     /// A decoder's learned positions, which llama-quantize leaves as they are.
     Positions,
@@ -50,7 +50,8 @@ impl Quant {
     /// The format that llama-quantize gives a matrix with rows of `cols`, in `layer` of `layers`.
     pub(crate) fn format(self, role: Role, cols: usize, layer: usize, layers: usize) -> Format {
         let eighth = layers / 8;
-        let sensitive = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
+        // This is llama.cpp's `use_more_bits`: the first and last eighth of the layers, and every third between.
+        let use_more_bits = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
         let choices: &[Format] = match (self, role) {
             (Quant::F32, _) | (_, Role::Router | Role::Positions) => &[Format::F32],
             (Quant::F16, _) => &[Format::F16],
@@ -59,11 +60,12 @@ impl Quant {
             (Quant::Q8_0, _) => &[Format::Q8_0],
             (Quant::Q4_0 | Quant::Q4_K_M, Role::Output) => &[Format::Q6_K, Format::Q8_0],
             (Quant::Q4_0, _) => &[Format::Q4_0],
-            (Quant::Q4_K_M, Role::Value | Role::Down) if sensitive => &[Format::Q6_K, Format::Q8_0],
-            // The 70B models: eight heads share each value head, so the extra bit costs little.
+            (Quant::Q4_K_M, Role::Value | Role::Down) if use_more_bits => &[Format::Q6_K, Format::Q8_0],
+            // These are the 70B models. Eight query heads share each value head, so the extra bit costs little.
             (Quant::Q4_K_M, Role::Value) if layers == 80 => &[Format::Q5_K, Format::Q5_1],
             (Quant::Q4_K_M, _) => &[Format::Q4_K, Format::Q5_0],
         };
+        // The first format whose blocks divide a row is taken.
         choices.iter().copied().find(|format| cols.is_multiple_of(format.block_len())).unwrap_or(Format::F16)
     }
 }
@@ -74,7 +76,7 @@ impl fmt::Display for Quant {
     }
 }
 
-/// A name that is no [`Quant`]'s. Its message lists those that are.
+/// The error for a name that no [`Quant`] has. Its message lists the valid names.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct UnknownQuant(String);

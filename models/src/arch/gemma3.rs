@@ -20,31 +20,34 @@ pub(super) const DEFAULTS: &[(&str, Value)] = &[
     ("sliding_window", Integer(4096)),
 ];
 
-pub(super) const PATTERN: Name = Name("attention.sliding_window_pattern", "sliding_window_pattern");
-pub(super) const LOCAL_BASE: Name = Name("rope.freq_base_swa", "rope_local_base_freq");
+pub(super) const SLIDING_PATTERN: Name = Name("attention.sliding_window_pattern", "sliding_window_pattern");
+pub(super) const SLIDING_ROPE_BASE: Name = Name("rope.freq_base_swa", "rope_local_base_freq");
 
 pub(super) fn build(mut builder: Builder) -> Result<Graph> {
-    let (config, b) = (builder.config, &mut builder);
-    if config.get(Name("", "use_bidirectional_attention"))? == Some(true) {
+    let config = builder.config;
+    let b = &mut builder;
+    if config.get(Name::transformers_only("use_bidirectional_attention"))? == Some(true) {
         return Err(config.unsupported("attention both ways", "Use a Gemma 3 chat model."));
     }
-    let (mut decoder, feed_forward) =
-        (Decoder::read(config, Activation::Gelu)?.with_outer_norms(), FeedForward::read(b, None)?);
-    decoder.norms_from_one = true;
+    let mut decoder = Decoder::read(config, Activation::Gelu)?.with_post_norms();
+    let feed_forward = FeedForward::read(b, None)?;
+    decoder.zero_centered_norms = true;
     let attention = Attention::read(b, &decoder, 0)?;
     let scalar = match config.is_gguf {
         false => config.positive("query_pre_attn_scalar", None)?,
-        // GGUF has no key for it. Only the 27B's is not a head's width.
+        // GGUF has no key for the scalar. It is a head's width in every model but the 27B, which has 62 layers.
         true if decoder.layers == 62 => (decoder.width / attention.layers.heads / attention.layers.group) as f32,
         true => attention.layers.key_width as f32,
     };
-    let attention = Attention { head_norms: true, scale: scalar.sqrt().recip(), ..attention };
+    let attention = Attention { qk_norm: true, scale: scalar.sqrt().recip(), ..attention };
 
-    let (sliding_window, pattern) = (config.size(SLIDING_WINDOW, None)?, config.size(PATTERN, Some(6))?);
-    let slides = config.layers_of("sliding_attention", decoder.layers, |layer| (layer + 1) % pattern != 0)?;
-    b.note(PATTERN, slides.iter().position(|slides| !slides).unwrap_or(decoder.layers.max(pattern - 1)) + 1);
-    let base = config.positive(&config.key(LOCAL_BASE), Some(1e4))?;
-    let full = attention.clone().rotated(b, rope::Kind::Full { base: 1e6 })?;
-    let sliding = attention.rotated(b, rope::Kind::Sliding { base })?.sliding(b, Some(sliding_window));
-    decoder.with_attention(builder, &feed_forward, |layer| if slides[layer] { &sliding } else { &full })
+    let sliding_window = config.size(SLIDING_WINDOW, None)?;
+    let pattern = config.size(SLIDING_PATTERN, Some(6))?;
+    let is_sliding = config.layers_of_type("sliding_attention", decoder.layers, |layer| (layer + 1) % pattern != 0)?;
+    let first_full = is_sliding.iter().position(|is_sliding| !is_sliding).unwrap_or(decoder.layers.max(pattern - 1));
+    b.record_setting(SLIDING_PATTERN, first_full + 1);
+    let base = config.positive(&config.key(SLIDING_ROPE_BASE), Some(1e4))?;
+    let full = attention.clone().with_rope(b, rope::Kind::Full { base: 1e6 })?;
+    let sliding = attention.with_rope(b, rope::Kind::Sliding { base })?.with_sliding_window(b, Some(sliding_window));
+    decoder.build_with_attention(builder, &feed_forward, |layer| if is_sliding[layer] { &sliding } else { &full })
 }

@@ -23,21 +23,45 @@ type Build = fn(Builder) -> Result<Graph>;
 /// The values of the settings that a `config.json` leaves out.
 type Defaults = &'static [(&'static str, Value)];
 
-/// GGUF's `general.architecture`, and then transformers' `model_type`s.
-const TABLE: &[(&[&str], Build, Defaults)] = &[
-    (&["llama", "mistral"], llama::build, &[]),
-    (&["qwen2"], qwen2::build, &[]),
-    (&["qwen3"], qwen3::dense, &[("head_dim", Value::Integer(128))]),
-    (&["qwen3moe", "qwen3_moe"], qwen3::experts, &[]),
-    (&["qwen35", "qwen3_5", "qwen3_5_text"], qwen35::dense, &[]),
-    (&["qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text"], qwen35::experts, &[]),
-    (&["qwen3next", "qwen3_next"], qwen35::next, &[]),
-    (&["kimi-linear", "kimi_linear"], kimi::build, &[]),
-    (&["gemma3", "gemma3_text"], gemma3::build, gemma3::DEFAULTS),
-    (&["gemma4", "gemma4_text"], gemma4::build, gemma4::DEFAULTS),
-    (&["gpt2"], gpt2::build, &[]),
-    (&["bert"], bert::build, &[]),
-    (&["nomic-bert"], bert::build, &[]),
+struct Architecture {
+    /// GGUF's `general.architecture` comes first. transformers' `model_type` may be any of them.
+    names: &'static [&'static str],
+    build: Build,
+    defaults: Defaults,
+}
+
+impl Architecture {
+    const fn new(names: &'static [&'static str], build: Build) -> Architecture {
+        Architecture { names, build, defaults: &[] }
+    }
+
+    const fn with_defaults(self, defaults: Defaults) -> Architecture {
+        Architecture { defaults, ..self }
+    }
+
+    fn named(name: &str) -> Option<&'static Architecture> {
+        TABLE.iter().find(|architecture| architecture.names.contains(&name))
+    }
+
+    fn gguf_name(&self) -> &'static str {
+        self.names[0]
+    }
+}
+
+const TABLE: &[Architecture] = &[
+    Architecture::new(&["llama", "mistral"], llama::build),
+    Architecture::new(&["qwen2"], qwen2::build),
+    Architecture::new(&["qwen3"], qwen3::dense).with_defaults(&[("head_dim", Value::Integer(128))]),
+    Architecture::new(&["qwen3moe", "qwen3_moe"], qwen3::experts),
+    Architecture::new(&["qwen35", "qwen3_5", "qwen3_5_text"], qwen35::dense),
+    Architecture::new(&["qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text"], qwen35::experts),
+    Architecture::new(&["qwen3next", "qwen3_next"], qwen35::next),
+    Architecture::new(&["kimi-linear", "kimi_linear"], kimi::build),
+    Architecture::new(&["gemma3", "gemma3_text"], gemma3::build).with_defaults(gemma3::DEFAULTS),
+    Architecture::new(&["gemma4", "gemma4_text"], gemma4::build).with_defaults(gemma4::DEFAULTS),
+    Architecture::new(&["gpt2"], gpt2::build),
+    Architecture::new(&["bert"], bert::build),
+    Architecture::new(&["nomic-bert"], bert::build),
 ];
 
 /// A setting's usual key, and another that some `config.json`s have for it.
@@ -59,49 +83,57 @@ const SYNONYMS: [(&str, &str); 15] = [
     ("linear_conv_kernel_dim", "linear_attn_config.short_conv_kernel_size"),
 ];
 
-fn row(architecture: &str) -> Option<&'static (&'static [&'static str], Build, Defaults)> {
-    TABLE.iter().find(|row| row.0.contains(&architecture))
-}
-
-/// The language model's settings in a `config.json`, where they may be one part among others.
+/// The language model's settings in a `config.json`, under their usual keys and with the architecture's defaults. A
+/// multimodal model has them in `text_config`.
 pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
-    let nested = whole.value("text_config") == Some(&Value::Other);
-    let mut text = if nested { whole.section("text_config") } else { whole.clone() };
-    for key in whole.keys().filter(|key| *key == "tie_word_embeddings" || key.starts_with("quantization_config.")) {
-        whole.value(key).inspect(|value| text.set(key, value));
+    let has_text_config = whole.value("text_config") == Some(&Value::Other);
+    let mut text = if has_text_config { whole.section("text_config") } else { whole.clone() };
+    for key in whole.keys() {
+        let applies_to_every_part = key == "tie_word_embeddings" || key.starts_with("quantization_config.");
+        if applies_to_every_part && let Some(value) = whole.value(key) {
+            text.set(key, value);
+        }
     }
-    whole.value("model_type").inspect(|value| text.default_to("model_type", value));
-    for (usual, other) in SYNONYMS {
-        text.value(other).cloned().inspect(|value| text.default_to(usual, value));
+    if let Some(model_type) = whole.value("model_type") {
+        text.default_to("model_type", model_type);
     }
-    let defaults = row(text.require("model_type")?).map_or(&[][..], |row| row.2);
-    defaults.iter().for_each(|(key, value)| text.default_to(key, value));
+    for (usual, synonym) in SYNONYMS {
+        if let Some(value) = text.value(synonym).cloned() {
+            text.default_to(usual, &value);
+        }
+    }
+    if let Some(architecture) = Architecture::named(text.require("model_type")?) {
+        for (key, value) in architecture.defaults {
+            text.default_to(key, value);
+        }
+    }
     Ok(text)
 }
 
-/// Whether its tokens see each other both ways, so that it can only embed.
+/// Whether an architecture has bidirectional attention, so that it can embed but not generate.
 pub(crate) fn is_encoder(architecture: &str) -> bool {
     architecture.ends_with("bert")
 }
 
 /// GGUF's name for an architecture.
 pub(crate) fn gguf_name(architecture: &str) -> &str {
-    row(architecture).map_or(architecture, |row| row.0[0])
+    Architecture::named(architecture).map_or(architecture, |known| known.gguf_name())
 }
 
-/// Needs no weights, so a model that cannot run is refused before they are downloaded.
+/// The function that builds a model's graph. Finding it needs no weights, so a model that cannot run is refused before
+/// they are downloaded.
 pub(crate) fn find(config: Config) -> Result<Build> {
     if config.metadata.keys().any(|key| key.starts_with("quantization_config.")) {
         return Err(config.unsupported("quantized safetensors", "Use the model's unquantized or GGUF files."));
     }
-    if let Some((_, build, _)) = row(config.architecture) {
-        return Ok(*build);
+    if let Some(architecture) = Architecture::named(config.architecture) {
+        return Ok(architecture.build);
     }
     if config.architecture == "clip" {
         let path = config.metadata.path().display();
         return Err(Error::Unsupported(format!("{path} is a vision projector. Give the model's own GGUF file.")));
     }
-    let names: Vec<_> = TABLE.iter().map(|row| row.0[0]).collect();
+    let names: Vec<_> = TABLE.iter().map(Architecture::gguf_name).collect();
     let what = format_args!("the architecture {}", quoted(config.architecture));
     Err(config.unsupported(what, format_args!("It runs {}.", names.join(", "))))
 }

@@ -1,61 +1,74 @@
 //! Qwen3.5, its MoE and Qwen3-Next: three layers of the gated delta rule for each one of gated attention.
 
-use crate::blocks::{Attention, Builder, Decoder, FeedForward, GatedDelta, KV_HEADS, Mixture, Name, rope};
+use crate::blocks::{
+    Attention, Builder, Decoder, FeedForward, GatedDelta, KV_HEADS, KvSource, Moe, Name, SharedExpert, rope,
+};
 use crate::error::Result;
 use crate::graph::{Activation, Graph};
 use crate::source::Value;
 
-const INTERVAL: Name = Name("full_attention_interval", "full_attention_interval");
-const SHARED_WIDTH: Name = Name("expert_shared_feed_forward_length", "shared_expert_intermediate_size");
+const FULL_ATTENTION_INTERVAL: Name = Name("full_attention_interval", "full_attention_interval");
+const SHARED_EXPERT_SIZE: Name = Name("expert_shared_feed_forward_length", "shared_expert_intermediate_size");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Variant {
+    Dense,
+    Moe,
+    /// Qwen3-Next, a mixture of experts whose linear attention has fused projections.
+    Next,
+}
 
 pub(super) fn dense(builder: Builder) -> Result<Graph> {
-    build(builder, false, false)
+    build(builder, Variant::Dense)
 }
 
 pub(super) fn experts(builder: Builder) -> Result<Graph> {
-    build(builder, true, false)
+    build(builder, Variant::Moe)
 }
 
 pub(super) fn next(builder: Builder) -> Result<Graph> {
-    build(builder, true, true)
+    build(builder, Variant::Next)
 }
 
-fn build(mut builder: Builder, has_experts: bool, is_next: bool) -> Result<Graph> {
-    let (config, b) = (builder.config, &mut builder);
+fn build(mut builder: Builder, variant: Variant) -> Result<Graph> {
+    let config = builder.config;
+    let b = &mut builder;
+    let is_next = variant == Variant::Next;
     let mut decoder = Decoder::read(config, Activation::Silu)?;
-    (decoder.norms_from_one, decoder.feed_forward_norm.0) = (true, "post_attention_norm");
-    let mut mixture = None;
-    if has_experts {
-        let (shared, normalize) =
-            (config.size(SHARED_WIDTH, None)?, !is_next || config.get(super::qwen3::NORMALIZE)? != Some(false));
-        b.note(SHARED_WIDTH, shared);
-        mixture = Some(Mixture { shared: Some((shared, true)), ..Mixture::read(b, normalize)? });
-    }
-    let (feed_forward, delta) = (FeedForward::read(b, mixture)?, GatedDelta::read(b, is_next)?);
+    decoder.zero_centered_norms = true;
+    decoder.feed_forward_norm = Name("post_attention_norm", "post_attention_layernorm");
+    let moe = if variant == Variant::Dense { None } else { Some(read_experts(b, is_next)?) };
+    let feed_forward = FeedForward::read(b, moe)?;
+    let delta = GatedDelta::read(b, is_next)?;
 
-    let interval = config.size(INTERVAL, Some(4))?;
-    let linear = config.layers_of("linear_attention", decoder.layers, |layer| {
+    let interval = config.size(FULL_ATTENTION_INTERVAL, Some(4))?;
+    let is_linear = config.layers_of_type("linear_attention", decoder.layers, |layer| {
         match config.metadata.value(&config.key(KV_HEADS)) {
-            // Ollama marks them with no heads.
+            // Ollama's files mark a linear attention layer by giving it 0 KV heads.
             Some(Value::Integers(heads)) if heads.contains(&0) => heads.get(layer) == Some(&0),
             _ => (layer + 1) % interval != 0,
         }
     })?;
-    let first_full = linear.iter().position(|linear| !linear);
-    b.note(INTERVAL, first_full.unwrap_or(decoder.layers) + 1);
-    let attention =
-        Attention::read(b, &decoder, first_full.unwrap_or(0))?.rotated(b, rope::Kind::Partial { share: 0.25 })?;
-    let attention = Attention { head_norms: true, gated: true, ..attention };
+    let first_full = is_linear.iter().position(|is_linear| !is_linear);
+    b.record_setting(FULL_ATTENTION_INTERVAL, first_full.unwrap_or(decoder.layers) + 1);
+
+    let attention = Attention::read(b, &decoder, first_full.unwrap_or(0))?;
+    let attention = attention.with_rope(b, rope::Kind::Partial { rotary_factor: 0.25 })?;
+    let attention = Attention { qk_norm: true, gated: true, ..attention };
     if !is_next {
-        // They divide the pairs among an image's axes, and change nothing for text.
+        // M-RoPE's sections divide the rotary pairs among an image's axes. They change nothing for text.
         let pairs = attention.layers.rope.frequencies.len();
-        b.note(
-            Name("rope.dimension_sections", ""),
-            Value::from_iter([pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0]),
-        );
+        let sections = [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0];
+        b.record_setting(Name::gguf_only("rope.dimension_sections"), Value::from_iter(sections));
     }
-    decoder.build(builder, &feed_forward, |b, layer, x| match linear[layer] {
-        true => delta.build(b, &decoder, x),
-        false => attention.build(b, &decoder, x, true),
+    decoder.build(builder, &feed_forward, |b, layer, x| {
+        if is_linear[layer] { delta.build(b, &decoder, x) } else { attention.build(b, &decoder, x, KvSource::Own) }
     })
+}
+
+fn read_experts(b: &mut Builder, is_next: bool) -> Result<Moe> {
+    let shared = SharedExpert { intermediate_size: b.config.size(SHARED_EXPERT_SIZE, None)?, has_gate: true };
+    let normalize = !is_next || b.config.get(super::qwen3::NORM_TOPK_PROB)? != Some(false);
+    b.record_setting(SHARED_EXPERT_SIZE, shared.intermediate_size);
+    Ok(Moe { shared: Some(shared), ..Moe::read(b, normalize)? })
 }

@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use crate::blocks::{Attention, Bias, Builder, Config, Name, activation};
+use crate::blocks::{Attention, Bias, Builder, Config, Name, check_activation};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Op, ValueId};
 use crate::image::Processor;
-use crate::image::settings::{self, LONGEST_SIDE};
+use crate::image::settings::{self, LONGEST_SIDE, Projector, TileShape};
 use crate::quant::Role;
 use crate::source::Value;
 
 const LAYERS: Name = Name("vision.block_count", "vision_config.num_hidden_layers");
-const WIDTH: Name = Name("vision.embedding_length", "vision_config.hidden_size");
+const HIDDEN_SIZE: Name = Name("vision.embedding_length", "vision_config.hidden_size");
 const HEADS: Name = Name("vision.attention.head_count", "vision_config.num_attention_heads");
 const EPSILON: Name = Name("vision.attention.layer_norm_epsilon", "vision_config.layer_norm_eps");
 const TILE: Name = Name("vision.image_size", "vision_config.image_size");
@@ -21,41 +21,58 @@ const FACTOR: Name = Name("vision.projector.scale_factor", "scale_factor");
 
 const PATCHES: Name = Name("v.patch_embd", "embeddings.patch_embedding");
 const POSITIONS: Name = Name("v.position_embd", "embeddings.position_embedding");
-const QKV: [Name; 3] =
-    [Name("attn_q", "self_attn.q_proj"), Name("attn_k", "self_attn.k_proj"), Name("attn_v", "self_attn.v_proj")];
+const QUERY: Name = Name("attn_q", "self_attn.q_proj");
+const KEY: Name = Name("attn_k", "self_attn.k_proj");
+const VALUE: Name = Name("attn_v", "self_attn.v_proj");
 const ATTENTION_OUTPUT: Name = Name("attn_out", "self_attn.out_proj");
-const FEED_FORWARD: [Name; 2] = [Name("ffn_up", "mlp.fc1"), Name("ffn_down", "mlp.fc2")];
+const UP: Name = Name("ffn_up", "mlp.fc1");
+const DOWN: Name = Name("ffn_down", "mlp.fc2");
 const SHUFFLE_PROJECTION: Name = Name("mm.model.fc", "projector.modality_projection.proj");
 const POOL_NORM: Name = Name("mm.soft_emb_norm", "projector.mm_soft_emb_norm");
 const POOL_PROJECTION: Name = Name("mm.input_projection", "projector.mm_input_projection");
 
+/// What transformers takes a missing setting to be.
+struct Defaults {
+    width: usize,
+    heads: usize,
+    patch: usize,
+    factor: usize,
+}
+
+impl Defaults {
+    fn of(projector: Projector) -> Defaults {
+        match projector {
+            Projector::Gemma3 => Defaults { width: 768, heads: 12, patch: 16, factor: 4 },
+            Projector::Idefics3 => Defaults { width: 1152, heads: 16, patch: 32, factor: 2 },
+        }
+    }
+}
+
 /// Whether a transformers model has an encoder that [`build`] knows.
-pub(crate) fn is_in(config: Config) -> bool {
+pub(crate) fn has_encoder(config: Config) -> bool {
     matches!(config.architecture, "idefics3" | "smolvlm" | "gemma3")
 }
 
 /// The graph from a tile's patches to its tokens, each of `text_width`. `path` is the folder or the GGUF file.
 pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Result<(Graph, Processor)> {
-    let (config, b) = (builder.config, &mut builder);
-    b.layers = Name("v.blk", "encoder.layers");
-    let pools = match if config.is_gguf { config.metadata.require("clip.projector_type")? } else { config.architecture }
-    {
-        "gemma3" => true,
-        "idefics3" | "smolvlm" => false,
-        other => {
-            let what = format_args!("the projector {}", quoted(other));
-            return Err(config.unsupported(what, "It runs those of SmolVLM, Idefics3 and Gemma 3."));
-        }
-    };
-    activation(config, ACTIVATION, Activation::Gelu)?;
-    // These are transformers' defaults for each kind.
-    let (width, heads, patch) = if pools { (768, 12, 16) } else { (1152, 16, 32) };
-    let (width, heads) = (config.size(WIDTH, Some(width))?, config.size(HEADS, Some(heads))?);
-    let (tile, patch) = (config.size(TILE, Some(224))?, config.size(PATCH, Some(patch))?);
-    let (side, layers) = (tile / patch, config.size(LAYERS, Some(12))?);
-    let factor = match (pools, config.is_gguf) {
-        (true, false) => side / config.size(Name("", "mm_tokens_per_image"), Some(256))?.isqrt(),
-        _ => config.size(FACTOR, Some(if pools { 4 } else { 2 }))?,
+    let config = builder.config;
+    let b = &mut builder;
+    b.layer_prefix = Name("v.blk", "encoder.layers");
+    let projector = read_projector(config)?;
+    check_activation(config, ACTIVATION, Activation::Gelu)?;
+    let defaults = Defaults::of(projector);
+    let width = config.size(HIDDEN_SIZE, Some(defaults.width))?;
+    let heads = config.size(HEADS, Some(defaults.heads))?;
+    let tile = config.size(TILE, Some(224))?;
+    let patch = config.size(PATCH, Some(defaults.patch))?;
+    let layers = config.size(LAYERS, Some(12))?;
+    // A tile has `side` × `side` patches, and each `factor` × `factor` of them become one token.
+    let side = tile / patch;
+    let factor = if projector == Projector::Gemma3 && !config.is_gguf {
+        let tokens_per_image = config.size(Name::transformers_only("mm_tokens_per_image"), Some(256))?;
+        side / tokens_per_image.isqrt()
+    } else {
+        config.size(FACTOR, Some(defaults.factor))?
     };
     if tile > LONGEST_SIDE || side == 0 || !side.is_multiple_of(factor) || !width.is_multiple_of(heads) {
         return Err(config.corrupt("the sizes of its encoder's image, patches and heads do not fit together"));
@@ -65,54 +82,80 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
 
     let pixels = b.push(Op::Input, 3 * patch * patch);
     let weight = b.matrix(PATCHES, Role::Pixels, &[width, 3, patch, patch], 3)?;
-    let x = b.project(PATCHES, weight, Bias::Required, pixels, width)?;
-    let table = b.floats(POSITIONS, "weight", &[side * side, width])?;
+    let x = b.linear_using(PATCHES, weight, Bias::Required, pixels, width)?;
+    let table = b.f32_weight(POSITIONS, "weight", &[side * side, width])?;
     let mut x = b.push(Op::AddRows { x, table }, width);
     for layer in 0..layers {
-        x = b.in_layer(layer, layers, |b| block(b, x, &attention, epsilon))?;
+        x = b.in_layer(layer, layers, |b| encoder_layer(b, x, &attention, epsilon))?;
     }
     let x = b.layer_norm(Name("v.post_ln", "post_layernorm"), x, epsilon)?;
 
-    let x = b.push(Op::Merge { x, side, factor, mean: pools }, if pools { width } else { width * factor * factor });
-    if pools {
-        let x = b.rms_norm(POOL_NORM, x, width, epsilon, true)?;
-        let weight = b.transposed(POOL_PROJECTION, text_width, width)?;
-        b.push(Op::MatMul { x, weight, bias: None }, text_width);
-    } else {
-        b.linear(SHUFFLE_PROJECTION, Role::Other, Bias::Optional, x, text_width)?;
+    match projector {
+        Projector::Gemma3 => {
+            let pooled = b.push(Op::Merge { x, side, factor, mean: true }, width);
+            let normed = b.rms_norm(POOL_NORM, pooled, width, epsilon, true)?;
+            let weight = b.transposed(POOL_PROJECTION, text_width, width)?;
+            b.push(Op::MatMul { x: normed, weight, bias: None }, text_width);
+        }
+        Projector::Idefics3 => {
+            let shuffled = b.push(Op::Merge { x, side, factor, mean: false }, width * factor * factor);
+            b.linear(SHUFFLE_PROJECTION, shuffled, text_width)?;
+        }
     }
-    let processor = settings::read(config, path, pools, [tile, patch, factor])?;
-    let sizes = [(LAYERS, layers), (WIDTH, width), (HEADS, heads), (TILE, tile), (PATCH, patch), (FACTOR, factor)];
-    b.note_sizes(sizes.into_iter().chain([(Name("vision.projection_dim", ""), text_width)]));
-    settings::note(&processor, b);
-    for (name, value) in [
-        (EPSILON, epsilon.into()),
-        (Name("projector_type", ""), Value::Text(if pools { "gemma3" } else { "idefics3" }.into())),
-        (Name("has_vision_encoder", ""), Value::Bool(true)),
-        (Name("use_gelu", ""), Value::Bool(true)),
-    ] {
-        b.note(name, value);
-    }
+
+    let processor = settings::read(config, path, projector, TileShape { tile, patch, factor })?;
+    settings::record(&processor, b);
+    b.record_sizes([
+        (LAYERS, layers),
+        (HIDDEN_SIZE, width),
+        (HEADS, heads),
+        (TILE, tile),
+        (PATCH, patch),
+        (FACTOR, factor),
+    ]);
+    b.record_setting(Name::gguf_only("vision.projection_dim"), text_width);
+    b.record_setting(EPSILON, epsilon);
+    b.record_setting(Name::gguf_only("projector_type"), Value::Text(projector.gguf_name().into()));
+    b.record_setting(Name::gguf_only("has_vision_encoder"), Value::Bool(true));
+    b.record_setting(Name::gguf_only("use_gelu"), Value::Bool(true));
     Ok((builder.finish()?, processor))
 }
 
-fn block(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f32) -> Result<ValueId> {
-    let (width, normed) = (b.width(x), b.layer_norm(Name("ln1", "layer_norm1"), x, epsilon)?);
-    let [q, k, v] = QKV.map(|module| b.linear(module, Role::Other, Bias::Required, normed, width));
-    b.forget_keys();
-    let mixed = b.attend(&attention.layers, q?, Some([k?, v?]), attention.scale)?;
-    let out = b.linear(ATTENTION_OUTPUT, Role::Other, Bias::Required, mixed, width)?;
+fn read_projector(config: Config) -> Result<Projector> {
+    let name = if config.is_gguf { config.metadata.require("clip.projector_type")? } else { config.architecture };
+    match name {
+        "gemma3" => Ok(Projector::Gemma3),
+        "idefics3" | "smolvlm" => Ok(Projector::Idefics3),
+        other => {
+            let what = format_args!("the projector {}", quoted(other));
+            Err(config.unsupported(what, "It runs those of SmolVLM, Idefics3 and Gemma 3."))
+        }
+    }
+}
+
+fn encoder_layer(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f32) -> Result<ValueId> {
+    let width = b.width(x);
+    let normed = b.layer_norm(Name("ln1", "layer_norm1"), x, epsilon)?;
+    let q = b.linear_with(QUERY, Role::Other, Bias::Required, normed, width)?;
+    let k = b.linear_with(KEY, Role::Other, Bias::Required, normed, width)?;
+    let v = b.linear_with(VALUE, Role::Other, Bias::Required, normed, width)?;
+    b.reset_cache();
+    let attended = b.attend(&attention.layers, q, Some([k, v]), attention.scale)?;
+    let out = b.linear_with(ATTENTION_OUTPUT, Role::Other, Bias::Required, attended, width)?;
     let x = b.add(x, out);
 
     let normed = b.layer_norm(Name("ln2", "layer_norm2"), x, epsilon)?;
-    let rows = |module| b.shape(module, "weight").map_or(1, |shape| shape.first().copied().unwrap_or(1));
+    let rows = |module| b.stored_rows(module).unwrap_or(1);
+    let mut up = UP;
+    let mut down = DOWN;
     // Older GGUF files have the two names the wrong way round.
-    let [up, down] = FEED_FORWARD;
-    let (up, down) = if rows(up) == width && rows(down) > width { (down, up) } else { (up, down) };
-    let inner_width = rows(up);
-    b.note(Name("vision.feed_forward_length", ""), inner_width);
-    let inner = b.linear(up, Role::Other, Bias::Required, normed, inner_width)?;
-    let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, inner_width);
-    let out = b.linear(down, Role::Down, Bias::Required, inner, width)?;
+    if rows(up) == width && rows(down) > width {
+        std::mem::swap(&mut up, &mut down);
+    }
+    let intermediate_size = rows(up);
+    b.record_setting(Name::gguf_only("vision.feed_forward_length"), intermediate_size);
+    let inner = b.linear_with(up, Role::Other, Bias::Required, normed, intermediate_size)?;
+    let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, intermediate_size);
+    let out = b.linear_with(down, Role::Down, Bias::Required, inner, width)?;
     Ok(b.add(x, out))
 }

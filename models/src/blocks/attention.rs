@@ -1,6 +1,6 @@
-//! Attention with grouped heads.
+//! Grouped-query attention.
 
-use super::{Bias, Builder, Config, Decoder, Mixed, Module, Name, rope};
+use super::{Bias, Builder, Config, Decoder, MixerOutput, Module, Name, rope};
 use crate::error::Result;
 use crate::graph::{Activation, Layers, Op, Pairing, Rope, ValueId};
 use crate::quant::Role;
@@ -21,7 +21,16 @@ const KEY_NORM: Name = Name("attn_k_norm", "self_attn.k_norm");
 pub(super) const MAX_HEAD_WIDTH: usize = 1024;
 const MAX_HEADS: usize = 1024;
 
-/// One kind of layer, and the choices that an architecture may change.
+/// Where a layer's keys and values come from.
+#[derive(Clone, Copy)]
+pub(crate) enum KvSource {
+    /// The layer computes them and stores them in the KV cache.
+    Own,
+    /// The layer reads those of the last layer in its pool that has its own.
+    Shared,
+}
+
+/// The attention of one kind of layer, and the choices that an architecture may change.
 #[derive(Clone)]
 pub(crate) struct Attention {
     pub layers: Layers,
@@ -32,30 +41,32 @@ pub(crate) struct Attention {
     pub qkv_bias: Bias,
     pub output_bias: Bias,
     /// Whether each head of Q and K has a norm.
-    pub head_norms: bool,
-    /// Whether each head of V has one, without a weight.
+    pub qk_norm: bool,
+    /// Whether each head of V has a norm, which has no weight.
     pub value_norm: bool,
-    /// Whether V is K's projection.
+    /// Whether V has no projection of its own, and is the output of K's.
     pub keys_are_values: bool,
     /// Whether each head of Q comes with a gate for its output.
     pub gated: bool,
 }
 
 impl Attention {
-    /// With the sizes of `layer`, and no rotation yet.
+    /// Reads the head counts and head sizes of `layer`. The result has no RoPE yet.
     pub fn read(b: &mut Builder, decoder: &Decoder, layer: usize) -> Result<Attention> {
-        let (config, heads) = (b.config, b.config.size_in(HEADS, layer, None)?);
-        let [key_width, value_width] =
-            [KEY_WIDTH, VALUE_WIDTH].map(|name| config.size(name, Some(decoder.width / heads)));
-        let (kv_heads, key_width, value_width) =
-            (config.size_in(KV_HEADS, layer, Some(heads))?, key_width?, value_width?);
-        b.note_sizes([(KV_HEADS, kv_heads), (KEY_WIDTH, key_width), (VALUE_WIDTH, value_width)]);
+        let config = b.config;
+        let heads = config.size_in_layer(HEADS, layer, None)?;
+        let kv_heads = config.size_in_layer(KV_HEADS, layer, Some(heads))?;
+        let key_width = config.size(KEY_WIDTH, Some(decoder.width / heads))?;
+        let value_width = config.size(VALUE_WIDTH, Some(decoder.width / heads))?;
+        b.record_sizes([(KV_HEADS, kv_heads), (KEY_WIDTH, key_width), (VALUE_WIDTH, value_width)]);
         Attention::sized(b, layer, kv_heads, [key_width, value_width])
     }
 
+    /// Like [`Attention::read`], but reads only the number of query heads. `widths` has the width of a key head
+    /// and that of a value head.
     pub fn sized(b: &mut Builder, layer: usize, kv_heads: usize, widths: [usize; 2]) -> Result<Attention> {
-        let heads = b.config.size_in(HEADS, layer, None)?;
-        b.note(HEADS, heads);
+        let heads = b.config.size_in_layer(HEADS, layer, None)?;
+        b.record_setting(HEADS, heads);
         Attention::new(b.config, heads, kv_heads, widths)
     }
 
@@ -67,7 +78,8 @@ impl Attention {
     ) -> Result<Attention> {
         if !heads.is_multiple_of(kv_heads) || heads > MAX_HEADS {
             return Err(config.corrupt(format_args!("its {heads} heads cannot share {kv_heads} key heads evenly")));
-        } else if key_width.max(value_width) > MAX_HEAD_WIDTH {
+        }
+        if key_width.max(value_width) > MAX_HEAD_WIDTH {
             let what = format_args!("heads of {} elements", key_width.max(value_width));
             return Err(config.unsupported(what, format_args!("The most is {MAX_HEAD_WIDTH}.")));
         }
@@ -86,7 +98,7 @@ impl Attention {
             rotated_gain: 1.0,
             qkv_bias: Bias::Optional,
             output_bias: Bias::Optional,
-            head_norms: false,
+            qk_norm: false,
             value_norm: false,
             keys_are_values: false,
             gated: false,
@@ -95,7 +107,7 @@ impl Attention {
 
     /// YaRN lengthens the rotated part of both queries and keys. That is the same as applying the gain of both to that
     /// part of the queries alone, or to the scores if the whole head rotates.
-    pub fn rotated(mut self, b: &mut Builder, kind: rope::Kind) -> Result<Attention> {
+    pub fn with_rope(mut self, b: &mut Builder, kind: rope::Kind) -> Result<Attention> {
         let (frequencies, gain) = rope::read(b, self.layers.key_width, kind)?;
         let rotates_whole_head = 2 * frequencies.len() == self.layers.key_width;
         self.layers.rope.frequencies = frequencies;
@@ -103,28 +115,39 @@ impl Attention {
             self.scale *= gain;
         } else if gain != 1.0 {
             self.rotated_gain = gain;
-            b.notes.differs_from_0_1_0 = true;
+            b.record.differs_from_0_1_0 = true;
         }
         Ok(self)
     }
 
-    pub fn sliding(mut self, b: &mut Builder, sliding_window: Option<usize>) -> Attention {
-        b.note_sizes(sliding_window.map(|sliding_window| (SLIDING_WINDOW, sliding_window)));
+    pub fn with_sliding_window(mut self, b: &mut Builder, sliding_window: Option<usize>) -> Attention {
+        if let Some(sliding_window) = sliding_window {
+            b.record_setting(SLIDING_WINDOW, sliding_window);
+        }
         self.layers.sliding_window = sliding_window;
         self
     }
 
-    /// transformers always turns a head's halves together, so it has the rows of adjacent pairs in another order.
-    fn turning(&self, name: Name, heads: usize) -> Module {
+    /// The projection of Q or K, with its rows in the order that the RoPE pairing needs.
+    ///
+    /// transformers always pairs element `i` of a head with `i + width / 2`. Where GGUF pairs `2i` with `2i + 1`,
+    /// transformers' rows are permuted to match, as llama.cpp's converter does.
+    fn permuted_for_rope(&self, name: Name, heads: usize) -> Module {
         let width = self.layers.key_width;
-        let stored = |row: usize| row / width * width + row % 2 * (width / 2) + row % width / 2;
-        match self.layers.rope.pairing {
-            Pairing::Adjacent if width.is_multiple_of(2) => name.outputs(heads * width, (0..heads * width).map(stored)),
-            _ => name.into(),
+        if self.layers.rope.pairing != Pairing::Adjacent || !width.is_multiple_of(2) {
+            return name.into();
         }
+        let stored_row = |row: usize| {
+            let head = row / width;
+            let pair = row % width / 2;
+            let half = row % 2;
+            head * width + half * (width / 2) + pair
+        };
+        name.with_rows(heads * width, (0..heads * width).map(stored_row))
     }
 
-    /// The attention itself, between the projections. Without `kv`, it reads the last such layer's keys and values.
+    /// The attention itself, between the projections. Without `kv`, it shares the keys and values of the last layer in
+    /// its pool that stored some.
     pub fn attend(&self, b: &mut Builder, mut q: ValueId, kv: Option<[ValueId; 2]>) -> Result<ValueId> {
         let heads = self.layers.heads * self.layers.group;
         let rotated_width = 2 * self.layers.rope.frequencies.len();
@@ -137,39 +160,57 @@ impl Attention {
         b.attend(&self.layers, q, kv, self.scale)
     }
 
-    /// Unless it `keeps` its own, it reads the keys and values of the last layer of its kind that does.
-    pub fn build(&self, b: &mut Builder, decoder: &Decoder, x: ValueId, keeps: bool) -> Result<Mixed> {
+    /// Everything from a layer's normed input up to its output projection.
+    pub fn build(&self, b: &mut Builder, decoder: &Decoder, x: ValueId, kv_source: KvSource) -> Result<MixerOutput> {
         let Layers { heads: kv_heads, group, key_width, value_width, .. } = self.layers;
-        let (heads, epsilon) = (kv_heads * group, decoder.epsilon);
-        let query_width = heads * key_width * (1 + usize::from(self.gated));
-        let both = b.linear(self.turning(QUERY, heads), Role::Other, self.qkv_bias, x, query_width)?;
-        let normed = |b: &mut Builder, module, x| match self.head_norms {
-            true => b.rms_norm(module, x, key_width, epsilon, decoder.norms_from_one),
-            false => Ok(x),
+        let heads = kv_heads * group;
+        // With an output gate, each head of this projection is a query and then its gate.
+        let projected_width = heads * key_width * if self.gated { 2 } else { 1 };
+        let query = self.permuted_for_rope(QUERY, heads);
+        let projected = b.linear_with(query, Role::Other, self.qkv_bias, x, projected_width)?;
+        let kv = match kv_source {
+            KvSource::Own => Some(self.keys_and_values(b, decoder, x)?),
+            KvSource::Shared => {
+                for unused in [KEY, VALUE, KEY_NORM] {
+                    b.allow_unused(unused);
+                }
+                None
+            }
         };
-        let kv = if keeps {
-            let k = b.linear(self.turning(KEY, kv_heads), Role::Other, self.qkv_bias, x, kv_heads * key_width)?;
-            let v = if self.keys_are_values {
-                k
-            } else {
-                b.linear(VALUE, Role::Value, self.qkv_bias, x, kv_heads * value_width)?
-            };
-            let norm = Op::RmsNorm { x: v, len: value_width, weight: None, epsilon };
-            Some([normed(b, KEY_NORM, k)?, if self.value_norm { b.push(norm, b.width(v)) } else { v }])
-        } else {
-            [KEY, VALUE, KEY_NORM].into_iter().for_each(|unused| b.skip(unused));
-            None
-        };
-        let q = if self.gated { b.slice(both, heads, 0..key_width) } else { both };
-        let q = normed(b, QUERY_NORM, q)?;
+        let q = if self.gated { b.slice(projected, heads, 0..key_width) } else { projected };
+        let q = self.head_norm(b, decoder, QUERY_NORM, q)?;
         let mut value = self.attend(b, q, kv)?;
         if self.gated {
-            let gate = b.slice(both, heads, key_width..2 * key_width);
+            let gate = b.slice(projected, heads, key_width..2 * key_width);
             value = b.gate(Activation::Sigmoid, gate, value);
         }
         if (self.gated || self.keys_are_values) && key_width != value_width {
             return Err(b.config.corrupt("its keys and values must be equally wide"));
         }
-        Ok(Mixed { value, output: OUTPUT.into(), bias: self.output_bias })
+        Ok(MixerOutput { value, output: OUTPUT.into(), bias: self.output_bias })
+    }
+
+    fn keys_and_values(&self, b: &mut Builder, decoder: &Decoder, x: ValueId) -> Result<[ValueId; 2]> {
+        let Layers { heads: kv_heads, key_width, value_width, .. } = self.layers;
+        let k =
+            b.linear_with(self.permuted_for_rope(KEY, kv_heads), Role::Other, self.qkv_bias, x, kv_heads * key_width)?;
+        let mut v = if self.keys_are_values {
+            k
+        } else {
+            b.linear_with(VALUE, Role::Value, self.qkv_bias, x, kv_heads * value_width)?
+        };
+        let k = self.head_norm(b, decoder, KEY_NORM, k)?;
+        if self.value_norm {
+            v = b.push(Op::RmsNorm { x: v, len: value_width, weight: None, epsilon: decoder.epsilon }, b.width(v));
+        }
+        Ok([k, v])
+    }
+
+    /// Normalizes each head of Q or K, if the architecture does that.
+    fn head_norm(&self, b: &mut Builder, decoder: &Decoder, module: Name, x: ValueId) -> Result<ValueId> {
+        if !self.qk_norm {
+            return Ok(x);
+        }
+        b.rms_norm(module, x, self.layers.key_width, decoder.epsilon, decoder.zero_centered_norms)
     }
 }

@@ -12,6 +12,26 @@ const MAX_SIZE: usize = 1 << 24;
 #[derive(Clone, Copy)]
 pub(crate) struct Name(pub &'static str, pub &'static str);
 
+impl Name {
+    /// For a setting or tensor that is only ever looked for in GGUF.
+    pub const fn gguf_only(name: &'static str) -> Self {
+        Self(name, "")
+    }
+
+    /// For a setting or tensor that is only ever looked for in transformers' files.
+    pub const fn transformers_only(name: &'static str) -> Self {
+        Self("", name)
+    }
+
+    pub const fn gguf(self) -> &'static str {
+        self.0
+    }
+
+    pub const fn transformers(self) -> &'static str {
+        self.1
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Config<'a> {
     pub metadata: &'a Metadata,
@@ -26,49 +46,62 @@ impl<'a> Config<'a> {
         Ok(Config { metadata, architecture, is_gguf })
     }
 
+    /// The setting's full key in this model's files.
     pub fn key(&self, name: Name) -> String {
-        if self.is_gguf { format!("{}.{}", self.architecture, name.0) } else { name.1.to_owned() }
+        if self.is_gguf { format!("{}.{}", self.architecture, name.gguf()) } else { name.transformers().to_owned() }
     }
 
     pub fn get<T: FromValue<'a>>(&self, name: Name) -> Result<Option<T>> {
         self.metadata.get(&self.key(name))
     }
 
-    /// A count or width. `absent` is the value that the file's format defines for a missing key, if it has one.
-    pub fn size(&self, name: Name, absent: Option<usize>) -> Result<usize> {
-        self.checked(&self.key(name), absent, |size| (1..=MAX_SIZE).contains(size))
+    /// A count or width. `default` is the value that the file's format defines for a missing key, if it has one.
+    pub fn size(&self, name: Name, default: Option<usize>) -> Result<usize> {
+        self.checked(&self.key(name), default, |size| (1..=MAX_SIZE).contains(size))
     }
 
-    /// A size of one layer. GGUF has one for all, or a list.
-    pub fn size_in(&self, name: Name, layer: usize, absent: Option<usize>) -> Result<usize> {
-        let Some(Value::Integers(sizes)) = self.metadata.value(&self.key(name)) else { return self.size(name, absent) };
+    /// A size in one layer. GGUF has either one value for all layers, or a list with a value for each.
+    pub fn size_in_layer(&self, name: Name, layer: usize, default: Option<usize>) -> Result<usize> {
+        let Some(Value::Integers(sizes)) = self.metadata.value(&self.key(name)) else {
+            return self.size(name, default);
+        };
         let size = sizes.get(layer).and_then(|&size| size.try_into().ok()).filter(|size| (1..=MAX_SIZE).contains(size));
         size.ok_or_else(|| self.corrupt(format_args!("{} has no size for layer {layer}", self.key(name))))
     }
 
-    /// For each layer, whether it is of a `kind`: as `layer_types` says, or else as `unlisted` does.
-    pub fn layers_of(&self, kind: &str, layers: usize, unlisted: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
-        let Some(kinds) = self.metadata.get::<&[String]>("layer_types")? else {
-            return Ok((0..layers).map(unlisted).collect());
+    /// For each layer, whether it is of `layer_type` and not of `full_attention`. The setting `layer_types` decides,
+    /// or `fallback` where the files have no such list.
+    pub fn layers_of_type(
+        &self,
+        layer_type: &str,
+        layers: usize,
+        fallback: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let Some(types) = self.metadata.get::<&[String]>("layer_types")? else {
+            return Ok((0..layers).map(fallback).collect());
         };
-        if kinds.len() != layers {
-            return Err(self.corrupt(format_args!("layer_types lists {} of {layers} layers", kinds.len())));
-        } else if let Some(other) = kinds.iter().find(|own| ![kind, "full_attention"].contains(&own.as_str())) {
+        if types.len() != layers {
+            return Err(self.corrupt(format_args!("layer_types lists {} of {layers} layers", types.len())));
+        }
+        if let Some(other) = types.iter().find(|listed| *listed != layer_type && *listed != "full_attention") {
             return Err(self.unsupported(format_args!("layers of type {}", quoted(other)), "Use another model."));
         }
-        Ok(kinds.iter().map(|own| own == kind).collect())
+        Ok(types.iter().map(|listed| listed == layer_type).collect())
     }
 
     /// A number above zero.
-    pub fn positive(&self, key: &str, absent: Option<f32>) -> Result<f32> {
-        self.checked(key, absent, |&number| number > 0.0)
+    pub fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
+        self.checked(key, default, |&number| number > 0.0)
     }
 
-    fn checked<T>(&self, key: &str, absent: Option<T>, valid: impl Fn(&T) -> bool) -> Result<T>
+    fn checked<T>(&self, key: &str, default: Option<T>, valid: impl Fn(&T) -> bool) -> Result<T>
     where
         T: FromValue<'a> + Display,
     {
-        let value = self.metadata.get(key)?.or(absent).map_or_else(|| self.metadata.require(key), Ok)?;
+        let value = match self.metadata.get(key)?.or(default) {
+            Some(value) => value,
+            None => self.metadata.require(key)?,
+        };
         if valid(&value) { Ok(value) } else { Err(self.corrupt(format_args!("{key} cannot be {value}"))) }
     }
 

@@ -3,20 +3,20 @@
 //! Executors fuse neighbours, so the order of nodes matters: Q, K and V follow each other, as do gate, up and their
 //! product, and a projection is followed at once by its residual sum.
 
-use super::{Attention, Bias, Builder, Config, FeedForward, Module, Name};
+use super::{Attention, Bias, Builder, Config, FeedForward, KvSource, Module, Name};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId, WeightId};
 use crate::quant::Role;
 
-pub(crate) const TRAINED_WINDOW: Name = Name("context_length", "max_position_embeddings");
+pub(crate) const CONTEXT_LENGTH: Name = Name("context_length", "max_position_embeddings");
 pub(crate) const LAYERS: Name = Name("block_count", "num_hidden_layers");
-/// GGUF counts the layers that draft tokens among the others.
-const DRAFTING_LAYERS: Name = Name("nextn_predict_layers", "");
-pub(crate) const WIDTH: Name = Name("embedding_length", "hidden_size");
+/// The multi-token prediction (MTP) layers, which GGUF counts in `block_count`. Tallow does not run them.
+const MTP_LAYERS: Name = Name::gguf_only("nextn_predict_layers");
+pub(crate) const HIDDEN_SIZE: Name = Name("embedding_length", "hidden_size");
 const EPSILON: Name = Name("attention.layer_norm_rms_epsilon", "rms_norm_eps");
 const VOCABULARY: Name = Name("vocab_size", "vocab_size");
 const SOFT_CAP: Name = Name("final_logit_softcapping", "final_logit_softcapping");
-const ACTIVATIONS: [Name; 2] = [Name("hidden_activation", "hidden_act"), Name("", "hidden_activation")];
+const ACTIVATIONS: [Name; 2] = [Name("hidden_activation", "hidden_act"), Name::transformers_only("hidden_activation")];
 
 const EMBEDDING: Name = Name("token_embd", "model.embed_tokens");
 const MIXER_NORM: Name = Name("attn_norm", "input_layernorm");
@@ -32,170 +32,178 @@ pub(crate) const MAX_LAYERS: usize = 1 << 12;
 /// A decoder's sizes, and the choices that an architecture may change.
 pub(crate) struct Decoder {
     pub layers: usize,
-    /// The leading layers that keep something of each token. Those after them run only for the logits that are wanted.
-    pub keeping: usize,
+    /// How many leading layers write a KV cache or a state of their own. The layers after them run only for the rows
+    /// whose logits are wanted.
+    pub caching_layers: usize,
     pub width: usize,
     pub epsilon: f32,
     pub activation: Activation,
     pub feed_forward_norm: Name,
-    /// Whether a block's output has a norm too.
-    outer_norms: bool,
-    /// Whether transformers stores a norm's weight less one.
-    pub norms_from_one: bool,
+    /// Whether a block's output has a norm too, before the residual sum.
+    post_norms: bool,
+    /// Whether transformers' norms multiply by `1 + weight`, and not by `weight`.
+    pub zero_centered_norms: bool,
     embedding_scale: f32,
     soft_cap: Option<f32>,
 }
 
-/// What a layer's tokens took from each other, and the projection that it has yet to pass.
-pub(crate) struct Mixed {
+/// The output of a layer's token mixer (attention or linear attention), and the output projection that is still to be
+/// applied. The decoder applies it, so that it can first drop the rows whose logits are not wanted.
+pub(crate) struct MixerOutput {
     pub value: ValueId,
     pub output: Module,
     pub bias: Bias,
 }
 
-/// The first value of a graph, and what its last node needs.
+/// The embedded tokens, which are a graph's first value, and the output matrix, which may be the same table.
 #[derive(Clone, Copy)]
-pub(crate) struct Ends {
+pub(crate) struct Embeddings {
     pub embedded: ValueId,
     pub vocabulary: usize,
     output: WeightId,
 }
 
-/// Fails if a setting names another activation than its architecture's.
-pub(crate) fn activation(config: Config, setting: Name, own: Activation) -> Result<()> {
-    let names = if own == Activation::Silu { ["silu", "swish"] } else { ["gelu_pytorch_tanh", "gelu_new"] };
-    match config.get::<&str>(setting)?.filter(|name| !names.contains(name)) {
-        Some(other) => {
-            let what = format_args!("the activation {}", quoted(other));
-            Err(config.unsupported(what, format_args!("Use a model with {}.", names[0])))
-        }
-        None => Ok(()),
+/// Fails if a setting names another activation than the architecture's, which is `expected`.
+pub(crate) fn check_activation(config: Config, setting: Name, expected: Activation) -> Result<()> {
+    let names = if expected == Activation::Silu { ["silu", "swish"] } else { ["gelu_pytorch_tanh", "gelu_new"] };
+    if let Some(found) = config.get::<&str>(setting)?
+        && !names.contains(&found)
+    {
+        let what = format_args!("the activation {}", quoted(found));
+        return Err(config.unsupported(what, format_args!("Use a model with {}.", names[0])));
     }
+    Ok(())
 }
 
 impl Decoder {
-    pub fn read(config: Config, own: Activation) -> Result<Decoder> {
-        ACTIVATIONS.into_iter().try_for_each(|setting| activation(config, setting, own))?;
-        let layers = config.size(LAYERS, None)?.saturating_sub(config.get(DRAFTING_LAYERS)?.unwrap_or(0));
+    pub fn read(config: Config, activation: Activation) -> Result<Decoder> {
+        for setting in ACTIVATIONS {
+            check_activation(config, setting, activation)?;
+        }
+        let stored_layers = config.size(LAYERS, None)?;
+        let mtp_layers = config.get(MTP_LAYERS)?.unwrap_or(0);
+        let layers = stored_layers.saturating_sub(mtp_layers);
         if !(1..=MAX_LAYERS).contains(&layers) {
             return Err(config.corrupt(format_args!("it cannot have {layers} layers")));
         }
         Ok(Decoder {
             layers,
-            keeping: layers,
-            width: config.size(WIDTH, None)?,
+            caching_layers: layers,
+            width: config.size(HIDDEN_SIZE, None)?,
             epsilon: config.positive(&config.key(EPSILON), None)?,
-            activation: own,
+            activation,
             feed_forward_norm: Name("ffn_norm", "post_attention_layernorm"),
-            outer_norms: false,
-            norms_from_one: false,
+            post_norms: false,
+            zero_centered_norms: false,
             embedding_scale: 1.0,
             soft_cap: config.get(SOFT_CAP)?.filter(|&cap: &f32| cap > 0.0),
         })
     }
 
-    /// Gemma's choices.
-    pub fn with_outer_norms(self) -> Decoder {
+    /// Gemma's variant, which has a norm on both sides of each block and multiplies the embedding by √width.
+    pub fn with_post_norms(self) -> Decoder {
         let embedding_scale = (self.width as f32).sqrt();
-        Decoder { feed_forward_norm: BEFORE_FEED_FORWARD, outer_norms: true, embedding_scale, ..self }
+        Decoder { feed_forward_norm: BEFORE_FEED_FORWARD, post_norms: true, embedding_scale, ..self }
     }
 
-    /// A whole model whose layers all have attention.
-    pub fn with_attention<'k>(
+    /// Builds a whole model whose layers all have attention. `attention_of` gives that of each layer.
+    pub fn build_with_attention<'k>(
         &self,
         builder: Builder,
         feed_forward: &FeedForward,
-        of: impl Fn(usize) -> &'k Attention,
+        attention_of: impl Fn(usize) -> &'k Attention,
     ) -> Result<Graph> {
-        self.build(builder, feed_forward, |b, layer, x| of(layer).build(b, self, x, true))
+        self.build(builder, feed_forward, |b, layer, x| attention_of(layer).build(b, self, x, KvSource::Own))
     }
 
-    /// A whole model. `mixer` gets a layer's index and its normed input.
+    /// Builds a whole model. `mixer` builds a layer's token mixer from the layer's index and its normed input.
     pub fn build(
         &self,
         mut builder: Builder,
         feed_forward: &FeedForward,
-        mixer: impl Fn(&mut Builder, usize, ValueId) -> Result<Mixed>,
+        mixer: impl Fn(&mut Builder, usize, ValueId) -> Result<MixerOutput>,
     ) -> Result<Graph> {
-        let ends = self.begin(&mut builder)?;
-        self.stack(builder, ends, |b, layer, x| {
-            let x = self.mix(b, layer, x, |b, x| mixer(b, layer, x))?;
+        let embeddings = self.embed_tokens(&mut builder)?;
+        self.build_layers(builder, embeddings, |b, layer, x| {
+            let x = self.mixer_block(b, layer, x, |b, x| mixer(b, layer, x))?;
             let normed = self.norm(b, self.feed_forward_norm, x)?;
             let out = feed_forward.build(b, self.activation, normed)?;
             self.residual(b, AFTER_FEED_FORWARD, x, out)
         })
     }
 
-    pub fn begin(&self, b: &mut Builder) -> Result<Ends> {
-        let rows = b.shape(EMBEDDING, "weight").and_then(|shape| shape.first().copied());
-        let vocabulary = b.config.size(VOCABULARY, rows.or(Some(1)))?;
+    /// Starts the graph with the token embedding, and adds the output matrix to its weights.
+    pub fn embed_tokens(&self, b: &mut Builder) -> Result<Embeddings> {
+        let stored_rows = b.stored_rows(EMBEDDING).unwrap_or(1);
+        let vocabulary = b.config.size(VOCABULARY, Some(stored_rows))?;
         let tied = match b.config.is_gguf {
-            _ if b.embeds => true,
+            _ if b.is_embedder => true,
             true => b.shape(OUTPUT, "weight").is_none(),
             false => b.config.metadata.get("tie_word_embeddings")?.unwrap_or(false),
         };
-        b.note_sizes([(LAYERS, self.layers), (WIDTH, self.width), (VOCABULARY, vocabulary)]);
-        b.note(EPSILON, self.epsilon);
+        b.record_sizes([(LAYERS, self.layers), (HIDDEN_SIZE, self.width), (VOCABULARY, vocabulary)]);
+        b.record_setting(EPSILON, self.epsilon);
         let shape = &[vocabulary, self.width];
         let table = b.matrix(EMBEDDING, if tied { Role::Output } else { Role::Other }, shape, 1)?;
         let output = if tied { table } else { b.matrix(OUTPUT, Role::Output, shape, 1)? };
-        b.skip(OUTPUT);
-        Ok(Ends {
-            embedded: b.push(Op::Embed { table, scale: self.embedding_scale, by: Index::Token }, self.width),
-            vocabulary,
-            output,
-        })
+        b.allow_unused(OUTPUT);
+        let embedded = b.push(Op::Embed { table, scale: self.embedding_scale, by: Index::Token }, self.width);
+        Ok(Embeddings { embedded, vocabulary, output })
     }
 
-    /// Builds each whole layer with `layer`, and ends the graph.
-    pub fn stack(
+    /// Builds each whole layer with `build_layer`, and ends the graph with the final norm and the logits.
+    pub fn build_layers(
         &self,
         mut builder: Builder,
-        ends: Ends,
-        layer: impl Fn(&mut Builder, usize, ValueId) -> Result<ValueId>,
+        embeddings: Embeddings,
+        build_layer: impl Fn(&mut Builder, usize, ValueId) -> Result<ValueId>,
     ) -> Result<Graph> {
-        let (b, mut x) = (&mut builder, ends.embedded);
+        let b = &mut builder;
+        let mut x = embeddings.embedded;
         for index in 0..self.layers {
-            x = b.in_layer(index, self.layers, |b| layer(b, index, x))?;
+            x = b.in_layer(index, self.layers, |b| build_layer(b, index, x))?;
         }
-        for index in self.layers..b.config.size(LAYERS, None)?.min(MAX_LAYERS) {
-            b.in_layer(index, self.layers, |b| b.skip(Name("", "")));
+        // The files may hold MTP layers after those that run. An empty name stands for all of a layer's tensors.
+        let stored_layers = b.config.size(LAYERS, None)?.min(MAX_LAYERS);
+        for index in self.layers..stored_layers {
+            b.in_layer(index, self.layers, |b| b.allow_unused(Name("", "")));
         }
         let x = self.norm(b, OUTPUT_NORM, x)?;
-        if b.embeds {
+        if b.is_embedder {
             return builder.finish();
         }
-        let x = b.project(OUTPUT, ends.output, Bias::Optional, x, ends.vocabulary)?;
+        let x = b.linear_using(OUTPUT, embeddings.output, Bias::Optional, x, embeddings.vocabulary)?;
         if let Some(cap) = self.soft_cap {
-            b.note(SOFT_CAP, cap);
-            b.push(Op::Cap { x, cap }, ends.vocabulary);
+            b.record_setting(SOFT_CAP, cap);
+            b.push(Op::Cap { x, cap }, embeddings.vocabulary);
         }
         builder.finish()
     }
 
-    /// The first half of a layer.
-    pub fn mix(
+    /// The first half of a layer: a norm, the token mixer, its output projection and the residual sum.
+    pub fn mixer_block(
         &self,
         b: &mut Builder,
         layer: usize,
         x: ValueId,
-        mixer: impl FnOnce(&mut Builder, ValueId) -> Result<Mixed>,
+        mixer: impl FnOnce(&mut Builder, ValueId) -> Result<MixerOutput>,
     ) -> Result<ValueId> {
         let normed = self.norm(b, MIXER_NORM, x)?;
-        let Mixed { value, output, bias } = mixer(b, normed)?;
+        let MixerOutput { value, output, bias } = mixer(b, normed)?;
         // Once the last keys are stored, nothing further on matters for a row whose logits nobody wants.
-        let value = if layer + 1 == self.keeping { b.select(value) } else { value };
-        let x = b.current(x);
-        let out = b.linear(output, Role::Other, bias, value, self.width)?;
+        let value = if layer + 1 == self.caching_layers { b.select(value) } else { value };
+        let x = b.select_if_needed(x);
+        let out = b.linear_with(output, Role::Other, bias, value, self.width)?;
         self.residual(b, AFTER_MIXER, x, out)
     }
 
+    /// `x + out`. In a model with a norm after each block, `out` first passes the one called `norm`.
     pub fn residual(&self, b: &mut Builder, norm: Name, x: ValueId, out: ValueId) -> Result<ValueId> {
-        let out = if self.outer_norms { self.norm(b, norm, out)? } else { out };
+        let out = if self.post_norms { self.norm(b, norm, out)? } else { out };
         Ok(b.add(x, out))
     }
 
     pub fn norm(&self, b: &mut Builder, module: Name, x: ValueId) -> Result<ValueId> {
-        b.rms_norm(module, x, self.width, self.epsilon, self.norms_from_one)
+        b.rms_norm(module, x, self.width, self.epsilon, self.zero_centered_norms)
     }
 }

@@ -7,7 +7,7 @@ use crate::quant::Role;
 
 const COUNT: Name = Name("expert_count", "num_experts");
 const USED: Name = Name("expert_used_count", "num_experts_per_tok");
-const INNER_WIDTH: Name = Name("expert_feed_forward_length", "moe_intermediate_size");
+const INTERMEDIATE_SIZE: Name = Name("expert_feed_forward_length", "moe_intermediate_size");
 
 const ROUTER: Name = Name("ffn_gate_inp", "mlp.gate");
 const BIASES: Name = Name("exp_probs_b.bias", "mlp.gate.e_score_correction_bias");
@@ -22,55 +22,65 @@ const SHARED: [Name; 3] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mixture {
-    /// With a sigmoid, each expert has a bias.
+pub(crate) struct Moe {
+    /// Sigmoid routing also reads a bias for each expert from the files.
     pub routing: Routing,
-    pub inner_width: usize,
-    /// The inner width of an expert that every token takes, and whether that has a gate of its own.
-    pub shared: Option<(usize, bool)>,
+    pub intermediate_size: usize,
+    pub shared: Option<SharedExpert>,
 }
 
-impl Mixture {
-    pub fn read(b: &mut Builder, normalize: bool) -> Result<Mixture> {
+/// An expert that every token takes, besides the routed ones.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedExpert {
+    pub intermediate_size: usize,
+    /// Whether its output is multiplied by a sigmoid gate of its own.
+    pub has_gate: bool,
+}
+
+impl Moe {
+    pub fn read(b: &mut Builder, normalize: bool) -> Result<Moe> {
         let config = b.config;
-        let (count, used) = (config.size(COUNT, None)?, config.size(USED, None)?);
+        let count = config.size(COUNT, None)?;
+        let used = config.size(USED, None)?;
         if used > count {
             return Err(config.corrupt(format_args!("a token cannot use {used} of {count} experts")));
         }
-        let inner_width = config.size_in(INNER_WIDTH, 0, None)?;
-        b.note_sizes([(COUNT, count), (USED, used), (INNER_WIDTH, inner_width)]);
-        Ok(Mixture {
+        let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, None)?;
+        b.record_sizes([(COUNT, count), (USED, used), (INTERMEDIATE_SIZE, intermediate_size)]);
+        Ok(Moe {
             routing: Routing { count, used, normalize, sigmoid: false, scale: 1.0 },
-            inner_width,
+            intermediate_size,
             shared: None,
         })
     }
 
-    /// A layer without a router is dense.
+    /// Whether the layer being built has experts. A layer without a router is dense.
     pub fn is_in_layer(b: &Builder) -> bool {
         b.shape(ROUTER, "weight").is_some()
     }
 
     pub fn build(&self, b: &mut Builder, activation: Activation, x: ValueId) -> Result<ValueId> {
         let scores = self.scores(b, x)?;
-        let out = self.mix(b, activation, x, scores, None)?;
-        let Some((inner_width, gated)) = self.shared else { return Ok(out) };
-        let mut shared = feed_forward::gated(b, SHARED, inner_width, Bias::Optional, activation, x)?;
-        if gated {
+        let out = self.routed_experts(b, activation, x, scores, None)?;
+        let Some(SharedExpert { intermediate_size, has_gate }) = self.shared else { return Ok(out) };
+        let mut shared = feed_forward::gated(b, SHARED, intermediate_size, Bias::Optional, activation, x)?;
+        if has_gate {
             let weight = b.matrix(SHARED_GATE, Role::Router, &[b.width(x)], 1)?;
-            let gate = b.project(SHARED_GATE, weight, Bias::Optional, x, 1)?;
+            let gate = b.linear_using(SHARED_GATE, weight, Bias::Optional, x, 1)?;
             let gate = b.push(Op::Activate { x: gate, activation: Activation::Sigmoid, up: None }, 1);
             shared = b.push(Op::Weigh { x: shared, gate }, b.width(x));
         }
         Ok(b.add(out, shared))
     }
 
+    /// The router's logits: one for each expert.
     pub fn scores(&self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
-        b.linear(ROUTER, Role::Router, Bias::Optional, x, self.routing.count)
+        b.linear_with(ROUTER, Role::Router, Bias::Optional, x, self.routing.count)
     }
 
-    /// The chosen experts alone.
-    pub fn mix(
+    /// The weighted sum of the experts that `scores` choose, without the shared expert. `gains` has a factor for each
+    /// expert's weight.
+    pub fn routed_experts(
         &self,
         b: &mut Builder,
         activation: Activation,
@@ -78,11 +88,12 @@ impl Mixture {
         scores: ValueId,
         gains: Option<WeightId>,
     ) -> Result<ValueId> {
-        let (Mixture { routing, inner_width, .. }, width) = (*self, b.width(x));
-        let biases = routing.sigmoid.then(|| b.floats(BIASES, "", &[routing.count])).transpose()?;
-        let gate = b.matrix(GATES, Role::Other, &[routing.count, inner_width, width], 1)?;
-        let up = b.matrix(UPS, Role::Other, &[routing.count, inner_width, width], 1)?;
-        let down = b.matrix(DOWNS, Role::Down, &[routing.count, width, inner_width], 1)?;
+        let Moe { routing, intermediate_size, .. } = *self;
+        let width = b.width(x);
+        let biases = if routing.sigmoid { Some(b.f32_weight(BIASES, "", &[routing.count])?) } else { None };
+        let gate = b.matrix(GATES, Role::Other, &[routing.count, intermediate_size, width], 1)?;
+        let up = b.matrix(UPS, Role::Other, &[routing.count, intermediate_size, width], 1)?;
+        let down = b.matrix(DOWNS, Role::Down, &[routing.count, width, intermediate_size], 1)?;
         Ok(b.push(Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains }, width))
     }
 }

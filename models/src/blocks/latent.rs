@@ -1,58 +1,91 @@
-//! Latent attention, without rotation. All heads share one short key and value: each head's query is carried into
-//! their space, and its output back.
+//! Multi-head latent attention (MLA), without RoPE.
+//!
+//! All heads share one compressed key and value, so the KV cache has a single head. `kv_b_proj` is absorbed: its key
+//! half carries each head's query into the compressed space, and its value half carries the output back.
+//!
+//! A head of Q or K has two parts, named as in transformers. The *nope* part of a key is its head's own. The *rope*
+//! part is shared by all heads, and despite its name it is not rotated here.
 
 use super::attention::{MAX_HEAD_WIDTH, OUTPUT, QUERY};
-use super::{Attention, Bias, Builder, KEY_WIDTH, Mixed, Name, VALUE_WIDTH};
+use super::{Attention, Bias, Builder, KEY_WIDTH, MixerOutput, Module, Name, VALUE_WIDTH};
 use crate::error::Result;
 use crate::graph::{Layers, ValueId};
 
 const RANK: Name = Name("attention.kv_lora_rank", "kv_lora_rank");
-const SHARED: Name = Name("rope.dimension_count", "qk_rope_head_dim");
-/// GGUF's counts the shared part too.
-const OWN: Name = Name("attention.key_length_mla", "qk_nope_head_dim");
-const VALUES: Name = Name("attention.value_length_mla", "v_head_dim");
+const ROPE_WIDTH: Name = Name("rope.dimension_count", "qk_rope_head_dim");
+/// GGUF's value counts the rope part too, and transformers' does not.
+const NOPE_WIDTH: Name = Name("attention.key_length_mla", "qk_nope_head_dim");
+const VALUE_HEAD_WIDTH: Name = Name("attention.value_length_mla", "v_head_dim");
 
-pub(crate) struct Latent {
+pub(crate) struct LatentAttention {
     layers: Layers,
-    /// The elements of a key that are its head's own, and those that all heads share.
-    own: usize,
-    shared: usize,
+    nope_width: usize,
+    rope_width: usize,
     value_width: usize,
 }
 
-impl Latent {
-    pub fn read(b: &mut Builder) -> Result<Latent> {
+impl LatentAttention {
+    pub fn read(b: &mut Builder) -> Result<LatentAttention> {
         let config = b.config;
-        let (rank, shared, value_width) =
-            (config.size(RANK, None)?, config.size(SHARED, None)?, config.size(VALUES, None)?);
-        let own = config.size(OWN, None)?.saturating_sub(if config.is_gguf { shared } else { 0 });
+        let rank = config.size(RANK, None)?;
+        let rope_width = config.size(ROPE_WIDTH, None)?;
+        let value_width = config.size(VALUE_HEAD_WIDTH, None)?;
+        let mut nope_width = config.size(NOPE_WIDTH, None)?;
+        if config.is_gguf {
+            nope_width = nope_width.saturating_sub(rope_width);
+        }
         if config.get::<usize>(Name("attention.q_lora_rank", "q_lora_rank"))?.is_some_and(|rank| rank > 0) {
             return Err(config.unsupported("q_lora_rank", "Use another model."));
-        } else if own == 0 || own.max(value_width) > MAX_HEAD_WIDTH {
-            let what = format_args!("latent attention of rank {rank}, with keys of {own} and values of {value_width}");
+        }
+        if nope_width == 0 || nope_width.max(value_width) > MAX_HEAD_WIDTH {
+            let what =
+                format!("latent attention of rank {rank}, with keys of {nope_width} and values of {value_width}");
             return Err(config.unsupported(what, format_args!("Each must have from 1 to {MAX_HEAD_WIDTH} elements.")));
         }
-        b.note_sizes([(RANK, rank), (SHARED, shared), (OWN, own + shared), (VALUES, value_width)]);
-        b.note_sizes([(KEY_WIDTH, rank + shared), (VALUE_WIDTH, rank)]);
-        Ok(Latent { layers: Attention::sized(b, 0, 1, [rank + shared, rank])?.layers, own, shared, value_width })
+        b.record_sizes([
+            (RANK, rank),
+            (ROPE_WIDTH, rope_width),
+            (NOPE_WIDTH, nope_width + rope_width),
+            (VALUE_HEAD_WIDTH, value_width),
+            (KEY_WIDTH, rank + rope_width),
+            (VALUE_WIDTH, rank),
+        ]);
+        let layers = Attention::sized(b, 0, 1, [rank + rope_width, rank])?.layers;
+        Ok(LatentAttention { layers, nope_width, rope_width, value_width })
     }
 
-    pub fn build(&self, b: &mut Builder, x: ValueId) -> Result<Mixed> {
-        let (&Latent { own, shared, value_width, .. }, heads, rank) =
-            (self, self.layers.group, self.layers.value_width);
-        let part = |name, first: usize, len: usize| {
-            let rows = (0..heads * len).map(|at| at / len * (own + value_width) + first + at % len);
-            Name(name, "self_attn.kv_b_proj").outputs(heads * (own + value_width), rows).or_older("attn_kv_b")
-        };
-        let q = b.plain(QUERY, x, heads * (own + shared))?;
-        let kv = b.plain(Name("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"), x, rank + shared)?;
-        let [v, shared_key] = [0..rank, rank..rank + shared].map(|kept| b.slice(kv, 1, kept));
-        let v = b.rms_norm(Name("attn_kv_a_norm", "self_attn.kv_a_layernorm"), v, rank, 1e-6, false)?;
-        let [own_query, shared_query] = [0..own, own..own + shared].map(|kept| b.slice(q, heads, kept));
-        let own_query = b.by_head(part("attn_k_b", 0, own), own_query, heads, rank, true)?;
-        let (q, k) = (b.join(own_query, shared_query, heads), b.join(v, shared_key, 1));
-        let mixed = b.attend(&self.layers, q, Some([k, v]), ((own + shared) as f32).sqrt().recip())?;
-        let value = b.by_head(part("attn_v_b", own, value_width), mixed, heads, value_width, false)?;
-        Ok(Mixed { value, output: OUTPUT.into(), bias: Bias::Optional })
+    /// The key half or the value half of transformers' `kv_b_proj`, which has each head's key rows and then its value
+    /// rows. The half is `len` rows of each head, from `first` on.
+    fn kv_b_half(&self, gguf_name: &'static str, first: usize, len: usize) -> Module {
+        let heads = self.layers.group;
+        let rows_per_head = self.nope_width + self.value_width;
+        let rows = (0..heads).flat_map(|head| (first..first + len).map(move |row| head * rows_per_head + row));
+        Name(gguf_name, "self_attn.kv_b_proj").with_rows(heads * rows_per_head, rows).or_legacy_name("attn_kv_b")
+    }
+
+    pub fn build(&self, b: &mut Builder, x: ValueId) -> Result<MixerOutput> {
+        let LatentAttention { nope_width, rope_width, value_width, .. } = *self;
+        let heads = self.layers.group;
+        let rank = self.layers.value_width;
+        let query_width = nope_width + rope_width;
+
+        let q = b.linear(QUERY, x, heads * query_width)?;
+        let kv = b.linear(Name("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"), x, rank + rope_width)?;
+        let compressed = b.slice(kv, 1, 0..rank);
+        let k_rope = b.slice(kv, 1, rank..rank + rope_width);
+        let compressed =
+            b.rms_norm(Name("attn_kv_a_norm", "self_attn.kv_a_layernorm"), compressed, rank, 1e-6, false)?;
+
+        let q_nope = b.slice(q, heads, 0..nope_width);
+        let q_rope = b.slice(q, heads, nope_width..query_width);
+        let q_absorbed = b.by_head(self.kv_b_half("attn_k_b", 0, nope_width), q_nope, heads, rank, true)?;
+        let q = b.join(q_absorbed, q_rope, heads);
+        let k = b.join(compressed, k_rope, 1);
+
+        let scale = (query_width as f32).sqrt().recip();
+        let attended = b.attend(&self.layers, q, Some([k, compressed]), scale)?;
+        let v_b = self.kv_b_half("attn_v_b", nope_width, value_width);
+        let value = b.by_head(v_b, attended, heads, value_width, false)?;
+        Ok(MixerOutput { value, output: OUTPUT.into(), bias: Bias::Optional })
     }
 }

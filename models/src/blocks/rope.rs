@@ -4,7 +4,6 @@ use std::f64::consts::TAU;
 
 use super::{Builder, Config, Name};
 use crate::error::{Error, Result, quoted};
-
 use crate::source::Value;
 
 /// What transformers and GGUF both take a missing base to be.
@@ -14,88 +13,102 @@ const FULL: &str = "rope_parameters.full_attention";
 const SLIDING: &str = "rope_parameters.sliding_attention";
 
 /// GGUF stores Llama 3's scaling as one divisor for each pair.
-const DIVISORS: Name = Name("rope_freqs", "");
-/// The divisor of a pair that does not turn.
-const STILL: f32 = 1e30;
+const DIVISORS: Name = Name::gguf_only("rope_freqs");
+/// The divisor of a pair that is not rotated. It makes the frequency as good as zero.
+const UNROTATED_DIVISOR: f32 = 1e30;
 
 /// Which of a model's layers a rotation is for, and its base where the settings give none.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    Only,
-    /// Only this share of a head turns, unless the settings name another.
-    Partial {
-        share: f32,
-    },
-    Full {
-        base: f32,
-    },
-    /// Unscaled, unless it has settings of its own.
-    Sliding {
-        base: f32,
-    },
+    /// All layers have the same RoPE.
+    Uniform,
+    /// All layers rotate only this fraction of a head, unless the settings name another.
+    Partial { rotary_factor: f32 },
+    /// The full attention layers of a model that has sliding ones too.
+    Full { base: f32 },
+    /// The sliding-window layers. Their RoPE is not scaled, unless it has settings of its own.
+    Sliding { base: f32 },
 }
 
-/// Also returns what its scaling multiplies the rotated part of an attention score by.
-pub(super) fn read(builder: &mut Builder, head_width: usize, kind: Kind) -> Result<(Vec<f32>, f32)> {
-    let config = builder.config;
-    let has = |section: &str| config.metadata.value(section).is_some();
+/// The frequencies of one kind of layer, and what their scaling multiplies the rotated part of an attention score by.
+pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<(Vec<f32>, f32)> {
+    let config = b.config;
+    let has_section = |section: &str| config.metadata.value(section).is_some();
     // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
-    let old = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
-    let shared = if old { "rope_scaling" } else { "rope_parameters" };
-    let (frequencies, gain) = match kind {
-        Kind::Sliding { base } if has(SLIDING) => from_json(builder, head_width, SLIDING, base, None)?,
+    let has_rope_scaling = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
+    let common_section = if has_rope_scaling { "rope_scaling" } else { "rope_parameters" };
+    let scaled = match kind {
+        Kind::Sliding { base } if has_section(SLIDING) => from_json(b, head_width, SLIDING, base, None)?,
         Kind::Sliding { base } => {
-            builder.note(Name("rope.freq_base_swa", ""), base);
-            (unscaled(config, base, head_width, head_width)?.collect(), 1.0)
+            b.record_setting(Name::gguf_only("rope.freq_base_swa"), base);
+            Scaled::without_factor(unscaled(config, base, head_width, head_width)?)
         }
-        Kind::Full { base } if config.is_gguf => from_gguf(builder, head_width, base)?,
+        Kind::Full { base } if config.is_gguf => from_gguf(b, head_width, base)?,
         Kind::Full { base } => {
-            from_json(builder, head_width, if has(FULL) && !old { FULL } else { shared }, base, None)?
+            let section = if has_section(FULL) && !has_rope_scaling { FULL } else { common_section };
+            from_json(b, head_width, section, base, None)?
         }
-        Kind::Only | Kind::Partial { .. } if config.is_gguf => from_gguf(builder, head_width, DEFAULT_BASE)?,
-        Kind::Only => from_json(builder, head_width, shared, DEFAULT_BASE, None)?,
-        Kind::Partial { share } => from_json(builder, head_width, shared, DEFAULT_BASE, Some(share))?,
+        Kind::Uniform | Kind::Partial { .. } if config.is_gguf => from_gguf(b, head_width, DEFAULT_BASE)?,
+        Kind::Uniform => from_json(b, head_width, common_section, DEFAULT_BASE, None)?,
+        Kind::Partial { rotary_factor } => from_json(b, head_width, common_section, DEFAULT_BASE, Some(rotary_factor))?,
     };
-    let frequencies: Vec<f32> = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+    let frequencies: Vec<f32> = scaled.frequencies.into_iter().map(|frequency| frequency as f32).collect();
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
-    Ok((frequencies, gain.powi(2) as f32))
+    Ok((frequencies, scaled.attention_factor.powi(2) as f32))
 }
 
-/// The frequencies, and a factor on the rotated part of both queries and keys.
-type Scaled = (Vec<f64>, f64);
+/// The result of RoPE scaling.
+struct Scaled {
+    frequencies: Vec<f64>,
+    /// Multiplies the rotated part of both queries and keys.
+    attention_factor: f64,
+}
 
-/// YaRN: a pair that turns over `fast` times in the original window is kept, one that turns under `slow` times slows by
-/// `factor`, and those between blend by their index.
+impl Scaled {
+    fn without_factor(frequencies: impl Iterator<Item = f64>) -> Scaled {
+        Scaled { frequencies: frequencies.collect(), attention_factor: 1.0 }
+    }
+}
+
+/// YaRN. A pair that makes more than `beta_fast` full turns in the original context keeps its frequency, and one that
+/// makes fewer than `beta_slow` is slowed by `factor`. Those between are blended by their index.
 struct Yarn {
     base: f64,
     factor: f64,
-    window: f64,
-    fast: f64,
-    slow: f64,
+    original_context: f64,
+    beta_fast: f64,
+    beta_slow: f64,
     /// Whether the blend begins and ends on whole pairs.
-    whole: bool,
+    truncate: bool,
 }
 
 impl Yarn {
-    fn gain(&self, weight: f64) -> f64 {
-        0.1 * weight * self.factor.max(1.0).ln() + 1.0
+    /// transformers' `get_mscale`.
+    fn attention_factor(&self, mscale: f64) -> f64 {
+        0.1 * mscale * self.factor.max(1.0).ln() + 1.0
     }
 
     fn scale(&self, frequencies: impl Iterator<Item = f64>, width: usize) -> Vec<f64> {
-        let pair = |turns: f64| width as f64 * (self.window / (turns * TAU)).ln() / (2.0 * self.base.ln());
-        let (low, high) = if self.whole {
-            (pair(self.fast).floor(), pair(self.slow).ceil())
-        } else {
-            (pair(self.fast), pair(self.slow))
-        };
-        let (low, high) = (low.max(0.0), high.min(width as f64 - 1.0));
-        let slowed = |pair: usize| ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
-        frequencies
-            .enumerate()
-            .map(|(pair, frequency)| frequency * (1.0 - slowed(pair) + slowed(pair) / self.factor))
-            .collect()
+        // The fractional index of the pair that makes so many turns in the original context.
+        let pair_with =
+            |turns: f64| width as f64 * (self.original_context / (turns * TAU)).ln() / (2.0 * self.base.ln());
+        let mut low = pair_with(self.beta_fast);
+        let mut high = pair_with(self.beta_slow);
+        if self.truncate {
+            low = low.floor();
+            high = high.ceil();
+        }
+        let low = low.max(0.0);
+        let high = high.min(width as f64 - 1.0);
+
+        let mut scaled = Vec::new();
+        for (pair, frequency) in frequencies.enumerate() {
+            let ramp = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+            scaled.push(frequency * (1.0 - ramp + ramp / self.factor));
+        }
+        scaled
     }
 }
 
@@ -112,9 +125,9 @@ fn unsupported(config: Config, kind: &str) -> Error {
     config.unsupported(format_args!("RoPE scaling of type {}", quoted(kind)), way_out)
 }
 
-fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
-    let config = builder.config;
-    let name = |key| Name(key, "");
+fn from_gguf(b: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
+    let config = b.config;
+    let name = Name::gguf_only;
     let base = config.positive(&config.key(name("rope.freq_base")), Some(base))?;
     let rotated = config.size(name("rope.dimension_count"), Some(head_width))?;
     let frequencies = unscaled(config, base, rotated, head_width)?;
@@ -122,120 +135,130 @@ fn from_gguf(builder: &mut Builder, head_width: usize, base: f32) -> Result<Scal
         Some("none") => None,
         None | Some("linear") => config.get(name("rope.scaling.factor"))?.or(config.get(name("rope.scale_linear"))?),
         Some("yarn") => {
-            let number = |key, absent| config.positive(&config.key(name(key)), absent).map(f64::from);
+            let number = |key, default| config.positive(&config.key(name(key)), default).map(f64::from);
             let yarn = Yarn {
                 base: base.into(),
                 factor: number("rope.scaling.factor", None)?,
-                window: number("rope.scaling.original_context_length", None)?,
-                fast: number("rope.scaling.yarn_beta_fast", Some(32.0))?,
-                slow: number("rope.scaling.yarn_beta_slow", Some(1.0))?,
-                whole: true,
+                original_context: number("rope.scaling.original_context_length", None)?,
+                beta_fast: number("rope.scaling.yarn_beta_fast", Some(32.0))?,
+                beta_slow: number("rope.scaling.yarn_beta_slow", Some(1.0))?,
+                truncate: true,
             };
-            return Ok((
-                yarn.scale(frequencies, rotated),
-                yarn.gain(1.0) * number("rope.scaling.attn_factor", Some(1.0))?,
-            ));
+            let attention_factor = yarn.attention_factor(1.0) * number("rope.scaling.attn_factor", Some(1.0))?;
+            return Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor });
         }
         Some(other) => return Err(unsupported(config, other)),
     };
     // GGUF writes 0 for no factor.
     let factor = f64::from(factor.filter(|&factor: &f32| factor != 0.0).unwrap_or(1.0));
-    let divisors = match builder.shape(DIVISORS, "weight") {
-        Some(_) => builder.constants(DIVISORS, rotated / 2)?,
+    let divisors = match b.shape(DIVISORS, "weight") {
+        Some(_) => b.read_vector(DIVISORS, rotated / 2)?,
         None => vec![1.0; rotated / 2],
     };
-    Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor)).collect(), 1.0))
+    let scaled = frequencies.zip(divisors).map(|(frequency, divisor)| frequency / factor / f64::from(divisor));
+    Ok(Scaled::without_factor(scaled))
 }
 
-/// GGUF has divisors only for the layers that see everything.
-fn note_divisors(builder: &mut Builder, section: &str, divisors: &[f32]) {
+/// Records the tensor of divisors for a conversion. GGUF has one only for the full attention layers.
+fn record_divisors(b: &mut Builder, section: &str, divisors: &[f32]) {
     if section != SLIDING {
-        builder.notes.constants.push((format!("{}.weight", DIVISORS.0), divisors.to_vec()));
+        b.record.constants.push((format!("{}.weight", DIVISORS.gguf()), divisors.to_vec()));
     }
 }
 
+/// Reads the RoPE settings under `section` of a `config.json`. `default_rotary_factor` is None in an architecture that
+/// always rotates whole heads.
 fn from_json(
-    builder: &mut Builder,
+    b: &mut Builder,
     head_width: usize,
     section: &str,
     base: f32,
-    partial: Option<f32>,
+    default_rotary_factor: Option<f32>,
 ) -> Result<Scaled> {
-    let config = builder.config;
-    let (settings, key) = (config.metadata, |field: &str| format!("{section}.{field}"));
+    let config = b.config;
+    let settings = config.metadata;
+    let key = |field: &str| format!("{section}.{field}");
     let number = |field: &str| config.positive(&key(field), None).map(f64::from);
 
     let kind = settings.get(&key("rope_type"))?.or(settings.get(&key("type"))?);
-    let share = settings
-        .get(&key("partial_rotary_factor"))?
-        .or(settings.get("partial_rotary_factor")?)
-        .or(partial)
-        .unwrap_or(1.0);
-    if share != 1.0 && partial.is_none() && kind != Some("proportional") {
+    let inner_rotary_factor = settings.get(&key("partial_rotary_factor"))?;
+    let outer_rotary_factor = settings.get("partial_rotary_factor")?;
+    let rotary_factor = inner_rotary_factor.or(outer_rotary_factor).or(default_rotary_factor).unwrap_or(1.0);
+    if rotary_factor != 1.0 && default_rotary_factor.is_none() && kind != Some("proportional") {
         return Err(config.unsupported("partial_rotary_factor in this architecture", "Use another model."));
     }
     let outer_base = settings.get("rope_theta")?.or(settings.get("rope_parameters.rope_theta")?);
     let base = config.positive(&key("rope_theta"), outer_base.or(Some(base)))?;
-    let turning = (head_width as f32 * share) as usize;
-    let rotated = if kind == Some("proportional") { head_width } else { turning };
+    let rotary_width = (head_width as f32 * rotary_factor) as usize;
+    // Proportional RoPE spreads its frequencies over the whole head, and then stops the pairs beyond `rotary_width`.
+    let rotated = if kind == Some("proportional") { head_width } else { rotary_width };
     let frequencies = unscaled(config, base, rotated, head_width)?;
-    let names = if section == SLIDING {
-        ["rope.freq_base_swa", "rope.dimension_count_swa"]
+    if section == SLIDING {
+        b.record_setting(Name::gguf_only("rope.freq_base_swa"), base);
+        b.record_setting(Name::gguf_only("rope.dimension_count_swa"), rotated);
     } else {
-        ["rope.freq_base", "rope.dimension_count"]
-    };
-    builder.note(Name(names[0], ""), base);
-    builder.note(Name(names[1], ""), rotated);
+        b.record_setting(Name::gguf_only("rope.freq_base"), base);
+        b.record_setting(Name::gguf_only("rope.dimension_count"), rotated);
+    }
     if let Some(kind @ ("linear" | "yarn")) = kind {
-        builder.note(Name("rope.scaling.type", ""), Value::Text(kind.into()));
-        builder.note(Name("rope.scaling.factor", ""), number("factor")? as f32);
+        b.record_setting(Name::gguf_only("rope.scaling.type"), Value::Text(kind.into()));
+        b.record_setting(Name::gguf_only("rope.scaling.factor"), number("factor")? as f32);
     }
     match kind {
         None if settings.get::<f32>(&key("factor"))?.is_some() => {
             Err(config.corrupt(format_args!("it has {} but no {}", key("factor"), key("rope_type"))))
         }
-        None | Some("default") => Ok((frequencies.collect(), 1.0)),
+        None | Some("default") => Ok(Scaled::without_factor(frequencies)),
         Some("linear") => {
             let factor = number("factor")?;
-            Ok((frequencies.map(|frequency| frequency / factor).collect(), 1.0))
+            Ok(Scaled::without_factor(frequencies.map(|frequency| frequency / factor)))
         }
         Some("proportional") => {
             let factor = config.positive(&key("factor"), Some(1.0))?;
-            let divisors = Vec::from_iter((0..rotated / 2).map(|pair| if pair < turning / 2 { factor } else { STILL }));
-            note_divisors(builder, section, &divisors);
-            Ok((frequencies.zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor)).collect(), 1.0))
+            let divisor_of = |pair: usize| if pair < rotary_width / 2 { factor } else { UNROTATED_DIVISOR };
+            let divisors = Vec::from_iter((0..rotated / 2).map(divisor_of));
+            record_divisors(b, section, &divisors);
+            let scaled = frequencies.zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor));
+            Ok(Scaled::without_factor(scaled))
         }
         Some("llama3") => {
-            let (factor, window) = (number("factor")?, number("original_max_position_embeddings")?);
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-            // A pair that turns under `low` times in the original window slows by `factor`, one that turns over
-            // `high` times is kept, and those between blend.
-            let scale = |frequency: f64| {
-                let kept = ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            };
-            let (scaled, divisors): (_, Vec<f32>) =
-                frequencies.map(|own| (scale(own), (own / scale(own)) as f32)).unzip();
-            note_divisors(builder, section, &divisors);
-            Ok((scaled, 1.0))
+            let factor = number("factor")?;
+            let original_context = number("original_max_position_embeddings")?;
+            let low = number("low_freq_factor")?;
+            let high = number("high_freq_factor")?;
+            // A pair that makes fewer than `low` full turns in the original context is slowed by `factor`, and one
+            // that makes more than `high` keeps its frequency. Those between are blended.
+            let mut scaled = Vec::new();
+            let mut divisors = Vec::new();
+            for frequency in frequencies {
+                let kept = ((original_context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                let slowed = frequency * (kept + (1.0 - kept) / factor);
+                scaled.push(slowed);
+                divisors.push((frequency / slowed) as f32);
+            }
+            record_divisors(b, section, &divisors);
+            Ok(Scaled { frequencies: scaled, attention_factor: 1.0 })
         }
         Some("yarn") => {
-            let given = |field: &str| {
-                Ok::<_, Error>(settings.get::<f32>(&key(field))?.filter(|&value| value != 0.0).map(f64::from))
+            // A value of 0 counts as absent.
+            let given = |field: &str| -> Result<Option<f64>> {
+                Ok(settings.get::<f32>(&key(field))?.filter(|&value| value != 0.0).map(f64::from))
             };
             let yarn = Yarn {
                 base: base.into(),
                 factor: number("factor")?,
-                window: number("original_max_position_embeddings")?,
-                fast: given("beta_fast")?.unwrap_or(32.0),
-                slow: given("beta_slow")?.unwrap_or(1.0),
-                whole: settings.get(&key("truncate"))? != Some(false),
+                original_context: number("original_max_position_embeddings")?,
+                beta_fast: given("beta_fast")?.unwrap_or(32.0),
+                beta_slow: given("beta_slow")?.unwrap_or(1.0),
+                truncate: settings.get(&key("truncate"))? != Some(false),
             };
-            builder.note(Name("rope.scaling.original_context_length", ""), yarn.window as usize);
-            let usual = given("mscale")?
-                .zip(given("mscale_all_dim")?)
-                .map_or(yarn.gain(1.0), |(own, all)| yarn.gain(own) / yarn.gain(all));
-            Ok((yarn.scale(frequencies, rotated), given("attention_factor")?.unwrap_or(usual)))
+            b.record_setting(Name::gguf_only("rope.scaling.original_context_length"), yarn.original_context as usize);
+            let default_factor = match (given("mscale")?, given("mscale_all_dim")?) {
+                (Some(mscale), Some(all_dim)) => yarn.attention_factor(mscale) / yarn.attention_factor(all_dim),
+                _ => yarn.attention_factor(1.0),
+            };
+            let attention_factor = given("attention_factor")?.unwrap_or(default_factor);
+            Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor })
         }
         Some(other) => Err(unsupported(config, other)),
     }

@@ -13,6 +13,7 @@ use rayon::ThreadPool;
 use tallow_kernels::formats::Format;
 use writer::Item;
 
+use crate::blocks::GgufTensor;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Transform, Weight};
 use crate::pending::PendingFile;
@@ -31,38 +32,56 @@ fn file_type(quant: Quant) -> i128 {
     }
 }
 
+/// The tensors of a network's GGUF file, in their order there.
 fn items(network: &Network) -> Vec<Item<'_>> {
-    let items = network.notes.tensors.iter().map(|(id, name, shape)| {
+    let mut items = Vec::new();
+    for GgufTensor { weight: id, name, shape } in &network.record.tensors {
         let mut weight = network.graph.weights[id.0].clone();
-        if network.notes.transposed_in_gguf.contains(id) {
-            // llama.cpp transposes it as it runs, which it cannot do to blocks.
+        if network.record.transposed_in_gguf.contains(id) {
+            // llama.cpp transposes this matrix as it runs, which it cannot do to quantized blocks.
             let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
             weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
         }
-        Item::Weight { name, shape, network, weight }
-    });
-    let constants = network.notes.constants.iter().map(|(name, values)| Item::Constant { name, values });
-    items.chain(constants).collect()
+        items.push(Item::Weight { name, shape, network, weight });
+    }
+    for (name, values) in &network.record.constants {
+        items.push(Item::Constant { name, values });
+    }
+    items
 }
 
 fn settings(architecture: &str, network: &Network, quant: Quant) -> Vec<(String, Value)> {
-    let general = [
-        ("general.architecture", Value::Text(architecture.into())),
-        ("general.file_type", Value::Integer(file_type(quant))),
-        ("general.quantization_version", Value::Integer(2)),
+    let mut settings = vec![
+        ("general.architecture".to_owned(), Value::Text(architecture.into())),
+        ("general.file_type".to_owned(), Value::Integer(file_type(quant))),
+        ("general.quantization_version".to_owned(), Value::Integer(2)),
     ];
-    let own = network.notes.settings.iter().map(|(key, value)| (format!("{architecture}.{key}"), value.clone()));
-    general.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(own).collect()
+    for (key, value) in &network.record.settings {
+        settings.push((format!("{architecture}.{key}"), value.clone()));
+    }
+    settings
 }
 
-fn sampling(generation: &Generation) -> impl Iterator<Item = (String, Value)> {
-    let Generation { temperature, top_p, min_p, repeat_penalty, .. } = *generation;
-    let floats = [("temp", temperature), ("top_p", top_p), ("min_p", min_p), ("penalty_repeat", repeat_penalty)];
-    let floats = floats.into_iter().filter_map(|(key, value)| Some((key, Value::Float(value?.into()))));
-    let all = floats.chain(generation.top_k.map(|count| ("top_k", Value::Integer(count as i128))));
-    all.map(|(key, value)| (format!("general.sampling.{key}"), value))
+fn sampling_settings(generation: &Generation) -> Vec<(String, Value)> {
+    let Generation { temperature, top_k, top_p, min_p, repeat_penalty, .. } = *generation;
+    let values = [
+        ("temp", temperature.map(Value::from)),
+        ("top_p", top_p.map(Value::from)),
+        ("min_p", min_p.map(Value::from)),
+        ("penalty_repeat", repeat_penalty.map(Value::from)),
+        ("top_k", top_k.map(Value::from)),
+    ];
+    let mut settings = Vec::new();
+    for (key, value) in values {
+        if let Some(value) = value {
+            settings.push((format!("general.sampling.{key}"), value));
+        }
+    }
+    settings
 }
 
+/// Whether two graphs compute the same. RoPE's frequencies may differ by rounding, since GGUF has their scaling as
+/// `f32`.
 fn are_alike(a: &Graph, b: &Graph) -> bool {
     let frequencies = |graph: &Graph| {
         Vec::from_iter(graph.cache.pools.iter().flatten().flat_map(|layers| layers.rope.frequencies.clone()))
@@ -74,8 +93,8 @@ fn are_alike(a: &Graph, b: &Graph) -> bool {
         && frequencies(a).iter().zip(frequencies(b)).all(|(a, b)| (a - b).abs() <= 1e-6 * a)
 }
 
-/// Writes a transformers folder to `out`, and its vision projector beside it. Returns the files. `progress` gets a
-/// file's path, and its bytes that are done and in all.
+/// Converts a transformers folder to the GGUF file `out`, with its vision projector beside it, and returns the paths
+/// of the files. `progress` gets a file's path, the bytes written so far, and its size.
 pub fn convert(
     source: &Source,
     quant: Quant,
@@ -93,36 +112,44 @@ pub fn convert(
     if definition.embedding.is_some() {
         return Err(Error::unsupported(folder, "pooling, in a conversion", "Run the model from its folder."));
     }
-    let mut own = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
-    own.push(("general.name".into(), Value::Text(definition.name.clone())));
-    own.extend(sampling(&definition.generation).chain(tokenizer::settings(source, &definition)?));
-    let mut drafts = vec![writer::write(out, &own, &items(&definition.text), pool, progress)?];
-    let mut again = Definition::read(&Source::open(drafts[0].path())?, None)?;
+    let mut header = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
+    header.push(("general.name".into(), Value::Text(definition.name.clone())));
+    header.extend(sampling_settings(&definition.generation));
+    header.extend(tokenizer::settings(source, &definition)?);
+    let model_file = writer::write(out, &header, &items(&definition.text), pool, progress)?;
+    let mut read_back = Definition::read(&Source::open(model_file.path())?, None)?;
+
+    let mut projector_file = None;
     if let Some(vision) = &definition.vision {
         let path = out.with_file_name(format!("mmproj-{}", out.file_name().unwrap_or_default().display()));
-        let draft =
-            writer::write(&path, &settings("clip", &vision.encoder, quant), &items(&vision.encoder), pool, progress)?;
-        again.add_projector(draft.path())?;
-        drafts.push(draft);
+        let header = settings("clip", &vision.encoder, quant);
+        let file = writer::write(&path, &header, &items(&vision.encoder), pool, progress)?;
+        read_back.add_projector(file.path())?;
+        projector_file = Some(file);
     }
-    let sees_alike = definition
-        .vision
-        .iter()
-        .zip(&again.vision)
-        .all(|(a, b)| are_alike(&a.encoder.graph, &b.encoder.graph) && a.processor == b.processor);
-    if !are_alike(&definition.text.graph, &again.text.graph) || !sees_alike {
+
+    let vision_is_alike = match (&definition.vision, &read_back.vision) {
+        (Some(a), Some(b)) => are_alike(&a.encoder.graph, &b.encoder.graph) && a.processor == b.processor,
+        _ => true,
+    };
+    if !are_alike(&definition.text.graph, &read_back.text.graph) || !vision_is_alike {
         return Err(Error::Unsupported(format!(
             "GGUF has no keys for some settings of {}, such as its sliding windows or scaling. Run it from its folder.",
             folder.display()
         )));
     }
     // The model comes last, so that it is never there without its projector.
-    drafts.into_iter().rev().map(commit).collect()
+    let mut paths = Vec::new();
+    if let Some(file) = projector_file {
+        paths.push(commit(file)?);
+    }
+    paths.push(commit(model_file)?);
+    Ok(paths)
 }
 
-fn commit(draft: PendingFile) -> Result<PathBuf> {
-    let path = draft.destination().to_owned();
-    match draft.commit() {
+fn commit(file: PendingFile) -> Result<PathBuf> {
+    let path = file.destination().to_owned();
+    match file.commit() {
         Ok(()) => Ok(path),
         Err(cause) => Err(Error::Io { path, cause }),
     }

@@ -1,5 +1,7 @@
-//! A `tokenizer.json` as GGUF's settings. GGUF names its ways to split text, so each is tried until one gives the
-//! folder's own ids on a text that tells them apart.
+//! A `tokenizer.json` as GGUF's settings.
+//!
+//! GGUF does not describe a pre-tokenizer, but names one. So each candidate is tried, until one gives the same ids as
+//! the folder's own tokenizer on a text that tells them apart.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,83 +14,114 @@ const PROBE: &str = "Hello, World! I'M sure it's fine; WE'LL see (camelCaseWords
                      x=42;\r\n\t\tif (a<=b) { return -1; }   \n naïve café — Привет, мир! 你好,世界。こんにちは 🦙🦙 नमस्ते \
                      http://a.b/c?d=e//\n/ ...!!!\n\n$100,000 a1b2  end  ";
 
+/// The pre-tokenizers that are tried first, since several may give the same ids.
+const LIKELIEST_PRE_TOKENIZERS: [&str; 6] = ["llama-bpe", "qwen2", "qwen35", "smollm", "tekken", "gpt-2"];
+
+/// The score of a token that no merge makes.
+const UNMERGED_SCORE: f32 = -1e9;
+
 pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(String, Value)>> {
-    let (path, text) = (source.path().join("tokenizer.json"), Text::load(source, None)?);
+    let path = source.path().join("tokenizer.json");
+    let text = Text::load(source, None)?;
     let template =
         text.template_source().map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
-    let count = definition.text.graph.vocabulary();
-    if let Some(header) = Text::tiktoken(source.path(), count)? {
+    let vocabulary_size = definition.text.graph.vocabulary();
+    if let Some(header) = Text::tiktoken(source.path(), vocabulary_size)? {
         return Ok(header.into_settings().into_iter().chain(template).collect());
     }
-    let unfit = || Error::unsupported(&path, "a tokenizer that GGUF has no name for", "Run the model from its folder.");
+    let unsupported =
+        || Error::unsupported(&path, "a tokenizer that GGUF has no name for", "Run the model from its folder.");
     let json = read_text(&path)?;
-    let file: TokenizerFile<BpeModel> = serde_json::from_str(&json).map_err(|_| unfit())?;
-    let by_characters = file.model.byte_fallback == Some(true);
-
-    let (mut tokens, mut kinds) =
-        (Vec::from_iter((0..count).map(|id| format!("[PAD{id}]"))), vec![Kind::Unused; count]);
-    for (spelling, id) in file.model.vocab.iter().filter(|token| (token.1 as usize) < count) {
-        let is_byte = by_characters && spelled_byte(&spelling.0).is_some();
-        (tokens[*id as usize], kinds[*id as usize]) =
-            (spelling.0.to_string(), if is_byte { Kind::Byte } else { Kind::Normal });
-    }
-    let added: HashSet<usize> = file.added_tokens.iter().map(|token| token.id as usize).collect();
-    for id in 0..count.min(text.len()) {
-        let (is_control, own) = (text.is_control(id as u32), text.token_bytes(id as u32));
-        if is_control
-            || (kinds[id] == Kind::Unused || added.contains(&id)) && kinds[id] != Kind::Byte && !own.is_empty()
-        {
-            (tokens[id], kinds[id]) =
-                (String::from_utf8_lossy(own).into(), if is_control { Kind::Control } else { Kind::Added });
-        }
-    }
+    let file: TokenizerFile<BpeModel> = serde_json::from_str(&json).map_err(|_| unsupported())?;
+    // Byte fallback marks a SentencePiece-style tokenizer. The others are byte-level.
+    let byte_fallback = file.model.byte_fallback == Some(true);
+    let Vocabulary { tokens, kinds } = Vocabulary::read(&file, &text, vocabulary_size, byte_fallback);
     let merges = Vec::from_iter(file.model.merges.iter().map(|merge| <[&str; 2]>::from(merge.halves())));
 
-    let is_gemma4 = by_characters && definition.architecture.starts_with("gemma4");
-    let model = if is_gemma4 {
-        "gemma4"
-    } else if by_characters {
-        "llama"
+    let mut header = Metadata::new(&path, template.into_iter().collect());
+    let mut set = |key: &str, value: Value| header.set(&format!("tokenizer.ggml.{key}"), &value);
+    let joined_merges = || Value::Texts(merges.iter().map(|pair| pair.join(" ")).collect());
+    // One setting cannot be read from the file, and is found by trying its candidates.
+    let unknown_key;
+    let candidates;
+    if !byte_fallback {
+        set("model", Value::Text("gpt2".into()));
+        set("merges", joined_merges());
+        unknown_key = "tokenizer.ggml.pre";
+        let names = LIKELIEST_PRE_TOKENIZERS.into_iter().chain(pre_names());
+        candidates = names.map(|name| Value::Text(name.into())).collect();
+    } else if definition.architecture.starts_with("gemma4") {
+        set("model", Value::Text("gemma4".into()));
+        set("merges", joined_merges());
+        unknown_key = "tokenizer.ggml.add_space_prefix";
+        candidates = vec![Value::Bool(false)];
     } else {
-        "gpt2"
-    };
-    let mut settings = vec![("ggml.model", Value::Text(model.into()))];
-    let joined = || ("ggml.merges", Value::Texts(merges.iter().map(|pair| pair.join(" ")).collect()));
-    let choices: Vec<_> = if is_gemma4 {
-        settings.push(joined());
-        vec![("ggml.add_space_prefix", Value::Bool(false))]
-    } else if by_characters {
-        // A token's score is how early its first merge comes.
-        let ranks: HashMap<String, usize> =
-            merges.iter().enumerate().rev().map(|(rank, pair)| (pair.concat(), rank)).collect();
-        settings.push((
-            "ggml.scores",
-            Value::Floats(tokens.iter().map(|token| ranks.get(token).map_or(-1e9, |&rank| -(rank as f32))).collect()),
-        ));
-        [true, false].map(|prefix| ("ggml.add_space_prefix", Value::Bool(prefix))).into()
-    } else {
-        settings.push(joined());
-        let likeliest = ["llama-bpe", "qwen2", "qwen35", "smollm", "tekken", "gpt-2"].into_iter();
-        likeliest.chain(pre_names()).map(|name| ("ggml.pre", Value::Text(name.into()))).collect()
-    };
-    let id = |id: u32| Value::Integer(id.into());
-    settings.extend([
-        ("ggml.tokens", Value::Texts(tokens)),
-        ("ggml.token_type", Value::Integers(kinds.into_iter().map(Kind::number).collect())),
-    ]);
-    settings.extend(
-        text.bos()
-            .map(|bos| ("ggml.bos_token_id", id(bos)))
-            .into_iter()
-            .chain(text.eos().map(|eos| ("ggml.eos_token_id", id(eos)))),
-    );
-    settings.push(("ggml.eos_token_ids", Value::Integers(text.ends().iter().map(|&end| end.into()).collect())));
-    settings.push(("ggml.add_bos_token", Value::Bool(text.adds_bos())));
-    let settings = settings.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).chain(template);
-    let (mut header, expected) = (Metadata::new(&path, settings.collect()), text.encode(PROBE, false, true));
-    let agrees = |(key, value): (&str, Value)| {
-        header.set(&format!("tokenizer.{key}"), &value);
-        Text::from_gguf(&header, None).is_ok_and(|text| text.encode(PROBE, false, true) == expected)
-    };
-    if choices.into_iter().any(agrees) { Ok(header.into_settings()) } else { Err(unfit()) }
+        set("model", Value::Text("llama".into()));
+        set("scores", Value::Floats(scores(&tokens, &merges)));
+        unknown_key = "tokenizer.ggml.add_space_prefix";
+        candidates = vec![Value::Bool(true), Value::Bool(false)];
+    }
+    set("tokens", Value::Texts(tokens));
+    set("token_type", Value::Integers(kinds.into_iter().map(Kind::number).collect()));
+    if let Some(bos) = text.bos() {
+        set("bos_token_id", Value::Integer(bos.into()));
+    }
+    if let Some(eos) = text.eos() {
+        set("eos_token_id", Value::Integer(eos.into()));
+    }
+    set("eos_token_ids", Value::Integers(text.ends().iter().map(|&end| end.into()).collect()));
+    set("add_bos_token", Value::Bool(text.adds_bos()));
+
+    let expected = text.encode(PROBE, false, true);
+    for candidate in candidates {
+        header.set(unknown_key, &candidate);
+        if Text::from_gguf(&header, None).is_ok_and(|text| text.encode(PROBE, false, true) == expected) {
+            return Ok(header.into_settings());
+        }
+    }
+    Err(unsupported())
+}
+
+/// Each token's spelling and type, by id.
+struct Vocabulary {
+    tokens: Vec<String>,
+    kinds: Vec<Kind>,
+}
+
+impl Vocabulary {
+    /// `size` is the number of rows in the embedding table. An id that the tokenizer lacks gets a padding token.
+    fn read(file: &TokenizerFile<BpeModel>, text: &Text, size: usize, byte_fallback: bool) -> Vocabulary {
+        let mut tokens = Vec::from_iter((0..size).map(|id| format!("[PAD{id}]")));
+        let mut kinds = vec![Kind::Unused; size];
+        for (spelling, id) in file.model.vocab.iter() {
+            let id = *id as usize;
+            if id < size {
+                let is_byte = byte_fallback && spelled_byte(&spelling.0).is_some();
+                tokens[id] = spelling.0.to_string();
+                kinds[id] = if is_byte { Kind::Byte } else { Kind::Normal };
+            }
+        }
+
+        // GGUF has control tokens and added tokens as their plain text.
+        let added_ids: HashSet<usize> = file.added_tokens.iter().map(|token| token.id as usize).collect();
+        for id in 0..size.min(text.len()) {
+            let is_control = text.is_control(id as u32);
+            let bytes = text.token_bytes(id as u32);
+            let is_added = kinds[id] == Kind::Unused || added_ids.contains(&id);
+            if is_control || (is_added && kinds[id] != Kind::Byte && !bytes.is_empty()) {
+                tokens[id] = String::from_utf8_lossy(bytes).into();
+                kinds[id] = if is_control { Kind::Control } else { Kind::Added };
+            }
+        }
+        Vocabulary { tokens, kinds }
+    }
+}
+
+/// SentencePiece's scores. A token's is minus the rank of the first merge that makes it, so earlier merges win.
+fn scores(tokens: &[String], merges: &[[&str; 2]]) -> Vec<f32> {
+    let mut ranks = HashMap::new();
+    for (rank, pair) in merges.iter().enumerate() {
+        ranks.entry(pair.concat()).or_insert(rank);
+    }
+    tokens.iter().map(|token| ranks.get(token).map_or(UNMERGED_SCORE, |&rank| -(rank as f32))).collect()
 }

@@ -1,4 +1,6 @@
-//! Whether a model gives vectors in place of text, and how it makes one of many tokens'.
+//! Whether a model gives embeddings in place of text, and how it pools its tokens' outputs into one vector.
+
+use std::path::Path;
 
 use serde_json::Value as Json;
 
@@ -7,7 +9,7 @@ use crate::blocks::{Config, Name};
 use crate::error::{Result, quoted};
 use crate::source::{Source, Tensors, read_json};
 
-/// Which tokens' outputs make an input's.
+/// Which tokens' outputs make the embedding of an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Pooling {
@@ -25,61 +27,93 @@ pub struct Embedding {
     pub bidirectional: bool,
     /// Whether it gives one score for a query and a document.
     pub ranks: bool,
-    /// The most tokens that sentence-transformers would give it.
+    /// sentence-transformers' `max_seq_length`: the most tokens that it would give the model.
     pub longest: Option<usize>,
 }
 
 impl Embedding {
-    /// None for a model that generates. A bare decoder's `tensors` are renamed to a whole model's.
+    /// It returns None for a model that generates. An embedding model's `tensors` are renamed to what its architecture
+    /// expects.
     pub(super) fn read(source: &Source, config: Config, tensors: &mut Tensors) -> Result<Option<Embedding>> {
         let bidirectional = arch::is_encoder(config.architecture);
-        let (named, longest) = match source.folder().filter(|folder| folder.join("modules.json").exists()) {
-            Some(folder) => {
-                let lengths = folder.join("sentence_bert_config.json");
-                let lengths: Json = if lengths.exists() { read_json(&lengths)? } else { Json::Null };
-                (Some(modules(config, folder)?), lengths["max_seq_length"].as_u64().map(|len| len as usize))
+        let mut longest = None;
+        let declared_pooling = match source.folder() {
+            Some(folder) if folder.join("modules.json").exists() => {
+                longest = max_seq_length(folder)?;
+                Some(pooling_from_modules(config, folder)?)
             }
-            None => match config.get::<usize>(Name("pooling_type", ""))? {
-                None | Some(0) => (None, None),
-                Some(1) => (Some(Pooling::Mean), None),
-                Some(3) => (Some(Pooling::Last), None),
-                Some(2 | 4) if bidirectional => (Some(Pooling::First), None),
-                Some(other) => {
-                    return Err(config.unsupported(format_args!("pooling type {other}"), "Use another model."));
-                }
-            },
+            _ => pooling_from_gguf(config, bidirectional)?,
         };
-        let Some(pooling) = named.or(bidirectional.then_some(Pooling::Mean)) else { return Ok(None) };
+        let pooling = match declared_pooling {
+            Some(pooling) => pooling,
+            None if bidirectional => Pooling::Mean,
+            None => return Ok(None),
+        };
         if !config.is_gguf {
-            *tensors = std::mem::take(tensors).renamed(|name| match bidirectional {
-                true => name.trim_start_matches("bert.").to_owned(),
-                false if ["model.", "transformer.", "lm_head."].iter().any(|start| name.starts_with(start)) => {
-                    name.to_owned()
-                }
-                false => format!("model.{name}"),
-            });
+            *tensors = std::mem::take(tensors).renamed(|name| expected_name(name, bidirectional));
         }
-        let ranks = [arch::CLASSIFIER.0, arch::CLASSIFIER.1]
-            .iter()
-            .any(|name| tensors.get(&format!("{name}.weight")).is_some());
-        Ok(Some(Embedding { pooling: if ranks { Pooling::First } else { pooling }, bidirectional, ranks, longest }))
+        let has_weight = |module: &str| tensors.get(&format!("{module}.weight")).is_some();
+        let ranks = has_weight(arch::CLASSIFIER.gguf()) || has_weight(arch::CLASSIFIER.transformers());
+        let pooling = if ranks { Pooling::First } else { pooling };
+        Ok(Some(Embedding { pooling, bidirectional, ranks, longest }))
+    }
+}
+
+/// An encoder's tensors are looked up as those of the bare model, and a decoder's as those of the model with its head.
+/// A checkpoint may be saved either way.
+fn expected_name(name: &str, is_encoder: bool) -> String {
+    if is_encoder {
+        return name.trim_start_matches("bert.").to_owned();
+    }
+    let has_prefix = ["model.", "transformer.", "lm_head."].iter().any(|prefix| name.starts_with(prefix));
+    if has_prefix { name.to_owned() } else { format!("model.{name}") }
+}
+
+fn max_seq_length(folder: &Path) -> Result<Option<usize>> {
+    let path = folder.join("sentence_bert_config.json");
+    if !path.exists() {
+        return Ok(None);
+    }
+    let settings: Json = read_json(&path)?;
+    Ok(settings["max_seq_length"].as_u64().map(|len| len as usize))
+}
+
+/// The numbers are those of `llama_pooling_type`: none, mean, CLS, last and rank.
+fn pooling_from_gguf(config: Config, bidirectional: bool) -> Result<Option<Pooling>> {
+    match config.get::<usize>(Name::gguf_only("pooling_type"))? {
+        None | Some(0) => Ok(None),
+        Some(1) => Ok(Some(Pooling::Mean)),
+        Some(3) => Ok(Some(Pooling::Last)),
+        Some(2 | 4) if bidirectional => Ok(Some(Pooling::First)),
+        Some(other) => Err(config.unsupported(format_args!("pooling type {other}"), "Use another model.")),
     }
 }
 
 /// The pooling in sentence-transformers' list of modules.
-fn modules(config: Config, folder: &std::path::Path) -> Result<Pooling> {
+fn pooling_from_modules(config: Config, folder: &Path) -> Result<Pooling> {
     let refuse = |what: &str| config.unsupported(what, "It runs a transformer, then CLS, mean or last-token pooling.");
     let modules: Vec<Json> = read_json(&folder.join("modules.json"))?;
-    let mut kinds = modules.iter().map(|module| module["type"].as_str().and_then(|kind| kind.rsplit('.').next()));
-    if let Some(other) = kinds.find(|kind| !matches!(kind, Some("Transformer" | "Pooling" | "Normalize"))) {
-        return Err(refuse(&format!("the module {}", quoted(other.unwrap_or_default()))));
-    } else if modules.len() < 2 {
+    for module in &modules {
+        let class = module["type"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or_default();
+        if !matches!(class, "Transformer" | "Pooling" | "Normalize") {
+            return Err(refuse(&format!("the module {}", quoted(class))));
+        }
+    }
+    if modules.len() < 2 {
         return Ok(Pooling::First);
     }
     let settings: serde_json::Map<String, Json> = read_json(&folder.join("1_Pooling/config.json"))?;
-    let flagged =
-        settings.iter().filter(|(_, on)| **on == true).filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
-    match Vec::from_iter(flagged.chain(settings.get("pooling_mode").and_then(Json::as_str)))[..] {
+    // The settings have either a flag for each mode, or the name of one mode.
+    let mut modes = Vec::new();
+    for (key, value) in &settings {
+        if *value == true
+            && let Some(mode) = key.strip_prefix("pooling_mode_")
+        {
+            modes.push(mode);
+        }
+    }
+    modes.extend(settings.get("pooling_mode").and_then(Json::as_str));
+    match modes[..] {
         ["cls" | "cls_token"] => Ok(Pooling::First),
         ["mean" | "mean_tokens"] => Ok(Pooling::Mean),
         ["lasttoken"] => Ok(Pooling::Last),

@@ -15,33 +15,34 @@ const CHUNK_VALUES: usize = 1 << 20;
 /// `graph` is a graph over the weights of `text`.
 pub(crate) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) -> Result<[u8; 32]> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
-    add(&mut hash, graph, text)?;
+    hash_network(&mut hash, graph, text)?;
     if let Some(Vision { encoder, processor }) = vision {
-        add(&mut hash, &encoder.graph, encoder)?;
-        // A tile's own hash covers all that is done to it before this.
-        [processor.mean, processor.deviation].iter().for_each(|colours| list(&mut hash, &colours.map(bits)));
+        hash_network(&mut hash, &encoder.graph, encoder)?;
+        // A tile's own hash covers everything that is done to an image before it is normalized.
+        hash_list(&mut hash, &processor.mean.map(bits));
+        hash_list(&mut hash, &processor.deviation.map(bits));
     }
     Ok(hash.finalize().into())
 }
 
-fn add(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
+fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
     let cache = &graph.cache;
-    list(hash, &[graph.nodes.len(), cache.state_len]);
+    hash_list(hash, &[graph.nodes.len(), cache.state_len]);
     for Layers { count, heads, group, key_width, value_width, rope, sliding_window } in cache.pools.iter().flatten() {
-        list(
-            hash,
-            &[*count, *heads, *group, *key_width, *value_width, sliding_window.unwrap_or(0), rope.pairing as usize],
-        );
-        list(hash, &Vec::from_iter(rope.frequencies.iter().copied().map(bits)));
+        let sliding_window = sliding_window.unwrap_or(0);
+        hash_list(hash, &[*count, *heads, *group, *key_width, *value_width, sliding_window, rope.pairing as usize]);
+        hash_list(hash, &Vec::from_iter(rope.frequencies.iter().copied().map(bits)));
     }
     for node in &graph.nodes {
-        list(hash, &describe(&node.op));
-        list(hash, &node.op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
+        hash_list(hash, &describe(&node.op));
+        hash_list(hash, &node.op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
     }
     let mut bytes = Vec::new();
     for weight in &graph.weights {
-        let (tensor, values) = (network.stored(weight), network.stored(weight).shape.iter().product());
-        let [from, to] = [tensor.format, weight.format].map(|format| format.gguf_id() as usize);
+        let tensor = network.stored(weight);
+        let values = tensor.shape.iter().product();
+        let stored_format = tensor.format.gguf_id() as usize;
+        let format = weight.format.gguf_id() as usize;
         let Transform { rows, cols, transposed, map } = &weight.transform;
         let map = match *map {
             Map::Same => [0, 0],
@@ -49,19 +50,24 @@ fn add(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
             Map::Times(factor) => [2, bits(factor)],
             Map::NegativeExp => [3, 0],
         };
-        list(hash, &[weight.rows, weight.cols, from, to, transposed.unwrap_or(0), map[0], map[1]]);
-        [rows, cols].into_iter().for_each(|taken| list(hash, taken.as_deref().unwrap_or_default()));
+        hash_list(hash, &[weight.rows, weight.cols, stored_format, format, transposed.unwrap_or(0), map[0], map[1]]);
+        hash_list(hash, rows.as_deref().unwrap_or_default());
+        hash_list(hash, cols.as_deref().unwrap_or_default());
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();
             tensor.read(start..values.min(start + CHUNK_VALUES), &mut bytes)?;
             hash.update(&bytes);
         }
-        // Otherwise the bytes just read may not be those that were loaded.
-        tensor.pieces.iter().try_for_each(|(file, _)| file.check_unchanged())?;
+        // If a file has changed, the bytes just read may not be those that were loaded.
+        for piece in &tensor.pieces {
+            piece.file.check_unchanged()?;
+        }
     }
     Ok(())
 }
 
+/// An op's tag and then its parameters. The patterns name every field, so that a new field cannot go unhashed by
+/// mistake.
 fn describe(op: &Op) -> Vec<usize> {
     let id = |weight: Option<WeightId>| weight.map_or(0, |weight| weight.0 + 1);
     match *op {
@@ -99,8 +105,10 @@ fn bits(number: f32) -> usize {
     number.to_bits() as usize
 }
 
-fn list(hash: &mut Sha256, numbers: &[usize]) {
-    for &number in [numbers.len()].iter().chain(numbers) {
+/// Hashes a list's length and then its numbers, each as a little-endian `u64`.
+fn hash_list(hash: &mut Sha256, numbers: &[usize]) {
+    hash.update((numbers.len() as u64).to_le_bytes());
+    for &number in numbers {
         hash.update((number as u64).to_le_bytes());
     }
 }

@@ -21,28 +21,29 @@ pub struct Generation {
 impl Generation {
     pub(crate) fn read(source: &Source) -> Result<Generation> {
         if let Some(settings) = source.gguf() {
-            return Generation::under(settings, "general.sampling.", "temp", "penalty_repeat");
+            return Generation::read_keys(settings, "general.sampling.", "temp", "penalty_repeat");
         }
         let path = source.path().join("generation_config.json");
         if !path.exists() {
             return Ok(Generation::default());
         }
         let settings = Metadata::read_json(&path)?;
-        let mut generation = Generation::under(&settings, "", "temperature", "repetition_penalty")?;
+        let mut generation = Generation::read_keys(&settings, "", "temperature", "repetition_penalty")?;
         if settings.get("do_sample")? == Some(false) {
             generation.temperature = Some(0.0);
         }
         Ok(generation)
     }
 
-    fn under(settings: &Metadata, prefix: &str, temperature: &str, repeat_penalty: &str) -> Result<Generation> {
+    /// Reads the settings whose keys begin with `prefix`. The two kinds of file differ in the two keys that are passed.
+    fn read_keys(settings: &Metadata, prefix: &str, temperature_key: &str, penalty_key: &str) -> Result<Generation> {
         let key = |name: &str| format!("{prefix}{name}");
         Ok(Generation {
-            temperature: settings.get(&key(temperature))?,
+            temperature: settings.get(&key(temperature_key))?,
             top_k: settings.get::<i64>(&key("top_k"))?.map(|count| count.try_into().unwrap_or(0)),
             top_p: settings.get(&key("top_p"))?,
             min_p: settings.get(&key("min_p"))?,
-            repeat_penalty: settings.get(&key(repeat_penalty))?,
+            repeat_penalty: settings.get(&key(penalty_key))?,
             repeat_last_n: settings.get(&key("penalty_last_n"))?,
         })
     }

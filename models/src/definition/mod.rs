@@ -12,13 +12,14 @@ mod vision;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use crate::blocks::{Builder, Config, Notes, TRAINED_WINDOW};
+use crate::blocks::{BuildRecord, Builder, CONTEXT_LENGTH, Config};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
 pub use generation::Generation;
+pub(crate) use network::CopiedWeight;
 pub use network::Network;
 pub use vision::Vision;
 
@@ -27,17 +28,17 @@ pub use vision::Vision;
 pub struct Definition {
     /// See [`Source::name`].
     pub name: String,
-    /// As the model's files spell it.
+    /// The architecture's name, as the model's files spell it.
     pub architecture: String,
     /// What the formats of its weights are called together, such as `Q4_K_M`.
     pub precision: String,
     /// The language model.
     pub text: Network,
-    /// How it sees, if it does.
+    /// The vision encoder and its image processor, if the model takes images.
     pub vision: Option<Vision>,
-    /// How it embeds, if it does that and generates nothing.
+    /// How it embeds, if it is an embedding or reranking model. Such a model generates nothing.
     pub embedding: Option<Embedding>,
-    /// The most tokens that the model was trained to see.
+    /// The context length that the model was trained with.
     pub trained_window: usize,
     /// The model's own sampling defaults.
     pub generation: Generation,
@@ -60,38 +61,51 @@ impl Definition {
     /// Like [`Definition::read`], with LoRA adapters, each at a strength.
     pub fn adapted(source: &Source, quant: Option<Quant>, loras: &[(&Path, f32)]) -> Result<Definition> {
         let json = source.folder().map(|folder| Metadata::read_json(&folder.join("config.json"))).transpose()?;
-        let text = json.as_ref().map(arch::text_settings).transpose()?;
-        let config = Config::new(source.gguf().or(text.as_ref()).expect("it is a file or a folder"), text.is_none())?;
+        let text_settings = json.as_ref().map(arch::text_settings).transpose()?;
+        let config = match &text_settings {
+            Some(settings) => Config::new(settings, false)?,
+            None => Config::new(source.gguf().expect("it is a file or a folder"), true)?,
+        };
         let build = arch::find(config)?;
-        let (mut tensors, vision_tensors) = source.tensors()?.regular()?.split();
+        let (mut tensors, vision_tensors) = source.tensors()?.normalized()?.split_text_and_vision();
         if tensors.names().next().is_none() {
             let path = source.path().display();
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
         }
         let embedding = Embedding::read(source, config, &mut tensors)?;
-        // An index is only good for vectors like those that it was built with, and encoders are small.
-        let usual = if embedding.is_some_and(|own| own.bidirectional) { Quant::F16 } else { Quant::Q8_0 };
-        let chosen = quant.or((!config.is_gguf).then_some(usual));
-        let longest = embedding.and_then(|own| own.longest).unwrap_or(usize::MAX).max(4);
-        let adapters = loras
-            .iter()
-            .enumerate()
-            .map(|(index, &(path, strength))| Adapter::read(path, strength, index, &mut tensors));
-        let adapters = adapters.collect::<Result<Vec<_>>>()?;
-        let build_graph = |notes: &mut Notes, as_release_0_1_0: bool| {
-            let mut builder = Builder::new(config, source.path(), &tensors, chosen, notes);
-            builder.note(TRAINED_WINDOW, config.size(TRAINED_WINDOW, None)?);
-            builder.embeds = embedding.is_some();
+        // Encoders are not quantized unless the user asks: they are small, and a search index works only with vectors
+        // like those that it was built with.
+        let is_encoder = embedding.is_some_and(|embedding| embedding.bidirectional);
+        let quant = match quant {
+            Some(quant) => Some(quant),
+            None if config.is_gguf => None,
+            None if is_encoder => Some(Quant::F16),
+            None => Some(Quant::Q8_0),
+        };
+        let max_input_tokens = embedding.and_then(|embedding| embedding.longest).unwrap_or(usize::MAX).max(4);
+        let mut adapters = Vec::new();
+        for (index, &(path, strength)) in loras.iter().enumerate() {
+            adapters.push(Adapter::read(path, strength, index, &mut tensors)?);
+        }
+        let build_graph = |record: &mut BuildRecord, as_release_0_1_0: bool| {
+            let mut builder = Builder::new(config, source.path(), &tensors, quant, record);
+            builder.record_setting(CONTEXT_LENGTH, config.size(CONTEXT_LENGTH, None)?);
+            builder.is_embedder = embedding.is_some();
             builder.as_release_0_1_0 = as_release_0_1_0;
             build(builder.with_adapters(&adapters)?)
         };
-        let mut notes = Notes::default();
-        let graph = build_graph(&mut notes, false)?;
-        let former_graph = notes.differs_from_0_1_0.then(|| build_graph(&mut Notes::default(), true)).transpose()?;
-        let vision = match json.as_ref().map(|json| Config::new(json, false)).transpose()? {
+        let mut record = BuildRecord::default();
+        let graph = build_graph(&mut record, false)?;
+        let mut former_graph = None;
+        if record.differs_from_0_1_0 {
+            former_graph = Some(build_graph(&mut BuildRecord::default(), true)?);
+        }
+
+        let whole_config = json.as_ref().map(|json| Config::new(json, false)).transpose()?;
+        let vision = match whole_config {
             _ if vision_tensors.names().next().is_none() => None,
-            Some(whole) if arch::siglip::is_in(whole) => {
-                Some(Vision::read(whole, source.path(), vision_tensors, chosen, graph.nodes[0].width)?)
+            Some(whole) if arch::siglip::has_encoder(whole) => {
+                Some(Vision::read(whole, source.path(), vision_tensors, quant, graph.nodes[0].width)?)
             }
             _ => {
                 tracing::warn!("Tallow cannot run this model's own vision encoder, so that is left out");
@@ -101,13 +115,13 @@ impl Definition {
         Ok(Definition {
             name: source.name(),
             architecture: config.architecture.to_owned(),
-            precision: precision::name(chosen, config.metadata, &graph),
-            text: Network::new(graph, tensors, notes),
+            precision: precision::name(quant, config.metadata, &graph),
+            text: Network::new(graph, tensors, record),
             vision,
             embedding,
-            trained_window: config.size(TRAINED_WINDOW, None)?.min(longest),
+            trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
-            quant: chosen,
+            quant,
             former_graph,
             fingerprint: OnceLock::new(),
             former_fingerprint: OnceLock::new(),
@@ -135,16 +149,23 @@ impl Definition {
         Ok(*known.get_or_init(|| computed))
     }
 
-    /// Says what loading it will convert. `asked` is whether the user chose that.
+    /// Logs which conversion the weights get on load. `asked` is whether the user chose it.
     pub fn log_conversion(&self, asked: bool) {
-        let matrices = self.text.graph.weights.iter().filter(|weight| weight.rows > 1);
-        let changes = matrices.map(|weight| (self.text.stored(weight).format, weight.format));
-        let changes: Vec<_> = changes.filter(|(from, to)| from != to).collect();
-        let (Some(quant), Some((from, _))) = (self.quant, changes.last()) else { return };
+        let Some(quant) = self.quant else { return };
+        let mut last_converted = None;
+        let mut requantizes = false;
+        for matrix in self.text.graph.weights.iter().filter(|weight| weight.rows > 1) {
+            let stored = self.text.stored(matrix).format;
+            if stored != matrix.format {
+                last_converted = Some(stored);
+                requantizes |= stored.block_len() > 1 && matrix.format.block_len() > 1;
+            }
+        }
+        let Some(from) = last_converted else { return };
         let verb = if matches!(quant, Quant::F32 | Quant::F16 | Quant::BF16) { "converted" } else { "quantized" };
         let hint = if asked { "" } else { " (--quant chooses another precision)" };
         tracing::info!("{from} weights are {verb} to {quant} on load{hint}");
-        if changes.iter().any(|(from, to)| from.block_len() > 1 && to.block_len() > 1) {
+        if requantizes {
             tracing::warn!("this file is already quantized, so its own {quant} release would answer better");
         }
     }

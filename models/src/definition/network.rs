@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tallow_kernels::formats::quantize;
 
-use crate::blocks::Notes;
+use crate::blocks::BuildRecord;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Map, Transform, Weight};
 use crate::source::{Tensor, Tensors};
@@ -21,14 +21,23 @@ pub struct Network {
     /// What to compute.
     pub graph: Graph,
     pub(super) tensors: Tensors,
-    pub(crate) notes: Notes,
-    /// Its weights as they run, if they were converted before: by their tensors' names, and what is done to those.
-    pub(crate) copy: HashMap<String, Vec<(Transform, Tensor)>>,
+    pub(crate) record: BuildRecord,
+    /// The weights that a quantized copy has ready, by the name of the model's own tensor. One fused tensor can be the
+    /// source of several weights.
+    pub(crate) copy: HashMap<String, Vec<CopiedWeight>>,
+}
+
+/// A weight in a quantized copy of the model.
+#[derive(Debug)]
+pub(crate) struct CopiedWeight {
+    /// What was done to the model's own tensor to get it.
+    pub transform: Transform,
+    pub tensor: Tensor,
 }
 
 impl Network {
-    pub(super) fn new(graph: Graph, tensors: Tensors, notes: Notes) -> Network {
-        Network { graph, tensors, notes, copy: HashMap::new() }
+    pub(super) fn new(graph: Graph, tensors: Tensors, record: BuildRecord) -> Network {
+        Network { graph, tensors, record, copy: HashMap::new() }
     }
 
     /// Appends `rows` of one of the graph's weights to `out`, in the weight's format. Threads may call it at once.
@@ -37,22 +46,28 @@ impl Network {
     /// If the weight is not this graph's, or has no such rows.
     pub fn read_rows(&self, weight: &Weight, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         assert!(rows.end <= weight.rows, "{} has no row {}", weight.name, rows.end - 1);
-        let (tensor, cols) = (self.stored(weight), weight.cols);
-        if let Some((_, copy)) =
-            self.copy.get(&weight.name).and_then(|all| all.iter().find(|one| one.0 == weight.transform))
-        {
+        let tensor = self.stored(weight);
+        let cols = weight.cols;
+        if let Some(copy) = self.copied(weight) {
             return copy.read(rows.start * cols..rows.end * cols, out);
-        } else if let Transform { rows: taken, cols: None, transposed: None, map: Map::Same } = &weight.transform
+        }
+        // If rows are at most picked and reordered, their bytes need no decoding.
+        if let Transform { rows: picked, cols: None, transposed: None, map: Map::Same } = &weight.transform
             && tensor.format == weight.format
         {
-            return runs(taken.as_deref(), rows).try_for_each(|run| tensor.read(run.start * cols..run.end * cols, out));
+            for run in stored_runs(picked.as_deref(), rows) {
+                tensor.read(run.start * cols..run.end * cols, out)?;
+            }
+            return Ok(());
         }
+
         out.reserve(rows.len() * weight.format.bytes(cols));
         let piece = if weight.transform.transposed.is_some() { TRANSPOSED_VALUES } else { CONVERTED_VALUES };
         let step = piece.div_ceil(cols);
         for first in rows.clone().step_by(step) {
-            let values = values(tensor, weight, first..rows.end.min(first + step))?;
-            // Quantizing would turn these into ordinary numbers. No early exit, so that the loop is vectorized.
+            let values = transformed_rows(tensor, weight, first..rows.end.min(first + step))?;
+            // Quantizing would turn NaN and infinity into ordinary numbers. The check has no early exit, so that it
+            // is vectorized.
             if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
                 let cause = format_args!("tensor {} holds NaN or infinity", weight.name);
                 return Err(Error::corrupt(tensor.path(), cause));
@@ -62,35 +77,63 @@ impl Network {
         Ok(())
     }
 
+    fn copied(&self, weight: &Weight) -> Option<&Tensor> {
+        let copies = self.copy.get(&weight.name)?;
+        copies.iter().find(|copy| copy.transform == weight.transform).map(|copy| &copy.tensor)
+    }
+
+    /// The tensor in the model's own files that a weight comes from.
     pub(crate) fn stored(&self, weight: &Weight) -> &Tensor {
         self.tensors.get(&weight.name).expect("the builder found each weight of the graph")
     }
 }
 
-/// The stored rows behind some of those `taken`, in runs.
-fn runs(taken: Option<&[usize]>, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let listed = taken.into_iter().flat_map({
-        let rows = rows.clone();
-        move |taken| taken[rows.clone()].chunk_by(|a, b| a + 1 == *b)
-    });
-    listed.map(|run| run[0]..run[0] + run.len()).chain(taken.is_none().then_some(rows))
+/// The stored rows that hold `rows` of a weight, in runs that can each be read at once. `picked` is the transform's
+/// list of stored rows, if it has one.
+fn stored_runs(picked: Option<&[usize]>, rows: Range<usize>) -> Vec<Range<usize>> {
+    let Some(picked) = picked else { return vec![rows] };
+    let runs = picked[rows].chunk_by(|row, next| row + 1 == *next);
+    runs.map(|run| run[0]..run[0] + run.len()).collect()
 }
 
-fn values(tensor: &Tensor, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
-    let (Transform { rows: taken, cols: order, transposed, map }, cols) = (&weight.transform, weight.cols);
-    let mut values = Vec::with_capacity(rows.len() * cols);
-    if let Some(parts) = transposed {
-        let (len, block) = (weight.rows / parts, tensor.format.block_len());
-        for part in rows.start / len..rows.end.div_ceil(len) {
-            let own = rows.start.saturating_sub(part * len)..len.min(rows.end - part * len);
-            let (start, end) = (own.start / block * block, own.end.next_multiple_of(block));
-            let stored = runs(taken.as_deref(), part * cols..(part + 1) * cols).flatten();
-            let stored =
-                stored.map(|row| tensor.values(row * len + start..row * len + end)).collect::<Result<Vec<_>>>()?;
-            own.for_each(|row| values.extend(stored.iter().map(|column| column[row - start])));
+/// Appends `rows` of a weight that is `parts` transposed matrices. Each of those rows is a column of the stored tensor.
+fn read_transposed(
+    tensor: &Tensor,
+    weight: &Weight,
+    parts: usize,
+    rows: Range<usize>,
+    out: &mut Vec<f32>,
+) -> Result<()> {
+    let stored_cols = weight.rows / parts;
+    let block = tensor.format.block_len();
+    for part in rows.start / stored_cols..rows.end.div_ceil(stored_cols) {
+        let first_row = part * stored_cols;
+        let wanted_cols = rows.start.saturating_sub(first_row)..stored_cols.min(rows.end - first_row);
+        // Only whole blocks can be decoded.
+        let start = wanted_cols.start / block * block;
+        let end = wanted_cols.end.next_multiple_of(block);
+
+        let mut stored_rows = Vec::new();
+        let runs = stored_runs(weight.transform.rows.as_deref(), part * weight.cols..(part + 1) * weight.cols);
+        for row in runs.into_iter().flatten() {
+            stored_rows.push(tensor.values(row * stored_cols + start..row * stored_cols + end)?);
         }
+        for col in wanted_cols {
+            out.extend(stored_rows.iter().map(|row| row[col - start]));
+        }
+    }
+    Ok(())
+}
+
+/// Decodes `rows` of a weight, with its whole transform applied.
+fn transformed_rows(tensor: &Tensor, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
+    let Transform { rows: picked, cols: order, transposed, map } = &weight.transform;
+    let cols = weight.cols;
+    let mut values = Vec::with_capacity(rows.len() * cols);
+    if let Some(parts) = *transposed {
+        read_transposed(tensor, weight, parts, rows, &mut values)?;
     } else {
-        for run in runs(taken.as_deref(), rows) {
+        for run in stored_runs(picked.as_deref(), rows) {
             values.extend(tensor.values(run.start * cols..run.end * cols)?);
         }
     }

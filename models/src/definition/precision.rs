@@ -19,13 +19,19 @@ const MIXES: [(u32, &str); 9] = [
     (21, "Q2_K_S"),
 ];
 
-/// What it is converted to, or the mix that its header names, or the format of most of its weights.
+/// The precision that the weights are converted to, or else the mix that the header names, or else the format that
+/// holds the most values.
 pub(super) fn name(quant: Option<Quant>, header: &Metadata, graph: &Graph) -> String {
-    let file_type = header.get::<u32>("general.file_type").ok().flatten();
-    let mix = MIXES.iter().find(|mix| Some(mix.0) == file_type).map(|mix| mix.1.to_owned());
-    let values = |format: &Format| -> usize {
+    if let Some(quant) = quant {
+        return quant.to_string();
+    }
+    if let Ok(Some(file_type)) = header.get::<u32>("general.file_type")
+        && let Some((_, mix)) = MIXES.iter().find(|(id, _)| *id == file_type)
+    {
+        return mix.to_string();
+    }
+    let values_in = |format: &Format| -> usize {
         graph.weights.iter().filter(|weight| weight.format == *format).map(|weight| weight.rows * weight.cols).sum()
     };
-    let commonest = || Some(Format::all().max_by_key(values)?.to_string());
-    quant.map(|quant| quant.to_string()).or(mix).or_else(commonest).unwrap_or_default()
+    Format::all().max_by_key(values_in).map(|format| format.to_string()).unwrap_or_default()
 }

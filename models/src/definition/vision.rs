@@ -4,19 +4,19 @@ use std::path::Path;
 
 use super::Network;
 use crate::arch::siglip;
-use crate::blocks::Notes;
+use crate::blocks::BuildRecord;
 use crate::blocks::{Builder, Config};
 use crate::error::{Error, Result};
 use crate::image::Processor;
 use crate::source::{Source, Tensors};
 use crate::{Definition, Quant};
 
-/// How a model sees.
+/// What a model needs to take images.
 #[derive(Debug)]
 pub struct Vision {
-    /// From a tile's patches to its tokens' embeddings.
+    /// The encoder and the projector, which turn a tile's patches into its tokens' embeddings.
     pub encoder: Network,
-    /// From an image to tiles.
+    /// The image processor, which cuts an image into tiles.
     pub processor: Processor,
 }
 
@@ -28,9 +28,9 @@ impl Vision {
         quant: Option<Quant>,
         width: usize,
     ) -> Result<Vision> {
-        let mut notes = Notes::default();
-        let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant, &mut notes), path, width)?;
-        Ok(Vision { encoder: Network::new(graph, tensors, notes), processor })
+        let mut record = BuildRecord::default();
+        let (graph, processor) = siglip::build(Builder::new(config, path, &tensors, quant, &mut record), path, width)?;
+        Ok(Vision { encoder: Network::new(graph, tensors, record), processor })
     }
 }
 
@@ -65,9 +65,12 @@ impl Definition {
             return Err(Error::Unsupported(format!("{path} is not a vision projector. Give the model's mmproj file.")));
         };
         let width = self.text.graph.nodes[0].width;
-        if let Some(own) = config.metadata.get::<usize>("clip.vision.projection_dim")?.filter(|&own| own != width) {
+        let projection_dim = config.metadata.get::<usize>("clip.vision.projection_dim")?;
+        if let Some(dim) = projection_dim
+            && dim != width
+        {
             return Err(Error::Corrupt(format!(
-                "{} is another model's projector: it gives {own} values for a token, not {width}. Use this model's.",
+                "{} is another model's projector: it gives {dim} values for a token, not {width}. Use this model's.",
                 path.display()
             )));
         }

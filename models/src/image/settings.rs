@@ -14,62 +14,93 @@ const DEVIATION: Name = Name("vision.image_std", "image_std");
 /// The most pixels on a side of a tile, and of a grid of tiles.
 pub(crate) const LONGEST_SIDE: usize = 4096;
 
-/// With `pools` it is Gemma 3's, and else Idefics3's. `factor` patches on a side make a token.
-pub(crate) fn read(config: Config, path: &Path, pools: bool, [tile, patch, factor]: [usize; 3]) -> Result<Processor> {
-    let own;
-    let settings = match config.is_gguf {
-        true => config,
-        false => {
-            // transformers 5 keeps them inside the processor's settings.
-            own = match path.join("preprocessor_config.json") {
-                file if file.exists() => Metadata::read_json(&file)?,
-                _ => Metadata::read_json(&path.join("processor_config.json"))?.section("image_processor"),
-            };
-            Config { metadata: &own, ..config }
+/// How a model turns the encoder's patches into tokens. Each kind has its own image processor too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Projector {
+    /// Average pooling.
+    Gemma3,
+    /// Pixel shuffle.
+    Idefics3,
+}
+
+impl Projector {
+    /// The value of `clip.projector_type`.
+    pub fn gguf_name(self) -> &'static str {
+        match self {
+            Projector::Gemma3 => "gemma3",
+            Projector::Idefics3 => "idefics3",
         }
-    };
-    let is = |key, value| Ok::<_, crate::Error>(settings.get(Name("", key))? == Some(value));
-    if is("do_pan_and_scan", true)? || is("do_resize", false)? || is("do_normalize", false)? {
-        return Err(
-            settings.unsupported("pan and scan, or images that are not resized or normalized", "Turn that off.")
-        );
     }
-    let triple = |name| match settings.get::<&[f32]>(name)? {
+}
+
+pub(crate) struct TileShape {
+    /// Pixels on a side of a tile.
+    pub tile: usize,
+    /// Pixels on a side of a patch.
+    pub patch: usize,
+    /// Patches on a side of the square that becomes one token.
+    pub factor: usize,
+}
+
+fn read_from_folder(folder: &Path) -> Result<Metadata> {
+    let file = folder.join("preprocessor_config.json");
+    if file.exists() {
+        return Metadata::read_json(&file);
+    }
+    // transformers 5 keeps the image processor's settings inside the processor's.
+    Ok(Metadata::read_json(&folder.join("processor_config.json"))?.section("image_processor"))
+}
+
+/// `path` is the model's folder, or the projector's GGUF file.
+pub(crate) fn read(config: Config, path: &Path, projector: Projector, shape: TileShape) -> Result<Processor> {
+    let TileShape { tile, patch, factor } = shape;
+    let from_folder = if config.is_gguf { None } else { Some(read_from_folder(path)?) };
+    let settings = Config { metadata: from_folder.as_ref().unwrap_or(config.metadata), ..config };
+
+    let flag = |key| settings.get::<bool>(Name::transformers_only(key));
+    if flag("do_pan_and_scan")? == Some(true)
+        || flag("do_resize")? == Some(false)
+        || flag("do_normalize")? == Some(false)
+    {
+        let what = "pan and scan, or images that are not resized or normalized";
+        return Err(settings.unsupported(what, "Turn that off."));
+    }
+    let per_channel = |name| match settings.get::<&[f32]>(name)? {
         None => Ok([0.5; 3]),
         Some(values) => values.try_into().map_err(|_| settings.corrupt("its image mean or deviation is not 3 numbers")),
     };
-    let longest_edge = match is("do_image_splitting", false)? {
-        true => tile,
-        false => settings.size(LONGEST_EDGE, Some(4 * tile))?,
+    let splits_images = flag("do_image_splitting")? != Some(false);
+    let longest_edge = if splits_images { settings.size(LONGEST_EDGE, Some(4 * tile))? } else { tile };
+    let layout = match projector {
+        Projector::Gemma3 => Layout::Gemma3,
+        Projector::Idefics3 => Layout::Idefics3 { longest_edge: longest_edge.min(LONGEST_SIDE) as u32 },
     };
-    let filter = match settings.get::<usize>(Name("", "resample"))?.unwrap_or(if pools { 2 } else { 1 }) {
+    // These numbers are Pillow's for its resampling filters.
+    let default_resample = if projector == Projector::Gemma3 { 2 } else { 1 };
+    let filter = match settings.get::<usize>(Name::transformers_only("resample"))?.unwrap_or(default_resample) {
         1 => Filter::Lanczos3,
         2 => Filter::Bilinear,
         3 => Filter::CatmullRom,
         other => return Err(settings.unsupported(format_args!("resampling method {other}"), "Use 1, 2 or 3.")),
     };
     Ok(Processor {
-        layout: if pools {
-            Layout::Gemma3
-        } else {
-            Layout::Idefics3 { longest_edge: longest_edge.min(LONGEST_SIDE) as u32 }
-        },
+        layout,
         tile: tile as u32,
         patch: patch as u32,
         filter,
-        mean: triple(MEAN)?,
-        deviation: triple(DEVIATION)?,
+        mean: per_channel(MEAN)?,
+        deviation: per_channel(DEVIATION)?,
         patches: (tile / patch).pow(2),
         tile_tokens: (tile / patch / factor).pow(2),
         most_tokens: usize::MAX,
     })
 }
 
-/// Keeps them for a conversion.
-pub(crate) fn note(processor: &Processor, b: &mut Builder) {
+/// Records the processor's settings, so that a conversion can write them to GGUF.
+pub(crate) fn record(processor: &Processor, b: &mut Builder) {
     if let Layout::Idefics3 { longest_edge } = processor.layout {
-        b.note(LONGEST_EDGE, longest_edge as usize);
+        b.record_setting(LONGEST_EDGE, longest_edge as usize);
     }
-    b.note(MEAN, Value::Floats(processor.mean.into()));
-    b.note(DEVIATION, Value::Floats(processor.deviation.into()));
+    b.record_setting(MEAN, Value::Floats(processor.mean.into()));
+    b.record_setting(DEVIATION, Value::Floats(processor.deviation.into()));
 }

@@ -18,12 +18,12 @@ pub(crate) struct Adapter {
     pub is_gguf: bool,
     /// The architecture that a GGUF file says it is for.
     pub architecture: Option<String>,
-    /// Begins its tensors' names among the model's.
+    /// What its tensors' names begin with, once they have been added to the model's.
     pub prefix: String,
     strength: f32,
     alpha: Option<f32>,
-    /// Whether `alpha` is divided by the root of the rank, rather than the rank.
-    stabilized: bool,
+    /// Whether this is rank-stabilized LoRA, which divides `alpha` by the root of the rank and not by the rank.
+    use_rslora: bool,
 }
 
 impl Adapter {
@@ -37,53 +37,53 @@ impl Adapter {
             prefix: format!("adapter {index}: "),
             strength,
             alpha: None,
-            stabilized: false,
+            use_rslora: false,
         };
-        let foreign = || {
-            Error::Unsupported(format!(
-                "{} is not a LoRA adapter. Give a PEFT folder or a GGUF adapter.",
-                path.display()
-            ))
-        };
-        let own = if adapter.is_gguf {
-            let source = Source::open(path)?;
-            let settings = source
-                .gguf()
-                .filter(|settings| matches!(settings.get("adapter.type"), Ok(Some("lora"))))
-                .ok_or_else(foreign)?;
-            adapter.architecture = settings.get::<&str>("general.architecture")?.map(str::to_owned);
-            adapter.alpha = settings.get("adapter.lora.alpha")?.filter(|&alpha: &f32| alpha != 0.0);
-            source.tensors()?
-        } else {
-            let settings = Metadata::read_json(&folder.join(SETTINGS))?;
-            if settings.get("peft_type")? != Some("LORA") {
-                return Err(foreign());
-            }
-            // An empty object has no keys of its own.
-            let is_set =
-                |key: &&str| !matches!(settings.value(key), Some(Value::Null | Value::Bool(false) | Value::Other));
-            if let Some(key) =
-                settings.keys().filter(is_set).find(|key| UNSUPPORTED.iter().any(|name| key.starts_with(name)))
-            {
-                return Err(Error::unsupported(
-                    path,
-                    key.split('.').next().unwrap_or(key),
-                    "Merge the adapter into its model.",
-                ));
-            }
-            (adapter.alpha, adapter.stabilized) =
-                (Some(settings.require("lora_alpha")?), settings.get("use_rslora")? == Some(true));
-            let (own, vision) = safetensors::file(&folder.join(WEIGHTS))?
-                .renamed(|name| name.trim_start_matches("base_model.model.").to_owned())
-                .regular()?
-                .split();
-            if vision.names().next().is_some() {
-                return Err(Error::unsupported(path, "adapting a vision encoder", "Merge the adapter into its model."));
-            }
-            own
-        };
-        tensors.extend(own.renamed(|name| format!("{}{name}", adapter.prefix)));
+        let adapter_tensors = if adapter.is_gguf { adapter.read_gguf()? } else { adapter.read_peft(folder)? };
+        tensors.extend(adapter_tensors.renamed(|name| format!("{}{name}", adapter.prefix)));
         Ok(adapter)
+    }
+
+    /// Takes the settings from a GGUF file, and returns its tensors.
+    fn read_gguf(&mut self) -> Result<Tensors> {
+        let source = Source::open(&self.path)?;
+        let is_lora = |settings: &&Metadata| matches!(settings.get("adapter.type"), Ok(Some("lora")));
+        let settings = source.gguf().filter(is_lora).ok_or_else(|| self.not_lora())?;
+        self.architecture = settings.get::<&str>("general.architecture")?.map(str::to_owned);
+        self.alpha = settings.get("adapter.lora.alpha")?.filter(|&alpha: &f32| alpha != 0.0);
+        source.tensors()
+    }
+
+    /// Takes the settings from a PEFT folder, and returns its tensors.
+    fn read_peft(&mut self, folder: &Path) -> Result<Tensors> {
+        const WAY_OUT: &str = "Merge the adapter into its model.";
+        let settings = Metadata::read_json(&folder.join(SETTINGS))?;
+        if settings.get("peft_type")? != Some("LORA") {
+            return Err(self.not_lora());
+        }
+        for key in settings.keys() {
+            // An object counts as set only through its members, which have keys of their own.
+            let is_set = !matches!(settings.value(key), Some(Value::Null | Value::Bool(false) | Value::Other));
+            if is_set && UNSUPPORTED.iter().any(|name| key.starts_with(name)) {
+                let outer_key = key.split('.').next().unwrap_or(key);
+                return Err(Error::unsupported(&self.path, outer_key, WAY_OUT));
+            }
+        }
+        self.alpha = Some(settings.require("lora_alpha")?);
+        self.use_rslora = settings.get("use_rslora")? == Some(true);
+
+        let tensors = safetensors::file(&folder.join(WEIGHTS))?;
+        let tensors = tensors.renamed(|name| name.trim_start_matches("base_model.model.").to_owned());
+        let (text, vision) = tensors.normalized()?.split_text_and_vision();
+        if vision.names().next().is_some() {
+            return Err(Error::unsupported(&self.path, "adapting a vision encoder", WAY_OUT));
+        }
+        Ok(text)
+    }
+
+    fn not_lora(&self) -> Error {
+        let path = self.path.display();
+        Error::Unsupported(format!("{path} is not a LoRA adapter. Give a PEFT folder or a GGUF adapter."))
     }
 
     /// The names of A and B for a module.
@@ -93,7 +93,7 @@ impl Adapter {
     }
 
     pub fn scale(&self, rank: usize) -> f32 {
-        let rank = if self.stabilized { (rank as f32).sqrt() } else { rank as f32 };
+        let rank = if self.use_rslora { (rank as f32).sqrt() } else { rank as f32 };
         self.strength * self.alpha.map_or(1.0, |alpha| alpha / rank)
     }
 

@@ -3,51 +3,75 @@
 
 use std::collections::BTreeMap;
 
-use super::Tensor;
+use super::{Piece, Tensor};
 use crate::error::{Error, Result, quoted};
 
 const EXPERTS: &str = ".experts.";
 
+/// A fused tensor that claims more experts is not split, since each would take a [`Piece`].
+const MAX_EXPERTS: usize = 4096;
+
+/// Stacks and splits the experts' tensors, and leaves the others alone. No data is read: only the pieces change.
 pub(super) fn stack(tensors: BTreeMap<String, Tensor>) -> Result<BTreeMap<String, Tensor>> {
-    let (mut stacked, mut apart) = (BTreeMap::new(), BTreeMap::<String, BTreeMap<usize, Tensor>>::new());
+    let mut stacked = BTreeMap::new();
+    // The tensors of single experts, by the name of their stack and then by the expert's index.
+    let mut singles = BTreeMap::<String, BTreeMap<usize, Tensor>>::new();
     for (name, tensor) in tensors {
         let (layer, rest) = name.split_once(EXPERTS).unwrap_or_default();
-        let whole = |projection: &str| format!("{layer}{EXPERTS}{projection}.weight");
-        let halves = match name.strip_suffix("gate_up_exps.weight") {
-            Some(start) => Some(["gate", "up"].map(|projection| format!("{start}{projection}_exps.weight"))),
-            None => (rest == "gate_up_proj").then(|| ["gate_proj", "up_proj"].map(whole)),
-        };
-        if let Some((Ok(expert), rest)) = rest.split_once('.').map(|(index, rest)| (index.parse(), rest)) {
-            apart.entry(format!("{layer}{EXPERTS}{rest}")).or_default().insert(expert, tensor);
-        } else if let (Some(halves), &[count @ 1..=4096, rows, cols]) = (halves, &tensor.shape[..])
-            && rows.is_multiple_of(2)
+        let weight_name = |projection: &str| format!("{layer}{EXPERTS}{projection}.weight");
+        if let Some((index, projection)) = rest.split_once('.')
+            && let Ok(index) = index.parse()
         {
-            let ((file, start), bytes) = (&tensor.pieces[0], tensor.format.bytes(rows / 2 * cols));
-            for (half, name) in halves.into_iter().enumerate() {
-                let pieces = (0..count).map(|expert| (file.clone(), start + ((2 * expert + half) * bytes) as u64));
-                stacked.insert(
-                    name,
-                    Tensor { pieces: pieces.collect(), shape: vec![count, rows / 2, cols], format: tensor.format },
-                );
-            }
+            singles.entry(format!("{layer}{EXPERTS}{projection}")).or_default().insert(index, tensor);
+        } else if let Some(prefix) = name.strip_suffix("gate_up_exps.weight")
+            && let Some([gate, up]) = split_gate_up(&tensor)
+        {
+            stacked.insert(format!("{prefix}gate_exps.weight"), gate);
+            stacked.insert(format!("{prefix}up_exps.weight"), up);
+        } else if rest == "gate_up_proj"
+            && let Some([gate, up]) = split_gate_up(&tensor)
+        {
+            stacked.insert(weight_name("gate_proj"), gate);
+            stacked.insert(weight_name("up_proj"), up);
+        } else if rest == "down_proj" {
+            stacked.insert(weight_name("down_proj"), tensor);
         } else {
-            stacked.insert(if rest == "down_proj" { whole(rest) } else { name.clone() }, tensor);
+            stacked.insert(name, tensor);
         }
     }
-    for (name, experts) in apart {
-        let first = experts.values().next().expect("each has an expert");
-        let alike = |(place, (&index, one)): (usize, (&usize, &Tensor))| {
-            place == index && (&one.shape, one.format) == (&first.shape, first.format)
-        };
-        if !experts.iter().enumerate().all(alike) {
-            return Err(Error::corrupt(
-                first.path(),
-                format_args!("an expert of {} is missing, or unlike the others", quoted(&name)),
-            ));
-        }
-        let (shape, pieces) =
-            ([&[experts.len()], &first.shape[..]].concat(), experts.values().map(|one| one.pieces[0].clone()));
-        stacked.insert(name, Tensor { pieces: pieces.collect(), shape, format: first.format });
+    for (name, experts) in singles {
+        let tensor = stack_singles(&name, &experts)?;
+        stacked.insert(name, tensor);
     }
     Ok(stacked)
+}
+
+/// Splits a tensor in which each expert has its gate rows and then its up rows. It returns None for any other shape.
+fn split_gate_up(fused: &Tensor) -> Option<[Tensor; 2]> {
+    let [count @ 1..=MAX_EXPERTS, rows, cols] = fused.shape[..] else { return None };
+    if !rows.is_multiple_of(2) {
+        return None;
+    }
+    let Piece { file, offset } = &fused.pieces[0];
+    let half_bytes = fused.format.bytes(rows / 2 * cols);
+    Some([0, 1].map(|half| {
+        let piece_of =
+            |expert: usize| Piece { file: file.clone(), offset: offset + ((2 * expert + half) * half_bytes) as u64 };
+        Tensor { pieces: (0..count).map(piece_of).collect(), shape: vec![count, rows / 2, cols], format: fused.format }
+    }))
+}
+
+/// Makes one tensor of experts that must be numbered from 0 without a gap, and all of one shape and format.
+fn stack_singles(name: &str, experts: &BTreeMap<usize, Tensor>) -> Result<Tensor> {
+    let first = experts.values().next().expect("each has an expert");
+    let mut pieces = Vec::new();
+    for (&index, expert) in experts {
+        if index != pieces.len() || expert.shape != first.shape || expert.format != first.format {
+            let cause = format_args!("an expert of {} is missing, or unlike the others", quoted(name));
+            return Err(Error::corrupt(first.path(), cause));
+        }
+        pieces.push(expert.pieces[0].clone());
+    }
+    let shape = [&[experts.len()], &first.shape[..]].concat();
+    Ok(Tensor { pieces, shape, format: first.format })
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result, grouped};
 
-/// Far above the largest tokenizer, and far below a weight file given by mistake.
+/// The limit on a text file. It is far above the largest tokenizer, and far below a weight file given by mistake.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// An open regular file, and how it looked when it was opened.
@@ -102,7 +102,7 @@ pub(crate) fn recognize(path: &Path, start: &[u8], expected: &str) -> Option<Err
     Some(Error::Corrupt(format!("{} is {what}, not {expected}. {way_out}", path.display())))
 }
 
-/// Reads UTF-8 text, without its byte order mark and with LF for CRLF.
+/// Reads UTF-8 text. It drops a byte order mark, and turns CRLF into LF.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes));

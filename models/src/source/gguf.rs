@@ -19,7 +19,7 @@ use tallow_kernels::formats::Format;
 use super::file::{OpenFile, recognize};
 use super::metadata::{Metadata, Value};
 use super::names::Shard;
-use super::tensors::{Tensor, Tensors};
+use super::tensors::{Piece, Tensor, Tensors};
 use crate::error::{Error, Result, grouped, quoted};
 
 // Each limit is over ten times what any published model needs.
@@ -49,12 +49,21 @@ struct Entry {
     offset: u64,
 }
 
+/// A file's place among its model's shards.
+#[derive(PartialEq, Eq)]
+struct Split {
+    /// It counts from 0.
+    index: usize,
+    count: usize,
+}
+
 /// The header of one file.
 #[derive(Debug)]
 pub(super) struct Header {
     pub metadata: Metadata,
     file: Arc<OpenFile>,
     entries: Vec<Entry>,
+    /// The offset at which the header ends, before its padding.
     end: u64,
 }
 
@@ -63,7 +72,7 @@ impl Header {
         let file = OpenFile::open(path)?;
         check_magic(&file)?;
         let mut reader = Reader::new(&file)?;
-        reader.array::<4>()?;
+        let _magic = reader.array::<4>()?;
         match reader.u32()? {
             2 | 3 => {}
             other if matches!(other.swap_bytes(), 1..=3) => {
@@ -74,7 +83,8 @@ impl Header {
         let tensors = reader.count("tensors", MAX_ENTRIES)?;
         let mut values = HashMap::new();
         for _ in 0..reader.count("settings", MAX_ENTRIES)? {
-            let (key, kind) = (reader.string(MAX_NAME_BYTES)?, reader.u32()?);
+            let key = reader.string(MAX_NAME_BYTES)?;
+            let kind = reader.u32()?;
             if values.contains_key(&key) {
                 return Err(Error::corrupt(path, format_args!("setting {} appears twice", quoted(&key))));
             }
@@ -87,7 +97,7 @@ impl Header {
 
     /// Fails if this is a shard other than the first, which alone has the model's settings.
     pub fn check_first(&self) -> Result<()> {
-        if self.shard()?.0 == 0 {
+        if self.split()?.index == 0 {
             return Ok(());
         }
         let name = self.file_name();
@@ -97,7 +107,9 @@ impl Header {
 
     /// The tensors of this file and of the shards that follow it.
     pub fn tensors(&self) -> Result<Tensors> {
-        let (path, name, count) = (&self.file.path, self.file_name(), self.shard()?.1);
+        let path = &self.file.path;
+        let name = self.file_name();
+        let count = self.split()?.count;
         let mut tensors = Tensors::default();
         tensors.add_file(self.own_tensors()?)?;
         for index in 1..count {
@@ -111,7 +123,7 @@ impl Header {
             let next = path.with_file_name(shard.sibling(index + 1));
             super::check_shard_exists(&next)?;
             let header = Header::read(&next)?;
-            if header.shard()? != (index, count) {
+            if header.split()? != (Split { index, count }) {
                 return Err(Error::corrupt(&next, format_args!("it is not shard {} of {count}", index + 1)));
             }
             tensors.add_file(header.own_tensors()?)?;
@@ -123,9 +135,10 @@ impl Header {
         self.file.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// This file's index from 0, and the number of shards.
-    fn shard(&self) -> Result<(usize, usize)> {
-        Ok((self.metadata.get("split.no")?.unwrap_or(0), self.metadata.get("split.count")?.unwrap_or(1)))
+    fn split(&self) -> Result<Split> {
+        let index = self.metadata.get("split.no")?.unwrap_or(0);
+        let count = self.metadata.get("split.count")?.unwrap_or(1);
+        Ok(Split { index, count })
     }
 
     fn own_tensors(&self) -> Result<Vec<(String, Tensor)>> {
@@ -134,7 +147,8 @@ impl Header {
         if !alignment.is_power_of_two() {
             return Err(Error::corrupt(path, format_args!("general.alignment is {alignment}, not a power of two")));
         }
-        let place = |entry: &Entry| {
+        let mut tensors = Vec::new();
+        for entry in &self.entries {
             let name = quoted(&entry.name);
             let format = Format::from_gguf_id(entry.type_id).ok_or_else(|| {
                 let known = OTHER_TYPES.iter().find(|(id, _)| *id == entry.type_id);
@@ -146,12 +160,10 @@ impl Header {
                 return Err(Error::corrupt(path, format_args!("tensor {name} is not aligned to {alignment} bytes")));
             }
             let offset = self.end.next_multiple_of(alignment).saturating_add(entry.offset);
-            Ok((
-                entry.name.clone(),
-                Tensor { pieces: vec![(self.file.clone(), offset)], shape: entry.shape.clone(), format },
-            ))
-        };
-        self.entries.iter().map(place).collect()
+            let pieces = vec![Piece { file: self.file.clone(), offset }];
+            tensors.push((entry.name.clone(), Tensor { pieces, shape: entry.shape.clone(), format }));
+        }
+        Ok(tensors)
     }
 }
 
@@ -164,8 +176,8 @@ fn check_magic(file: &OpenFile) -> Result<()> {
         Some("safetensors" | "json") => "For a transformers model, give the folder that holds config.json.",
         _ => "Give a GGUF file, a transformers folder or a hub name.",
     };
-    let foreign = || Error::Corrupt(format!("{} is not a GGUF file. {way_out}", file.path.display()));
-    Err(recognize(&file.path, &start, "a GGUF file").unwrap_or_else(foreign))
+    let not_gguf = || Error::Corrupt(format!("{} is not a GGUF file. {way_out}", file.path.display()));
+    Err(recognize(&file.path, &start, "a GGUF file").unwrap_or_else(not_gguf))
 }
 
 struct Reader<'a> {
@@ -274,10 +286,12 @@ impl Reader<'_> {
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let (name, axes) = (self.string(MAX_NAME_BYTES)?, self.u32()?);
+        let name = self.string(MAX_NAME_BYTES)?;
+        let axes = self.u32()?;
         if axes > MAX_AXES {
             return Err(self.corrupt(format_args!("tensor {} claims {axes} axes", quoted(&name))));
         }
+        // GGUF lists the fastest axis first, and a `Tensor` has it last.
         let mut shape = Vec::new();
         for _ in 0..axes {
             shape.insert(0, self.u64()?.try_into().unwrap_or(usize::MAX));

@@ -30,8 +30,8 @@ pub struct Location {
     pub quant: Option<Quant>,
 }
 
-/// Finds a GGUF file or transformers folder. If no such path exists, `owner/name[:quant]` is taken from the hub's cache,
-/// and downloaded to it first if need be.
+/// Finds a GGUF file or transformers folder. If no such path exists, `owner/name[:quant]` is taken from the hub's
+/// cache, and downloaded to it first if need be.
 pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
     let path = Path::new(model);
     match (path.metadata(), HubName::parse(model)) {
@@ -46,8 +46,8 @@ pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
 
 /// Like [`locate`], but never takes `name` for a path.
 pub fn pull(name: &str, progress: &dyn Fn(Download)) -> Result<Location> {
-    let misshapen = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));
-    from_hub(&HubName::parse(name).ok_or_else(misshapen)?, progress)
+    let not_a_hub_name = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));
+    from_hub(&HubName::parse(name).ok_or_else(not_a_hub_name)?, progress)
 }
 
 #[cfg(feature = "hub")]
@@ -75,18 +75,29 @@ pub(super) struct HubName<'a> {
 
 impl HubName<'_> {
     pub fn parse(model: &str) -> Option<HubName<'_>> {
-        let hosted = after_hub(model);
-        let name = hosted.unwrap_or(model);
-        let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
-        let plain = |part: &str| {
+        let after_host = after_hub(model);
+        let name = after_host.unwrap_or(model);
+        let (repository, tag) = match name.split_once(':') {
+            Some((repository, tag)) => (repository, Some(tag)),
+            None => (name, None),
+        };
+        let (owner, model_name) = repository.split_once('/')?;
+        let is_safe = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
-        let (owner, own) = repository.split_once('/')?;
-        // The cache's folder names use `--` for the slash, and `models/x.gguf` is far likelier a mistyped path.
-        let ambiguous = repository.contains("--") || hosted.is_none() && own.ends_with(".gguf");
-        (plain(owner) && plain(own) && tag.is_none_or(plain) && !ambiguous)
-            .then_some(HubName { repository, tag: tag.filter(|tag| *tag != "latest") })
+        if !is_safe(owner) || !is_safe(model_name) || !tag.is_none_or(is_safe) {
+            return None;
+        }
+        // The cache's folder names use `--` for the slash, so a name that has it would be ambiguous there.
+        if repository.contains("--") {
+            return None;
+        }
+        // Without the hub's address, `models/x.gguf` is far likelier a mistyped path than a repository.
+        if after_host.is_none() && model_name.ends_with(".gguf") {
+            return None;
+        }
+        Some(HubName { repository, tag: tag.filter(|tag| *tag != "latest") })
     }
 }
 

@@ -14,7 +14,7 @@ pub enum Value {
     Integer(i128),
     Float(f64),
     Text(String),
-    /// Only for writing: they are read as integers.
+    /// This is only for writing GGUF. A list of booleans is read as [`Value::Integers`].
     Bools(Vec<bool>),
     Integers(Vec<i64>),
     Floats(Vec<f32>),
@@ -43,7 +43,7 @@ impl From<f32> for Value {
 
 /// A type that a setting can be read as.
 pub trait FromValue<'a>: Sized {
-    /// The type in a message's words.
+    /// What an error message calls this type.
     const EXPECTED: &'static str;
 
     /// The setting, if it is of this type and in its range.
@@ -169,16 +169,22 @@ fn flatten(prefix: &str, object: serde_json::Map<String, serde_json::Value>, out
                 number.as_i128().map(Value::Integer).or(number.as_f64().map(Value::Float)).unwrap_or(Value::Other)
             }
             Json::String(text) => Value::Text(text),
-            Json::Array(items) => {
-                fn each<T>(items: &[Json], read: impl Fn(&Json) -> Option<T>) -> Option<Vec<T>> {
-                    items.iter().map(read).collect()
-                }
-                (each(&items, Json::as_i64).map(Value::Integers))
-                    .or_else(|| each(&items, |item| Some(item.as_f64()? as f32)).map(Value::Floats))
-                    .or_else(|| each(&items, |item| Some(item.as_str()?.to_owned())).map(Value::Texts))
-                    .unwrap_or(Value::Other)
-            }
+            Json::Array(items) => list_value(&items),
         };
         out.insert(format!("{prefix}{key}"), value);
     }
+}
+
+/// A list of integers, of floats or of strings: the first of those that fits every item.
+fn list_value(items: &[serde_json::Value]) -> Value {
+    if let Some(integers) = items.iter().map(|item| item.as_i64()).collect() {
+        return Value::Integers(integers);
+    }
+    if let Some(floats) = items.iter().map(|item| item.as_f64().map(|number| number as f32)).collect() {
+        return Value::Floats(floats);
+    }
+    if let Some(texts) = items.iter().map(|item| item.as_str().map(str::to_owned)).collect() {
+        return Value::Texts(texts);
+    }
+    Value::Other
 }

@@ -20,7 +20,7 @@ pub use file::{read_json, read_text};
 pub use locate::{Download, Location, after_hub, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
-pub(crate) use tensors::{Tensor, Tensors};
+pub(crate) use tensors::{Piece, Tensor, Tensors};
 
 use crate::error::{Error, Result};
 
@@ -63,19 +63,25 @@ impl Source {
     /// The file's name without shard number and extension, or the folder's name; `owner/name` in a hub cache.
     pub fn name(&self) -> String {
         // A file's link is not followed: in a hub cache it leads to a hash.
-        let folder = self.folder().and_then(|folder| folder.canonicalize().ok());
-        let mut names = folder.as_ref().unwrap_or(&self.path).iter().rev().map(|name| name.to_string_lossy());
-        let own = names.next().unwrap_or_default();
-        if self.header.is_some() {
-            return model_name(&self.path);
+        let Some(folder) = self.folder() else { return model_name(&self.path) };
+        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+        let names = Vec::from_iter(folder.iter().map(|name| name.to_string_lossy()));
+        // In a hub cache, a model's folder is `models--OWNER--NAME/snapshots/COMMIT`.
+        if let [.., repository, snapshots, _commit] = &names[..]
+            && snapshots == "snapshots"
+            && let Some(repository) = repository.strip_prefix("models--")
+        {
+            return repository.replacen("--", "/", 1);
         }
-        let above = names.next().filter(|name| name == "snapshots").and_then(|_| names.next()).unwrap_or_default();
-        above.strip_prefix("models--").map_or(own.to_string(), |repository| repository.replacen("--", "/", 1))
+        names.last().map(|name| name.to_string()).unwrap_or_default()
     }
 
     /// Reads the header of every shard, and checks that each tensor is whole.
     pub(crate) fn tensors(&self) -> Result<Tensors> {
-        self.header.as_ref().map_or_else(|| safetensors::tensors(&self.path), gguf::Header::tensors)
+        match &self.header {
+            Some(header) => header.tensors(),
+            None => safetensors::tensors(&self.path),
+        }
     }
 }
 

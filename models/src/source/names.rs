@@ -29,8 +29,9 @@ impl Shard<'_> {
     pub fn parse(name: &str) -> Option<Shard<'_>> {
         let number = |digits: &str| digits.parse::<usize>().ok().filter(|number| format!("{number:05}") == digits);
         let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-        let (stem, own) = rest.rsplit_once('-')?;
-        number(own).and(number(count)).map(|count| Shard { stem, count })
+        let (stem, index) = rest.rsplit_once('-')?;
+        number(index)?;
+        Some(Shard { stem, count: number(count)? })
     }
 
     /// The name of the shard with this number, from 1.
@@ -39,35 +40,36 @@ impl Shard<'_> {
     }
 }
 
-fn own_name(file: &str) -> String {
+fn lowercase_file_name(file: &str) -> String {
     file.rsplit(['/', '\\']).next().unwrap_or(file).to_lowercase()
 }
 
 /// Whether a file is named as a vision projector is.
 fn is_projector(file: &str) -> bool {
-    file.ends_with(".gguf") && ["mmproj", "projector"].iter().any(|word| own_name(file).contains(word))
+    file.ends_with(".gguf") && ["mmproj", "projector"].iter().any(|word| lowercase_file_name(file).contains(word))
 }
 
 /// Whether a file is a GGUF model, or the first shard of one.
 pub fn begins_model(file: &str) -> bool {
-    let helper = is_projector(file) || own_name(file).starts_with("imatrix");
-    file.ends_with(".gguf") && !helper && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
+    let is_auxiliary = is_projector(file) || lowercase_file_name(file).starts_with("imatrix");
+    file.ends_with(".gguf") && !is_auxiliary && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
 }
 
 /// A file's name without shard number and extension, or a folder's name.
 pub fn model_name(path: &Path) -> String {
-    let own = path.file_name().unwrap_or_default().to_string_lossy();
-    Shard::parse(&own).map_or(own.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    Shard::parse(&name).map_or(name.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
 }
 
-/// The words of a file's name that tell which model it is of: `mmproj-Eyes-2B-F16.gguf` has `eyes` and `2b`.
+/// The words of a file's name that identify its model: `mmproj-Eyes-2B-F16.gguf` has `eyes` and `2b`.
 fn model_words(file: &str) -> Vec<String> {
     let is_precision = |word: &str| {
         let mut rests = ["f", "bf", "fp", "q", "iq"].into_iter().filter_map(|start| word.strip_prefix(start));
         rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
     };
-    let is_telling = |word: &&str| !is_precision(word) && !matches!(*word, "mmproj" | "projector" | "model" | "gguf");
-    own_name(file).split(['-', '.']).filter(is_telling).map(str::to_owned).collect()
+    let identifies_model =
+        |word: &&str| !is_precision(word) && !matches!(*word, "mmproj" | "projector" | "model" | "gguf");
+    lowercase_file_name(file).split(['-', '.']).filter(identifies_model).map(str::to_owned).collect()
 }
 
 /// How many words of a model's name a projector's name repeats. It is 0 unless the projector is named after the model.
@@ -76,17 +78,17 @@ fn shared_words(projector: &str, model: &str) -> usize {
     if model_words(model).starts_with(&words) { words.len() } else { 0 }
 }
 
-/// The projector to take of several: one that is named after the model, or else after no model. Among equals it is one
-/// of 16 bits, which lose nothing that matters.
+/// Chooses among projectors: one that is named after the model, or else one whose name has no model in it. Among
+/// equals it prefers 16 bits, which lose nothing that matters.
 pub(super) fn best_projector<'a>(model: &str, files: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     files.filter(|file| is_projector(file)).min_by_key(|file| {
         let is_nameless = model_words(file).is_empty();
-        let is_16_bits = own_name(file).contains("f16");
+        let is_16_bits = lowercase_file_name(file).contains("f16");
         (Reverse((shared_words(file, model), is_nameless, is_16_bits)), file.len(), *file)
     })
 }
 
-fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
+fn entries_of(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
     let folder = folder.map(|folder| if folder.as_os_str().is_empty() { Path::new(".") } else { folder });
     folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten().map(|entry| entry.path())
 }
@@ -94,13 +96,13 @@ fn siblings(folder: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
 /// The likeliest projector in the same folder as a GGUF file. Only their headers can tell whether it fits.
 pub fn projector_beside(file: &Path) -> Option<PathBuf> {
     let model = file.to_string_lossy();
-    let paths = Vec::from_iter(siblings(file.parent()));
+    let paths = Vec::from_iter(entries_of(file.parent()));
     let files = Vec::from_iter(paths.iter().filter_map(|path| path.to_str()));
-    let is_a_neighbours = |projector: &str| {
+    let belongs_to_another_model = |projector: &str| {
         let mut models = files.iter().filter(|file| begins_model(file));
         shared_words(projector, &model) == 0 && models.any(|other| shared_words(projector, other) > 0)
     };
-    let candidates = files.iter().copied().filter(|file| is_projector(file) && !is_a_neighbours(file));
+    let candidates = files.iter().copied().filter(|file| is_projector(file) && !belongs_to_another_model(file));
     best_projector(&model, candidates).map(PathBuf::from)
 }
 
@@ -108,9 +110,9 @@ pub fn projector_beside(file: &Path) -> Option<PathBuf> {
 pub fn weight_files(model: &Path) -> Vec<PathBuf> {
     let is_shard = |path: &Path| Shard::parse(&path.to_string_lossy()).is_some();
     if model.is_dir() {
-        siblings(Some(model)).filter(|file| file.extension().is_some_and(|kind| kind == "safetensors")).collect()
+        entries_of(Some(model)).filter(|file| file.extension().is_some_and(|kind| kind == "safetensors")).collect()
     } else if is_shard(model) {
-        siblings(model.parent()).filter(|file| is_shard(file) && model_name(file) == model_name(model)).collect()
+        entries_of(model.parent()).filter(|file| is_shard(file) && model_name(file) == model_name(model)).collect()
     } else {
         vec![model.to_owned()]
     }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tallow_kernels::formats::Format;
 
 use super::file::{OpenFile, read_json, recognize};
-use super::tensors::{Tensor, Tensors};
+use super::tensors::{Piece, Tensor, Tensors};
 use crate::error::{Error, Result, quoted};
 
 pub(super) const SINGLE: &str = "model.safetensors";
@@ -40,7 +40,8 @@ pub(super) fn tensors(folder: &Path) -> Result<Tensors> {
 
 pub(super) fn file(path: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::default();
-    tensors.add_file(read_header(path)?).map(|()| tensors)
+    tensors.add_file(read_header(path)?)?;
+    Ok(tensors)
 }
 
 /// The files that an index names, which all lie beside it.
@@ -62,8 +63,8 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let start = file.start()?;
     let len = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let Some(len) = len.filter(|&len| len <= MAX_HEADER_BYTES && start.get(8) == Some(&b'{')) else {
-        let foreign = || Error::corrupt(path, "it does not begin as a safetensors file does");
-        return Err(recognize(path, &start, "a safetensors file").unwrap_or_else(foreign));
+        let not_safetensors = || Error::corrupt(path, "it does not begin as a safetensors file does");
+        return Err(recognize(path, &start, "a safetensors file").unwrap_or_else(not_safetensors));
     };
     if 8 + len > file.len() {
         return Err(Error::cut_short(path, "it ends inside its header"));
@@ -92,7 +93,8 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
             }
         };
         let offset = (8 + len).saturating_add(info.data_offsets.0 as u64);
-        tensors.push((name, Tensor { pieces: vec![(file.clone(), offset)], shape: info.shape.clone(), format }));
+        let pieces = vec![Piece { file: file.clone(), offset }];
+        tensors.push((name, Tensor { pieces, shape: info.shape.clone(), format }));
     }
     Ok(tensors)
 }

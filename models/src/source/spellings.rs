@@ -3,33 +3,42 @@
 use super::Tensors;
 use crate::error::Result;
 
-/// How a tensor's name begins in a model of several parts, how it would alone, and the part. The first match counts.
-const PARTS: [(&str, &str, usize); 21] = [
-    ("text_model.", "model.", 0),
-    ("language_model.model.", "model.", 0),
-    ("language_model.lm_head.", "lm_head.", 0),
-    ("language_model.", "model.", 0),
-    ("vision_model.", "", 1),
-    ("vision_tower.vision_model.", "", 1),
-    ("vision_tower.", "", 1),
-    ("connector.", "projector.", 1),
-    ("multi_modal_projector.", "projector.", 1),
-    ("v.", "v.", 1),
-    ("mm.", "mm.", 1),
-    ("visual.", "visual.", 1),
-    ("embed_vision.", "embed_vision.", 1),
-    ("audio_tower.", "a.", 1),
-    ("embed_audio.", "embed_audio.", 1),
-    ("a.", "a.", 1),
-    ("mtp.", "mtp.", 0),
+#[derive(Clone, Copy)]
+enum Part {
+    Text,
+    /// The vision encoder and its projector. An audio encoder goes here too, to keep it out of the language model.
+    Vision,
+}
+
+/// For a multimodal model: a prefix of tensors' names, what replaces it, and the part that those tensors belong to. The
+/// first match counts.
+const PARTS: [(&str, &str, Part); 21] = [
+    ("text_model.", "model.", Part::Text),
+    ("language_model.model.", "model.", Part::Text),
+    ("language_model.lm_head.", "lm_head.", Part::Text),
+    ("language_model.", "model.", Part::Text),
+    ("vision_model.", "", Part::Vision),
+    ("vision_tower.vision_model.", "", Part::Vision),
+    ("vision_tower.", "", Part::Vision),
+    ("connector.", "projector.", Part::Vision),
+    ("multi_modal_projector.", "projector.", Part::Vision),
+    ("v.", "v.", Part::Vision),
+    ("mm.", "mm.", Part::Vision),
+    ("visual.", "visual.", Part::Vision),
+    ("embed_vision.", "embed_vision.", Part::Vision),
+    ("audio_tower.", "a.", Part::Vision),
+    ("embed_audio.", "embed_audio.", Part::Vision),
+    ("a.", "a.", Part::Vision),
+    ("mtp.", "mtp.", Part::Text),
     // OpenAI's own GPT-2 files are of the model without its head.
-    ("wte.", "transformer.wte.", 0),
-    ("wpe.", "transformer.wpe.", 0),
-    ("h.", "transformer.h.", 0),
-    ("ln_f.", "transformer.ln_f.", 0),
+    ("wte.", "transformer.wte.", Part::Text),
+    ("wpe.", "transformer.wpe.", Part::Text),
+    ("h.", "transformer.h.", Part::Text),
+    ("ln_f.", "transformer.ln_f.", Part::Text),
 ];
 
-/// The ends or middles of names as some publishers spell them, and as the blocks do.
+/// Pieces of names as some publishers spell them, and as the blocks do. The replacements are made in order, so a pair
+/// of rows can first undo a spelling and then apply it to all.
 const SPELLINGS: [(&str, &str); 13] = [
     ("projection_weight", "projection.weight"),
     // Gemma 4.
@@ -51,22 +60,34 @@ const SPELLINGS: [(&str, &str); 13] = [
 
 impl Tensors {
     /// The language model's tensors and the vision encoder's, each named as if it stood alone.
-    pub fn split(self) -> (Tensors, Tensors) {
-        let mut parts = [Tensors::default(), Tensors::default()];
+    pub fn split_text_and_vision(self) -> (Tensors, Tensors) {
+        let mut text = Tensors::default();
+        let mut vision = Tensors::default();
         for (name, tensor) in self.0 {
             let inner = name.strip_prefix("model.").unwrap_or(&name);
-            let part =
-                PARTS.iter().find_map(|&(old, new, part)| Some((new.to_owned() + inner.strip_prefix(old)?, part)));
-            let (name, part) = part.unwrap_or((name, 0));
-            parts[part].0.insert(name, tensor);
+            let Some(&(prefix, replacement, part)) = PARTS.iter().find(|(prefix, ..)| inner.starts_with(prefix)) else {
+                text.0.insert(name, tensor);
+                continue;
+            };
+            let name = format!("{replacement}{}", &inner[prefix.len()..]);
+            match part {
+                Part::Text => text.0.insert(name, tensor),
+                Part::Vision => vision.0.insert(name, tensor),
+            };
         }
-        parts.into()
+        (text, vision)
     }
 
     /// Gives each tensor its usual name, and each layer's experts one tensor for each projection.
-    pub fn regular(self) -> Result<Tensors> {
-        let usual =
-            |name: &str| SPELLINGS.iter().fold(name.to_owned(), |name, (other, usual)| name.replace(other, usual));
-        super::experts::stack(self.renamed(usual).0).map(Tensors)
+    pub fn normalized(self) -> Result<Tensors> {
+        super::experts::stack(self.renamed(usual_name).0).map(Tensors)
     }
+}
+
+fn usual_name(name: &str) -> String {
+    let mut name = name.to_owned();
+    for (spelling, usual) in SPELLINGS {
+        name = name.replace(spelling, usual);
+    }
+    name
 }

@@ -10,11 +10,18 @@ use tallow_kernels::formats::Format;
 use super::file::OpenFile;
 use crate::error::{Error, Result, grouped, quoted};
 
+/// Where a run of a tensor's bytes starts.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub file: Arc<OpenFile>,
+    pub offset: u64,
+}
+
 /// A tensor that lies wholly inside its files.
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
-    /// Where its parts start, which are all as long. Only stacked experts have several.
-    pub pieces: Vec<(Arc<OpenFile>, u64)>,
+    /// Its bytes, in pieces of equal length. Only stacked experts have more than one, with a piece for each expert.
+    pub pieces: Vec<Piece>,
     /// The slowest axis first, as PyTorch has it.
     pub shape: Vec<usize>,
     pub format: Format,
@@ -23,14 +30,15 @@ pub(crate) struct Tensor {
 impl Tensor {
     /// The file of its first piece.
     pub fn path(&self) -> &Path {
-        &self.pieces[0].0.path
+        &self.pieces[0].file.path
     }
 
-    /// The bytes of the file that it takes.
+    /// The range of its file's bytes that it takes. The arithmetic saturates, because the shape is not yet trusted.
     fn extent(&self) -> Range<u128> {
         let values = self.shape.iter().fold(1u128, |product, &axis| product.saturating_mul(axis as u128));
         let bytes = (values / self.format.block_len() as u128).saturating_mul(self.format.block_bytes() as u128);
-        self.pieces[0].1.into()..bytes.saturating_add(self.pieces[0].1.into())
+        let start = u128::from(self.pieces[0].offset);
+        start..bytes.saturating_add(start)
     }
 
     pub fn cols(&self) -> usize {
@@ -39,20 +47,24 @@ impl Tensor {
 
     /// Appends a range of its values, in whole blocks, as the file stores them.
     pub fn read(&self, values: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let (each, mut at) = (self.shape.iter().product::<usize>() / self.pieces.len(), values.start);
-        while at < values.end {
-            let ((file, offset), start, len) =
-                (&self.pieces[at / each], out.len(), (each - at % each).min(values.end - at));
-            out.resize(start + self.format.bytes(len), 0);
-            file.read_at(offset + self.format.bytes(at % each) as u64, &mut out[start..])?;
-            at += len;
+        let piece_len = self.shape.iter().product::<usize>() / self.pieces.len();
+        let mut next = values.start;
+        while next < values.end {
+            let piece = &self.pieces[next / piece_len];
+            let first_in_piece = next % piece_len;
+            let len = (piece_len - first_in_piece).min(values.end - next);
+            let out_start = out.len();
+            out.resize(out_start + self.format.bytes(len), 0);
+            piece.file.read_at(piece.offset + self.format.bytes(first_in_piece) as u64, &mut out[out_start..])?;
+            next += len;
         }
         Ok(())
     }
 
-    /// Decodes such a range.
+    /// Reads a range of its values, in whole blocks, as `f32`.
     pub fn values(&self, range: Range<usize>) -> Result<Vec<f32>> {
-        let (mut bytes, mut values) = (Vec::new(), vec![0.0; range.len()]);
+        let mut bytes = Vec::new();
+        let mut values = vec![0.0; range.len()];
         self.read(range, &mut bytes)?;
         self.format.dequantize(&bytes, &mut values);
         Ok(values)
@@ -66,22 +78,25 @@ pub(crate) struct Tensors(pub(super) BTreeMap<String, Tensor>);
 impl Tensors {
     /// Adds all the tensors of one file, once each is known to have a place of its own inside it.
     pub fn add_file(&mut self, mut tensors: Vec<(String, Tensor)>) -> Result<()> {
-        tensors.sort_by_key(|(_, tensor)| tensor.pieces[0].1);
-        let mut free = 0;
+        tensors.sort_by_key(|(_, tensor)| tensor.pieces[0].offset);
+        let mut previous_end = 0;
         for (name, tensor) in tensors {
-            let (file, extent, shown) = (tensor.pieces[0].0.clone(), tensor.extent(), quoted(&name));
+            let file = tensor.pieces[0].file.clone();
+            let extent = tensor.extent();
+            let shown = quoted(&name);
             let corrupt = |cause: &str| Err(Error::corrupt(&file.path, format_args!("tensor {shown} {cause}")));
             if !tensor.cols().is_multiple_of(tensor.format.block_len()) {
                 return corrupt(&format!("has rows of {}, not whole {} blocks", tensor.cols(), tensor.format));
             }
             if extent.end > file.len().into() {
-                let (end, len) = (grouped(extent.end), grouped(file.len()));
+                let end = grouped(extent.end);
+                let len = grouped(file.len());
                 return Err(Error::cut_short(&file.path, format_args!("tensor {shown} ends at byte {end} of {len}")));
             }
-            if extent.start < free {
+            if extent.start < previous_end {
                 return corrupt("overlaps the one before it");
             }
-            free = extent.end;
+            previous_end = extent.end;
             if self.0.insert(name, tensor).is_some() {
                 return corrupt("appears twice");
             }

@@ -1,4 +1,5 @@
-//! LoRA adapters, as two small matmuls beside a module's own. So its weights stay as they are, quantized or not.
+//! LoRA adapters. Each runs as two small matmuls beside a module's own, so the model's weights stay as they are,
+//! quantized or not.
 
 use tallow_kernels::formats::Format;
 
@@ -9,31 +10,46 @@ use crate::source::Adapter;
 
 impl<'a> Builder<'a> {
     pub fn with_adapters(self, adapters: &'a [Adapter]) -> Result<Builder<'a>> {
-        let own = crate::arch::gguf_name(self.config.architecture);
-        match adapters.iter().find_map(|one| Some((one, one.architecture.as_ref().filter(|other| *other != own)?))) {
-            Some((adapter, other)) => Err(adapter.mismatch(format_args!("its architecture is {}", quoted(other)))),
-            None => Ok(Builder { adapters, ..self }),
+        let expected = crate::arch::gguf_name(self.config.architecture);
+        for adapter in adapters {
+            if let Some(architecture) = &adapter.architecture
+                && architecture != expected
+            {
+                return Err(adapter.mismatch(format_args!("its architecture is {}", quoted(architecture))));
+            }
         }
+        Ok(Builder { adapters, ..self })
     }
 
-    /// `out`, which a module made of `x`, plus what the adapter adds to that.
+    /// `out + scale × B · A · x`, where `out` is the module's own output for `x`. If the adapter leaves the module
+    /// alone, this is just `out`.
     pub(super) fn adapt(&mut self, adapter: &Adapter, module: &Module, x: ValueId, out: ValueId) -> Result<ValueId> {
-        let (own, width) = (self.name(module.name, "", adapter.is_gguf), self.width(out));
-        let [a, b] = adapter.names(&own);
-        let (Some(narrowing), Some(widening)) = (self.tensors.get(&a), self.tensors.get(&b)) else { return Ok(out) };
-        let (rank, cols) = (widening.cols(), self.width(x));
-        let (stored, Transform { rows, cols: order, .. }) = module.layout(adapter.is_gguf, width);
-        if rank == 0 || narrowing.shape != [rank, cols] || widening.shape != [stored, rank] {
-            let shapes = [&narrowing.shape, &widening.shape];
-            return Err(adapter.mismatch(format_args!("its {own} has the shapes {shapes:?}, for {stored} by {cols}")));
+        let name = self.name(module.name, "", adapter.is_gguf);
+        let [a_name, b_name] = adapter.names(&name);
+        let Some(lora_a) = self.tensors.get(&a_name) else { return Ok(out) };
+        let Some(lora_b) = self.tensors.get(&b_name) else { return Ok(out) };
+        let inputs = self.width(x);
+        let outputs = self.width(out);
+        let rank = lora_b.cols();
+        let (stored_rows, reordering) = module.layout(adapter.is_gguf, outputs);
+        if rank == 0 || lora_a.shape != [rank, inputs] || lora_b.shape != [stored_rows, rank] {
+            let shapes = [&lora_a.shape, &lora_b.shape];
+            let cause = format_args!("its {name} has the shapes {shapes:?}, for {stored_rows} by {inputs}");
+            return Err(adapter.mismatch(cause));
         }
-        self.used.extend([a.clone(), b.clone()]);
-        let transform = Transform { cols: order, ..Transform::default() };
-        let weight = self.weight(Weight { name: a, rows: rank, cols, format: narrowing.format, transform });
-        let narrow = self.push(Op::MatMul { x, weight, bias: None }, rank);
-        let transform = Transform { rows, map: Map::Times(adapter.scale(rank)), ..Transform::default() };
-        let weight = self.weight(Weight { name: b, rows: width, cols: rank, format: Format::F32, transform });
-        let change = self.push(Op::MatMul { x: narrow, weight, bias: None }, width);
-        Ok(self.add(out, change))
+        self.used.extend([a_name.clone(), b_name.clone()]);
+
+        // Where the module's matrix is reordered, A takes the order of its columns and B that of its rows.
+        let transform = Transform { cols: reordering.cols, ..Transform::default() };
+        let weight =
+            self.add_weight(Weight { name: a_name, rows: rank, cols: inputs, format: lora_a.format, transform });
+        let low_rank = self.push(Op::MatMul { x, weight, bias: None }, rank);
+
+        let map = Map::Times(adapter.scale(rank));
+        let transform = Transform { rows: reordering.rows, map, ..Transform::default() };
+        let weight =
+            self.add_weight(Weight { name: b_name, rows: outputs, cols: rank, format: Format::F32, transform });
+        let delta = self.push(Op::MatMul { x: low_rank, weight, bias: None }, outputs);
+        Ok(self.add(out, delta))
     }
 }

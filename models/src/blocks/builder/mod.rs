@@ -1,13 +1,13 @@
-//! Collects a graph's nodes, and what its layers keep of a stream.
+//! Collects a graph's nodes and weights, and the shape of its KV cache and recurrent state.
 
 mod lora;
-mod notes;
+mod record;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-pub(crate) use notes::Notes;
+pub(crate) use record::{BuildRecord, GgufTensor};
 pub(crate) use weights::{Bias, Module};
 
 use super::{Config, Name};
@@ -16,12 +16,19 @@ use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, Pool, ValueId, We
 use crate::quant::Quant;
 use crate::source::{Adapter, Tensors, Value};
 
+#[derive(Clone, Copy)]
+struct CurrentLayer {
+    index: usize,
+    /// The number of layers in the model.
+    count: usize,
+}
+
 pub(crate) struct Builder<'a> {
     pub config: Config<'a>,
     /// What the names of a layer's tensors begin with.
-    pub layers: Name,
-    /// Whether a decoder ends before its output projection.
-    pub embeds: bool,
+    pub layer_prefix: Name,
+    /// Whether this is an embedding model, whose decoder ends before the output projection.
+    pub is_embedder: bool,
     /// Whether to repeat the mistake of release 0.1.0, which gave YaRN's gain to all of a partly rotated head. Such a
     /// graph is never run: it gives the fingerprint in the slots that that release saved.
     pub as_release_0_1_0: bool,
@@ -29,9 +36,10 @@ pub(crate) struct Builder<'a> {
     tensors: &'a Tensors,
     adapters: &'a [Adapter],
     quant: Option<Quant>,
-    pub notes: &'a mut Notes,
-    /// The layer being built and the number of layers. Tensor names are looked up inside it.
-    layer: Option<(usize, usize)>,
+    pub record: &'a mut BuildRecord,
+    /// The layer being built. Tensor names are looked up inside it.
+    layer: Option<CurrentLayer>,
+    /// The names of the tensors that the graph uses, or that may be left unused.
     used: HashSet<String>,
     nodes: Vec<Node>,
     weights: Vec<Weight>,
@@ -46,15 +54,15 @@ impl<'a> Builder<'a> {
         path: &'a Path,
         tensors: &'a Tensors,
         quant: Option<Quant>,
-        notes: &'a mut Notes,
+        record: &'a mut BuildRecord,
     ) -> Builder<'a> {
         Builder {
             config,
-            notes,
+            record,
             adapters: &[],
-            embeds: false,
+            is_embedder: false,
             as_release_0_1_0: false,
-            layers: Name("blk", "model.layers"),
+            layer_prefix: Name("blk", "model.layers"),
             path,
             tensors,
             quant,
@@ -69,19 +77,21 @@ impl<'a> Builder<'a> {
 
     /// Runs `build` with tensor names taken as those of layer `index` of `count`.
     pub fn in_layer<T>(&mut self, index: usize, count: usize, build: impl FnOnce(&mut Self) -> T) -> T {
-        self.layer = Some((index, count));
+        self.layer = Some(CurrentLayer { index, count });
         let built = build(self);
         self.layer = None;
         built
     }
 
-    /// Keeps a setting for writing GGUF.
-    pub fn note(&mut self, name: Name, value: impl Into<Value>) {
-        self.notes.settings.insert(name.0.to_owned(), value.into());
+    /// Records a setting, so that a conversion can write it to GGUF.
+    pub fn record_setting(&mut self, name: Name, value: impl Into<Value>) {
+        self.record.settings.insert(name.gguf().to_owned(), value.into());
     }
 
-    pub fn note_sizes(&mut self, sizes: impl IntoIterator<Item = (Name, usize)>) {
-        sizes.into_iter().for_each(|(name, size)| self.note(name, size));
+    pub fn record_sizes(&mut self, sizes: impl IntoIterator<Item = (Name, usize)>) {
+        for (name, size) in sizes {
+            self.record_setting(name, size);
+        }
     }
 
     pub fn push(&mut self, op: Op, width: usize) -> ValueId {
@@ -106,11 +116,13 @@ impl<'a> Builder<'a> {
         self.push(Op::Activate { x, activation, up: Some(up) }, self.width(x))
     }
 
-    /// Keeps the columns `kept` of each of `parts` parts.
+    /// Cuts each row of `x` into `parts` equal parts, such as heads, and keeps the columns `kept` of each.
     pub fn slice(&mut self, x: ValueId, parts: usize, kept: std::ops::Range<usize>) -> ValueId {
-        self.push(Op::Slice { x, each: self.width(x) / parts, first: kept.start, len: kept.len() }, parts * kept.len())
+        let op = Op::Slice { x, each: self.width(x) / parts, first: kept.start, len: kept.len() };
+        self.push(op, parts * kept.len())
     }
 
+    /// Cuts each row of `a` and of `b` into `parts` equal parts, and puts each part of `b` after that of `a`.
     pub fn join(&mut self, a: ValueId, b: ValueId, parts: usize) -> ValueId {
         self.push(Op::Join { a, b, parts }, self.width(a) + self.width(b))
     }
@@ -121,53 +133,64 @@ impl<'a> Builder<'a> {
             return known;
         }
         let selected = self.push(Op::Select { x }, self.width(x));
-        *self.selected.entry(x).or_insert(selected)
+        self.selected.insert(x, selected);
+        selected
     }
 
-    /// `x` for the rows that nodes work on by now.
-    pub fn current(&mut self, x: ValueId) -> ValueId {
-        if self.selected.values().any(|first| first.0 <= x.0) || self.selected.is_empty() { x } else { self.select(x) }
+    /// `x` with the rows that nodes work on at this point of the graph. Once the graph has a `Select`, a value from
+    /// before it must be selected too.
+    pub fn select_if_needed(&mut self, x: ValueId) -> ValueId {
+        let first_select = self.selected.values().map(|select| select.0).min();
+        if first_select.is_some_and(|first| x.0 < first) { self.select(x) } else { x }
     }
 
-    /// Attention in a new layer like `kind`. Without `kv`, it reads the last such layer's.
+    /// Attention in a layer with the shape of `kind`. With `kv`, the layer is added to its pool of the KV cache.
+    /// Without, it shares the keys and values of the pool's last layer.
     pub fn attend(&mut self, kind: &Layers, q: ValueId, kv: Option<[ValueId; 2]>, scale: f32) -> Result<ValueId> {
         let pool = if kind.sliding_window.is_some() { Pool::Sliding } else { Pool::Full };
         let layers = self.cache.pools[pool as usize].get_or_insert(Layers { count: 0, ..kind.clone() });
-        layers.count += usize::from(kv.is_some());
-        if layers.count == 0 || *layers != (Layers { count: layers.count, ..kind.clone() }) {
+        if kv.is_some() {
+            layers.count += 1;
+        }
+        let matches_pool = *layers == Layers { count: layers.count, ..kind.clone() };
+        if layers.count == 0 || !matches_pool {
             return Err(self.config.corrupt("a layer has no keys to share, or other heads than the rest of its kind"));
         }
         let op = Op::Attention { q, kv, pool, layer: layers.count - 1, scale };
         Ok(self.push(op, kind.heads * kind.group * kind.value_width))
     }
 
-    /// Lets the next layer's keys and values take the place of the last's.
-    pub fn forget_keys(&mut self) {
+    /// Lets the next layer's keys and values overwrite the last layer's. An encoder gets its whole input in one step,
+    /// so it needs a KV cache of only one layer.
+    pub fn reset_cache(&mut self) {
         self.cache = Cache::default();
     }
 
-    /// The place of `len` more floats in a stream's state.
-    pub fn state(&mut self, len: usize) -> usize {
+    /// Adds `len` floats to a stream's recurrent state, and returns their offset in it.
+    pub fn reserve_state(&mut self, len: usize) -> usize {
+        let offset = self.cache.state_len;
         self.cache.state_len += len;
-        self.cache.state_len - len
+        offset
     }
 
     /// Fails if a tensor is left over: running without it would give wrong answers and no sign of them.
     pub fn finish(self) -> Result<Graph> {
-        // Some checkpoints store rotary frequencies, SigLIP's own head or layers that draft tokens, and transformers ignores them too.
-        let spare = |name: &str| {
-            name.ends_with(".rotary_emb.inv_freq") || ["head.", "mtp."].iter().any(|start| name.starts_with(start))
-        };
-        let needed = |name: &&str| !self.used.contains(*name) && !spare(name);
-        if let Some(name) = self.tensors.names().find(needed) {
-            if let Some((adapter, own)) =
-                self.adapters.iter().find_map(|one| Some((one, name.strip_prefix(&one.prefix)?)))
-            {
-                return Err(adapter.mismatch(format_args!("there is no place for its tensor {}", quoted(own))));
+        let left_over = self.tensors.names().find(|name| !self.used.contains(*name) && !is_ignorable(name));
+        if let Some(name) = left_over {
+            for adapter in self.adapters {
+                if let Some(name) = name.strip_prefix(&adapter.prefix) {
+                    return Err(adapter.mismatch(format_args!("there is no place for its tensor {}", quoted(name))));
+                }
             }
             let what = format_args!("tensor {} in a {} model of its size", quoted(name), self.config.architecture);
             return Err(Error::unsupported(self.path, what, "Check that its settings and weights belong together."));
         }
         Ok(Graph { nodes: self.nodes, weights: self.weights, cache: self.cache })
     }
+}
+
+/// Some checkpoints store RoPE's frequencies, SigLIP's own head or multi-token prediction layers. transformers ignores
+/// those tensors too.
+fn is_ignorable(tensor: &str) -> bool {
+    tensor.ends_with(".rotary_emb.inv_freq") || tensor.starts_with("head.") || tensor.starts_with("mtp.")
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
 
-use super::{Builder, Name};
+use super::{Builder, CurrentLayer, GgufTensor, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Map, Op, Transform, ValueId, Weight, WeightId};
 use crate::quant::Role;
@@ -24,29 +24,47 @@ pub(crate) enum Bias {
 #[derive(Clone)]
 pub(crate) struct Module {
     pub name: Name,
-    /// How many outputs transformers has, and which of them GGUF has in turn.
-    outputs: Option<(usize, Arc<[usize]>)>,
+    outputs: Option<RowOrder>,
+    /// For each of GGUF's columns, the column of transformers' matrix that holds it.
     inputs: Option<Arc<[usize]>>,
+    /// What turns one of transformers' values into GGUF's.
     map: Map,
     /// Whether transformers has a row for each input of its matrix, where GGUF has one for each output.
     stored_transposed: bool,
-    /// What an older GGUF file calls it, which then has transformers' layout.
-    older: Option<&'static str>,
+    /// The module's name in older GGUF files. Under that name, it has transformers' layout.
+    legacy_name: Option<&'static str>,
+}
+
+/// How GGUF's rows are picked from transformers' matrix.
+#[derive(Clone)]
+struct RowOrder {
+    /// The number of rows in transformers' matrix, which is larger than GGUF's if it fuses several projections.
+    stored_rows: usize,
+    /// For each of GGUF's rows, the row of transformers' matrix that holds it.
+    rows: Arc<[usize]>,
+}
+
+/// A tensor's name in the model's files, and which layout it has there.
+struct StoredName {
+    name: String,
+    has_gguf_layout: bool,
 }
 
 impl From<Name> for Module {
     fn from(name: Name) -> Module {
-        Module { name, outputs: None, inputs: None, map: Map::Same, stored_transposed: false, older: None }
+        Module { name, outputs: None, inputs: None, map: Map::Same, stored_transposed: false, legacy_name: None }
     }
 }
 
 impl Name {
-    pub fn outputs(self, stored: usize, taken: impl IntoIterator<Item = usize>) -> Module {
-        Module { outputs: Some((stored, taken.into_iter().collect())), ..self.into() }
+    /// A module whose rows in GGUF are these `rows` of the `stored_rows` that transformers has.
+    pub fn with_rows(self, stored_rows: usize, rows: impl IntoIterator<Item = usize>) -> Module {
+        Module { outputs: Some(RowOrder { stored_rows, rows: rows.into_iter().collect() }), ..self.into() }
     }
 
-    pub fn inputs(self, taken: impl IntoIterator<Item = usize>) -> Module {
-        Module { inputs: Some(taken.into_iter().collect()), ..self.into() }
+    /// A module whose columns in GGUF are these of transformers'.
+    pub fn with_cols(self, cols: impl IntoIterator<Item = usize>) -> Module {
+        Module { inputs: Some(cols.into_iter().collect()), ..self.into() }
     }
 }
 
@@ -59,17 +77,18 @@ impl Module {
         Module { stored_transposed: true, ..self }
     }
 
-    pub fn or_older(self, name: &'static str) -> Module {
-        Module { older: Some(name), ..self }
+    pub fn or_legacy_name(self, name: &'static str) -> Module {
+        Module { legacy_name: Some(name), ..self }
     }
 
-    /// The outputs in a file, given those that run, and what to do to its tensor.
-    pub(super) fn layout(&self, as_gguf: bool, outputs: usize) -> (usize, Transform) {
-        if as_gguf {
-            return (outputs, Transform::default());
+    /// For a matrix that runs with `rows` rows: how many the file has, and what turns its tensor into that matrix.
+    pub(super) fn layout(&self, has_gguf_layout: bool, rows: usize) -> (usize, Transform) {
+        if has_gguf_layout {
+            return (rows, Transform::default());
         }
-        let (stored, rows) = self.outputs.clone().unzip();
-        (stored.unwrap_or(outputs), Transform { rows, cols: self.inputs.clone(), transposed: None, map: self.map })
+        let stored_rows = self.outputs.as_ref().map_or(rows, |order| order.stored_rows);
+        let rows = self.outputs.as_ref().map(|order| order.rows.clone());
+        (stored_rows, Transform { rows, cols: self.inputs.clone(), transposed: None, map: self.map })
     }
 }
 
@@ -79,26 +98,32 @@ impl<'a> Builder<'a> {
         self.tensors.get(&self.name(module, part, self.config.is_gguf)).map(|tensor| &tensor.shape[..])
     }
 
-    /// A matrix whose tensor has this shape in GGUF. Its last `inputs` axes are its columns.
+    /// The length of the first axis of a module's weight, if the files have that weight.
+    pub fn stored_rows(&self, module: Name) -> Option<usize> {
+        self.shape(module, "weight")?.first().copied()
+    }
+
+    /// Adds a matrix whose tensor has this shape in GGUF. The last `input_axes` axes together make its columns.
     pub fn matrix(
         &mut self,
         module: impl Into<Module>,
         role: Role,
         shape: &[usize],
-        inputs: usize,
+        input_axes: usize,
     ) -> Result<WeightId> {
         let module = module.into();
         let mut weight = match *shape {
             [rows, cols] if module.stored_transposed && !self.config.is_gguf => {
-                transpose(self.take(&module, "weight", &[cols, rows], 1)?, 1)
+                transpose(self.checked_weight(&module, "weight", &[cols, rows], 1)?, 1)
             }
-            _ => self.take(&module, "weight", shape, inputs)?,
+            _ => self.checked_weight(&module, "weight", shape, input_axes)?,
         };
-        weight.format = self.format(weight.format, role, weight.cols);
-        Ok(self.keep(weight, module.name, "weight", shape))
+        weight.format = self.running_format(weight.format, role, weight.cols);
+        Ok(self.add_model_weight(weight, module.name, "weight", shape))
     }
 
-    /// A matrix for each head, `[heads, rows, cols]`, which transformers has as rows of one matrix, and maybe transposed.
+    /// Multiplies each head of `x` by a matrix of its own. GGUF has the matrices as `[heads, rows, cols]`. transformers
+    /// has them as the rows of one matrix, and with `transposed`, each of them transposed.
     pub fn by_head(
         &mut self,
         module: Module,
@@ -107,66 +132,84 @@ impl<'a> Builder<'a> {
         rows: usize,
         transposed: bool,
     ) -> Result<ValueId> {
-        let (cols, as_gguf) = (self.width(x) / heads, self.locate(&module, "weight").1);
+        let cols = self.width(x) / heads;
+        let has_gguf_layout = self.locate(&module, "weight").has_gguf_layout;
         let shape = [heads, rows, cols];
-        let mut weight = match (as_gguf, transposed) {
-            (true, _) => self.take(&module, "weight", &shape, 1)?,
-            (false, false) => self.take(&module, "weight", &[heads * rows, cols], 1)?,
-            (false, true) => transpose(self.take(&module, "weight", &[heads * cols, rows], 1)?, heads),
+        let mut weight = match (has_gguf_layout, transposed) {
+            (true, _) => self.checked_weight(&module, "weight", &shape, 1)?,
+            (false, false) => self.checked_weight(&module, "weight", &[heads * rows, cols], 1)?,
+            (false, true) => transpose(self.checked_weight(&module, "weight", &[heads * cols, rows], 1)?, heads),
         };
-        weight.format = self.format(weight.format, Role::Other, cols);
-        let weight = self.keep(weight, module.name, "weight", &shape);
+        weight.format = self.running_format(weight.format, Role::Other, cols);
+        let weight = self.add_model_weight(weight, module.name, "weight", &shape);
         Ok(self.push(Op::ByHead { x, weight, heads }, heads * rows))
     }
 
     /// A matrix that both kinds of file have with a row for each input.
     pub fn transposed(&mut self, module: Name, rows: usize, cols: usize) -> Result<WeightId> {
-        let mut weight = transpose(self.take(&module.into(), "weight", &[cols, rows], 1)?, 1);
-        weight.format = self.format(weight.format, Role::Other, cols);
-        let id = self.keep(weight, module, "weight", &[cols, rows]);
-        self.notes.transposed_in_gguf.push(id);
+        let mut weight = transpose(self.checked_weight(&module.into(), "weight", &[cols, rows], 1)?, 1);
+        weight.format = self.running_format(weight.format, Role::Other, cols);
+        let id = self.add_model_weight(weight, module, "weight", &[cols, rows]);
+        self.record.transposed_in_gguf.push(id);
         Ok(id)
     }
 
-    fn format(&self, own: Format, role: Role, cols: usize) -> Format {
-        let (layer, layers) = self.layer.unwrap_or((0, 1));
-        self.quant.map_or(own, |quant| quant.format(role, cols, layer, layers))
+    /// The format that a matrix runs in: the file's, unless the model is quantized on load.
+    fn running_format(&self, stored: Format, role: Role, cols: usize) -> Format {
+        let Some(quant) = self.quant else { return stored };
+        let layer = self.layer.unwrap_or(CurrentLayer { index: 0, count: 1 });
+        quant.format(role, cols, layer.index, layer.count)
     }
 
-    /// A small tensor, as `f32`. An empty `part` takes the module's names for the tensor's own.
-    pub fn floats(&mut self, module: impl Into<Module>, part: &str, shape: &[usize]) -> Result<WeightId> {
-        let (module, outer) = (module.into(), shape.iter().position(|&axis| axis > 1).unwrap_or(0));
-        let mut weight = self.take(&module, part, shape, shape.len() - outer - 1)?;
+    /// Adds a small tensor, which runs as `f32`. `part` is `weight` or `bias`, or empty if the module's names are the
+    /// tensor's whole names.
+    pub fn f32_weight(&mut self, module: impl Into<Module>, part: &str, shape: &[usize]) -> Result<WeightId> {
+        let module = module.into();
+        let row_axis = shape.iter().position(|&axis| axis > 1).unwrap_or(0);
+        let mut weight = self.checked_weight(&module, part, shape, shape.len() - row_axis - 1)?;
         if weight.cols == 1 {
-            if weight.transform.rows.as_deref().unwrap_or_default().iter().any(|&row| row >= weight.rows) {
+            // A vector was checked as a column, so that the module's order of rows applies to it. It runs as one row.
+            let picked_rows = weight.transform.rows.as_deref().unwrap_or_default();
+            if picked_rows.iter().any(|&row| row >= weight.rows) {
                 let what = format_args!("the fused tensor {}", quoted(&weight.name));
                 return Err(self.config.unsupported(what, "Use a GGUF file of the model."));
             }
-            (weight.rows, weight.cols, weight.transform.cols) = (1, weight.rows, weight.transform.rows.take());
+            weight.cols = weight.rows;
+            weight.rows = 1;
+            weight.transform.cols = weight.transform.rows.take();
         }
-        Ok(self.keep(Weight { format: Format::F32, ..weight }, module.name, part, shape))
+        Ok(self.add_model_weight(Weight { format: Format::F32, ..weight }, module.name, part, shape))
     }
 
     /// Reads a small vector that shapes the graph itself.
-    pub fn constants(&mut self, module: Name, len: usize) -> Result<Vec<f32>> {
-        let name = self.take(&module.into(), "weight", &[len], 1)?.name;
+    pub fn read_vector(&mut self, module: Name, len: usize) -> Result<Vec<f32>> {
+        let name = self.checked_weight(&module.into(), "weight", &[len], 1)?.name;
         self.tensor(&name)?.values(0..len)
     }
 
-    /// With `from_one`, transformers stores the weight less one. GGUF never does.
-    pub fn rms_norm(&mut self, module: Name, x: ValueId, len: usize, epsilon: f32, from_one: bool) -> Result<ValueId> {
-        let module = Module::from(module).mapped(if from_one { Map::PlusOne } else { Map::Same });
-        let weight = Some(self.floats(module, "weight", &[len])?);
+    /// RMSNorm over each `len` columns. With `zero_centered`, transformers stores the weight less one. GGUF never does.
+    pub fn rms_norm(
+        &mut self,
+        module: Name,
+        x: ValueId,
+        len: usize,
+        epsilon: f32,
+        zero_centered: bool,
+    ) -> Result<ValueId> {
+        let module = Module::from(module).mapped(if zero_centered { Map::PlusOne } else { Map::Same });
+        let weight = Some(self.f32_weight(module, "weight", &[len])?);
         Ok(self.push(Op::RmsNorm { x, len, weight, epsilon }, self.width(x)))
     }
 
     pub fn layer_norm(&mut self, module: Name, x: ValueId, epsilon: f32) -> Result<ValueId> {
         let width = self.width(x);
-        let (weight, bias) = (self.floats(module, "weight", &[width])?, self.floats(module, "bias", &[width])?);
+        let weight = self.f32_weight(module, "weight", &[width])?;
+        let bias = self.f32_weight(module, "bias", &[width])?;
         Ok(self.push(Op::LayerNorm { x, weight, bias, epsilon }, width))
     }
 
-    pub fn linear(
+    /// A linear layer with `width` outputs. `role` decides the matrix's format when the model is quantized on load.
+    pub fn linear_with(
         &mut self,
         module: impl Into<Module>,
         role: Role,
@@ -176,16 +219,16 @@ impl<'a> Builder<'a> {
     ) -> Result<ValueId> {
         let module = module.into();
         let weight = self.matrix(module.clone(), role, &[width, self.width(x)], 1)?;
-        self.project(module, weight, bias, x, width)
+        self.linear_using(module, weight, bias, x, width)
     }
 
-    /// Like [`Builder::linear`], in the usual case.
-    pub fn plain(&mut self, module: impl Into<Module>, x: ValueId, width: usize) -> Result<ValueId> {
-        self.linear(module, Role::Other, Bias::Optional, x, width)
+    /// A linear layer with no special role, which has a bias if the files have one.
+    pub fn linear(&mut self, module: impl Into<Module>, x: ValueId, width: usize) -> Result<ValueId> {
+        self.linear_with(module, Role::Other, Bias::Optional, x, width)
     }
 
-    /// Like [`Builder::linear`], with a weight that was taken already.
-    pub fn project(
+    /// Like [`Builder::linear_with`], with a matrix that was added already. It adds the bias and the LoRA adapters.
+    pub fn linear_using(
         &mut self,
         module: impl Into<Module>,
         weight: WeightId,
@@ -195,68 +238,96 @@ impl<'a> Builder<'a> {
     ) -> Result<ValueId> {
         let module = module.into();
         let has_bias = bias == Bias::Required || self.shape(module.name, "bias").is_some();
-        let bias =
-            has_bias.then(|| self.floats(Module { inputs: None, ..module.clone() }, "bias", &[width])).transpose()?;
-        let out = self.push(Op::MatMul { x, weight, bias }, width);
-        self.adapters.iter().try_fold(out, |out, adapter| self.adapt(adapter, &module, x, out))
+        let mut bias = None;
+        if has_bias {
+            // A bias follows the order of the matrix's rows, and has no columns to reorder.
+            let vector = Module { inputs: None, ..module.clone() };
+            bias = Some(self.f32_weight(vector, "bias", &[width])?);
+        }
+        let mut out = self.push(Op::MatMul { x, weight, bias }, width);
+        for adapter in self.adapters {
+            out = self.adapt(adapter, &module, x, out)?;
+        }
+        Ok(out)
     }
 
     /// Lets the files hold tensors of a module, or of a whole layer, that the graph has no use for.
-    pub fn skip(&mut self, module: Name) {
+    pub fn allow_unused(&mut self, module: Name) {
         let start = self.name(module, "", self.config.is_gguf).trim_end_matches('.').to_owned() + ".";
         self.used.extend(self.tensors.names().filter(|name| name.starts_with(&start)).map(str::to_owned));
     }
 
+    /// A tensor's full name in GGUF or in transformers' files, inside the layer being built if there is one.
     pub(super) fn name(&self, module: Name, part: &str, is_gguf: bool) -> String {
-        let (layers, module) = if is_gguf { (self.layers.0, module.0) } else { (self.layers.1, module.1) };
-        let module = self.layer.map_or(module.to_owned(), |(layer, _)| format!("{layers}.{layer}.{module}"));
+        let spelling = |name: Name| if is_gguf { name.gguf() } else { name.transformers() };
+        let module = match self.layer {
+            Some(layer) => format!("{}.{}.{}", spelling(self.layer_prefix), layer.index, spelling(module)),
+            None => spelling(module).to_owned(),
+        };
         if part.is_empty() { module } else { format!("{module}.{part}") }
     }
 
-    /// A tensor's name in the files, and whether it has GGUF's layout.
-    fn locate(&self, module: &Module, part: &str) -> (String, bool) {
-        let older = module
-            .older
-            .map(|older| self.name(Name(older, ""), part, true))
-            .filter(|name| self.tensors.get(name).is_some());
-        older.map_or((self.name(module.name, part, self.config.is_gguf), self.config.is_gguf), |name| (name, false))
+    fn locate(&self, module: &Module, part: &str) -> StoredName {
+        if let Some(legacy_name) = module.legacy_name {
+            let name = self.name(Name::gguf_only(legacy_name), part, true);
+            if self.tensors.get(&name).is_some() {
+                return StoredName { name, has_gguf_layout: false };
+            }
+        }
+        let is_gguf = self.config.is_gguf;
+        StoredName { name: self.name(module.name, part, is_gguf), has_gguf_layout: is_gguf }
     }
 
     fn tensor(&self, name: &str) -> Result<&'a Tensor> {
         self.tensors.get(name).ok_or_else(|| Error::corrupt(self.path, format_args!("tensor {name} is missing")))
     }
 
-    /// Axes of one are free to come and go, as they do between writers.
-    fn take(&mut self, module: &Module, part: &str, shape: &[usize], inputs: usize) -> Result<Weight> {
-        let (name, as_gguf) = self.locate(module, part);
-        let (tensor, (outer, inner)) = (self.tensor(&name)?, shape.split_at(shape.len() - inputs));
-        let (rows, cols): (usize, usize) = (outer.iter().product(), inner.iter().product());
-        let (stored, transform) = module.layout(as_gguf, rows);
-        let expected = if stored == rows { shape.to_vec() } else { [&[stored], inner].concat() };
-        if tensor.shape.iter().filter(|&&axis| axis != 1).ne(expected.iter().filter(|&&axis| axis != 1)) {
+    /// Checks that a tensor has the shape that the settings call for, and marks it as used. Axes of length 1 are
+    /// ignored, because writers differ in which of them they keep.
+    fn checked_weight(&mut self, module: &Module, part: &str, shape: &[usize], input_axes: usize) -> Result<Weight> {
+        let StoredName { name, has_gguf_layout } = self.locate(module, part);
+        let tensor = self.tensor(&name)?;
+        let (row_axes, col_axes) = shape.split_at(shape.len() - input_axes);
+        let rows: usize = row_axes.iter().product();
+        let cols: usize = col_axes.iter().product();
+        let (stored_rows, transform) = module.layout(has_gguf_layout, rows);
+
+        let expected = if stored_rows == rows { shape.to_vec() } else { [&[stored_rows], col_axes].concat() };
+        if squeezed(&tensor.shape) != squeezed(&expected) {
             let cause =
                 format_args!("tensor {name} has shape {:?}, but its settings call for {expected:?}", tensor.shape);
             return Err(Error::corrupt(self.path, cause));
-        } else if inputs == 0 && transform.rows.is_none() || cols.is_multiple_of(tensor.format.block_len()) {
-            self.used.insert(name.clone());
-            return Ok(Weight { name, rows, cols, format: tensor.format, transform });
         }
-        Err(Error::corrupt(self.path, format_args!("tensor {name} cannot be {}", tensor.format)))
+        // Rows are read one at a time, so each must be whole blocks. A vector that keeps its order is read at once.
+        let is_plain_vector = input_axes == 0 && transform.rows.is_none();
+        if !is_plain_vector && !cols.is_multiple_of(tensor.format.block_len()) {
+            return Err(Error::corrupt(self.path, format_args!("tensor {name} cannot be {}", tensor.format)));
+        }
+        self.used.insert(name.clone());
+        Ok(Weight { name, rows, cols, format: tensor.format, transform })
     }
 
-    fn keep(&mut self, weight: Weight, module: Name, part: &str, shape: &[usize]) -> WeightId {
-        self.notes.tensors.push((WeightId(self.weights.len()), self.name(module, part, true), shape.to_vec()));
-        self.weight(weight)
+    /// Adds one of the model's own weights to the graph, and records its name and shape in GGUF.
+    fn add_model_weight(&mut self, weight: Weight, module: Name, part: &str, shape: &[usize]) -> WeightId {
+        let id = self.add_weight(weight);
+        let name = self.name(module, part, true);
+        self.record.tensors.push(GgufTensor { weight: id, name, shape: shape.to_vec() });
+        id
     }
 
-    pub(super) fn weight(&mut self, weight: Weight) -> WeightId {
+    pub(super) fn add_weight(&mut self, weight: Weight) -> WeightId {
         self.weights.push(weight);
         WeightId(self.weights.len() - 1)
     }
 }
 
+fn squeezed(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|&axis| axis != 1).collect()
+}
+
+/// Takes the weight's rows as `parts` matrices in turn, and transposes each.
 fn transpose(weight: Weight, parts: usize) -> Weight {
-    // Its blocks would have to be made anew.
+    // A quantized block runs along a row, so the transposed matrix would have to be quantized anew.
     let format = if weight.format.block_len() > 1 { Format::F16 } else { weight.format };
     let transform = Transform { transposed: Some(parts), ..weight.transform };
     Weight { name: weight.name, rows: parts * weight.cols, cols: weight.rows / parts, format, transform }

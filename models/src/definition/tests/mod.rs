@@ -206,7 +206,7 @@ fn headers_read_as_gguf_rs_reads_them() {
         assert_eq!(tensors.names().count(), theirs.len());
         for theirs in theirs {
             let ours = tensors.get(theirs[0].as_str().unwrap()).unwrap();
-            assert_eq!(json!([theirs[0], Vec::from_iter(ours.shape.iter().rev()), ours.pieces[0].1]), *theirs);
+            assert_eq!(json!([theirs[0], Vec::from_iter(ours.shape.iter().rev()), ours.pieces[0].offset]), *theirs);
         }
     }
 }

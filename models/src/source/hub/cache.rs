@@ -33,7 +33,8 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// That of `main` first, then the newest. An older one may hold a quantization that `main`'s does not.
+    /// The snapshots: that of `main` first, and then the newest first. An older one may hold a quantization that
+    /// `main`'s does not.
     pub fn snapshots(&self) -> Vec<PathBuf> {
         let main = self.snapshot(self.main().trim());
         let mut snapshots = entries(&self.folder.join("snapshots"));
@@ -46,12 +47,18 @@ impl Cache {
             return Ok(());
         }
         let _lock = self.lock("main")?;
-        let (draft, main) = (self.folder.join("main.incomplete"), self.folder.join("refs/main"));
-        let written = make_parent(&main).and_then(|()| fs::write(&draft, commit));
-        written.and_then(|()| fs::rename(&draft, &main)).map_err(|cause| unwritable(&main, cause))
+        let partial = self.folder.join("main.incomplete");
+        let main = self.folder.join("refs/main");
+        let write = || {
+            make_parent(&main)?;
+            fs::write(&partial, commit)?;
+            fs::rename(&partial, &main)
+        };
+        write().map_err(|cause| unwritable(&main, cause))
     }
 
-    /// Waits for other processes, huggingface_hub among them. The lock ends with the file or the process.
+    /// Takes a lock, after waiting for any other process that holds it, such as huggingface_hub. The lock lasts until
+    /// the returned file is dropped or the process ends.
     pub fn lock(&self, name: &str) -> Result<File> {
         let path = self.locks.join(format!("{name}.lock"));
         let lock = || {

@@ -13,7 +13,7 @@ use crate::source::{Location, Metadata};
 /// What a name without a tag means, best first.
 const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
 
-/// Has `fetch` bring into `snapshot` those of `files` that the model needs.
+/// Picks those of a repository's `files` that the model needs, and calls `fetch` to bring each into `snapshot`.
 pub(super) fn choose(
     name: &HubName,
     snapshot: &Path,
@@ -36,11 +36,19 @@ pub(super) fn choose(
         }
     };
     if let Some(&first) = gguf {
-        // No listing is long enough for more shards than this, so a wild count costs nothing.
-        let shards = |shard: Shard| (1..=shard.count.clamp(1, files.len() + 1)).map(|n| shard.sibling(n)).collect();
         let projector = best_projector(first, files.iter().map(String::as_str));
-        projector.map(fetch).transpose()?;
-        fetch_all(&Shard::parse(first).map_or(vec![first.to_owned()], shards))?;
+        if let Some(projector) = projector {
+            fetch(projector)?;
+        }
+        let shards = match Shard::parse(first) {
+            Some(shard) => {
+                // A count above the number of files fails anyway, so the clamp keeps a wild one from costing memory.
+                let count = shard.count.clamp(1, files.len() + 1);
+                (1..=count).map(|number| shard.sibling(number)).collect()
+            }
+            None => vec![first.to_owned()],
+        };
+        fetch_all(&shards)?;
         return Ok(Location {
             path: snapshot.join(first),
             projector: projector.map(|file| snapshot.join(file)),
@@ -56,9 +64,15 @@ pub(super) fn choose(
         .transpose()
         .map_err(|cause: crate::UnknownQuant| Error::Unsupported(cause.to_string()))?;
     fetch("config.json")?;
-    arch::find(Config::new(&arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?, false)?)?;
+    // A model that Tallow cannot run is refused before its weights are downloaded.
+    let settings = arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?;
+    arch::find(Config::new(&settings, false)?)?;
     // The weights come last, so a snapshot that has them is whole.
-    COMPANIONS.into_iter().filter(|file| has(file)).try_for_each(fetch)?;
+    for file in COMPANIONS {
+        if has(file) {
+            fetch(file)?;
+        }
+    }
     if has(SINGLE) {
         fetch(SINGLE)?;
     } else {
@@ -77,7 +91,8 @@ fn gguf_models(files: &[String]) -> Vec<&str> {
 
 /// Whether `tag` is a whole part of the name: `Q4_K` is not in `x-Q4_K_M.gguf`, nor `F16` in `x-BF16.gguf`.
 fn has_tag(file: &str, tag: &str) -> bool {
-    let (file, tag) = (format!("/{}/", file.to_lowercase()), tag.to_lowercase());
+    let file = format!("/{}/", file.to_lowercase());
+    let tag = tag.to_lowercase();
     file.match_indices(&tag).any(|(at, _)| {
         file[..at].ends_with(['-', '.', '_', '/']) && file[at + tag.len()..].starts_with(['-', '.', '/'])
     })

@@ -18,7 +18,7 @@ use crate::source::is_file_name;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a start may wait for the hub when a cached copy would do.
-const HURRIED_TIMEOUT: Duration = Duration::from_secs(4);
+const TIMEOUT_WITH_CACHED_COPY: Duration = Duration::from_secs(4);
 /// How long one request may wait out a rate limit in all. The hub renews its quotas every five minutes.
 const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(600);
 const MAX_RATE_LIMIT_RETRIES: u32 = 5;
@@ -48,13 +48,15 @@ struct Lfs {
 }
 
 impl RemoteFile {
-    /// The SHA-256 of a large file, or git's SHA-1 of a small one. The hub masks those of a gated model.
+    /// The SHA-256 of a Git LFS file, or git's SHA-1 of any other. The hub masks those of a gated model.
     pub fn hash(&self) -> Option<&str> {
-        let (hash, digits) = self.lfs.as_ref().map_or((&self.oid, 40), |lfs| (&lfs.oid, 64));
-        is_hash(hash, digits).then_some(hash)
+        match &self.lfs {
+            Some(lfs) => is_hash(&lfs.oid, 64).then_some(&lfs.oid),
+            None => is_hash(&self.oid, 40).then_some(&self.oid),
+        }
     }
 
-    pub fn is_large(&self) -> bool {
+    pub fn is_lfs(&self) -> bool {
         self.lfs.is_some()
     }
 }
@@ -62,19 +64,19 @@ impl RemoteFile {
 /// Why a request failed.
 pub(super) enum Failure {
     /// Trying again may help.
-    Passing(Error),
-    Lasting(Error),
+    Transient(Error),
+    Permanent(Error),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        Failure::Lasting(error)
+        Failure::Permanent(error)
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Error {
-        let (Failure::Passing(error) | Failure::Lasting(error)) = failure;
+        let (Failure::Transient(error) | Failure::Permanent(error)) = failure;
         error
     }
 }
@@ -85,11 +87,16 @@ pub(super) struct Client<'a> {
     token: Option<&'a str>,
     pub repository: &'a str,
     /// Whether a cached copy would do. Then a slow listing counts as a failure, and no rate limit is waited out.
-    hurried: bool,
+    has_cached_copy: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str, hurried: bool) -> Result<Client<'a>> {
+    pub fn new(
+        endpoint: &'a str,
+        token: Option<&'a str>,
+        repository: &'a str,
+        has_cached_copy: bool,
+    ) -> Result<Client<'a>> {
         if !origin(endpoint).is_some_and(|origin| origin.starts_with("http")) {
             let shown = quoted(endpoint);
             return Err(Error::Download(format!("HF_ENDPOINT is {shown}. Make it an http:// or https:// address.")));
@@ -107,7 +114,7 @@ impl<'a> Client<'a> {
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT));
-        Ok(Client { agent: config.build().into(), endpoint, token, repository, hurried })
+        Ok(Client { agent: config.build().into(), endpoint, token, repository, has_cached_copy })
     }
 
     pub fn list(&self) -> Result<Listing> {
@@ -116,22 +123,25 @@ impl<'a> Client<'a> {
             sha: String,
         }
         let api = format!("{}/api/models/{}", self.endpoint, self.repository);
-        let timeout = self.hurried.then_some(HURRIED_TIMEOUT);
+        let timeout = self.has_cached_copy.then_some(TIMEOUT_WITH_CACHED_COPY);
         let commit = self.json::<Revision>(self.get(&format!("{api}/revision/main"), 0, timeout)?)?.sha;
         if !is_hash(&commit, 40) {
-            return Err(self.senseless(format_args!("{} is not a commit", quoted(&commit))));
+            return Err(self.unexpected_answer(format_args!("{} is not a commit", quoted(&commit))));
         }
-        let (mut files, mut query) = (BTreeMap::new(), "recursive=true".to_owned());
+        let mut files = BTreeMap::new();
+        let mut query = "recursive=true".to_owned();
         for _ in 0..MAX_PAGES {
             let response = self.get(&format!("{api}/tree/{commit}?{query}"), 0, timeout)?;
             let next = next_query(&response);
-            let page = self.json::<Vec<RemoteFile>>(response)?.into_iter();
-            let usable = page.filter(|file| file.kind == "file" && file.path.split('/').all(is_file_name));
-            files.extend(usable.map(|file| (file.path.clone(), file)));
+            for file in self.json::<Vec<RemoteFile>>(response)? {
+                if file.kind == "file" && file.path.split('/').all(is_file_name) {
+                    files.insert(file.path.clone(), file);
+                }
+            }
             let Some(next) = next else { return Ok(Listing { commit, files }) };
             query = next;
         }
-        Err(self.senseless("its list of files has no end"))
+        Err(self.unexpected_answer("its list of files has no end"))
     }
 
     /// Asks for a file from byte `start` on. A server may send all of it instead, with status 200.
@@ -154,14 +164,14 @@ impl<'a> Client<'a> {
     }
 
     pub fn unreachable(&self, cause: impl Display) -> Failure {
-        Failure::Passing(Error::Download(format!(
+        Failure::Transient(Error::Download(format!(
             "cannot download {} from {}: {cause}. Check the network and try again.",
             self.repository,
             self.host()
         )))
     }
 
-    /// A successful response. After a 429 it asks again, as late as the headers say.
+    /// Gets a successful response. After a 429 it waits as long as the headers say, and asks again.
     fn get(&self, url: &str, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
         let mut retries = 0;
         let mut waited = Duration::ZERO;
@@ -176,7 +186,7 @@ impl<'a> Client<'a> {
             }
             let wait = refusal.retry_after.unwrap_or(Duration::from_secs(1 << retries));
             waited = waited.saturating_add(wait);
-            if self.hurried || retries == MAX_RATE_LIMIT_RETRIES || waited > MAX_RATE_LIMIT_WAIT {
+            if self.has_cached_copy || retries == MAX_RATE_LIMIT_RETRIES || waited > MAX_RATE_LIMIT_WAIT {
                 return Err(self.explain(&refusal));
             }
             tracing::warn!("waiting {} s for {}, because the hub answered {refusal}", wait.as_secs(), self.repository);
@@ -188,11 +198,11 @@ impl<'a> Client<'a> {
     fn explain(&self, refusal: &Refusal) -> Failure {
         let cause = format!("it answered {refusal}");
         match refusal.status.as_u16() {
-            401 | 403 | 404 => Failure::Lasting(self.refused(cause)),
+            401 | 403 | 404 => Failure::Permanent(self.refused(cause)),
             429 => {
                 let when = refusal.retry_after.map_or("later".to_owned(), |wait| format!("in {} s", wait.as_secs()));
                 let hint = if self.token.is_some() { "" } else { ", or set HF_TOKEN for a higher limit" };
-                Failure::Lasting(Error::Download(format!(
+                Failure::Permanent(Error::Download(format!(
                     "cannot download {} from {}: {cause}. Try again {when}{hint}.",
                     self.repository,
                     self.host()
@@ -202,7 +212,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// The first response that is no redirect. ureq would pass the token on to another port of the same host.
+    /// The first response that is not a redirect. Redirects are followed here, because ureq would pass the token on to
+    /// another port of the same host.
     fn follow_redirects(&self, url: &str, start: u64, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
         let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
@@ -225,15 +236,15 @@ impl<'a> Client<'a> {
                 _ => return Ok(response),
             }
         }
-        Err(self.senseless("its redirects have no end").into())
+        Err(self.unexpected_answer("its redirects have no end").into())
     }
 
     fn json<T: DeserializeOwned>(&self, mut response: Response<Body>) -> Result<T> {
         let bytes = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(cause))?;
-        serde_json::from_slice(&bytes).map_err(|cause| self.senseless(quoted(&cause.to_string())))
+        serde_json::from_slice(&bytes).map_err(|cause| self.unexpected_answer(quoted(&cause.to_string())))
     }
 
-    fn senseless(&self, cause: impl Display) -> Error {
+    fn unexpected_answer(&self, cause: impl Display) -> Error {
         let host = self.host();
         Error::Download(format!("{host} did not answer as the hub does: {cause}. Check HF_ENDPOINT and any proxy."))
     }

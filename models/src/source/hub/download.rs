@@ -13,9 +13,9 @@ use super::client::{Client, Failure, RemoteFile};
 use crate::error::{Error, Result, grouped, quoted};
 use crate::source::Download;
 
-/// Tries in a row that may get no further than an earlier one.
-const FRUITLESS_TRIES: u32 = 3;
-const PAUSE: Duration = Duration::from_millis(250);
+/// A download fails after this many tries in a row that get no further than an earlier one.
+const MAX_STALLED_TRIES: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const CHUNK_BYTES: usize = 1 << 18;
 
 pub(super) fn fetch(
@@ -25,23 +25,23 @@ pub(super) fn fetch(
     file: &RemoteFile,
     progress: &dyn Fn(Download),
 ) -> Result<()> {
-    let whole = |path: &Path| path.metadata().is_ok_and(|found| found.len() == file.size);
+    let is_complete = |path: &Path| path.metadata().is_ok_and(|found| found.len() == file.size);
     let link = cache.snapshot(commit).join(&file.path);
-    if whole(&link) {
+    if is_complete(&link) {
         return Ok(());
     }
-    let masked = || client.refused(format_args!("it lists no hash for {}", quoted(&file.path)));
-    let hash = file.hash().ok_or_else(masked)?;
+    let no_hash = || client.refused(format_args!("it lists no hash for {}", quoted(&file.path)));
+    let hash = file.hash().ok_or_else(no_hash)?;
     let _lock = cache.lock(hash)?;
     // Whoever held the lock may have done the work, and may be opening the link now.
-    if whole(&link) {
+    if is_complete(&link) {
         return Ok(());
     }
     let blob = cache.blob(hash);
-    if !whole(&blob) {
-        let draft = blob.with_extension("incomplete");
-        Transfer { client, commit, file, draft: &draft, progress }.run(hash)?;
-        fs::rename(&draft, &blob).map_err(|cause| unwritable(&blob, cause))?;
+    if !is_complete(&blob) {
+        let partial = blob.with_extension("incomplete");
+        Transfer { client, commit, file, partial_path: &partial, progress }.run(hash)?;
+        fs::rename(&partial, &blob).map_err(|cause| unwritable(&blob, cause))?;
     }
     cache.link(commit, &file.path, hash)
 }
@@ -50,19 +50,22 @@ struct Transfer<'a> {
     client: &'a Client<'a>,
     commit: &'a str,
     file: &'a RemoteFile,
-    draft: &'a Path,
+    /// The file that the bytes are written to, until its hash has been checked.
+    partial_path: &'a Path,
     progress: &'a dyn Fn(Download),
 }
 
 impl Transfer<'_> {
     fn run(&self, hash: &str) -> Result<()> {
-        // What an earlier attempt left may be the fault, so a resumed download gets a second go from the start.
-        for _ in 0..if self.draft.exists() { 2 } else { 1 } {
-            self.complete()?;
-            if self.hash().map_err(|cause| Error::io(self.draft, cause))? == hash {
+        // A wrong hash may be the fault of what an earlier attempt left, so a resumed download gets a second attempt
+        // from the start.
+        let attempts = if self.partial_path.exists() { 2 } else { 1 };
+        for _ in 0..attempts {
+            self.download_rest()?;
+            if self.hash().map_err(|cause| Error::io(self.partial_path, cause))? == hash {
                 return Ok(());
             }
-            fs::remove_file(self.draft).map_err(|cause| unwritable(self.draft, cause))?;
+            fs::remove_file(self.partial_path).map_err(|cause| unwritable(self.partial_path, cause))?;
         }
         Err(Error::Download(format!(
             "{} of {} arrived damaged: its hash is not the one that the hub lists. Try again.",
@@ -71,42 +74,55 @@ impl Transfer<'_> {
         )))
     }
 
-    fn complete(&self) -> Result<()> {
-        let unwritable = |cause| unwritable(self.draft, cause);
-        make_parent(self.draft).map_err(unwritable)?;
-        let draft = File::options().append(true).create(true).open(self.draft).map_err(unwritable)?;
-        let (mut furthest, mut fruitless) = (0, 0);
+    /// Downloads what the partial file lacks, and tries again after a failure that may pass.
+    fn download_rest(&self) -> Result<()> {
+        let unwritable = |cause| unwritable(self.partial_path, cause);
+        make_parent(self.partial_path).map_err(unwritable)?;
+        let partial = File::options().append(true).create(true).open(self.partial_path).map_err(unwritable)?;
+        let mut furthest = 0;
+        let mut stalled_tries = 0;
         loop {
-            let done = draft.metadata().map_err(unwritable)?.len();
+            let done = partial.metadata().map_err(unwritable)?.len();
             if done >= self.file.size {
-                return draft.sync_all().map_err(unwritable);
+                return partial.sync_all().map_err(unwritable);
             }
-            (furthest, fruitless) = if done > furthest { (done, 1) } else { (furthest, fruitless + 1) };
-            match self.append(&draft, done) {
-                Err(Failure::Passing(_)) if fruitless < FRUITLESS_TRIES => std::thread::sleep(PAUSE * fruitless),
+            if done > furthest {
+                furthest = done;
+                stalled_tries = 0;
+            }
+            stalled_tries += 1;
+            match self.append(&partial, done) {
+                Err(Failure::Transient(_)) if stalled_tries < MAX_STALLED_TRIES => {
+                    std::thread::sleep(RETRY_PAUSE * stalled_tries)
+                }
                 result => result?,
             }
         }
     }
 
-    fn append(&self, mut draft: &File, mut done: u64) -> Result<(), Failure> {
-        let (total, unwritable) = (self.file.size, |cause| unwritable(self.draft, cause));
+    fn append(&self, mut partial: &File, mut done: u64) -> Result<(), Failure> {
+        let total = self.file.size;
+        let unwritable = |cause| unwritable(self.partial_path, cause);
         let response = self.client.open(self.commit, &self.file.path, done)?;
         if response.status() == 200 {
-            draft.set_len(0).map_err(unwritable)?;
+            // The server sends the whole file, and not only the rest.
+            partial.set_len(0).map_err(unwritable)?;
             done = 0;
         }
-        let (mut body, mut chunk) = (response.into_body().into_reader().take(total - done), vec![0; CHUNK_BYTES]);
+        let mut body = response.into_body().into_reader().take(total - done);
+        let mut chunk = vec![0; CHUNK_BYTES];
         loop {
             (self.progress)(Download { file: &self.file.path, done, total });
             if done == total {
                 return Ok(());
             }
             let Ok(read @ 1..) = body.read(&mut chunk) else {
-                let (name, done, total) = (quoted(&self.file.path), grouped(done), grouped(total));
+                let name = quoted(&self.file.path);
+                let done = grouped(done);
+                let total = grouped(total);
                 return Err(self.client.unreachable(format_args!("{name} broke off at byte {done} of {total}")));
             };
-            draft.write_all(&chunk[..read]).map_err(unwritable)?;
+            partial.write_all(&chunk[..read]).map_err(unwritable)?;
             done += read as u64;
         }
     }
@@ -120,10 +136,10 @@ impl Transfer<'_> {
             }
             Ok(crate::source::hex(&hash.finalize()))
         }
-        let draft = File::open(self.draft)?;
-        match self.file.is_large() {
-            true => finish(Sha256::new(), draft),
-            false => finish(Sha1::new_with_prefix(format!("blob {}\0", self.file.size)), draft),
+        let partial = File::open(self.partial_path)?;
+        match self.file.is_lfs() {
+            true => finish(Sha256::new(), partial),
+            false => finish(Sha1::new_with_prefix(format!("blob {}\0", self.file.size)), partial),
         }
     }
 }

@@ -29,23 +29,31 @@ pub(super) struct Hub {
 }
 
 impl Hub {
-    /// `env` gives a variable's value. An empty one counts as unset.
+    /// `env` gives an environment variable's value. An empty value counts as unset.
     pub fn new(env: impl Fn(&str) -> Option<OsString>) -> Result<Hub> {
         let text = |key| Some(env(key)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty());
         let path = |key| {
             let path = PathBuf::from(env(key).filter(|path| !path.is_empty())?);
             // No shell expands the tilde in a unit file or an env file.
-            Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
+            if let Ok(rest) = path.strip_prefix("~")
+                && let Some(home) = std::env::home_dir()
+            {
+                return Some(home.join(rest));
+            }
+            Some(path)
         };
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or(caches.map(|caches| caches.join("huggingface")));
         let in_home = |name| Some(home.as_ref()?.join(name));
-        let stored_token = || Some(read_text(&path("HF_TOKEN_PATH").or(in_home("token"))?).ok()?.trim().to_owned());
-        let homeless = || Error::Download("there is no home folder to keep downloads in. Set HF_HOME.".into());
+        let stored_token = || {
+            let file = path("HF_TOKEN_PATH").or(in_home("token"))?;
+            Some(read_text(&file).ok()?.trim().to_owned())
+        };
+        let no_home = || Error::Download("there is no home folder to keep downloads in. Set HF_HOME.".into());
         Ok(Hub {
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             token: text("HF_TOKEN").or_else(stored_token).filter(|token| !token.is_empty()),
-            cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).or(in_home("hub")).ok_or_else(homeless)?,
+            cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).or(in_home("hub")).ok_or_else(no_home)?,
             offline: text("HF_HUB_OFFLINE")
                 .is_some_and(|on| matches!(&*on.to_lowercase(), "1" | "on" | "yes" | "true")),
         })

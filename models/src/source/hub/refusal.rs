@@ -1,4 +1,4 @@
-//! What a server says when it refuses a request: its status, its words, and how long to wait.
+//! What a server says when it refuses a request: its status, its message, and how long to wait.
 
 use std::fmt;
 use std::io::Read;
@@ -18,7 +18,7 @@ const MAX_SHOWN_CHARS: usize = 400;
 pub(super) struct Refusal {
     pub status: StatusCode,
     /// The server's explanation, as one line of plain text. It may be empty.
-    words: String,
+    message: String,
     /// How long its headers ask the client to wait.
     pub retry_after: Option<Duration>,
 }
@@ -27,15 +27,15 @@ impl Refusal {
     /// `token` is blanked out, because the message goes to logs and clients, and a proxy may echo the request.
     pub fn read(response: Response<Body>, token: Option<&str>) -> Refusal {
         let (head, body) = response.into_parts();
-        let mut words = match head.headers.get("x-error-message") {
+        let mut message = match head.headers.get("x-error-message") {
             Some(message) => String::from_utf8_lossy(message.as_bytes()).into_owned(),
-            None => words_in(body),
+            None => message_in(body),
         };
         if let Some(token) = token {
-            words = words.replace(token, "***");
+            message = message.replace(token, "***");
         }
         let retry_after = retry_after(&head.headers).max(rate_limit_reset(&head.headers));
-        Refusal { status: head.status, words: one_plain_line(&words), retry_after }
+        Refusal { status: head.status, message: one_plain_line(&message), retry_after }
     }
 }
 
@@ -46,16 +46,16 @@ impl fmt::Display for Refusal {
         if let Some(reason) = self.status.canonical_reason() {
             write!(f, " {reason}")?;
         }
-        if !self.words.is_empty() {
+        if !self.message.is_empty() {
             // Debug's form escapes what a terminal would act on, such as a change of direction.
-            write!(f, ": {:?}", self.words)?;
+            write!(f, ": {:?}", self.message)?;
         }
         Ok(())
     }
 }
 
 /// The hub's API answers in JSON, its file storage in XML, and a proxy in HTML or plain text.
-fn words_in(body: Body) -> String {
+fn message_in(body: Body) -> String {
     let mut bytes = Vec::new();
     // The status is worth reporting even if the body breaks off.
     body.into_reader().take(MAX_BODY_BYTES).read_to_end(&mut bytes).ok();

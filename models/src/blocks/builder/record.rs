@@ -1,0 +1,29 @@
+//! What a builder records besides the graph, so that the model can be written as GGUF.
+
+use std::collections::BTreeMap;
+
+use crate::graph::WeightId;
+use crate::source::Value;
+
+/// What was recorded of a network while its graph was built: above all, its settings and tensors as GGUF has them.
+#[derive(Debug, Default)]
+pub(crate) struct BuildRecord {
+    /// GGUF's settings, by their keys without the architecture's prefix.
+    pub settings: BTreeMap<String, Value>,
+    /// The model's own weights, which leaves out those of adapters.
+    pub tensors: Vec<GgufTensor>,
+    /// The weights that GGUF stores transposed, with a row for each input, just as transformers does.
+    pub transposed_in_gguf: Vec<WeightId>,
+    /// Vectors that GGUF has in place of settings.
+    pub constants: Vec<(String, Vec<f32>)>,
+    /// Whether release 0.1.0 built another graph of the same files.
+    pub differs_from_0_1_0: bool,
+}
+
+/// A weight of the graph, with the name and shape that it has in GGUF.
+#[derive(Debug)]
+pub(crate) struct GgufTensor {
+    pub weight: WeightId,
+    pub name: String,
+    pub shape: Vec<usize>,
+}
