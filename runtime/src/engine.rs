@@ -13,29 +13,33 @@ use crate::memory::{Budget, Room};
 use crate::scheduler::{Pace, Scheduler, Submission};
 use crate::{Error, Options, Result};
 
-/// How often the engine looks whether a reader has caught up, when nothing else is left to do.
-const POLL: Duration = Duration::from_millis(10);
+/// How often the engine checks whether a slow reader has caught up, when it has nothing else to do.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Tells apart the models on one engine.
+type ModelId = u64;
 
 enum Command {
-    Attach(u64, Box<Scheduler>),
-    Submit(u64, Submission),
-    Detach(u64),
-    /// Dropped once all before it is done.
+    Attach(ModelId, Box<Scheduler>),
+    Submit(ModelId, Submission),
+    Detach(ModelId),
+    /// The sender is dropped once all earlier commands are done, which wakes its receiver.
     Fence(flume::Sender<()>),
     Stop,
 }
 
-/// Dropping it ends its threads.
+/// The handle to the engine's thread. Dropping it ends that thread and the compute team.
 pub(crate) struct Engine {
     commands: flume::Sender<Command>,
     thread: Option<JoinHandle<()>>,
-    attached: AtomicU64,
+    next_id: AtomicU64,
     pub budget: Arc<Budget>,
     /// The budget with no model loaded.
-    pub whole_room: Room,
+    pub total_room: Room,
 }
 
 impl Engine {
+    /// Starts an engine with the threads and memory that this machine and `options` allow.
     pub fn for_host(options: &Options) -> Result<Arc<Engine>> {
         Engine::start(Team::new(host::threads(options)), host::room(options)?)
     }
@@ -47,20 +51,20 @@ impl Engine {
         Ok(Arc::new(Engine {
             commands,
             thread: Some(thread),
-            attached: 0.into(),
+            next_id: 0.into(),
             budget: Budget::new(room),
-            whole_room: room,
+            total_room: room,
         }))
     }
 
     pub fn attach(self: Arc<Self>, scheduler: Scheduler) -> Attached {
-        let id = self.attached.fetch_add(1, Ordering::Relaxed);
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.send(Command::Attach(id, Box::new(scheduler)));
         Attached { engine: self, id }
     }
 
-    /// Waits until the memory of the models that were dropped is free.
-    pub fn catch_up(&self) {
+    /// Waits until all earlier commands are done. The memory of the models that were dropped is then free.
+    pub fn synchronize(&self) {
         let (fence, passed) = flume::bounded(0);
         self.send(Command::Fence(fence));
         passed.recv().ok();
@@ -82,10 +86,10 @@ impl Drop for Engine {
     }
 }
 
-/// A model's place on the engine. Dropping it frees the model's weights and pages.
+/// The handle to one model's scheduler on the engine's thread. Dropping it frees the model's weights and pages.
 pub(crate) struct Attached {
     engine: Arc<Engine>,
-    id: u64,
+    id: ModelId,
 }
 
 impl Attached {
@@ -100,29 +104,39 @@ impl Drop for Attached {
     }
 }
 
+/// A model as the engine's thread holds it.
+struct RunningModel {
+    id: ModelId,
+    scheduler: Box<Scheduler>,
+}
+
 fn run(team: &Team, inbox: &flume::Receiver<Command>) {
-    let mut models: Vec<(u64, Box<Scheduler>)> = Vec::new();
+    let mut models: Vec<RunningModel> = Vec::new();
     let mut pace = Pace::Idle;
     loop {
         let first = match pace {
             Pace::Idle => Some(inbox.recv().unwrap_or(Command::Stop)),
-            Pace::Waiting => inbox.recv_timeout(POLL).ok(),
+            Pace::Waiting => inbox.recv_timeout(POLL_INTERVAL).ok(),
             Pace::Busy => None,
         };
         for command in first.into_iter().chain(inbox.try_iter()) {
             match command {
-                Command::Attach(id, scheduler) => models.push((id, scheduler)),
+                Command::Attach(id, scheduler) => models.push(RunningModel { id, scheduler }),
                 Command::Submit(id, submission) => {
-                    if let Some((_, scheduler)) = models.iter_mut().find(|model| model.0 == id) {
-                        scheduler.submit(submission);
+                    if let Some(model) = models.iter_mut().find(|model| model.id == id) {
+                        model.scheduler.submit(submission);
                     }
                 }
-                Command::Detach(id) => models.retain(|model| model.0 != id),
+                Command::Detach(id) => models.retain(|model| model.id != id),
                 Command::Fence(fence) => drop(fence),
                 Command::Stop => return,
             }
         }
-        pace = models.iter_mut().map(|(_, scheduler)| turn(scheduler, team)).max().unwrap_or(Pace::Idle);
+        // The busiest model decides how long the thread may wait for the next command.
+        pace = Pace::Idle;
+        for model in &mut models {
+            pace = pace.max(turn(&mut model.scheduler, team));
+        }
     }
 }
 

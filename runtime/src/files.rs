@@ -6,18 +6,20 @@ use std::path::{Path, PathBuf};
 use tallow_models::pending::{PendingFile, Readers};
 
 /// A path from the environment, unless it is empty.
-pub(crate) fn path_in(variable: &str) -> Option<PathBuf> {
+pub(crate) fn path_from_env(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// Where Tallow keeps what it makes.
+/// The folder in which Tallow keeps its own files.
 pub(crate) fn home() -> Option<PathBuf> {
-    path_in("TALLOW_HOME").or_else(|| Some(std::env::home_dir()?.join(".tallow")))
+    path_from_env("TALLOW_HOME").or_else(|| Some(std::env::home_dir()?.join(".tallow")))
 }
 
-/// Gives a file its contents whole, or leaves it as it was. Only its owner can read it.
+/// Writes a file atomically: after an error, it is as it was. Only its owner can read it.
 pub(crate) fn write_whole<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> io::Result<()> {
     let pending = PendingFile::create(path, Readers::Owner)?;
-    parts.into_iter().try_for_each(|part| pending.file().write_all(part))?;
+    for part in parts {
+        pending.file().write_all(part)?;
+    }
     pending.commit()
 }

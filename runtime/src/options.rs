@@ -13,8 +13,8 @@ use crate::{Download, Error, Observer, Quant, Result, Sampling};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// Tokens that each stream can hold, prompt and answer together. By default the trained window, cut to what memory
-    /// holds for one stream.
+    /// The context length: the tokens that each stream can hold, prompt and answer together. By default the trained
+    /// one, cut to what memory holds for one stream.
     pub window: Option<usize>,
     /// Slots: how many streams run at once. Default 4. An encoder gets at least 16.
     pub parallel: usize,
@@ -22,7 +22,8 @@ pub struct Options {
     pub batch_size: usize,
     /// Compute threads. By default the physical cores that affinity and the cgroup quota allow.
     pub threads: Option<usize>,
-    /// What the weights become on load. By default GGUF stays as it is, and safetensors become Q8_0, or an encoder's F16.
+    /// What the weights are quantized to on load. By default GGUF stays as it is, and safetensors become Q8_0, or F16
+    /// in an encoder.
     pub quant: Option<Quant>,
     /// The folder in which weights that are quantized on load are kept for the next start. By default `quantized` in
     /// `TALLOW_HOME`, or in `~/.tallow`.
@@ -34,9 +35,9 @@ pub struct Options {
     pub image_max_tokens: Option<usize>,
     /// LoRA adapters, which all apply to every request.
     pub loras: Vec<Lora>,
-    /// How tokens are guessed ahead. It changes the speed of an answer, and on the CPU nothing else.
+    /// The kind of speculative decoding. It changes the speed of an answer, and on the CPU nothing else.
     pub speculation: Speculation,
-    /// The most tokens that are guessed at once. Default 15.
+    /// The most tokens that are drafted at once. Default 15.
     pub draft_max: usize,
     /// Jinja source to use in place of the model's chat template.
     pub chat_template: Option<String>,
@@ -51,7 +52,7 @@ pub struct Options {
     pub cuda_emulator: Option<std::path::PathBuf>,
     /// Kernel variants to use in place of the defaults, each as `op=name`.
     pub kernels: Vec<String>,
-    /// Hears of each op that runs.
+    /// Is called for each op that runs.
     pub observer: Option<Observer>,
     /// Bytes in the pool of KV pages. By default a full window for each slot. Never more than memory holds.
     pub kv_memory: Option<u64>,
@@ -68,7 +69,7 @@ pub struct Options {
     pub cache_reuse: usize,
     /// How long a stream whose reader has fallen far behind keeps its slot. Default 60 seconds.
     pub stall_timeout: Duration,
-    /// Hears how downloads are going.
+    /// Is called with the progress of downloads.
     pub progress: Progress,
 }
 
@@ -106,39 +107,44 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The variants that are asked for, on the instruction set that is in force.
+    /// The default kernels of the instruction set in use, with the variants of [`Options::kernels`] in their place.
     pub(crate) fn chosen_kernels(&self) -> Result<Kernels> {
-        let chosen = Kernels::from_env().and_then(|all| self.kernels.iter().try_fold(all, |all, one| all.choose(one)));
-        chosen.map_err(|error| Error::Invalid(error.to_string()))
+        let mut kernels = Kernels::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
+        for choice in &self.kernels {
+            kernels = kernels.choose(choice).map_err(|error| Error::Invalid(error.to_string()))?;
+        }
+        Ok(kernels)
     }
 
     /// The upper bounds are far beyond any use, and keep the plan's sums from overflowing.
     pub(crate) fn validate(&self) -> Result<()> {
-        let counts = [
-            ("the window", self.window, 1 << 30),
-            ("the number of parallel streams", Some(self.parallel), 1 << 12),
-            ("the batch size", Some(self.batch_size), 1 << 20),
-            ("the number of threads", self.threads, 1 << 10),
-        ];
         if let Some(Lora { path, scale }) = self.loras.iter().find(|lora| !lora.scale.is_finite()) {
             return Err(Error::Invalid(format!("the scale of {} is {scale}, but must be finite.", path.display())));
         }
-        for (name, value, most) in counts {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}.")));
-            }
-        }
-        Ok(())
+        check_count("the window", self.window, 1 << 30)?;
+        check_count("the number of parallel streams", Some(self.parallel), 1 << 12)?;
+        check_count("the batch size", Some(self.batch_size), 1 << 20)?;
+        check_count("the number of threads", self.threads, 1 << 10)
     }
 }
 
-/// Where guesses at the next tokens come from.
+fn check_count(name: &str, value: Option<usize>, max: usize) -> Result<()> {
+    match value {
+        Some(value) if !(1..=max).contains(&value) => {
+            Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {max}.")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Where the drafts of speculative decoding come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Speculation {
-    /// There are none.
+    /// No tokens are drafted.
     Off,
-    /// From where the last tokens came before. It pays where an answer repeats its prompt.
+    /// Prompt lookup: from what followed an earlier occurrence of the last tokens. It pays where an answer repeats its
+    /// prompt.
     Ngram,
     /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load).
     Model(String),
@@ -218,13 +224,12 @@ impl FromStr for Device {
             "cpu" => Ok(Device::Cpu),
             "candle-cpu" => Ok(Device::CandleCpu),
             "cuda" => Ok(Device::Cuda(0)),
-            _ => {
-                name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda).ok_or_else(|| {
-                    Error::Invalid(format!(
-                        "there is no device {name:?}. Choose from cpu, candle-cpu, cuda and cuda:N."
-                    ))
-                })
-            }
+            _ => match name.strip_prefix("cuda:").map(str::parse) {
+                Some(Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+                _ => Err(Error::Invalid(format!(
+                    "there is no device {name:?}. Choose from cpu, candle-cpu, cuda and cuda:N."
+                ))),
+            },
         }
     }
 }

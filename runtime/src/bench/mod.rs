@@ -1,4 +1,4 @@
-//! What `tallow bench` measures with. It is no part of the library's promise.
+//! What `tallow bench` measures with. It is not part of the library's stable API.
 
 mod roofline;
 
@@ -14,10 +14,10 @@ use crate::exec::{Backend, cache_shape};
 use crate::memory::host;
 use crate::{CacheType, Device, Error, Options, Result};
 
-/// One op, timed on made-up operands.
+/// One op, timed on synthetic operands.
 #[derive(Clone, Debug)]
 pub struct Trial {
-    /// `OP=NAME`.
+    /// The kernel variant, as `OP=NAME`.
     pub kernel: String,
     /// The weights' format, or the layout of heads.
     pub detail: String,
@@ -35,14 +35,14 @@ pub struct Machine {
     cache_type: CacheType,
 }
 
-/// The heads on which attention is timed: those of an 8B Llama.
+/// Attention is timed on the heads of an 8B Llama: 8 KV heads, each shared by a group of 4 query heads.
 const KV_HEADS: usize = 8;
 const GROUP: usize = 4;
 
 /// The most values in one operand of a trial.
-const MOST_VALUES: usize = 1 << 30;
+const MAX_OPERAND_VALUES: usize = 1 << 30;
 
-fn unmappable(error: std::io::Error) -> Error {
+fn out_of_memory(error: std::io::Error) -> Error {
     Error::OutOfMemory(format!("there is no memory for the benchmark's operands: {error}."))
 }
 
@@ -50,7 +50,10 @@ impl Machine {
     /// Starts the threads.
     pub fn new(options: &Options) -> Result<Machine> {
         options.validate()?;
-        let gpu = matches!(options.device, Device::Cuda(_)).then(|| Backend::open(options)).transpose()?;
+        let gpu = match options.device {
+            Device::Cuda(_) => Some(Backend::open(options)?),
+            _ => None,
+        };
         let team = Team::new(host::threads(options));
         Ok(Machine { gpu, kernels: options.chosen_kernels()?, team, cache_type: options.cache_type })
     }
@@ -65,13 +68,13 @@ impl Machine {
         if self.gpu.is_some() { "cuda" } else { self.kernels.isa().name() }
     }
 
-    /// Measures its ceilings, which takes a second or two.
+    /// Measures its peak memory bandwidth and rates of multiply-adds, which takes a second or two.
     pub fn ceilings(&self) -> Result<Ceilings> {
         let Machine { team, kernels, gpu, .. } = self;
         if let Some(gpu) = gpu {
             return gpu.ceilings().map_err(|cause| gpu.explain(cause));
         }
-        let Peaks { bytes, integer_macs, float_macs } = kernels.peaks(team).map_err(unmappable)?;
+        let Peaks { bytes, integer_macs, float_macs } = kernels.peaks(team).map_err(out_of_memory)?;
         Ok(Ceilings { bytes, integer_macs, float_macs })
     }
 
@@ -87,7 +90,8 @@ impl Machine {
             choices.push(op.to_owned());
         }
         let [m, n, k] = shape;
-        if m == 0 || k == 0 || [(m, n), (m, k), (n, k)].iter().any(|(a, b)| a.saturating_mul(*b) > MOST_VALUES) {
+        let largest_operand = m.saturating_mul(n).max(m.saturating_mul(k)).max(n.saturating_mul(k));
+        if m == 0 || k == 0 || largest_operand > MAX_OPERAND_VALUES {
             return Err(Error::Invalid(format!("the shape {m},{n},{k} is empty or too large.")));
         }
         for kernel in choices {
@@ -99,7 +103,7 @@ impl Machine {
                 continue;
             }
             for format in chosen_formats(formats, n, k)? {
-                let (time, bytes) = kernels.time_matmul(&self.team, format, shape).map_err(unmappable)?;
+                let (time, bytes) = kernels.time_matmul(&self.team, format, shape).map_err(out_of_memory)?;
                 let work = Work { bytes: bytes as f64, macs: (m * n * k) as f64, integer: format.block_len() > 1 };
                 report(format.to_string(), time, work);
             }
@@ -109,17 +113,18 @@ impl Machine {
 
     fn time_attention(&self, kernels: Kernels, [tokens, depth, width]: [usize; 3]) -> Result<(Duration, Work)> {
         let keys = tokens + depth;
-        if width > MAX_WIDTH || keys * width * KV_HEADS > MOST_VALUES {
+        if width > MAX_WIDTH || keys * width * KV_HEADS > MAX_OPERAND_VALUES {
             return Err(Error::Invalid(format!("attention cannot have {keys} keys of {width} elements.")));
         }
         let format = cache_shape::format(self.cache_type);
         let layer = Shape { layers: 1, heads: KV_HEADS, key_width: width, value_width: width, format };
-        let time = kernels.time_attention(&self.team, layer, GROUP, tokens, depth).map_err(unmappable)?;
+        let time = kernels.time_attention(&self.team, layer, GROUP, tokens, depth).map_err(out_of_memory)?;
         let work = AttentionLayer { shape: layer, group: GROUP, sliding_window: None }.work(depth..keys, depth..keys);
         Ok((time, work))
     }
 }
 
+/// The formats with these names, or with no names, all whose blocks divide a row of `cols` values.
 fn chosen_formats(names: &[String], rows: usize, cols: usize) -> Result<Vec<Format>> {
     let fitting = || Format::all().filter(|format| rows > 0 && cols.is_multiple_of(format.block_len()));
     let named = |name: &String| {

@@ -1,16 +1,16 @@
-//! A model on offer, and how names find it.
+//! An entry of the catalog: a model's files and settings, and the names and digest by which it is found.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
-use tallow_models::source::{Location, after_hub, model_files};
+use tallow_models::source::{Location, after_hub, model_files, weight_files};
 
-use crate::model::Blueprint;
+use crate::model::ModelSpec;
 use crate::{Error, Lora, Options, Preset, Quant, Result, Speculation};
 
 /// The fewest hex digits that name a model by its digest: those that `ollama list` shows.
-const SHORTEST_DIGEST: usize = 12;
+const MIN_DIGEST_DIGITS: usize = 12;
 
 /// A model that a [`Catalog`](super::Catalog) offers.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Entry {
     pub name: String,
     /// Its other names.
     pub aliases: Vec<String>,
-    /// 64 hex digits: those of its manifest in an Ollama store, or else a hash of its files' place, size and time.
+    /// 64 hex digits: those of its manifest in an Ollama store, or else a hash of its files' path, size and time.
     pub digest: String,
     /// Its GGUF file or transformers folder.
     pub path: PathBuf,
@@ -28,10 +28,10 @@ pub struct Entry {
     pub bytes: u64,
     /// When it was pulled, or its files were written.
     pub modified: SystemTime,
-    /// What its requests start from.
+    /// The defaults of its requests.
     pub preset: Preset,
     pub(super) projector: Option<PathBuf>,
-    /// Whether the projector was given, rather than found, so that it may not be left out.
+    /// Whether the user named the projector. If so, a failure to read it fails the load, and is not just a warning.
     pub(super) needs_projector: bool,
     pub(super) loras: Vec<Lora>,
     pub(super) overrides: Overrides,
@@ -45,7 +45,8 @@ pub struct Entry {
     pub(super) key: String,
 }
 
-/// What an [`Offer`](super::Offer) sets in place of the catalog's options.
+/// What an [`Offer`](super::Offer) sets in place of the catalog's options. Its `Debug` output is hashed into
+/// [`Entry::key`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Overrides {
     pub chat_template: Option<String>,
@@ -53,36 +54,59 @@ pub(super) struct Overrides {
     pub logit_bias: Option<Vec<(u32, f32)>>,
 }
 
+/// Where an entry was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
+    /// In [`CatalogOptions::models`](super::CatalogOptions::models).
     Given,
+    /// In one of [`CatalogOptions::folders`](super::CatalogOptions::folders).
     Folder,
+    /// Among the pulled and copied names in Tallow's home.
     Home,
+    /// In an Ollama store.
     Ollama,
 }
 
+/// SHA-256, in hex digits.
 pub(super) fn hash(bytes: impl AsRef<[u8]>) -> String {
     tallow_models::source::hex(&Sha256::digest(bytes))
 }
 
 /// The file that a path leads to, or the path itself if there is none.
-pub(super) fn real(path: &Path) -> PathBuf {
+pub(super) fn real_path(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
 
-/// The size of a model's weights, and when they were last written.
-fn measure(path: &Path) -> (u64, SystemTime) {
-    let files = tallow_models::source::weight_files(path).into_iter().filter_map(|file| file.metadata().ok());
-    files.fold((0, SystemTime::UNIX_EPOCH), |(bytes, time), file| {
-        (bytes + file.len(), file.modified().map_or(time, |own| own.max(time)))
-    })
+/// The total size of a model's weight files, and when the newest was written.
+struct WeightStats {
+    bytes: u64,
+    modified: SystemTime,
+}
+
+impl WeightStats {
+    /// Files that cannot be read count for nothing.
+    fn of(path: &Path) -> WeightStats {
+        let mut stats = WeightStats { bytes: 0, modified: SystemTime::UNIX_EPOCH };
+        for file in weight_files(path) {
+            let Ok(metadata) = file.metadata() else { continue };
+            stats.bytes += metadata.len();
+            if let Ok(modified) = metadata.modified() {
+                stats.modified = stats.modified.max(modified);
+            }
+        }
+        stats
+    }
 }
 
 /// A text that changes when any file of a model or of its projector does.
 fn file_versions(path: &Path, projector: Option<&Path>) -> String {
-    let files = model_files(path).into_iter().chain(projector.map(Path::to_owned));
-    let found = files.filter_map(|file| file.metadata().ok());
-    Vec::from_iter(found.map(|file| format!("{} {:?}", file.len(), file.modified().ok()))).join(" ")
+    let mut files = model_files(path);
+    files.extend(projector.map(Path::to_owned));
+    let mut versions = Vec::new();
+    for metadata in files.iter().filter_map(|file| file.metadata().ok()) {
+        versions.push(format!("{} {:?}", metadata.len(), metadata.modified().ok()));
+    }
+    versions.join(" ")
 }
 
 impl Entry {
@@ -93,14 +117,17 @@ impl Entry {
         quant: Option<Quant>,
         origin: Origin,
     ) -> Entry {
-        let (bytes, modified) = measure(&path);
-        let digest = hash(format!("{:?}", (real(&path), projector.as_deref().map(real), quant, bytes, modified)));
+        let WeightStats { bytes, modified } = WeightStats::of(&path);
+        // Clients see the digest, and may name a model by it, so the text that is hashed has to stay the same.
+        let identity = (real_path(&path), projector.as_deref().map(real_path), quant, bytes, modified);
+        let digest = hash(format!("{identity:?}"));
         let key = hash(format!("{digest} {}", file_versions(&path, projector.as_deref())));
+        let projector_bytes = projector.as_deref().map_or(0, |projector| WeightStats::of(projector).bytes);
         Entry {
             name,
             aliases: Vec::new(),
             digest,
-            bytes: bytes + projector.as_deref().map_or(0, |projector| measure(projector).0),
+            bytes: bytes + projector_bytes,
             path,
             modified,
             preset: Preset::default(),
@@ -116,23 +143,25 @@ impl Entry {
         }
     }
 
-    /// A window is planned for at the load, so with one it shares no copy with those that have another.
-    pub(super) fn with_preset(self, preset: Preset) -> Entry {
-        let key = preset.window.map_or(self.key.clone(), |window| hash(format!("{} {window}", self.key)));
-        Entry { preset, key, ..self }
+    /// Memory is planned for a context length at load time, so entries whose presets differ in it share no loaded copy.
+    pub(super) fn with_preset(mut self, preset: Preset) -> Entry {
+        if let Some(window) = preset.window {
+            self.key = hash(format!("{} {window}", self.key));
+        }
+        Entry { preset, ..self }
     }
 
-    /// With adapters, it is another model than its files alone.
-    pub(super) fn adapted(self, loras: impl IntoIterator<Item = Lora>) -> Entry {
-        loras.into_iter().fold(self, |mut entry, lora| {
-            entry.key = hash(format!("{} {lora:?}", entry.key));
-            entry.digest = hash(format!("{} {lora:?}", entry.digest));
-            entry.loras.push(lora);
-            entry
-        })
+    /// LoRA adapters make it a different model, so each changes both its digest and its key.
+    pub(super) fn with_loras(mut self, loras: impl IntoIterator<Item = Lora>) -> Entry {
+        for lora in loras {
+            self.key = hash(format!("{} {lora:?}", self.key));
+            self.digest = hash(format!("{} {lora:?}", self.digest));
+            self.loras.push(lora);
+        }
+        self
     }
 
-    /// These are fixed at the load, so it shares a copy only with entries that have the same.
+    /// Overrides are fixed at load time, so only entries with equal ones share a loaded copy.
     pub(super) fn with_overrides(self, overrides: Overrides) -> Entry {
         if overrides == self.overrides {
             return self;
@@ -141,20 +170,24 @@ impl Entry {
     }
 
     pub(super) fn is_called(&self, name: &str) -> bool {
-        let wanted = plain(name);
-        std::iter::once(&self.name).chain(&self.aliases).any(|own| plain(own) == wanted)
+        let wanted = normalize_name(name);
+        std::iter::once(&self.name).chain(&self.aliases).any(|own| normalize_name(own) == wanted)
     }
 
+    /// Whether `name` is a long enough prefix of its digest, with or without `sha256:` or `sha256-` before it.
     pub(super) fn has_digest(&self, name: &str) -> bool {
         let digits = name.rsplit_once("sha256").map_or(name, |(_, rest)| rest.trim_start_matches([':', '-']));
-        digits.len() >= SHORTEST_DIGEST && self.digest.starts_with(&digits.to_ascii_lowercase())
+        digits.len() >= MIN_DIGEST_DIGITS && self.digest.starts_with(&digits.to_ascii_lowercase())
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), |fault| Err(Error::Unsupported(fault)))
+    pub(super) fn check_runnable(&self) -> Result<()> {
+        match &self.fault {
+            Some(fault) => Err(Error::Unsupported(fault.clone())),
+            None => Ok(()),
+        }
     }
 
-    /// Adds the model's name to an error that knows only its blob's.
+    /// Adds the model's name to an error about a file in an Ollama store, where files are named only by their hashes.
     pub(super) fn explain(&self, error: Error) -> Error {
         match error {
             Error::Unsupported(_) | Error::Corrupt(_) | Error::NotFound(_) if self.manifest.is_some() => {
@@ -164,12 +197,13 @@ impl Entry {
         }
     }
 
-    pub(super) fn read(&self, shared: &Options) -> Result<Blueprint> {
+    /// Reads and checks the model's headers.
+    pub(super) fn read_spec(&self, shared: &Options) -> Result<ModelSpec> {
         let location = Location { path: self.path.clone(), projector: self.projector.clone(), quant: self.quant };
-        Blueprint::read(&location, self.options(shared))
+        ModelSpec::read(&location, self.options(shared))
     }
 
-    /// What to load it with.
+    /// The options to load it with: the catalog's `shared` ones, combined with the entry's own.
     pub(super) fn options(&self, shared: &Options) -> Options {
         let mut options = shared.clone();
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
@@ -183,8 +217,8 @@ impl Entry {
     }
 }
 
-/// A name without what may be left out of it.
-pub(super) fn plain(name: &str) -> String {
+/// The form in which names are compared: lowercase, and without a default host, owner or tag, or `.gguf`.
+pub(super) fn normalize_name(name: &str) -> String {
     let name = name.trim().to_lowercase();
     let name = name.strip_suffix(":latest").unwrap_or(&name);
     let mut rest = after_hub(name).unwrap_or(name);

@@ -11,32 +11,41 @@ use super::Entry;
 use crate::model::Lease;
 use crate::{Model, Preset, Result, Snapshot};
 
-/// What a request asks of its model's stay in memory.
+/// How a request wants its model to be loaded and kept in memory.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Stay {
-    /// How long it stays once idle, from now on. [`Duration::MAX`] is for good.
+    /// How long the model stays loaded once it is idle, from now on. [`Duration::MAX`] means forever.
     pub keep_alive: Option<Duration>,
-    /// The window that it starts with, if it has to be loaded.
+    /// The context length that the model starts with, if it has to be loaded.
     pub window: Option<usize>,
 }
 
 pub(super) struct LoadedModel {
+    /// The entry by which it was last asked for.
     pub entry: Arc<Entry>,
     pub model: Model,
+    /// How many requests use it. It is unloaded only at 0.
     pub leases: usize,
     pub last_used: Instant,
     pub keep_alive: Duration,
+    /// Whether it takes no new requests, so that it becomes idle and can be unloaded for a waiter's model.
     pub draining: bool,
 }
 
 impl LoadedModel {
-    /// How much longer it would stay, were no request to come.
+    /// How much longer it stays loaded if no request comes. The time runs only while it is idle.
     pub fn time_left(&self) -> Duration {
         if self.leases > 0 { self.keep_alive } else { self.keep_alive.saturating_sub(self.last_used.elapsed()) }
     }
+
+    /// Whether it has been idle for all of its keep-alive time.
+    pub fn is_expired(&self) -> bool {
+        self.leases == 0 && self.time_left().is_zero()
+    }
 }
 
+/// A request for a model that is not loaded, or is draining.
 pub(super) struct Waiter {
     pub entry: Arc<Entry>,
     pub stay: Stay,
@@ -45,13 +54,34 @@ pub(super) struct Waiter {
 
 #[derive(Default)]
 pub(super) struct State {
+    /// No two of these have the same [`Entry::key`].
     pub models: Vec<LoadedModel>,
     pub waiters: VecDeque<Waiter>,
-    /// The totals of the models that have left.
-    pub past: Snapshot,
+    /// The totals of the models that were unloaded, and the catalog's own counts of loads and refusals.
+    pub totals: Snapshot,
+    /// Tells the loader's thread to end.
     pub closing: bool,
 }
 
+impl State {
+    /// The loaded copy that serves `entry`.
+    pub fn find(&self, entry: &Entry) -> Option<&LoadedModel> {
+        self.models.iter().find(|loaded| loaded.entry.key == entry.key)
+    }
+
+    pub fn find_mut(&mut self, entry: &Entry) -> Option<&mut LoadedModel> {
+        self.models.iter_mut().find(|loaded| loaded.entry.key == entry.key)
+    }
+
+    /// Lets every model take new requests again.
+    pub fn stop_draining(&mut self) {
+        for loaded in &mut self.models {
+            loaded.draining = false;
+        }
+    }
+}
+
+/// The state that a catalog, its loader and all leases share.
 #[derive(Default)]
 pub(super) struct LoadedModels {
     state: Mutex<State>,
@@ -60,24 +90,25 @@ pub(super) struct LoadedModels {
 }
 
 impl LoadedModels {
-    /// No lease may be dropped while this is held.
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    /// No lease may be dropped while the guard is held, because dropping one takes this lock.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A handle that keeps the entry's model loaded, if it is and may take new requests.
+    /// A handle that keeps the entry's model loaded. None if the model is not loaded, or is draining.
     pub fn lease(self: &Arc<Self>, state: &mut State, entry: &Arc<Entry>, stay: Stay) -> Option<Model> {
-        let loaded_model = state.models.iter_mut().find(|one| one.entry.key == entry.key && !one.draining)?;
-        (loaded_model.entry, loaded_model.last_used) = (entry.clone(), Instant::now());
-        loaded_model.keep_alive = stay.keep_alive.unwrap_or(loaded_model.keep_alive);
-        loaded_model.leases += 1;
-        Some(loaded_model.model.leased(EntryLease { loaded: self.clone(), entry: entry.clone() }))
+        let loaded = state.find_mut(entry).filter(|loaded| !loaded.draining)?;
+        loaded.entry = entry.clone();
+        loaded.last_used = Instant::now();
+        loaded.keep_alive = stay.keep_alive.unwrap_or(loaded.keep_alive);
+        loaded.leases += 1;
+        Some(loaded.model.leased(EntryLease { loaded_models: self.clone(), entry: entry.clone() }))
     }
 }
 
 /// Counts as a use of a model for as long as a handle or a stream holds it.
 struct EntryLease {
-    loaded: Arc<LoadedModels>,
+    loaded_models: Arc<LoadedModels>,
     entry: Arc<Entry>,
 }
 
@@ -89,13 +120,14 @@ impl Lease for EntryLease {
 
 impl Drop for EntryLease {
     fn drop(&mut self) {
-        let mut state = self.loaded.state();
-        let awaited = !state.waiters.is_empty();
-        if let Some(loaded_model) = state.models.iter_mut().find(|one| one.entry.key == self.entry.key) {
-            (loaded_model.leases, loaded_model.last_used) = (loaded_model.leases - 1, Instant::now());
-            if loaded_model.leases == 0 && (awaited || loaded_model.keep_alive < Duration::MAX) {
-                self.loaded.changed.notify_one();
-            }
+        let mut state = self.loaded_models.lock();
+        let has_waiters = !state.waiters.is_empty();
+        let Some(loaded) = state.find_mut(&self.entry) else { return };
+        loaded.leases -= 1;
+        loaded.last_used = Instant::now();
+        // The loader has work only if it can now unload the model for a waiter, or must time its expiry.
+        if loaded.leases == 0 && (has_waiters || loaded.keep_alive < Duration::MAX) {
+            self.loaded_models.changed.notify_one();
         }
     }
 }

@@ -8,6 +8,7 @@ mod loader;
 mod ollama;
 mod sources;
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -15,7 +16,7 @@ use std::time::{Duration, SystemTime};
 
 pub use entry::Entry;
 pub use loaded::Stay;
-use loaded::{LoadedModels, Waiter};
+use loaded::{LoadedModel, LoadedModels, Waiter};
 use loader::Loader;
 pub use sources::{CatalogOptions, Offer};
 use sources::{ModelSources, find_among};
@@ -24,14 +25,15 @@ use tallow_models::source::Source;
 use crate::engine::Engine;
 use crate::{Download, Error, Info, Model, Options, Result, Snapshot, Tokenizer};
 
-/// Models by name. They load when asked for, and leave when idle or when another needs their room.
+/// Models by name. They are loaded when asked for, and unloaded when idle or when another needs their memory.
 ///
 /// A name, its `:latest`, an alias and a digest all lead to one loaded copy. A name is never taken for a path.
 pub struct Catalog {
     sources: ModelSources,
     options: Options,
-    loaded: Arc<LoadedModels>,
+    loaded_models: Arc<LoadedModels>,
     loader: Option<JoinHandle<()>>,
+    /// What has been read from each model's header, by [`Entry::key`].
     infos: Mutex<HashMap<String, Info>>,
 }
 
@@ -41,9 +43,9 @@ pub struct Catalog {
 pub struct Loaded {
     /// The entry by which it was last asked for.
     pub entry: Arc<Entry>,
-    /// A handle to look at it with. The catalog waits for this to be dropped before it loads another in its place.
+    /// A handle for monitoring. Drop it soon: the catalog waits for that before it loads another model in its place.
     pub model: Model,
-    /// When it will leave, if no request comes.
+    /// When it will be unloaded, if no request comes.
     pub expires: Option<SystemTime>,
 }
 
@@ -51,17 +53,25 @@ impl Catalog {
     /// Finds or downloads the models that are given, and checks their headers. It loads none.
     pub fn open(settings: CatalogOptions) -> Result<Catalog> {
         settings.options.validate()?;
-        let (loaded, engine) = (Arc::<LoadedModels>::default(), Engine::for_host(&settings.options)?);
+        let engine = Engine::for_host(&settings.options)?;
         let sources = ModelSources::open(&settings)?;
         let CatalogOptions { options, max_loaded, keep_alive, .. } = settings;
-        let max_loaded = max_loaded.max(1);
-        let loader = Loader { loaded: loaded.clone(), engine, options: options.clone(), max_loaded, keep_alive };
-        let loader = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| loader.run());
-        let loader = loader.map_err(|error| Error::Engine(format!("cannot start the catalog's thread: {error}.")))?;
-        let catalog = Catalog { sources, options, loaded, loader: Some(loader), infos: Mutex::default() };
-        // A lone one is about to be loaded, which checks it.
-        if let several @ [_, _, ..] = catalog.given() {
-            several.iter().try_for_each(|entry| catalog.info(entry).map(drop))?;
+        let loaded_models = Arc::<LoadedModels>::default();
+        let loader = Loader {
+            loaded_models: loaded_models.clone(),
+            engine,
+            options: options.clone(),
+            max_loaded: max_loaded.max(1),
+            keep_alive,
+        };
+        let thread = std::thread::Builder::new().name("tallow-catalog".into()).spawn(|| loader.run());
+        let thread = thread.map_err(|error| Error::Engine(format!("cannot start the catalog's thread: {error}.")))?;
+        let catalog = Catalog { sources, options, loaded_models, loader: Some(thread), infos: Mutex::default() };
+        // A lone model is about to be loaded, which checks its header anyway.
+        if catalog.given().len() > 1 {
+            for entry in catalog.given() {
+                catalog.info(entry)?;
+            }
         }
         Ok(catalog)
     }
@@ -73,18 +83,23 @@ impl Catalog {
 
     /// Every entry. Of two with one name, the first hides the second. It reads folders.
     ///
-    /// A loaded model that is no longer among them, because its files were replaced or deleted, leaves once it is idle.
+    /// A loaded model that is no longer among them, because its files were replaced or deleted, is unloaded once
+    /// it is idle.
     pub fn list(&self) -> Vec<Arc<Entry>> {
         self.rescan()
     }
 
-    /// Reads the entries anew, and lets go of the models and facts that belong to none of them.
+    /// Reads the entries anew, and drops the loaded models and cached [`Info`]s that belong to none of them.
     fn rescan(&self) -> Vec<Arc<Entry>> {
         // These are noted first, so that a model which appears and is loaded meanwhile is not taken for a missing one.
-        let loaded = self.loaded_entries();
+        let loaded_entries = self.loaded_entries();
         let entries = self.sources.list();
         let keys: HashSet<&String> = entries.iter().map(|entry| &entry.key).collect();
-        loaded.iter().filter(|entry| !keys.contains(&entry.key)).for_each(|entry| self.unload(entry));
+        for entry in &loaded_entries {
+            if !keys.contains(&entry.key) {
+                self.unload(entry);
+            }
+        }
         self.infos().retain(|key, _| keys.contains(key));
         entries
     }
@@ -100,87 +115,86 @@ impl Catalog {
     }
 
     fn loaded_entries(&self) -> Vec<Arc<Entry>> {
-        self.loaded.state().models.iter().map(|loaded_model| loaded_model.entry.clone()).collect()
+        self.loaded_models.lock().models.iter().map(|loaded| loaded.entry.clone()).collect()
     }
 
     fn infos(&self) -> MutexGuard<'_, HashMap<String, Info>> {
         self.infos.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What an entry's model is. The first call reads its header.
+    /// The metadata of an entry's model. The first call reads its header.
     pub fn info(&self, entry: &Entry) -> Result<Info> {
-        entry.check()?;
+        entry.check_runnable()?;
         if let Some(info) = self.infos().get(&entry.key) {
             return Ok(info.clone());
         }
-        let blueprint = entry.read(&self.options).map_err(|error| entry.explain(error))?;
-        let info = Info::new(&blueprint.definition, &entry.options(&self.options));
+        let spec = entry.read_spec(&self.options).map_err(|error| entry.explain(error))?;
+        let info = Info::new(&spec.definition, &entry.options(&self.options));
         Ok(self.infos().entry(entry.key.clone()).or_insert(info).clone())
     }
 
     /// Reads an entry's tokenizer and chat template.
     pub fn tokenizer(&self, entry: &Entry) -> Result<Tokenizer> {
-        entry.check()?;
+        entry.check_runnable()?;
         let read = || Tokenizer::read(&Source::open(&entry.path)?, &entry.options(&self.options));
         read().map_err(|error| entry.explain(error))
     }
 
-    /// The entry's model, once it is loaded. It stays for as long as the handle, or a stream of it, lives.
+    /// The entry's model, once it is loaded. It stays loaded for as long as the handle, or a stream of it, lives.
     pub async fn acquire(&self, entry: &Arc<Entry>, stay: Stay) -> Result<Model> {
-        entry.check()?;
+        entry.check_runnable()?;
         let (reply, result) = flume::bounded(1);
         {
-            let mut state = self.loaded.state();
-            if let Some(model) = self.loaded.lease(&mut state, entry, stay) {
+            let mut state = self.loaded_models.lock();
+            if let Some(model) = self.loaded_models.lease(&mut state, entry, stay) {
                 return Ok(model);
-            } else if state.waiters.len() >= self.options.max_queue.saturating_add(self.options.parallel) {
-                state.past.refused += 1;
+            }
+            if state.waiters.len() >= self.options.max_queue.saturating_add(self.options.parallel) {
+                state.totals.refused += 1;
                 return Err(Error::Busy);
             }
             state.waiters.push_back(Waiter { entry: entry.clone(), stay, reply });
         }
-        self.loaded.changed.notify_one();
+        self.loaded_models.changed.notify_one();
         result.recv_async().await.map_err(|_| Error::engine_gone())?
     }
 
-    /// Has the entry's model leave as soon as it is idle.
+    /// Has the entry's model unloaded as soon as it is idle.
     pub fn unload(&self, entry: &Entry) {
-        let mut state = self.loaded.state();
-        let loaded = state.models.iter_mut().filter(|loaded_model| loaded_model.entry.key == entry.key);
-        loaded.for_each(|loaded_model| loaded_model.keep_alive = Duration::ZERO);
-        self.loaded.changed.notify_one();
+        let mut state = self.loaded_models.lock();
+        if let Some(loaded) = state.find_mut(entry) {
+            loaded.keep_alive = Duration::ZERO;
+        }
+        self.loaded_models.changed.notify_one();
     }
 
     /// The models in memory, the most recently used first.
     pub fn loaded(&self) -> Vec<Loaded> {
-        let state = self.loaded.state();
-        let staying = state.models.iter().filter(|one| one.leases > 0 || !one.time_left().is_zero());
-        let mut loaded = Vec::from_iter(staying);
-        loaded.sort_by_key(|loaded_model| std::cmp::Reverse(loaded_model.last_used));
-        let describe = |loaded_model: &loaded::LoadedModel| Loaded {
-            entry: loaded_model.entry.clone(),
-            model: loaded_model.model.clone(),
-            expires: SystemTime::now().checked_add(loaded_model.time_left()),
+        let state = self.loaded_models.lock();
+        let mut unexpired = Vec::from_iter(state.models.iter().filter(|loaded| !loaded.is_expired()));
+        unexpired.sort_by_key(|loaded| Reverse(loaded.last_used));
+        let describe = |loaded: &LoadedModel| Loaded {
+            entry: loaded.entry.clone(),
+            model: loaded.model.clone(),
+            expires: SystemTime::now().checked_add(loaded.time_left()),
         };
-        loaded.into_iter().map(describe).collect()
+        unexpired.into_iter().map(describe).collect()
     }
 
     /// The entry's model, if it is in memory. See [`Loaded::model`].
     pub fn peek(&self, entry: &Entry) -> Option<Model> {
-        let state = self.loaded.state();
-        state
-            .models
-            .iter()
-            .find(|loaded_model| loaded_model.entry.key == entry.key)
-            .map(|loaded_model| loaded_model.model.clone())
+        let state = self.loaded_models.lock();
+        state.find(entry).map(|loaded| loaded.model.clone())
     }
 
-    /// The sum over all models, with the totals of those that have left. It has no slots, and never waits for a step
-    /// or a load.
+    /// The sum over all models, with the totals of those that were unloaded. It has no slots, and never waits for a
+    /// step or a load.
     pub fn snapshot(&self) -> Snapshot {
-        let state = self.loaded.state();
-        let mut sum = Snapshot { queued: state.waiters.len(), ..state.past.clone() };
-        state.models.iter().for_each(|loaded_model| sum.add(&loaded_model.model.snapshot()));
+        let state = self.loaded_models.lock();
+        let mut sum = Snapshot { queued: state.waiters.len(), ..state.totals.clone() };
+        for loaded in &state.models {
+            sum.add(&loaded.model.snapshot());
+        }
         sum
     }
 
@@ -189,7 +203,7 @@ impl Catalog {
         self.sources.pull(name, &progress).map(Arc::new)
     }
 
-    /// Gives an entry's model another name, for good.
+    /// Gives an entry's model another name, which is kept across restarts.
     pub fn copy(&self, entry: &Entry, name: &str) -> Result<Arc<Entry>> {
         self.sources.copy(entry, name).map(Arc::new)
     }
@@ -205,11 +219,14 @@ impl Catalog {
 
 impl Drop for Catalog {
     fn drop(&mut self) {
-        self.loaded.state().closing = true;
-        self.loaded.changed.notify_one();
-        self.loader.take().map(JoinHandle::join);
-        let loaded = std::mem::take(&mut self.loaded.state().models);
-        drop(loaded);
+        self.loaded_models.lock().closing = true;
+        self.loaded_models.changed.notify_one();
+        if let Some(thread) = self.loader.take() {
+            thread.join().ok();
+        }
+        // The models are taken out first, so that they are dropped after the lock is released.
+        let models = std::mem::take(&mut self.loaded_models.lock().models);
+        drop(models);
     }
 }
 

@@ -5,9 +5,9 @@
 //! blobs/sha256-HEX                 a layer
 //! ```
 //!
-//! The template layer is in Go's language, so the Jinja template in the GGUF file serves in its place.
+//! The template layer is a Go template, so the Jinja template in the GGUF file is used instead.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
 use tallow_models::source::{read_json, read_text};
@@ -56,18 +56,30 @@ fn read_preset(path: &Path) -> Result<Preset> {
 
 pub(super) fn entries(store: &Path) -> Vec<Entry> {
     let root = store.join("manifests");
-    let manifests = (0..4).fold(vec![root.clone()], |paths, _| paths.iter().flat_map(|path| children(path)).collect());
-    let named = |manifest: PathBuf| {
-        let parts = Vec::from_iter(manifest.strip_prefix(&root).ok()?.iter().filter_map(|part| part.to_str()));
-        let name = match parts[..] {
-            ["registry.ollama.ai", "library", name, tag] => format!("{name}:{tag}"),
-            ["registry.ollama.ai", owner, name, tag] => format!("{owner}/{name}:{tag}"),
-            [host, owner, name, tag] => format!("{host}/{owner}/{name}:{tag}"),
-            _ => return None,
-        };
-        Some(entry(store, &manifest, name))
-    };
-    manifests.into_iter().filter_map(named).collect()
+    // Manifests lie four levels down: host, owner, name and tag.
+    let mut paths = vec![root.clone()];
+    for _ in 0..4 {
+        paths = paths.iter().flat_map(|path| children(path)).collect();
+    }
+    let mut entries = Vec::new();
+    for manifest in paths {
+        if let Some(name) = model_name(&root, &manifest) {
+            entries.push(entry(store, &manifest, name));
+        }
+    }
+    entries
+}
+
+/// The name that Ollama shows for a manifest under `root`, which leaves out the default host and owner.
+fn model_name(root: &Path, manifest: &Path) -> Option<String> {
+    let relative = manifest.strip_prefix(root).ok()?;
+    let parts = Vec::from_iter(relative.iter().filter_map(|part| part.to_str()));
+    match parts[..] {
+        ["registry.ollama.ai", "library", name, tag] => Some(format!("{name}:{tag}")),
+        ["registry.ollama.ai", owner, name, tag] => Some(format!("{owner}/{name}:{tag}")),
+        [host, owner, name, tag] => Some(format!("{host}/{owner}/{name}:{tag}")),
+        _ => None,
+    }
 }
 
 /// A model that cannot run is listed all the same, so that asking for it gets the reason.
@@ -77,7 +89,9 @@ pub(super) fn entry(store: &Path, manifest: &Path, name: String) -> Entry {
         Entry { fault: Some(fault), ..Entry::new(name, manifest.to_owned(), None, None, Origin::Ollama) }
     });
     entry.manifest = Some(manifest.to_owned());
-    entry.digest = std::fs::read(manifest).map_or(entry.digest, hash);
+    if let Ok(contents) = std::fs::read(manifest) {
+        entry.digest = hash(contents);
+    }
     entry.modified = manifest.metadata().and_then(|file| file.modified()).unwrap_or(entry.modified);
     entry
 }
@@ -87,14 +101,14 @@ fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
     let blob = |kind: &str| {
         let is_kind = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
         let digits = layers.iter().find(is_kind)?.digest.strip_prefix("sha256:")?;
-        // Anything else could lead out of the store.
+        // A digest with anything but hex digits could name a path outside the store.
         digits.bytes().all(|digit| digit.is_ascii_hexdigit()).then(|| store.join(format!("blobs/sha256-{digits}")))
     };
     let path = blob("model").ok_or(Error::Unsupported("it has no GGUF layer, as with a cloud or MLX model.".into()))?;
     let preset = blob("params").map(|params| read_preset(&params)).transpose()?;
     let system = blob("system").map(|system| read_text(&system)).transpose()?;
     let preset = Preset { system, ..preset.unwrap_or_default() };
-    Ok(Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama)
-        .with_preset(preset)
-        .adapted(blob("adapter").map(|path| Lora::new(path, 1.0))))
+    let adapter = blob("adapter").map(|path| Lora::new(path, 1.0));
+    let entry = Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama);
+    Ok(entry.with_preset(preset).with_loras(adapter))
 }

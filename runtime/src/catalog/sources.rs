@@ -6,30 +6,30 @@ use std::time::Duration;
 
 use tallow_models::source::after_hub;
 
-use super::entry::{Entry, Origin, Overrides, plain};
+use super::entry::{Entry, Origin, Overrides, normalize_name};
 use super::home::Home;
 use super::{folder, ollama};
 use crate::{Download, Error, Lora, Options, Result, Speculation, files};
 
-const LONGEST_NAME: usize = 200;
+const MAX_NAME_LEN: usize = 200;
 
 /// A model that a catalog is given.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Offer {
-    /// What [`Model::load`](crate::Model::load) takes.
+    /// A path or a hub repository, as [`Model::load`](crate::Model::load) takes it.
     pub model: String,
-    /// Its name and then its aliases. Its file or repository name serves after them.
+    /// Its name and then its aliases. Its file or repository name is added as the last of these.
     pub names: Vec<String>,
-    /// Its [`Options::projector`]. The one in [`CatalogOptions::options`] does not count.
+    /// Its [`Options::projector`]. The one in [`CatalogOptions::options`] is ignored.
     pub projector: Option<PathBuf>,
-    /// Its [`Options::loras`], likewise.
+    /// Its [`Options::loras`]. Those in [`CatalogOptions::options`] are ignored.
     pub loras: Vec<Lora>,
     /// Its [`Options::chat_template`], in place of the one in [`CatalogOptions::options`].
     pub chat_template: Option<String>,
-    /// Its [`Options::speculation`], likewise.
+    /// Its [`Options::speculation`], in place of the one in [`CatalogOptions::options`].
     pub speculation: Option<Speculation>,
-    /// Its [`Sampling::logit_bias`](crate::Sampling::logit_bias), likewise.
+    /// Its [`Sampling::logit_bias`](crate::Sampling::logit_bias), in place of the one in [`CatalogOptions::options`].
     pub logit_bias: Option<Vec<(u32, f32)>>,
 }
 
@@ -62,7 +62,7 @@ pub struct CatalogOptions {
     pub ollama: Option<PathBuf>,
     /// The most models in memory at once. Default 3.
     pub max_loaded: usize,
-    /// How long an idle model stays. By default one of `models` stays for good, and others five minutes.
+    /// How long an idle model stays loaded. By default those of `models` stay forever, and others five minutes.
     pub keep_alive: Option<Duration>,
     /// How every model is loaded. `kv_memory` caps the pages of all of them together.
     pub options: Options,
@@ -70,21 +70,23 @@ pub struct CatalogOptions {
 
 impl Default for CatalogOptions {
     fn default() -> Self {
-        let stores = std::env::home_dir()
-            .map(|home| home.join(".ollama/models"))
-            .into_iter()
-            .chain(["/usr/share/ollama/.ollama/models".into()]);
         CatalogOptions {
             models: Vec::new(),
             folders: Vec::new(),
             home: files::home(),
-            ollama: files::path_in("OLLAMA_MODELS")
-                .or(stores.into_iter().find(|store| store.join("manifests").is_dir())),
+            ollama: files::path_from_env("OLLAMA_MODELS").or_else(find_ollama_store),
             max_loaded: 3,
             keep_alive: None,
             options: Options::default(),
         }
     }
+}
+
+/// The user's own Ollama store, or else that of Ollama's system service.
+fn find_ollama_store() -> Option<PathBuf> {
+    let user_store = std::env::home_dir().map(|home| home.join(".ollama/models"));
+    let system_store = PathBuf::from("/usr/share/ollama/.ollama/models");
+    user_store.into_iter().chain([system_store]).find(|store| store.join("manifests").is_dir())
 }
 
 pub(super) struct ModelSources {
@@ -100,12 +102,17 @@ impl ModelSources {
             let unreadable = |cause| Error::Io(format!("cannot read the folder {}: {cause}.", folder.display()));
             folder.read_dir().map_err(unreadable)?;
         }
-        let (folders, home) = (settings.folders.clone(), settings.home.as_deref().map(Home::new));
-        let mut sources = ModelSources { given: Vec::new(), folders, home, ollama: settings.ollama.clone() };
+        let mut sources = ModelSources {
+            given: Vec::new(),
+            folders: settings.folders.clone(),
+            home: settings.home.as_deref().map(Home::new),
+            ollama: settings.ollama.clone(),
+        };
         for offer in &settings.models {
-            let entry = sources.take(offer, &settings.options)?;
-            let own = || std::iter::once(&entry.name).chain(offer.names.iter().skip(1));
-            if let Some(name) = own().find(|name| sources.given.iter().any(|other| other.is_called(name))) {
+            let entry = sources.resolve(offer, &settings.options)?;
+            // The file name that is added as a last alias may clash, so that one file can be given under two names.
+            let mut chosen_names = std::iter::once(&entry.name).chain(offer.names.iter().skip(1));
+            if let Some(name) = chosen_names.find(|name| sources.given.iter().any(|other| other.is_called(name))) {
                 return Err(Error::Invalid(format!("two models are called {name:?}. Give one another --alias.")));
             }
             sources.given.push(Arc::new(entry));
@@ -113,40 +120,44 @@ impl ModelSources {
         Ok(sources)
     }
 
-    fn take(&self, offer: &Offer, options: &Options) -> Result<Entry> {
-        let (model, path) = (&offer.model, Path::new(&offer.model));
+    /// Makes the entry of a given model. That is a path if one exists, or else a name in the catalog, or else a hub
+    /// repository, which is downloaded.
+    fn resolve(&self, offer: &Offer, options: &Options) -> Result<Entry> {
+        let path = Path::new(&offer.model);
         let file_name = path.file_name().filter(|_| path.exists()).map(|name| name.to_string_lossy().into_owned());
-        let entry = match (!path.exists()).then(|| self.find(model)) {
-            Some(Ok(entry)) => Arc::unwrap_or_clone(entry),
-            _ => {
-                let location = crate::model::find(model, options)?;
+        let listed = if path.exists() { None } else { self.find(&offer.model).ok() };
+        let mut entry = match listed {
+            Some(entry) => Arc::unwrap_or_clone(entry),
+            None => {
+                let location = crate::model::find(&offer.model, options)?;
                 Entry::new(String::new(), location.path, location.projector, location.quant, Origin::Given)
             }
         };
-        let entry = match offer.projector.clone() {
-            None => entry,
-            given => {
-                let whole = Entry::new(String::new(), entry.path, given, entry.quant, Origin::Given);
-                Entry { needs_projector: true, ..whole }.with_preset(entry.preset).adapted(entry.loras)
-            }
-        };
-        let mut names = offer.names.iter().cloned().chain([file_name.unwrap_or_else(|| model.clone())]);
-        let (name, aliases) = (names.next().unwrap_or_default(), names.collect());
+        if offer.projector.is_some() {
+            // The projector is part of the digest and the key, so the entry is made anew.
+            let mut remade = Entry::new(String::new(), entry.path, offer.projector.clone(), entry.quant, Origin::Given);
+            remade.needs_projector = true;
+            entry = remade.with_preset(entry.preset).with_loras(entry.loras);
+        }
+        let mut names = offer.names.clone();
+        names.push(file_name.unwrap_or_else(|| offer.model.clone()));
+        entry.name = names.remove(0);
+        entry.aliases = names;
+        entry.origin = Origin::Given;
         let overrides = Overrides {
             chat_template: offer.chat_template.clone(),
             speculation: offer.speculation.clone(),
             logit_bias: offer.logit_bias.clone(),
         };
-        let entry = Entry { name, aliases, origin: Origin::Given, ..entry };
-        Ok(entry.adapted(offer.loras.clone()).with_overrides(overrides))
+        Ok(entry.with_loras(offer.loras.clone()).with_overrides(overrides))
     }
 
     pub fn list(&self) -> Vec<Arc<Entry>> {
-        let folders = self.folders.iter().flat_map(|folder| folder::entries(folder));
-        let stored =
-            self.home.iter().flat_map(Home::entries).chain(self.ollama.iter().flat_map(|s| ollama::entries(s)));
+        let in_folders = self.folders.iter().flat_map(|folder| folder::entries(folder));
+        let in_home = self.home.iter().flat_map(Home::entries);
+        let in_ollama = self.ollama.iter().flat_map(|store| ollama::entries(store));
         let mut entries = self.given.clone();
-        for entry in folders.chain(stored) {
+        for entry in in_folders.chain(in_home).chain(in_ollama) {
             if !entries.iter().any(|earlier| earlier.is_called(&entry.name)) {
                 entries.push(Arc::new(entry));
             }
@@ -204,7 +215,7 @@ pub(super) fn find_among(entries: &[Arc<Entry>], name: &str) -> Result<Arc<Entry
     let named = entries.iter().find(|entry| entry.is_called(name));
     let found = named.or_else(|| entries.iter().find(|entry| entry.has_digest(name)));
     found.cloned().ok_or_else(|| {
-        let name: String = name.chars().take(LONGEST_NAME).collect();
+        let name: String = name.chars().take(MAX_NAME_LEN).collect();
         Error::UnknownModel(format!(
             "model '{}' not found. List the models on offer, or pull one as hf.co/owner/name[:quant].",
             name.escape_debug()
@@ -216,10 +227,10 @@ fn check_name(name: &str) -> Result<()> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-:/".contains(c);
     let parts_begin_well =
         name.split(['/', ':']).all(|part| part.starts_with(|c: char| c.is_alphanumeric() || c == '_'));
-    if name.len() <= LONGEST_NAME && name.chars().all(allowed) && parts_begin_well && !plain(name).is_empty() {
+    if name.len() <= MAX_NAME_LEN && name.chars().all(allowed) && parts_begin_well && !normalize_name(name).is_empty() {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "a model's name is [owner/]name[:tag], in up to {LONGEST_NAME} letters, digits and ._- characters."
+        "a model's name is [owner/]name[:tag], in up to {MAX_NAME_LEN} letters, digits and ._- characters."
     )))
 }

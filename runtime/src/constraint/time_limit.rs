@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use llguidance::CancellationHandle;
 
 /// What a stream starts with, and the most that it can save up.
-const MOST_SAVED: Duration = Duration::from_millis(500);
+const BUCKET_CAPACITY: Duration = Duration::from_millis(500);
 /// What a token earns: a fixed part, and a part for each token of the vocabulary, all of which a mask may have to try.
 const EARNED_PER_TOKEN: Duration = Duration::from_millis(5);
 const EARNED_PER_CANDIDATE: Duration = Duration::from_nanos(100);
 /// The watchdog polls, because waking it for each token would cost more than most masks do.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// The watchdog runs for as long as this is not empty.
+/// The parsers of all streams. The watchdog thread runs for as long as this is not empty.
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
 
 struct Watched {
@@ -46,11 +46,11 @@ impl TimeLimit {
         }
         all.push(Arc::downgrade(&watched));
         let earned_per_token = EARNED_PER_TOKEN + EARNED_PER_CANDIDATE * vocabulary as u32;
-        Ok(TimeLimit { watched, earned_per_token, left: MOST_SAVED })
+        Ok(TimeLimit { watched, earned_per_token, left: BUCKET_CAPACITY })
     }
 
     pub fn begin_token(&mut self) {
-        self.left = MOST_SAVED.min(self.left + self.earned_per_token);
+        self.left = BUCKET_CAPACITY.min(self.left + self.earned_per_token);
     }
 
     /// Runs a call of the parser. After an error, the parser is of no more use.
@@ -110,7 +110,7 @@ mod tests {
         (0..10_000).for_each(|_| limit.begin_token());
         let runs_out = (0..6).any(|_| {
             limit.begin_token();
-            limit.spend(|| std::thread::sleep(MOST_SAVED / 5)).is_err()
+            limit.spend(|| std::thread::sleep(BUCKET_CAPACITY / 5)).is_err()
         });
         assert!(runs_out);
     }

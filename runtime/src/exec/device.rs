@@ -1,4 +1,4 @@
-//! Chooses a device's executor, and says what it takes.
+//! Chooses a device's executor, and works out how much memory it takes.
 
 use rayon::ThreadPool;
 use tallow_kernels::cpu::Kernels;
@@ -31,11 +31,12 @@ fn encoder_rows(Vision { processor, .. }: &Vision) -> MaxRows {
     MaxRows { body: processor.patches, tail: processor.tile_tokens }
 }
 
-/// What a model takes on a device, in bytes.
+/// The memory that a model takes on a device, in bytes.
 pub(crate) struct Footprint {
     pub weights: usize,
     /// The activations of one batch.
     pub shared: usize,
+    /// One stream's slab of the arena.
     pub per_stream: usize,
     /// A page of each pool.
     pub pages: [usize; 2],
@@ -43,10 +44,23 @@ pub(crate) struct Footprint {
     pub state: usize,
 }
 
+impl Footprint {
+    /// Adds that of a draft model, which has its own part of every page and state.
+    fn add_draft(&mut self, draft: Footprint) {
+        self.weights += draft.weights;
+        self.shared += draft.shared;
+        self.per_stream += draft.per_stream;
+        for (page, draft_page) in self.pages.iter_mut().zip(draft.pages) {
+            *page += draft_page;
+        }
+        self.state += draft.state;
+    }
+}
+
 /// How much a model's pools are planned to hold.
 #[derive(Clone, Copy)]
 pub(crate) struct Capacity {
-    /// By pool.
+    /// The pages of each pool, indexed by [`Pool`].
     pub pages: [usize; 2],
     pub states: usize,
 }
@@ -76,16 +90,21 @@ fn encoder_options(options: &Options) -> Options {
 pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateLayout {
     let cache = &definition.text.graph.cache;
     let sliding_window = cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.sliding_window);
+    let ring_pages = match sliding_window {
+        // A sequence stores all its keys before its first token attends, so a ring holds a batch besides the sliding
+        // window. It has one more page because that span may begin anywhere in a page.
+        Some(sliding_window) => pages_for(sliding_window + model_rows(definition, options).body) + 1,
+        None => 0,
+    };
     StateLayout {
-        // A sequence stores all its keys before its first token looks back, and may begin anywhere in a page.
-        ring_pages: sliding_window
-            .map_or(0, |sliding_window| pages_for(sliding_window + model_rows(definition, options).body) + 1),
+        ring_pages,
         sliding_window: sliding_window.unwrap_or(0),
         ring_token_bytes: cache_shape::token_bytes(cache, Pool::Sliding, options.cache_type),
         recurrent_bytes: cache.state_bytes(),
     }
 }
 
+/// The footprint of a model together with its draft model and its vision encoder, at a context length of `window`.
 pub(crate) fn footprint(
     definition: &Definition,
     draft: Option<&Definition>,
@@ -94,33 +113,28 @@ pub(crate) fn footprint(
     threads: usize,
     window: usize,
 ) -> Footprint {
-    let of = |graph: &Graph, options: &Options, rows: MaxRows, window: usize| match options.device {
+    let footprint_of = |graph: &Graph, options: &Options, rows: MaxRows, window: usize| match options.device {
         Device::Cpu => cpu::footprint(graph, kernels, options, rows, window),
         _ => candle::footprint(graph, options, rows, window),
     };
-    let mut whole = of(&definition.text.graph, options, model_rows(definition, options), window);
+    let rows = model_rows(definition, options);
+    let mut total = footprint_of(&definition.text.graph, options, rows, window);
     if let Some(draft) = draft {
-        let own = of(&draft.text.graph, options, model_rows(definition, options), window);
-        whole = Footprint {
-            weights: whole.weights + own.weights,
-            shared: whole.shared + own.shared,
-            per_stream: whole.per_stream + own.per_stream,
-            pages: [0, 1].map(|pool| whole.pages[pool] + own.pages[pool]),
-            state: whole.state + own.state,
-        };
+        total.add_draft(footprint_of(&draft.text.graph, options, rows, window));
     }
-    whole.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
+    total.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
-        let Footprint { weights, shared, per_stream, pages, .. } =
-            of(&vision.encoder.graph, &encoder_options(options), encoder_rows(vision), patches);
-        whole.weights += weights;
-        whole.shared += shared + per_stream + pages[Pool::Full as usize] * pages_for(patches) + ENCODER_CACHE_BYTES;
+        let encoder = footprint_of(&vision.encoder.graph, &encoder_options(options), encoder_rows(vision), patches);
+        // The encoder runs one tile at a time for all streams, so its slab and its pages count as shared.
+        let tile_kv_bytes = encoder.pages[Pool::Full as usize] * pages_for(patches);
+        total.weights += encoder.weights;
+        total.shared += encoder.shared + encoder.per_stream + tile_kv_bytes + ENCODER_CACHE_BYTES;
     }
-    whole
+    total
 }
 
-fn reader(network: &Network) -> Box<ReadRows<'_>> {
+fn weight_reader(network: &Network) -> Box<ReadRows<'_>> {
     Box::new(|weight, rows, out| Ok(network.read_rows(weight, rows, out)?))
 }
 
@@ -138,7 +152,7 @@ pub(crate) fn load(
     let rows = model_rows(definition, options);
     let load = |network: &Network| -> Result<Box<dyn Executor>> {
         let graph = &network.graph;
-        let read = &*reader(network);
+        let read = &*weight_reader(network);
         Ok(match options.device {
             Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
             _ => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
@@ -152,21 +166,17 @@ pub(crate) fn load(
 pub(crate) fn load_encoder(vision: &Vision, threads: &ThreadPool, options: &Options) -> Result<Box<dyn Encoder>> {
     let options = &encoder_options(options);
     let graph = &vision.encoder.graph;
-    let read = &*reader(&vision.encoder);
+    let read = &*weight_reader(&vision.encoder);
     let rows = encoder_rows(vision);
-    Ok(match options.device {
+    match options.device {
         Device::Cpu => {
-            Box::new(cpu::CpuEncoder::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, 0)?, rows.body)?)
+            let executor = cpu::CpuExecutor::load(graph, read, threads, options, rows, 0)?;
+            Ok(Box::new(cpu::CpuEncoder::new(executor, rows.body)?))
         }
         _ => {
-            let executor = candle::CandleExecutor::load(
-                graph,
-                read,
-                options,
-                rows,
-                Capacity { pages: [pages_for(rows.body), 0], states: 0 },
-            )?;
-            Box::new(candle::CandleEncoder::new(executor, rows.body)?)
+            let capacity = Capacity { pages: [pages_for(rows.body), 0], states: 0 };
+            let executor = candle::CandleExecutor::load(graph, read, options, rows, capacity)?;
+            Ok(Box::new(candle::CandleEncoder::new(executor, rows.body)?))
         }
-    })
+    }
 }

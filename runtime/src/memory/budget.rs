@@ -11,6 +11,7 @@ pub(crate) struct Room {
 }
 
 impl Room {
+    /// The bytes that KV pages may still take.
     fn for_pages(&self) -> u64 {
         self.memory.min(self.kv.unwrap_or(u64::MAX))
     }
@@ -38,45 +39,49 @@ pub(crate) struct Allowance {
     fixed_bytes: u64,
     page_bytes: u64,
     /// The pool evicts rather than grow past this, unless one window needs more.
-    planned: usize,
-    claimed: Mutex<usize>,
+    planned_pages: usize,
+    /// This only grows. Its lock is taken before the budget's.
+    claimed_pages: Mutex<usize>,
 }
 
 impl Allowance {
-    pub fn new(budget: Arc<Budget>, fixed_bytes: u64, page_bytes: u64, planned: usize) -> Arc<Allowance> {
+    pub fn new(budget: Arc<Budget>, fixed_bytes: u64, page_bytes: u64, planned_pages: usize) -> Arc<Allowance> {
         let mut room = budget.room();
         let fixed_bytes = fixed_bytes.min(room.memory);
         room.memory -= fixed_bytes;
         drop(room);
-        Arc::new(Allowance { budget, fixed_bytes, page_bytes, planned, claimed: Mutex::new(0) })
+        Arc::new(Allowance { budget, fixed_bytes, page_bytes, planned_pages, claimed_pages: Mutex::new(0) })
     }
 
-    /// Makes sure that the pool may have this many pages. If it cannot, tells the most that it could.
+    /// Takes enough from the budget for the pool to have `pages` in all. The error is the most that it could have.
     pub fn claim(&self, pages: usize) -> Result<(), usize> {
-        let mut claimed = self.claimed.lock().unwrap_or_else(PoisonError::into_inner);
-        let more = (pages.saturating_sub(*claimed) as u64).saturating_mul(self.page_bytes);
+        let mut claimed = self.claimed_pages.lock().unwrap_or_else(PoisonError::into_inner);
+        let extra_bytes = (pages.saturating_sub(*claimed) as u64).saturating_mul(self.page_bytes);
         let mut room = self.budget.room();
-        if more > room.for_pages() {
+        if extra_bytes > room.for_pages() {
             return Err(*claimed + (room.for_pages() / self.page_bytes) as usize);
         }
-        *room = Room { memory: room.memory - more, kv: room.kv.map(|left| left - more) };
+        room.memory -= extra_bytes;
+        room.kv = room.kv.map(|left| left - extra_bytes);
         *claimed = pages.max(*claimed);
         Ok(())
     }
 
     /// The pages that the pool can grow to as things stand.
     pub fn capacity(&self) -> usize {
-        let claimed = *self.claimed.lock().unwrap_or_else(PoisonError::into_inner);
+        let claimed = *self.claimed_pages.lock().unwrap_or_else(PoisonError::into_inner);
         let unclaimed = (self.budget.room().for_pages() / self.page_bytes) as usize;
-        self.planned.clamp(claimed, claimed.saturating_add(unclaimed))
+        self.planned_pages.clamp(claimed, claimed.saturating_add(unclaimed))
     }
 }
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        let pages = *self.claimed.get_mut().unwrap_or_else(PoisonError::into_inner) as u64 * self.page_bytes;
+        let claimed = *self.claimed_pages.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let kv_bytes = claimed as u64 * self.page_bytes;
         let mut room = self.budget.room();
-        *room = Room { memory: room.memory + self.fixed_bytes + pages, kv: room.kv.map(|left| left + pages) };
+        room.memory += self.fixed_bytes + kv_bytes;
+        room.kv = room.kv.map(|left| left + kv_bytes);
     }
 }
 

@@ -9,7 +9,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use super::Room;
 use crate::{Device, Error, Options, Result};
 
-/// What models may take of their device now. A sixteenth is held back for the rest of the process.
+/// The memory that models may take on their device now. A sixteenth is held back for the rest of the process.
 pub(crate) fn room(options: &Options) -> Result<Room> {
     let free = match options.device {
         Device::Cuda(ordinal) => crate::exec::free_memory(ordinal)?,
@@ -22,8 +22,8 @@ pub(crate) fn threads(options: &Options) -> usize {
     options.threads.unwrap_or_else(default_threads)
 }
 
-/// Lends `work` a private pool for loading or converting, and joins its threads afterwards. The engine's own team may be
-/// stepping other models meanwhile.
+/// Lends `work` a private pool for loading or converting, and joins its threads afterwards. The engine's own team may
+/// be stepping other models meanwhile.
 pub(crate) fn with_thread_pool<T>(options: &Options, work: impl FnOnce(&ThreadPool) -> Result<T>) -> Result<T> {
     let builder =
         ThreadPoolBuilder::new().num_threads(threads(options)).thread_name(|index| format!("tallow-load-{index}"));
@@ -35,15 +35,18 @@ pub(crate) fn with_thread_pool<T>(options: &Options, work: impl FnOnce(&ThreadPo
 pub(crate) fn available_memory() -> u64 {
     let Ok(mut system) = System::new() else { return u64::MAX };
     system.refresh_memory();
-    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
+    let process_limits = sysinfo::get_current_pid().ok().and_then(|pid| {
         system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
         system.process(pid)?.cgroup_limits()
     });
+    let limits = process_limits.or_else(|| system.cgroup_limits());
     // A cgroup's own "free" counts the page cache as used, although the kernel gives that back on demand.
-    let cgroup = own.or_else(|| system.cgroup_limits()).map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    // Zero means a platform that does not tell, which is no reason to refuse every model.
-    let machine = Some(system.available_memory()).filter(|&bytes| bytes > 0);
-    machine.into_iter().chain(cgroup).min().unwrap_or(u64::MAX)
+    let in_cgroup = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    match system.available_memory() {
+        // The platform does not report it, which is no reason to refuse every model.
+        0 => in_cgroup,
+        on_machine => on_machine.min(in_cgroup),
+    }
 }
 
 /// The physical cores that affinity and the cgroup quota allow. A second thread on a core only shares its vector units.
@@ -60,7 +63,8 @@ fn cores_allowed(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Op
     let mut cores = HashSet::new();
     for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cores.extend((first.parse().ok()?..=last.parse().ok()?).filter_map(&siblings));
+        let cpus = first.parse().ok()?..=last.parse().ok()?;
+        cores.extend(cpus.filter_map(&siblings));
     }
     Some(cores.len()).filter(|&count| count > 0)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::host;
 use crate::{Options, Result};
 
-/// What a model would get here, with the default options.
+/// The resources that a model would get on this machine, with the default options.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Machine {
@@ -17,12 +17,12 @@ pub struct Machine {
     pub memory: u64,
     /// The free bytes of the first GPU, or why there is none to use.
     pub gpu: Result<u64>,
-    /// Where Tallow keeps what it makes.
+    /// The folder in which Tallow keeps its own files.
     pub home: Option<PathBuf>,
 }
 
 impl Machine {
-    /// Looks. That starts the GPU's driver, if there is one.
+    /// Examines this machine. That starts the GPU's driver, if there is one.
     pub fn inspect() -> Result<Machine> {
         let options = Options::default();
         Ok(Machine {
@@ -34,7 +34,7 @@ impl Machine {
         })
     }
 
-    /// [`Machine::memory`] alone.
+    /// Measures only [`Machine::memory`], and so does not start the GPU's driver.
     pub fn available_memory() -> u64 {
         host::available_memory()
     }

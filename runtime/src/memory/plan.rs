@@ -7,20 +7,20 @@ use tallow_models::Definition;
 use super::Room;
 use super::host;
 use crate::exec::{self, Footprint, PAGE_TOKENS, StateLayout, pages_for};
-use crate::{Error, Options, Result};
+use crate::{Device, Error, Options, Result};
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
-    /// Tokens that each stream can hold.
+    /// The context length: the tokens that each stream can hold.
     pub window: usize,
     /// Streams that run at once.
     pub parallel: usize,
     /// The most tokens in one step.
     pub batch_size: usize,
     /// Where it runs.
-    pub device: crate::Device,
+    pub device: Device,
     /// Compute threads.
     pub threads: usize,
     /// Nodes in the graph, whatever the number of streams.
@@ -43,13 +43,14 @@ pub struct Plan {
     pub kv_bytes: u64,
     /// What a stream has in its sliding-window and recurrent layers, however long it is. 0 without such layers.
     pub state_bytes: u64,
-    /// How many of those there is room for: one for each running stream, and the rest as checkpoints.
+    /// How many states there is room for: one for each running stream, and the rest as checkpoints.
     pub states: usize,
     /// `weights_bytes + arena_bytes + kv_bytes + states × state_bytes`.
     pub total_bytes: u64,
 }
 
 impl Plan {
+    /// The plan for a model and its draft model in `room`, or an error that says what would make them fit.
     pub(crate) fn within(
         room: Room,
         definition: &Definition,
@@ -67,11 +68,13 @@ impl Plan {
             memory: room.memory,
             footprint: &footprint,
         };
-        Ok(planner.plan(planner.window(definition.trained_window)?, definition.text.graph.nodes.len(), threads))
+        let window = planner.choose_window(definition.trained_window)?;
+        Ok(planner.plan(window, definition.text.graph.nodes.len(), threads))
     }
 
     pub(crate) fn log_window(&self, definition: &Definition, options: &Options) {
-        let (trained, window) = (definition.trained_window, self.window);
+        let trained = definition.trained_window;
+        let window = self.window;
         if window > trained {
             tracing::warn!(
                 "the model was trained on {trained} tokens, so it will answer badly in the rest of {window}"
@@ -82,102 +85,170 @@ impl Plan {
     }
 }
 
+/// The bytes of each part of a model, at one context length.
+struct Sizes {
+    weights: u64,
+    arena_shared: u64,
+    arena_per_stream: u64,
+    page: u64,
+    /// The pages of one full window.
+    kv_per_stream: u64,
+    /// One stream's ring of sliding-window pages, and its recurrent state.
+    state: u64,
+}
+
+impl Sizes {
+    /// What a lone stream needs besides its KV pages.
+    fn fixed(&self) -> u64 {
+        self.weights + self.arena_shared + self.arena_per_stream + self.state
+    }
+
+    /// All that a lone stream needs.
+    fn minimum(&self) -> u64 {
+        self.fixed().saturating_add(self.kv_per_stream)
+    }
+}
+
+/// Chooses a context length at which a lone stream fits, and then shares the rest of memory between states and pages.
 struct Planner<'a> {
+    /// The model's name, for errors.
     name: &'a str,
     options: &'a Options,
     layout: StateLayout,
+    /// The bytes that the model may take.
     memory: u64,
+    /// What the executor needs at a given context length.
     footprint: &'a dyn Fn(usize) -> Footprint,
 }
 
 impl Planner<'_> {
-    /// What a lone stream needs: everything but its pages, and its pages.
-    fn needs(&self, window: usize) -> (u64, u64) {
-        let [weights, shared, per_stream, page, state] = self.sizes(window);
-        (weights + shared + per_stream + state, page.saturating_mul(pages_for(window) as u64))
+    fn sizes(&self, window: usize) -> Sizes {
+        let footprint = (self.footprint)(window);
+        let [full_page, sliding_page] = footprint.pages;
+        // If every layer has a sliding window, pages hold nothing, but they still tell which tokens are cached. Such a
+        // page counts as one byte, so that a pool's size in bytes still gives its number of pages.
+        let page = full_page.max(1) as u64;
+        Sizes {
+            weights: footprint.weights as u64,
+            arena_shared: footprint.shared as u64,
+            arena_per_stream: footprint.per_stream as u64,
+            page,
+            kv_per_stream: page.saturating_mul(pages_for(window) as u64),
+            state: (self.layout.ring_pages * sliding_page + footprint.state) as u64,
+        }
     }
 
-    /// The weights, the shared arena, a stream's slab, a page and a state.
-    fn sizes(&self, window: usize) -> [u64; 5] {
-        let Footprint { weights, shared, per_stream, pages: [page, sliding], state } = (self.footprint)(window);
-        // Where every layer slides, pages hold nothing, but they still tell which tokens are cached.
-        [weights, shared, per_stream, page.max(1), self.layout.ring_pages * sliding + state].map(|bytes| bytes as u64)
-    }
-
+    /// Whether a lone stream can fill a window of this length.
     fn fits(&self, window: usize) -> bool {
-        let (fixed, kv) = self.needs(window);
-        fixed.saturating_add(kv) <= self.memory && self.options.kv_memory.is_none_or(|cap| kv <= cap)
+        let sizes = self.sizes(window);
+        sizes.minimum() <= self.memory && self.options.kv_memory.is_none_or(|cap| sizes.kv_per_stream <= cap)
     }
 
-    fn window(&self, trained: usize) -> Result<usize> {
+    /// The context length that the options ask for, which must fit. Without one it is `trained`, cut to what fits.
+    fn choose_window(&self, trained: usize) -> Result<usize> {
         let wanted = self.options.window.unwrap_or(trained);
         if self.fits(wanted) {
             return Ok(wanted);
         }
-        let (mut fitting, mut too_many) = (0, pages_for(wanted));
-        while too_many - fitting > 1 {
-            let middle = fitting.midpoint(too_many);
-            *(if self.fits(middle * PAGE_TOKENS) { &mut fitting } else { &mut too_many }) = middle;
+        let fitting_pages = self.max_fitting_pages(pages_for(wanted));
+        if fitting_pages == 0 {
+            return Err(self.out_of_memory(PAGE_TOKENS, 0));
         }
-        if fitting > 0 && self.options.window.is_none() {
-            return Ok(fitting * PAGE_TOKENS);
+        if self.options.window.is_some() {
+            return Err(self.out_of_memory(wanted, fitting_pages));
         }
-        Err(Error::OutOfMemory(self.refusal(if fitting > 0 { wanted } else { PAGE_TOKENS }, fitting)))
+        Ok(fitting_pages * PAGE_TOKENS)
     }
 
-    fn refusal(&self, window: usize, fitting_pages: usize) -> String {
-        let (name, (fixed, kv)) = (self.name, self.needs(window));
-        let memory = if let crate::Device::Cuda(_) = self.options.device { "the GPU's memory" } else { "memory" };
-        let (cause, way_out, pages) = match self.options.kv_memory.filter(|&cap| cap < kv && fixed + cap <= self.memory)
-        {
-            Some(cap) => (
-                format!("{} of KV pages, but the KV memory is capped at {}", Bytes(kv), Bytes(cap)),
-                "raise the cap (--kv-memory)",
-                fitting_pages,
-            ),
-            // Free memory drifts, and the window that is named should still fit when it is tried.
-            None => (
-                format!("{} of {memory}, but {} is available", Bytes(fixed.saturating_add(kv)), Bytes(self.memory)),
-                "use a smaller model, quantization or batch size",
-                fitting_pages - fitting_pages / 10,
-            ),
+    /// The pages of the longest window that fits, by binary search below a number that is known to be `too_many`.
+    fn max_fitting_pages(&self, mut too_many: usize) -> usize {
+        let mut fitting = 0;
+        while too_many - fitting > 1 {
+            let middle = usize::midpoint(fitting, too_many);
+            if self.fits(middle * PAGE_TOKENS) {
+                fitting = middle;
+            } else {
+                too_many = middle;
+            }
+        }
+        fitting
+    }
+
+    /// The error for a `window` that does not fit, where one of `fitting_pages` would.
+    fn out_of_memory(&self, window: usize, fitting_pages: usize) -> Error {
+        let sizes = self.sizes(window);
+        // The cap on KV memory gets the blame only if memory has room for all that the cap allows.
+        let binding_cap =
+            self.options.kv_memory.filter(|&cap| cap < sizes.kv_per_stream && sizes.fixed() + cap <= self.memory);
+        let cause;
+        let way_out;
+        let suggested_pages;
+        if let Some(cap) = binding_cap {
+            let needed = Bytes(sizes.kv_per_stream);
+            cause = format!("{needed} of KV pages, but the KV memory is capped at {}", Bytes(cap));
+            way_out = "raise the cap (--kv-memory)";
+            suggested_pages = fitting_pages;
+        } else {
+            let memory = if matches!(self.options.device, Device::Cuda(_)) { "the GPU's memory" } else { "memory" };
+            cause = format!("{} of {memory}, but {} is available", Bytes(sizes.minimum()), Bytes(self.memory));
+            way_out = "use a smaller model, quantization or batch size";
+            // Free memory drifts, so a tenth is taken off. The suggested window should still fit when it is tried.
+            suggested_pages = fitting_pages - fitting_pages / 10;
+        }
+        let advice = match suggested_pages {
+            0 => "To run it,".to_owned(),
+            pages => format!("Use a window that fits (-c {}), or", pages * PAGE_TOKENS),
         };
-        let fitting = pages * PAGE_TOKENS;
-        let advice = if pages > 0 { format!("Use a window that fits (-c {fitting}), or") } else { "To run it,".into() };
-        format!("{name} with a window of {window} tokens needs {cause}. {advice} {way_out}.")
+        let name = self.name;
+        Error::OutOfMemory(format!("{name} with a window of {window} tokens needs {cause}. {advice} {way_out}."))
+    }
+
+    /// How many states to make room for, out of the `spare_bytes` that the weights, the arena and one window's pages
+    /// leave. It is 0 for a model without states, and otherwise at least 1.
+    fn state_count(&self, spare_bytes: u64, state_bytes: u64) -> usize {
+        if state_bytes == 0 {
+            return 0;
+        }
+        let Options { parallel, checkpoints, .. } = *self.options;
+        let fitting = (spare_bytes / state_bytes) as usize;
+        // Running streams may take all of the spare memory. Checkpoints are added only up to half of it.
+        let affordable = fitting.min(parallel).max(fitting / 2);
+        let wanted = parallel.saturating_mul(checkpoints.saturating_add(1));
+        affordable.clamp(1, wanted)
     }
 
     fn plan(&self, window: usize, nodes: usize, threads: usize) -> Plan {
-        let Options { parallel, batch_size, kv_memory, checkpoints, .. } = *self.options;
-        let [weights, shared, per_stream, page, state] = self.sizes(window);
-        let (arena, kv_per_stream) = (shared + parallel as u64 * per_stream, self.needs(window).1);
-        // Checkpoints take at most half of what one window's pages leave.
-        let room =
-            self.memory.saturating_sub(weights + arena + kv_per_stream).checked_div(state).map(|room| room as usize);
-        let states = room.map_or(0, |room| {
-            (room / 2).max(room.min(parallel)).clamp(1, parallel.saturating_mul(checkpoints.saturating_add(1)))
-        });
-        let left = self.memory.saturating_sub(weights + arena + states as u64 * state).max(kv_per_stream);
-        let kv_budget = kv_memory.map_or(left, |cap| cap.min(left));
-        let kv = kv_memory.unwrap_or(kv_per_stream.saturating_mul(parallel as u64)).min(kv_budget) / page * page;
+        let Options { parallel, batch_size, device, kv_memory, .. } = *self.options;
+        let sizes = self.sizes(window);
+        let arena_bytes = sizes.arena_shared + parallel as u64 * sizes.arena_per_stream;
+
+        let spare_bytes = self.memory.saturating_sub(sizes.weights + arena_bytes + sizes.kv_per_stream);
+        let states = self.state_count(spare_bytes, sizes.state);
+        let bytes_without_kv = sizes.weights + arena_bytes + states as u64 * sizes.state;
+
+        // One window's pages count as available in any case, since the window was chosen so that a lone stream fits.
+        let kv_available = self.memory.saturating_sub(bytes_without_kv).max(sizes.kv_per_stream);
+        let kv_wanted = kv_memory.unwrap_or(sizes.kv_per_stream.saturating_mul(parallel as u64));
+        let pages = kv_wanted.min(kv_available) / sizes.page;
+        let kv_bytes = pages * sizes.page;
         Plan {
             window,
             parallel,
             batch_size,
-            device: self.options.device,
+            device,
             threads,
             nodes,
-            weights_bytes: weights,
-            arena_shared_bytes: shared,
-            arena_per_stream_bytes: per_stream,
-            arena_bytes: arena,
+            weights_bytes: sizes.weights,
+            arena_shared_bytes: sizes.arena_shared,
+            arena_per_stream_bytes: sizes.arena_per_stream,
+            arena_bytes,
             page_tokens: PAGE_TOKENS,
-            page_bytes: page,
-            kv_bytes_per_stream: kv_per_stream,
-            kv_bytes: kv,
-            state_bytes: state,
+            page_bytes: sizes.page,
+            kv_bytes_per_stream: sizes.kv_per_stream,
+            kv_bytes,
+            state_bytes: sizes.state,
             states,
-            total_bytes: weights + arena + kv + states as u64 * state,
+            total_bytes: bytes_without_kv + kv_bytes,
         }
     }
 }
@@ -196,7 +267,7 @@ impl fmt::Display for Plan {
     }
 }
 
-/// A size as people read it.
+/// Displays a number of bytes in binary units, such as `1.5 GiB`.
 pub(crate) struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
@@ -228,7 +299,7 @@ mod tests {
             memory: memory * MIB,
             footprint: &footprint,
         };
-        Ok(planner.plan(planner.window(4096)?, 7, 2))
+        Ok(planner.plan(planner.choose_window(4096)?, 7, 2))
     }
 
     fn refusal(memory: u64, options: Options) -> String {

@@ -7,10 +7,11 @@ use tallow_models::source::Source;
 use crate::memory::host;
 use crate::{Options, Quant, Result};
 
-/// Writes a transformers folder or hub repository as standard GGUF, whole or not at all, and its vision projector beside
-/// it as `mmproj-NAME`. Returns the files.
+/// Writes a transformers folder or hub repository as standard GGUF, whole or not at all, and its vision projector
+/// beside it as `mmproj-NAME`. Returns the files.
 ///
-/// Of `options`, it reads `quant`, `threads` and `progress`. `written` gets a file's path, and its bytes that are done and in all.
+/// Of `options`, it reads `quant`, `threads` and `progress`. `written` is called with a file's path, the bytes written
+/// so far, and the file's total bytes.
 pub fn convert(
     model: &str,
     out: impl AsRef<Path>,

@@ -13,38 +13,57 @@ pub(crate) struct DraftModel {
 }
 
 impl DraftModel {
-    /// None unless the options name one.
+    /// None if the options name no draft model, or if the main model only embeds.
     pub fn read(main: &Definition, options: &Options) -> Result<Option<DraftModel>> {
-        let (Speculation::Model(name), None) = (&options.speculation, main.embedding) else { return Ok(None) };
+        let Speculation::Model(name) = &options.speculation else { return Ok(None) };
+        if main.embedding.is_some() {
+            return Ok(None);
+        }
         let location = super::find(name, options)?;
         let source = Source::open(&location.path)?;
-        let draft = DraftModel { definition: Definition::read(&source, location.quant)?, source };
-        // It shares the main model's rings and states, so it may need no more of those.
-        let [own, other] = [&draft.definition, main].map(|definition| {
-            let cache = &definition.text.graph.cache;
-            (cache.pools[Pool::Sliding as usize].as_ref().and_then(|layers| layers.sliding_window), cache.state_len > 0)
-        });
-        if own.0 > other.0 || own.1 && !other.1 || draft.definition.embedding.is_some() {
-            return Err(draft.unfit(main, "other kinds of layer"));
+        let definition = Definition::read(&source, location.quant)?;
+        let draft = DraftModel { source, definition };
+
+        // It shares the main model's rings and states, so it may need no more of those than the main model has.
+        let needs_longer_ring = sliding_window(&draft.definition) > sliding_window(main);
+        let needs_recurrent_state = is_recurrent(&draft.definition) && !is_recurrent(main);
+        if needs_longer_ring || needs_recurrent_state || draft.definition.embedding.is_some() {
+            return Err(draft.incompatible(main, "other kinds of layer"));
         }
         // It runs at every position that the main model does, and a request may ask for the whole trained window.
         let longest = main.trained_window.max(options.window.unwrap_or(0));
         if draft.definition.text.graph.learns_positions() && draft.definition.trained_window < longest {
             let positions = format!("only {} positions, and {longest} are needed", draft.definition.trained_window);
-            return Err(draft.unfit(main, &positions));
+            return Err(draft.incompatible(main, &positions));
         }
         Ok(Some(draft))
     }
 
-    /// The models of a family differ in a few control tokens at most.
-    pub fn check_tokens(&self, main: &Definition, text: &Text) -> Result<()> {
-        let own = Text::load(&self.source, None)?;
-        let same = (0..text.len() as u32).filter(|&id| own.token_bytes(id) == text.token_bytes(id)).count();
-        if same * 100 >= text.len() * 99 { Ok(()) } else { Err(self.unfit(main, "another vocabulary")) }
+    /// Requires 99% of the main model's tokens to be the same in the draft model. That lets through the models of one
+    /// family, which differ in a few control tokens at most.
+    pub fn check_vocabulary(&self, main: &Definition, main_text: &Text) -> Result<()> {
+        let draft_text = Text::load(&self.source, None)?;
+        let is_same = |&id: &u32| draft_text.token_bytes(id) == main_text.token_bytes(id);
+        let same = (0..main_text.len() as u32).filter(is_same).count();
+        if same * 100 < main_text.len() * 99 {
+            return Err(self.incompatible(main, "another vocabulary"));
+        }
+        Ok(())
     }
 
-    fn unfit(&self, main: &Definition, what: &str) -> Error {
-        let (own, main) = (&self.definition.name, &main.name);
-        Error::Invalid(format!("{own} cannot draft for {main}: it has {what}. Use a smaller model of the same family."))
+    fn incompatible(&self, main: &Definition, what: &str) -> Error {
+        Error::Invalid(format!(
+            "{} cannot draft for {}: it has {what}. Use a smaller model of the same family.",
+            self.definition.name, main.name
+        ))
     }
+}
+
+/// None if no layer has a sliding window, which compares as less than any length.
+fn sliding_window(definition: &Definition) -> Option<usize> {
+    definition.text.graph.cache.pools[Pool::Sliding as usize].as_ref()?.sliding_window
+}
+
+fn is_recurrent(definition: &Definition) -> bool {
+    definition.text.graph.cache.state_len > 0
 }

@@ -1,4 +1,4 @@
-//! Embeddings and reranking. Each input is a stream that generates nothing, and only a few are under way at once.
+//! Embeddings and reranking. Each input is a stream that generates nothing, and only a few are in flight at once.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -13,8 +13,9 @@ use crate::output::Output;
 use crate::scheduler::{Job, Pooled, Submission};
 use crate::{Error, Event, Request, Result, Stream};
 
-/// Inputs of one request in the engine at once: enough to fill its steps, and few enough to leave others the queue.
-const UNDER_WAY: usize = 32;
+/// The most inputs of one request that are in the engine at once. This is enough to fill its steps, and leaves room in
+/// the queue for other requests.
+const MAX_IN_FLIGHT: usize = 32;
 
 /// Texts to embed, or to rank against a query.
 #[derive(Clone, Debug)]
@@ -22,7 +23,7 @@ const UNDER_WAY: usize = 32;
 pub struct Inputs {
     /// Each gives one vector.
     pub texts: Vec<String>,
-    /// For a reranking model, whose vectors are then one score each.
+    /// The query, for a reranking model. Each text's vector is then a single score.
     pub query: Option<String>,
     /// Cut a text that the window does not hold. Otherwise that is an error.
     pub truncate: bool,
@@ -48,8 +49,9 @@ pub struct Embeddings {
     kind: Embedding,
     /// The tokens that every input begins with, which for ranking are the query's. They are kept once.
     head: Vec<u32>,
-    /// The rest of each input's tokens.
+    /// The tokens after the head, for each input that has not been submitted.
     waiting: VecDeque<Vec<u32>>,
+    /// The submitted inputs, oldest first.
     running: VecDeque<Stream>,
     tokens: usize,
     dimensions: usize,
@@ -67,34 +69,23 @@ impl Model {
     /// # Ok::<(), tallow::Error>(())
     /// ```
     pub fn embed(&self, inputs: Inputs) -> Result<Embeddings> {
-        let (text, name, window) = (&self.tokenizer().text, &self.info().name, self.plan().window);
-        let kind = self.loaded.definition.embedding.filter(|kind| kind.ranks == inputs.query.is_some());
-        let (verb, wanted) =
-            if inputs.query.is_some() { ("rank", "a cross-encoder") } else { ("embed", "an embedding model") };
-        let kind = kind.ok_or_else(|| Error::Invalid(format!("{name} is not made to {verb}. Use {wanted}.")))?;
+        let kind = self.embedding_kind(inputs.query.is_some())?;
         let width = self.graph().outputs();
         let dimensions = inputs.dimensions.unwrap_or(width);
         if !(1..=width).contains(&dimensions) {
             return Err(Error::Invalid(format!("dimensions is {dimensions}, but must be from 1 to {width}.")));
         }
+        // Without a query, the head is only the BOS token, if the model wants one.
+        let text = &self.tokenizer().text;
         let mut head = text.encode(inputs.query.as_deref().unwrap_or_default(), true, false);
-        head.extend(text.closing().filter(|_| kind.ranks));
+        if kind.ranks {
+            head.extend(text.closing());
+        }
         check_ids(&head, self.info().vocabulary)?;
-        let encode = |input: &String| {
-            let mut tokens = text.encode(input, false, false);
-            let len = head.len() + tokens.len() + usize::from(text.closing().is_some());
-            if len > window && (!inputs.truncate || head.len() + 1 >= window) {
-                return Err(Error::PromptTooLong { tokens: len, window });
-            } else if len == 0 {
-                return Err(Error::Invalid("an input is empty. Give each some text.".into()));
-            }
-            tokens.truncate(tokens.len() - len.saturating_sub(window));
-            tokens.extend(text.closing());
-            tokens.shrink_to_fit();
-            check_ids(&tokens, self.info().vocabulary)?;
-            Ok(tokens)
-        };
-        let waiting: VecDeque<_> = inputs.texts.iter().map(encode).collect::<Result<_>>()?;
+        let mut waiting = VecDeque::new();
+        for input in &inputs.texts {
+            waiting.push_back(self.encode_input(input, head.len(), inputs.truncate)?);
+        }
         let tokens = waiting.iter().map(|rest| head.len() + rest.len()).sum();
         let normalize = inputs.normalize && !kind.ranks;
         Ok(Embeddings {
@@ -108,6 +99,38 @@ impl Model {
             normalize,
         })
     }
+
+    /// How the model embeds. It must be a reranking model if there is a query, and an embedding model if not.
+    fn embedding_kind(&self, has_query: bool) -> Result<Embedding> {
+        let name = &self.info().name;
+        match self.inner.definition.embedding {
+            Some(kind) if kind.ranks == has_query => Ok(kind),
+            _ if has_query => Err(Error::Invalid(format!("{name} is not made to rank. Use a cross-encoder."))),
+            _ => Err(Error::Invalid(format!("{name} is not made to embed. Use an embedding model."))),
+        }
+    }
+
+    /// The tokens of one input that follow a head of `head_len`, with the model's closing token at their end.
+    fn encode_input(&self, input: &str, head_len: usize, truncate: bool) -> Result<Vec<u32>> {
+        let text = &self.tokenizer().text;
+        let window = self.plan().window;
+        let mut tokens = text.encode(input, false, false);
+        let total_len = head_len + tokens.len() + usize::from(text.closing().is_some());
+        // Only the input's own text is cut, so truncating cannot help if the head leaves no room for it.
+        let can_truncate = truncate && head_len + 1 < window;
+        if total_len > window && !can_truncate {
+            return Err(Error::PromptTooLong { tokens: total_len, window });
+        }
+        if total_len == 0 {
+            return Err(Error::Invalid("an input is empty. Give each some text.".into()));
+        }
+        let excess = total_len.saturating_sub(window);
+        tokens.truncate(tokens.len() - excess);
+        tokens.extend(text.closing());
+        tokens.shrink_to_fit();
+        check_ids(&tokens, self.info().vocabulary)?;
+        Ok(tokens)
+    }
 }
 
 impl Embeddings {
@@ -116,40 +139,78 @@ impl Embeddings {
         self.tokens
     }
 
-    /// Starts as many inputs as may run, and returns the oldest.
-    fn oldest(&mut self) -> Option<Result<&mut Stream>> {
-        while self.running.len() < UNDER_WAY
+    /// Submits as many waiting inputs as may be in flight. A full queue is an error only if none is running, since
+    /// otherwise there is another chance when that one ends.
+    fn submit_waiting(&mut self) -> Result<()> {
+        while self.running.len() < MAX_IN_FLIGHT
             && let Some(rest) = self.waiting.front()
         {
-            let ticket = match self.model.loaded.admission.admit(size_of_val(&*self.head) + size_of_val(&**rest)) {
+            let queued_bytes = size_of_val(&*self.head) + size_of_val(&**rest);
+            let ticket = match self.model.inner.admission.admit(queued_bytes) {
                 Ok(ticket) => ticket,
                 Err(_) if !self.running.is_empty() => break,
-                Err(error) => return Some(Err(error)),
+                Err(error) => return Err(error),
             };
-            let tokens = [&self.head[..], &self.waiting.pop_front()?].concat();
+            let tokens = [&self.head[..], &rest[..]].concat();
+            self.waiting.pop_front();
             let second_segment = self.kind.ranks.then_some(self.head.len());
             let request = Request { max_tokens: Some(0), buffered: true, ..Request::tokens([]) };
-            let (mut job, events) =
-                Job::new(tokens, self.model.plan().window, &request, Output::new(&[], false), ticket);
+            let output = Output::new(&[], false);
+            let (mut job, events) = Job::new(tokens, self.model.plan().window, &request, output, ticket);
             job.pool(Pooled { kind: self.kind, second_segment, sum: Vec::new() });
             self.running.push_back(Stream::new(events, job.unread(), Arc::default(), self.model.clone()));
-            self.model.loaded.engine.submit(Submission::Generate(Box::new(job)));
+            self.model.inner.engine.submit(Submission::Generate(Box::new(job)));
         }
-        self.running.front_mut().map(Ok)
+        Ok(())
     }
 
-    /// An input's only event is its last. After an error, nothing more comes.
-    fn finish(&mut self, event: Result<Event>) -> Result<Vec<f32>> {
+    /// The next event of the oldest input, after submitting what can be. None when no input is left.
+    fn next_event(&mut self) -> Option<Result<Event>> {
+        if let Err(error) = self.submit_waiting() {
+            return Some(Err(error));
+        }
+        self.running.front_mut()?.next()
+    }
+
+    /// [`Embeddings::next_event`] without blocking.
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        if let Err(error) = self.submit_waiting() {
+            return Poll::Ready(Some(Err(error)));
+        }
+        match self.running.front_mut() {
+            Some(oldest) => futures_core::Stream::poll_next(Pin::new(oldest), context),
+            None => Poll::Ready(None),
+        }
+    }
+
+    /// Turns the oldest input's only event into its vector. An error cancels all the other inputs.
+    fn finish_oldest(&mut self, event: Result<Event>) -> Result<Vec<f32>> {
         self.running.pop_front();
-        let Event::Done(summary) = event.inspect_err(|_| (self.waiting, self.running) = Default::default())? else {
-            return Err(Error::engine_gone());
+        let mut vector = match event {
+            Ok(Event::Done(summary)) => summary.pooled,
+            Ok(_) => return Err(Error::engine_gone()),
+            Err(error) => {
+                self.waiting = VecDeque::new();
+                self.running = VecDeque::new();
+                return Err(error);
+            }
         };
-        let mut vector = summary.pooled;
         vector.truncate(self.dimensions);
         vector.shrink_to_fit();
-        let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
-        vector.iter_mut().filter(|_| self.normalize && length > 0.0).for_each(|value| *value /= length);
+        if self.normalize {
+            l2_normalize(&mut vector);
+        }
         Ok(vector)
+    }
+}
+
+/// Scales a vector to a length of 1. A vector of zeros stays as it is.
+fn l2_normalize(vector: &mut [f32]) {
+    let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
+    if length > 0.0 {
+        for value in vector {
+            *value /= length;
+        }
     }
 }
 
@@ -157,8 +218,8 @@ impl Iterator for Embeddings {
     type Item = Result<Vec<f32>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let event = self.oldest()?.map_or_else(|error| Some(Err(error)), Iterator::next)?;
-        Some(self.finish(event))
+        let event = self.next_event()?;
+        Some(self.finish_oldest(event))
     }
 }
 
@@ -166,10 +227,7 @@ impl futures_core::Stream for Embeddings {
     type Item = Result<Vec<f32>>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let event = match self.oldest() {
-            Some(Ok(stream)) => ready!(Pin::new(stream).poll_next(context)),
-            other => other.and_then(Result::err).map(Err),
-        };
-        Poll::Ready(event.map(|event| self.finish(event)))
+        let event = ready!(self.poll_event(context));
+        Poll::Ready(event.map(|event| self.finish_oldest(event)))
     }
 }

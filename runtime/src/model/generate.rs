@@ -7,7 +7,7 @@ use tallow_models::image::{Image, TILE_TOKEN};
 use super::prompt::Encoded;
 use super::stream::SharedPrompt;
 use super::tokenizer::check_ids;
-use super::{Loaded, Model};
+use super::{Inner, Model};
 use crate::constraint::Constraint;
 use crate::output::Output;
 use crate::request::Charge;
@@ -15,17 +15,17 @@ use crate::scheduler::{Job, PromptTile, Submission, place_tiles};
 use crate::{Error, Request, Result, Stream};
 
 /// Each stop string looks at every byte of the answer, on the thread that all streams share.
-const MOST_STOPS: usize = 256;
+const MAX_STOPS: usize = 256;
 /// Alternatives for each token are sorted on that thread too, and kept until they are read.
-const MOST_LOGPROBS: usize = 1024;
-/// What a job holds besides its prompt and its rules: its own fields, its channel and its sampler.
+const MAX_LOGPROBS: usize = 1024;
+/// What a job holds besides what [`choice_bytes`] counts: its own fields, its channel and its sampler.
 const JOB_BYTES: usize = 2 << 10;
 /// An image with more pixels than this is large.
 const SMALL_IMAGE_PIXELS: u64 = 4 << 20;
 
 /// Held while a large image is decoded and scaled. A file of a few bytes can decode to hundreds of megabytes, so the
-/// process has only one such image in memory at a time. Waiting is kinder than refusing, because it is soon gone.
-static LARGE_IMAGE: Mutex<()> = Mutex::new(());
+/// process has only one such image in memory at a time. Other requests wait for it, which does not take long.
+static LARGE_IMAGE_LOCK: Mutex<()> = Mutex::new(());
 
 /// A prompt that is ready for any number of choices.
 struct PreparedPrompt {
@@ -36,14 +36,14 @@ struct PreparedPrompt {
     new_turn: bool,
 }
 
-/// The memory of what each choice has its own copy of.
+/// The bytes of what each choice has its own copy of: the prompt, logit biases, stop strings and grammar.
 fn choice_bytes(request: &Request, prompt: &[u32], constraint: Option<&Constraint>) -> usize {
     let stops: usize = request.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
     let grammar = constraint.map_or(0, |constraint| constraint.bytes);
     size_of_val(prompt) + size_of_val(&*request.sampling.logit_bias) + stops + grammar
 }
 
-/// The caller may have left since the last slow step, and only its meter can tell.
+/// Fails if the caller has cancelled the request since the last slow step. Only the request's meter can tell that.
 fn check_wanted(request: &Request) -> Result<()> {
     request.meter.as_ref().map_or(Ok(()), |meter| meter.check_wanted())
 }
@@ -60,7 +60,7 @@ impl Model {
     /// its images are decoded and its grammar is compiled once for all. With a seed, choice *i* uses that seed + *i*.
     pub fn generate_choices(&self, mut request: Request, count: usize) -> Result<Vec<Stream>> {
         self.fill_in(&mut request);
-        self.check(&request)?;
+        self.validate(&request)?;
         let window = self.window_for(request.window);
         let PreparedPrompt { shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
         let text = &self.tokenizer().text;
@@ -71,7 +71,7 @@ impl Model {
         check_wanted(&request)?;
         let reasoning = self.reasoning_after(&request, &shared.tokens);
         let constraint = self.constraint(&request, reasoning)?;
-        let reader = self.reader(&request, reasoning);
+        let reader = self.chat_reader(&request, reasoning);
 
         // All choices are charged at once, so that a request which cannot fit is refused before any of them starts.
         let choice_bytes = choice_bytes(&request, &shared.tokens, constraint.as_ref());
@@ -79,9 +79,9 @@ impl Model {
         all_choices.add((JOB_BYTES + choice_bytes).saturating_mul(count))?;
         let mut tickets = Vec::new();
         for choice in 0..count {
-            // The last choice leaves the queue last, so the tiles that all share wait with it.
+            // The last choice leaves the queue last, so the tiles that all share are counted with it.
             let shared_bytes = if choice + 1 == count { tile_bytes } else { 0 };
-            tickets.push(self.loaded.admission.admit(choice_bytes + shared_bytes)?);
+            tickets.push(self.inner.admission.admit(choice_bytes + shared_bytes)?);
         }
         if let Some(window) = request.window {
             self.set_window(window)?;
@@ -98,7 +98,7 @@ impl Model {
             job.chat_reader = reader.clone();
             job.charge = all_choices.split_off(JOB_BYTES + choice_bytes);
             streams.push(Stream::new(events, job.unread(), Arc::clone(&shared), self.clone()));
-            self.loaded.engine.submit(Submission::Generate(Box::new(job)));
+            self.inner.engine.submit(Submission::Generate(Box::new(job)));
         }
         Ok(streams)
     }
@@ -109,11 +109,11 @@ impl Model {
         let Encoded { mut tokens, new_turn, dropped_messages, images } = self.encode(request, window)?;
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
-        } else if tokens.len() > window {
+        }
+        if tokens.len() > window {
             return Err(Error::PromptTooLong { tokens: tokens.len(), window });
         }
-        // A tokenizer may have more tokens than its model.
-        check_ids(&Vec::from_iter(tokens.iter().copied().filter(|&id| id != TILE_TOKEN)), self.info().vocabulary)?;
+        self.check_text_tokens(&tokens)?;
         let charge = Charge::new(request.meter.clone());
         charge.add(size_of_val(&*tokens))?;
         let (tiles, tile_bytes) = self.place_images(&mut tokens, &images, request, &charge)?;
@@ -122,6 +122,13 @@ impl Model {
         }
         let shared = Arc::new(SharedPrompt { tokens, dropped_messages, _charge: charge });
         Ok(PreparedPrompt { shared, tiles, tile_bytes, new_turn })
+    }
+
+    /// A tokenizer may have more tokens than its model, so even its own output is checked. The placeholders of images
+    /// are outside the vocabulary by design.
+    fn check_text_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let text_tokens = Vec::from_iter(tokens.iter().copied().filter(|&id| id != TILE_TOKEN));
+        check_ids(&text_tokens, self.info().vocabulary)
     }
 
     /// Decodes and scales the images, now that their tokens are known to fit. Also returns the bytes of their tiles.
@@ -134,23 +141,24 @@ impl Model {
     ) -> Result<(Vec<PromptTile>, usize)> {
         if images.is_empty() {
             return Ok((Vec::new(), 0));
-        } else if request.score_from.is_some() {
+        }
+        if request.score_from.is_some() {
             return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
         }
-        // A prompt with images is never shifted.
+        // A prompt with images is never shifted, so cache reuse takes only its exact prefix.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
         let processor = self.tokenizer().text.processor()?;
         let mut tiles = Vec::new();
         let mut bytes = 0;
         for image in images {
             let is_large = image.pixel_count() > SMALL_IMAGE_PIXELS;
-            let _turn = is_large.then(|| LARGE_IMAGE.lock().unwrap_or_else(PoisonError::into_inner));
+            let _large_image = is_large.then(|| LARGE_IMAGE_LOCK.lock().unwrap_or_else(PoisonError::into_inner));
             check_wanted(request)?;
-            let own_tiles = processor.tiles(image)?;
-            let own_bytes = own_tiles.iter().map(|tile| tile.pixels.len()).sum();
-            charge.add(own_bytes)?;
-            bytes += own_bytes;
-            tiles.extend(own_tiles);
+            let image_tiles = processor.tiles(image)?;
+            let image_bytes = image_tiles.iter().map(|tile| tile.pixels.len()).sum();
+            charge.add(image_bytes)?;
+            bytes += image_bytes;
+            tiles.extend(image_tiles);
         }
         Ok((place_tiles(tokens, tiles, processor), bytes))
     }
@@ -158,7 +166,7 @@ impl Model {
     /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.
     /// [`Model::generate`] does this by itself.
     pub fn fill_in(&self, request: &mut Request) {
-        let Loaded { info, options, .. } = &*self.loaded;
+        let Inner { info, options, .. } = &*self.inner;
         let mut sampling = std::mem::take(&mut request.sampling).or(&options.sampling);
         request.max_tokens = request.max_tokens.or(options.max_tokens);
         if let Some(preset) = self.preset() {
@@ -169,13 +177,15 @@ impl Model {
             }
         }
         request.sampling = sampling.or(&info.sampling);
-        request.cache_reuse = request.cache_reuse.or(Some(options.cache_reuse).filter(|&shortest| shortest > 0));
-        let can_shift = self.plan().state_bytes == 0 && !self.loaded.definition.text.graph.learns_positions();
-        if request.cache_reuse > Some(0) && !can_shift {
-            self.loaded.cannot_shift.call_once(|| {
+        if request.cache_reuse.is_none() && options.cache_reuse > 0 {
+            request.cache_reuse = Some(options.cache_reuse);
+        }
+        let can_shift = self.plan().state_bytes == 0 && !self.inner.definition.text.graph.learns_positions();
+        if request.cache_reuse.is_some_and(|min_chunk| min_chunk > 0) && !can_shift {
+            self.inner.cannot_shift_warning.call_once(|| {
                 tracing::warn!(
-                    "sliding-window and recurrent layers, and learned positions, cannot be shifted, so cache reuse takes \
-                     only the exact prefix"
+                    "sliding-window and recurrent layers, and learned positions, cannot be shifted, so cache reuse \
+                     takes only the exact prefix"
                 );
             });
             request.cache_reuse = request.slot.is_none().then_some(0);
@@ -183,19 +193,21 @@ impl Model {
     }
 
     /// Checks all but the prompt.
-    fn check(&self, request: &Request) -> Result<()> {
+    fn validate(&self, request: &Request) -> Result<()> {
         if self.info().task != crate::Task::Generate {
             return Err(Error::Invalid(format!("{} only embeds or ranks. Use a chat model.", self.info().name)));
         }
         request.sampling.validate(self.info().vocabulary).map_err(Error::Invalid)?;
-        request.slot.map_or(Ok(()), |slot| self.check_slot(slot))?;
-        let (stops, logprobs) = (request.stop.len(), request.logprobs.unwrap_or(0));
-        if stops > MOST_STOPS {
-            return Err(Error::Invalid(format!("there are {stops} stop strings, but the most is {MOST_STOPS}.")));
-        } else if logprobs.min(self.info().vocabulary) > MOST_LOGPROBS {
-            return Err(Error::Invalid(format!(
-                "{logprobs} logprobs were asked for, but the most is {MOST_LOGPROBS}."
-            )));
+        if let Some(slot) = request.slot {
+            self.check_slot(slot)?;
+        }
+        let stops = request.stop.len();
+        if stops > MAX_STOPS {
+            return Err(Error::Invalid(format!("there are {stops} stop strings, but the most is {MAX_STOPS}.")));
+        }
+        let logprobs = request.logprobs.unwrap_or(0);
+        if logprobs.min(self.info().vocabulary) > MAX_LOGPROBS {
+            return Err(Error::Invalid(format!("{logprobs} logprobs were asked for, but the most is {MAX_LOGPROBS}.")));
         }
         Ok(())
     }

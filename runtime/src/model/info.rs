@@ -1,4 +1,4 @@
-//! What a model is, from its header.
+//! A model's metadata, from its header.
 
 use tallow_models::graph::Op;
 use tallow_models::{Definition, Generation};
@@ -17,7 +17,7 @@ pub enum Task {
     Rank,
 }
 
-/// What a model is.
+/// A model's metadata.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Info {
@@ -52,18 +52,21 @@ pub struct Info {
 impl Info {
     pub(crate) fn new(definition: &Definition, options: &Options) -> Info {
         let graph = &definition.text.graph;
+        let task = match definition.embedding {
+            None => Task::Generate,
+            Some(embedding) if embedding.ranks => Task::Rank,
+            Some(_) => Task::Embed,
+        };
+        // Each layer has one op that mixes tokens: attention, or the delta rule.
+        let layers = graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. } | Op::Delta { .. }));
         Info {
             name: definition.name.clone(),
             architecture: definition.architecture.clone(),
             precision: definition.precision.clone(),
             parameters: graph.weights.iter().map(|weight| (weight.rows * weight.cols) as u64).sum(),
             vision: definition.vision.is_some(),
-            task: definition.embedding.map_or(Task::Generate, |kind| if kind.ranks { Task::Rank } else { Task::Embed }),
-            layers: graph
-                .nodes
-                .iter()
-                .filter(|node| matches!(node.op, Op::Attention { .. } | Op::Delta { .. }))
-                .count(),
+            task,
+            layers: layers.count(),
             width: graph.nodes[0].width,
             vocabulary: graph.vocabulary(),
             trained_window: definition.trained_window,
@@ -79,8 +82,10 @@ fn recommended(generation: &Generation) -> Sampling {
     let Generation { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n } = *generation;
     let repeat_last_n = repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX));
     let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, ..Sampling::default() };
-    sampling.validate(0).map(|()| sampling).unwrap_or_else(|cause| {
+    // The vocabulary's size matters only for logit biases, and there are none.
+    if let Err(cause) = sampling.validate(0) {
         tracing::warn!("the model's own sampling settings are ignored: {cause}");
-        Sampling::default()
-    })
+        return Sampling::default();
+    }
+    sampling
 }

@@ -1,4 +1,5 @@
-//! Loading, in two parts, so that a catalog can make room between them.
+//! Loading a model in two parts: [`ModelSpec::read`] reads its headers, and [`ModelSpec::load`] allocates it. Between
+//! the two, a catalog can unload other models to make room.
 
 use std::sync::{Arc, Mutex, Once};
 
@@ -8,7 +9,7 @@ use tallow_models::graph::Weight;
 use tallow_models::source::{Location, Source, locate};
 
 use super::draft::DraftModel;
-use super::{Info, Loaded, Model, Tokens, window};
+use super::{Info, Inner, Model, ModelVocabulary, window};
 use crate::engine::Engine;
 use crate::exec::Capacity;
 use crate::kv::KvCache;
@@ -17,8 +18,13 @@ use crate::memory::{Allowance, Room};
 use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
 use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
 
-/// An encoder's inputs are short and keep nothing, so it takes many to fill a step.
+/// The fewest slots that an encoder gets. Its inputs are short and keep no KV cache, so it takes many to fill a step.
 const ENCODER_SLOTS: usize = 16;
+
+/// What verifying one more draft token costs, as a share of a step of one token. Such a step waits for memory, and in
+/// that time a CPU can do the arithmetic of about five more tokens, and a GPU of twenty.
+const CPU_DRAFT_TOKEN_COST: f32 = 0.2;
+const GPU_DRAFT_TOKEN_COST: f32 = 0.05;
 
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
@@ -30,28 +36,30 @@ impl Plan {
     /// model's header.
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
-        let blueprint = Blueprint::read(&find(model, options)?, options.clone())?;
-        let plan = blueprint.plan_within(host::room(options)?)?;
-        blueprint.log(&plan);
+        let spec = ModelSpec::read(&find(model, options)?, options.clone())?;
+        let plan = spec.plan_within(host::room(options)?)?;
+        spec.log(&plan);
         Ok(plan)
     }
 }
 
-/// A model whose headers have been read and checked.
-pub(crate) struct Blueprint {
+/// A model whose headers have been read and checked, with the options adjusted to it. No weights are in memory yet.
+pub(crate) struct ModelSpec {
     source: Source,
     pub definition: Definition,
     draft: Option<DraftModel>,
     pub options: Options,
-    /// Whether the user chose its precision.
+    /// Whether the user chose its quantization.
     quant_asked: bool,
 }
 
-impl Blueprint {
-    pub fn read(location: &Location, mut options: Options) -> Result<Blueprint> {
-        let (source, quant) = (Source::open(&location.path)?, options.quant.or(location.quant));
+impl ModelSpec {
+    pub fn read(location: &Location, mut options: Options) -> Result<ModelSpec> {
+        let source = Source::open(&location.path)?;
+        let quant = options.quant.or(location.quant);
         let loras = Vec::from_iter(options.loras.iter().map(|lora| (lora.path.as_path(), lora.scale)));
         let mut definition = Definition::adapted(&source, quant, &loras)?;
+        // A projector that the user named must work. One that was only found with the model may be left out.
         if let Some(given) = &options.projector {
             definition.add_projector(given)?;
         } else if let Some(found) = &location.projector
@@ -63,15 +71,16 @@ impl Blueprint {
             vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
+        // Embedding models, and models with a table of learned positions, cannot go past their trained context length.
         if definition.embedding.is_some() || definition.text.graph.learns_positions() {
             options.window = options.window.map(|window| window.min(definition.trained_window));
         }
-        if let Some(kind) = definition.embedding {
-            options.parallel = options.parallel.max(if kind.bidirectional { ENCODER_SLOTS } else { 0 });
+        if definition.embedding.is_some_and(|embedding| embedding.bidirectional) {
+            options.parallel = options.parallel.max(ENCODER_SLOTS);
         }
         options.cache_type = exec::usable_cache_type(&definition, &options);
         let draft = DraftModel::read(&definition, &options)?;
-        Ok(Blueprint { source, definition, draft, options, quant_asked: quant.is_some() })
+        Ok(ModelSpec { source, definition, draft, options, quant_asked: quant.is_some() })
     }
 
     pub fn draft(&self) -> Option<&Definition> {
@@ -82,18 +91,20 @@ impl Blueprint {
         if self.options.speculation == Speculation::Off {
             return None;
         }
-        // A step of one token waits for memory, so its time follows the size of the weights.
-        let bytes = |own: &Definition| own.text.graph.weights.iter().map(Weight::bytes).sum::<usize>() as f32;
-        let source = self.draft().map_or(DraftSource::Ngram, |draft| DraftSource::Model {
-            step_cost: bytes(draft) / bytes(&self.definition),
-            output_width: draft.text.graph.outputs(),
-        });
-        // A CPU does the sums of about five more tokens in that time, and a GPU of twenty.
-        let token_cost = if matches!(self.options.device, Device::Cuda(_)) { 0.05 } else { 0.2 };
+        let source = match self.draft() {
+            None => DraftSource::Ngram,
+            Some(draft) => DraftSource::Model {
+                // A step of one token waits for memory, so its time follows the size of the weights.
+                step_cost: weight_bytes(draft) as f32 / weight_bytes(&self.definition) as f32,
+                output_width: draft.text.graph.outputs(),
+            },
+        };
+        let on_gpu = matches!(self.options.device, Device::Cuda(_));
+        let token_cost = if on_gpu { GPU_DRAFT_TOKEN_COST } else { CPU_DRAFT_TOKEN_COST };
         Some(Drafter { source, max_len: self.options.draft_max, token_cost })
     }
 
-    /// Says what loading it by this plan would convert or cut.
+    /// Logs how its weights would be converted, and whether the plan's context length differs from the trained one.
     pub fn log(&self, plan: &Plan) {
         self.definition.log_conversion(self.quant_asked);
         plan.log_window(&self.definition, &self.options);
@@ -103,18 +114,20 @@ impl Blueprint {
         Plan::within(room, &self.definition, self.draft(), &self.options)
     }
 
-    /// Other processes may have taken memory since the engine started.
+    /// Plans within what the engine's budget has left. Free memory is measured again too, since other processes may
+    /// have taken some since the engine started.
     fn plan(&self, engine: &Engine) -> Result<Plan> {
         let room = *engine.budget.room();
         let memory = room.memory.min(host::room(&self.options)?.memory);
         self.plan_within(Room { memory, ..room })
     }
 
-    /// Whether it fits beside the engine's other models with a window of `useful` tokens, or with the one that it would
-    /// have alone. An error means that it would not fit even then.
-    pub fn fits(&self, engine: &Engine, useful: usize) -> Result<bool> {
-        let alone = self.plan_within(engine.whole_room)?;
-        Ok(self.plan(engine).is_ok_and(|plan| plan.window >= alone.window.min(useful)))
+    /// Whether it fits beside the engine's other models with a window of `min_window` tokens, or with the window that
+    /// it would have alone if that is shorter. An error means that it would not fit even alone.
+    pub fn fits(&self, engine: &Engine, min_window: usize) -> Result<bool> {
+        let alone = self.plan_within(engine.total_room)?;
+        let needed_window = alone.window.min(min_window);
+        Ok(self.plan(engine).is_ok_and(|plan| plan.window >= needed_window))
     }
 
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
@@ -125,58 +138,78 @@ impl Blueprint {
         let plan = self.plan(&engine)?;
         self.log(&plan);
         let drafter = self.drafter();
-        let Blueprint { source, mut definition, draft, options, .. } = self;
-        options.quantized_copies.iter().for_each(|folder| definition.keep_copy(&source, folder, pool));
-        let (graph, info) = (&definition.text.graph, Info::new(&definition, &options));
-        // The slabs of streams that the pool has no room for are never all in use.
-        let fixed = (plan.total_bytes - plan.kv_bytes).min(engine.budget.room().memory.saturating_sub(plan.kv_bytes));
+        let ModelSpec { source, mut definition, draft, options, .. } = self;
+        if let Some(folder) = &options.quantized_copies {
+            definition.keep_copy(&source, folder, pool);
+        }
+        let graph = &definition.text.graph;
+        let info = Info::new(&definition, &options);
         let pages = (plan.kv_bytes / plan.page_bytes) as usize;
-        let allowance = Allowance::new(engine.budget.clone(), fixed, plan.page_bytes, pages);
-        // A GPU's pool is taken whole.
-        let on_gpu = matches!(options.device, Device::Cuda(_));
-        window::claim(&allowance, if on_gpu { pages * plan.page_tokens } else { plan.window })?;
+        let allowance = reserve_memory(&engine, &plan, pages)?;
+
         let mut tokenizer = Tokenizer::read(&source, &options)?;
-        definition.vision.iter().try_for_each(|vision| tokenizer.text.see_with(vision.processor.clone()))?;
-        draft.iter().try_for_each(|draft| draft.check_tokens(&definition, &tokenizer.text))?;
-        let tokens = Arc::new(Tokens { tokenizer, logits: graph.outputs() });
+        if let Some(vision) = &definition.vision {
+            tokenizer.text.see_with(vision.processor.clone())?;
+        }
+        if let Some(draft) = &draft {
+            draft.check_vocabulary(&definition, &tokenizer.text)?;
+        }
+        let vocabulary = Arc::new(ModelVocabulary { tokenizer, output_width: graph.outputs() });
         drop(source);
-        let (layout, states) = (exec::state_layout(&definition, &options), plan.states);
-        let executor = exec::load(
-            &definition,
-            draft.as_ref().map(|draft| &draft.definition),
-            pool,
-            &options,
-            Capacity { pages: [pages, states * layout.ring_pages], states },
-        )?;
+
+        let layout = exec::state_layout(&definition, &options);
+        let ring_pages = plan.states * layout.ring_pages;
+        let capacity = Capacity { pages: [pages, ring_pages], states: plan.states };
+        let draft_definition = draft.as_ref().map(|draft| &draft.definition);
+        let executor = exec::load(&definition, draft_definition, pool, &options, capacity)?;
         let vision = match &definition.vision {
             Some(vision) => Some(Vision::new(exec::load_encoder(vision, pool, &options)?, vision.processor.clone())),
             None => None,
         };
+
         let parts = ModelParts {
             executor,
-            kv: KvCache::new(allowance.clone(), plan.parallel, layout, states),
-            vocabulary: tokens.clone(),
+            kv: KvCache::new(allowance.clone(), plan.parallel, layout, plan.states),
+            vocabulary: vocabulary.clone(),
             prefill_cost: PrefillCost::of(graph, options.cache_type),
             vision,
             drafter,
         };
         let admission = AdmissionControl::new(&options);
         let scheduler = Scheduler::new(parts, admission.clone(), &options);
-        let loaded = Loaded {
+        let inner = Inner {
             engine: engine.attach(scheduler),
-            transfers: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
+            transfer_locks: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
             window: plan.window.into(),
             reloads: 0.into(),
-            cannot_shift: Once::new(),
-            compiler: Default::default(),
+            cannot_shift_warning: Once::new(),
+            grammar_compiler: Default::default(),
             admission,
             allowance,
-            tokens,
+            vocabulary,
             definition,
             info,
             plan,
             options,
         };
-        Ok(Model { loaded: Arc::new(loaded), lease: None })
+        Ok(Model { inner: Arc::new(inner), lease: None })
     }
+}
+
+fn weight_bytes(definition: &Definition) -> usize {
+    definition.text.graph.weights.iter().map(Weight::bytes).sum()
+}
+
+/// Takes a model's share of the engine's budget: all but its KV pages, and the first of its pool's `pages`.
+fn reserve_memory(engine: &Engine, plan: &Plan, pages: usize) -> Result<Arc<Allowance>> {
+    // The plan has a slab of the arena for every slot, even if the pool has no room for so many streams. Those slabs
+    // are never all in use, so they must not take the memory that the pool needs.
+    let room_beside_pool = engine.budget.room().memory.saturating_sub(plan.kv_bytes);
+    let fixed_bytes = (plan.total_bytes - plan.kv_bytes).min(room_beside_pool);
+    let allowance = Allowance::new(engine.budget.clone(), fixed_bytes, plan.page_bytes, pages);
+    // A GPU allocates its whole pool at once. Elsewhere the pool grows on demand, so one window is enough for now.
+    let on_gpu = matches!(plan.device, Device::Cuda(_));
+    let tokens = if on_gpu { pages * plan.page_tokens } else { plan.window };
+    window::claim_pages(&allowance, tokens)?;
+    Ok(allowance)
 }

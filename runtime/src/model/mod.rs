@@ -1,5 +1,6 @@
 //! The handle to a loaded model.
 
+mod answer_format;
 mod convert;
 mod draft;
 mod embed;
@@ -7,7 +8,6 @@ mod generate;
 mod info;
 mod load;
 mod prompt;
-mod shape;
 mod slots;
 mod stream;
 mod tokenizer;
@@ -21,7 +21,7 @@ use std::time::Duration;
 pub use convert::convert;
 pub use embed::{Embeddings, Inputs};
 pub use info::{Info, Task};
-pub(crate) use load::{Blueprint, find};
+pub(crate) use load::{ModelSpec, find};
 pub use slots::SlotFile;
 pub use stream::Stream;
 use tallow_models::Definition;
@@ -35,8 +35,8 @@ use crate::{Options, Plan, Preset, Result, Snapshot};
 /// A loaded model. Clones share it, and dropping the last clone and [`Stream`] frees its threads and memory.
 #[derive(Clone)]
 pub struct Model {
-    loaded: Arc<Loaded>,
-    /// A handle from a catalog has one.
+    inner: Arc<Inner>,
+    /// Keeps a catalog from unloading the model. Only a handle that was acquired from a catalog has one.
     lease: Option<Arc<dyn Lease>>,
 }
 
@@ -46,34 +46,39 @@ pub(crate) trait Lease: Send + Sync {
     fn preset(&self) -> &Preset;
 }
 
-struct Loaded {
+/// What all handles to one model share.
+struct Inner {
     engine: Attached,
     admission: Arc<AdmissionControl>,
     allowance: Arc<Allowance>,
-    tokens: Arc<Tokens>,
+    vocabulary: Arc<ModelVocabulary>,
     definition: Definition,
     info: Info,
     plan: Plan,
     options: Options,
+    /// See [`Model::window`].
     window: AtomicUsize,
+    /// How often the window has changed.
     reloads: AtomicU64,
-    /// Whether the log has said that cache reuse is of no use.
-    cannot_shift: Once,
-    /// Made for the first request with a grammar.
-    compiler: OnceLock<Result<crate::constraint::Compiler>>,
-    /// One per slot, held while a copy of its state is in memory, so that copies cannot pile up.
-    transfers: Vec<Mutex<()>>,
+    /// Logs only once that this model's cache cannot be shifted.
+    cannot_shift_warning: Once,
+    /// It is made for the first request with a grammar.
+    grammar_compiler: OnceLock<Result<crate::constraint::Compiler>>,
+    /// One for each slot. A save or restore holds it while it has a copy of the slot in memory, so that copies cannot
+    /// pile up.
+    transfer_locks: Vec<Mutex<()>>,
 }
 
-/// The tokenizer, and the model's rows of logits, which may be padded beyond it.
-struct Tokens {
+/// The tokenizer, as the scheduler sees it.
+struct ModelVocabulary {
     tokenizer: Tokenizer,
-    logits: usize,
+    /// The length of a row of logits, which may be padded beyond the tokenizer's last token.
+    output_width: usize,
 }
 
-impl Vocabulary for Tokens {
+impl Vocabulary for ModelVocabulary {
     fn output_width(&self) -> usize {
-        self.logits
+        self.output_width
     }
 
     fn shown(&self, token: u32, markers: &[u32]) -> &[u8] {
@@ -92,26 +97,27 @@ impl Model {
     pub fn load(model: &str, options: Options) -> Result<Model> {
         options.validate()?;
         let engine = Engine::for_host(&options)?;
-        Blueprint::read(&find(model, &options)?, options)?.load(engine)
+        let location = find(model, &options)?;
+        ModelSpec::read(&location, options)?.load(engine)
     }
 
     pub(crate) fn leased(&self, lease: impl Lease + 'static) -> Model {
-        Model { loaded: self.loaded.clone(), lease: Some(Arc::new(lease)) }
+        Model { inner: self.inner.clone(), lease: Some(Arc::new(lease)) }
     }
 
-    /// Drops it once the other handles are gone. Only monitoring holds any, and briefly.
+    /// Waits until this is the last handle, and drops it. With no lease left, only monitoring holds others, briefly.
     pub(crate) fn unload(self) {
-        while Arc::strong_count(&self.loaded) > 1 {
+        while Arc::strong_count(&self.inner) > 1 {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     pub(crate) fn graph(&self) -> &tallow_models::graph::Graph {
-        &self.loaded.definition.text.graph
+        &self.inner.definition.text.graph
     }
 
     pub(crate) fn cache_type(&self) -> crate::CacheType {
-        self.loaded.options.cache_type
+        self.inner.options.cache_type
     }
 
     fn preset(&self) -> Option<&Preset> {
@@ -120,24 +126,25 @@ impl Model {
 
     /// Its tokenizer and chat template.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.loaded.tokens.tokenizer
+        &self.inner.vocabulary.tokenizer
     }
 
-    /// What it is.
+    /// Its metadata.
     pub fn info(&self) -> &Info {
-        &self.loaded.info
+        &self.inner.info
     }
 
     /// The plan that it was loaded by, which also has its number of slots.
     pub fn plan(&self) -> &Plan {
-        &self.loaded.plan
+        &self.inner.plan
     }
 
     /// Its slots, pages and totals as of the last step. This never waits for a step.
     pub fn snapshot(&self) -> Snapshot {
-        let [merged_chats, folded_chats] = self.tokenizer().repairs();
-        let reloads = self.loaded.reloads.load(Relaxed);
-        Snapshot { reloads, merged_chats, folded_chats, ..self.loaded.admission.snapshot() }
+        let merged_chats = self.tokenizer().merged_chats();
+        let folded_chats = self.tokenizer().folded_chats();
+        let reloads = self.inner.reloads.load(Relaxed);
+        Snapshot { reloads, merged_chats, folded_chats, ..self.inner.admission.snapshot() }
     }
 }
 

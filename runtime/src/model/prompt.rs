@@ -9,8 +9,8 @@ use super::Model;
 use super::tokenizer::check_ids;
 use crate::{Chat, Message, Prompt, Request, Result, Role};
 
-/// A chat that has to lose turns loses enough to leave this part of the window for the answer.
-const ANSWER_SHARE: usize = 8;
+/// When a chat has to drop turns, it drops enough to leave `window / ANSWER_DIVISOR` tokens for the answer.
+const ANSWER_DIVISOR: usize = 8;
 
 /// A prompt as the engine gets it.
 pub(super) struct Encoded {
@@ -18,8 +18,15 @@ pub(super) struct Encoded {
     /// Whether the answer begins a turn.
     pub new_turn: bool,
     pub dropped_messages: usize,
-    /// Those whose tiles are among the tokens, in order.
+    /// The images whose tiles are among the tokens, in order.
     pub images: Vec<Image>,
+}
+
+/// One rendering of a chat. A chat may be rendered several times to fit the window, and only the repairs of the
+/// rendering that is used are counted.
+struct EncodedChat {
+    encoded: Encoded,
+    repairs: Repairs,
 }
 
 impl Model {
@@ -59,34 +66,48 @@ impl Model {
                 return plain(std::mem::take(ids), Vec::new());
             }
         };
-        let mut attempt = self.attempt(&chat, 0)?;
-        if request.drop_oldest && attempt.0.tokens.len() >= window {
-            let answer = (window / ANSWER_SHARE).min(request.max_tokens.unwrap_or(usize::MAX)).max(1);
-            attempt = self.shorten(&chat, window.saturating_sub(answer))?.unwrap_or(attempt);
+        let mut rendering = self.encode_chat_from(&chat, 0)?;
+        if request.drop_oldest && rendering.encoded.tokens.len() >= window {
+            let max_tokens = request.max_tokens.unwrap_or(usize::MAX);
+            let answer_room = (window / ANSWER_DIVISOR).min(max_tokens).max(1);
+            if let Some(shorter) = self.drop_oldest_turns(&chat, window.saturating_sub(answer_room))? {
+                rendering = shorter;
+            }
         }
-        self.tokenizer().count(attempt.1);
-        Ok(attempt.0)
+        self.tokenizer().record_repairs(rendering.repairs);
+        Ok(rendering.encoded)
     }
 
-    /// Drops the fewest turns that leave at most `most` tokens, or else all but the last. None if there is only one.
-    fn shorten(&self, chat: &Chat, most: usize) -> Result<Option<(Encoded, Repairs)>> {
-        let first = chat.messages.iter().position(|message| message.role != Role::System).unwrap_or(0);
-        let turns = (first + 1..chat.messages.len()).filter(|&index| chat.messages[index].role == Role::User);
-        let turns = Vec::from_iter(turns);
-        let too_long =
-            |&from: &usize| self.attempt(chat, from).map_or(true, |(encoded, _)| encoded.tokens.len() > most);
-        turns.get(turns.partition_point(too_long)).or(turns.last()).map(|&from| self.attempt(chat, from)).transpose()
+    /// Drops the fewest turns that leave at most `max_len` tokens, or else all but the last. A turn begins with a user
+    /// message. None if the chat has only one turn.
+    fn drop_oldest_turns(&self, chat: &Chat, max_len: usize) -> Result<Option<EncodedChat>> {
+        let messages = &chat.messages;
+        let first_turn = messages.iter().position(|message| message.role != Role::System).unwrap_or(0);
+        let is_user = |&index: &usize| messages[index].role == Role::User;
+        let later_turns = Vec::from_iter((first_turn + 1..messages.len()).filter(is_user));
+        let is_too_long = |&start: &usize| match self.encode_chat_from(chat, start) {
+            Ok(rendering) => rendering.encoded.tokens.len() > max_len,
+            Err(_) => true,
+        };
+        // A later start gives a shorter prompt, so a binary search finds the first that fits.
+        let first_fitting = later_turns.partition_point(is_too_long);
+        let Some(&start) = later_turns.get(first_fitting).or(later_turns.last()) else { return Ok(None) };
+        self.encode_chat_from(chat, start).map(Some)
     }
 
-    /// Encodes the system messages, and the others from index `from` on.
-    fn attempt(&self, chat: &Chat, from: usize) -> Result<(Encoded, Repairs)> {
-        let (mut kept, mut indices) = (Cow::Borrowed(chat), 0..);
-        if from > 0 {
-            kept.to_mut().messages.retain(|message| indices.next() >= Some(from) || message.role == Role::System);
+    /// Encodes all system messages, and the other messages from index `start` on.
+    fn encode_chat_from(&self, chat: &Chat, start: usize) -> Result<EncodedChat> {
+        let mut kept = Cow::Borrowed(chat);
+        if start > 0 {
+            let messages = &mut kept.to_mut().messages;
+            let recent = messages.split_off(start);
+            messages.retain(|message| message.role == Role::System);
+            messages.extend(recent);
         }
         let (tokens, repairs) = self.tokenizer().text.encode_chat(&kept)?;
         let dropped_messages = chat.messages.len() - kept.messages.len();
         let images = kept.messages.iter().flat_map(Message::images).cloned().collect();
-        Ok((Encoded { tokens, new_turn: !chat.continue_last, dropped_messages, images }, repairs))
+        let encoded = Encoded { tokens, new_turn: !chat.continue_last, dropped_messages, images };
+        Ok(EncodedChat { encoded, repairs })
     }
 }

@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::sync::{MutexGuard, PoisonError};
 
-use super::{Loaded, Model};
+use super::{Inner, Model};
 use crate::exec::cache_shape::{Conversion, token_bytes};
 use crate::exec::{Pool, StateLayout};
 use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotTask, Submission};
 use crate::{Error, Result, exec};
 
-/// Names the way in which keys, values and states are rounded, after the release that first rounded so. A slot that was
-/// saved under another name restores as approximate.
+/// The version of the arithmetic that computes keys, values and states: the first release that gave today's bits. A
+/// slot that was saved under another version is restored as approximate.
 ///
 /// It does not follow the crate's version. Change it only when the same model, device and kernels give other bits,
 /// which the test `slots_of_release_0_1_0_are_exact_and_have_this_builds_bits` notices.
@@ -30,9 +30,9 @@ pub struct SlotFile {
 impl Model {
     /// Writes what the cache holds of a slot's last stream to `path`, atomically. It waits until the slot is idle.
     pub fn save_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
-        let _turn = self.transfer(slot)?;
+        let _transfer = self.lock_transfer(slot)?;
         let identity = self.identity()?;
-        let saved = self.act(slot, SlotAction::Save { token_bytes: identity.sizes().token_bytes })?;
+        let saved = self.run_slot_action(slot, SlotAction::Save { token_bytes: identity.sizes().token_bytes })?;
         let bytes = saved.write(path.as_ref(), &identity)?;
         Ok(SlotFile { tokens: saved.history.tokens.len(), bytes })
     }
@@ -40,24 +40,27 @@ impl Model {
     /// Reads a saved slot into `slot`, once that is idle. A file that is damaged or from another model is
     /// [`Error::Corrupt`], and changes nothing.
     pub fn restore_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
-        let _turn = self.transfer(slot)?;
+        let _transfer = self.lock_transfer(slot)?;
         let identity = self.identity()?;
-        let former_model = || Ok(self.loaded.definition.former_fingerprint()?);
+        let former_fingerprint = || Ok(self.inner.definition.former_fingerprint()?);
         let window = self.default_window();
-        let admit = |tokens| match tokens <= window {
-            true => Ok(()),
-            false => Err(Error::Invalid(format!(
-                "the saved slot has {tokens} tokens, but the window holds {window}. Use a larger window."
-            ))),
+        let check_len = |tokens| {
+            if tokens > window {
+                return Err(Error::Invalid(format!(
+                    "the saved slot has {tokens} tokens, but the window holds {window}. Use a larger window."
+                )));
+            }
+            Ok(())
         };
-        let Opened { mut saved, cache_type, file_bytes } = Saved::read(path.as_ref(), &identity, former_model, admit)?;
-        let Loaded { definition, options, .. } = &*self.loaded;
+        let Opened { mut saved, cache_type, file_bytes } =
+            Saved::read(path.as_ref(), &identity, former_fingerprint, check_len)?;
+        let Inner { definition, options, .. } = &*self.inner;
         if cache_type != options.cache_type {
             let conversion =
                 Conversion { cache: &definition.text.graph.cache, from: cache_type, to: options.cache_type };
             saved.convert(conversion, identity.sizes().layout.recurrent_bytes)?;
         }
-        let restored = self.act(slot, SlotAction::Restore(saved))?;
+        let restored = self.run_slot_action(slot, SlotAction::Restore(saved))?;
         Ok(SlotFile { tokens: restored.history.tokens.len(), bytes: file_bytes })
     }
 
@@ -65,7 +68,7 @@ impl Model {
     /// share stay.
     pub fn erase_slot(&self, slot: usize) -> Result<usize> {
         self.check_slot(slot)?;
-        Ok(self.act(slot, SlotAction::Erase)?.history.tokens.len())
+        Ok(self.run_slot_action(slot, SlotAction::Erase)?.history.tokens.len())
     }
 
     pub(super) fn check_slot(&self, slot: usize) -> Result<()> {
@@ -76,19 +79,21 @@ impl Model {
         Ok(())
     }
 
-    fn transfer(&self, slot: usize) -> Result<MutexGuard<'_, ()>> {
+    fn lock_transfer(&self, slot: usize) -> Result<MutexGuard<'_, ()>> {
         self.check_slot(slot)?;
-        Ok(self.loaded.transfers[slot].lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.inner.transfer_locks[slot].lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn act(&self, slot: usize, action: SlotAction) -> Result<Saved> {
+    /// Sends an action to the scheduler, and waits for its result.
+    fn run_slot_action(&self, slot: usize, action: SlotAction) -> Result<Saved> {
         let (reply, result) = flume::bounded(1);
-        self.loaded.engine.submit(Submission::Slot(SlotTask { slot, action, reply }));
+        self.inner.engine.submit(Submission::Slot(SlotTask { slot, action, reply }));
         result.recv().map_err(|_| Error::engine_gone())?
     }
 
+    /// What a saved slot's file is checked against: the model, its arithmetic and the layout of its cache.
     fn identity(&self) -> Result<Identity> {
-        let Loaded { definition, options, .. } = &*self.loaded;
+        let Inner { definition, options, .. } = &*self.inner;
         let arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
         let cache = &definition.text.graph.cache;
         let layout = exec::state_layout(definition, options);

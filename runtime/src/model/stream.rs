@@ -12,7 +12,7 @@ use crate::{Error, Event, Model, Result};
 pub(crate) struct SharedPrompt {
     pub tokens: Vec<u32>,
     pub dropped_messages: usize,
-    /// Counts the tokens and the tiles of the images.
+    /// The charge to the request's meter for the tokens and the images' tiles.
     pub _charge: Charge,
 }
 
@@ -22,7 +22,9 @@ pub(crate) struct SharedPrompt {
 pub struct Stream {
     // Declared before `_model`, so that the engine sees the hang-up before it is asked to stop.
     events: flume::r#async::RecvStream<'static, Result<Event>>,
+    /// The same channel, for the [`Iterator`].
     blocking: flume::Receiver<Result<Event>>,
+    /// The charge to the request's meter for events that have been sent and not yet read.
     unread: Arc<Charge>,
     prompt: Arc<SharedPrompt>,
     ended: bool,
@@ -36,7 +38,8 @@ impl Stream {
         prompt: Arc<SharedPrompt>,
         model: Model,
     ) -> Stream {
-        let (blocking, events) = (events.clone(), events.into_stream());
+        let blocking = events.clone();
+        let events = events.into_stream();
         Stream { blocking, events, unread, prompt, ended: false, _model: model }
     }
 
@@ -59,7 +62,8 @@ impl Stream {
         Ok(text)
     }
 
-    fn pass(&mut self, received: Option<Result<Event>>) -> Result<Event> {
+    /// Releases an event's charge, and notes whether it is the last. A channel that has closed early gives an error.
+    fn receive(&mut self, received: Option<Result<Event>>) -> Result<Event> {
         let item = received.unwrap_or_else(|| Err(Error::engine_gone()));
         if let Ok(event) = &item {
             self.unread.remove(event.metered_bytes());
@@ -77,7 +81,7 @@ impl Iterator for Stream {
             return None;
         }
         let received = self.blocking.recv().ok();
-        Some(self.pass(received))
+        Some(self.receive(received))
     }
 }
 
@@ -88,7 +92,7 @@ impl futures_core::Stream for Stream {
         if self.ended {
             return Poll::Ready(None);
         }
-        Pin::new(&mut self.events).poll_next(context).map(|received| Some(self.pass(received)))
+        Pin::new(&mut self.events).poll_next(context).map(|received| Some(self.receive(received)))
     }
 }
 

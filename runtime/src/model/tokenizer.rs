@@ -10,28 +10,36 @@ use crate::{Chat, Error, Options, Result};
 /// A model's tokenizer and chat template. A loaded model's is [`Model::tokenizer`](crate::Model::tokenizer).
 pub struct Tokenizer {
     pub(crate) text: Text,
-    /// Chats that were merged, and chats whose system message was folded.
-    repairs: [AtomicU64; 2],
+    /// Chats in which adjacent messages were merged, because the template refused them.
+    merged_chats: AtomicU64,
+    /// Chats in which a system message became part of a user turn, for the same reason.
+    folded_chats: AtomicU64,
 }
 
 impl Tokenizer {
     /// Loads no weights, so a vocabulary-only GGUF is enough. Of `options`, it reads `chat_template` and `progress`.
     pub fn load(model: &str, options: &Options) -> Result<Tokenizer> {
-        Tokenizer::read(&Source::open(&super::find(model, options)?.path)?, options)
+        let location = super::find(model, options)?;
+        Tokenizer::read(&Source::open(&location.path)?, options)
     }
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
-        Ok(Tokenizer { text: Text::load(source, options.chat_template.as_deref())?, repairs: Default::default() })
+        let text = Text::load(source, options.chat_template.as_deref())?;
+        Ok(Tokenizer { text, merged_chats: AtomicU64::new(0), folded_chats: AtomicU64::new(0) })
     }
 
-    pub(crate) fn count(&self, Repairs { merged, folded_system }: Repairs) {
-        for (count, made) in self.repairs.iter().zip([merged, folded_system]) {
-            count.fetch_add(made.into(), Relaxed);
-        }
+    /// Counts one chat's repairs for the model's snapshot.
+    pub(crate) fn record_repairs(&self, repairs: Repairs) {
+        self.merged_chats.fetch_add(repairs.merged.into(), Relaxed);
+        self.folded_chats.fetch_add(repairs.folded_system.into(), Relaxed);
     }
 
-    pub(crate) fn repairs(&self) -> [u64; 2] {
-        self.repairs.each_ref().map(|count| count.load(Relaxed))
+    pub(crate) fn merged_chats(&self) -> u64 {
+        self.merged_chats.load(Relaxed)
+    }
+
+    pub(crate) fn folded_chats(&self) -> u64 {
+        self.folded_chats.load(Relaxed)
     }
 
     /// The ids of `text`. With `add_bos` they start with one BOS, if the model wants one. With `parse_special`, a
@@ -43,14 +51,14 @@ impl Tokenizer {
     /// The ids that a request with this conversation would run on. An image's are `u32::MAX`.
     pub fn tokenize_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let (ids, repairs) = self.text.encode_chat(chat)?;
-        self.count(repairs);
+        self.record_repairs(repairs);
         Ok(ids)
     }
 
     /// The prompt that the chat template makes of this conversation.
     pub fn apply_template(&self, chat: &Chat) -> Result<String> {
         let rendered = self.text.render(chat)?;
-        self.count(rendered.repairs);
+        self.record_repairs(rendered.repairs);
         Ok(rendered.text)
     }
 

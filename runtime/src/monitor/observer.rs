@@ -31,7 +31,7 @@ pub struct OpRun<'a> {
     pub output: &'a [f32],
 }
 
-/// Hears of each op on the engine's thread, which waits for it.
+/// A callback for each op. It runs on the engine's thread, so the step waits for it.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Observer {

@@ -81,7 +81,7 @@ impl Snapshot {
         self.add_totals(other);
     }
 
-    /// Adds the figures that outlast a model.
+    /// Adds the running totals, which a catalog keeps after a model is unloaded.
     pub(crate) fn add_totals(&mut self, other: &Snapshot) {
         add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
@@ -94,7 +94,7 @@ impl Snapshot {
     }
 }
 
-/// A stream's seat.
+/// The place of one running stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Slot {
@@ -165,12 +165,15 @@ impl Histogram {
     }
 
     fn add(&mut self, other: &Histogram) {
-        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+        for (count, more) in self.counts.iter_mut().zip(other.counts) {
+            *count += more;
+        }
         self.sum += other.sum;
     }
 
     pub(crate) fn record(&mut self, duration: Duration) {
-        self.counts[BOUNDS.partition_point(|&bound| bound < duration.as_secs_f64())] += 1;
+        let bucket = BOUNDS.partition_point(|&bound| bound < duration.as_secs_f64());
+        self.counts[bucket] += 1;
         self.sum += duration;
     }
 }

@@ -7,14 +7,16 @@ mod stop;
 
 use stop::Stop;
 
-/// One stream's text on its way out.
+/// One stream's incremental detokenizer, which also watches for its stop strings.
 pub struct Output {
     /// The first bytes of a character whose rest may be in the next token.
     partial: Vec<u8>,
     /// Text that may turn out to be the start of a stop string.
     held: String,
     stops: Vec<Stop>,
+    /// The index of the stop string that ended the text.
     stopped: Option<usize>,
+    /// Whether a leading space is still to be dropped. The first byte clears this.
     drop_space: bool,
 }
 
@@ -32,11 +34,17 @@ impl Output {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.partial.extend_from_slice(bytes);
-        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        self.read(self.partial.len() - if unfinished { tail.len() } else { 0 });
-        let undecided = self.stops.iter().map(|stop| stop.matched).max().filter(|_| self.stopped.is_none());
-        self.held.drain(..self.held.len() - undecided.unwrap_or(0)).collect()
+        self.decode(self.partial.len() - incomplete_char_len(&self.partial));
+        let sendable = self.held.len() - self.possible_stop_len();
+        self.held.drain(..sendable).collect()
+    }
+
+    /// How many bytes at the end of `held` may still turn out to begin a stop string.
+    fn possible_stop_len(&self) -> usize {
+        if self.stopped.is_some() {
+            return 0;
+        }
+        self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0)
     }
 
     /// The stop string that ended the text, once one has. Nothing more comes out after that.
@@ -46,13 +54,15 @@ impl Output {
 
     /// Returns what was held back, when the answer has ended.
     pub fn flush(&mut self) -> String {
-        self.read(self.partial.len());
-        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+        self.decode(self.partial.len());
+        for stop in &mut self.stops {
+            stop.matched = 0;
+        }
         std::mem::take(&mut self.held)
     }
 
     /// Moves `len` bytes from `partial` to `held`, and cuts that at a stop string.
-    fn read(&mut self, len: usize) {
+    fn decode(&mut self, len: usize) {
         if self.stopped.is_some() {
             return;
         }
@@ -60,15 +70,35 @@ impl Output {
         self.held.push_str(&String::from_utf8_lossy(self.partial.drain(..len).as_slice()));
         for end in start..self.held.len() {
             let byte = self.held.as_bytes()[end];
-            let completed = self.stops.iter_mut().enumerate();
-            let completed = completed.filter_map(|(index, stop)| stop.advance(byte).then_some((stop.matched, index)));
-            if let Some((len, index)) = completed.max() {
-                self.held.truncate(end + 1 - len);
+            if let Some(index) = self.advance_stops(byte) {
+                self.held.truncate(end + 1 - self.stops[index].text.len());
                 self.stopped = Some(index);
                 return;
             }
         }
     }
+
+    /// Gives every stop string the next byte, and returns the index of the longest one that it completes.
+    fn advance_stops(&mut self, byte: u8) -> Option<usize> {
+        let mut completed = None;
+        let mut longest = 0;
+        for (index, stop) in self.stops.iter_mut().enumerate() {
+            if stop.advance(byte) && stop.text.len() >= longest {
+                longest = stop.text.len();
+                completed = Some(index);
+            }
+        }
+        completed
+    }
+}
+
+/// How many bytes at the end are the valid start of a UTF-8 character that lacks its rest.
+fn incomplete_char_len(bytes: &[u8]) -> usize {
+    let Some(last_chunk) = bytes.utf8_chunks().last() else { return 0 };
+    let tail = last_chunk.invalid();
+    // An error without a length means that the input ended too early.
+    let is_incomplete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+    if is_incomplete { tail.len() } else { 0 }
 }
 
 #[cfg(test)]

@@ -36,7 +36,7 @@ impl Event {
     }
 }
 
-/// A token, and what the model thought of it.
+/// A token, with its text and logprobs.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
@@ -99,9 +99,9 @@ pub struct Summary {
     pub generated_tokens: usize,
     /// Those of them that were reasoning.
     pub reasoning_tokens: usize,
-    /// Tokens that speculation guessed.
+    /// Tokens that speculative decoding drafted.
     pub drafted_tokens: usize,
-    /// Those of them that were right.
+    /// Those of them that were accepted.
     pub accepted_tokens: usize,
     /// For an input to embed, its vector.
     pub(crate) pooled: Vec<f32>,

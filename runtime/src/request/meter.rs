@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::Result;
 
-/// Hears of the memory that a request holds outside the model's [`Plan`](crate::Plan): its tokens, image tiles, grammar
+/// Counts the memory that a request holds outside the model's [`Plan`](crate::Plan): its tokens, image tiles, grammar
 /// and unread events. All that was charged has been released once the request has left the engine and its streams are
 /// dropped.
 ///

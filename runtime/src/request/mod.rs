@@ -30,7 +30,7 @@ pub enum Prompt {
     Tokens(Vec<u32>),
 }
 
-/// What an answer has to be. Reasoning may come before it, and a chat with tools may call one instead.
+/// The format of a structured output. Reasoning may come before it, and a chat with tools may call one instead.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Format {
@@ -68,7 +68,7 @@ pub struct Request {
     pub cache_reuse: Option<usize>,
     /// Wait for this slot rather than take any.
     pub slot: Option<usize>,
-    /// This stream's window: at least 4, at most the trained one, and it must fit in memory. It becomes
+    /// This stream's context length: at least 4, at most the trained one, and it must fit in memory. It becomes
     /// [`Model::window`](crate::Model::window). A request that names none gets the larger of that and the plan's.
     pub window: Option<usize>,
     /// Let a chat that fills the window lose its oldest whole turns. System messages and the last turn stay.

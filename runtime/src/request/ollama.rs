@@ -1,4 +1,4 @@
-//! Ollama's model parameters. A store's `params` layer and a request's `options` have the same, with the same meanings.
+//! Ollama's model parameters, which mean the same in a store's `params` layer and in a request's `options`.
 
 use serde::Deserialize;
 
@@ -32,7 +32,7 @@ impl std::str::FromStr for Integer {
     }
 }
 
-/// The numeric parameters. llama.cpp gives those for sampling the same special values.
+/// The numeric parameters. The special values of those for sampling mean the same in llama.cpp.
 #[derive(Debug, Default, Deserialize)]
 #[allow(missing_docs)]
 pub struct Parameters {
@@ -41,7 +41,7 @@ pub struct Parameters {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repeat_penalty: Option<f32>,
-    /// vLLM's name for `repeat_penalty`. It is no alias, because some clients send both.
+    /// vLLM's name for `repeat_penalty`. It is not a serde alias, because some clients send both.
     pub repetition_penalty: Option<f32>,
     pub repeat_last_n: Option<Integer>,
     pub presence_penalty: Option<f32>,

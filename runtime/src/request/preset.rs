@@ -2,7 +2,8 @@
 
 use crate::Sampling;
 
-/// The settings that a model has in an Ollama store. A request's own come first, and then the [`Options`](crate::Options).
+/// The settings that a model has in an Ollama store. A request's own settings, and then the
+/// [`Options`](crate::Options), take precedence over these.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Preset {

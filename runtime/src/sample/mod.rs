@@ -15,16 +15,16 @@ use scan::Row;
 pub use settings::Sampling;
 
 /// At or below this temperature only the likeliest token has a chance, and dividing by it could overflow.
-const COLDEST: f32 = 1e-6;
+const GREEDY_TEMPERATURE: f32 = 1e-6;
 /// Tokens this far below the likeliest, in units of the temperature, weigh under 10⁻¹³ each and are left out.
-const NEGLIGIBLE: f32 = 30.0;
+const NEGLIGIBLE_GAP: f32 = 30.0;
 
 /// The tokens before the one that is to be sampled.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     /// The prompt, and what the stream has generated.
     pub tokens: &'a [u32],
-    /// The draft tokens after those, which are taken to be right.
+    /// The draft tokens after those, which are assumed to be accepted.
     pub drafts: &'a [u32],
     pub prompt_len: usize,
 }
@@ -50,6 +50,7 @@ pub struct Sampler {
     min_p: f32,
     seed: u64,
     penalties: Penalties,
+    /// A buffer for the largest logit of each block.
     peaks: Vec<f32>,
     scratch: Vec<f32>,
 }
@@ -82,35 +83,41 @@ impl Sampler {
 
     fn choose(&mut self, logits: &[f32], position: usize) -> u32 {
         let row = Row::new(logits, &mut self.peaks);
-        if self.temperature <= COLDEST || self.top_k == 1 || self.top_p == 0.0 || !row.max.is_finite() {
+        if self.temperature <= GREEDY_TEMPERATURE || self.top_k == 1 || self.top_p == 0.0 || !row.max.is_finite() {
             return row.best();
         }
-        let inverse = self.temperature.recip();
-        let mut floor = (row.max - NEGLIGIBLE * self.temperature).max(f32::MIN);
+        let inverse_temperature = self.temperature.recip();
+        let mut floor = (row.max - NEGLIGIBLE_GAP * self.temperature).max(f32::MIN);
         if (1..logits.len()).contains(&self.top_k) {
             floor = row.kth_largest(self.top_k, floor, &mut self.scratch);
         }
         let min_p_floor = row.max + self.temperature * self.min_p.ln();
         let masses = &mut self.scratch;
-        let mut weigh_from = floor.max(min_p_floor);
-        let mut mass = weigh(&row, weigh_from, inverse, masses);
+        let mut draw_floor = floor.max(min_p_floor);
+        let mut mass = fill_block_masses(&row, draw_floor, inverse_temperature, masses);
         // Top-p is a share of what top-k keeps, before min-p cuts it further.
-        let whole = if self.top_p < 1.0 && min_p_floor > floor { row.mass(floor, inverse) } else { mass };
-        let nucleus = whole * f64::from(self.top_p);
+        let top_k_mass =
+            if self.top_p < 1.0 && min_p_floor > floor { row.mass(floor, inverse_temperature) } else { mass };
+        let nucleus_mass = top_k_mass * f64::from(self.top_p);
 
-        let mut state = mix(mix(self.seed) ^ position as u64);
+        // The draws depend only on the seed and the position, which batch invariance requires.
+        let mut state = splitmix64(splitmix64(self.seed) ^ position as u64);
         loop {
-            state = mix(state);
+            state = splitmix64(state);
             let uniform = (state >> 11) as f64 / (1u64 << 53) as f64;
-            let (block, rest) = land(masses.iter().copied().enumerate(), uniform * mass);
-            let weights = row.block(block, weigh_from).map(|(token, logit)| (token, row.weight(logit, inverse)));
-            let (token, _) = land(weights, rest);
-            if mass <= nucleus {
+            // Draw a block by its mass, and then a token within that block.
+            let (block, point_in_block) = inverse_cdf(masses.iter().copied().enumerate(), uniform * mass);
+            let weights =
+                row.block(block, draw_floor).map(|(token, logit)| (token, row.weight(logit, inverse_temperature)));
+            let (token, _) = inverse_cdf(weights, point_in_block);
+            // If all the candidates together are within the nucleus, so is the drawn token.
+            if mass <= nucleus_mass {
                 return token;
             }
-            weigh_from = logits[token as usize].next_up();
-            mass = weigh(&row, weigh_from, inverse, masses);
-            if mass < nucleus {
+            // Otherwise it is in the nucleus if the likelier tokens do not fill that. They are the next candidates.
+            draw_floor = logits[token as usize].next_up();
+            mass = fill_block_masses(&row, draw_floor, inverse_temperature, masses);
+            if mass < nucleus_mass {
                 return token;
             }
         }
@@ -118,7 +125,7 @@ impl Sampler {
 }
 
 /// Notes the mass of each block from `floor` up, and returns their sum.
-fn weigh(row: &Row, floor: f32, inverse_temperature: f32, masses: &mut Vec<f32>) -> f64 {
+fn fill_block_masses(row: &Row, floor: f32, inverse_temperature: f32, masses: &mut Vec<f32>) -> f64 {
     masses.clear();
     masses.extend(row.masses(floor, inverse_temperature));
     masses.iter().copied().map(f64::from).sum()
@@ -126,7 +133,7 @@ fn weigh(row: &Row, floor: f32, inverse_temperature: f32, masses: &mut Vec<f32>)
 
 /// Lays the weights end to end, and finds the item under `point` and how far into it that is. A point that rounding
 /// has put past the end falls on the last item that has any weight.
-fn land<T: Default>(weights: impl Iterator<Item = (T, f32)>, mut point: f64) -> (T, f64) {
+fn inverse_cdf<T: Default>(weights: impl Iterator<Item = (T, f32)>, mut point: f64) -> (T, f64) {
     let mut found = Default::default();
     for (item, weight) in weights.filter(|&(_, weight)| weight > 0.0) {
         found = (item, point);
@@ -139,7 +146,7 @@ fn land<T: Default>(weights: impl Iterator<Item = (T, f32)>, mut point: f64) -> 
 }
 
 /// One step of SplitMix64. It is written out so that no update of a dependency changes what a seed gives.
-fn mix(state: u64) -> u64 {
+fn splitmix64(state: u64) -> u64 {
     let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -156,10 +163,14 @@ pub fn logprobs(logits: &[f32], token: u32, top_n: usize) -> (f32, Vec<(u32, f32
     let logprob = |logit: f32| ((f64::from(logit) - f64::from(row.max) - log_mass) as f32).max(f32::MIN);
     let mut top = Vec::new();
     if top_n > 0 {
-        top.extend(row.reaching(row.kth_largest(top_n, f32::NEG_INFINITY, &mut Vec::new())));
+        let floor = row.kth_largest(top_n, f32::NEG_INFINITY, &mut Vec::new());
+        top.extend(row.reaching(floor));
         top.sort_by(|a, b| b.1.total_cmp(&a.1));
         top.truncate(top_n);
-        top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+        for (_, value) in &mut top {
+            *value = logprob(*value);
+        }
     }
-    (logits.get(token as usize).map_or(f32::MIN, |&logit| logprob(logit)), top)
+    let token_logprob = logits.get(token as usize).map_or(f32::MIN, |&logit| logprob(logit));
+    (token_logprob, top)
 }

@@ -37,11 +37,11 @@ impl Penalties {
         let Self { repeat, presence, frequency, .. } = *self;
         if repeat != 1.0 {
             let recent = context.since(context.len().saturating_sub(self.repeat_last_n));
-            self.change(logits, recent, |logit, _| if logit > 0.0 { logit / repeat } else { logit * repeat });
+            self.penalize(logits, recent, |logit, _| if logit > 0.0 { logit / repeat } else { logit * repeat });
         }
         if presence != 0.0 || frequency != 0.0 {
             let answer = context.since(context.prompt_len);
-            self.change(logits, answer, |logit, count| logit - presence - frequency * count as f32);
+            self.penalize(logits, answer, |logit, count| logit - presence - frequency * count as f32);
         }
     }
 
@@ -53,7 +53,7 @@ impl Penalties {
     }
 
     /// Rewrites the logit of each distinct token, given how often it occurs.
-    fn change(
+    fn penalize(
         &mut self,
         logits: &mut [f32],
         tokens: impl Iterator<Item = u32> + Clone,

@@ -47,7 +47,8 @@ impl<'a> Row<'a> {
             true => larger(floor, *values.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1),
             false => floor,
         };
-        // At least k logits reach the k-th largest peak, and not many more if there are twice as many peaks as that.
+        // The k-th largest peak is a first floor, since at least k logits reach it. Not many more do if there are 2k
+        // peaks or more, so with fewer blocks than that, the peaks of smaller chunks are used.
         scratch.clear();
         match self.logits.len() / k / 2 {
             BLOCK.. => scratch.extend(self.peaks),

@@ -9,7 +9,7 @@ use super::pages::TensorPool;
 /// Tokens that attend at a time, which bounds the matrix of scores.
 const QUERY_TILE: usize = 64;
 
-/// The angles of some positions, shaped `[position][1][pair]` to spread over the heads.
+/// RoPE's cosines and sines at some positions, shaped `[position][1][pair]` to broadcast over the heads.
 pub(super) struct Rotation {
     pairing: Pairing,
     cos: Tensor,
@@ -19,36 +19,46 @@ pub(super) struct Rotation {
 impl Rotation {
     pub fn new(rope: &Rope, positions: impl Iterator<Item = f64> + Clone, device: &Device) -> Result<Rotation> {
         let count = positions.clone().count();
-        let angles = positions.flat_map(|at| rope.frequencies.iter().map(move |&frequency| at * f64::from(frequency)));
-        let (sin, cos) = angles.map(f64::sin_cos).map(|(sin, cos)| (sin as f32, cos as f32)).unzip();
+        let mut cos = Vec::new();
+        let mut sin = Vec::new();
+        for position in positions {
+            for &frequency in rope.frequencies.iter() {
+                let (sine, cosine) = (position * f64::from(frequency)).sin_cos();
+                cos.push(cosine as f32);
+                sin.push(sine as f32);
+            }
+        }
         let shaped = |values: Vec<f32>| Tensor::from_vec(values, (count, 1, rope.frequencies.len()), device);
         Ok(Rotation { pairing: rope.pairing, cos: shaped(cos)?, sin: shaped(sin)? })
     }
 
-    /// Turns each head in each row of `x` by that row's position, or by the only one.
-    pub fn turn(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
-        let (rows, pairs) = (x.dim(0)?, self.cos.dim(2)?);
+    /// Applies RoPE to each head in each row of `x`, at that row's position. A single position serves for all rows.
+    /// Elements of a head beyond the rotated pairs stay as they are.
+    pub fn apply(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
+        let rows = x.dim(0)?;
+        let pairs = self.cos.dim(2)?;
         if pairs == 0 {
             return Ok(x.clone());
         }
         let heads = x.reshape((rows, (), head_width))?;
-        let turning = heads.narrow(2, 0, 2 * pairs)?;
+        let rotary = heads.narrow(2, 0, 2 * pairs)?;
         let (paired, axis) = match self.pairing {
-            Pairing::Halves => (turning.reshape((rows, (), 2, pairs))?, 2),
-            Pairing::Adjacent => (turning.reshape((rows, (), pairs, 2))?, 3),
+            Pairing::Halves => (rotary.reshape((rows, (), 2, pairs))?, 2),
+            Pairing::Adjacent => (rotary.reshape((rows, (), pairs, 2))?, 3),
         };
-        let (a, b) = (paired.get_on_dim(axis, 0)?, paired.get_on_dim(axis, 1)?);
+        let a = paired.get_on_dim(axis, 0)?;
+        let b = paired.get_on_dim(axis, 1)?;
         let first = (a.broadcast_mul(&self.cos)? - b.broadcast_mul(&self.sin)?)?;
         let second = (a.broadcast_mul(&self.sin)? + b.broadcast_mul(&self.cos)?)?;
-        let mut turned = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
+        let mut rotated = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
         if 2 * pairs < head_width {
-            turned = Tensor::cat(&[turned, heads.narrow(2, 2 * pairs, head_width - 2 * pairs)?], 2)?;
+            rotated = Tensor::cat(&[rotated, heads.narrow(2, 2 * pairs, head_width - 2 * pairs)?], 2)?;
         }
-        turned.flatten_from(1)?.contiguous()
+        rotated.flatten_from(1)?.contiguous()
     }
 }
 
-/// Attends from each row of `queries`, already turned and scaled, to its own stream's pages.
+/// Attends from each row of `queries`, already rotated and scaled, to its own stream's pages.
 pub(super) fn attend(
     pages: &TensorPool,
     layer: usize,
@@ -56,33 +66,41 @@ pub(super) fn attend(
     queries: &Tensor,
     sliding_window: Option<usize>,
 ) -> Result<Tensor> {
-    let shape = &pages.heads;
-    let oldest_seen =
+    let heads = &pages.heads;
+    let oldest_visible =
         |position: usize| sliding_window.map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window));
-    // `[token][head, width]` as `[KV head][token, query of its group][width]`.
+    // Regroups `[token][head, width]` as `[KV head][token, query of its group][width]`.
     let by_head = |x: &Tensor, width: usize| {
-        x.reshape((x.dim(0)?, shape.count, ()))?.transpose(0, 1)?.contiguous()?.reshape((shape.count, (), width))
+        x.reshape((x.dim(0)?, heads.count, ()))?.transpose(0, 1)?.contiguous()?.reshape((heads.count, (), width))
     };
-    let (mut outputs, mut row) = (Vec::new(), 0);
+    let mut outputs = Vec::new();
+    let mut row = 0;
     for sequence in sequences {
-        let (start, end) = (oldest_seen(sequence.position), sequence.position + sequence.len);
+        let start = oldest_visible(sequence.position);
+        let end = sequence.position + sequence.len;
         let (keys, values) = pages.gather(layer, sequence.pages, start..end)?;
-        let (keys, values) = (by_head(&keys, shape.key_width)?, by_head(&values, shape.value_width)?);
+        let keys = by_head(&keys, heads.key_width)?;
+        let values = by_head(&values, heads.value_width)?;
+        let visible_to = |query: usize| oldest_visible(query)..if sequence.bidirectional { end } else { query + 1 };
         for first in (sequence.position..end).step_by(QUERY_TILE) {
             let tile = first..end.min(first + QUERY_TILE);
-            let (tokens, seen) = (tile.len(), oldest_seen(first)..if sequence.bidirectional { end } else { tile.end });
-            let in_sight = |x: &Tensor| x.narrow(1, seen.start - start, seen.len());
-            let mask = tile.flat_map(|query| {
-                let visible = oldest_seen(query)..=if sequence.bidirectional { end } else { query };
-                seen.clone().map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
-            });
-            let mask = Tensor::from_iter(mask, queries.device())?.reshape((tokens, 1, seen.len()))?;
+            let tokens = tile.len();
+            // These are the positions that at least one query of the tile attends to.
+            let span = visible_to(first).start..visible_to(tile.end - 1).end;
+            let in_span = |x: &Tensor| x.narrow(1, span.start - start, span.len());
+            let mut mask = Vec::new();
+            for query in tile {
+                let visible = visible_to(query);
+                mask.extend(span.clone().map(|key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+            }
+            let mask = Tensor::from_vec(mask, (tokens, 1, span.len()), queries.device())?;
 
-            let scores = by_head(&queries.narrow(0, row, tokens)?, shape.key_width)?.matmul(&in_sight(&keys)?.t()?)?;
-            let scores = scores.reshape((shape.count, tokens, (), seen.len()))?.broadcast_add(&mask)?.flatten(1, 2)?;
-            let shares = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
-            let mixed = shares.matmul(&in_sight(&values)?)?.broadcast_div(&shares.sum_keepdim(D::Minus1)?)?;
-            outputs.push(mixed.reshape((shape.count, tokens, ()))?.transpose(0, 1)?.flatten_from(1)?);
+            let scores = by_head(&queries.narrow(0, row, tokens)?, heads.key_width)?.matmul(&in_span(&keys)?.t()?)?;
+            let scores = scores.reshape((heads.count, tokens, (), span.len()))?.broadcast_add(&mask)?.flatten(1, 2)?;
+            // The softmax is divided by its sum only after the product with the values.
+            let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+            let mixed = weights.matmul(&in_span(&values)?)?.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+            outputs.push(mixed.reshape((heads.count, tokens, ()))?.transpose(0, 1)?.flatten_from(1)?);
             row += tokens;
         }
     }

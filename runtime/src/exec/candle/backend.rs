@@ -10,7 +10,7 @@ use crate::{Device, Error, Options, Result};
 
 pub(crate) struct Backend {
     pub device: candle_core::Device,
-    /// Without one, attention is made of Candle's general ops.
+    /// Runs Tallow's own CUDA kernels. Without it, attention and recurrent layers are made of Candle's general ops.
     pub launcher: Option<Launcher>,
 }
 
@@ -36,12 +36,17 @@ impl Backend {
             let device = gpu::open(ordinal).map_err(Error::Unsupported)?;
             return Ok(Backend { device, launcher: Some(Launcher::new(None)) });
         }
-        let emulator = options.cuda_emulator.as_ref().map(|path| Emulator::start(&mut Command::new(path))).transpose();
-        let emulator = emulator.map_err(|cause| Error::Io(format!("cannot start the emulator: {cause}.")))?;
-        Ok(Backend { device: candle_core::Device::Cpu, launcher: emulator.map(|one| Launcher::new(Some(one))) })
+        let mut launcher = None;
+        if let Some(path) = &options.cuda_emulator {
+            let emulator = Emulator::start(&mut Command::new(path))
+                .map_err(|cause| Error::Io(format!("cannot start the emulator: {cause}.")))?;
+            launcher = Some(Launcher::new(Some(emulator)));
+        }
+        Ok(Backend { device: candle_core::Device::Cpu, launcher })
     }
 
-    /// A fault that outlasts its launch has spoilt the device for the whole process.
+    /// Turns Candle's error into Tallow's. If the device still fails to synchronize, the error is a sticky one, and the
+    /// device is lost for the whole process.
     pub fn explain(&self, cause: candle_core::Error) -> Error {
         if self.device.synchronize().is_err() || self.launcher.as_ref().is_some_and(Launcher::is_lost) {
             Error::DeviceLost(format!("the GPU is lost: {cause}. Restart Tallow, and see nvidia-smi if it recurs."))
@@ -52,18 +57,26 @@ impl Backend {
         }
     }
 
-    /// The rates of a large copy and a large f16 matmul. The second stands for integers too.
+    /// Measures the rates of a large copy and of a large f16 matmul. The matmul's is reported for integers too.
     pub fn ceilings(&self) -> candle_core::Result<Ceilings> {
         const SIDE: usize = 8192;
         let square = Tensor::ones((SIDE, SIDE), DType::F16, &self.device)?;
-        let best = |units: usize, work: &dyn Fn() -> candle_core::Result<Tensor>| {
-            (0..10).try_fold(0.0, |best: f64, _| {
-                let start = std::time::Instant::now();
-                work().and_then(|_| self.device.synchronize())?;
-                candle_core::Result::Ok(best.max(units as f64 / start.elapsed().as_secs_f64()))
-            })
-        };
-        let macs = best(SIDE.pow(3), &|| square.matmul(&square))?;
-        Ok(Ceilings { bytes: best(4 * SIDE * SIDE, &|| square.copy())?, integer_macs: macs, float_macs: macs })
+        let macs = self.best_rate(SIDE.pow(3), || square.matmul(&square))?;
+        // A copy reads two bytes and writes two for each element.
+        let bytes = self.best_rate(4 * SIDE * SIDE, || square.copy())?;
+        Ok(Ceilings { bytes, integer_macs: macs, float_macs: macs })
+    }
+
+    /// The most `units` per second that `work` reaches in ten runs.
+    fn best_rate(&self, units: usize, work: impl Fn() -> candle_core::Result<Tensor>) -> candle_core::Result<f64> {
+        let mut best: f64 = 0.0;
+        for _ in 0..10 {
+            let start = std::time::Instant::now();
+            let output = work()?;
+            self.device.synchronize()?;
+            drop(output);
+            best = best.max(units as f64 / start.elapsed().as_secs_f64());
+        }
+        Ok(best)
     }
 }

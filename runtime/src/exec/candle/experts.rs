@@ -14,15 +14,25 @@ pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     }
 }
 
-/// Each of `[gate, up, down]` has a matrix for each expert.
-pub(super) fn mix(
+/// The weights of one layer's experts. `gate`, `up` and `down` have a matrix for each expert.
+pub(super) struct Experts<'a> {
+    pub gate: &'a [QMatMul],
+    pub up: &'a [QMatMul],
+    pub down: &'a [QMatMul],
+    /// The router's biases and gains, as [`Routing::choose`] takes them.
+    pub biases: Option<Vec<f32>>,
+    pub gains: Option<Vec<f32>>,
+}
+
+/// For each row of `x`, the weighted sum of the experts that its row of `scores` chooses.
+pub(super) fn mixture_of_experts(
     x: &Tensor,
     scores: &Tensor,
-    [gate, up, down]: [&[QMatMul]; 3],
+    experts: Experts,
     activation: Activation,
     routing: Routing,
-    [biases, gains]: [Option<Vec<f32>>; 2],
 ) -> Result<Tensor> {
+    let Experts { gate, up, down, biases, gains } = experts;
     let mut groups = vec![Group::default(); routing.count];
     let mut choices = vec![ExpertChoice::default(); routing.used];
     for (token, scores) in (0u32..).zip(scores.to_vec2::<f32>()?) {

@@ -1,4 +1,5 @@
-//! A pool of KV pages. A layer's is one f16 tensor, `[page × 32 tokens][every head's key, then every head's value]`.
+//! A pool of KV pages. Each layer has one f16 tensor with a row for each token of each page:
+//! `[page × 32 tokens][every head's key, then every head's value]`.
 
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ use super::attention::Rotation;
 use crate::exec::{PAGE_TOKENS, PageId, Place};
 
 /// Past its plan, the pool grows by this many pages at a time.
-const BEYOND: usize = 16;
+const GROWTH_PAGES: usize = 16;
 
 pub(super) struct TensorPool {
     pub kind: Layers,
@@ -20,28 +21,35 @@ pub(super) struct TensorPool {
     pub heads: Heads,
     pub rope: Rope,
     pub layers: Vec<Tensor>,
-    planned: usize,
+    planned_pages: usize,
 }
 
 impl Place {
+    /// Its row in a layer's tensor.
     pub(super) fn row(self) -> usize {
         self.page as usize * PAGE_TOKENS + self.offset
     }
 }
 
 impl TensorPool {
-    /// On a GPU, the `planned` pages are taken at once, so that no other process can have their memory.
-    pub fn new(kind: &Layers, planned: usize, device: &Device) -> Result<TensorPool> {
+    /// On a GPU, the planned pages are allocated at once, so that no other process can have their memory.
+    pub fn new(kind: &Layers, planned_pages: usize, device: &Device) -> Result<TensorPool> {
         let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
         let rope = Rope::new(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
-        let shape = (if device.is_cpu() { 1 } else { planned } * PAGE_TOKENS, heads.row_len());
+        let initial_pages = if device.is_cpu() { 1 } else { planned_pages };
+        let shape = (initial_pages * PAGE_TOKENS, heads.row_len());
         let layers = (0..kind.count).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
-        Ok(TensorPool { kind: kind.clone(), heads, rope, layers, planned })
+        Ok(TensorPool { kind: kind.clone(), heads, rope, layers, planned_pages })
     }
 
-    /// A layer at a time, so that only one is ever held twice.
+    /// Makes room for at least `pages`. Within its plan, the pool grows to twice that. The layers are reallocated one
+    /// at a time, so that only one is ever in memory twice.
     pub fn grow(&mut self, pages: usize) -> Result<()> {
-        let wanted = if pages <= self.planned { (2 * pages).min(self.planned) } else { pages.next_multiple_of(BEYOND) };
+        let wanted = if pages <= self.planned_pages {
+            (2 * pages).min(self.planned_pages)
+        } else {
+            pages.next_multiple_of(GROWTH_PAGES)
+        };
         for layer in self.layers.iter_mut().filter(|layer| layer.dims()[0] < pages * PAGE_TOKENS) {
             let grown = Tensor::zeros((wanted * PAGE_TOKENS, self.heads.row_len()), DType::F16, layer.device())?;
             grown.slice_set(layer, 0, 0)?;
@@ -52,7 +60,8 @@ impl TensorPool {
 
     /// Writes one layer's keys and values, which have a row for each token of the batch.
     pub fn store(&self, layer: usize, sequences: &[AttentionSequence], keys: &Tensor, values: &Tensor) -> Result<()> {
-        let (rows, mut row) = (join(keys, values)?, 0);
+        let rows = join(keys, values)?;
+        let mut row = 0;
         for sequence in sequences {
             for (place, len) in places(sequence.pages, sequence.position..sequence.position + sequence.len) {
                 self.layers[layer].slice_set(&rows.narrow(0, row, len)?, 0, place.row())?;
@@ -64,43 +73,58 @@ impl TensorPool {
 
     /// One layer's keys and values at a stream's `positions`, a row for each.
     pub fn gather(&self, layer: usize, table: &[PageId], positions: Range<usize>) -> Result<(Tensor, Tensor)> {
-        let piece = |(place, len): (Place, usize)| self.layers[layer].narrow(0, place.row(), len);
-        self.split(&Tensor::cat(&places(table, positions).map(piece).collect::<Result<Vec<_>>>()?, 0)?)
+        let mut pieces = Vec::new();
+        for (place, len) in places(table, positions) {
+            pieces.push(self.layers[layer].narrow(0, place.row(), len)?);
+        }
+        self.split(&Tensor::cat(&pieces, 0)?)
     }
 
+    /// Copies `len` rows from row `from` to row `to` in every layer, and moves their keys' RoPE by `shift` positions.
     pub fn copy(&self, launcher: Option<&Launcher>, rows @ [from, to, len]: [usize; 3], shift: isize) -> Result<()> {
-        self.layers.iter().try_for_each(|pool| {
+        for layer in &self.layers {
             if let Some(launcher) = launcher {
-                return launcher.copy(pool, self.heads, &self.rope, rows, shift);
+                launcher.copy(layer, self.heads, &self.rope, rows, shift)?;
+                continue;
             }
-            let (keys, values) = self.split(&pool.narrow(0, from, len)?)?;
-            let rotation = Rotation::new(&self.kind.rope, [shift as f64].into_iter(), pool.device())?;
-            let keys = if shift == 0 { keys } else { rotation.turn(&keys, self.heads.key_width)? };
-            pool.slice_set(&join(&keys, &values)?, 0, to)
-        })
+            let (keys, values) = self.split(&layer.narrow(0, from, len)?)?;
+            let rotation = Rotation::new(&self.kind.rope, [shift as f64].into_iter(), layer.device())?;
+            let keys = if shift == 0 { keys } else { rotation.apply(&keys, self.heads.key_width)? };
+            layer.slice_set(&join(&keys, &values)?, 0, to)?;
+        }
+        Ok(())
     }
 
+    /// Appends a page's first `len` tokens to `out`, as little-endian f16 in the order `[token][layer][row]`.
     pub fn export(&self, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
-        let layers = self.layers.iter().map(|layer| layer.narrow(0, page as usize * PAGE_TOKENS, len));
-        let halves = Tensor::stack(&layers.collect::<Result<Vec<_>>>()?, 1)?.flatten_all()?.to_vec1::<f16>()?;
+        let mut by_layer = Vec::new();
+        for layer in &self.layers {
+            by_layer.push(layer.narrow(0, page as usize * PAGE_TOKENS, len)?);
+        }
+        let halves = Tensor::stack(&by_layer, 1)?.flatten_all()?.to_vec1::<f16>()?;
         out.extend(halves.iter().flat_map(|half| half.to_le_bytes()));
         Ok(())
     }
 
+    /// The reverse of [`TensorPool::export`].
     pub fn import(&self, page: PageId, bytes: &[u8]) -> Result<()> {
         let halves = bytes.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half));
         let tokens = Tensor::from_iter(halves, self.layers[0].device())?;
         let tokens = tokens.reshape(((), self.layers.len(), self.heads.row_len()))?;
-        let write = |(index, layer): (usize, &Tensor)| {
-            layer.slice_set(&tokens.get_on_dim(1, index)?.contiguous()?, 0, page as usize * PAGE_TOKENS)
-        };
-        self.layers.iter().enumerate().try_for_each(write)
+        for (index, layer) in self.layers.iter().enumerate() {
+            let rows = tokens.get_on_dim(1, index)?.contiguous()?;
+            layer.slice_set(&rows, 0, page as usize * PAGE_TOKENS)?;
+        }
+        Ok(())
     }
 
     /// The reverse of [`join`].
     fn split(&self, rows: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (rows, keys) = (rows.to_dtype(DType::F32)?, self.heads.count * self.heads.key_width);
-        Ok((rows.narrow(1, 0, keys)?, rows.narrow(1, keys, self.heads.row_len() - keys)?))
+        let rows = rows.to_dtype(DType::F32)?;
+        let keys_len = self.heads.count * self.heads.key_width;
+        let keys = rows.narrow(1, 0, keys_len)?;
+        let values = rows.narrow(1, keys_len, self.heads.row_len() - keys_len)?;
+        Ok((keys, values))
     }
 }
 
@@ -112,7 +136,8 @@ fn join(keys: &Tensor, values: &Tensor) -> Result<Tensor> {
 /// Where a stream's `positions` lie: the first place and the number of tokens in each page.
 fn places(table: &[PageId], positions: Range<usize>) -> impl Iterator<Item = (Place, usize)> {
     (positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)).map(move |index| {
-        let (start, end) = (positions.start.max(index * PAGE_TOKENS), positions.end.min((index + 1) * PAGE_TOKENS));
+        let start = positions.start.max(index * PAGE_TOKENS);
+        let end = positions.end.min((index + 1) * PAGE_TOKENS);
         (Place { page: table[index], offset: start % PAGE_TOKENS }, end - start)
     })
 }

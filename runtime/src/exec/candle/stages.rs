@@ -6,17 +6,23 @@ use tallow_kernels::cuda::{Mask, Projector};
 use tallow_models::graph::{Gates, Op, Pool, WeightId};
 
 use super::attention::{Rotation, attend};
-use super::experts::{activate, mix};
+use super::experts::{Experts, activate, mixture_of_experts};
 use super::{CandleExecutor, Pass, recurrent};
 use crate::exec::program::{FusedMatMul, Stage};
 
 impl CandleExecutor {
-    /// A vector, or a matrix of floats.
+    /// A weight that is held as f32: a vector, or a matrix that is not quantized.
     fn floats(&self, id: WeightId) -> Result<&Tensor> {
         match &self.weights[id.0][0] {
             QMatMul::Tensor(floats) => Ok(floats),
             _ => Err(candle_core::Error::msg("a weight is not f32")),
         }
+    }
+
+    /// A vector's values on the host, if the op has that weight.
+    fn host_vector(&self, id: Option<WeightId>) -> Result<Option<Vec<f32>>> {
+        let Some(id) = id else { return Ok(None) };
+        self.floats(id)?.flatten_all()?.to_vec1().map(Some)
     }
 
     /// Adds the outputs of the stage at `index` to the pass.
@@ -58,23 +64,26 @@ impl CandleExecutor {
                 let rows =
                     self.weights[table.0][0].embedding(&Tensor::new(&*pass.batch.embedding_rows(by), device)?)?;
                 let rows = (rows.to_dtype(DType::F32)? * f64::from(scale))?;
-                for image in pass.batch.images.iter().filter(|_| index == 0) {
-                    rows.slice_set(
-                        &Tensor::from_slice(image.embeddings, ((), rows.dim(1)?), device)?,
-                        0,
-                        image.first_token,
-                    )?;
+                // Images replace rows only in the first stage, which looks up the tokens' main embeddings.
+                if index == 0 {
+                    for image in pass.batch.images.iter() {
+                        let embeddings = Tensor::from_slice(image.embeddings, ((), rows.dim(1)?), device)?;
+                        rows.slice_set(&embeddings, 0, image.first_token)?;
+                    }
                 }
                 Ok(rows)
             }
             Op::Input => Err(candle_core::Error::msg("an encoder has no input")),
             Op::RmsNorm { x, len, weight, epsilon } => {
-                let weight = weight
-                    .map_or_else(|| Tensor::ones(len, DType::F32, device), |id| self.floats(id)?.flatten_all())?;
+                let weight = match weight {
+                    Some(id) => self.floats(id)?.flatten_all()?,
+                    None => Tensor::ones(len, DType::F32, device)?,
+                };
                 let parts = value(x).reshape(((), len))?;
                 candle_nn::ops::rms_norm(&parts, &weight, epsilon)?.reshape(value(x).shape())
             }
-            // Candle's fused op takes the variance as a difference of squares, which loses an encoder's small ones.
+            // Candle's own layer norm takes the variance as a difference of squares, which loses the small variances of
+            // an encoder. So this subtracts the mean first, and then takes the RMS norm.
             Op::LayerNorm { x, weight, bias, epsilon } => {
                 let centred = value(x).broadcast_sub(&value(x).mean_keepdim(D::Minus1)?)?;
                 candle_nn::ops::rms_norm(&centred, &self.floats(weight)?.flatten_all()?, epsilon)?
@@ -82,14 +91,18 @@ impl CandleExecutor {
             }
             Op::AddRows { x, table } => value(x) + self.floats(table)?.reshape(value(x).shape())?,
             Op::Merge { x, side, factor, mean } => {
+                // The rows are a `side × side` grid of patches. Each square of `factor × factor` becomes one row.
                 let squares = value(x).reshape((side / factor, factor, side / factor, factor, ()))?.transpose(1, 2)?;
                 let squares = squares.reshape(((side / factor).pow(2), factor * factor, ()))?;
                 if mean { squares.mean(1) } else { squares.flatten_from(1) }
             }
             Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
             Op::ByHead { x, weight, heads } => {
-                let parts = value(x).chunk(heads, 1)?.into_iter().zip(&self.weights[weight.0]);
-                Tensor::cat(&parts.map(|(x, weight)| weight.forward(&x.contiguous()?)).collect::<Result<Vec<_>>>()?, 1)
+                let mut outputs = Vec::new();
+                for (head, matrix) in value(x).chunk(heads, 1)?.iter().zip(&self.weights[weight.0]) {
+                    outputs.push(matrix.forward(&head.contiguous()?)?);
+                }
+                Tensor::cat(&outputs, 1)
             }
             Op::Attention { q, kv, pool, layer, scale } => {
                 self.attention(pass, pool, layer, value(q), kv.map(|kv| kv.map(value)), scale)
@@ -98,7 +111,7 @@ impl CandleExecutor {
                 Some((launcher, sequences)) => {
                     launcher.convolve(value(x), self.floats(weight)?, (&self.states, state), sequences)
                 }
-                None => recurrent::convolve(value(x), self.floats(weight)?, (&self.states, state), &pass.recurrent),
+                None => recurrent::convolve(value(x), self.floats(weight)?, &self.states, state, &pass.recurrent),
             },
             Op::Delta { x, forget, strength, rate, bias, shape, state } => {
                 let gates = Gates {
@@ -111,40 +124,55 @@ impl CandleExecutor {
                     Some((launcher, sequences)) => {
                         launcher.delta(shape, value(x), gates, (&self.states, state), sequences)
                     }
-                    None => recurrent::delta(shape, value(x), gates, (&self.states, state), &pass.recurrent),
+                    None => recurrent::delta(shape, value(x), gates, &self.states, state, &pass.recurrent),
                 }
             }
             Op::Scale { x, by, weight } => {
                 let scaled = if by == 1.0 { value(x).clone() } else { (value(x) * f64::from(by))? };
-                weight.map_or(Ok(scaled.clone()), |weight| scaled.broadcast_mul(self.floats(weight)?))
+                match weight {
+                    Some(weight) => scaled.broadcast_mul(self.floats(weight)?),
+                    None => Ok(scaled),
+                }
             }
             Op::Weigh { x, gate } => value(x).broadcast_mul(value(gate)),
             Op::Cap { x, cap } => (value(x) / f64::from(cap))?.tanh()? * f64::from(cap),
             Op::Slice { x, each, first, len } => {
-                value(x).reshape(((), each))?.narrow(1, first, len)?.force_contiguous()?.reshape((value(x).dim(0)?, ()))
+                let rows = value(x).dim(0)?;
+                let parts = value(x).reshape(((), each))?;
+                parts.narrow(1, first, len)?.force_contiguous()?.reshape((rows, ()))
             }
             Op::Join { a, b, parts } => {
                 let rows = value(a).dim(0)?;
-                Tensor::cat(&[value(a).reshape((rows * parts, ()))?, value(b).reshape((rows * parts, ()))?], 1)?
-                    .reshape((rows, ()))
+                let a_parts = value(a).reshape((rows * parts, ()))?;
+                let b_parts = value(b).reshape((rows * parts, ()))?;
+                Tensor::cat(&[a_parts, b_parts], 1)?.reshape((rows, ()))
             }
             Op::Activate { x, activation, up } => {
                 let activated = activate(value(x), activation)?;
-                up.map_or(Ok(activated.clone()), |up| activated * value(up))
+                match up {
+                    Some(up) => activated * value(up),
+                    None => Ok(activated),
+                }
             }
             Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
-                let [biases, gains] =
-                    [biases, gains].map(|id| id.map(|id| self.floats(id)?.flatten_all()?.to_vec1()).transpose());
-                let matrices = [gate, up, down].map(|id| &self.weights[id.0][..]);
-                mix(value(x), value(scores), matrices, activation, routing, [biases?, gains?])
+                let experts = Experts {
+                    gate: &self.weights[gate.0],
+                    up: &self.weights[up.0],
+                    down: &self.weights[down.0],
+                    biases: self.host_vector(biases)?,
+                    gains: self.host_vector(gains)?,
+                };
+                mixture_of_experts(value(x), value(scores), experts, activation, routing)
             }
             Op::Add { a, b } => value(a) + value(b),
             Op::Select { x } => {
-                value(x).index_select(&Tensor::from_iter(pass.selected.iter().map(|&row| row as u32), device)?, 0)
+                let rows = Tensor::from_iter(pass.selected.iter().map(|&row| row as u32), device)?;
+                value(x).index_select(&rows, 0)
             }
         }
     }
 
+    /// Stores the batch's keys and values, and attends to the pages. Without `kv`, it reads what another op has stored.
     fn attention(
         &self,
         pass: &Pass,
@@ -170,9 +198,9 @@ impl CandleExecutor {
         let positions = pass.sequences.iter().flat_map(|sequence| sequence.positions());
         let rotation = Rotation::new(&pages.kind.rope, positions.map(|at| at as f64), q.device())?;
         if let Some([k, v]) = kv {
-            pages.store(layer, &sequences, &rotation.turn(k, heads.key_width)?, v)?;
+            pages.store(layer, &sequences, &rotation.apply(k, heads.key_width)?, v)?;
         }
-        let queries = (rotation.turn(q, heads.key_width)? * f64::from(scale))?;
+        let queries = (rotation.apply(q, heads.key_width)? * f64::from(scale))?;
         attend(pages, layer, &sequences, &queries, sliding_window)
     }
 

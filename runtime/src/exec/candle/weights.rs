@@ -10,11 +10,11 @@ use super::Backend;
 use crate::Error;
 use crate::exec::ReadRows;
 
-/// The format that Candle runs a weight in, by both names.
+/// The format that Candle runs a weight in, as Tallow names it and as Candle does.
 fn held_as(format: Format, on_gpu: bool) -> (Format, GgmlDType) {
     match format {
         Format::F16 if on_gpu => (format, GgmlDType::F16),
-        // Candle multiplies like types only, and activations are f32.
+        // Candle multiplies only tensors of the same type, and activations are f32.
         Format::F32 | Format::F16 | Format::BF16 => (Format::F32, GgmlDType::F32),
         Format::Q4_0 => (format, GgmlDType::Q4_0),
         Format::Q4_1 => (format, GgmlDType::Q4_1),
@@ -25,7 +25,7 @@ fn held_as(format: Format, on_gpu: bool) -> (Format, GgmlDType) {
         Format::Q4_K => (format, GgmlDType::Q4K),
         Format::Q5_K => (format, GgmlDType::Q5K),
         Format::Q6_K => (format, GgmlDType::Q6K),
-        // Q8_0 itself, and the formats that Candle lacks: beside their few bits, its rounding is small.
+        // The formats that Candle lacks become Q8_0, whose rounding error is small beside that of their few bits.
         _ => (Format::Q8_0, GgmlDType::Q8_0),
     }
 }
@@ -46,6 +46,7 @@ pub(super) fn total_bytes(graph: &Graph, on_gpu: bool) -> usize {
     graph.weights.iter().map(bytes).sum()
 }
 
+/// Loads each weight as a list of tensors: one for each expert or head that has its own matrix, and otherwise one.
 pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Result<Vec<Vec<QMatMul>>, Error> {
     let on_gpu = backend.device.is_cuda();
     let formats: BTreeSet<_> =
@@ -53,12 +54,18 @@ pub(super) fn load(graph: &Graph, read_rows: &ReadRows, backend: &Backend) -> Re
     for (from, to) in formats.into_iter().filter(|(from, to)| from != to) {
         tracing::info!("Candle cannot run {from} weights, so they are converted to {to} on load");
     }
-    let load = |(weight, parts): (&Weight, Option<usize>)| {
+    let mut loaded = Vec::new();
+    for (weight, parts) in graph.weights.iter().zip(graph.matrix_parts()) {
         let parts = parts.unwrap_or(1);
-        let each = weight.rows / parts;
-        (0..parts).map(|part| load_one(weight, part * each..(part + 1) * each, read_rows, backend)).collect()
-    };
-    graph.weights.iter().zip(graph.matrix_parts()).map(load).collect()
+        let rows_per_part = weight.rows / parts;
+        let mut tensors = Vec::new();
+        for part in 0..parts {
+            let rows = part * rows_per_part..(part + 1) * rows_per_part;
+            tensors.push(load_one(weight, rows, read_rows, backend)?);
+        }
+        loaded.push(tensors);
+    }
+    Ok(loaded)
 }
 
 fn load_one(
@@ -67,12 +74,13 @@ fn load_one(
     read_rows: &ReadRows,
     backend: &Backend,
 ) -> Result<QMatMul, Error> {
-    let (device, on_gpu) = (&backend.device, backend.device.is_cuda());
-    let (format, dtype) = held_as(weight.format, on_gpu);
+    let device = &backend.device;
+    let (format, dtype) = held_as(weight.format, device.is_cuda());
     let mut bytes = Vec::new();
     read_rows(weight, rows.clone(), &mut bytes)?;
     if format != weight.format {
-        let (stored, mut values) = (std::mem::take(&mut bytes), vec![0.0; weight.cols]);
+        let stored = std::mem::take(&mut bytes);
+        let mut values = vec![0.0; weight.cols];
         for row in stored.chunks_exact(weight.format.bytes(weight.cols)) {
             weight.format.dequantize(row, &mut values);
             quantize(format, &values, &mut bytes).map_err(|cause| Error::Unsupported(cause.to_string()))?;

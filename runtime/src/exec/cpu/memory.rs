@@ -1,4 +1,5 @@
-//! What the CPU keeps of streams: their pages, their recurrent states, and the present batch as the kernels read it.
+//! The CPU executor's memory of its streams: their KV pages and recurrent states, and the current batch in the form
+//! that the kernels read.
 
 use tallow_kernels::cpu::attention::{self, Layer, PagePool, Rotation, Schedule, Slabs};
 use tallow_kernels::cpu::recurrent::States;
@@ -13,21 +14,20 @@ use crate::{CacheType, Error, Result};
 
 /// Floats in the slab of a stream, which serves one pool at a time. Its size is the same for every cache type.
 pub(super) fn slab_len(cache: &Cache, window: usize) -> usize {
-    cache
-        .pools
-        .iter()
-        .flatten()
-        .map(|layers| attention::slab_len(&shape(layers, CacheType::F16), layers.group, window))
-        .max()
-        .unwrap_or(0)
+    let len_for = |layers: &Layers| attention::slab_len(&shape(layers, CacheType::F16), layers.group, window);
+    cache.pools.iter().flatten().map(len_for).max().unwrap_or(0)
 }
 
 pub(super) struct Memory {
     cache: Cache,
+    /// Indexed by [`Pool`]. A pool that no layer uses is None.
     pub pages: [Option<PagePool>; 2],
+    /// The current batch's attention work in each pool.
     schedules: [Schedule; 2],
     pub slabs: Slabs,
+    /// All recurrent states, one after another, each of `cache.state_len` floats.
     states: Buffer,
+    /// The current batch, as the recurrent layers read it.
     sequences: Vec<RecurrentSequence>,
 }
 
@@ -36,7 +36,8 @@ impl Memory {
         let widths = cache.pools.iter().flatten().map(|layers| layers.key_width.max(layers.value_width));
         if let Some(width) = widths.max().filter(|&width| width > attention::MAX_WIDTH) {
             return Err(Error::Unsupported(format!(
-                "the model's attention heads have {width} elements, and the CPU kernels take at most {}. Try the candle-cpu device.",
+                "the model's attention heads have {width} elements, and the CPU kernels take at most {}. Try the \
+                 candle-cpu device.",
                 attention::MAX_WIDTH
             )));
         }
@@ -55,6 +56,7 @@ impl Memory {
         })
     }
 
+    /// Prepares for a batch, once for all its layers.
     pub fn plan(&mut self, batch: &Batch) {
         self.plan_attention(|| batch.sequences.iter().copied());
         self.sequences.clear();
@@ -62,11 +64,11 @@ impl Memory {
     }
 
     pub fn plan_attention<'a, I: Iterator<Item = Sequence<'a>>>(&mut self, sequences: impl Fn() -> I) {
-        for (pool, (pages, schedule)) in Pool::ALL.into_iter().zip(self.pages.iter().zip(&mut self.schedules)) {
-            if let Some(pages) = pages {
-                let Layers { group, sliding_window, .. } = *self.cache.layers(pool);
-                schedule.plan(pages, group, sliding_window, sequences().map(|sequence| sequence.in_pool(pool)));
-            }
+        for pool in Pool::ALL {
+            let Some(pages) = &self.pages[pool as usize] else { continue };
+            let Layers { group, sliding_window, .. } = *self.cache.layers(pool);
+            let in_pool = sequences().map(|sequence| sequence.in_pool(pool));
+            self.schedules[pool as usize].plan(pages, group, sliding_window, in_pool);
         }
     }
 
@@ -75,27 +77,27 @@ impl Memory {
         kernels.attention(team, pages, &mut self.slabs, &self.schedules[pool as usize], layer, out);
     }
 
-    /// The layer whose part of each state is at `offset`.
+    /// The states as one recurrent layer sees them. Its part of each state begins at `offset`.
     pub fn layer(&mut self, offset: usize) -> States<'_> {
         States { all: bytemuck::cast_slice_mut(&mut self.states), offset, sequences: &self.sequences }
     }
 
-    fn range(&self, state: usize) -> std::ops::Range<usize> {
+    fn state_range(&self, state: usize) -> std::ops::Range<usize> {
         state * self.cache.state_len..(state + 1) * self.cache.state_len
     }
 
     pub fn state(&self, state: usize) -> &[f32] {
-        &bytemuck::cast_slice(&self.states)[self.range(state)]
+        &bytemuck::cast_slice(&self.states)[self.state_range(state)]
     }
 
     pub fn state_mut(&mut self, state: usize) -> &mut [f32] {
-        let range = self.range(state);
+        let range = self.state_range(state);
         &mut bytemuck::cast_slice_mut(&mut self.states)[range]
     }
 
     pub fn copy_state(&mut self, from: usize, to: usize) {
-        let from = self.range(from);
-        let to = self.range(to).start;
+        let from = self.state_range(from);
+        let to = self.state_range(to).start;
         bytemuck::cast_slice_mut::<u8, f32>(&mut self.states).copy_within(from, to);
     }
 }
