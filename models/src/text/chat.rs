@@ -39,7 +39,7 @@ pub struct Message {
     pub role: Role,
     /// What they say. The spelling of a control token in here stays plain text.
     pub content: String,
-    /// What the model thought before it spoke. The template decides whether it sees that again.
+    /// The model's reasoning before this answer. The template decides whether it is part of later prompts.
     pub reasoning: String,
     /// The tools that the model called.
     pub calls: Vec<ToolCall>,
@@ -47,12 +47,18 @@ pub struct Message {
     pub call_id: String,
     /// In a tool's result, the tool's name, if that is known.
     pub tool_name: String,
-    /// Each with the byte of `content` that it comes before.
-    pub(super) images: Vec<(usize, Image)>,
+    pub(super) images: Vec<PlacedImage>,
 }
 
-/// A piece of a message.
-pub(super) enum Part<'a> {
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct PlacedImage {
+    /// The byte of the message's `content` that the image comes before.
+    offset: usize,
+    image: Image,
+}
+
+/// A piece of a message's content.
+pub(super) enum ContentPart<'a> {
     Text(&'a str),
     Image(&'a Image),
 }
@@ -60,41 +66,52 @@ pub(super) enum Part<'a> {
 impl Message {
     /// A message in any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let [reasoning, call_id, tool_name] = Default::default();
-        Self { role, content: content.into(), reasoning, calls: Vec::new(), call_id, tool_name, images: Vec::new() }
+        Self {
+            role,
+            content: content.into(),
+            reasoning: String::new(),
+            calls: Vec::new(),
+            call_id: String::new(),
+            tool_name: String::new(),
+            images: Vec::new(),
+        }
     }
 
     /// Puts a `tallow::Image` after the text so far. What is then added to `content` follows it.
     pub fn push_image(&mut self, image: impl Into<Image>) {
-        self.images.push((self.content.len(), image.into()));
+        self.images.push(PlacedImage { offset: self.content.len(), image: image.into() });
     }
 
     #[doc(hidden)]
     pub fn images(&self) -> impl Iterator<Item = &Image> {
-        self.images.iter().map(|placed| &placed.1)
+        self.images.iter().map(|placed| &placed.image)
     }
 
-    /// Its images and the text between them, in order.
-    pub(super) fn parts(&self) -> Vec<Part<'_>> {
-        let (mut parts, mut done) = (Vec::new(), 0);
-        for (place, image) in &self.images {
-            // The text may have been changed since.
-            let place = self.content.floor_char_boundary(*place).max(done);
-            parts.extend(
-                (place > done).then(|| Part::Text(&self.content[done..place])).into_iter().chain([Part::Image(image)]),
-            );
-            done = place;
+    /// Its images and the text between them, in order. An empty message has one empty text.
+    pub(super) fn parts(&self) -> Vec<ContentPart<'_>> {
+        let mut parts = Vec::new();
+        let mut done = 0;
+        for placed in &self.images {
+            // `content` is public, so it may have changed since the image was placed.
+            let offset = self.content.floor_char_boundary(placed.offset).max(done);
+            if offset > done {
+                parts.push(ContentPart::Text(&self.content[done..offset]));
+            }
+            parts.push(ContentPart::Image(&placed.image));
+            done = offset;
         }
-        parts.extend((done < self.content.len() || parts.is_empty()).then(|| Part::Text(&self.content[done..])));
+        if done < self.content.len() || parts.is_empty() {
+            parts.push(ContentPart::Text(&self.content[done..]));
+        }
         parts
     }
 
-    /// Adds another message's parts, with `spell` adding each text.
-    pub(super) fn append(&mut self, other: &Message, spell: impl Fn(&mut String, &str)) {
+    /// Appends another message's text and images. `push_text` appends each piece of text, and may rewrite it.
+    pub(super) fn append(&mut self, other: &Message, push_text: impl Fn(&mut String, &str)) {
         for part in other.parts() {
             match part {
-                Part::Text(text) => spell(&mut self.content, text),
-                Part::Image(image) => self.push_image(image.clone()),
+                ContentPart::Text(text) => push_text(&mut self.content, text),
+                ContentPart::Image(image) => self.push_image(image.clone()),
             }
         }
     }
@@ -132,7 +149,7 @@ pub struct Chat {
     pub continue_last: bool,
     /// The tools that the model may call.
     pub tools: Vec<Tool>,
-    /// Whether it has to.
+    /// Whether the model may, must or must not call a tool.
     pub tool_choice: ToolChoice,
     /// Whether one answer may make several calls. On by default.
     pub parallel_calls: bool,

@@ -1,4 +1,4 @@
-//! Prompts with images. An image's place is a marker, which its processor's text and tiles then replace.
+//! Prompts with images. A marker holds each image's place, and is replaced by the image's markup and tile tokens.
 
 use std::borrow::Cow;
 
@@ -7,10 +7,10 @@ use crate::error::{Error, Result};
 use crate::image::{Image, Processor, TILE_TOKEN};
 
 /// Marks an image's place in a raw prompt.
-const MEDIA: &str = "<__media__>";
+const MEDIA_MARKER: &str = "<__media__>";
 
 impl Text {
-    /// Lets prompts hold images.
+    /// Lets prompts hold images, which `processor` prepares. The vocabulary must have the processor's marker.
     pub fn see_with(&mut self, processor: Processor) -> Result<()> {
         let marker = processor.marker();
         if !matches!(self.encode(marker, false, true)[..], [id] if self.is_control(id)) {
@@ -18,12 +18,14 @@ impl Text {
                 "the model has no {marker} token, so the projector is another model's."
             )));
         }
-        self.template.iter_mut().for_each(|template| template.mark_images(marker));
+        if let Ok(template) = &mut self.template {
+            template.mark_images(marker);
+        }
         self.processor = Some(processor);
         Ok(())
     }
 
-    /// How it sees images, if it does.
+    /// The image processor, or an error if the model takes only text.
     pub fn processor(&self) -> Result<&Processor> {
         self.processor.as_ref().ok_or_else(|| {
             Error::Image(
@@ -34,10 +36,11 @@ impl Text {
 
     /// Like [`Text::encode`], with an image for each `<__media__>`. A tile's tokens are [`TILE_TOKEN`].
     pub fn encode_media(&self, text: &str, images: &[Image]) -> Result<Vec<u32>> {
-        self.encode_around(text, MEDIA, &Vec::from_iter(images), |run| run.into())
+        self.encode_around(text, MEDIA_MARKER, &Vec::from_iter(images), |run| run.into())
     }
 
-    /// What lies between control tokens passes through `rewrite`.
+    /// Encodes `text` with the next of `images` in place of each `marker`. The text between control tokens passes
+    /// through `rewrite`.
     pub(super) fn encode_around(
         &self,
         text: &str,
@@ -45,18 +48,22 @@ impl Text {
         images: &[&Image],
         rewrite: impl Fn(&str) -> Cow<str>,
     ) -> Result<Vec<u32>> {
-        let (markers, mut pieces) = (text.matches(marker).count(), text.split(marker));
+        let markers = text.matches(marker).count();
         if markers != images.len() {
             return Err(Error::Image(format!(
                 "the prompt has {markers} {marker} markers but {} images. Send one for each.",
                 images.len()
             )));
         }
-        let (mut ids, mut pending) = (Vec::new(), pieces.next().unwrap_or_default().to_owned());
+        let mut ids = Vec::new();
+        let mut pieces = text.split(marker);
+        // The text since the last tile, which has not been tokenized yet.
+        let mut pending = pieces.next().unwrap_or_default().to_owned();
         for (image, after) in images.iter().zip(pieces) {
             let processor = self.processor()?;
             for (index, markup) in processor.markup(image).iter().enumerate() {
-                // Control tokens stand on both sides of a tile, so the text tokenizes as it would in one piece.
+                // A tile goes between each two pieces of markup. Control tokens stand on both sides of it, so cutting
+                // the text there does not change its tokens.
                 if index > 0 {
                     self.tokenizer.encode_with_controls(&std::mem::take(&mut pending), &rewrite, &mut ids);
                     ids.extend(std::iter::repeat_n(TILE_TOKEN, processor.tile_tokens));

@@ -1,7 +1,10 @@
 //! Hides the spellings of control tokens in messages while a template runs.
 //!
-//! Afterwards every spelling left in the prompt is the template's own, and the hidden ones come back as plain text.
-//! A hidden one is a random key and the token's id, all in digits, which no filter changes and no caller can guess.
+//! This keeps a message from injecting control tokens. In the rendered prompt, every spelling that is left is the
+//! template's own and becomes a control token. The hidden ones are then restored, and are tokenized as plain text.
+//!
+//! The placeholder for a hidden spelling is a random key followed by the token's id. It is all digits, so no Jinja
+//! filter changes it, and the key keeps a caller from forging one.
 
 use std::{
     borrow::Cow,
@@ -12,6 +15,7 @@ use serde_json::Value;
 
 use super::{Conventions, Message, Role, ToolCall, tokenizer::Tokenizer};
 
+/// The digits of the largest `u32`.
 const ID_DIGITS: usize = 10;
 
 pub struct Mask<'a> {
@@ -19,7 +23,7 @@ pub struct Mask<'a> {
     key: String,
 }
 
-/// Twenty digits that no message holds, but by a chance of 2⁻⁶⁴ at each place.
+/// Twenty random digits. The chance that a message has them at any given place is 2⁻⁶⁴.
 pub fn random_key() -> String {
     format!("{:020}", RandomState::new().hash_one(0))
 }
@@ -29,20 +33,25 @@ impl<'a> Mask<'a> {
         Self { tokenizer, key: random_key() }
     }
 
-    fn push(&self, out: &mut String, text: &str, keeps_reasoning: bool) {
+    /// Appends `text` with a placeholder for each control token. With `keeps_reasoning`, markers such as `</think>`
+    /// stay as they are, because templates look for them in the assistant's turns.
+    fn push_hidden(&self, out: &mut String, text: &str, keeps_reasoning: bool) {
         let mut done = 0;
-        for (range, id) in self.tokenizer.controls.find(text) {
-            if !(keeps_reasoning && Conventions::marks_reasoning(&text[range.clone()])) {
-                out.extend([&text[done..range.start], &self.key, &format!("{id:0ID_DIGITS$}")]);
-                done = range.end;
+        for found in self.tokenizer.control_tokens.find(text) {
+            if keeps_reasoning && Conventions::marks_reasoning(&text[found.range.clone()]) {
+                continue;
             }
+            *out += &text[done..found.range.start];
+            *out += &self.key;
+            *out += &format!("{:0ID_DIGITS$}", found.id);
+            done = found.range.end;
         }
         *out += &text[done..];
     }
 
     fn hide_text(&self, text: &str) -> String {
         let mut hidden = String::new();
-        self.push(&mut hidden, text, false);
+        self.push_hidden(&mut hidden, text, false);
         hidden
     }
 
@@ -51,7 +60,7 @@ impl<'a> Mask<'a> {
             Value::String(text) => self.hide_text(text).into(),
             Value::Array(items) => items.iter().map(|item| self.hide_json(item)).collect(),
             Value::Object(fields) => {
-                fields.iter().map(|(key, own)| (self.hide_text(key), self.hide_json(own))).collect()
+                fields.iter().map(|(key, field)| (self.hide_text(key), self.hide_json(field))).collect()
             }
             other => other.clone(),
         }
@@ -59,23 +68,30 @@ impl<'a> Mask<'a> {
 
     pub fn hide(&self, message: &Message) -> Message {
         let mut hidden = Message::new(message.role, "");
-        hidden.append(message, |content, text| self.push(content, text, message.role == Role::Assistant));
-        [hidden.reasoning, hidden.call_id, hidden.tool_name] =
-            [&message.reasoning, &message.call_id, &message.tool_name].map(|text| self.hide_text(text));
-        let hide = |call: &ToolCall| {
-            ToolCall::new(self.hide_text(&call.id), self.hide_text(&call.name), self.hide_json(&call.arguments))
-        };
-        Message { calls: message.calls.iter().map(hide).collect(), ..hidden }
+        let keeps_reasoning = message.role == Role::Assistant;
+        hidden.append(message, |content, text| self.push_hidden(content, text, keeps_reasoning));
+        hidden.reasoning = self.hide_text(&message.reasoning);
+        hidden.call_id = self.hide_text(&message.call_id);
+        hidden.tool_name = self.hide_text(&message.tool_name);
+        for call in &message.calls {
+            let arguments = self.hide_json(&call.arguments);
+            hidden.calls.push(ToolCall::new(self.hide_text(&call.id), self.hide_text(&call.name), arguments));
+        }
+        hidden
     }
 
+    /// Replaces each placeholder with the spelling that it hides.
     pub fn reveal<'t>(&self, text: &'t str) -> Cow<'t, str> {
         let mut parts = text.split(&self.key);
         let mut revealed = Cow::Borrowed(parts.next().unwrap_or_default());
         for part in parts {
-            // A template that cuts a message short may have cut the id off.
-            if let Some((Ok(id), rest)) = part.split_at_checked(ID_DIGITS).map(|(id, rest)| (id.parse(), rest)) {
-                revealed.to_mut().extend([&String::from_utf8_lossy(self.tokenizer.vocabulary.bytes(id)), rest]);
+            if let Some((digits, rest)) = part.split_at_checked(ID_DIGITS)
+                && let Ok(id) = digits.parse()
+            {
+                *revealed.to_mut() += &String::from_utf8_lossy(self.tokenizer.vocabulary.bytes(id));
+                *revealed.to_mut() += rest;
             } else {
+                // A template that cuts a message short may have cut the id off.
                 *revealed.to_mut() += part;
             }
         }

@@ -1,4 +1,13 @@
 //! Text in, token ids out, and back: a model's tokenizer and chat template.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `tokenizer` | From text to token ids, as a GGUF header or a transformers folder describes it |
+//! | `chat`, `render` | A conversation, and the steps from it to a prompt |
+//! | `template` | Running a Jinja chat template as transformers does |
+//! | `mask`, `repair`, `images` | Control tokens in messages, roles that a template refuses, and image markers |
+//! | `tools` | Tool-call formats: parsing a model's output, and the grammars that constrain it |
+//! | `schema` | The values that a JSON schema admits, for those grammars |
 
 mod chat;
 mod images;
@@ -18,7 +27,7 @@ pub use repair::Repairs;
 use template::Template;
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
-use tokenizer::{Tokenizer, folder, gguf, tiktoken};
+use tokenizer::{TokenVariable, Tokenizer, folder, gguf, tiktoken};
 pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice};
 
 use crate::{
@@ -27,13 +36,14 @@ use crate::{
     source::{Metadata, Source},
 };
 
-const OVERRIDE: &str = "Give a template with --chat-template-file, or send a raw completion.";
+/// The advice that ends an error about the model's own chat template.
+const TEMPLATE_WAY_OUT: &str = "Give a template with --chat-template-file, or send a raw completion.";
 
 /// A model's tokenizer and chat template.
 pub struct Text {
     tokenizer: Tokenizer,
     template_source: Option<String>,
-    /// Or why chats are impossible, which leaves raw completions alone.
+    /// The error says why the model cannot chat. It is reported only for a chat, so raw completions still work.
     template: Result<Template, String>,
     processor: Option<Processor>,
 }
@@ -45,40 +55,40 @@ impl Text {
             return Self::from_gguf(header, template_override);
         }
         let settings = folder::Settings::read(source.path())?;
-        let own = template::find::in_folder(source.path(), &settings.tokenizer)?;
+        let model_template = template::find::in_folder(source.path(), &settings.tokenizer)?;
         let tokenizer = match tiktoken::read(source.path(), &settings, None)? {
-            Some(header) => gguf::read(&header)?.0,
+            Some(header) => gguf::read(&header)?.tokenizer,
             None => folder::read(source.path(), &settings)?,
         };
-        Self::new(tokenizer, &settings.variables(), own.as_deref(), template_override)
+        Self::new(tokenizer, &settings.variables(), model_template.as_deref(), template_override)
     }
 
-    /// GGUF's settings for a folder's `tiktoken.model`, if that is its tokenizer, with `count` tokens.
+    /// If a folder's tokenizer is a `tiktoken.model`, the GGUF metadata for it, with a vocabulary of `count` tokens.
     pub(crate) fn tiktoken(folder: &std::path::Path, count: usize) -> Result<Option<Metadata>> {
         tiktoken::read(folder, &folder::Settings::read(folder)?, Some(count))
     }
 
     pub(crate) fn from_gguf(header: &Metadata, template_override: Option<&str>) -> Result<Self> {
-        let (tokenizer, variables) = gguf::read(header)?;
+        let gguf::GgufTokenizer { tokenizer, variables } = gguf::read(header)?;
         Self::new(tokenizer, &variables, header.get("tokenizer.chat_template")?, template_override)
     }
 
     fn new(
         tokenizer: Tokenizer,
-        variables: &[(String, String)],
-        own: Option<&str>,
-        given: Option<&str>,
+        variables: &[TokenVariable],
+        model_template: Option<&str>,
+        template_override: Option<&str>,
     ) -> Result<Self> {
-        let source = given.or(own.filter(|own| !own.trim().is_empty()));
+        let source = template_override.or(model_template.filter(|source| !source.trim().is_empty()));
         let template = match source.map(|source| Template::new(source, variables)) {
             Some(Ok(template)) => Ok(template),
-            Some(Err(cause)) if given.is_some() => {
+            Some(Err(cause)) if template_override.is_some() => {
                 return Err(Error::Template(format!(
                     "the given chat template is not valid Jinja: {cause}. Correct it."
                 )));
             }
-            Some(Err(cause)) => Err(format!("the model's chat template cannot be read: {cause}. {OVERRIDE}")),
-            None => Err(format!("the model has no chat template, so it is probably a base model. {OVERRIDE}")),
+            Some(Err(cause)) => Err(format!("the model's chat template cannot be read: {cause}. {TEMPLATE_WAY_OUT}")),
+            None => Err(format!("the model has no chat template, so it is probably a base model. {TEMPLATE_WAY_OUT}")),
         };
         Ok(Self { tokenizer, template_source: source.map(str::to_owned), template, processor: None })
     }
@@ -100,45 +110,48 @@ impl Text {
     /// The text of a whole sequence, without the space that encoding put before it. Invalid UTF-8 becomes U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
-        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.marks_first_word()).unwrap_or(&bytes)).into()
+        let text = match bytes.strip_prefix(b" ") {
+            Some(rest) if self.marks_first_word() => rest,
+            _ => &bytes,
+        };
+        String::from_utf8_lossy(text).into()
     }
 
     fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        if let Some(bos) = self.bos().filter(|bos| self.adds_bos() && ids.first() != Some(bos)) {
+        if let Some(bos) = self.bos()
+            && self.adds_bos()
+            && ids.first() != Some(&bos)
+        {
             ids.insert(0, bos);
         }
         ids
     }
 
-    /// What a token stands for, which may be part of a character; for a control token, its spelling. Empty for the
-    /// ids beyond the tokenizer's with which some models pad their vocabulary.
+    /// The bytes that a token decodes to, which may be part of a character. A control token gives its spelling. Some
+    /// models pad their vocabulary with ids beyond the tokenizer's, and those give no bytes.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
         self.tokenizer.vocabulary.bytes(id)
     }
 
-    /// Whether a token is structure, which an answer does not show.
+    /// Whether a token is a control token, such as `<|im_end|>`, which is left out of generated text.
     pub fn is_control(&self, id: u32) -> bool {
         self.tokenizer.vocabulary.kind(id) == Kind::Control
     }
 
     /// The control token with this spelling.
     pub fn control(&self, spelling: &str) -> Option<u32> {
-        self.tokenizer
-            .controls
-            .find(spelling)
-            .next()
-            .filter(|found| found.0.len() == spelling.len())
-            .map(|found| found.1)
+        let found = self.tokenizer.control_tokens.find(spelling).next()?;
+        (found.range.len() == spelling.len()).then_some(found.id)
     }
 
-    /// How the model spells calls and reasoning.
+    /// The model's formats for tool calls and reasoning.
     pub fn conventions(&self) -> Conventions {
         self.template.as_ref().map(|template| template.conventions).unwrap_or_default()
     }
 
-    /// The token that an input to embed ends with.
+    /// The token that is appended to the input of an embedding model: EOS, or SEP in BERT.
     pub fn closing(&self) -> Option<u32> {
-        self.tokenizer.roles.closing
+        self.tokenizer.special_tokens.closing
     }
 
     /// Whether a token ends the model's turn.
@@ -148,22 +161,22 @@ impl Text {
 
     /// Every token that ends the model's turn.
     pub fn ends(&self) -> &[u32] {
-        &self.tokenizer.roles.ends
+        &self.tokenizer.special_tokens.ends
     }
 
     /// The token that begins a sequence.
     pub fn bos(&self) -> Option<u32> {
-        self.tokenizer.roles.bos
+        self.tokenizer.special_tokens.bos
     }
 
     /// The main token that ends a sequence.
     pub fn eos(&self) -> Option<u32> {
-        self.tokenizer.roles.eos
+        self.tokenizer.special_tokens.eos
     }
 
     /// Whether the model expects its input to begin with [`Self::bos`].
     pub fn adds_bos(&self) -> bool {
-        self.tokenizer.roles.adds_bos
+        self.tokenizer.special_tokens.adds_bos
     }
 
     /// Whether a text's first word carries a space that is no part of the text, as in most SentencePiece models.

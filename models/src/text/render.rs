@@ -1,90 +1,113 @@
-//! From a conversation to its prompt: fit it, hide its control tokens, and try its template until that takes it.
+//! From a conversation to its prompt:
+//!
+//! 1. Tool calls and their results are adapted to what the template can render.
+//! 2. The spellings of control tokens in the messages are masked.
+//! 3. The template runs. If it raises an exception, it is tried again on repaired versions of the conversation.
 
 use super::mask::{self, Mask};
-use super::template::{Failure, Variables};
-use super::{Chat, Message, OVERRIDE, Repairs, Syntax, Text, Tool, repair, tools};
+use super::template::{RenderError, Variables};
+use super::{Chat, Message, Repairs, Syntax, TEMPLATE_WAY_OUT, Text, Tool, repair, tools};
 use crate::error::{Error, Result};
 
-/// In one chat: its messages and calls together, its tools, and its images.
-const MOST_MESSAGES: usize = 1 << 15;
-const MOST_TOOLS: usize = 1 << 10;
-const MOST_IMAGES: usize = 1 << 8;
+/// The limits on one chat. Each tool call counts as a message.
+const MAX_MESSAGES: usize = 1 << 15;
+const MAX_TOOLS: usize = 1 << 10;
+const MAX_IMAGES: usize = 1 << 8;
 
-/// A conversation as its template spells it.
+/// A conversation that the chat template has rendered.
 #[derive(Debug)]
 pub struct Rendered {
-    /// The prompt. To tokenize it, use [`Text::encode_chat`], which knows the template's text from the messages'.
+    /// The prompt. For its tokens use [`Text::encode_chat`], which tells the template's control tokens apart from
+    /// their spellings in messages.
     pub text: String,
     /// What had to change before the template accepted the conversation.
     pub repairs: Repairs,
 }
 
 impl Text {
-    /// Spells a conversation with the chat template.
+    /// Renders a conversation with the chat template.
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
         let mask = Mask::new(&self.tokenizer);
-        let (masked, repairs) = self.render_masked(chat, &mask)?;
+        let Rendered { text: masked, repairs } = self.render_masked(chat, &mask)?;
         Ok(Rendered { text: mask.reveal(&masked).into_owned(), repairs })
     }
 
     /// The prompt for a conversation. Only the template can put a control token in it.
     pub fn encode_chat(&self, chat: &Chat) -> Result<(Vec<u32>, Repairs)> {
         let mask = Mask::new(&self.tokenizer);
-        let (masked, repairs) = self.render_masked(chat, &mask)?;
+        let Rendered { text: masked, repairs } = self.render_masked(chat, &mask)?;
         let images = Vec::from_iter(chat.messages.iter().flat_map(Message::images));
         if !images.is_empty() {
-            return Ok((
-                self.encode_around(&masked, self.processor()?.marker(), &images, |run| mask.reveal(run))?,
-                repairs,
-            ));
+            let marker = self.processor()?.marker();
+            let ids = self.encode_around(&masked, marker, &images, |run| mask.reveal(run))?;
+            return Ok((ids, repairs));
         }
         let mut ids = Vec::new();
         self.tokenizer.encode_with_controls(&masked, |run| mask.reveal(run), &mut ids);
         Ok((self.with_bos(ids), repairs))
     }
 
-    fn render_masked(&self, chat: &Chat, mask: &Mask) -> Result<(String, Repairs)> {
+    /// The returned text still has the placeholders of `mask`.
+    fn render_masked(&self, chat: &Chat, mask: &Mask) -> Result<Rendered> {
         let template = self.template.as_ref().map_err(|message| Error::Template(message.clone()))?;
-        let count = |each: fn(&Message) -> usize| chat.messages.iter().map(each).sum::<usize>();
-        let images = count(|message| message.images().count());
-        for (what, count, most) in [
-            ("messages and calls", count(|message| 1 + message.calls.len()), MOST_MESSAGES),
-            ("tools", chat.tools.len(), MOST_TOOLS),
-            ("images", images, MOST_IMAGES),
-        ] {
-            if count > most {
-                return Err(Error::Template(format!("the conversation has {count} {what}, but the most is {most}.")));
-            }
+        self.check_chat(chat)?;
+
+        let syntax = template.conventions.syntax;
+        let mut variables = Variables::new();
+        for (name, value) in &chat.variables {
+            variables.insert(name.clone(), mask.hide_json(value));
         }
+        // With the generic format, the tools are listed in the system message instead.
+        if syntax != Syntax::Generic && !chat.offered().is_empty() {
+            let definitions = chat.offered().iter().map(Tool::definition).collect();
+            variables.insert("tools".into(), mask.hide_json(&definitions));
+        }
+        let messages = tools::adapt_history(&chat.messages, chat.offered(), syntax);
+        let messages = Vec::from_iter(messages.into_iter().map(|message| mask.hide(&message)));
+
+        let attempt = |messages: &[Message], repairs| -> Result<Rendered, RenderError> {
+            let text = if chat.continue_last {
+                template.render_continuation(messages, &variables, &mask::random_key())?
+            } else {
+                template.render(messages, &variables, chat.add_generation_prompt)?
+            };
+            Ok(Rendered { text, repairs })
+        };
+        let mut outcome = attempt(&messages, Repairs::default());
+        let mut candidates = repair::candidates(&messages);
+        while let Err(RenderError::Refused(_)) = outcome
+            && let Some(repaired) = candidates.next()
+        {
+            outcome = attempt(&repaired.messages, repaired.repairs);
+        }
+        outcome.map_err(|failure| {
+            let message = match failure {
+                RenderError::Refused(reason) => format!("the chat template refuses this conversation: {reason}"),
+                RenderError::Broken(cause) => format!("the chat template failed: {cause}. {TEMPLATE_WAY_OUT}"),
+            };
+            Error::Template(mask.reveal(&message).into_owned())
+        })
+    }
+
+    /// Refuses a chat that is too large, that has images for a text-only model, or that is empty.
+    fn check_chat(&self, chat: &Chat) -> Result<()> {
+        let messages_and_calls = chat.messages.iter().map(|message| 1 + message.calls.len()).sum();
+        let images = chat.messages.iter().map(|message| message.images().count()).sum();
+        check_limit("messages and calls", messages_and_calls, MAX_MESSAGES)?;
+        check_limit("tools", chat.tools.len(), MAX_TOOLS)?;
+        check_limit("images", images, MAX_IMAGES)?;
         if images > 0 {
             self.processor()?;
         } else if chat.messages.is_empty() {
             return Err(Error::Template("the conversation has no messages. Send at least one.".to_owned()));
         }
-        let hidden = chat.variables.iter().map(|(name, value)| (name.clone(), mask.hide_json(value)));
-        let (mut variables, syntax) = (Variables::from_iter(hidden), template.conventions.syntax);
-        if syntax != Syntax::Generic && !chat.offered().is_empty() {
-            variables.insert("tools".into(), mask.hide_json(&chat.offered().iter().map(Tool::definition).collect()));
-        }
-        let attempt = |messages: &[Message], repairs| match chat.continue_last {
-            true => template.render_open(messages, &variables, &mask::random_key()).map(|prompt| (prompt, repairs)),
-            false => template.render(messages, &variables, chat.add_generation_prompt).map(|prompt| (prompt, repairs)),
-        };
-        let messages =
-            Vec::from_iter(tools::fit(&chat.messages, chat.offered(), syntax).iter().map(|message| mask.hide(message)));
-        let mut outcome = attempt(&messages, Repairs::default());
-        let mut candidates = repair::candidates(&messages);
-        while let Err(Failure::Refused(_)) = outcome
-            && let Some((messages, repairs)) = candidates.next()
-        {
-            outcome = attempt(&messages, repairs);
-        }
-        outcome.map_err(|failure| {
-            let message = match failure {
-                Failure::Refused(words) => format!("the chat template refuses this conversation: {words}"),
-                Failure::Broken(cause) => format!("the chat template failed: {cause}. {OVERRIDE}"),
-            };
-            Error::Template(mask.reveal(&message).into_owned())
-        })
+        Ok(())
     }
+}
+
+fn check_limit(what: &str, count: usize, limit: usize) -> Result<()> {
+    if count > limit {
+        return Err(Error::Template(format!("the conversation has {count} {what}, but the most is {limit}.")));
+    }
+    Ok(())
 }

@@ -11,35 +11,54 @@ pub struct Repairs {
     pub folded_system: bool,
 }
 
-/// Other shapes of `messages` to try, the mildest first: merged; with system messages after the first turn folded
-/// too; with all of them folded. Each differs from the one before it.
-pub fn candidates(messages: &[Message]) -> impl Iterator<Item = (Vec<Message>, Repairs)> {
-    let mut last = messages.to_vec();
-    let shapes = [usize::MAX, 1, 0].into_iter().map(|fold_from| reshape(messages, fold_from));
-    shapes.filter(move |(shape, _)| std::mem::replace(&mut last, shape.clone()) != *shape)
+/// A conversation after some repairs.
+pub struct Repaired {
+    pub messages: Vec<Message>,
+    pub repairs: Repairs,
+}
+
+/// Repaired versions of `messages` to try, the mildest first:
+///
+/// 1. Adjacent messages of one role are merged.
+/// 2. System messages after the first message are folded into user turns too.
+/// 3. All system messages are folded.
+///
+/// A version that equals the one before it is skipped. Each is made only when it is asked for.
+pub fn candidates(messages: &[Message]) -> impl Iterator<Item = Repaired> {
+    let mut previous = messages.to_vec();
+    [usize::MAX, 1, 0].into_iter().filter_map(move |fold_from| {
+        let repaired = reshape(messages, fold_from);
+        if repaired.messages == previous {
+            return None;
+        }
+        previous = repaired.messages.clone();
+        Some(repaired)
+    })
 }
 
 /// Makes user turns of the system messages from index `fold_from` on, and merges what is then adjacent.
-fn reshape(messages: &[Message], fold_from: usize) -> (Vec<Message>, Repairs) {
+fn reshape(messages: &[Message], fold_from: usize) -> Repaired {
     let mut repairs = Repairs::default();
-    let mut shape: Vec<Message> = Vec::new();
+    let mut reshaped: Vec<Message> = Vec::new();
     for (index, message) in messages.iter().enumerate() {
         let folds = message.role == Role::System && index >= fold_from;
         let role = if folds { Role::User } else { message.role };
         repairs.folded_system |= folds;
-        match shape.last_mut() {
+        match reshaped.last_mut() {
             Some(last) if last.role == role && matches!(role, Role::User | Role::Assistant) => {
                 last.content += "\n\n";
                 last.append(message, String::push_str);
-                let between = if last.reasoning.is_empty() || message.reasoning.is_empty() { "" } else { "\n\n" };
-                last.reasoning.extend([between, &message.reasoning]);
+                if !last.reasoning.is_empty() && !message.reasoning.is_empty() {
+                    last.reasoning += "\n\n";
+                }
+                last.reasoning += &message.reasoning;
                 last.calls.extend_from_slice(&message.calls);
                 repairs.merged |= !folds && messages[index - 1].role == role;
             }
-            _ => shape.push_mut(message.clone()).role = role,
+            _ => reshaped.push(Message { role, ..message.clone() }),
         }
     }
-    (shape, repairs)
+    Repaired { messages: reshaped, repairs }
 }
 
 #[cfg(test)]
@@ -53,6 +72,6 @@ mod tests {
             turn.reasoning = reasoning.into();
             turn
         });
-        assert_eq!(candidates(&turns).next().unwrap().0[0].reasoning, "a\n\nb");
+        assert_eq!(candidates(&turns).next().unwrap().messages[0].reasoning, "a\n\nb");
     }
 }

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::{Enforced, Explorer, Shape};
 
-/// The references and choices that may lead from one subschema to the next without a value between them.
-const LONGEST_CHAIN: usize = 128;
+/// The most references and choices that may follow one another without an item or a property in between.
+const MAX_CHAIN_LEN: usize = 128;
 /// How many levels of required properties and items are searched for what tells two branches of a `oneOf` apart.
 const DISCRIMINATOR_DEPTH: usize = 4;
 
@@ -75,7 +75,7 @@ pub(super) struct Case<'a> {
     /// All of them apply. Their references and choices have been followed, so only their other keywords still count.
     pub parts: Vec<Part<'a>>,
     one_ofs: Vec<Chosen<'a>>,
-    /// The next step is the last.
+    /// A stack of the steps that remain.
     pending: Vec<Step<'a>>,
 }
 
@@ -89,8 +89,11 @@ struct Chosen<'a> {
 
 #[derive(Clone, Copy)]
 enum Step<'a> {
+    /// Expands a part's references and choices. `depth` counts those that have led to it.
     Follow { part: Part<'a>, depth: usize },
+    /// Adds a part to the case.
     Keep(Part<'a>),
+    /// Splits the case into one for each branch.
     Choose { owner: Part<'a>, keyword: &'a str, branches: &'a [Value], depth: usize },
 }
 
@@ -101,7 +104,7 @@ impl<'a> Explorer<'a, '_> {
         let mut open = vec![Case { parts: followed, one_ofs: Vec::new(), pending }];
         let mut finished = Vec::new();
         while let Some(mut case) = open.pop() {
-            self.allowance.spend(1)?;
+            self.budget.spend(1)?;
             match case.pending.pop() {
                 None => {
                     case.parts = without_repeats(case.parts);
@@ -117,16 +120,16 @@ impl<'a> Explorer<'a, '_> {
                 }
                 Some(Step::Choose { owner, keyword, branches, depth }) => {
                     for (index, branch) in branches.iter().enumerate().rev() {
-                        self.allowance.spend(1 + case.parts.len() + case.one_ofs.len() + case.pending.len())?;
-                        let mut own = case.clone();
-                        own.pending.push(match keyword {
+                        self.budget.spend(1 + case.parts.len() + case.one_ofs.len() + case.pending.len())?;
+                        let mut branch_case = case.clone();
+                        branch_case.pending.push(match keyword {
                             "enum" => Step::Keep(owner.constant(branch)),
                             _ => Step::Follow { part: owner.subschema(branch), depth },
                         });
                         if keyword == "oneOf" {
-                            own.one_ofs.push(Chosen { owner, branches, index });
+                            branch_case.one_ofs.push(Chosen { owner, branches, index });
                         }
-                        open.push(own);
+                        open.push(branch_case);
                     }
                 }
             }
@@ -134,31 +137,34 @@ impl<'a> Explorer<'a, '_> {
         Ok(finished)
     }
 
-    /// They are in the order of the part's keywords, so that properties come in the order in which they are written.
+    /// The steps that expand one part. They are in the order of its keywords, so that an object's properties come in
+    /// the order in which the schema has them.
     fn steps(&mut self, part: Part<'a>, depth: usize) -> Enforced<Vec<Step<'a>>> {
-        if depth > LONGEST_CHAIN {
+        if depth > MAX_CHAIN_LEN {
             return Err("references this deep, or in a circle,".into());
         }
         let mut steps = Vec::new();
         let keywords = part.value.as_object().filter(|_| !part.is_constant);
         for (keyword, value) in keywords.into_iter().flatten() {
-            self.allowance.spend(1)?;
+            self.budget.spend(1)?;
             match (keyword.as_str(), value) {
                 ("const", _) => steps.push(Step::Keep(part.constant(value))),
                 (_, Value::Null) => {}
                 ("properties", _) => steps.push(Step::Keep(part)),
                 ("$ref", Value::String(reference)) => match self.resolve(part, reference)? {
                     Some(target) => steps.push(Step::Follow { part: target, depth }),
-                    None => self.pass_over(format!("the unknown $ref \"{reference:.60}\"")),
+                    None => self.mark_unenforced(format!("the unknown $ref \"{reference:.60}\"")),
                 },
                 ("allOf", Value::Array(all)) => {
-                    self.allowance.spend(all.len())?;
-                    steps.extend(all.iter().map(|own| Step::Follow { part: part.subschema(own), depth }));
+                    self.budget.spend(all.len())?;
+                    steps.extend(all.iter().map(|schema| Step::Follow { part: part.subschema(schema), depth }));
                 }
                 ("anyOf" | "oneOf" | "enum", Value::Array(branches)) => {
                     steps.push(Step::Choose { owner: part, keyword, branches, depth });
                 }
-                ("$ref" | "allOf" | "anyOf" | "oneOf" | "enum", _) => self.pass_over(format!("a malformed {keyword}")),
+                ("$ref" | "allOf" | "anyOf" | "oneOf" | "enum", _) => {
+                    self.mark_unenforced(format!("a malformed {keyword}"))
+                }
                 _ => {}
             }
         }
@@ -170,13 +176,13 @@ impl<'a> Explorer<'a, '_> {
 
     /// Whether a value of this case may also fit a branch of a `oneOf` that the case did not take.
     pub(super) fn may_fit_two_branches(&mut self, case: &Case<'a>) -> Enforced<bool> {
-        // A keyword that is passed over here only makes an overlap likelier, so it is no reason to refuse the schema.
-        let passed_over = self.passed_over.take();
+        // Ignoring a keyword here only makes an overlap likelier, so it is no reason to refuse the schema.
+        let unenforced = self.unenforced.take();
         let mut overlaps = false;
         for &Chosen { owner, branches, index } in &case.one_ofs {
             let label = branches[index]["const"].as_str();
             for (other_index, other) in branches.iter().enumerate() {
-                self.allowance.spend(1)?;
+                self.budget.spend(1)?;
                 // Long lists of labelled strings are common, and need no search.
                 let differs = label.zip(other["const"].as_str()).is_some_and(|(own, other)| own != other);
                 if other_index != index && !differs && !overlaps {
@@ -184,11 +190,11 @@ impl<'a> Explorer<'a, '_> {
                 }
             }
         }
-        self.passed_over = passed_over;
+        self.unenforced = unenforced;
         Ok(overlaps)
     }
 
-    /// False only if surely no value fits all the parts.
+    /// Returns false only if it is certain that no value fits all the parts.
     fn may_have_value(&mut self, followed: Vec<Part<'a>>, parts: &[Part<'a>], depth: usize) -> Enforced<bool> {
         for case in self.cases(followed, parts)? {
             for shape in self.merge(&case.parts)? {
@@ -202,7 +208,7 @@ impl<'a> Explorer<'a, '_> {
 
     fn children_may_have_values(&mut self, shape: &Shape, depth: usize) -> Enforced<bool> {
         let mut children = shape.required_children();
-        // What tells two branches apart is a child that both of them speak of.
+        // A child that both branches constrain has more parts, and is the kind that tells them apart. So it goes first.
         children.sort_by_key(|&child| std::cmp::Reverse(self.nodes[child].len()));
         for child in children {
             if !self.may_have_value(Vec::new(), &self.nodes[child].clone(), depth)? {

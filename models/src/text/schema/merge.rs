@@ -1,4 +1,4 @@
-//! Makes shapes of parts that all apply to one value.
+//! Intersects the parts that all apply to one value, and returns the shapes of the values that fit them all.
 
 use std::collections::HashSet;
 
@@ -22,7 +22,7 @@ const UNREACHABLE_COUNT: usize = 1 << 30;
 impl<'a> Explorer<'a, '_> {
     /// Gives at most one shape for each type. Booleans are the exception: true and false each have their own.
     pub(super) fn merge(&mut self, parts: &[Part<'a>]) -> Enforced<Vec<Shape<'a>>> {
-        self.allowance.spend(1 + 2 * parts.len())?;
+        self.budget.spend(1 + 2 * parts.len())?;
         let types = self.types(parts);
         let has = |name: &str| types.contains(&name);
         let constants = Vec::from_iter(parts.iter().filter(|part| part.is_constant).map(|part| part.value));
@@ -48,7 +48,7 @@ impl<'a> Explorer<'a, '_> {
             shapes.extend(self.object(parts)?);
         }
         if !shapes.is_empty() {
-            self.pass_over_any(parts, &UNENFORCED);
+            self.mark_any_unenforced(parts, &UNENFORCED);
         }
         Ok(shapes)
     }
@@ -66,14 +66,14 @@ impl<'a> Explorer<'a, '_> {
                 }
                 (_, Some(name)) => vec![name.as_str().unwrap_or_default()],
                 (_, None) => {
-                    self.pass_over("a subschema that is neither an object nor a boolean");
+                    self.mark_unenforced("a subschema that is neither an object nor a boolean");
                     continue;
                 }
             };
             if let Some(unknown) = named.iter().find(|name| !TYPES.contains(name)) {
-                self.pass_over(format!("the unknown type \"{unknown:.40}\""));
+                self.mark_unenforced(format!("the unknown type \"{unknown:.40}\""));
             }
-            types.retain(|name| named.contains(name) || *name == "integer" && named.contains(&"number"));
+            types.retain(|name| named.contains(name) || (*name == "integer" && named.contains(&"number")));
         }
         types
     }
@@ -82,15 +82,18 @@ impl<'a> Explorer<'a, '_> {
         let mut admitted = Numbers::all(integers_only);
         for &part in parts {
             if let Err(what) = admitted.narrow(part) {
-                self.pass_over(what);
+                self.mark_unenforced(what);
             }
         }
         let exact: Enforced<Vec<_>> =
             constants.iter().filter_map(|constant| constant.as_number()).map(numbers::exact).collect();
-        let exact = exact.unwrap_or_else(|what| {
-            self.pass_over(what);
-            Vec::new()
-        });
+        let exact = match exact {
+            Ok(exact) => exact,
+            Err(what) => {
+                self.mark_unenforced(what);
+                Vec::new()
+            }
+        };
         let Some(first) = exact.first() else { return (!admitted.is_empty()).then_some(Shape::Number(admitted)) };
         let fits = admitted.contains(first) && exact.iter().all(|other| other == first);
         fits.then(|| Shape::Constant(first.clone().into()))
@@ -101,13 +104,13 @@ impl<'a> Explorer<'a, '_> {
         for &part in parts {
             strings.declared |= part.keyword("type").is_some();
             strings.length.narrow(self.count(part, "minLength", "maxLength"));
-            strings.patterns.extend(self.typed(part, "pattern", Value::as_str));
-            strings.formats.extend(self.typed(part, "format", Value::as_str));
+            strings.patterns.extend(self.read_keyword(part, "pattern", Value::as_str));
+            strings.formats.extend(self.read_keyword(part, "format", Value::as_str));
         }
         let Some(text) = constants.first().and_then(|constant| constant.as_str()) else {
             return Ok((!strings.length.is_empty()).then_some(Shape::String(strings)));
         };
-        self.allowance.spend(text.len() / 16)?;
+        self.budget.spend(text.len() / 16)?;
         let mut fits = constants.iter().all(|&other| other == text) && strings.length.contains(text.chars().count());
         for pattern in strings.patterns {
             fits = fits && self.matches(pattern, text)? != Some(false);
@@ -120,23 +123,26 @@ impl<'a> Explorer<'a, '_> {
         let mut all_items = Vec::new();
         for &part in parts {
             length.narrow(self.count(part, "minItems", "maxItems"));
-            let mut add = |prefix: &'a [Value], rest: Option<&'a Value>| all_items.push(Items { part, prefix, rest });
-            match (part.value, part.keyword("items")) {
+            let items = match (part.value, part.keyword("items")) {
                 (Value::Array(items), _) if part.is_constant => {
                     length.narrow(Count { min: items.len(), max: Some(items.len()) });
-                    add(items, None);
+                    Items { part, prefix: items, rest: None }
                 }
                 // This is how a tuple was written before `prefixItems`.
-                (_, Some(Value::Array(prefix))) => add(prefix, part.keyword("additionalItems")),
-                (_, rest) => add(self.typed(part, "prefixItems", Value::as_array).map_or(&[], Vec::as_slice), rest),
-            }
+                (_, Some(Value::Array(prefix))) => Items { part, prefix, rest: part.keyword("additionalItems") },
+                (_, rest) => {
+                    let prefix = self.read_keyword(part, "prefixItems", Value::as_array).map_or(&[][..], Vec::as_slice);
+                    Items { part, prefix, rest }
+                }
+            };
+            all_items.push(items);
         }
         if length.is_empty() {
             return Ok(None);
         }
-        self.pass_over_any(parts, &UNENFORCED_IN_ARRAYS);
+        self.mark_any_unenforced(parts, &UNENFORCED_IN_ARRAYS);
         let prefix_len = all_items.iter().map(|items| items.prefix.len()).max().unwrap_or(0);
-        self.allowance.spend((1 + prefix_len) * (1 + parts.len()))?;
+        self.budget.spend((1 + prefix_len) * (1 + parts.len()))?;
         let mut node_at = |index| self.node(all_items.iter().filter_map(|items| items.at(index)).collect());
         let prefix = (0..prefix_len).map(&mut node_at).collect();
         Ok(Some(Shape::Array(Array { prefix, rest: node_at(prefix_len), length })))
@@ -150,13 +156,13 @@ impl<'a> Explorer<'a, '_> {
         let keys = |fields: Option<&'a Map<String, Value>>| fields.into_iter().flat_map(Map::keys).map(String::as_str);
         for &part in parts {
             size.narrow(self.count(part, "minProperties", "maxProperties"));
-            names.extend(keys(self.typed(part, "properties", Value::as_object)));
-            patterns.extend(keys(self.typed(part, "patternProperties", Value::as_object)));
+            names.extend(keys(self.read_keyword(part, "properties", Value::as_object)));
+            patterns.extend(keys(self.read_keyword(part, "patternProperties", Value::as_object)));
             required.extend(keys(part.value.as_object().filter(|_| part.is_constant)));
-            let listed = self.typed(part, "required", Value::as_array).map_or(&[][..], Vec::as_slice);
-            self.allowance.spend(listed.len())?;
+            let listed = self.read_keyword(part, "required", Value::as_array).map_or(&[][..], Vec::as_slice);
+            self.budget.spend(listed.len())?;
             required.extend(listed.iter().filter_map(Value::as_str));
-            self.allowance.spend(names.len() + required.len() + patterns.len())?;
+            self.budget.spend(names.len() + required.len() + patterns.len())?;
         }
         names.extend(&required);
         let required: HashSet<&str> = required.into_iter().collect();
@@ -164,7 +170,7 @@ impl<'a> Explorer<'a, '_> {
         if size.is_empty() {
             return Ok(None);
         }
-        self.pass_over_any(parts, &UNENFORCED_IN_OBJECTS);
+        self.mark_any_unenforced(parts, &UNENFORCED_IN_OBJECTS);
 
         let mut properties = Vec::new();
         for name in distinct(names) {
@@ -177,7 +183,7 @@ impl<'a> Explorer<'a, '_> {
         let patterns = distinct(patterns);
         let mut unlisted = Vec::new();
         for pattern in patterns.iter().copied().map(Some).chain([None]) {
-            self.allowance.spend(parts.len())?;
+            self.budget.spend(parts.len())?;
             let applying = parts.iter().filter_map(|&part| {
                 let by_pattern = pattern.and_then(|pattern| part.keyword("patternProperties")?.get(pattern));
                 by_pattern.map(|schema| part.subschema(schema)).or_else(|| additional(part))
@@ -187,9 +193,9 @@ impl<'a> Explorer<'a, '_> {
         Ok(Some(Shape::Object(Object { properties, patterns, unlisted, size })))
     }
 
-    /// What one part asks of the property with this name.
+    /// The subschemas of `part` that apply to the property with this name.
     fn applying_to(&mut self, part: Part<'a>, name: &str) -> Enforced<Vec<Part<'a>>> {
-        self.allowance.spend(1 + name.len() / 16)?;
+        self.budget.spend(1 + name.len() / 16)?;
         let listed = match part.is_constant {
             true => part.value.get(name).map(|value| part.constant(value)),
             false => part.value["properties"].get(name).map(|schema| part.subschema(schema)),
@@ -208,27 +214,33 @@ impl<'a> Explorer<'a, '_> {
         Ok(applying)
     }
 
+    /// The range that a pair of keywords gives, such as `minItems` and `maxItems`.
     fn count(&mut self, part: Part<'a>, min: &str, max: &str) -> Count {
         let whole = |value: &Value| value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0);
         Count {
-            min: self.typed(part, min, whole).unwrap_or(0.0) as usize,
-            max: self.typed(part, max, whole).map(|max| max as usize).filter(|&max| max < UNREACHABLE_COUNT),
+            min: self.read_keyword(part, min, whole).unwrap_or(0.0) as usize,
+            max: self.read_keyword(part, max, whole).map(|max| max as usize).filter(|&max| max < UNREACHABLE_COUNT),
         }
     }
 
-    /// A keyword's value, which is passed over unless `read` understands it.
-    fn typed<T>(&mut self, part: Part<'a>, keyword: &str, read: impl FnOnce(&'a Value) -> Option<T>) -> Option<T> {
+    /// A keyword's value, as `read` converts it. If that fails, the keyword is recorded as malformed.
+    fn read_keyword<T>(
+        &mut self,
+        part: Part<'a>,
+        keyword: &str,
+        read: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Option<T> {
         let value = read(part.keyword(keyword)?);
         if value.is_none() {
-            self.pass_over(format!("a malformed {keyword}"));
+            self.mark_unenforced(format!("a malformed {keyword}"));
         }
         value
     }
 
-    fn pass_over_any(&mut self, parts: &[Part<'a>], keywords: &[&str]) {
+    fn mark_any_unenforced(&mut self, parts: &[Part<'a>], keywords: &[&str]) {
         for &keyword in keywords {
-            if parts.iter().filter_map(|part| part.keyword(keyword)).any(|value| !asks_nothing(keyword, value)) {
-                self.pass_over(format!("the keyword {keyword}"));
+            if parts.iter().filter_map(|part| part.keyword(keyword)).any(|value| !is_vacuous(keyword, value)) {
+                self.mark_unenforced(format!("the keyword {keyword}"));
             }
         }
     }
@@ -248,7 +260,7 @@ impl<'a> Items<'a> {
     }
 }
 
-/// What a part asks of the properties that it has neither a name nor a pattern for.
+/// The subschema for the properties that `part` has neither a name nor a pattern for. A constant admits none.
 fn additional(part: Part) -> Option<Part> {
     match part.is_constant {
         true => Some(Part::nothing()),
@@ -256,11 +268,11 @@ fn additional(part: Part) -> Option<Part> {
     }
 }
 
-/// Generators write these although every value fits them, as zod does for each record.
-fn asks_nothing(keyword: &str, value: &Value) -> bool {
+/// Whether every value fits this keyword. Schema generators write such keywords, as zod does for each record.
+fn is_vacuous(keyword: &str, value: &Value) -> bool {
     match keyword {
         "uniqueItems" => *value == false,
-        "propertyNames" => value.as_object().is_some_and(|own| own.len() == 1 && value["type"] == "string"),
+        "propertyNames" => value.as_object().is_some_and(|fields| fields.len() == 1 && value["type"] == "string"),
         _ => false,
     }
 }
@@ -286,13 +298,13 @@ fn type_of(value: &Value) -> &'static str {
 mod tests {
     use serde_json::json;
 
-    use super::super::{Allowance, Graph};
+    use super::super::{Graph, WorkBudget};
 
     #[test]
-    fn entries_of_required_that_are_not_names_count_against_the_allowance() {
+    fn entries_of_required_that_are_not_names_count_against_the_budget() {
         // Each of the 3,000 cases looks at all 3,000 entries.
         let schema = json!({"type": "object", "required": vec![0; 3000], "anyOf": vec![json!({}); 3000]});
-        let outcome = Graph::of(&schema, &mut Allowance::new());
+        let outcome = Graph::of(&schema, &mut WorkBudget::new());
         assert_eq!(outcome.err().as_deref(), Some("a schema this large"));
     }
 }

@@ -1,8 +1,8 @@
 //! Works out which values a JSON schema admits, as a graph of plain shapes that a grammar can spell.
 //!
-//! llguidance has a compiler for schemas, and it still gets strings and `multipleOf`. The rest is done here for two
-//! reasons. That compiler holds numbers as floats and lets some values past their bounds, and it writes only JSON, while
-//! some models spell the arguments of a call in a syntax of their own.
+//! llguidance has its own compiler for schemas, which is still used for strings and `multipleOf`. The rest is done here
+//! for two reasons. That compiler holds numbers as floats and lets some values past their bounds. It also writes only
+//! JSON, while some models write the arguments of a tool call in a syntax of their own.
 //!
 //! A *node* of the graph is a list of subschemas that all apply to one value. `cases.rs` follows their references and
 //! choices, and `merge.rs` makes shapes of each case. The items and properties of a shape are nodes again. A list that
@@ -97,12 +97,13 @@ impl Count {
     }
 }
 
-/// What the schemas of one request may still cost. Choices multiply, so a short schema can have very many cases.
-pub(super) struct Allowance(usize);
+/// The work that the schemas of one request may still take. Choices multiply, so a short schema can have very many
+/// cases.
+pub(super) struct WorkBudget(usize);
 
-impl Allowance {
-    pub fn new() -> Allowance {
-        Allowance(4_000_000)
+impl WorkBudget {
+    pub fn new() -> WorkBudget {
+        WorkBudget(4_000_000)
     }
 
     /// A unit is about one subschema looked at, or one pointer copied.
@@ -115,29 +116,31 @@ impl Allowance {
 /// Finds the shapes of a schema's nodes, one node at a time.
 pub(super) struct Explorer<'a, 'w> {
     root: &'a Value,
-    allowance: &'w mut Allowance,
+    budget: &'w mut WorkBudget,
+    /// The parts that apply to each node.
     nodes: Vec<Vec<Part<'a>>>,
-    known: HashMap<Vec<Part<'a>>, Node>,
+    node_by_parts: HashMap<Vec<Part<'a>>, Node>,
     /// The subschemas that have an `$id` or an `$anchor`, once a reference has needed them.
     named: Option<Vec<Part<'a>>>,
+    /// The patterns that have been compiled, with None for one that does not compile.
     regexes: HashMap<&'a str, Option<regex_automata::meta::Regex>>,
-    /// The first keyword that was passed over. With one, the shapes admit more than the schema does.
-    passed_over: Option<String>,
+    /// A phrase that names the first keyword that cannot be enforced. With one, the shapes admit more than the schema.
+    unenforced: Option<String>,
 }
 
 /// The node of the whole schema.
 pub(super) const ROOT: Node = 0;
 
 impl<'a, 'w> Explorer<'a, 'w> {
-    pub fn new(root: &'a Value, allowance: &'w mut Allowance) -> Self {
+    pub fn new(root: &'a Value, budget: &'w mut WorkBudget) -> Self {
         let mut explorer = Explorer {
             root,
-            allowance,
+            budget,
             nodes: Vec::new(),
-            known: HashMap::new(),
+            node_by_parts: HashMap::new(),
             named: None,
             regexes: HashMap::new(),
-            passed_over: None,
+            unenforced: None,
         };
         explorer.node(vec![Part::root(root)]);
         explorer
@@ -148,15 +151,15 @@ impl<'a, 'w> Explorer<'a, 'w> {
         let mut shapes = Vec::new();
         for case in self.cases(Vec::new(), &self.nodes[node].clone())? {
             let merged = self.merge(&case.parts)?;
-            if !merged.is_empty() && self.passed_over.is_none() && self.may_fit_two_branches(&case)? {
-                self.pass_over("a oneOf whose branches may overlap");
+            if !merged.is_empty() && self.unenforced.is_none() && self.may_fit_two_branches(&case)? {
+                self.mark_unenforced("a oneOf whose branches may overlap");
             }
             shapes.extend(merged);
         }
         Ok(shapes)
     }
 
-    /// Shapes that take in every value of the node, and more where a keyword cannot be enforced.
+    /// Shapes that admit every value of the node, and other values too where a keyword cannot be enforced.
     pub fn loose_shapes(&mut self, node: Node) -> Enforced<Vec<Shape<'a>>> {
         let mut shapes = Vec::new();
         for case in self.cases(Vec::new(), &self.nodes[node].clone())? {
@@ -165,18 +168,20 @@ impl<'a, 'w> Explorer<'a, 'w> {
         Ok(shapes)
     }
 
+    /// The node for these parts, which is added if it is new.
     fn node(&mut self, parts: Vec<Part<'a>>) -> Node {
         let parts = cases::without_repeats(parts);
-        if let Some(&node) = self.known.get(&parts) {
+        if let Some(&node) = self.node_by_parts.get(&parts) {
             return node;
         }
-        self.known.insert(parts.clone(), self.nodes.len());
+        self.node_by_parts.insert(parts.clone(), self.nodes.len());
         self.nodes.push(parts);
         self.nodes.len() - 1
     }
 
-    fn pass_over(&mut self, what: impl Into<String>) {
-        self.passed_over.get_or_insert_with(|| what.into());
+    /// Records something that cannot be enforced. Exploring goes on as if the schema did not have it.
+    fn mark_unenforced(&mut self, what: impl Into<String>) {
+        self.unenforced.get_or_insert_with(|| what.into());
     }
 }
 
@@ -186,31 +191,32 @@ pub(super) struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn of(schema: &'a Value, allowance: &mut Allowance) -> Enforced<Graph<'a>> {
-        let mut explorer = Explorer::new(schema, allowance);
+    pub fn of(schema: &'a Value, budget: &mut WorkBudget) -> Enforced<Graph<'a>> {
+        let mut explorer = Explorer::new(schema, budget);
         let mut shapes: Vec<Vec<Shape>> = Vec::new();
         // Comparing the branches of a oneOf makes nodes too, which no shape leads to.
         let mut visited = Vec::new();
         let mut pending = vec![ROOT];
         while let Some(node) = pending.pop() {
             visited.resize(explorer.nodes.len(), false);
-            if std::mem::replace(&mut visited[node], true) {
+            if visited[node] {
                 continue;
             }
-            let own = explorer.shapes(node)?;
-            if let Some(what) = explorer.passed_over.take() {
+            visited[node] = true;
+            let node_shapes = explorer.shapes(node)?;
+            if let Some(what) = explorer.unenforced.take() {
                 return Err(what);
             }
-            pending.extend(own.iter().flat_map(Shape::children));
+            pending.extend(node_shapes.iter().flat_map(Shape::children));
             shapes.resize_with(explorer.nodes.len(), Vec::new);
-            shapes[node] = own;
+            shapes[node] = node_shapes;
         }
-        let has_value = nodes_with_a_value(&shapes, allowance)?;
+        let has_value = nodes_with_a_value(&shapes, budget)?;
         if !has_value[ROOT] {
             return Err("a schema that no value fits".into());
         }
-        for own in &mut shapes {
-            own.retain(|shape| shape.has_value(&has_value));
+        for node_shapes in &mut shapes {
+            node_shapes.retain(|shape| shape.has_value(&has_value));
         }
         Ok(Graph { shapes })
     }
@@ -221,19 +227,21 @@ impl<'a> Graph<'a> {
     }
 }
 
-/// Starts from no node, so that one which can only contain itself is never found to have a value.
-fn nodes_with_a_value(shapes: &[Vec<Shape>], allowance: &mut Allowance) -> Enforced<Vec<bool>> {
+/// Finds the nodes that some finite value fits, as a least fixed point. It starts from none, so a node that can only
+/// contain itself is never marked.
+fn nodes_with_a_value(shapes: &[Vec<Shape>], budget: &mut WorkBudget) -> Enforced<Vec<bool>> {
     let mut has_value = vec![false; shapes.len()];
     let mut found_more = true;
-    while std::mem::take(&mut found_more) {
-        allowance.spend(shapes.len())?;
-        // A node mostly comes before its children, so backwards takes few rounds.
-        for (node, own) in shapes.iter().enumerate().rev() {
+    while found_more {
+        found_more = false;
+        budget.spend(shapes.len())?;
+        // A node mostly comes before its children, so going backwards takes few rounds.
+        for (node, node_shapes) in shapes.iter().enumerate().rev() {
             if has_value[node] {
                 continue;
             }
-            allowance.spend(own.iter().map(|shape| shape.children().len()).sum())?;
-            has_value[node] = own.iter().any(|shape| shape.has_value(&has_value));
+            budget.spend(node_shapes.iter().map(|shape| shape.children().len()).sum())?;
+            has_value[node] = node_shapes.iter().any(|shape| shape.has_value(&has_value));
             found_more |= has_value[node];
         }
     }
@@ -252,7 +260,7 @@ impl Shape<'_> {
         }
     }
 
-    /// The nodes that every value of this shape has a value of.
+    /// The nodes of the items or properties that every value of this shape must have.
     fn required_children(&self) -> Vec<Node> {
         match self {
             Shape::Array(array) => self.children().into_iter().take(array.length.min).collect(),
@@ -264,6 +272,7 @@ impl Shape<'_> {
         }
     }
 
+    /// Whether some value has this shape, given which `nodes` have a value.
     fn has_value(&self, nodes: &[bool]) -> bool {
         if let Shape::Object(object) = self {
             let listed = object.properties.iter().filter(|property| nodes[property.value]).count();

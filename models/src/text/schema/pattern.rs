@@ -4,29 +4,30 @@ use regex_automata::meta::Regex;
 
 use super::{Enforced, Explorer};
 
-/// What compiling a regex costs at least, in the units of an `Allowance`.
-const COMPILING: usize = 500;
+/// The least that compiling a regex costs, in the units of a `WorkBudget`.
+const MIN_COMPILE_COST: usize = 500;
 
 impl<'a> Explorer<'a, '_> {
-    /// None if the pattern is not understood.
+    /// Whether `pattern` is found in `text`, or None if the pattern does not compile.
     pub(super) fn matches(&mut self, pattern: &'a str, text: &str) -> Enforced<Option<bool>> {
-        self.allowance.spend(1 + (pattern.len() + text.len()) / 16)?;
+        self.budget.spend(1 + (pattern.len() + text.len()) / 16)?;
         if !self.regexes.contains_key(pattern) {
             let compiled = Regex::new(&alternatives(pattern).join("|"));
-            // One that was too large has taken as long as the largest.
+            // A regex that failed at the size limit took as long as one of that size, and is charged so.
             let bytes = compiled.as_ref().map_or_else(|error| error.size_limit().unwrap_or(0), Regex::memory_usage);
-            self.allowance.spend(COMPILING + bytes / 16)?;
+            self.budget.spend(MIN_COMPILE_COST + bytes / 16)?;
             self.regexes.insert(pattern, compiled.ok());
         }
         let found = self.regexes[pattern].as_ref().map(|regex| regex.is_match(text));
         if found.is_none() {
-            self.pass_over(format!("the pattern \"{pattern:.60}\""));
+            self.mark_unenforced(format!("the pattern \"{pattern:.60}\""));
         }
         Ok(found)
     }
 }
 
-/// A regex for the whole of any text in which `pattern` is found. It can stand between the slashes of a Lark regex.
+/// A schema's pattern may match anywhere in a text, while a Lark regex has to match all of it. This converts the first
+/// to the second, in a form that can stand between Lark's slashes.
 pub(in crate::text) fn search_regex(pattern: &str) -> String {
     let whole = |alternative: String| {
         let before = if alternative.starts_with('^') { "" } else { "(?s:.*)" };
@@ -52,12 +53,12 @@ fn alternatives(pattern: &str) -> Vec<String> {
                 Some('D') => current += "[^0-9]",
                 Some('w') => current += "[0-9A-Za-z_]",
                 Some('W') => current += "[^0-9A-Za-z_]",
-                Some(escaped) if escaped == '/' || escaped.is_control() => current += &by_code(escaped),
+                Some(escaped) if escaped == '/' || escaped.is_control() => current += &hex_escape(escaped),
                 Some(escaped) => current.extend(['\\', escaped]),
                 None => current += r"\\",
             },
             '|' if open_groups == 0 && !in_class => alternatives.push(std::mem::take(&mut current)),
-            _ if next == '/' || next.is_control() => current += &by_code(next),
+            _ if next == '/' || next.is_control() => current += &hex_escape(next),
             _ => {
                 match next {
                     '[' => in_class = true,
@@ -74,6 +75,6 @@ fn alternatives(pattern: &str) -> Vec<String> {
     alternatives
 }
 
-fn by_code(character: char) -> String {
+fn hex_escape(character: char) -> String {
     format!("\\x{{{:x}}}", u32::from(character))
 }

@@ -6,8 +6,9 @@ use super::cases::Part;
 use super::{Enforced, Explorer};
 
 impl<'a> Explorer<'a, '_> {
+    /// The subschema that `reference` in the part `from` names, or None if there is no such subschema.
     pub(super) fn resolve(&mut self, from: Part<'a>, reference: &str) -> Enforced<Option<Part<'a>>> {
-        self.allowance.spend(reference.len() / 16)?;
+        self.budget.spend(reference.len() / 16)?;
         let (address, fragment) = reference.split_once('#').unwrap_or((reference, ""));
         let document = match address {
             "" => Some(Part::root(from.document)),
@@ -26,7 +27,7 @@ impl<'a> Explorer<'a, '_> {
 
     fn find_named(&mut self, is_wanted: impl Fn(Part<'a>) -> bool) -> Enforced<Option<Part<'a>>> {
         let named = self.named.get_or_insert_with(|| named_parts(self.root));
-        self.allowance.spend(named.len())?;
+        self.budget.spend(named.len())?;
         Ok(named.iter().copied().find(|&part| is_wanted(part)))
     }
 }
@@ -35,12 +36,13 @@ fn id_of<'a>(part: Part<'a>) -> Option<&'a str> {
     part.value["$id"].as_str().or(part.value["id"].as_str())
 }
 
-/// An address may be relative to the folder of the id.
+/// Whether the address in a `$ref` names this `$id`. The address may be relative to the id's folder.
 fn has_address(id: &str, address: &str) -> bool {
     let folder = id.trim_end_matches('#').strip_suffix(address.trim_start_matches("./"));
     folder.is_some_and(|folder| folder.is_empty() || folder.ends_with('/') || address.starts_with('/'))
 }
 
+/// Every subschema that has an id or an anchor.
 fn named_parts(root: &Value) -> Vec<Part<'_>> {
     let mut named = Vec::new();
     let mut pending = vec![Part::root(root)];

@@ -12,16 +12,17 @@ pub fn in_folder(folder: &Path, tokenizer_config: &Value) -> Result<Option<Strin
     if file.exists() {
         return read_text(&file).map(Some);
     }
-    match entry(tokenizer_config) {
-        None => Ok(entry(&optional_json(&folder.join("chat_template.json"))?.into())),
-        found => Ok(found),
+    if let Some(template) = in_config(tokenizer_config) {
+        return Ok(Some(template));
     }
+    let processor_config = optional_json(&folder.join("chat_template.json"))?;
+    Ok(in_config(&processor_config.into()))
 }
 
-/// An entry is a template, or a list of named ones of which chats use the default.
-fn entry(config: &Value) -> Option<String> {
+/// A config's `chat_template` is a template, or a list of named ones. From a list, chats use the one named `default`.
+fn in_config(config: &Value) -> Option<String> {
     let template = match &config["chat_template"] {
-        Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
+        Value::Array(named) => &named.iter().find(|candidate| candidate["name"] == "default")?["template"],
         single => single,
     };
     template.as_str().map(str::to_owned)

@@ -7,10 +7,12 @@ use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::Synt
 use regex_automata::meta::Regex;
 use serde_json::json;
 
-use super::chat::Part;
+use super::chat::ContentPart;
+use super::tokenizer::TokenVariable;
 use super::{Conventions, Message, Tool, ToolCall};
 
 const NAME: &str = "chat template";
+/// A text that is passed to a template to find out whether, and in which form, the template renders it.
 const PROBE: &str = "A text that no template has";
 /// What one rendering may spend, so that a template that loops without end is an error and not a hang. A unit buys
 /// an instruction or a copy of 64 bytes, and each byte of a message adds one.
@@ -21,14 +23,14 @@ const FUEL_PER_JSON_BYTE: u64 = 16;
 
 /// Why a template gave no prompt.
 #[derive(Debug)]
-pub enum Failure {
-    /// It called `raise_exception` with these words.
+pub enum RenderError {
+    /// It called `raise_exception` with this message, or it drops the message that is to be continued.
     Refused(String),
-    /// It does not parse, or it went wrong.
+    /// It does not parse, or it failed while it ran.
     Broken(String),
 }
 
-impl From<minijinja::Error> for Failure {
+impl From<minijinja::Error> for RenderError {
     fn from(error: minijinja::Error) -> Self {
         let first: &dyn std::error::Error = &error;
         let mut causes = std::iter::successors(Some(first), |cause| cause.source());
@@ -46,72 +48,97 @@ pub type Variables = serde_json::Map<String, serde_json::Value>;
 pub struct Template {
     pub conventions: Conventions,
     environment: Environment<'static>,
-    /// Whether it spells a message's text only if that comes as a list of parts.
+    /// Whether it renders a message's `content` only if that is a list of parts, and not a string.
     needs_parts: bool,
-    /// What to put in an image's place, if it does not spell images itself.
+    /// The text to put in an image's place, if the template does not render image parts itself.
     inline_marker: Option<&'static str>,
 }
 
 impl Template {
-    /// `tokens` are the variables that spell special tokens, such as `bos_token`. An error says what does not parse.
-    pub fn new(source: &str, tokens: &[(String, String)]) -> Result<Self, String> {
+    /// Compiles the template and probes what it supports. An error says what does not parse.
+    pub fn new(source: &str, tokens: &[TokenVariable]) -> Result<Self, String> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(|error| error.to_string())?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         python::install(&mut environment);
-        for (name, spelling) in tokens {
+        for TokenVariable { name, spelling } in tokens {
             environment.add_global(name.clone(), spelling.as_str());
         }
         environment.add_template_owned(NAME, prepare(source)).map_err(|error| error.to_string())?;
         let mut template =
             Self { conventions: Conventions::default(), environment, needs_parts: false, inline_marker: None };
-        let spells_text = |template: &Self| {
-            template.render(&[Message::user(PROBE)], &Variables::new(), true).is_ok_and(|text| text.contains(PROBE))
-        };
-        if !spells_text(&template) {
+        if !template.renders_user_text() {
+            // Try again with content as a list of parts, and keep that form only if it helps.
             template.needs_parts = true;
-            template.needs_parts = spells_text(&template);
+            template.needs_parts = template.renders_user_text();
         }
-        let tools =
-            Variables::from_iter([("tools".into(), json!([Tool::new("probe", PROBE, json!(null)).definition()]))]);
-        let lists_tools = template.render(&[Message::user("Hi")], &tools, true).is_ok_and(|text| text.contains(PROBE));
-        Ok(Self { conventions: Conventions::of(source, lists_tools), ..template })
+        template.conventions = Conventions::of(source, template.renders_tools());
+        Ok(template)
     }
 
-    /// Sees to it that each image becomes `marker`.
+    fn renders_user_text(&self) -> bool {
+        let prompt = self.render(&[Message::user(PROBE)], &Variables::new(), true);
+        prompt.is_ok_and(|prompt| prompt.contains(PROBE))
+    }
+
+    fn renders_tools(&self) -> bool {
+        let tool = Tool::new("probe", PROBE, json!(null));
+        let variables = Variables::from_iter([("tools".into(), json!([tool.definition()]))]);
+        let prompt = self.render(&[Message::user("Hi")], &variables, true);
+        prompt.is_ok_and(|prompt| prompt.contains(PROBE))
+    }
+
+    /// Makes each image render as `marker`. If the template does not write that itself, it is passed in as text.
     pub fn mark_images(&mut self, marker: &'static str) {
         let parts = Value::from(vec![context! { type => "image" }, context! { type => "text", text => PROBE }]);
-        let spelled = self.run(vec![context! { role => "user", content => parts }], &Variables::new(), FUEL, true);
-        self.inline_marker = (!spelled.is_ok_and(|text| text.contains(marker))).then_some(marker);
+        let message = context! { role => "user", content => parts };
+        let prompt = self.run(vec![message], &Variables::new(), FUEL, true);
+        let renders_images = prompt.is_ok_and(|prompt| prompt.contains(marker));
+        self.inline_marker = if renders_images { None } else { Some(marker) };
     }
 
+    /// A message's `content`: a string if that can express it, and otherwise a list of parts.
     fn content(&self, message: &Message) -> Value {
-        let text = |text: &str| context! { type => "text", text };
-        let parts = message.parts().into_iter();
-        if !self.needs_parts && (self.inline_marker.is_some() || message.images().next().is_none()) {
-            let spell = |part| if let Part::Text(text) = part { text } else { self.inline_marker.unwrap_or_default() };
-            return parts.map(spell).collect::<String>().into();
+        let has_image_parts = self.inline_marker.is_none() && message.images().next().is_some();
+        if self.needs_parts || has_image_parts {
+            let parts = message.parts().into_iter().map(|part| self.content_part(part));
+            return Vec::from_iter(parts).into();
         }
-        let describe = |part| match (part, self.inline_marker) {
-            (Part::Text(words), _) | (Part::Image(_), Some(words)) => text(words),
-            (Part::Image(_), None) => context! { type => "image" },
-        };
-        Vec::from_iter(parts.map(describe)).into()
+        let mut content = String::new();
+        for part in message.parts() {
+            content += match part {
+                ContentPart::Text(text) => text,
+                ContentPart::Image(_) => self.inline_marker.unwrap_or_default(),
+            };
+        }
+        content.into()
+    }
+
+    fn content_part(&self, part: ContentPart) -> Value {
+        match (part, self.inline_marker) {
+            (ContentPart::Text(text), _) | (ContentPart::Image(_), Some(text)) => context! { type => "text", text },
+            (ContentPart::Image(_), None) => context! { type => "image" },
+        }
     }
 
     /// Templates ask whether a message has a field at all, so the empty ones are left out.
     fn fields(&self, message: &Message) -> Value {
         let mut fields = vec![("role", message.role.as_str().into()), ("content", self.content(message))];
-        let Message { reasoning, call_id, tool_name, .. } = message;
-        let texts = [("reasoning_content", reasoning), ("tool_call_id", call_id), ("name", tool_name)];
-        fields.extend(
-            texts.into_iter().filter(|field| !field.1.is_empty()).map(|(key, text)| (key, text.as_str().into())),
-        );
-        let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-        fields.extend(
-            (!message.calls.is_empty()).then(|| ("tool_calls", from_json(&message.calls.iter().map(call).collect()))),
-        );
+        let optional_texts = [
+            ("reasoning_content", &message.reasoning),
+            ("tool_call_id", &message.call_id),
+            ("name", &message.tool_name),
+        ];
+        for (key, text) in optional_texts {
+            if !text.is_empty() {
+                fields.push((key, text.as_str().into()));
+            }
+        }
+        if !message.calls.is_empty() {
+            let calls = message.calls.iter().map(tool_call_json).collect();
+            fields.push(("tool_calls", from_json(&calls)));
+        }
         Value::from_pairs(fields)
     }
 
@@ -120,46 +147,55 @@ impl Template {
         messages: &[Message],
         variables: &Variables,
         add_generation_prompt: bool,
-    ) -> Result<String, Failure> {
-        let allowance = |message: &Message| {
-            let arguments: u64 = message.calls.iter().map(|call| FUEL_PER_MESSAGE + json_fuel(&call.arguments)).sum();
-            let bytes = message.content.len() + message.reasoning.len();
-            FUEL_PER_MESSAGE * message.parts().len() as u64 + bytes as u64 + arguments
-        };
-        let fuel = FUEL + messages.iter().map(allowance).chain(variables.values().map(json_fuel)).sum::<u64>();
-        self.run(messages.iter().map(|message| self.fields(message)).collect(), variables, fuel, add_generation_prompt)
+    ) -> Result<String, RenderError> {
+        let for_messages: u64 = messages.iter().map(message_fuel).sum();
+        let for_variables: u64 = variables.values().map(json_fuel).sum();
+        let messages = messages.iter().map(|message| self.fields(message)).collect();
+        self.run(messages, variables, FUEL + for_messages + for_variables, add_generation_prompt)
     }
 
     fn run(
         &self,
         messages: Vec<Value>,
-        more: &Variables,
+        variables: &Variables,
         fuel: u64,
         add_generation_prompt: bool,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, RenderError> {
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel));
-        let more = more.iter().map(|(name, value)| (name.as_str(), from_json(value)));
-        let own = [("messages", messages.into()), ("add_generation_prompt", add_generation_prompt.into())];
-        let variables = Value::from_pairs(
-            ["tools", "documents"].map(|name| (name, Value::from(()))).into_iter().chain(more).chain(own),
-        );
-        Ok(environment.get_template(NAME)?.render(variables)?)
+        // Of two entries with the same name, the later one wins.
+        let mut context = vec![("tools", Value::from(())), ("documents", Value::from(()))];
+        for (name, value) in variables {
+            context.push((name.as_str(), from_json(value)));
+        }
+        context.push(("messages", messages.into()));
+        context.push(("add_generation_prompt", add_generation_prompt.into()));
+        Ok(environment.get_template(NAME)?.render(Value::from_pairs(context))?)
     }
 
-    /// Renders up to the end of the last message's text, leaving out whatever would close its turn.
-    pub fn render_open(&self, messages: &[Message], variables: &Variables, marker: &str) -> Result<String, Failure> {
+    /// Renders up to the end of the last message's text, leaving out whatever would close its turn. This is
+    /// transformers' `continue_final_message`. `marker` must occur in no message: it is appended to the last one, and
+    /// the prompt is cut where it appears.
+    pub fn render_continuation(
+        &self,
+        messages: &[Message],
+        variables: &Variables,
+        marker: &str,
+    ) -> Result<String, RenderError> {
         let mut messages = messages.to_vec();
         let text = messages.last().map(|last| last.content.clone()).unwrap_or_default();
         if let Some(last) = messages.last_mut() {
-            last.content.extend([marker, " "]);
+            last.content += marker;
+            // Whether this space survives shows whether the template trims messages.
+            last.content += " ";
         }
         let prompt = self.render(&messages, variables, false)?;
-        match prompt.rsplit_once(marker).filter(|_| prompt.contains(text.trim_matches(python::is_space))) {
+        let has_whole_message = prompt.contains(text.trim_matches(python::is_space));
+        match prompt.rsplit_once(marker).filter(|_| has_whole_message) {
             Some((open, rest)) if rest.starts_with(' ') => Ok(open.to_owned()),
             // The template trims messages, so the model has never seen one that ends in white space.
             Some((open, _)) => Ok(open.trim_end_matches(python::is_space).to_owned()),
-            None => Err(Failure::Refused(
+            None => Err(RenderError::Refused(
                 "it leaves out all or part of the last message, so that cannot be continued".to_owned(),
             )),
         }
@@ -170,19 +206,33 @@ fn from_json(value: &serde_json::Value) -> Value {
     Value::from(minijinja::value::Serde(value))
 }
 
+/// A tool call in OpenAI's shape, but with its arguments as an object, as transformers passes them.
+fn tool_call_json(call: &ToolCall) -> serde_json::Value {
+    json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+}
+
+fn message_fuel(message: &Message) -> u64 {
+    let for_parts = FUEL_PER_MESSAGE * message.parts().len() as u64;
+    let for_text = (message.content.len() + message.reasoning.len()) as u64;
+    let for_calls: u64 = message.calls.iter().map(|call| FUEL_PER_MESSAGE + json_fuel(&call.arguments)).sum();
+    for_parts + for_text + for_calls
+}
+
 fn json_fuel(value: &serde_json::Value) -> u64 {
     FUEL_PER_JSON_BYTE * value.to_string().len() as u64
 }
 
-/// Jinja reads every kind of line break as `\n`. A `generation` block only marks text for training, so it becomes a
-/// block that does nothing and treats white space the same.
+/// Rewrites a template so that minijinja reads it as transformers does. Jinja reads every kind of line break as `\n`.
+/// A `generation` block only marks text for training, so it becomes a `with` block, which does nothing and treats white
+/// space the same.
 fn prepare(source: &str) -> String {
     let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     if !source.contains("endgeneration") {
         return source;
     }
     let tags = Regex::new(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}").expect("the expression is valid");
-    let (mut prepared, mut done) = (String::new(), 0);
+    let mut prepared = String::new();
+    let mut done = 0;
     for tag in tags.find_iter(&source) {
         prepared += &source[done..tag.start()];
         prepared += &source[tag.range()].replace("endgeneration", "endwith").replace("generation", "with");

@@ -1,4 +1,4 @@
-//! The Python that transformers lends to templates, where minijinja lacks it or differs.
+//! The functions, filters and methods that templates have in transformers, where minijinja lacks them or differs.
 
 use std::fmt::Write;
 
@@ -7,8 +7,8 @@ use minijinja::{
     value::{Kwargs, Tuple, ValueKind},
 };
 
-/// Deeper values are taken for a namespace that contains itself.
-const DEEPEST: usize = 200;
+/// `tojson` refuses deeper values, since a namespace can contain itself. This also caps the width of its indent.
+const MAX_JSON_DEPTH: usize = 200;
 
 /// The cause of an error that the template raised itself.
 #[derive(Debug, thiserror::Error)]
@@ -22,8 +22,8 @@ pub fn install(environment: &mut Environment) {
             None => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
         }
     });
-    environment.add_function("raise_exception", |words: String| -> Result<Value, Error> {
-        Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(words)))
+    environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
+        Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
     });
     environment.add_function("strftime_now", strftime_now);
     environment.add_filter("tojson", tojson);
@@ -42,7 +42,7 @@ pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
 
-/// The methods of `str` that `pycompat` lacks. Each takes a string first.
+/// The methods of `str` that `pycompat` lacks. The first argument of each is a string.
 fn string_method(text: &str, method: &str, arguments: &[Value]) -> Option<Value> {
     let part = arguments.first()?.as_str()?;
     let triple = |parts: [&str; 3]| Value::from(Tuple::from(parts.map(Value::from)));
@@ -52,52 +52,57 @@ fn string_method(text: &str, method: &str, arguments: &[Value]) -> Option<Value>
         "partition" => triple(text.split_once(part).map_or([text, "", ""], |(head, tail)| [head, part, tail])),
         "rpartition" => triple(text.rsplit_once(part).map_or(["", "", text], |(head, tail)| [head, part, tail])),
         "rsplit" => {
-            let most = arguments.get(1).and_then(Value::as_usize).unwrap_or(usize::MAX);
-            text.rsplitn(most.saturating_add(1), part).collect::<Vec<_>>().into_iter().rev().collect()
+            let max_splits = arguments.get(1).and_then(Value::as_usize).unwrap_or(usize::MAX);
+            let last_to_first = Vec::from_iter(text.rsplitn(max_splits.saturating_add(1), part));
+            last_to_first.into_iter().rev().collect()
         }
         _ => return None,
     })
 }
 
-fn invalid(words: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, words.to_string())
+fn invalid(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
 }
 
-/// `json.dumps`, with its spaces and its floats, and without Jinja's escapes for HTML.
+/// Python's `json.dumps`, with its spacing and its format for floats. Unlike Jinja's filter, it does not escape HTML.
 fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
-        Some(width) => " ".repeat(width.min(DEEPEST)),
+        Some(width) => " ".repeat(width.min(MAX_JSON_DEPTH)),
         None => indent.to_string(),
     });
-    let (comma, colon) = match options.get::<Option<Value>>("separators")? {
-        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
-    };
-    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
+    let mut item_separator = if indent.is_some() { "," } else { ", " }.to_owned();
+    let mut key_separator = ": ".to_owned();
+    if let Some(separators) = options.get::<Option<Value>>("separators")? {
+        item_separator = separators.get_item_by_index(0)?.to_string();
+        key_separator = separators.get_item_by_index(1)?.to_string();
+    }
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut json = Json { out: String::new(), indent, comma, colon, ascii, sort_keys };
+    let mut json = JsonWriter { out: String::new(), indent, item_separator, key_separator, ensure_ascii, sort_keys };
     json.value(value, 0)?;
     Ok(json.out)
 }
 
-struct Json {
+struct JsonWriter {
     out: String,
     indent: Option<String>,
-    comma: String,
-    colon: String,
-    ascii: bool,
+    item_separator: String,
+    key_separator: String,
+    ensure_ascii: bool,
     sort_keys: bool,
 }
 
-impl Json {
+impl JsonWriter {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth > MAX_JSON_DEPTH {
+            return Err(invalid("the value is nested too deeply for tojson"));
+        }
         match value.kind() {
-            _ if depth > DEEPEST => return Err(invalid("the value is nested too deeply for tojson")),
             ValueKind::String => self.string(&value.to_string())?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth)?,
             _ => self.out += &scalar(value)?,
@@ -114,12 +119,16 @@ impl Json {
         self.out.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
             if index > 0 {
-                self.out += &self.comma;
+                self.out += &self.item_separator;
             }
             self.new_line(depth + 1);
             if is_map {
-                self.string(&item.as_str().map_or_else(|| scalar(item), |key| Ok(key.to_owned()))?)?;
-                self.out += &self.colon;
+                let key = match item.as_str() {
+                    Some(key) => key.to_owned(),
+                    None => scalar(item)?,
+                };
+                self.string(&key)?;
+                self.out += &self.key_separator;
                 self.value(&value.get_item(item)?, depth + 1)?;
             } else {
                 self.value(item, depth + 1)?;
@@ -141,8 +150,10 @@ impl Json {
 
     fn string(&mut self, text: &str) -> Result<(), Error> {
         for c in serde_json::to_string(text).map_err(invalid)?.chars() {
-            if self.ascii && c > '~' {
-                c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(self.out, "\\u{unit:04x}"))?;
+            if self.ensure_ascii && c > '~' {
+                for unit in c.encode_utf16(&mut [0; 2]) {
+                    write!(self.out, "\\u{unit:04x}")?;
+                }
             } else {
                 self.out.push(c);
             }
@@ -159,9 +170,12 @@ fn scalar(value: &Value) -> Result<String, Error> {
         ValueKind::Number => {
             // Rust's debug form changes to an exponent where Python does; Python gives that a sign and two digits.
             let text = format!("{:?}", f64::try_from(value.clone())?).replace("inf", "Infinity");
-            match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-                Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-                None => text,
+            if let Some((digits, exponent)) = text.split_once('e')
+                && let Ok(exponent) = exponent.parse::<i32>()
+            {
+                format!("{digits}e{exponent:+03}")
+            } else {
+                text
             }
         }
         kind => return Err(invalid(format!("tojson cannot write a value of type {kind}"))),

@@ -9,17 +9,26 @@ use ahash::AHashMap;
 
 use super::vocabulary::{Alphabet, Entry, Kind, Vocabulary, char_of, spelled_byte};
 
-/// In place of an id: a character that has no token.
+/// The id of a symbol whose character has no token.
 const UNKNOWN: u32 = u32::MAX;
-/// Merging takes some 40 bytes for each of a word's, and slows as it outgrows the caches. So a word beyond this is cut.
-const LONGEST_WORD: usize = 1 << 20;
+/// A longer word is cut into pieces of this size. Merging needs about 40 bytes of memory for each byte of a word, and
+/// slows down once that outgrows the CPU's caches.
+const MAX_WORD_BYTES: usize = 1 << 20;
 
 /// Which neighbours merge, and how early.
 pub enum Ranks {
-    /// From two ids to their rank and the id that they make.
-    Merges(AHashMap<(u32, u32), (u32, u32)>),
-    /// Any two merge that together spell a token, by that token's rank.
+    /// A list of merges, by the ids of the left and the right token.
+    Merges(AHashMap<(u32, u32), Merge>),
+    /// SentencePiece's rule: any two neighbours that together spell a token merge. This is each token's rank, by id.
     Scores(Vec<u32>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Merge {
+    /// A lower rank merges earlier.
+    rank: u32,
+    /// The token that the merge makes.
+    id: u32,
 }
 
 impl Ranks {
@@ -33,7 +42,7 @@ impl Ranks {
             joined.extend_from_slice(right.as_bytes());
             let ids = [left.as_bytes(), right.as_bytes(), &joined].map(|spelling| vocabulary.find(spelling));
             if let [Some(left), Some(right), Some(id)] = ids {
-                ranks.entry((left, right)).or_insert((rank, id));
+                ranks.entry((left, right)).or_insert(Merge { rank, id });
             }
         }
         Self::Merges(ranks)
@@ -41,9 +50,14 @@ impl Ranks {
 
     /// Ranks tokens by falling score.
     pub fn from_scores(scores: impl Iterator<Item = f32>) -> Self {
-        // The bits of a negative float already grow as it falls; those of a positive one are turned around.
-        let rank = |bits: u32| if bits >> 31 == 1 { bits } else { bits ^ (u32::MAX >> 1) };
-        Self::Scores(scores.map(|score| rank((score + 0.0).to_bits())).collect())
+        let rank = |score: f32| {
+            // Adding zero turns -0.0 into 0.0, so that both have the same rank.
+            let bits = (score + 0.0).to_bits();
+            let is_negative = bits >> 31 == 1;
+            // The bits of a negative float already grow as it falls. Those of a positive one have to be inverted.
+            if is_negative { bits } else { bits ^ (u32::MAX >> 1) }
+        };
+        Self::Scores(scores.map(rank).collect())
     }
 }
 
@@ -51,7 +65,7 @@ impl Ranks {
 #[derive(Clone, Copy, Default)]
 pub struct Unknown {
     pub id: Option<u32>,
-    /// Several in a row make one token.
+    /// Whether several such characters in a row make one token, as with `fuse_unk`.
     pub fuse: bool,
 }
 
@@ -59,12 +73,13 @@ pub struct Bpe {
     alphabet: Alphabet,
     ranks: Ranks,
     /// The token of each single byte.
-    bytes: Box<[Option<u32>; 256]>,
+    byte_tokens: Box<[Option<u32>; 256]>,
     unknown: Unknown,
     /// A word that is itself a token is taken as it is, whatever merging would make of it.
-    whole_words: bool,
+    ignore_merges: bool,
 }
 
+/// A node in a word's linked list. `previous` and `next` are indices into the list of symbols.
 #[derive(Clone, Copy)]
 struct Symbol {
     id: u32,
@@ -75,12 +90,14 @@ struct Symbol {
     next: u32,
 }
 
+/// Two neighbouring symbols that can merge. The order of the fields is the order of the heap.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Pair {
     rank: u32,
     left: u32,
-    /// The symbol after the pair, by which a pair that other merges have outdated is known.
+    /// The symbol that followed the pair when it was queued. If another follows it now, the pair is stale.
     after: u32,
+    /// The token that the pair merges into.
     id: u32,
 }
 
@@ -99,38 +116,44 @@ impl Bpe {
         alphabet: Alphabet,
         ranks: Ranks,
         unknown: Unknown,
-        whole_words: bool,
+        ignore_merges: bool,
     ) -> Self {
-        let mut bytes = Box::new([None; 256]);
+        let mut byte_tokens = Box::new([None; 256]);
         if alphabet == Alphabet::Bytes {
-            *bytes =
-                std::array::from_fn(|byte| vocabulary.find(char_of(byte as u8).encode_utf8(&mut [0; 4]).as_bytes()));
-        }
-        for (id, entry) in (0..).zip(entries).filter(|(_, entry)| entry.kind == Kind::Byte) {
-            if let Some(byte) = spelled_byte(entry.spelling) {
-                bytes[usize::from(byte)].get_or_insert(id);
+            for byte in 0..=u8::MAX {
+                byte_tokens[usize::from(byte)] = vocabulary.find(char_of(byte).encode_utf8(&mut [0; 4]).as_bytes());
             }
         }
-        Self { alphabet, ranks, bytes, unknown, whole_words }
+        for (id, entry) in (0..).zip(entries) {
+            if entry.kind == Kind::Byte
+                && let Some(byte) = spelled_byte(entry.spelling)
+            {
+                byte_tokens[usize::from(byte)].get_or_insert(id);
+            }
+        }
+        Self { alphabet, ranks, byte_tokens, unknown, ignore_merges }
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, mut word: &str, scratch: &mut Scratch, out: &mut Vec<u32>) {
         while !word.is_empty() {
-            let head;
-            (head, word) = word.split_at(word.floor_char_boundary(LONGEST_WORD));
+            let (head, rest) = word.split_at(word.floor_char_boundary(MAX_WORD_BYTES));
+            word = rest;
             if let Some(id) = self.whole_word(vocabulary, head, &mut scratch.spelling) {
                 out.push(id);
             } else {
-                self.start(vocabulary, head, &mut scratch.symbols);
+                self.init_symbols(vocabulary, head, &mut scratch.symbols);
                 self.merge(vocabulary, head.as_bytes(), scratch);
                 self.emit(head.as_bytes(), &scratch.symbols, out);
             }
         }
     }
 
+    /// With `ignore_merges`, the token that spells all of `word`, if there is one. `spelling` is a scratch buffer.
     fn whole_word(&self, vocabulary: &Vocabulary, word: &str, spelling: &mut String) -> Option<u32> {
+        if !self.ignore_merges {
+            return None;
+        }
         match self.alphabet {
-            _ if !self.whole_words => None,
             Alphabet::Characters => vocabulary.find(word.as_bytes()),
             Alphabet::Bytes => {
                 spelling.clear();
@@ -140,8 +163,8 @@ impl Bpe {
         }
     }
 
-    /// One symbol for each byte or character, and a last one that marks the end.
-    fn start(&self, vocabulary: &Vocabulary, word: &str, symbols: &mut Vec<Symbol>) {
+    /// Makes one symbol for each byte or character, and then a sentinel that marks the end of the word.
+    fn init_symbols(&self, vocabulary: &Vocabulary, word: &str, symbols: &mut Vec<Symbol>) {
         symbols.clear();
         let mut push = |offset: usize, id: Option<u32>| {
             let index = symbols.len() as u32;
@@ -150,61 +173,83 @@ impl Bpe {
         };
         match self.alphabet {
             // Some vocabularies lack a few control bytes. As in transformers, those vanish before merging.
-            Alphabet::Bytes => (0..).zip(word.bytes()).for_each(|(offset, byte)| {
-                if let id @ Some(_) = self.bytes[usize::from(byte)].or(self.unknown.id) {
-                    push(offset, id);
+            Alphabet::Bytes => {
+                for (offset, byte) in word.bytes().enumerate() {
+                    let id = self.byte_tokens[usize::from(byte)].or(self.unknown.id);
+                    if id.is_some() {
+                        push(offset, id);
+                    }
                 }
-            }),
-            Alphabet::Characters => word.char_indices().for_each(|(offset, c)| {
-                push(offset, vocabulary.find(&word.as_bytes()[offset..offset + c.len_utf8()]));
-            }),
+            }
+            Alphabet::Characters => {
+                for (offset, c) in word.char_indices() {
+                    let spelling = &word.as_bytes()[offset..offset + c.len_utf8()];
+                    push(offset, vocabulary.find(spelling));
+                }
+            }
         }
         push(word.len(), None);
     }
 
-    fn merge(&self, vocabulary: &Vocabulary, word: &[u8], Scratch { symbols, pairs, .. }: &mut Scratch) {
-        let end = symbols.len() as u32 - 1;
+    /// Merges the best pair of symbols until no pair can merge. Stale pairs stay in the heap until they come up.
+    fn merge(&self, vocabulary: &Vocabulary, word: &[u8], scratch: &mut Scratch) {
+        let Scratch { symbols, pairs, .. } = scratch;
+        let sentinel = symbols.len() as u32 - 1;
         let pair_at = |symbols: &[Symbol], left: u32| {
             let first = symbols[left as usize];
-            let second = (first.next != end).then(|| symbols[first.next as usize])?;
-            let (rank, id) = match &self.ranks {
+            if first.next == sentinel {
+                return None;
+            }
+            let second = symbols[first.next as usize];
+            let Merge { rank, id } = match &self.ranks {
                 Ranks::Merges(merges) => *merges.get(&(first.id, second.id))?,
                 Ranks::Scores(ranks) => {
-                    let id =
-                        vocabulary.find(&word[first.offset as usize..symbols[second.next as usize].offset as usize])?;
-                    (*ranks.get(id as usize)?, id)
+                    let end = symbols[second.next as usize].offset;
+                    let id = vocabulary.find(&word[first.offset as usize..end as usize])?;
+                    Merge { rank: *ranks.get(id as usize)?, id }
                 }
             };
             Some(Reverse(Pair { rank, left, after: second.next, id }))
         };
-        pairs.extend((0..end).filter_map(|left| pair_at(symbols, left)));
+        pairs.extend((0..sentinel).filter_map(|left| pair_at(symbols, left)));
         while let Some(Reverse(Pair { left, after, id, .. })) = pairs.pop() {
             let Symbol { next: right, previous, .. } = symbols[left as usize];
-            if right == 0 || symbols[right as usize].next != after {
+            let is_stale = right == 0 || symbols[right as usize].next != after;
+            if is_stale {
                 continue;
             }
+            // The left symbol becomes the merged token, and the right one leaves the list.
             symbols[right as usize].next = 0;
             symbols[after as usize].previous = left;
-            (symbols[left as usize].id, symbols[left as usize].next) = (id, after);
-            for left in (left > 0).then_some(previous).into_iter().chain([left]) {
-                if let Some(pair) = pair_at(symbols, left) {
-                    pairs.push(pair);
-                }
+            symbols[left as usize].id = id;
+            symbols[left as usize].next = after;
+            if left > 0
+                && let Some(pair) = pair_at(symbols, previous)
+            {
+                pairs.push(pair);
+            }
+            if let Some(pair) = pair_at(symbols, left) {
+                pairs.push(pair);
             }
         }
     }
 
+    /// Appends each symbol's token. A symbol without one falls back to its bytes, or else to the unknown token.
     fn emit(&self, word: &[u8], symbols: &[Symbol], out: &mut Vec<u32>) {
-        let (mut symbol, first) = (symbols[0], out.len());
+        let word_start = out.len();
+        let mut symbol = symbols[0];
         while let Some(&next) = symbols.get(symbol.next as usize) {
             let bytes = &word[symbol.offset as usize..next.offset as usize];
-            let bytes = bytes.iter().map(|&byte| self.bytes[usize::from(byte)]);
+            let fallback = bytes.iter().map(|&byte| self.byte_tokens[usize::from(byte)]);
             if symbol.id != UNKNOWN {
                 out.push(symbol.id);
-            } else if bytes.clone().all(|id| id.is_some()) {
-                out.extend(bytes.flatten());
-            } else if !(self.unknown.fuse && out[first..].last() == self.unknown.id.as_ref()) {
-                out.extend(self.unknown.id);
+            } else if fallback.clone().all(|id| id.is_some()) {
+                out.extend(fallback.flatten());
+            } else {
+                let fuses_with_previous = self.unknown.fuse && out[word_start..].last() == self.unknown.id.as_ref();
+                if !fuses_with_previous {
+                    out.extend(self.unknown.id);
+                }
             }
             symbol = next;
         }

@@ -1,27 +1,32 @@
 //! Reads the tokenizer in a GGUF header, to tokenize as llama.cpp does.
 
 use super::{
-    Model, Roles, Tokenizer,
+    Model, SpecialTokens, TokenVariable, Tokenizer,
     bpe::{Bpe, Ranks, Unknown},
     pre,
     split::Splitter,
-    steps::{Step, When},
+    steps::{PrependScheme, Step},
     vocabulary::{Alphabet, Entry, Kind, SPACE_MARK, Vocabulary, spelled_byte},
-    wordpiece::{self, Normalization},
+    wordpiece::{self, BertTokens, Normalization},
 };
 use crate::{
     error::{Error, Result, quoted},
-    source::Metadata,
+    source::{Metadata, Value},
 };
 
 const WAY_OUT: &str = "Use the model's transformers folder, whose tokenizer.json describes the tokenizer in full.";
 
-/// The tokenizer, and the template variables that spell its special tokens.
-pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
+pub struct GgufTokenizer {
+    pub tokenizer: Tokenizer,
+    pub variables: Vec<TokenVariable>,
+}
+
+pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
     let path = header.path();
     let model = header.require::<&str>("tokenizer.ggml.model")?;
-    // Ollama names it in the other key.
+    // Ollama's files name Gemma 4's tokenizer in `tokenizer.ggml.pre`, and not in `tokenizer.ggml.model`.
     let is_gemma4 = model == "gemma4" || header.get("tokenizer.ggml.pre")? == Some("gemma4");
+    // Only byte-level BPE has a pre-tokenizer.
     let pre = match model {
         "llama" | "gemma4" | "bert" => None,
         "gpt2" => Some(pre_tokenizer(header)?),
@@ -31,61 +36,92 @@ pub fn read(header: &Metadata) -> Result<(Tokenizer, Vec<(String, String)>)> {
     // llama.cpp writes -1 for a token that the model lacks, and assumes Llama 2's ids where SentencePiece has none.
     let id = |name: &str, usual: Option<u32>| -> Result<Option<u32>> {
         let stated = header.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
-        let id = stated.map_or(usual.filter(|_| pre.is_none()), |id| id.try_into().ok());
+        let id = match stated {
+            Some(id) => u32::try_from(id).ok(),
+            None if pre.is_none() => usual,
+            None => None,
+        };
         Ok(id.filter(|&id| (id as usize) < entries.len()))
     };
     if model == "bert" {
-        let named =
-            [id("unknown", Some(100))?, id("cls", id("bos", Some(101))?)?, id("seperator", id("eos", Some(102))?)?];
+        let tokens = BertTokens {
+            unknown: id("unknown", Some(100))?,
+            cls: id("cls", id("bos", Some(101))?)?,
+            // The key has this misspelling in GGUF.
+            sep: id("seperator", id("eos", Some(102))?)?,
+        };
         let normalization = Normalization {
             lowercase: header.get("tokenizer.ggml.normalizer.lowercase")?,
             strip_accents: header.get("tokenizer.ggml.normalizer.strip_accents")?,
         };
-        let tokenizer = wordpiece::read(&entries, named, normalization).map_err(|cause| Error::corrupt(path, cause))?;
-        return Ok((tokenizer, Vec::new()));
+        let tokenizer =
+            wordpiece::read(&entries, tokens, normalization).map_err(|cause| Error::corrupt(path, cause))?;
+        return Ok(GgufTokenizer { tokenizer, variables: Vec::new() });
     }
-    let (unknown, bos, eos) = (id("unknown", Some(0))?, id("bos", Some(1))?, id("eos", Some(2))?);
-    let named = [("unk_token", unknown), ("bos_token", bos), ("eos_token", eos), ("pad_token", id("padding", None)?)];
-    let spelled = |(name, id): (&str, Option<u32>)| Some((name.to_owned(), entries[id? as usize].spelling.to_owned()));
-    let variables = named.into_iter().filter_map(spelled).collect();
+    let unknown = id("unknown", Some(0))?;
+    let bos = id("bos", Some(1))?;
+    let eos = id("eos", Some(2))?;
+    let padding = id("padding", None)?;
+    let mut variables = Vec::new();
+    for (name, id) in [("unk_token", unknown), ("bos_token", bos), ("eos_token", eos), ("pad_token", padding)] {
+        if let Some(id) = id {
+            let spelling = entries[id as usize].spelling.to_owned();
+            variables.push(TokenVariable { name: name.to_owned(), spelling });
+        }
+    }
 
     let mut ends: Vec<u32> = [id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
     let listed = header.get::<&[i64]>("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
     ends.extend(listed.iter().filter_map(|&id| u32::try_from(id).ok()));
     let like_llama3 = pre.is_some_and(|pre| pre.like_llama3);
     let adds_bos = is_gemma4 || header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none() || like_llama3);
-    let closing =
-        eos.filter(|_| header.value("tokenizer.ggml.add_eos_token") == Some(&crate::source::Value::Bool(true)));
-    let roles = Roles { bos, eos, adds_bos, closing, ends }.settle(&mut entries);
+    let adds_eos = header.value("tokenizer.ggml.add_eos_token") == Some(&Value::Bool(true));
+    let closing = if adds_eos { eos } else { None };
+    let special_tokens = SpecialTokens { bos, eos, adds_bos, closing, ends }.reconcile(&mut entries);
     restore_phi3_strips(header.get("general.name")?.unwrap_or_default(), &mut entries);
 
     let alphabet = if pre.is_some() { Alphabet::Bytes } else { Alphabet::Characters };
     let vocabulary = Vocabulary::new(&entries, alphabet);
     let corrupt = |cause| Error::corrupt(path, cause);
-    let by_merges = || {
-        let merges = header.require::<&[String]>("tokenizer.ggml.merges")?;
-        Ok::<_, Error>(Ranks::from_merges(
-            &vocabulary,
-            merges.iter().map(|merge| merge.split_once(' ').unwrap_or_default()),
-        ))
-    };
-    let (steps, ranks, unknown) = if let Some(pre) = pre {
-        let steps = pre.expressions.iter().map(|expression| Splitter::new(expression, true).map(Step::Split));
-        (steps.collect::<Result<_, _>>().map_err(corrupt)?, by_merges()?, Unknown::default())
+    let mut steps = Vec::new();
+    let ranks = if let Some(pre) = pre {
+        for expression in pre.expressions {
+            steps.push(Step::Split(Splitter::new(expression, true).map_err(corrupt)?));
+        }
+        ranks_from_merges(header, &vocabulary)?
     } else if is_gemma4 {
-        (vec![Step::MarkSpaces], by_merges()?, Unknown { id: unknown, fuse: true })
+        steps.push(Step::MarkSpaces);
+        ranks_from_merges(header, &vocabulary)?
     } else {
-        let prefix = header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        let steps = [Step::MarkSpaces].into_iter().chain(prefix.then_some(Step::Prefix(SPACE_MARK, When::Always)));
-        let scores = per_token::<f32>(header, "tokenizer.ggml.scores", entries.len())?;
-        let scores = (0..entries.len()).map(|id| scores.map_or(0.0, |scores| scores[id]));
-        (steps.collect(), Ranks::from_scores(scores), Unknown { id: unknown, fuse: true })
+        steps.push(Step::MarkSpaces);
+        if header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+            steps.push(Step::Prefix(SPACE_MARK, PrependScheme::Always));
+        }
+        ranks_from_scores(header, entries.len())?
+    };
+    let unknown = match alphabet {
+        Alphabet::Bytes => Unknown::default(),
+        Alphabet::Characters => Unknown { id: unknown, fuse: true },
     };
     let model = Model::Bpe(Bpe::new(&entries, &vocabulary, alphabet, ranks, unknown, like_llama3));
-    Ok((Tokenizer::new(&entries, vocabulary, roles, steps, model).map_err(corrupt)?, variables))
+    let tokenizer = Tokenizer::new(&entries, vocabulary, special_tokens, steps, model).map_err(corrupt)?;
+    Ok(GgufTokenizer { tokenizer, variables })
 }
 
-fn pre_tokenizer(header: &Metadata) -> Result<&'static pre::Pre> {
+fn ranks_from_merges(header: &Metadata, vocabulary: &Vocabulary) -> Result<Ranks> {
+    let merges = header.require::<&[String]>("tokenizer.ggml.merges")?;
+    let halves = merges.iter().map(|merge| merge.split_once(' ').unwrap_or_default());
+    Ok(Ranks::from_merges(vocabulary, halves))
+}
+
+/// In a file without scores, all tokens have the same rank.
+fn ranks_from_scores(header: &Metadata, tokens: usize) -> Result<Ranks> {
+    let scores = per_token::<f32>(header, "tokenizer.ggml.scores", tokens)?;
+    let score = |id: usize| scores.map_or(0.0, |scores| scores[id]);
+    Ok(Ranks::from_scores((0..tokens).map(score)))
+}
+
+fn pre_tokenizer(header: &Metadata) -> Result<&'static pre::PreTokenizer> {
     let name = header.get::<&str>("tokenizer.ggml.pre")?.unwrap_or_else(|| {
         let path = header.path().display();
         tracing::warn!("{path} names no pre-tokenizer, so its answers may be worse. Use a newer file of the model.");
@@ -101,6 +137,7 @@ fn entries(header: &Metadata) -> Result<Vec<Entry<'_>>> {
         return Err(Error::corrupt(header.path(), "its vocabulary is empty"));
     }
     let types = per_token::<i64>(header, "tokenizer.ggml.token_type", spellings.len())?;
+    // In a file without types, a token is a byte if it is spelled like one, and otherwise normal.
     let kind = |id: usize, spelling| match types.map_or(Kind::Byte, |types| Kind::numbered(types[id])) {
         Kind::Byte if spelled_byte(spelling).is_none() => Kind::Normal,
         kind => kind,
@@ -121,7 +158,7 @@ where
     }
 }
 
-/// Phi-3's turn markers swallow the white space after them. GGUF has no field for that, so it goes by the name.
+/// Phi-3's turn markers strip the white space after them. GGUF has no field for that, so the model's name decides.
 fn restore_phi3_strips(name: &str, entries: &mut [Entry]) {
     if ["phi-3", "phi3"].iter().any(|family| name.to_lowercase().contains(family)) {
         for entry in entries.iter_mut().filter(|entry| !["<unk>", "<s>", "<|endoftext|>"].contains(&entry.spelling)) {

@@ -1,32 +1,35 @@
-//! From text to token ids: match whole tokens, rewrite and split what lies between them, and merge each word.
+//! From text to token ids, in three stages:
 //!
-//! GGUF and `tokenizer.json` describe the same pipeline in different terms, so both are read into one. Splitting and
-//! byte-pair merging are done here, because they are what loading and long prompts wait for, and because GGUF's
-//! SentencePiece has scores where the `tokenizers` crate needs merges. Normalizers, the rarer pre-tokenizers and the
-//! other kinds of model are that crate's.
+//! 1. `matcher.rs` finds the control tokens and the added tokens, which are never split or merged.
+//! 2. `steps.rs` normalizes the text between them and pre-tokenizes it into words.
+//! 3. The model, which is usually `bpe.rs`, turns each word into tokens.
+//!
+//! GGUF and `tokenizer.json` describe this pipeline in different terms, so both are read into one [`Tokenizer`].
+//! Regex splitting and BPE are implemented here, because loading and long prompts spend their time in them, and because
+//! GGUF's SentencePiece has scores where the `tokenizers` crate needs merges. Normalizers, the rarer pre-tokenizers and
+//! the other kinds of model come from that crate.
 
 mod bpe;
 pub mod folder;
 pub mod gguf;
-
+mod matcher;
 mod pre;
 mod split;
 mod steps;
 pub mod tiktoken;
 mod vocabulary;
-mod whole;
 mod wordpiece;
 
 use bpe::{Bpe, Scratch};
+use matcher::Fragment;
+pub use matcher::TokenMatcher;
 use steps::Step;
 use tokenizers::{Model as _, ModelWrapper};
 use vocabulary::{Entry, SPACE_MARK, Vocabulary};
 pub use vocabulary::{Kind, spelled_byte};
-use whole::Part;
-pub use whole::WholeTokens;
 
-/// Spellings that end a turn in every model that has them, though its files may forget to say so.
-const ENDS: [&str; 12] = [
+/// These end generation in every model that has them, even if the model's files do not list them as doing so.
+const KNOWN_END_TOKENS: [&str; 12] = [
     "<end_of_utterance>",
     "<|im_end|>",
     "<|eot_id|>",
@@ -41,46 +44,51 @@ const ENDS: [&str; 12] = [
     "<|tool_response>",
 ];
 
-/// One name for each of GGUF's ways to split text.
+/// One value of `tokenizer.ggml.pre` for each supported pre-tokenizer.
 pub fn pre_names() -> impl Iterator<Item = &'static str> {
     pre::TABLE.iter().map(|pre| pre.names[0])
 }
 
-/// The tokens to which a model gives a role.
+/// A chat template's variable that holds the spelling of a special token, such as `bos_token`.
+pub struct TokenVariable {
+    pub name: String,
+    pub spelling: String,
+}
+
+/// The ids of the tokens that begin and end a sequence.
 #[derive(Default)]
-pub struct Roles {
+pub struct SpecialTokens {
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     /// Whether the model expects its input to begin with `bos`.
     pub adds_bos: bool,
-    /// What an input to embed ends with.
+    /// The token that is appended to the input of an embedding model: EOS, or SEP in BERT.
     pub closing: Option<u32>,
-    /// Every token that ends a turn, in order of id.
+    /// Every end-of-generation token, in order of id.
     pub ends: Vec<u32>,
 }
 
-impl Roles {
-    /// Completes the roles from the vocabulary, and marks as control tokens those that files often leave unmarked.
-    fn settle(mut self, entries: &mut [Entry]) -> Self {
+impl SpecialTokens {
+    /// Drops the ids that are outside the vocabulary, and adds the well-known end-of-generation tokens. It also makes
+    /// control tokens of the `entries` that are markup, because files often leave those unmarked.
+    fn reconcile(mut self, entries: &mut [Entry]) -> Self {
         let exists = |id: &u32| (*id as usize) < entries.len();
-        (self.bos, self.eos) = (self.bos.filter(exists), self.eos.filter(exists));
+        self.bos = self.bos.filter(exists);
+        self.eos = self.eos.filter(exists);
         self.adds_bos &= self.bos.is_some();
         self.ends.extend(self.eos);
         self.ends.retain(exists);
         for (id, entry) in (0..).zip(entries) {
             let Entry { spelling, kind, .. } = *entry;
-            let bracketed = |(open, close)| spelling.starts_with(open) && spelling.ends_with(close);
-            let known_end = spelling.starts_with('<') && ENDS.contains(&spelling);
-            let structural = kind == Kind::Added
-                && ([("<|", "|>"), ("<｜", "｜>")].into_iter().any(bracketed)
-                    || ["<start_of_turn>", "<start_of_image>", "<end_of_image>"].contains(&spelling)
-                    || self.ends.contains(&id));
-            if known_end {
+            let is_known_end = spelling.starts_with('<') && KNOWN_END_TOKENS.contains(&spelling);
+            let is_added_markup = kind == Kind::Added && (looks_like_markup(spelling) || self.ends.contains(&id));
+            if is_known_end {
                 self.ends.push(id);
             }
-            // A model may end on ordinary text, such as a line break, which must stay text.
-            let named = [self.bos, self.eos].contains(&Some(id)) && (kind != Kind::Normal || bracketed(("<", ">")));
-            if known_end || structural || named {
+            let is_bos_or_eos = self.bos == Some(id) || self.eos == Some(id);
+            // A model's EOS may be ordinary text, such as a line break, which must stay text.
+            let is_ordinary_text = || kind == Kind::Normal && !is_enclosed(spelling, "<", ">");
+            if is_known_end || is_added_markup || (is_bos_or_eos && !is_ordinary_text()) {
                 entry.kind = Kind::Control;
             }
         }
@@ -90,16 +98,29 @@ impl Roles {
     }
 }
 
+/// Whether a token is spelled like those with which chat templates mark turns and images.
+fn looks_like_markup(spelling: &str) -> bool {
+    is_enclosed(spelling, "<|", "|>")
+        || is_enclosed(spelling, "<｜", "｜>")
+        || ["<start_of_turn>", "<start_of_image>", "<end_of_image>"].contains(&spelling)
+}
+
+fn is_enclosed(spelling: &str, open: &str, close: &str) -> bool {
+    spelling.starts_with(open) && spelling.ends_with(close)
+}
+
+/// The algorithm that turns one word into tokens.
 enum Model {
     Bpe(Bpe),
+    /// A model of the `tokenizers` crate, such as WordPiece or Unigram.
     Library(Box<ModelWrapper>),
 }
 
 pub struct Tokenizer {
     pub vocabulary: Vocabulary,
-    pub roles: Roles,
-    pub controls: WholeTokens,
-    added: WholeTokens,
+    pub special_tokens: SpecialTokens,
+    pub control_tokens: TokenMatcher,
+    added_tokens: TokenMatcher,
     steps: Vec<Step>,
     model: Model,
 }
@@ -108,12 +129,13 @@ impl Tokenizer {
     fn new(
         entries: &[Entry],
         vocabulary: Vocabulary,
-        roles: Roles,
+        special_tokens: SpecialTokens,
         steps: Vec<Step>,
         model: Model,
     ) -> Result<Self, String> {
-        let (controls, added) = (WholeTokens::new(entries, Kind::Control)?, WholeTokens::new(entries, Kind::Added)?);
-        Ok(Self { vocabulary, roles, controls, added, steps, model })
+        let control_tokens = TokenMatcher::new(entries, Kind::Control)?;
+        let added_tokens = TokenMatcher::new(entries, Kind::Added)?;
+        Ok(Self { vocabulary, special_tokens, control_tokens, added_tokens, steps, model })
     }
 
     /// Whether encoding puts a space before the text.
@@ -124,34 +146,36 @@ impl Tokenizer {
     /// Encodes text in which the spelling of a control token is text like any other.
     pub fn encode_plain(&self, text: &str, out: &mut Vec<u32>) {
         let mut scratch = Scratch::default();
-        self.added.split(text, |part| match part {
-            Part::Token(id) => out.push(id),
-            Part::Text(run) => steps::run(&self.steps, run, out.is_empty(), &mut |word| match &self.model {
+        self.added_tokens.split(text, |fragment| match fragment {
+            Fragment::Token(id) => out.push(id),
+            Fragment::Text(run) => steps::run(&self.steps, run, out.is_empty(), &mut |word| match &self.model {
                 Model::Bpe(bpe) => bpe.encode(&self.vocabulary, word, &mut scratch, out),
                 Model::Library(model) => self.encode_by_library(model, word, out),
             }),
         });
     }
 
-    /// Encodes text with its control tokens. What lies between them passes through `rewrite` first.
+    /// Encodes text in which the spelling of a control token is that token. The text between control tokens passes
+    /// through `rewrite` first, and no control token is looked for in what that returns.
     pub fn encode_with_controls(
         &self,
         text: &str,
         rewrite: impl Fn(&str) -> std::borrow::Cow<str>,
         out: &mut Vec<u32>,
     ) {
-        self.controls.split(text, |part| match part {
-            Part::Token(id) => out.push(id),
-            Part::Text(run) => self.encode_plain(&rewrite(run), out),
+        self.control_tokens.split(text, |fragment| match fragment {
+            Fragment::Token(id) => out.push(id),
+            Fragment::Text(run) => self.encode_plain(&rewrite(run), out),
         });
     }
 
     fn encode_by_library(&self, model: &ModelWrapper, word: &str, out: &mut Vec<u32>) {
-        // A model fails only for want of an unknown token, which loading has ruled out.
+        // `tokenize` fails only if the model has no unknown token, and such a model does not load.
         let tokenize = |text: &str| model.tokenize(text).unwrap_or_default();
         for token in tokenize(word) {
             let source = word.get(token.offsets.0..token.offsets.1).unwrap_or_default();
             if self.vocabulary.kind(token.id) == Kind::Control && self.vocabulary.bytes(token.id) == source.as_bytes() {
+                // The library matched a control token in plain text. Encoding each character alone keeps it text.
                 out.extend(source.split_inclusive(|_| true).flat_map(tokenize).map(|token| token.id));
             } else {
                 out.push(token.id);

@@ -77,23 +77,24 @@ const DEEPSEEK_LETTERS: &str = concat!(
     "]+"
 );
 
-pub struct Pre {
+pub struct PreTokenizer {
+    /// The values of `tokenizer.ggml.pre` that select it.
     pub names: &'static [&'static str],
     pub expressions: &'static [&'static str],
-    /// A word that is in the vocabulary is one token, and the text begins with BOS unless the file says otherwise.
+    /// Whether Llama 3's two rules apply: `ignore_merges` is on, and BOS is added unless the file says otherwise.
     pub like_llama3: bool,
 }
 
-const fn pre(names: &'static [&'static str], expressions: &'static [&'static str]) -> Pre {
-    Pre { names, expressions, like_llama3: false }
+const fn pre(names: &'static [&'static str], expressions: &'static [&'static str]) -> PreTokenizer {
+    PreTokenizer { names, expressions, like_llama3: false }
 }
 
-pub const TABLE: &[Pre] = &[
-    Pre {
+pub const TABLE: &[PreTokenizer] = &[
+    PreTokenizer {
         like_llama3: true,
         ..pre(&["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"], &[LLAMA3])
     },
-    Pre { like_llama3: true, ..pre(&["tekken"], &[TEKKEN]) },
+    PreTokenizer { like_llama3: true, ..pre(&["tekken"], &[TEKKEN]) },
     pre(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[LLAMA3]),
     pre(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "grok-2", "solar-open"], &[QWEN2]),
     pre(&["bailingmoe", "bailingmoe2"], &[QWEN2]),

@@ -5,7 +5,9 @@
 //! character if something follows. It equals the two alternatives `\s+\z` and `\s+\s`, where the second gives its
 //! last character back, and those a finite automaton can run.
 
-use regex_automata::{Anchored, Input, PatternID, meta::Regex};
+use std::ops::Range;
+
+use regex_automata::{Anchored, Input, Match, PatternID, meta::Regex};
 
 use crate::error::quoted;
 
@@ -20,17 +22,20 @@ pub struct Splitter {
 }
 
 impl Splitter {
-    /// An error names what is not supported.
+    /// An error is a phrase that names the unsupported expression.
     pub fn new(expression: &str, keep_gaps: bool) -> Result<Self, String> {
-        // This dialect would read a possessive `?+` as a repetition. What follows it never overlaps its class.
+        // `regex_automata` would read the possessive `?+` as two repetitions. A plain `?` matches the same text here,
+        // because what follows it never overlaps its class.
         let plain = expression.replace("]?+", "]?");
-        let (patterns, overshoots) = match plain.split_once(SPACE_BEFORE_WORD) {
-            Some((before, after)) if after.is_empty() || after.starts_with('|') => {
-                let patterns = [before, r"\s+\z", r"\s+\s"].into_iter().chain(after.strip_prefix('|'));
-                (patterns.collect(), Some(PatternID::must(2)))
-            }
-            _ => (vec![plain.as_str()], None),
-        };
+        let mut patterns = vec![plain.as_str()];
+        let mut overshoots = None;
+        if let Some((before, after)) = plain.split_once(SPACE_BEFORE_WORD)
+            && (after.is_empty() || after.starts_with('|'))
+        {
+            patterns = vec![before, r"\s+\z", r"\s+\s"];
+            patterns.extend(after.strip_prefix('|'));
+            overshoots = Some(PatternID::must(2));
+        }
         // The lazy automaton does all the work; the other engines would only slow down loading.
         let config = Regex::config().dfa(false).onepass(false).backtrack(false).auto_prefilter(false);
         let regex = Regex::builder().configure(config).build_many(&patterns);
@@ -38,34 +43,41 @@ impl Splitter {
         Ok(Self { regex, overshoots, keep_gaps })
     }
 
-    /// Passes on each word and where it starts. A word is never empty.
+    /// Visits each word, with its byte offset in `text`. A word is never empty.
     pub fn split(&self, text: &str, mut visit: impl FnMut(usize, &str)) {
         let mut emit = |start: usize, end: usize, wanted: bool| {
             if wanted && start < end {
                 visit(start, &text[start..end]);
             }
         };
-        let (mut done, mut from) = (0, 0);
-        while let Some((start, end)) = self.find(text, from) {
+        let mut done = 0;
+        let mut from = 0;
+        while let Some(Range { start, end }) = self.find(text, from) {
             emit(done, start, self.keep_gaps);
             emit(start, end, true);
             done = end;
+            // After an empty match the search has to move on by a character, or it would find the same match again.
             from = if end > start { end } else { text.ceil_char_boundary(end + 1) };
         }
         emit(done, text.len(), self.keep_gaps);
     }
 
-    fn find(&self, text: &str, from: usize) -> Option<(usize, usize)> {
+    /// The first match that starts at or after `from`.
+    fn find(&self, text: &str, from: usize) -> Option<Range<usize>> {
         if from == text.len() {
             return None;
         }
         // A word nearly always starts where the last one ended, which spares the backward search for its start.
         let input = Input::new(text).range(from..);
-        let (start, end, pattern) = match self.regex.search_half(&input.clone().anchored(Anchored::Yes)) {
-            Some(found) => (from, found.offset(), found.pattern()),
-            None => self.regex.search(&input).map(|found| (found.start(), found.end(), found.pattern()))?,
+        let found = match self.regex.search_half(&input.clone().anchored(Anchored::Yes)) {
+            Some(end) => Match::new(end.pattern(), from..end.offset()),
+            None => self.regex.search(&input)?,
         };
-        Some((start, if Some(pattern) == self.overshoots { text.floor_char_boundary(end - 1) } else { end }))
+        let mut word = found.range();
+        if Some(found.pattern()) == self.overshoots {
+            word.end = text.floor_char_boundary(word.end - 1);
+        }
+        Some(word)
     }
 }
 

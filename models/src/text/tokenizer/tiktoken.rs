@@ -1,5 +1,6 @@
-//! Kimi's `tiktoken.model`, as the settings that GGUF would have: a line for each token, with its bytes in base64 and
-//! then its rank.
+//! Converts Kimi's `tiktoken.model` to the metadata that a GGUF file of the model would have.
+//!
+//! The file has a line for each token, with its bytes in base64 and then its rank, which is also its id.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -11,43 +12,38 @@ use super::vocabulary::{Kind, char_of};
 use crate::error::{Error, Result};
 use crate::source::{Metadata, Value, read_text};
 
-/// The ids after the ordinary ones that are kept for control tokens.
+/// How many ids after the ordinary tokens are reserved for control tokens.
 const RESERVED: usize = 258;
 
-/// None if the folder has no such file, or a `tokenizer.json` too. With a `count`, the control tokens end there.
+/// Returns None if the folder has no `tiktoken.model`, or has a `tokenizer.json` too. `count` is the size of the
+/// vocabulary, if it is known. Control tokens fill the ids up to it.
 pub fn read(folder: &Path, settings: &Settings, count: Option<usize>) -> Result<Option<Metadata>> {
     let path = folder.join("tiktoken.model");
     if folder.join("tokenizer.json").exists() || !path.exists() {
         return Ok(None);
     }
-    let spelling = |(rank, line): (usize, &str)| {
-        let (bytes, _) = line.split_once(' ').filter(|(_, own)| own.parse() == Ok(rank))?;
-        Some(base64::prelude::BASE64_STANDARD.decode(bytes).ok()?.into_iter().map(char_of).collect())
-    };
-    let tokens: Option<Vec<String>> = read_text(&path)?.trim_end().lines().enumerate().map(spelling).collect();
-    let mut tokens = tokens.ok_or_else(|| Error::corrupt(&path, "a line is not the next token and its rank"))?;
-    // Any two tokens that spell a third merge, as early as that one's rank.
-    let (known, mut merges) =
-        (HashMap::<&str, usize>::from_iter(tokens.iter().map(String::as_str).zip(0..)), Vec::new());
-    for token in &tokens {
-        let splits = token.char_indices().map(|(at, _)| token.split_at(at));
-        let mut splits = Vec::from_iter(
-            splits.filter_map(|(left, right)| Some(((known.get(left)?, known.get(right)?), left, right))),
-        );
-        splits.sort_unstable();
-        merges.extend(splits.into_iter().map(|(_, left, right)| format!("{left} {right}")));
+    let mut tokens = Vec::new();
+    for (rank, line) in read_text(&path)?.trim_end().lines().enumerate() {
+        let token = parse_line(line, rank);
+        tokens.push(token.ok_or_else(|| Error::corrupt(&path, "a line is not the next token and its rank"))?);
     }
-    let (ordinary, mut kinds) = (tokens.len(), vec![Kind::Normal.number(); tokens.len()]);
+    let merges = derive_merges(&tokens);
+    let ordinary = tokens.len();
+    let mut kinds = vec![Kind::Normal.number(); ordinary];
     for id in ordinary..count.unwrap_or(ordinary + RESERVED) {
         let token = &settings.tokenizer["added_tokens_decoder"][id.to_string()];
         tokens.push(token["content"].as_str().map_or(format!("<|reserved_token_{id}|>"), str::to_owned));
-        kinds.push(if token["special"] == false { Kind::Added } else { Kind::Control }.number());
+        let kind = if token["special"] == false { Kind::Added } else { Kind::Control };
+        kinds.push(kind.number());
     }
     let id = |name| {
-        let spelled = settings.spelling(name).and_then(|spelling| tokens.iter().position(|token| token == spelling));
-        spelled.or(settings.ids(&format!("{name}_id")).next().map(|id| id as usize)).map_or(Value::Null, Value::from)
+        let by_spelling = settings.spelling(name).and_then(|wanted| tokens.iter().position(|token| token == wanted));
+        let from_config = settings.ids(&format!("{name}_id")).next().map(|id| id as usize);
+        by_spelling.or(from_config).map_or(Value::Null, Value::from)
     };
-    let (bos, eos, text) = (id("bos_token"), id("eos_token"), |text: &str| Value::Text(text.into()));
+    let bos = id("bos_token");
+    let eos = id("eos_token");
+    let text = |text: &str| Value::Text(text.into());
     let header = [
         ("model", text("gpt2")),
         ("pre", text("kimi-k2")),
@@ -58,6 +54,40 @@ pub fn read(folder: &Path, settings: &Settings, count: Option<usize>) -> Result<
         ("eos_token_id", eos),
         ("eos_token_ids", Value::Integers(settings.ids("eos_token_id").map(i64::from).collect())),
     ];
-    let header = header.into_iter().filter(|setting| setting.1 != Value::Null);
-    Ok(Some(Metadata::new(&path, header.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect())))
+    let present = header.into_iter().filter(|(_, value)| *value != Value::Null);
+    let prefixed = present.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
+    Ok(Some(Metadata::new(&path, prefixed.collect())))
+}
+
+/// The token on a line, in GPT-2's byte-level alphabet. Returns None if the line is malformed or has another rank.
+fn parse_line(line: &str, rank: usize) -> Option<String> {
+    let (encoded, stated_rank) = line.split_once(' ')?;
+    if stated_rank.parse() != Ok(rank) {
+        return None;
+    }
+    let bytes = base64::prelude::BASE64_STANDARD.decode(encoded).ok()?;
+    Some(bytes.into_iter().map(char_of).collect())
+}
+
+/// tiktoken has no list of merges: any two tokens that together spell a third merge, with the rank of the third.
+/// Merges that make the same token are ordered by the ranks of their halves.
+fn derive_merges(tokens: &[String]) -> Vec<String> {
+    let ranks = HashMap::<&str, usize>::from_iter(tokens.iter().map(String::as_str).zip(0..));
+    let mut merges = Vec::new();
+    for token in tokens {
+        let mut splits = Vec::new();
+        for (at, _) in token.char_indices() {
+            let (left, right) = token.split_at(at);
+            if let Some(left_rank) = ranks.get(left)
+                && let Some(right_rank) = ranks.get(right)
+            {
+                splits.push((left_rank, right_rank, left, right));
+            }
+        }
+        splits.sort_unstable();
+        for (_, _, left, right) in splits {
+            merges.push(format!("{left} {right}"));
+        }
+    }
+    merges
 }

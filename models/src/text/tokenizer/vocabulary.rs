@@ -1,26 +1,30 @@
 //! Every token's spelling, bytes and kind.
+//!
+//! A token's *spelling* is its string in the vocabulary, such as `Ġthe`, `▁the` or `<0x0A>`. Its *bytes* are the text
+//! that it decodes to.
 
 use hashbrown::HashTable;
 
 /// SentencePiece's stand-in for a space.
 pub const SPACE_MARK: char = '▁';
 
+/// A token's type, as in `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Made by merging.
+    /// Ordinary text, which the tokenizer's model produces.
     Normal,
-    /// One byte of a character that has no token, spelled like `<0x0A>`.
+    /// Byte fallback: one byte of a character that has no token, spelled like `<0x0A>`.
     Byte,
-    /// Matched whole wherever its spelling occurs.
+    /// An added token, which GGUF calls user-defined. It is matched whole wherever its spelling occurs.
     Added,
-    /// Structure, not text: matched only where the caller asks for it.
+    /// Markup such as `<|im_end|>`, which transformers calls a special token. It is matched only on request.
     Control,
     /// Padding, which stands for nothing.
     Unused,
 }
 
 impl Kind {
-    /// GGUF's number for it.
+    /// Its value in `tokenizer.ggml.token_type`.
     pub const fn number(self) -> i64 {
         match self {
             Kind::Normal => 1,
@@ -31,7 +35,7 @@ impl Kind {
         }
     }
 
-    /// The reverse. 2 is the token for what is unknown.
+    /// The inverse of [`Kind::number`]. GGUF's type 2, the unknown token, counts as a control token.
     pub fn numbered(number: i64) -> Kind {
         let mut kinds = [Kind::Control, Kind::Added, Kind::Unused, Kind::Byte].into_iter();
         kinds.find(|kind| kind.number() == number).unwrap_or(if number == 2 { Kind::Control } else { Kind::Normal })
@@ -47,7 +51,7 @@ pub enum Alphabet {
     Characters,
 }
 
-/// Which characters a token that is matched whole swallows on each side.
+/// The characters that an added or control token strips from the text beside it: `lstrip` and `rstrip`.
 #[derive(Clone, Copy)]
 pub struct Strips {
     pub before: fn(char) -> bool,
@@ -75,16 +79,19 @@ impl<'a> Entry<'a> {
 /// Many short byte strings in one allocation.
 struct Packed {
     bytes: Vec<u8>,
+    /// String `i` is `bytes[bounds[i]..bounds[i + 1]]`.
     bounds: Vec<usize>,
 }
 
 impl Packed {
     fn new(entries: &[Entry], write: impl Fn(&Entry, &mut Vec<u8>)) -> Self {
-        let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
-        bounds.extend(entries.iter().map(|entry| {
+        let mut bytes = Vec::new();
+        let mut bounds = Vec::with_capacity(entries.len() + 1);
+        bounds.push(0);
+        for entry in entries {
             write(entry, &mut bytes);
-            bytes.len()
-        }));
+            bounds.push(bytes.len());
+        }
         Self { bytes, bounds }
     }
 
@@ -108,12 +115,17 @@ impl Vocabulary {
         let spellings = Packed::new(entries, |entry, out| out.extend_from_slice(entry.spelling.as_bytes()));
         let hasher = ahash::RandomState::new();
         let mut index = HashTable::with_capacity(entries.len());
-        for (id, _) in (0..).zip(entries).filter(|(_, entry)| matches!(entry.kind, Kind::Normal | Kind::Added)) {
-            let hash = |&id: &u32| hasher.hash_one(spellings.get(id));
-            index.entry(hash(&id), |&other| spellings.get(other) == spellings.get(id), hash).insert(id);
+        let hash = |&id: &u32| hasher.hash_one(spellings.get(id));
+        for (id, entry) in (0..).zip(entries) {
+            if matches!(entry.kind, Kind::Normal | Kind::Added) {
+                // Of two tokens with the same spelling, the later one replaces the earlier.
+                let has_same_spelling = |&other: &u32| spellings.get(other) == spellings.get(id);
+                index.entry(hash(&id), has_same_spelling, hash).insert(id);
+            }
         }
         let bytes = Packed::new(entries, |entry, out| decode(entry, alphabet, out));
-        Self { spellings, bytes, kinds: entries.iter().map(|entry| entry.kind).collect(), index, hasher }
+        let kinds = entries.iter().map(|entry| entry.kind).collect();
+        Self { spellings, bytes, kinds, index, hasher }
     }
 
     pub fn len(&self) -> usize {
@@ -134,18 +146,25 @@ impl Vocabulary {
     }
 }
 
+/// Appends the bytes that a token decodes to.
 fn decode(entry: &Entry, alphabet: Alphabet, out: &mut Vec<u8>) {
     let push = |out: &mut Vec<u8>, c: char| out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes());
     match (entry.kind, alphabet) {
         (Kind::Unused, _) => {}
         (Kind::Byte, _) => out.extend(spelled_byte(entry.spelling)),
         (Kind::Control, _) | (Kind::Added, Alphabet::Bytes) => out.extend_from_slice(entry.spelling.as_bytes()),
-        (Kind::Normal, Alphabet::Bytes) => entry.spelling.chars().for_each(|c| match byte_of(c) {
-            Some(byte) => out.push(byte),
-            None => push(out, c),
-        }),
+        (Kind::Normal, Alphabet::Bytes) => {
+            for c in entry.spelling.chars() {
+                match byte_of(c) {
+                    Some(byte) => out.push(byte),
+                    None => push(out, c),
+                }
+            }
+        }
         (_, Alphabet::Characters) => {
-            entry.spelling.chars().for_each(|c| push(out, if c == SPACE_MARK { ' ' } else { c }));
+            for c in entry.spelling.chars() {
+                push(out, if c == SPACE_MARK { ' ' } else { c });
+            }
         }
     }
 }
@@ -156,7 +175,7 @@ pub fn spelled_byte(spelling: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
-/// The character for a byte in [`Alphabet::Bytes`]: itself if it prints, else the next free one from U+0100.
+/// GPT-2's `bytes_to_unicode`: a printable byte is its own character, and the others count up from U+0100.
 pub fn char_of(byte: u8) -> char {
     let code = u32::from(byte);
     let code = match byte {
@@ -168,6 +187,7 @@ pub fn char_of(byte: u8) -> char {
     char::from_u32(code).unwrap_or_default()
 }
 
+/// The inverse of [`char_of`].
 fn byte_of(c: char) -> Option<u8> {
     match u32::from(c) {
         code @ 0..=0xff => Some(code as u8),

@@ -1,4 +1,5 @@
-//! The grammar of a whole answer, in llguidance's dialect of Lark: maybe reasoning, and then calls or a format.
+//! The grammar of a whole answer, in llguidance's dialect of Lark: optional reasoning, and then tool calls or text in
+//! the requested format.
 
 use serde_json::{Value, json};
 
@@ -7,22 +8,22 @@ use super::syntax::{ARGS, CALL_ID};
 use super::values::{self, Notation};
 use super::{Syntax, Tool};
 use crate::text::Text;
-use crate::text::schema::{Allowance, Graph};
+use crate::text::schema::{Graph, WorkBudget};
 
 /// Puts a grammar together. An error is a phrase that names what cannot be enforced.
 pub struct AnswerGrammar<'a> {
     text: &'a Text,
     rules: Rules<'a>,
-    allowance: Allowance,
+    budget: WorkBudget,
 }
 
 impl<'a> AnswerGrammar<'a> {
-    /// The longest grammar.
+    /// The size limit of a grammar, in bytes.
     pub const MOST_BYTES: usize = rules::MOST_BYTES;
 
-    /// For the model whose text this is.
+    /// Starts a grammar for the model that has this tokenizer and chat template.
     pub fn new(text: &'a Text) -> Self {
-        AnswerGrammar { text, rules: Rules::new(text), allowance: Allowance::new() }
+        AnswerGrammar { text, rules: Rules::new(text), budget: WorkBudget::new() }
     }
 
     /// An expression for JSON that fits `schema`.
@@ -30,42 +31,47 @@ impl<'a> AnswerGrammar<'a> {
         self.values(schema, Notation::Json)
     }
 
-    /// The whole grammar. `reasoning` is whether the prompt has opened it, or None where there can be none.
+    /// The whole grammar, which admits any one of the expressions in `answers`. `reasoning` says whether the prompt has
+    /// already opened the reasoning, and is None if the answer can have none.
     pub fn finish(mut self, answers: &[String], reasoning: Option<bool>) -> String {
-        let before = match self.text.conventions().thought.zip(reasoning) {
+        let reasoning_prefix = match self.text.conventions().thought.zip(reasoning) {
             Some(([_, closer], true)) => format!("{} /\\n{{1,2}}/?", self.rules.until(closer)),
             Some(([opener, closer], false)) => {
                 format!("({} {} /\\n{{1,2}}/?)?", self.rules.marker(opener), self.rules.until(closer))
             }
             None => String::new(),
         };
-        format!("start: {before} ({})\n{}", answers.join(" | "), self.rules.lines)
+        format!("start: {reasoning_prefix} ({})\n{}", answers.join(" | "), self.rules.lines)
     }
 
-    /// An expression for one call of any of `tools`, or several.
+    /// An expression for one call of any of `tools`, or with `parallel`, for one or more.
     pub fn calls(&mut self, tools: &[&Tool], parallel: bool) -> Result<String, String> {
         let syntax = self.text.conventions().syntax;
-        let mut each = Vec::new();
+        let mut bodies = Vec::new();
         for tool in tools {
-            each.push(self.call(syntax, tool).map_err(|what| format!("{what} in {:.60}", tool.name))?);
+            bodies.push(self.call_body(syntax, tool).map_err(|what| format!("{what} in {:.60}", tool.name))?);
         }
-        let any = self.rules.rule(&each.join(" | "));
+        let body = self.rules.rule(&bodies.join(" | "));
         let opener = self.rules.marker(syntax.opener());
         let closer = self.rules.marker(syntax.closer().unwrap_or_default());
-        let (one, between) = match syntax {
-            Syntax::Llama => return Ok(any),
-            Syntax::MistralList => (any, r#"", ""#),
-            Syntax::Mistral => (format!("{opener} {any}"), ""),
-            Syntax::Gemma => (format!("{opener} {any} {closer}"), ""),
-            Syntax::Generic | Syntax::Hermes | Syntax::Xml => {
-                (format!(r#"{opener} "\n" {any} "\n" {closer}"#), r#""\n""#)
-            }
+        let call = match syntax {
+            Syntax::Llama => return Ok(body),
+            Syntax::MistralList => body,
+            Syntax::Mistral => format!("{opener} {body}"),
+            Syntax::Gemma => format!("{opener} {body} {closer}"),
+            Syntax::Generic | Syntax::Hermes | Syntax::Xml => format!(r#"{opener} "\n" {body} "\n" {closer}"#),
         };
-        let all = if parallel { format!("{one} ({between} {one})*") } else { one };
-        Ok(if syntax == Syntax::MistralList { format!(r#"{opener} "[" {all} "]""#) } else { all })
+        let separator = match syntax {
+            Syntax::MistralList => r#"", ""#,
+            Syntax::Llama | Syntax::Mistral | Syntax::Gemma => "",
+            Syntax::Generic | Syntax::Hermes | Syntax::Xml => r#""\n""#,
+        };
+        let calls = if parallel { format!("{call} ({separator} {call})*") } else { call };
+        Ok(if syntax == Syntax::MistralList { format!(r#"{opener} "[" {calls} "]""#) } else { calls })
     }
 
-    fn call(&mut self, syntax: Syntax, Tool { name, parameters, .. }: &Tool) -> Result<String, String> {
+    /// An expression for one call of this tool, without its opening and closing markers.
+    fn call_body(&mut self, syntax: Syntax, Tool { name, parameters, .. }: &Tool) -> Result<String, String> {
         let schema = arguments_schema(parameters);
         Ok(match syntax {
             Syntax::Xml => {
@@ -78,7 +84,8 @@ impl<'a> AnswerGrammar<'a> {
             }
             _ => {
                 let key = if syntax == Syntax::Llama { "parameters" } else { "arguments" };
-                // The lexer never goes back, so a longer first piece would swallow the start of an answer in JSON.
+                // These are separate lexemes because the lexer never backtracks. If the answer may also be JSON, a
+                // longer first lexeme would consume the start of that.
                 let pieces = ["{", r#""name""#, ": ", &literal(name), ", ", &literal(key), ": "];
                 format!(r#"{} {} "}}""#, pieces.map(literal).join(" "), self.json(&schema)?)
             }
@@ -86,8 +93,8 @@ impl<'a> AnswerGrammar<'a> {
     }
 
     fn values(&mut self, schema: &Value, notation: Notation) -> Result<String, String> {
-        let graph = Graph::of(schema, &mut self.allowance)?;
-        values::spell(&mut self.rules, &graph, notation)
+        let graph = Graph::of(schema, &mut self.budget)?;
+        values::write_rules(&mut self.rules, &graph, notation)
     }
 }
 

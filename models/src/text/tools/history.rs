@@ -1,4 +1,4 @@
-//! Fits the calls and results in a conversation to what its template can spell.
+//! Adapts the tool calls and results in a conversation to what its chat template can render.
 
 use std::collections::VecDeque;
 
@@ -7,70 +7,117 @@ use serde_json::{Value, json};
 use super::{Syntax, Tool, ToolCall, parse};
 use crate::text::{Message, Role};
 
-/// Afterwards each call has an object for its arguments, and each result its call's id and name. What cannot be made
-/// so is text.
-pub fn fit(messages: &[Message], tools: &[Tool], syntax: Syntax) -> Vec<Message> {
-    let (mut fitted, mut count) = (Vec::new(), 0..);
+/// An earlier tool call, and the message with its result, if there is one.
+struct Exchange {
+    call: ToolCall,
+    result: Option<Message>,
+}
+
+/// In the returned messages, each call has an object for its arguments, and each result follows its call and has that
+/// call's id and name. A call or a result that cannot be put in this form becomes plain text.
+pub fn adapt_history(messages: &[Message], tools: &[Tool], syntax: Syntax) -> Vec<Message> {
+    let mut adapter = Adapter { syntax, adapted: Vec::new(), generated_ids: 0 };
     for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut first, mut results) = (turn[0].clone(), VecDeque::from(turn[1..].to_vec()));
-        let mut calls = Vec::new();
-        for mut call in std::mem::take(&mut first.calls) {
-            let result =
-                results.iter().position(|result| answers(result, &call)).and_then(|index| results.remove(index));
-            let Some(arguments) = parse::arguments(call.arguments.clone()).filter(|_| !call.name.is_empty()) else {
-                say(&mut first, &spell(&call));
-                results.extend(result.map(as_text));
-                continue;
-            };
-            // Mistral takes nine letters or digits. Counting gives a call the same ones in every later turn.
-            if matches!(syntax, Syntax::Mistral | Syntax::MistralList) || call.id.is_empty() {
-                call.id = format!("call{:05}", count.next().unwrap_or(0) % 100_000);
+        adapter.add_turn(&turn[0], &turn[1..]);
+    }
+    let adapted = adapter.adapted;
+    if syntax == Syntax::Generic && (!tools.is_empty() || adapted.iter().any(|message| !message.calls.is_empty())) {
+        return without_tool_roles(adapted, tools);
+    }
+    adapted
+}
+
+struct Adapter {
+    syntax: Syntax,
+    adapted: Vec<Message>,
+    generated_ids: u32,
+}
+
+impl Adapter {
+    /// Adds one message, and the tool results that follow it.
+    fn add_turn(&mut self, original: &Message, results: &[Message]) {
+        let mut message = original.clone();
+        let mut unmatched = VecDeque::from(results.to_vec());
+        let mut exchanges = Vec::new();
+        for call in std::mem::take(&mut message.calls) {
+            let position = unmatched.iter().position(|result| is_result_of(result, &call));
+            let result = position.and_then(|index| unmatched.remove(index));
+            match parse::arguments(call.arguments.clone()) {
+                Some(arguments) if !call.name.is_empty() => {
+                    exchanges.push(self.exchange(ToolCall { arguments, ..call }, result));
+                }
+                _ => {
+                    append_line(&mut message, &call_as_text(&call));
+                    unmatched.extend(result.map(result_as_text));
+                }
             }
-            let result =
-                result.map(|result| Message { call_id: call.id.clone(), tool_name: call.name.clone(), ..result });
-            calls.push((ToolCall { arguments, ..call }, result));
         }
-        // A result that refers to no call at all is the template's to judge.
-        let strays = results
-            .into_iter()
-            .map(|one| if turn[0].calls.is_empty() && one.call_id.is_empty() { one } else { as_text(one) });
-        if syntax == Syntax::Gemma && !calls.is_empty() {
-            // Its template would put the text after the results, and end the turn there.
-            first.reasoning += &std::mem::take(&mut first.content);
+        if self.syntax == Syntax::Gemma && !exchanges.is_empty() {
+            // Gemma's template would put the text after the results, and end the turn there.
+            message.reasoning += &std::mem::take(&mut message.content);
         }
-        // Llama's template spells one call in a turn.
-        let mut groups = calls.chunks(if syntax == Syntax::Llama { 1 } else { usize::MAX });
-        let groups = [groups.next().unwrap_or_default()].into_iter().chain(groups);
-        let turns = [first].into_iter().chain(std::iter::repeat(Message::assistant("")));
-        for (turn, group) in turns.zip(groups) {
-            fitted.push(Message { calls: group.iter().map(|pair| pair.0.clone()).collect(), ..turn });
-            fitted.extend(group.iter().filter_map(|pair| pair.1.clone()));
+
+        // Llama's template renders one call in a turn, so each further call gets an assistant turn of its own.
+        let calls_per_turn = if self.syntax == Syntax::Llama { 1 } else { usize::MAX };
+        let mut groups = exchanges.chunks(calls_per_turn);
+        self.push_with_results(message, groups.next().unwrap_or_default());
+        for group in groups {
+            self.push_with_results(Message::assistant(""), group);
         }
-        fitted.extend(strays);
+
+        for result in unmatched {
+            // A result that refers to no call at all is left for the template to accept or refuse.
+            let refers_to_no_call = original.calls.is_empty() && result.call_id.is_empty();
+            self.adapted.push(if refers_to_no_call { result } else { result_as_text(result) });
+        }
     }
-    if syntax == Syntax::Generic && (!tools.is_empty() || fitted.iter().any(|message| !message.calls.is_empty())) {
-        return without_tool_roles(fitted, tools);
+
+    /// Gives the call an id that the template accepts, and gives the result that id and the tool's name.
+    fn exchange(&mut self, mut call: ToolCall, mut result: Option<Message>) -> Exchange {
+        // Mistral's templates demand an id of nine letters or digits. A counter gives a call the same id in every later
+        // prompt of the conversation.
+        if matches!(self.syntax, Syntax::Mistral | Syntax::MistralList) || call.id.is_empty() {
+            call.id = format!("call{:05}", self.generated_ids % 100_000);
+            self.generated_ids += 1;
+        }
+        if let Some(result) = &mut result {
+            result.call_id = call.id.clone();
+            result.tool_name = call.name.clone();
+        }
+        Exchange { call, result }
     }
-    fitted
+
+    /// Adds `message` with the calls of `exchanges`, and then their results.
+    fn push_with_results(&mut self, mut message: Message, exchanges: &[Exchange]) {
+        message.calls = exchanges.iter().map(|exchange| exchange.call.clone()).collect();
+        self.adapted.push(message);
+        self.adapted.extend(exchanges.iter().filter_map(|exchange| exchange.result.clone()));
+    }
 }
 
-fn answers(result: &Message, call: &ToolCall) -> bool {
-    match result.call_id.is_empty() || call.id.is_empty() {
-        true => result.role == Role::Tool && (result.tool_name.is_empty() || result.tool_name == call.name),
-        false => result.call_id == call.id,
+/// Matches by id if both have one, and otherwise by the tool's name, if the result has that.
+fn is_result_of(result: &Message, call: &ToolCall) -> bool {
+    if !result.call_id.is_empty() && !call.id.is_empty() {
+        return result.call_id == call.id;
     }
+    result.role == Role::Tool && (result.tool_name.is_empty() || result.tool_name == call.name)
 }
 
-fn say(message: &mut Message, more: &str) {
-    message.content.extend([if message.content.is_empty() { "" } else { "\n" }, more]);
+fn append_line(message: &mut Message, line: &str) {
+    if !message.content.is_empty() {
+        message.content += "\n";
+    }
+    message.content += line;
 }
 
-fn spell(ToolCall { name, arguments, .. }: &ToolCall) -> String {
+/// A call in the Hermes format. Arguments that are a string are written as they are.
+fn call_as_text(ToolCall { name, arguments, .. }: &ToolCall) -> String {
     let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
     format!("<tool_call>\n{{\"name\": {}, \"arguments\": {arguments}}}\n</tool_call>", json!(name))
 }
 
-fn as_text(result: Message) -> Message {
+/// Makes a user message of a tool result. Any other message is returned as it is.
+fn result_as_text(result: Message) -> Message {
     if result.role != Role::Tool {
         return result;
     }
@@ -80,17 +127,22 @@ fn as_text(result: Message) -> Message {
     text
 }
 
-/// The generic convention: the system message explains calls, and results come from the user.
+/// Rewrites a conversation for [`Syntax::Generic`], whose template knows no tools. The system message lists the tools
+/// and explains the format, calls become text in the assistant's turns, and results become user turns.
 fn without_tool_roles(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
     let mut plain: Vec<Message> = Vec::new();
     for mut message in messages {
-        std::mem::take(&mut message.calls).iter().for_each(|call| say(&mut message, &spell(call)));
-        match plain.last_mut().filter(|last| last.role == Role::User && message.role == Role::Tool) {
-            Some(last) => {
-                last.content += "\n";
-                last.append(&as_text(message), String::push_str);
-            }
-            None => plain.push(as_text(message)),
+        for call in std::mem::take(&mut message.calls) {
+            append_line(&mut message, &call_as_text(&call));
+        }
+        if message.role == Role::Tool
+            && let Some(last) = plain.last_mut()
+            && last.role == Role::User
+        {
+            last.content += "\n";
+            last.append(&result_as_text(message), String::push_str);
+        } else {
+            plain.push(result_as_text(message));
         }
     }
     if !tools.is_empty() {
@@ -98,13 +150,13 @@ fn without_tool_roles(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
             plain.insert(0, Message::system(""));
         }
         let listed = Value::from_iter(tools.iter().map(Tool::definition));
-        let explained = format!(
+        let instructions = format!(
             "You have access to the following tools:\n<tools>{listed}</tools>\n\nTo call a tool, answer in this format \
              and add no other text:\n<tool_call>\n{{\"name\": \"tool_name\", \"arguments\": {{\"argument\": \
              \"value\"}}}}\n</tool_call>\nThe result will come inside <tool_response> tags. Once you have it, answer \
              the user in plain words."
         );
-        say(&mut plain[0], &explained);
+        append_line(&mut plain[0], &instructions);
     }
     plain
 }

@@ -1,4 +1,12 @@
-//! Tools: what a chat offers, how each family of models spells a call, and how its answer is read.
+//! Tool calling: the tools that a chat offers, each model family's format for a call, and parsing a model's output.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | `syntax.rs` | The formats of tool calls and reasoning, and detecting them from a chat template |
+//! | `history.rs` | Adapting earlier calls and results to what the template can render |
+//! | `reader.rs` | Splitting streamed output into reasoning, text and tool calls |
+//! | `parse.rs`, `signatures.rs` | Parsing the body of one call |
+//! | `grammar.rs`, `values.rs`, `rules.rs` | The grammar that forces a call, or JSON that fits a schema |
 
 mod grammar;
 mod history;
@@ -10,7 +18,7 @@ mod syntax;
 mod values;
 
 pub use grammar::AnswerGrammar;
-pub(super) use history::fit;
+pub(super) use history::adapt_history;
 pub use reader::{Read, Reader};
 use serde_json::{Map, Value, json};
 pub use syntax::{Conventions, Syntax};
@@ -25,7 +33,7 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of its arguments, which are an object.
     pub parameters: Value,
-    /// Whatever else its definition says. The template gets that too.
+    /// The other fields of its definition, such as `strict`. The template gets them too.
     pub extra: Map<String, Value>,
 }
 
@@ -36,12 +44,15 @@ impl Tool {
         Tool { name: name.into(), description: description.into(), parameters, extra: Map::new() }
     }
 
-    /// As templates take it.
+    /// The tool in OpenAI's shape, which is what chat templates expect.
     pub(super) fn definition(&self) -> Value {
-        let own = [("name", json!(self.name)), ("description", json!(self.description))];
-        let own = own.into_iter().chain([("parameters", self.parameters.clone())]);
-        let mut function = Map::from_iter(own.map(|(key, value)| (key.to_owned(), value)));
-        self.extra.iter().for_each(|(key, value)| _ = function.entry(key).or_insert_with(|| value.clone()));
+        let mut function = Map::new();
+        function.insert("name".into(), json!(self.name));
+        function.insert("description".into(), json!(self.description));
+        function.insert("parameters".into(), self.parameters.clone());
+        for (key, value) in &self.extra {
+            function.entry(key).or_insert_with(|| value.clone());
+        }
         json!({"type": "function", "function": function})
     }
 }
@@ -50,11 +61,12 @@ impl Tool {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What its result refers to it by. Where it is empty, results go by name and order.
+    /// The id by which a result refers to this call. If it is empty, results are matched by tool name and order.
     pub id: String,
-    /// The tool.
+    /// The tool's name.
     pub name: String,
-    /// An object. In a chat's history it may also be a string with the JSON of one; any other call stays text.
+    /// A JSON object. In a chat's history it may also be a string that holds one. A call whose arguments cannot be
+    /// read as an object is rendered as plain text.
     pub arguments: Value,
 }
 
@@ -69,10 +81,10 @@ impl ToolCall {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// As it sees fit.
+    /// The model decides.
     #[default]
     Auto,
-    /// It is not told of the tools.
+    /// The model is not told of the tools.
     None,
     /// Its answer is a call, with arguments that fit the tool's schema.
     Required,

@@ -1,4 +1,4 @@
-//! The rules of a grammar in llguidance's dialect of Lark, as they are collected.
+//! Collects the rules of a grammar, in llguidance's dialect of Lark.
 
 use std::collections::HashMap;
 
@@ -7,10 +7,10 @@ use serde_json::Value;
 use crate::text::Text;
 use crate::text::schema::Enforced;
 
-/// The longest grammar.
+/// The size limit of a grammar, in bytes.
 pub(super) const MOST_BYTES: usize = 4 << 20;
 
-/// A string in Lark, which is one in JSON too. Lark alone needs the delete character escaped.
+/// Quotes `text` as a Lark string, which is a valid JSON string too. Only Lark needs the delete character escaped.
 pub(super) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
@@ -18,6 +18,7 @@ pub(super) fn literal(text: &str) -> String {
 pub(super) struct Rules<'a> {
     text: &'a Text,
     pub lines: String,
+    /// How many names have been given out.
     count: usize,
     /// The name of each expression, so that one which comes up again adds no rule.
     names: HashMap<String, String>,
@@ -38,12 +39,13 @@ impl<'a> Rules<'a> {
         self.lines.extend([name, ": ", expression, "\n"]);
     }
 
-    /// Names an expression for the parser.
+    /// Defines a parser rule for `expression`, and returns its name.
     pub fn rule(&mut self, expression: &str) -> String {
         self.named("part", "", expression)
     }
 
-    /// Names an expression of literals and regexes. The lexer matches it as one piece, far faster than the parser would.
+    /// Defines a terminal for an expression of literals and regexes, and returns its name. The lexer matches it as one
+    /// piece, far faster than the parser would.
     pub fn terminal(&mut self, expression: &str) -> String {
         self.named("PART", "", expression)
     }
@@ -60,16 +62,16 @@ impl<'a> Rules<'a> {
         name
     }
 
-    pub fn has_room(&self) -> Enforced<()> {
+    pub fn check_size(&self) -> Enforced<()> {
         if self.lines.len() <= MOST_BYTES { Ok(()) } else { Err("a schema this large".into()) }
     }
 
-    /// Text never matches a control token, so that is named by its id.
+    /// An expression for a marker. In llguidance a literal never matches a control token, so one is given by its id.
     pub fn marker(&self, spelling: &str) -> String {
         self.text.control(spelling).map_or_else(|| literal(spelling), |id| format!("<[{id}]>"))
     }
 
-    /// Any text, up to and with a marker.
+    /// A rule for any text up to and including a marker.
     pub fn until(&mut self, spelling: &str) -> String {
         match self.text.control(spelling) {
             Some(_) => self.rule(&format!("/(?s:.+)/? {}", self.marker(spelling))),

@@ -1,23 +1,23 @@
-//! What reading a call needs to know of the tools.
+//! The tools' names and parameter types, which are all that parsing a call needs to know of them.
 //!
-//! Calls are read on the engine's thread, and a schema can be megabytes long. So this is worked out beforehand.
+//! Calls are parsed on the engine's thread, and a schema can be megabytes long, so these are worked out beforehand.
 
 use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
 use super::{Syntax, Tool};
-use crate::text::schema::{Allowance, Explorer, ROOT, Shape};
+use crate::text::schema::{Explorer, ROOT, Shape, WorkBudget};
 
-/// The types of each tool's parameters, by the names of both.
+/// The type of each parameter, by the tool's name and then the parameter's.
 pub(super) struct Signatures(HashMap<String, HashMap<String, ParameterType>>);
 
-/// What tells whether an argument's text is a string or JSON.
+/// The values that a parameter takes, in enough detail to tell whether an argument's text is a string or JSON.
 #[derive(Default)]
 struct ParameterType {
     any_string: bool,
     /// The strings of its `enum` or `const`.
-    words: HashSet<String>,
+    string_constants: HashSet<String>,
     null: bool,
     /// Whether it takes anything besides those.
     other: bool,
@@ -25,11 +25,11 @@ struct ParameterType {
 
 impl Signatures {
     pub fn new(syntax: Syntax, tools: &[Tool]) -> Signatures {
-        let mut allowance = Allowance::new();
+        let mut budget = WorkBudget::new();
         let mut signatures = HashMap::new();
         for tool in tools {
-            // The other spellings show each value's type themselves.
-            let types = if syntax == Syntax::Xml { parameter_types(tool, &mut allowance) } else { HashMap::new() };
+            // Only XML needs the types. The other formats quote their strings, so each value shows its own type.
+            let types = if syntax == Syntax::Xml { parameter_types(tool, &mut budget) } else { HashMap::new() };
             signatures.entry(tool.name.clone()).or_insert(types);
         }
         Signatures(signatures)
@@ -43,7 +43,7 @@ impl Signatures {
         self.0.contains_key(name)
     }
 
-    /// The value that an argument's text in XML stands for. Templates write Python's spelling of the constants.
+    /// The value that an argument's text in XML stands for. Templates write `True`, `False` and `None` as Python does.
     pub fn argument(&self, tool: &str, parameter: &str, text: &str) -> Value {
         let as_json = match text.trim() {
             "True" => Some(true.into()),
@@ -63,27 +63,34 @@ impl ParameterType {
     fn add(&mut self, shape: Shape) {
         match shape {
             Shape::String(strings) if strings.declared => self.any_string = true,
-            Shape::Constant(Value::String(word)) => _ = self.words.insert(word),
+            Shape::Constant(Value::String(constant)) => {
+                self.string_constants.insert(constant);
+            }
             Shape::Constant(Value::Null) => self.null = true,
             _ => self.other = true,
         }
     }
 
+    /// Whether `text`, which parses as the JSON `value`, means that value and not a string.
     fn takes_as_json(&self, text: &str, value: &Value) -> bool {
-        if self.words.contains(text) {
+        if self.string_constants.contains(text) {
             return false;
         }
-        let only_words = !self.words.is_empty() && !self.other;
-        self.null && value.is_null() || !self.any_string && !only_words
+        if self.null && value.is_null() {
+            return true;
+        }
+        let takes_only_constants = !self.string_constants.is_empty() && !self.other;
+        !self.any_string && !takes_only_constants
     }
 }
 
-/// A model that is free to call is held to no schema, so a part that cannot be understood only leaves a type unknown.
-fn parameter_types(tool: &Tool, allowance: &mut Allowance) -> HashMap<String, ParameterType> {
-    let mut explorer = Explorer::new(&tool.parameters, allowance);
+/// A call that is not forced is not constrained by the schema. So a part of the schema that cannot be understood is no
+/// error here, and only leaves a type unknown.
+fn parameter_types(tool: &Tool, budget: &mut WorkBudget) -> HashMap<String, ParameterType> {
+    let mut explorer = Explorer::new(&tool.parameters, budget);
     let mut types = HashMap::<String, ParameterType>::new();
-    for whole in explorer.loose_shapes(ROOT).unwrap_or_default() {
-        let Shape::Object(object) = whole else { continue };
+    for root_shape in explorer.loose_shapes(ROOT).unwrap_or_default() {
+        let Shape::Object(object) = root_shape else { continue };
         for property in object.properties {
             let declared = types.entry(property.name.to_owned()).or_default();
             for shape in explorer.loose_shapes(property.value).unwrap_or_default() {

@@ -1,6 +1,6 @@
-//! How a model spells calls and reasoning, which its template tells.
+//! A model's formats for tool calls and reasoning, which are detected from its chat template.
 
-/// Ways to spell a call.
+/// A tool-call format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Syntax {
     /// Like `Hermes`, for a template that knows no tools: Tallow explains it in the system message.
@@ -26,45 +26,53 @@ pub(super) const CALL_ID: &str = "[CALL_ID]";
 pub(super) const ARGS: &str = "[ARGS]";
 pub(super) const PARAMETER_END: &str = "</parameter>";
 
-/// What opens reasoning and what closes it.
-const THOUGHTS: [[&str; 2]; 3] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];
+/// Each format of reasoning, as its opening and its closing marker.
+const REASONING_MARKERS: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];
 
-/// What a template tells of its model.
+/// The text in a template's source that identifies each tool-call format. The first match wins, because a template may
+/// also have the text of a later row: those for `Xml` have `<tool_call>` too.
+const SYNTAX_SIGNS: [(&str, Syntax); 6] = [
+    ("<|tool_call>", Syntax::Gemma),
+    ("<function=", Syntax::Xml),
+    (ARGS, Syntax::Mistral),
+    ("[TOOL_CALLS]", Syntax::MistralList),
+    ("<tool_call>", Syntax::Hermes),
+    ("ipython", Syntax::Llama),
+];
+
+/// The formats in which a model writes tool calls and reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Conventions {
-    /// How it calls tools.
+    /// Its tool-call format.
     pub syntax: Syntax,
-    /// What opens and closes its reasoning, if it reasons.
+    /// The markers that open and close its reasoning, if it is a reasoning model.
     pub thought: Option<[&'static str; 2]>,
 }
 
 impl Conventions {
     /// `lists_tools` is whether the template shows the model the tools that it is given.
     pub(in crate::text) fn of(source: &str, lists_tools: bool) -> Conventions {
-        let signs = [
-            ("<|tool_call>", Syntax::Gemma),
-            ("<function=", Syntax::Xml),
-            (ARGS, Syntax::Mistral),
-            ("[TOOL_CALLS]", Syntax::MistralList),
-            ("<tool_call>", Syntax::Hermes),
-            ("ipython", Syntax::Llama),
-        ];
-        let own =
-            signs.into_iter().find(|sign| lists_tools && source.contains(sign.0) && source.contains("tool_calls"));
-        Conventions {
-            syntax: own.map(|sign| sign.1).unwrap_or_default(),
-            thought: THOUGHTS.into_iter().find(|markers| markers.iter().any(|marker| source.contains(marker))),
+        let mut syntax = Syntax::Generic;
+        if lists_tools
+            && source.contains("tool_calls")
+            && let Some(&(_, detected)) = SYNTAX_SIGNS.iter().find(|(sign, _)| source.contains(sign))
+        {
+            syntax = detected;
         }
+        let thought =
+            REASONING_MARKERS.into_iter().find(|markers| markers.iter().any(|marker| source.contains(marker)));
+        Conventions { syntax, thought }
     }
 
-    /// Whether templates look for this in the model's earlier turns, to take its reasoning out.
+    /// Whether `spelling` opens or closes reasoning. Templates look for these to remove reasoning from earlier turns.
     pub(in crate::text) fn marks_reasoning(spelling: &str) -> bool {
-        THOUGHTS.as_flattened().contains(&spelling)
+        REASONING_MARKERS.as_flattened().contains(&spelling)
     }
 }
 
 impl Syntax {
-    /// What a call begins with.
+    /// The marker that opens a tool call.
     pub(super) fn opener(self) -> &'static str {
         match self {
             Syntax::Generic | Syntax::Hermes | Syntax::Xml => "<tool_call>",
@@ -74,7 +82,7 @@ impl Syntax {
         }
     }
 
-    /// What it ends with, if not with the answer.
+    /// The marker that closes a tool call. Without one, a call runs to the end of the answer.
     pub(super) fn closer(self) -> Option<&'static str> {
         match self {
             Syntax::Generic | Syntax::Hermes | Syntax::Xml => Some("</tool_call>"),

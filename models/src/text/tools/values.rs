@@ -1,4 +1,4 @@
-//! Rules for the values that a schema admits, in JSON or in a family's own spelling of arguments.
+//! Grammar rules for the values that a schema admits, in JSON or in a model family's own notation for arguments.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,7 @@ use crate::text::schema::{
     Array, Count, Enforced, Graph, Node, NumberGrammar, Object, ROOT, Shape, Strings, Unlisted, search_regex,
 };
 
-/// llguidance's own dates have a 29th of February in every year, and a leap second in every minute.
+/// These two replace llguidance's formats, which admit 29 February in every year and a leap second in every minute.
 const DATE: &str = concat!(
     "(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])",
     "-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
@@ -20,7 +20,7 @@ const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-](
 
 /// The text of a key that the schema does not list. It has no `\u`, with which it could spell a listed key after all.
 const JSON_KEY: &str = r#"/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/"#;
-/// Patterns speak of what a key means, so one that is matched against them has no escape at all.
+/// `patternProperties` applies to the decoded key, so a key that is matched against patterns may have no escapes.
 const UNESCAPED_KEY: &str = r#"/[^"\\\x00-\x1F\x7F]*/"#;
 const GEMMA_KEY: &str = "/[0-9A-Za-z_.-]+/";
 
@@ -34,18 +34,18 @@ pub(super) enum Notation {
     Xml,
 }
 
-/// An expression for the values of a whole schema.
-pub(super) fn spell(rules: &mut Rules, graph: &Graph, notation: Notation) -> Enforced<String> {
-    let mut speller = Speller { rules, graph, notation, names: HashMap::new(), pending: Vec::new() };
-    let whole = if notation == Notation::Xml { speller.elements()? } else { speller.value(ROOT)? };
-    while let Some(node) = speller.pending.pop() {
-        let expression = speller.any_of(graph.shapes(node).iter())?;
-        speller.rules.define(&speller.names[&node], &expression);
+/// Adds the rules for a whole schema, and returns the expression for its values.
+pub(super) fn write_rules(rules: &mut Rules, graph: &Graph, notation: Notation) -> Enforced<String> {
+    let mut writer = RuleWriter { rules, graph, notation, names: HashMap::new(), pending: Vec::new() };
+    let root = if notation == Notation::Xml { writer.xml_arguments()? } else { writer.value(ROOT)? };
+    while let Some(node) = writer.pending.pop() {
+        let expression = writer.any_of(graph.shapes(node).iter())?;
+        writer.rules.define(&writer.names[&node], &expression);
     }
-    Ok(whole)
+    Ok(root)
 }
 
-struct Speller<'s, 'a> {
+struct RuleWriter<'s, 'a> {
     rules: &'s mut Rules<'a>,
     graph: &'s Graph<'s>,
     notation: Notation,
@@ -54,7 +54,7 @@ struct Speller<'s, 'a> {
     pending: Vec<Node>,
 }
 
-/// An object's properties, each spelled with its key.
+/// The expressions for an object's properties, each with its key and its value.
 struct Members<'m> {
     listed: Vec<Member>,
     /// Any one property whose name the answer chooses.
@@ -65,15 +65,15 @@ struct Members<'m> {
 }
 
 struct Member {
-    spelled: String,
+    expression: String,
     required: bool,
 }
 
-fn not_in_this_spelling(what: &str) -> String {
+fn unsupported_in_notation(what: &str) -> String {
     format!("{what}, in this model's spelling of calls,")
 }
 
-impl<'s> Speller<'s, '_> {
+impl<'s> RuleWriter<'s, '_> {
     fn has_value(&self, node: Node) -> bool {
         !self.graph.shapes(node).is_empty()
     }
@@ -106,7 +106,7 @@ impl<'s> Speller<'s, '_> {
         let mut gemma_strings = Vec::new();
         let quote = self.rules.marker(GEMMA_QUOTE);
         for shape in shapes {
-            self.rules.has_room()?;
+            self.rules.check_size()?;
             match shape {
                 Shape::Constant(Value::String(text)) if self.notation == Notation::Gemma => match text.as_str() {
                     "" => alternatives.push(format!("{quote} {quote}")),
@@ -137,18 +137,20 @@ impl<'s> Speller<'s, '_> {
         Ok(alternatives.join(" | "))
     }
 
-    /// A string or a number that llguidance compiles by itself.
+    /// A rule for a string or a number, from a schema that llguidance compiles by itself.
     fn json(&mut self, mut schema: Value) -> String {
         schema["x-guidance"] = json!({"whitespace_flexible": false});
         self.rules.rule(&format!("%json {schema}"))
     }
 
+    /// Items of the prefix get a rule each, built from the last to the first. The items after them share a repetition.
     fn array(&mut self, array: &Array) -> Enforced<String> {
         let Count { min, max } = array.length;
         let item_at = |index: usize| array.prefix.get(index).copied().unwrap_or(array.rest);
         // The first item is always spelled out, because it alone has no separator before it.
         let spelled_out = array.prefix.len().max(1);
         let first_impossible = (0..=spelled_out).find(|&index| !self.has_value(item_at(index)));
+        // The array has to end before an item that no value fits.
         let max = max.into_iter().chain(first_impossible).min();
         let spelled_out = spelled_out.min(max.unwrap_or(usize::MAX));
 
@@ -158,7 +160,7 @@ impl<'s> Speller<'s, '_> {
             following = format!("({} {}){} {following}", self.separator(), self.value(array.rest)?, repetition(more));
         }
         for index in (0..spelled_out).rev() {
-            self.rules.has_room()?;
+            self.rules.check_size()?;
             let separator = if index == 0 { "" } else { self.separator() };
             let or_end = if index >= min { r#" | "]""# } else { "" };
             let item = self.value(item_at(index))?;
@@ -174,8 +176,8 @@ impl<'s> Speller<'s, '_> {
         for property in &object.properties {
             if self.has_value(property.value) {
                 let key = if is_gemma { bare_key(property.name)? } else { literal(&literal(property.name)) };
-                let spelled = format!("{key} {colon} {}", self.value(property.value)?);
-                listed.push(Member { spelled, required: property.required });
+                let expression = format!("{key} {colon} {}", self.value(property.value)?);
+                listed.push(Member { expression, required: property.required });
             }
         }
         let mut unlisted = Vec::new();
@@ -192,17 +194,19 @@ impl<'s> Speller<'s, '_> {
 
     /// A key that is not listed, and that matches `pattern` alone among the object's patterns.
     fn unlisted_key(&mut self, object: &Object, pattern: Option<&str>) -> Enforced<String> {
-        self.rules.has_room()?;
+        self.rules.check_size()?;
         let is_gemma = self.notation == Notation::Gemma;
-        let any_key = match object.patterns.is_empty() {
-            _ if is_gemma => GEMMA_KEY,
-            true => JSON_KEY,
-            false => UNESCAPED_KEY,
+        let any_key = if is_gemma {
+            GEMMA_KEY
+        } else if object.patterns.is_empty() {
+            JSON_KEY
+        } else {
+            UNESCAPED_KEY
         };
         let mut conditions = vec![any_key.to_owned()];
-        for &own in &object.patterns {
-            let negation = if pattern == Some(own) { "" } else { "~" };
-            conditions.push(format!("{negation}/{}/", search_regex(own)));
+        for &candidate in &object.patterns {
+            let negation = if pattern == Some(candidate) { "" } else { "~" };
+            conditions.push(format!("{negation}/{}/", search_regex(candidate)));
         }
         if !object.properties.is_empty() {
             let escaped = |name: &str| {
@@ -218,30 +222,40 @@ impl<'s> Speller<'s, '_> {
 
     /// The listed properties in order, then any others, and then the closer.
     ///
-    /// There is a rule for what may follow at each property and each count of the properties before it. With no maximum,
-    /// all counts from the minimum on are alike, and share a rule.
+    /// There is one rule for each listed property and each count of the properties before it, and that rule admits the
+    /// rest of the object. With no maximum, all counts from the minimum on are alike, and share a rule.
     fn members(&mut self, members: &Members) -> Enforced<String> {
         let Members { listed, separator, size, .. } = members;
+        // A bound that every object meets anyway is dropped, so that it needs no counting.
         let max = size.max.filter(|&max| members.unlisted.is_some() || max < listed.len());
         let mut required_before = listed.iter().filter(|member| member.required).count();
         let min = if size.min > required_before { size.min } else { 0 };
-        let highest = max.unwrap_or(min.max(1));
+        let highest_count = max.unwrap_or(min.max(1));
 
+        // The rules are built from the end. This holds the rule for the rest of the object, by the count so far.
         let mut following = HashMap::new();
-        for count in required_before.min(highest)..=listed.len().min(highest) {
+        for count in required_before.min(highest_count)..=listed.len().min(highest_count) {
             let missing = Count { min: min.saturating_sub(count), max: max.map(|max| max - count) };
-            following.extend(self.unlisted_members(members, missing, count == 0).map(|name| (count, name)));
+            if let Some(rule) = self.unlisted_members(members, missing, count == 0) {
+                following.insert(count, rule);
+            }
         }
         for (index, member) in listed.iter().enumerate().rev() {
             required_before -= usize::from(member.required);
             let mut from_here = HashMap::new();
-            for count in required_before.min(highest)..=index.min(highest) {
-                self.rules.has_room()?;
+            for count in required_before.min(highest_count)..=index.min(highest_count) {
+                self.rules.check_size()?;
                 let separator = if count == 0 { "" } else { separator };
-                let next_count = if max.is_some() { count + 1 } else { highest.min(count + 1) };
-                let present = following.get(&next_count).map(|rest| format!("{separator} {} {rest}", member.spelled));
-                let absent = following.get(&count).filter(|_| !member.required).cloned();
-                let ways = Vec::from_iter(present.into_iter().chain(absent));
+                let next_count = if max.is_some() { count + 1 } else { highest_count.min(count + 1) };
+                let mut ways = Vec::new();
+                if let Some(rest) = following.get(&next_count) {
+                    ways.push(format!("{separator} {} {rest}", member.expression));
+                }
+                if !member.required
+                    && let Some(rest) = following.get(&count)
+                {
+                    ways.push(rest.clone());
+                }
                 if !ways.is_empty() {
                     from_here.insert(count, self.rules.rule(&ways.join(" | ")));
                 }
@@ -257,7 +271,7 @@ impl<'s> Speller<'s, '_> {
         let Some(member) = members.unlisted.as_ref().filter(|_| count.max != Some(0)) else {
             return (count.min == 0).then(|| closer.to_string());
         };
-        // No grammar can keep two such keys apart, and one key twice is one property.
+        // A grammar cannot make two free keys differ, and a repeated key counts once. So it can promise only one.
         if count.min > 1 {
             return None;
         }
@@ -270,26 +284,27 @@ impl<'s> Speller<'s, '_> {
     }
 
     /// The arguments of a call in XML, and the tag that ends it.
-    fn elements(&mut self) -> Enforced<String> {
+    fn xml_arguments(&mut self) -> Enforced<String> {
         let [Shape::Object(object)] = self.graph.shapes(ROOT) else {
-            return Err(not_in_this_spelling("anyOf, oneOf or enum in place of properties"));
+            return Err(unsupported_in_notation("anyOf, oneOf or enum in place of properties"));
         };
         let mut listed = Vec::new();
         for property in &object.properties {
             if self.has_value(property.value) {
+                // This only checks that the name does not end its own tag.
                 raw_literal(property.name, ">")?;
                 let tag = literal(&format!("<parameter={}>\n", property.name));
-                let spelled = format!("{tag} {}", self.element(self.graph.shapes(property.value))?);
-                listed.push(Member { spelled, required: property.required });
+                let expression = format!("{tag} {}", self.xml_argument(self.graph.shapes(property.value))?);
+                listed.push(Member { expression, required: property.required });
             }
         }
         self.members(&Members { listed, unlisted: None, size: object.size, separator: "", closer: r#""</function>""# })
     }
 
-    /// One argument in XML, and the tag that ends it. `Signatures::argument` is the way back.
-    fn element(&mut self, shapes: &'s [Shape<'s>]) -> Enforced<String> {
+    /// One argument in XML, and the tag that ends it. `Signatures::argument` parses what this admits.
+    fn xml_argument(&mut self, shapes: &'s [Shape<'s>]) -> Enforced<String> {
         let end = literal(&format!("\n{PARAMETER_END}\n"));
-        let mut words = Vec::new();
+        let mut string_constants = Vec::new();
         let mut in_json = Vec::new();
         for shape in shapes {
             match shape {
@@ -298,13 +313,13 @@ impl<'s> Speller<'s, '_> {
                     check_raw(strings)?;
                     return Ok(format!(r#"{} "\n""#, self.rules.until(PARAMETER_END)));
                 }
-                Shape::Constant(Value::String(text)) => words.push(raw_literal(text, PARAMETER_END)?),
+                Shape::Constant(Value::String(text)) => string_constants.push(raw_literal(text, PARAMETER_END)?),
                 other => in_json.push(other),
             }
         }
         let mut alternatives = Vec::new();
-        if !words.is_empty() {
-            alternatives.push(self.rules.terminal(&format!("({}) {end}", words.join(" | "))));
+        if !string_constants.is_empty() {
+            alternatives.push(self.rules.terminal(&format!("({}) {end}", string_constants.join(" | "))));
         }
         if !in_json.is_empty() {
             alternatives.push(format!("({}) {end}", self.any_of(in_json.into_iter())?));
@@ -339,25 +354,26 @@ fn string_schema(strings: &Strings) -> Value {
     schema
 }
 
-/// A string that is not JSON is any text. Its `format` is only a hint.
+/// A string outside JSON is matched as any text up to a marker, so its pattern and length cannot be enforced. Its
+/// `format` is only a hint, and is ignored.
 fn check_raw(strings: &Strings) -> Enforced<()> {
     match strings.length {
-        _ if !strings.patterns.is_empty() => Err(not_in_this_spelling("pattern")),
-        Count { max: Some(_), .. } => Err(not_in_this_spelling("maxLength")),
-        Count { min: 1.., .. } => Err(not_in_this_spelling("minLength")),
+        _ if !strings.patterns.is_empty() => Err(unsupported_in_notation("pattern")),
+        Count { max: Some(_), .. } => Err(unsupported_in_notation("maxLength")),
+        Count { min: 1.., .. } => Err(unsupported_in_notation("minLength")),
         _ => Ok(()),
     }
 }
 
-/// Text that has no escapes, and so cannot hold the marker that ends it.
+/// A literal for text that is written without escapes, and so cannot contain `end`, the marker that ends it.
 fn raw_literal(text: &str, end: &str) -> Enforced<String> {
-    if text.contains(end) { Err(not_in_this_spelling(&format!("\"{text:.60}\""))) } else { Ok(literal(text)) }
+    if text.contains(end) { Err(unsupported_in_notation(&format!("\"{text:.60}\""))) } else { Ok(literal(text)) }
 }
 
-/// A key of Gemma's, which has to be read back from between punctuation.
+/// A literal for a key in Gemma's notation. It has no quotes, so the parser finds it by the punctuation around it.
 fn bare_key(name: &str) -> Enforced<String> {
     if name.is_empty() || name != name.trim() || name.contains(['{', '[', ',', ':', '"']) {
-        return Err(not_in_this_spelling(&format!("the key \"{name:.60}\"")));
+        return Err(unsupported_in_notation(&format!("the key \"{name:.60}\"")));
     }
     Ok(literal(name))
 }

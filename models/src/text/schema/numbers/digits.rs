@@ -1,7 +1,7 @@
 //! A regex for the decimal spellings of the numbers in a range, with no sign and no exponent.
 
 /// The most digits before the point where there is no upper bound. More would overflow a float.
-const MOST_WHOLE_DIGITS: usize = 300;
+const MAX_WHOLE_DIGITS: usize = 300;
 
 /// A number that is not negative. Its fraction counts units of the last decimal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,17 +32,18 @@ impl Magnitude {
     }
 }
 
-/// Both ends are included, and `least` is not above `greatest`.
+/// A regex for the numbers from `least` to `greatest`, both included. `least` must not be above `greatest`.
 pub(super) fn between(least: Magnitude, greatest: Option<Magnitude>, decimals: u32) -> String {
     let decimals = decimals as usize;
     let shortest = least.whole_digits();
-    let longest = greatest.map_or(MOST_WHOLE_DIGITS + 1, Magnitude::whole_digits);
+    let longest = greatest.map_or(MAX_WHOLE_DIGITS + 1, Magnitude::whole_digits);
     let low = least.digits(decimals);
     let high = greatest.map(|greatest| greatest.digits(decimals));
     let layout = Layout { whole: shortest, decimals };
     if shortest == longest {
         return layout.rest(0, Some(&low), high.as_deref());
     }
+    // There are up to three groups: numbers as long as `least`, longer ones, and those as long as `greatest`.
     let mut alternatives = vec![layout.rest(0, Some(&low), None)];
     if shortest + 1 < longest {
         let fraction = layout.repeated("[0-9]", shortest);
@@ -63,7 +64,8 @@ struct Layout {
 }
 
 impl Layout {
-    /// The digits from `place` on. A bound is given for as long as all digits before that place were its own.
+    /// A regex for the digits from `place` on. A bound is passed only while all the digits before `place` equal its
+    /// own, because after any other digit it constrains nothing.
     fn rest(self, place: usize, low: Option<&[u8]>, high: Option<&[u8]>) -> String {
         let rest_is = |bound: &[u8], digit: u8| bound[place..].iter().all(|&own| own == digit);
         let low = low.filter(|low| !rest_is(low, b'0'));
@@ -80,8 +82,12 @@ impl Layout {
         if first == last {
             alternatives.push(starting(first, low, high));
         } else {
-            alternatives.extend(low.map(|_| starting(first, low, None)));
-            alternatives.extend(high.map(|_| starting(last, None, high)));
+            if low.is_some() {
+                alternatives.push(starting(first, low, None));
+            }
+            if high.is_some() {
+                alternatives.push(starting(last, None, high));
+            }
             let free_first = char::from(first + u8::from(low.is_some()));
             let free_last = char::from(last - u8::from(high.is_some()));
             if free_first <= free_last {

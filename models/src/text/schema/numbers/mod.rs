@@ -20,19 +20,21 @@ const ROUNDED_FROM: f64 = (1u64 << 63) as f64;
 const LARGEST_BOUND: f64 = 1e36;
 /// The digits of a number with a fraction, after its point.
 const DECIMALS: u32 = 30;
-/// The same, for `multipleOf`.
-const MOST_STEP_DECIMALS: u32 = 9;
-/// llguidance holds the bounds of multiples as floats, which keep 15 digits, and ten times a remainder in 32 bits.
+/// The most digits that a `multipleOf` may have after its point.
+const MAX_STEP_DECIMALS: u32 = 9;
+/// llguidance holds the bounds of multiples as floats, which keep 15 digits.
 const LARGEST_MULTIPLE: i128 = 999_999_999_999_999;
+/// llguidance holds ten times the remainder of a `multipleOf` in 32 bits.
 const LARGEST_STEP: i128 = 400_000_000;
 
-/// No number here overflows a float.
+/// A JSON number whose digits and exponent are limited, so that it does not overflow a float.
 const ANY_NUMBER: &str = concat!(
     r"-?(0|[1-9][0-9]{0,299})(\.[0-9]+)?",
     r"|-?(0|[1-9][0-9]{0,7})(\.[0-9]+)?[eE](-[0-9]{1,3}|\+?[0-2]?[0-9]{1,2})",
 );
 
-/// The least integer and the least float that are admitted. An upper bound is held as the lower bound of the negatives.
+/// A lower bound, as the least integer and the least float that it admits. An upper bound is held as the lower bound of
+/// the negated numbers.
 #[derive(Clone, Copy)]
 struct Bound {
     integer: i128,
@@ -62,7 +64,7 @@ impl Bound {
         Bound { integer: self.integer.max(other.integer), float: self.float.max(other.float) }
     }
 
-    /// In units of 10^-decimals, rounded up.
+    /// The bound in units of 10^-`decimals`, rounded up.
     fn scaled(self, decimals: u32) -> i128 {
         if decimals == 0 {
             return self.integer;
@@ -91,7 +93,7 @@ impl Decimal {
         let spelled = number.as_f64()?.to_string();
         let decimals = spelled.split_once('.').map_or(0, |(_, fraction)| fraction.len() as u32);
         let units = spelled.replace('.', "").parse().ok()?;
-        (decimals <= MOST_STEP_DECIMALS).then_some(Decimal { units, decimals })
+        (decimals <= MAX_STEP_DECIMALS).then_some(Decimal { units, decimals })
     }
 
     fn units_at(self, decimals: u32) -> Option<i128> {
@@ -136,6 +138,7 @@ pub(in crate::text) struct Numbers {
     integers_only: bool,
     lower: Option<Bound>,
     negated_upper: Option<Bound>,
+    /// The least common multiple of each `multipleOf`.
     step: Option<Decimal>,
 }
 
@@ -151,6 +154,7 @@ impl Numbers {
         Numbers { integers_only, lower: None, negated_upper: None, step: None }
     }
 
+    /// Applies the bounds and the `multipleOf` of `part`.
     pub(super) fn narrow(&mut self, part: Part) -> Enforced<()> {
         let sides = [
             (&mut self.lower, 1, "minimum", "exclusiveMinimum"),
@@ -179,7 +183,7 @@ impl Numbers {
         Ok(())
     }
 
-    /// `number` has been through [`exact`].
+    /// Whether `number` is admitted. It must be in the form that [`exact`] returns.
     pub(super) fn contains(&self, number: &Number) -> bool {
         let admits = |bound: Bound, sign: i8| match number.as_i128() {
             Some(integer) => integer * i128::from(sign) >= bound.integer,

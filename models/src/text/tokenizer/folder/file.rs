@@ -91,7 +91,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for Merge<'a> {
     }
 }
 
-/// An object as a list of its members.
+/// Reads the `vocab` object into a list of spellings and ids, with no map in between.
 fn pairs<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Spelling<'a>, u32)>, D::Error> {
     struct Members;
     impl<'de> Visitor<'de> for Members {
@@ -102,13 +102,17 @@ fn pairs<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Spel
         }
 
         fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-            std::iter::from_fn(|| members.next_entry().transpose()).collect()
+            let mut pairs = Vec::new();
+            while let Some(pair) = members.next_entry()? {
+                pairs.push(pair);
+            }
+            Ok(pairs)
         }
     }
     deserializer.deserialize_map(Members)
 }
 
-/// The stages in `value`, with each `Sequence` replaced by its list, which is under `key`.
+/// Flattens a normalizer, pre-tokenizer or post-processor into its stages. A `Sequence` has its list under `key`.
 pub fn stages<'a>(value: &'a Value, key: &str) -> Vec<&'a Value> {
     match value[key].as_array() {
         Some(list) => list.iter().flat_map(|stage| stages(stage, key)).collect(),
