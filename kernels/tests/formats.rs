@@ -31,7 +31,8 @@ fn quantizing_loses_no_more_than_the_bits_explain() {
     use Format::*;
     let bits = [(F16, 11), (BF16, 8), (Q8_0, 8), (Q6_K, 6), (Q5_K, 5), (Q5_1, 5), (Q5_0, 5), (Q4_K, 4), (Q4_0, 4)];
     for (format, bits) in bits {
-        let (mut bytes, mut decoded) = (Vec::new(), vec![f32::NAN; values.len()]);
+        let mut bytes = Vec::new();
+        let mut decoded = vec![f32::NAN; values.len()];
         quantize(format, &values, &mut bytes).unwrap();
         format.dequantize(&bytes, &mut decoded);
         let squares: f32 = values.iter().zip(&decoded).map(|(value, decoded)| (value - decoded).powi(2)).sum();

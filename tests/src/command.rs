@@ -28,7 +28,8 @@ impl Outcome {
     /// Runs `command` with `input` as its standard input.
     pub fn of(command: &mut Command, input: impl AsRef<[u8]>) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (mut stdin, input) = (child.stdin.take().unwrap(), input.as_ref());
+        let mut stdin = child.stdin.take().unwrap();
+        let input = input.as_ref();
         let output = std::thread::scope(|scope| {
             // A command that fails early never reads its input.
             scope.spawn(move || stdin.write_all(input).ok());

@@ -153,7 +153,8 @@ impl Recipe {
                 continue;
             };
             let projections = Vec::from_iter(projections.trim_end_matches("_proj").split('_'));
-            let (rows, each) = (shape[1] / projections.len(), projections.len());
+            let rows = shape[1] / projections.len();
+            let each = projections.len();
             for (index, part) in values.chunks(rows * shape[2]).enumerate() {
                 let name = format!("{layer}experts.{}.{}_proj.weight", index / each, projections[index % each]);
                 tensors.insert(name, (vec![rows, shape[2]], part.to_vec()));
@@ -204,7 +205,8 @@ impl Recipe {
         let settings = json!({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE});
         write("tokenizer_config.json", &settings);
 
-        let (tensors, mut index) = (self.published(), BTreeMap::new());
+        let tensors = self.published();
+        let mut index = BTreeMap::new();
         for shard in 0..shards {
             let file = match shards {
                 1 => "model.safetensors".to_owned(),

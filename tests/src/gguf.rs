@@ -77,7 +77,8 @@ pub fn write(recipe: &Recipe, path: &Path) {
 
 /// Writes it with its matrices in this format.
 pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
-    let (config, rope) = (&recipe.config, &recipe.config["rope_parameters"]);
+    let config = &recipe.config;
+    let rope = &recipe.config["rope_parameters"];
     let (architecture, rope, first) = match config["model_type"].as_str() {
         Some(qwen @ ("qwen2" | "qwen3")) => (qwen, rope, &[][..]),
         Some("qwen3_moe") => ("qwen3moe", rope, &[][..]),

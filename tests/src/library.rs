@@ -92,7 +92,8 @@ pub fn assert_matches(model: impl AsRef<Path>, quant: Option<Quant>, cases: &[Ca
         (options.device, options.quant, options.batch_size, options.window) = (device, quant, 75, Some(2048));
         let model = Model::load(name, options).unwrap();
         for case in cases {
-            let (distance, tokens) = (distance(&model, case), case.prompt.len());
+            let distance = distance(&model, case);
+            let tokens = case.prompt.len();
             println!("{name} on {device:?}, {tokens} tokens: {distance}");
             assert!(distance < tolerance, "{name} on {device:?} is {distance} away on {tokens} tokens");
         }

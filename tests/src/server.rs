@@ -143,7 +143,8 @@ impl Server {
 
     /// Posts JSON and leaves the answer unread. Dropping the connection hangs up.
     pub fn open(&self, path: &str, body: &Value) -> TcpStream {
-        let (mut connection, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        let mut connection = TcpStream::connect(self.address).unwrap();
+        let body = body.to_string();
         connection.set_read_timeout(Some(PATIENCE)).unwrap();
         let head = format!("POST {path} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}", self.address, body.len());
         connection.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();

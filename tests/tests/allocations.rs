@@ -57,7 +57,8 @@ fn steady_allocations(model: &Model) -> usize {
 fn a_steady_decode_step_allocates_no_more_at_48_layers_than_at_2() {
     let _alone = ONE_AT_A_TIME.lock();
     let [shallow, deep] = [2, 48].map(|layers| {
-        let (mut recipe, folder) = (Recipe::of("qwen2-48"), tempfile::tempdir().unwrap());
+        let mut recipe = Recipe::of("qwen2-48");
+        let folder = tempfile::tempdir().unwrap();
         recipe.config["num_hidden_layers"] = layers.into();
         recipe.config["layer_types"].as_array_mut().unwrap().truncate(layers);
         recipe.write(folder.path(), 1);

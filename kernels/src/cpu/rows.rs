@@ -157,7 +157,8 @@ mod tests {
     #[test]
     fn rms_norm_matches_its_formula() {
         for (width, rows) in [(1, 1), (23, 5), (576, 70)] {
-            let (x, weight) = (values(1, width * rows, 3.0), values(2, width, 1.0));
+            let x = values(1, width * rows, 3.0);
+            let weight = values(2, width, 1.0);
             let expected = x.chunks(width).flat_map(|row| {
                 let mean = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / width as f64;
                 row.iter().zip(&weight).map(move |(&x, &weight)| f64::from(x * weight) / (mean + 0.25).sqrt())
@@ -169,8 +170,9 @@ mod tests {
 
     #[test]
     fn layer_norm_matches_its_formula_far_from_zero() {
-        let (x, weight, bias) =
-            (Vec::from_iter(values(1, 23 * 5, 3.0).iter().map(|x| x + 20.0)), values(2, 23, 1.0), values(3, 23, 1.0));
+        let x = Vec::from_iter(values(1, 23 * 5, 3.0).iter().map(|x| x + 20.0));
+        let weight = values(2, 23, 1.0);
+        let bias = values(3, 23, 1.0);
         let expected = x.chunks(23).flat_map(|row| {
             let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / 23.0;
             let size = (row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / 23.0 + 0.25).sqrt();
@@ -192,7 +194,8 @@ mod tests {
 
     #[test]
     fn activations_and_add_match_their_formulas_at_any_size() {
-        let (mut a, b) = (values(3, 2 * TASK_ELEMENTS + 5, 12.0), values(4, 2 * TASK_ELEMENTS + 5, 1.0));
+        let mut a = values(3, 2 * TASK_ELEMENTS + 5, 12.0);
+        let b = values(4, 2 * TASK_ELEMENTS + 5, 1.0);
         a[..4].copy_from_slice(&[-1e4, 1e4, -100.0, 0.0]);
         let pairs = || a.iter().zip(&b).map(|(&a, &b)| (f64::from(a), f64::from(b)));
         let out =

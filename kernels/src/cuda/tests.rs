@@ -61,7 +61,8 @@ fn close(what: &str, got: &[f32], expected: &[f64], tolerance: f64) -> Result<()
 }
 
 fn turned(rotation: &Rotation, head: &[f64], position: isize) -> Vec<f64> {
-    let (mut out, pairs) = (head.to_vec(), rotation.frequencies.len());
+    let mut out = head.to_vec();
+    let pairs = rotation.frequencies.len();
     for (pair, frequency) in rotation.frequencies.iter().enumerate() {
         let (a, b) = if rotation.adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
         let (sin, cos) = f64::from(frequency * position as f32).sin_cos();
@@ -105,8 +106,9 @@ impl Case {
         let shapes = shapes.into_iter().chain([(random.random_range(32..50), random.random_range(17..31))]);
         let mut free = Vec::from_iter(0..20);
         free.shuffle(random);
-        let (shared, mut pool, mut runs) =
-            (free.pop().unwrap(), vec![f32::NAN; 20 * PAGE_TOKENS * heads.row_len()], Vec::new());
+        let shared = free.pop().unwrap();
+        let mut pool = vec![f32::NAN; 20 * PAGE_TOKENS * heads.row_len()];
+        let mut runs = Vec::new();
         for (position, len) in shapes {
             let page = |index| if index == 0 && position >= PAGE_TOKENS { shared } else { free.pop().unwrap() };
             let pages = Vec::from_iter((0..usize::div_ceil(position + len, PAGE_TOKENS)).map(page));
@@ -145,7 +147,9 @@ impl Case {
     }
 
     fn stored(&self) -> Vec<f64> {
-        let (Heads { count, key_width, value_width }, [_, k, v], mut pool) = (self.heads, &self.qkv, wide(&self.pool));
+        let Heads { count, key_width, value_width } = self.heads;
+        let [_, k, v] = &self.qkv;
+        let mut pool = wide(&self.pool);
         for (((run, position), k), v) in
             self.tokens().zip(k.chunks(count * key_width)).zip(v.chunks(count * value_width))
         {
@@ -160,8 +164,8 @@ impl Case {
     }
 
     fn attended(&self, pool: &[f64]) -> Vec<f64> {
-        let (Heads { count, key_width, value_width }, mut queries) =
-            (self.heads, self.qkv[0].chunks(self.heads.key_width));
+        let Heads { count, key_width, value_width } = self.heads;
+        let mut queries = self.qkv[0].chunks(self.heads.key_width);
         let mut out = Vec::new();
         for ((run, position), head) in
             self.tokens().flat_map(|token| (0..count * self.group).map(move |head| (token, head / self.group)))
@@ -175,7 +179,8 @@ impl Case {
                     * f64::from(self.mask.scale);
                 self.mask.cap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh()).exp()
             }));
-            let (total, first) = (weights.iter().sum::<f64>(), count * key_width + head * value_width);
+            let total = weights.iter().sum::<f64>();
+            let first = count * key_width + head * value_width;
             out.extend(
                 (first..first + value_width)
                     .map(|at| rows.iter().zip(&weights).map(|(row, weight)| row[at] * weight / total).sum::<f64>()),
@@ -185,24 +190,29 @@ impl Case {
     }
 
     fn on_the_cpu(&self) -> Vec<f32> {
-        let (Heads { count: heads, key_width, value_width }, [q, k, v]) = (self.heads, &self.qkv);
+        let Heads { count: heads, key_width, value_width } = self.heads;
+        let [q, k, v] = &self.qkv;
         let shape = Shape { layers: 1, heads, key_width, value_width, format: CacheFormat::F16 };
-        let (mut pages, mut slabs, mut schedule) =
-            (PagePool::new(shape, self.rotation.clone()), Slabs::default(), Schedule::default());
+        let mut pages = PagePool::new(shape, self.rotation.clone());
+        let mut slabs = Slabs::default();
+        let mut schedule = Schedule::default();
         pages.grow(20).unwrap();
         for (page, rows) in (0..).zip(self.pool.chunks(PAGE_TOKENS * self.heads.row_len())) {
             pages.import(page, &Vec::from_iter(rows.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())));
         }
         (0..self.runs.len()).for_each(|slot| slabs.resize(slot, slab_len(&shape, self.group, 512)));
         schedule.plan(&pages, self.group, self.mask.sliding_window, self.runs());
-        let (mut out, Mask { scale, .. }) = (vec![0.0; q.len() / key_width * value_width], self.mask);
+        let mut out = vec![0.0; q.len() / key_width * value_width];
+        let Mask { scale, .. } = self.mask;
         let layer = Layer { index: 0, q, kv: Some([k, v]), scale, wanted: None };
         Kernels::new(Isa::best()).attention(&Team::new(1), &mut pages, &mut slabs, &schedule, layer, &mut out);
         out
     }
 
     fn check(&self, rig: &Rig) -> Result<()> {
-        let (heads, tokens, len) = (self.heads, self.tokens().count(), self.heads.row_len());
+        let heads = self.heads;
+        let tokens = self.tokens().count();
+        let len = self.heads.row_len();
         let [q, k, v] = self.qkv.each_ref().map(|all| rig.tensor(all, all.len() / tokens).unwrap());
         let pool = rig.tensor(&self.pool, len)?.to_dtype(DType::F16)?;
         let rope = Rope::new(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
@@ -210,8 +220,8 @@ impl Case {
         rig.launcher.store(&pool, heads, &rope, &step, &k, &v)?;
         close("store", &values(&pool)?, &self.stored(), 1.5e-3)?;
 
-        let (out, mut expected) =
-            (values(&rig.launcher.attend(&pool, heads, &rope, &step, &q, self.mask)?)?, wide(&values(&pool)?));
+        let out = values(&rig.launcher.attend(&pool, heads, &rope, &step, &q, self.mask)?)?;
+        let mut expected = wide(&values(&pool)?);
         close("attention", &out, &self.attended(&expected), 2e-3)?;
         if self.mask.cap.is_none() {
             close("attention beside the CPU's", &out, &wide(&self.on_the_cpu()), 3e-3)?;
@@ -219,7 +229,8 @@ impl Case {
 
         let pages = &self.runs[0].2;
         for (from, to, tokens, shift) in [(0, 32, 32, 0), (69, 99, 20, -41)] {
-            let (from, to) = (Case::row(pages, from), Case::row(pages, to));
+            let from = Case::row(pages, from);
+            let to = Case::row(pages, to);
             rig.launcher.copy(&pool, heads, &rope, [from, to, tokens], shift)?;
             expected.copy_within(from * len..(from + tokens) * len, to * len);
             for row in expected[to * len..][..tokens * len].chunks_mut(len) {
@@ -234,12 +245,17 @@ impl Case {
 }
 
 fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
-    let (random, pools) = (&mut StdRng::seed_from_u64(seed), seed.is_multiple_of(2));
-    let (factor, width, outputs) =
-        (random.random_range(1..4), random.random_range(130..200), random.random_range(65..100));
-    let (side, inputs) = (2 * factor, if pools { width } else { width * factor * factor });
+    let random = &mut StdRng::seed_from_u64(seed);
+    let pools = seed.is_multiple_of(2);
+    let factor = random.random_range(1..4);
+    let width = random.random_range(130..200);
+    let outputs = random.random_range(65..100);
+    let side = 2 * factor;
+    let inputs = if pools { width } else { width * factor * factor };
     let [x, weight, norm] = [side * side * width, outputs * inputs, width].map(|len| noise(random, len));
-    let (kernels, team, mut merged) = (Kernels::new(Isa::best()), Team::new(1), vec![0.0; 4 * inputs]);
+    let kernels = Kernels::new(Isa::best());
+    let team = Team::new(1);
+    let mut merged = vec![0.0; 4 * inputs];
     kernels.merge(&team, &x, side, factor, pools, &mut merged);
     if pools {
         kernels.rms_norm(&team, &merged.clone(), &norm, 0.01, &mut merged);
@@ -247,7 +263,8 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
     let expected =
         Vec::from_iter(merged.chunks(inputs).flat_map(|row| weight.chunks(inputs).map(|weights| dot(row, weights))));
-    let (weight, norm) = (&rig.tensor(&weight, inputs)?, rig.tensor(&norm, width)?);
+    let weight = &rig.tensor(&weight, inputs)?;
+    let norm = rig.tensor(&norm, width)?;
     let out = rig
         .launcher
         .project(&rig.tensor(&x, width)?, Projector { side, factor, norm: pools.then_some((&norm, 0.01)), weight })?;
@@ -256,26 +273,35 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
 
 /// A convolution and then the delta rule, on three streams, of which one begins. The CPU's kernels are the reference.
 fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
-    let (random, shape, taps) = (&mut StdRng::seed_from_u64(seed), recurrent::tests::SHAPES[seed as usize % 3], 4);
-    let (channels, (x, gates)) = (shape.input_len(), recurrent::tests::operands(shape, 9));
-    let (offset, len) = ((taps - 1) * channels, (taps - 1) * channels + shape.state_len());
+    let random = &mut StdRng::seed_from_u64(seed);
+    let shape = recurrent::tests::SHAPES[seed as usize % 3];
+    let taps = 4;
+    let channels = shape.input_len();
+    let (x, gates) = recurrent::tests::operands(shape, 9);
+    let offset = (taps - 1) * channels;
+    let len = (taps - 1) * channels + shape.state_len();
     let runs = &[(2, 0, 1), (0, 1, 6), (1, 7, 2)].map(|(state, token, tokens)| RecurrentSequence {
         state: state * len,
         token,
         len: tokens,
         fresh: state == 1,
     });
-    let (mut all, weights) = (noise(random, 3 * len), noise(random, channels * taps));
+    let mut all = noise(random, 3 * len);
+    let weights = noise(random, channels * taps);
     let Gates { forget, strength, rate, bias } = &gates;
 
-    let (states, uploaded) = (&rig.tensor(&all, len)?, &RecurrentBatch::new(runs, &rig.device)?);
+    let states = &rig.tensor(&all, len)?;
+    let uploaded = &RecurrentBatch::new(runs, &rig.device)?;
     let mixed =
         rig.launcher.convolve(&rig.tensor(&x, channels)?, &rig.tensor(&weights, taps)?, (states, 0), uploaded)?;
     let held = [forget, strength, rate, bias].map(|values| rig.tensor(values, 1).unwrap());
     let gates = Gates { forget: &held[0], strength: &held[1], rate: &held[2], bias: &held[3] };
     let out = values(&rig.launcher.delta(shape, &mixed, gates, (states, offset), uploaded)?)?;
 
-    let (kernels, team, mut mixed, mut expected) = (Kernels::new(Isa::best()), &Team::new(1), x.clone(), out.clone());
+    let kernels = Kernels::new(Isa::best());
+    let team = &Team::new(1);
+    let mut mixed = x.clone();
+    let mut expected = out.clone();
     kernels.convolve(team, &x, &weights, taps, States { all: &mut all, offset: 0, sequences: runs }, &mut mixed);
     let gates = Gates::<&[f32]> { forget, strength, rate, bias };
     kernels.delta(team, shape, &mixed, gates, States { all: &mut all, offset, sequences: runs }, &mut expected);

@@ -93,7 +93,8 @@ mod tests {
     fn what_one_model_claims_another_cannot_until_it_is_dropped() {
         for room in [Room { memory: 130, kv: None }, Room { memory: 1000, kv: Some(100) }] {
             let budget = Budget::new(room);
-            let (small, large) = (Allowance::new(budget.clone(), 10, 5, 12), Allowance::new(budget.clone(), 20, 10, 4));
+            let small = Allowance::new(budget.clone(), 10, 5, 12);
+            let large = Allowance::new(budget.clone(), 20, 10, 4);
             assert_eq!((small.capacity(), large.capacity()), (12, 4));
             assert_eq!(large.claim(7), Ok(()));
             assert_eq!((small.capacity(), large.capacity(), small.claim(7)), (6, 7, Err(6)));

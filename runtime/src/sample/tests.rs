@@ -47,7 +47,10 @@ fn draws_follow_the_textbook_distribution() {
     for (case, (temperature, top_k, top_p, min_p)) in cases.into_iter().enumerate() {
         let mut logits = random_logits(case as u64, 777);
         let expected = textbook(&logits, temperature.into(), top_k, top_p.into(), min_p.into());
-        let (temperature, top_k, top_p, min_p) = (Some(temperature), Some(top_k), Some(top_p), Some(min_p));
+        let temperature = Some(temperature);
+        let top_k = Some(top_k);
+        let top_p = Some(top_p);
+        let min_p = Some(min_p);
         let mut sampler = Sampler::new(&Sampling { temperature, top_k, top_p, min_p, ..plain() });
         let mut counts = vec![0.0; logits.len()];
         for position in 0..DRAWS {

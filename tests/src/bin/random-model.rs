@@ -5,7 +5,8 @@ use candle_core::quantized::GgmlDType;
 use tallow_tests::fixtures::Recipe;
 
 fn main() {
-    let (mut recipe, path) = (Recipe::of("llama3"), std::env::args_os().nth(1).expect("usage: random-model OUT.gguf"));
+    let mut recipe = Recipe::of("llama3");
+    let path = std::env::args_os().nth(1).expect("usage: random-model OUT.gguf");
     recipe.resize([(128, 4096), (96, 8192), (32, 1024)]);
     let sizes = serde_json::json!({
         "hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 4, "num_attention_heads": 32,

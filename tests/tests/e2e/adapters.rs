@@ -66,8 +66,10 @@ impl Adapter {
 
 #[test]
 fn adapters_of_either_kind_match_peft_on_a_model_of_either_kind() {
-    let (Expected { adapters, case }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
-    let (path, mut recipe) = (|name: &str| folder.path().join(name), Recipe::of("llama3"));
+    let Expected { adapters, case } = fixtures::read("tiny/adapters.json");
+    let folder = TempDir::new().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let mut recipe = Recipe::of("llama3");
     gguf::write(&recipe, &path("model.gguf"));
     recipe.case = case;
     let peft = vec![adapters[0].as_peft(&path("0")), adapters[1].as_peft(&path("1"))];
@@ -92,9 +94,11 @@ fn adapters_of_either_kind_match_peft_on_a_model_of_either_kind() {
 
 #[test]
 fn an_adapter_counts_in_the_plan_and_the_fingerprint() {
-    let (Expected { adapters, .. }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
-    let (model, lora, slot) =
-        (fixtures::model("llama3"), adapters[0].as_peft(&folder.path().join("0")), folder.path().join("slot"));
+    let Expected { adapters, .. } = fixtures::read("tiny/adapters.json");
+    let folder = TempDir::new().unwrap();
+    let model = fixtures::model("llama3");
+    let lora = adapters[0].as_peft(&folder.path().join("0"));
+    let slot = folder.path().join("slot");
     let plain = Plan::of(model.to_str().unwrap(), &Options::default()).unwrap().weights_bytes;
     let [whole, half] =
         [1.0, 0.5].map(|scale| load(&model, |options| options.loras = vec![Lora::new(&lora.path, scale)]));
@@ -107,7 +111,8 @@ fn an_adapter_counts_in_the_plan_and_the_fingerprint() {
 
 #[test]
 fn the_flags_take_llama_servers_spellings_and_name_a_bad_adapter() {
-    let (Expected { mut adapters, .. }, folder) = (fixtures::read("tiny/adapters.json"), TempDir::new().unwrap());
+    let Expected { mut adapters, .. } = fixtures::read("tiny/adapters.json");
+    let folder = TempDir::new().unwrap();
     let text = |path: PathBuf| path.into_os_string().into_string().unwrap();
     let lora = text(adapters[0].as_peft(&folder.path().join("0")).path);
     let ask = |model: &str, flags: &[&str]| {

@@ -16,7 +16,8 @@ const MARKERS: [&str; 8] =
 const SIGNS: [&str; 7] = ["", "<tool_call>", "<function=", "ipython", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"];
 
 fn with_markers() -> TempDir {
-    let (mut recipe, folder) = (Recipe::of("llama-1"), TempDir::new().unwrap());
+    let mut recipe = Recipe::of("llama-1");
+    let folder = TempDir::new().unwrap();
     recipe.resize([(320, 328)]);
     recipe.config["vocab_size"] = 328.into();
     recipe.write(folder.path(), 1);
@@ -61,7 +62,8 @@ fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
     let folder = with_markers();
     for sign in SIGNS {
         let model = load(&folder, |options| options.chat_template = Some(template(sign)));
-        let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
+        let mut chat = Chat::new([Message::user("Hi")]);
+        let mut schema = schema();
         schema["properties"]["note"] = json!({"type": "string"});
         chat.tools = ["a", "b"].map(|name| Tool::new(name, "", schema.clone())).into();
         for seed in 0..12 {
@@ -71,10 +73,8 @@ fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
             // The end of a turn, a quotation mark, and the other ends of a string.
             request.sampling.logit_bias = [2, 4, 320, 321].map(|id| (id, 5.0)).into();
             let (tokens, summary) = answer(&model, request);
-            let (calls, text) = (
-                Vec::from_iter(tokens.iter().flat_map(|token| &token.calls)),
-                String::from_iter(tokens.iter().map(|token| &*token.text)),
-            );
+            let calls = Vec::from_iter(tokens.iter().flat_map(|token| &token.calls));
+            let text = String::from_iter(tokens.iter().map(|token| &*token.text));
             assert_eq!((summary.finish, &*text), (Finish::ToolCalls, ""), "{sign}, seed {seed}");
             assert!(calls.len() == 1 || chat.parallel_calls && seed % 2 == 0, "{sign}, seed {seed}");
             assert!(calls.iter().all(|call| call.name == "b" || seed % 2 == 0 && call.name == "a"), "{sign}");
@@ -175,7 +175,8 @@ fn gbnf_holds_and_a_broken_grammar_is_named() {
     let grammar = "\u{feff}root ::= ( # nested\r\n \"(\" root \")\" | my-word )\r\nmy-word ::= [a-c\\]-]{2,3} (\"\\u00e9/\" | ) [^\\x00-\\x2f\\x32-\\U0010FFFF]";
     let answers = Vec::from_iter((0..60).map(|seed| in_grammar(&model, grammar, seed).unwrap()));
     for text in &answers {
-        let (word, depth) = (text.trim_matches(['(', ')']), text.matches('(').count());
+        let word = text.trim_matches(['(', ')']);
+        let depth = text.matches('(').count();
         let letters = word.strip_suffix(['0', '1']).unwrap().trim_end_matches("é/");
         assert!((2..=3).contains(&letters.len()) && letters.chars().all(|c| "abc]-".contains(c)), "{text}");
         assert_eq!(*text, format!("{}{word}{}", "(".repeat(depth), ")".repeat(depth)));
@@ -259,7 +260,8 @@ fn thinking_server(folder: &TempDir) -> Server {
 #[test]
 fn reasoning_and_a_call_have_their_own_fields_in_every_dialect_whole_and_streamed() {
     let folder = with_markers();
-    let (server, function) = (thinking_server(&folder), json!({"name": "f", "parameters": schema()}));
+    let server = thinking_server(&folder);
+    let function = json!({"name": "f", "parameters": schema()});
     let chat = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}]});
     let both =
         |path, body: Value| (server.ok(path, &body), server.post(path, &with(&body, json!({"stream": true}))).events());
@@ -269,7 +271,8 @@ fn reasoning_and_a_call_have_their_own_fields_in_every_dialect_whole_and_streame
         "/v1/chat/completions",
         with(&chat, json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false})),
     );
-    let (message, finish) = (&whole["choices"][0]["message"], &whole["choices"][0]["finish_reason"]);
+    let message = &whole["choices"][0]["message"];
+    let finish = &whole["choices"][0]["finish_reason"];
     let [thought, arguments] = [&message["reasoning_content"], &message["tool_calls"][0]["function"]["arguments"]]
         .map(|text| text.as_str().unwrap());
     let object: Value = serde_json::from_str(arguments).unwrap();
@@ -292,8 +295,8 @@ fn reasoning_and_a_call_have_their_own_fields_in_every_dialect_whole_and_streame
     }
     assert_eq!(joined(&events, "/delta"), [thought, arguments].concat());
 
-    let (tools, choice) =
-        (json!([{"name": "f", "input_schema": schema()}]), json!({"type": "any", "disable_parallel_tool_use": true}));
+    let tools = json!([{"name": "f", "input_schema": schema()}]);
+    let choice = json!({"type": "any", "disable_parallel_tool_use": true});
     let (whole, events) = both("/v1/messages", with(&chat, json!({"tools": tools, "tool_choice": choice})));
     assert_eq!(
         [&whole["content"][0]["thinking"], &whole["content"][1]["input"], &whole["stop_reason"]],
@@ -312,8 +315,8 @@ fn reasoning_and_a_call_have_their_own_fields_in_every_dialect_whole_and_streame
     );
 
     let body = with(&chat, json!({"format": schema()}));
-    let (whole, lines) =
-        (server.ok("/api/chat", &with(&body, json!({"stream": false}))), server.post("/api/chat", &body).lines());
+    let whole = server.ok("/api/chat", &with(&body, json!({"stream": false})));
+    let lines = server.post("/api/chat", &body).lines();
     assert_eq!(whole["message"]["thinking"], joined(&lines, "/message/thinking"));
     assert_fits(&serde_json::from_str(&joined(&lines, "/message/content")).unwrap());
     assert!(
@@ -357,7 +360,8 @@ fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stand
         for beside in
             [json!({"type": "string"}), json!({"anyOf": [{"type": "string"}]}), json!({"$ref": "#/$defs/text"})]
         {
-            let (mut chat, mut schema) = (Chat::new([Message::user("Hi")]), schema());
+            let mut chat = Chat::new([Message::user("Hi")]);
+            let mut schema = schema();
             schema["$defs"]["text"] = json!({"type": "string"});
             schema["properties"]["note"] = with(&beside, json!({"maxLength": 2}));
             (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
@@ -379,8 +383,8 @@ fn a_forced_call_keeps_the_types_of_referred_and_deeply_nested_arguments() {
             (json!({"$ref": "#/$defs/zip"}), "/x", json!("12345")),
             (nested.clone(), "/x/x/x/x/x/x", json!(1)),
         ] {
-            let (mut chat, definitions) =
-                (Chat::new([Message::user("Hi")]), json!({"$defs": {"zip": {"enum": ["12345"]}}}));
+            let mut chat = Chat::new([Message::user("Hi")]);
+            let definitions = json!({"$defs": {"zip": {"enum": ["12345"]}}});
             chat.tools = vec![Tool::new("a", "", with(&object(field), definitions))];
             (chat.tool_choice, chat.parallel_calls) = (ToolChoice::Required, false);
             let mut request = sampled(Prompt::Chat(chat), 1);
@@ -396,7 +400,8 @@ fn a_forced_call_keeps_the_types_of_referred_and_deeply_nested_arguments() {
 fn ollama_round_trips_a_call() {
     let folder = with_markers();
     let server = thinking_server(&folder);
-    let (user, tool) = (json!({"role": "user", "content": "Hi"}), json!({"name": "f", "parameters": schema()}));
+    let user = json!({"role": "user", "content": "Hi"});
+    let tool = json!({"name": "f", "parameters": schema()});
     // Ollama cannot force a call, but beside a format the only other answer is that.
     let ask = |messages: Value, seed: u64| {
         let tools = json!([{"type": "function", "function": tool}]);
@@ -416,10 +421,9 @@ fn ollama_round_trips_a_call() {
 #[test]
 fn a_tool_whose_references_circle_or_whose_choices_multiply_is_refused() {
     // It lists only the tools' descriptions, so that the prompt is short.
-    let (folder, listing) = (
-        with_markers(),
-        template("<function=").replace("tools | tojson", "tools | map(attribute='function.description') | list"),
-    );
+    let folder = with_markers();
+    let listing =
+        template("<function=").replace("tools | tojson", "tools | map(attribute='function.description') | list");
     let model = load(&folder, |options| options.chat_template = Some(listing));
     let own = json!({"$ref": "#/$defs/x"});
     let either = json!({"anyOf": [{"minimum": 0}, {"maximum": 9}]});

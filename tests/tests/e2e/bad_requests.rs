@@ -22,7 +22,8 @@ fn assert_error(reply: &Reply, status: u16, words: &str) {
 #[test]
 fn every_route_says_503_while_the_model_loads() {
     // A hub that never answers keeps the model loading.
-    let (hub, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let home = tempfile::tempdir().unwrap();
     let mut command = tallow();
     command.env_clear().env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap())).env("HF_HOME", home.path());
     let server = Server::spawn(command.args(["serve", "-m", "owner/name"]));

@@ -15,7 +15,8 @@ fn bench(line: &str) -> Value {
 
 #[test]
 fn a_benchmark_counts_every_op_and_writes_its_trace_and_roofline() {
-    let (model, folder) = (fixtures::model("llama3"), tempfile::tempdir().unwrap());
+    let model = fixtures::model("llama3");
+    let folder = tempfile::tempdir().unwrap();
     let [trace, chart] = ["trace.json", "roofline.svg"].map(|name| folder.path().join(name));
     let files = format!("{} --trace {} --roofline {}", model.display(), trace.display(), chart.display());
     let results = bench(&format!("{files} -p 300 -n 8 -d 0,40 -r 2 -t 2 --ops"));

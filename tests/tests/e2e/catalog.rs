@@ -150,8 +150,8 @@ fn keep_alive_is_a_number_or_a_string() {
 
 /// Puts a model with these layers into an Ollama store, and returns its digest.
 fn store(folder: &Path, name: &str, layers: &[(&str, &[u8])]) -> String {
-    let (blobs, manifest) =
-        (folder.join("ollama/blobs"), folder.join("ollama/manifests/registry.ollama.ai").join(name));
+    let blobs = folder.join("ollama/blobs");
+    let manifest = folder.join("ollama/manifests/registry.ollama.ai").join(name);
     [&blobs, manifest.parent().unwrap()].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
     let layers = layers.iter().map(|(kind, bytes)| {
         fs::write(blobs.join(format!("sha256-{}", hub::sha256(bytes))), bytes).unwrap();
@@ -240,7 +240,8 @@ fn a_pulled_model_is_served_copied_and_deleted_with_its_last_name() {
     let folder = TempDir::new().unwrap();
     let (folder, weights) = (folder.path(), weights(folder.path()));
     let blob = folder.join("hub/models--owner--name/blobs").join(hub::sha256(&weights));
-    let (size, endpoint) = (weights.len(), hub::start("m-Q8_0.gguf", weights));
+    let size = weights.len();
+    let endpoint = hub::start("m-Q8_0.gguf", weights);
     let server = ready(command(folder, &["serve"]).env("HF_ENDPOINT", &endpoint));
     let reports = server.post("/api/pull", &json!({"model": NAME})).lines();
     assert!(reports.iter().any(|report| report["completed"] == size && report["total"] == size), "{reports:?}");
@@ -292,8 +293,8 @@ fn a_file_stays_while_a_name_from_another_commit_uses_it() {
 fn a_record_of_format_1_opens() {
     const NAME: &str = "hf.co/Owner/Name:F16";
     let folder = TempDir::new().unwrap();
-    let (file, downloaded) =
-        (format!("home/models/{}.json", hub::sha256(b"owner/name:f16")), folder.path().join("file"));
+    let file = format!("home/models/{}.json", hub::sha256(b"owner/name:f16"));
+    let downloaded = folder.path().join("file");
     let record = json!({"version": 1, "name": NAME, "path": fixtures::model("llama-1"), "projector": null, "quant": "F16", "manifest": null, "downloaded": [downloaded]});
     fs::create_dir_all(folder.path().join("home/models")).unwrap();
     fs::write(folder.path().join(file), record.to_string()).unwrap();

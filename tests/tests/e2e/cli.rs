@@ -141,7 +141,8 @@ fn perplexity_of_smollm2_is_that_of_llama_perplexity() {
 
 #[test]
 fn bad_arguments_are_named() {
-    let (model, long) = (&tiny(), "word ".repeat(50));
+    let model = &tiny();
+    let long = "word ".repeat(50);
     for (args, words) in [
         (&["run", "/no/such/model.gguf", "Hi"][..], &["/no/such/model.gguf", "does not exist"][..]),
         (&["run", model], &["prompt is empty"]),

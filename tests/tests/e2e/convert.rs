@@ -16,7 +16,8 @@ fn convert(model: impl AsRef<Path>, out: &Path, quant: &str) -> Outcome {
 #[test]
 fn each_converted_model_matches_transformers() {
     // With this set, the files stay for the oracle.
-    let (scratch, kept) = (tempfile::tempdir().unwrap(), std::env::var_os("TALLOW_TEST_CONVERTED"));
+    let scratch = tempfile::tempdir().unwrap();
+    let kept = std::env::var_os("TALLOW_TEST_CONVERTED");
     let folder = kept.as_ref().map_or(scratch.path(), Path::new);
     for name in fixtures::NAMES.into_iter().filter(|name| *name != "qwen2-sliding").chain(["idefics3"]) {
         let out = folder.join(format!("{name}.gguf"));
@@ -32,8 +33,10 @@ fn each_converted_model_matches_transformers() {
 
 #[test]
 fn gemma_3_sees_the_same_from_its_projector_file() {
-    let (mut recipe, folder) = (Recipe::of("gemma3-vision"), tempfile::tempdir().unwrap());
-    let (model, out) = (folder.path().join("model"), folder.path().join("m.gguf"));
+    let mut recipe = Recipe::of("gemma3-vision");
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let out = folder.path().join("m.gguf");
     convert(fixtures::model("gemma3-vision"), &out, "f32").assert_failure(&["no keys", "scaling"]);
     // GGUF takes this to be a head's width.
     recipe.config["text_config"]["query_pre_attn_scalar"] = 32.into();
@@ -79,7 +82,8 @@ fn a_converted_real_model_has_its_tokenizer_template_and_answer() {
 
 #[test]
 fn a_quantized_file_gives_the_bits_of_quantizing_on_load() {
-    let (model, folder) = (fixtures::model("qwen3-moe"), tempfile::tempdir().unwrap());
+    let model = fixtures::model("qwen3-moe");
+    let folder = tempfile::tempdir().unwrap();
     convert(&model, &folder.path().join("m.gguf"), "q8_0").success();
     let [file, on_load] =
         [folder.path().join("m.gguf"), model].map(|model| answer(&load(model, |_| {}), request(&[5, 6, 7], 4)).0);
@@ -113,9 +117,11 @@ fn a_second_start_reads_the_kept_copy_and_a_damaged_one_is_made_again() {
     let ask = |copies: Option<&Path>| {
         answer(&load(&model, |options| options.quantized_copies = copies.map(Into::into)), request(&[5, 6, 7], 2)).0
     };
-    let (plain, first) = (ask(None), ask(Some(folder.path())));
+    let plain = ask(None);
+    let first = ask(Some(folder.path()));
     let copy = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
-    let (file, made) = (std::fs::File::options().write(true).open(&copy).unwrap(), copy.metadata().unwrap());
+    let file = std::fs::File::options().write(true).open(&copy).unwrap();
+    let made = copy.metadata().unwrap();
     assert!(first == plain && ask(Some(folder.path())) == plain);
     assert_eq!(copy.metadata().unwrap().modified().unwrap(), made.modified().unwrap());
     // With zeros for its later weights, the answer shows that it is read.

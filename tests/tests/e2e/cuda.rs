@@ -25,7 +25,8 @@ fn models_match_transformers_among_other_streams_and_from_the_cache() {
     let text =
         ["llama3", "qwen2-sliding", "qwen3-moe", "gemma3", "gemma4", "gemma4-moe", "qwen35", "qwen3-next", "kimi"];
     for name in text.into_iter().chain(["gemma3-vision", "idefics3"]) {
-        let (recipe, model) = (Recipe::of(name), load(fixtures::model(name), on_cuda));
+        let recipe = Recipe::of(name);
+        let model = load(fixtures::model(name), on_cuda);
         for round in 0..2 {
             let others = [1, 2].map(|seed| model.generate(request(&prompt(2 * round + seed, 20), 6)).unwrap());
             let (distance, cached) = recipe.distance(&model);
@@ -39,7 +40,8 @@ fn models_match_transformers_among_other_streams_and_from_the_cache() {
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn a_shift_and_a_saved_slot_match_the_cpus() {
-    let (long, folder) = (prompt(1, 90), tempfile::tempdir().unwrap());
+    let long = prompt(1, 90);
+    let folder = tempfile::tempdir().unwrap();
     let on_cpu = |options: &mut Options| (options.device, options.quant) = (Device::Cpu, Some(Quant::F32));
     let [cpu, cuda] = [on_cpu, on_cuda].map(|set| {
         let model = load(fixtures::model("llama3"), set);

@@ -71,7 +71,8 @@ fn a_refused_conversation_is_repaired_alike_on_every_route_and_counted() {
 
 #[test]
 fn gemini_streams_an_array_unless_asked_for_events() {
-    let (server, (_, body)) = (start(&["-n", "9"]), ask(GEMINI, &[("user", "Hi")], false));
+    let server = start(&["-n", "9"]);
+    let (_, body) = ask(GEMINI, &[("user", "Hi")], false);
     let chunks = server.ok("/v1beta/models/m:streamGenerateContent", &body);
     assert_eq!(
         joined(tallow_tests::items(&chunks), ROUTES[4][2]),
@@ -137,7 +138,9 @@ fn real_templates_get_the_merged_conversation_only_if_they_refuse() {
     ] {
         let server = start(&["--chat-template-file", &format!("{folder}/{name}.jinja")]);
         let render = |turns: &[(&str, &str)]| server.ok("/apply-template", &ask("", turns, false).1)["prompt"].clone();
-        let (system, user, said) = (("system", "S"), |text| ("user", text), |text| ("assistant", text));
+        let system = ("system", "S");
+        let user = |text| ("user", text);
+        let said = |text| ("assistant", text);
         assert_eq!(render(&[system, user("a"), user("b")]) == render(&[system, user("a\n\nb")]), merges, "{name}");
         let merged = render(&[user("a"), said("b\n\nc"), user("d")]);
         assert_eq!(render(&[user("a"), said("b"), said("c"), user("d")]) == merged, merges, "{name}");

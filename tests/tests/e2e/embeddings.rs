@@ -93,7 +93,8 @@ fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
 #[test]
 fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() {
     for pooling in ["lasttoken", "mean_tokens"] {
-        let (mut recipe, folder) = (Recipe::of("qwen3"), tempfile::tempdir().unwrap());
+        let mut recipe = Recipe::of("qwen3");
+        let folder = tempfile::tempdir().unwrap();
         recipe.renamed = vec![("model.", "")];
         recipe.write(folder.path(), 1);
         write_pooling(folder.path(), pooling);

@@ -22,10 +22,8 @@ fn terminate(server: &Server) {
 fn sigterm_stops_admitting_and_drains_within_the_timeout() {
     for (timeout, tokens, drains) in [("600", 400, true), ("0", 8000, false)] {
         let mut server = Server::start(fixtures::model("qwen2-48"), &["--ignore-eos", "--shutdown-timeout", timeout]);
-        let (mut running, _idle) = (
-            server.open("/completion", &json!({"prompt": "Hi", "n_predict": tokens})),
-            TcpStream::connect(server.address),
-        );
+        let mut running = server.open("/completion", &json!({"prompt": "Hi", "n_predict": tokens}));
+        let _idle = TcpStream::connect(server.address);
         server.wait_for_load(1, 0);
         terminate(&server);
         server.logged("shutting down");
@@ -38,11 +36,12 @@ fn sigterm_stops_admitting_and_drains_within_the_timeout() {
 
 #[test]
 fn logits_that_are_not_finite_fail_only_their_request_and_spoil_no_page() {
-    let (folder, name) = (TempDir::new().unwrap(), "llama3");
+    let folder = TempDir::new().unwrap();
+    let name = "llama3";
     Recipe::of(name).write(folder.path(), 1);
     // The embedding of token 1, which no ordinary prompt has.
-    let (file, embeddings) =
-        (folder.path().join("model.safetensors"), &Recipe::of(name).tensors()["model.embed_tokens.weight"]);
+    let file = folder.path().join("model.safetensors");
+    let embeddings = &Recipe::of(name).tensors()["model.embed_tokens.weight"];
     let mut bytes = std::fs::read(&file).unwrap();
     let row: &[u8] = bytemuck::cast_slice(&embeddings.1[embeddings.0[1]..][..4]);
     let at = bytes.windows(row.len()).position(|own| own == row).unwrap();
@@ -50,7 +49,8 @@ fn logits_that_are_not_finite_fail_only_their_request_and_spoil_no_page() {
     std::fs::write(&file, bytes).unwrap();
     for device in ["cpu", "candle-cpu"] {
         let flags = ["--quant", "f32", "-b", "32", "-c", "256", "-np", "1", "--device", device, "-l", "1-inf"];
-        let (server, sound) = (Server::start(folder.path(), &flags), Server::start(fixtures::model(name), &flags));
+        let server = Server::start(folder.path(), &flags);
+        let sound = Server::start(fixtures::model(name), &flags);
         let ask = |tokens: &[u32]| json!({"prompt": tokens, "n_predict": 40, "temperature": 0, "ignore_eos": true});
         let poisoned = ask(&[&prompt(1, 5)[..], &[1], &prompt(2, 150), &[1]].concat());
         assert!(server.post("/completion", &poisoned).json(500).to_string().contains("not finite"));
@@ -89,7 +89,8 @@ fn cramped(folder: &Path, killed: Option<bool>) -> Command {
 
 #[test]
 fn a_pull_or_conversion_that_is_cut_off_leaves_nothing_that_looks_whole() {
-    let (source, model) = (tempfile::NamedTempFile::new().unwrap(), fixtures::model("llama3"));
+    let source = tempfile::NamedTempFile::new().unwrap();
+    let model = fixtures::model("llama3");
     gguf::write(&Recipe::of("llama3"), source.path());
     let endpoint = hub::start("m-Q8_0.gguf", std::fs::read(&source).unwrap());
     for killed in [true, false] {
@@ -120,7 +121,8 @@ fn a_slot_save_that_is_cut_off_leaves_the_earlier_file() {
                 .arg(fixtures::model("llama3")),
         );
         server.wait_until_loaded();
-        let (save, file) = (json!({"filename": "s"}), folder.path().join("s"));
+        let save = json!({"filename": "s"});
+        let file = folder.path().join("s");
         let fill = |len| server.ok("/completion", &json!({"prompt": prompt(1, len), "n_predict": 0, "id_slot": 0}));
         fill(5);
         server.ok("/slots/0?action=save", &save);

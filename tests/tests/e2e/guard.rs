@@ -15,7 +15,8 @@ fn start(flags: &[&str]) -> Server {
 
 /// Sends these bytes, and reads until the server hangs up.
 fn exchange(server: &Server, request: &str) -> String {
-    let (mut connection, mut response) = (TcpStream::connect(server.address).unwrap(), String::new());
+    let mut connection = TcpStream::connect(server.address).unwrap();
+    let mut response = String::new();
     connection.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     connection.write_all(request.as_bytes()).unwrap();
     connection.read_to_string(&mut response).unwrap();
@@ -146,8 +147,8 @@ fn a_silent_or_slow_connection_is_ended() {
 #[test]
 fn past_each_limit_comes_a_refusal_that_names_it() {
     let server = start(&[]);
-    let (message, picture) =
-        (json!({"role": "user", "content": "Hi"}), json!({"type": "image_url", "image_url": fixtures::PIXEL}));
+    let message = json!({"role": "user", "content": "Hi"});
+    let picture = json!({"type": "image_url", "image_url": fixtures::PIXEL});
     let nested = |depth| (0..depth).fold(json!({}), |inner, _| json!({"items": inner}));
     let chained = serde_json::Map::from_iter(
         (0..20_000).map(|index| (index.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", index + 1)}}))),

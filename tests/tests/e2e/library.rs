@@ -46,7 +46,8 @@ fn handles_cross_threads_and_a_stream_outlives_its_model() {
 fn a_full_queue_is_busy_until_a_stream_is_dropped() {
     let model = tiny(|options| (options.parallel, options.max_queue) = (1, 1));
     let endless = || with(request(&[5], 8000), |request| request.logprobs = None);
-    let (running, _queued) = (model.generate(endless()).unwrap(), model.generate(endless()).unwrap());
+    let running = model.generate(endless()).unwrap();
+    let _queued = model.generate(endless()).unwrap();
     assert_eq!(model.generate(endless()).err(), Some(Error::Busy));
     drop(running);
     wait_until("the dropped stream has left", || model.snapshot().cancelled == 1);
@@ -99,7 +100,8 @@ fn options_that_cannot_work_are_refused_by_the_plan_and_the_load_alike() {
         (|options| options.batch_size = usize::MAX, "batch size"),
     ];
     for (change, words) in changes {
-        let (mut options, name) = (Options::default(), folder.to_str().unwrap());
+        let mut options = Options::default();
+        let name = folder.to_str().unwrap();
         change(&mut options);
         for error in [Plan::of(name, &options).unwrap_err(), Model::load(name, options).unwrap_err()] {
             assert!(error.to_string().contains(words), "{error}");
@@ -110,7 +112,8 @@ fn options_that_cannot_work_are_refused_by_the_plan_and_the_load_alike() {
 
 #[test]
 fn a_saved_slot_that_is_foreign_missing_or_too_long_changes_nothing() {
-    let (folder, model) = (tempfile::tempdir().unwrap(), tiny(|options| options.window = Some(64)));
+    let folder = tempfile::tempdir().unwrap();
+    let model = tiny(|options| options.window = Some(64));
     let save = |name: &str, other: Model, len| {
         answer(&other, request(&prompt(2, len), 1));
         other.save_slot(0, folder.path().join(name)).unwrap();

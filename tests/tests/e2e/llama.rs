@@ -16,14 +16,16 @@ fn tokens(server: &Server, extra: Value) -> Value {
 
 #[test]
 fn logprobs_are_the_models_own_at_full_precision() {
-    let (server, case) = (tiny(&[]), Recipe::of("llama3").case);
+    let server = tiny(&[]);
+    let case = Recipe::of("llama3").case;
     let request =
         json!({"prompt": case.prompt, "n_predict": 1, "n_probs": 5, "temperature": 0.3, "logit_bias": [[9, 99]]});
     let entry = &server.ok("/completion", &request)["completion_probabilities"][0];
     assert_eq!([&entry["id"], &entry["token"], &entry["bytes"]], [&json!(9), &json!("'"), &json!([39])]);
     assert!(entry["logprob"].as_f64().unwrap() < f64::from(case.generated[0][4].1));
     for (rank, (id, expected)) in case.generated[0].iter().enumerate() {
-        let (top, logprob) = (&entry["top_logprobs"][rank], entry["top_logprobs"][rank]["logprob"].as_f64().unwrap());
+        let top = &entry["top_logprobs"][rank];
+        let logprob = entry["top_logprobs"][rank]["logprob"].as_f64().unwrap();
         assert!(top["id"] == *id && (logprob - f64::from(*expected)).abs() < 0.01, "{top}");
         assert_eq!(f64::from(logprob as f32), logprob);
     }
@@ -73,7 +75,8 @@ fn a_sampling_value_comes_from_the_request_else_the_flag_else_the_model() {
     let folder = tempfile::tempdir().unwrap();
     Recipe::of("llama3").write(folder.path(), 1);
     std::fs::write(folder.path().join("generation_config.json"), r#"{"do_sample": true, "top_k": 1}"#).unwrap();
-    let (by_model, by_flag) = (Server::start(folder.path(), &[]), Server::start(folder.path(), &["--top-k", "50"]));
+    let by_model = Server::start(folder.path(), &[]);
+    let by_flag = Server::start(folder.path(), &["--top-k", "50"]);
     let greedy = tokens(&by_flag, json!({"temperature": 0}));
     let sampled = tokens(&by_flag, json!({"seed": 1}));
     assert_ne!(sampled, greedy);

@@ -89,7 +89,8 @@ fn a_window_that_cannot_fit_is_refused_and_changes_nothing() {
 
 #[test]
 fn the_rules_hold_under_steady_traffic_through_an_alias() {
-    let (server, done) = (start(&["--kv-memory", "1M"]), AtomicBool::new(false));
+    let server = start(&["--kv-memory", "1M"]);
+    let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| {
@@ -116,11 +117,13 @@ fn chat(turns: &[&str]) -> Value {
 
 #[test]
 fn a_long_chat_loses_its_oldest_turns_on_ollamas_routes_only() {
-    let (server, long) = (start(&["-c", "100"]), "!".repeat(60));
+    let server = start(&["-c", "100"]);
+    let long = "!".repeat(60);
     let options = json!({"num_predict": 4, "temperature": 0});
     let body = |turns: &[&str]| json!({"model": "m", "messages": chat(turns), "stream": false, "options": options});
     let whole = body(&["S", &long, "a", &long, "b", "c", "d", "e"]);
-    let (cut, short) = (server.post("/api/chat", &whole), server.post("/api/chat", &body(&["S", "c", "d", "e"])));
+    let cut = server.post("/api/chat", &whole);
+    let short = server.post("/api/chat", &body(&["S", "c", "d", "e"]));
     assert_eq!(
         (&cut.headers["x-tallow-dropped-messages"], short.headers.get("x-tallow-dropped-messages")),
         (&4.into(), None)

@@ -152,14 +152,16 @@ fn seeded_choices_differ_and_repeat() {
 
 #[test]
 fn echo_scores_each_of_an_array_of_prompts_as_transformers_does() {
-    let (server, case) = (tiny(), Recipe::of("llama3").case);
+    let server = tiny();
+    let case = Recipe::of("llama3").case;
     let prompts = [&case.prompt[..], &case.prompt[..50]];
     let request = json!({"prompt": prompts, "echo": true, "logprobs": 5, "max_tokens": 1, "temperature": 0});
     // The second time, the cache holds both prompts.
     for answer in [server.ok(TEXT, &request), server.ok(TEXT, &request)] {
         assert_eq!(answer["usage"]["prompt_tokens"], 150);
         for (choice, prompt) in items(&answer["choices"]).iter().zip(prompts) {
-            let (own, top) = (items(&choice["logprobs"]["token_logprobs"]), &choice["logprobs"]["top_logprobs"]);
+            let own = items(&choice["logprobs"]["token_logprobs"]);
+            let top = &choice["logprobs"]["top_logprobs"];
             assert_eq!((own.len(), &own[0], &top[0]), (prompt.len() + 1, &Value::Null, &Value::Null));
             for (index, expected) in case.scored.iter().filter(|(index, _)| *index < prompt.len()) {
                 let alternatives = top[index].as_object().unwrap();
@@ -200,7 +202,8 @@ fn the_model_is_listed_by_its_file_name() {
 #[test]
 fn only_a_field_whose_neglect_would_mislead_is_refused() {
     let server = tiny();
-    let (request, tools) = (with(&ask("Hi"), json!({"prompt": "Hi"})), json!([{"function": {"name": "f"}}]));
+    let request = with(&ask("Hi"), json!({"prompt": "Hi"}));
+    let tools = json!([{"function": {"name": "f"}}]);
     let sound = json!([{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]);
     for (path, extra, words) in [
         (CHAT, json!({"tools": [{"type": "web_search"}]}), "function tools"),

@@ -21,7 +21,8 @@ fn tiny_models_match_transformers() {
 fn tiny_models_match_transformers_from_gguf() {
     let folder = TempDir::new().unwrap();
     for name in ["qwen2-48", "llama3", "llama-biased", "mistral", "qwen3", "qwen3-moe", "gemma3"] {
-        let (recipe, path) = (Recipe::of(name), folder.path().join(format!("{name}.gguf")));
+        let recipe = Recipe::of(name);
+        let path = folder.path().join(format!("{name}.gguf"));
         gguf::write(&recipe, &path);
         assert_matches(path, None, &[recipe.case], TINY_TOLERANCE);
     }
@@ -30,7 +31,8 @@ fn tiny_models_match_transformers_from_gguf() {
 #[test]
 fn sharded_folders_with_the_settings_of_transformers_4_match_too() {
     for name in ["llama3", "qwen2-sliding", "qwen3", "qwen3-moe"] {
-        let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
+        let mut recipe = Recipe::of(name);
+        let folder = TempDir::new().unwrap();
         let config = recipe.config.as_object_mut().unwrap();
         let mut rope = config.remove("rope_parameters").unwrap();
         config.insert("rope_theta".into(), rope.as_object_mut().unwrap().remove("rope_theta").unwrap());
@@ -45,7 +47,8 @@ fn sharded_folders_with_the_settings_of_transformers_4_match_too() {
 #[test]
 fn text_models_inside_larger_ones_match_too() {
     for (name, outer) in [("gemma4", "gemma4"), ("qwen35", "qwen3_5"), ("qwen35-moe", "qwen3_5_moe")] {
-        let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
+        let mut recipe = Recipe::of(name);
+        let folder = TempDir::new().unwrap();
         recipe.shapes = Vec::from_iter(recipe.shapes)
             .into_iter()
             .chain(["visual.pos.weight", "audio_tower.x.weight", "mtp.fc.weight"].map(|name| (name.into(), vec![8, 8])))
@@ -68,7 +71,8 @@ fn text_models_inside_larger_ones_match_too() {
 #[test]
 fn a_setting_that_is_not_implemented_or_a_missing_tensor_is_named() {
     let refusal = |name, change: &dyn Fn(&mut Recipe)| {
-        let (mut recipe, folder) = (Recipe::of(name), TempDir::new().unwrap());
+        let mut recipe = Recipe::of(name);
+        let folder = TempDir::new().unwrap();
         change(&mut recipe);
         recipe.write(folder.path(), 1);
         Model::load(folder.path().to_str().unwrap(), Options::default()).err().unwrap().to_string()
@@ -88,7 +92,8 @@ fn a_setting_that_is_not_implemented_or_a_missing_tensor_is_named() {
 
 #[test]
 fn a_bias_on_a_fused_projection_is_refused() {
-    let (mut recipe, folder) = (Recipe::of("qwen3-next"), TempDir::new().unwrap());
+    let mut recipe = Recipe::of("qwen3-next");
+    let folder = TempDir::new().unwrap();
     recipe.shapes.insert("model.layers.0.linear_attn.in_proj_qkvz.bias".into(), vec![384]);
     recipe.write(folder.path(), 1);
     let error = Model::load(folder.path().to_str().unwrap(), Options::default()).unwrap_err().to_string();

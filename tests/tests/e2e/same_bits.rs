@@ -64,7 +64,8 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
 
 #[test]
 fn random_arrivals_prefixes_and_cancellations_in_a_starved_pool_change_nothing() {
-    let (mut preemptions, mut cached) = (0, 0);
+    let mut preemptions = 0;
+    let mut cached = 0;
     for (seed, name) in (0..3 * fixtures::NAMES.len() as u64).zip(fixtures::NAMES.iter().cycle()) {
         let folder = fixtures::model(name);
         let cache_type = if seed < 2 * fixtures::NAMES.len() as u64 { CacheType::F16 } else { CacheType::Q8_0 };
@@ -115,7 +116,8 @@ fn distance(a: &Token, b: &Token) -> f32 {
 #[test]
 fn in_one_layer_shifted_logits_match_a_cold_run() {
     let [a, b, c, d, e] = [37, 50, 71, 9, 45].map(|len| prompt(len as u64, len));
-    let (whole, ace) = ([&a[..], &b, &c, &d, &e].concat(), [&a[..], &c, &e].concat());
+    let whole = [&a[..], &b, &c, &d, &e].concat();
+    let ace = [&a[..], &c, &e].concat();
     // A shifted key is rounded twice.
     let caches = [
         (Device::Cpu, CacheType::F16, 2e-3),
@@ -132,7 +134,8 @@ fn in_one_layer_shifted_logits_match_a_cold_run() {
             let (shifted, summary) = answer(&model, request(kept, 1));
             assert_eq!(summary.cached_tokens, kept.len() - 1);
             let cold = &cold(&model, request(kept, 1))[0];
-            let (error, signal) = (distance(&shifted[0], cold), distance(&unshifted[0], cold));
+            let error = distance(&shifted[0], cold);
+            let signal = distance(&unshifted[0], cold);
             assert!(
                 error < tolerance && signal > 5e-2,
                 "{device}: off by {error}, where the removal matters by {signal}"
@@ -143,7 +146,8 @@ fn in_one_layer_shifted_logits_match_a_cold_run() {
 
 #[test]
 fn a_restored_slot_continues_bit_for_bit_shifted_or_not() {
-    let (folder, whole) = (tempfile::tempdir().unwrap(), prompt(1, 150));
+    let folder = tempfile::tempdir().unwrap();
+    let whole = prompt(1, 150);
     let file = folder.path().join("slot");
     let in_slot = |tokens: &[u32], slot, max_tokens| {
         let mut request = request(tokens, max_tokens);
@@ -158,7 +162,8 @@ fn a_restored_slot_continues_bit_for_bit_shifted_or_not() {
         let written = first.save_slot(0, &file).unwrap();
         assert_eq!((written.tokens, written.bytes), (saved.len(), file.metadata().unwrap().len()));
 
-        let (second, longer) = (load(fixtures::model("llama3"), |_| ()), [saved, &prompt(2, 9)].concat());
+        let second = load(fixtures::model("llama3"), |_| ());
+        let longer = [saved, &prompt(2, 9)].concat();
         assert_eq!(second.restore_slot(2, &file), Ok(written));
         let (elsewhere, summary) = answer(&second, in_slot(&longer[..saved.len() - 40], 1, 1));
         assert_eq!(summary.cached_tokens > 0, exact);
@@ -172,7 +177,8 @@ fn a_restored_slot_continues_bit_for_bit_shifted_or_not() {
 
 #[test]
 fn a_slot_saved_on_one_device_serves_only_itself_on_the_other() {
-    let (folder, tokens) = (tempfile::tempdir().unwrap(), prompt(1, 70));
+    let folder = tempfile::tempdir().unwrap();
+    let tokens = prompt(1, 70);
     for devices in [[Device::Cpu, Device::CandleCpu], [Device::CandleCpu, Device::Cpu]] {
         let [from, to] = devices.map(|device| {
             load(fixtures::model("llama3"), |options| (options.device, options.quant) = (device, Some(Quant::F32)))

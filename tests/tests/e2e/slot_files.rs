@@ -13,7 +13,8 @@ fn slots_of_format_1_continue_as_a_cold_run_does() {
     let tokens = Vec::from_iter(3..12);
     for name in ["llama3", "qwen3-moe", "gemma3", "gemma4", "qwen3-next", "kimi", "idefics3"] {
         let model = || load(fixtures::model(name), |options| options.quant = Some(Quant::F32));
-        let (restored, mut resumed) = (model(), request(&tokens, 1));
+        let restored = model();
+        let mut resumed = request(&tokens, 1);
         restored.restore_slot(0, fixtures::path(&format!("slots/1-{name}"))).unwrap();
         resumed.slot = Some(0);
         let [(ours, summary), (cold, _)] = [answer(&restored, resumed), answer(&model(), request(&tokens, 1))];
@@ -62,8 +63,10 @@ fn no_forged_slot_file_brings_a_panic() {
     use rand::{Rng, SeedableRng};
     use sha2::{Digest, Sha256};
 
-    let (file, random) = (tempfile::NamedTempFile::new().unwrap(), &mut rand::rngs::StdRng::seed_from_u64(0));
-    let (tokens, mut restored) = (prompt(1, 120), 0);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let random = &mut rand::rngs::StdRng::seed_from_u64(0);
+    let tokens = prompt(1, 120);
+    let mut restored = 0;
     for name in ["llama3", "gemma3", "qwen35"] {
         let model = load(fixtures::model(name), |options| options.batch_size = 16);
         answer(&model, request(&tokens[..100], 0));

@@ -58,7 +58,8 @@ fn cache_reuse_shifts_what_follows_removed_text() {
         "Deserts bloom for a week after rain.\n",
         "Engines turn heat into useful motion.\n",
     ];
-    let (all, some) = ([a, b, c, d, e].concat(), [a, c, e].concat());
+    let all = [a, b, c, d, e].concat();
+    let some = [a, c, e].concat();
     ask(&all, json!({}));
     assert_eq!(ask(&some, json!({"n_predict": 1})), [length(&some) - 1, 1]);
     ask(&all, json!({}));
@@ -67,7 +68,8 @@ fn cache_reuse_shifts_what_follows_removed_text() {
 
 #[test]
 fn a_slot_restored_in_a_new_process_continues_bit_for_bit() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), Vec::from_iter(3..103));
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = Vec::from_iter(3..103);
     let first = saving("qwen2-48", folder.path());
     first.ok("/completion", &json!({"prompt": prompt[..90], "n_predict": 0, "id_slot": 1}));
     let saved = act(&first, 1, "save", "chat é.bin").json(200);
@@ -90,7 +92,8 @@ fn a_slot_restored_in_a_new_process_continues_bit_for_bit() {
 
 #[test]
 fn a_damaged_or_foreign_file_is_a_400_and_changes_nothing() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), Vec::from_iter(3..50));
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = Vec::from_iter(3..50);
     let [server, other] = ["llama3", "llama-1"].map(|model| saving(model, folder.path()));
     for (server, name) in [(&server, "good"), (&other, "foreign")] {
         server.ok("/completion", &continuation(&prompt, 0));
@@ -115,7 +118,8 @@ fn a_file_name_is_never_a_path() {
     let parent = tempfile::tempdir().unwrap();
     let folder = parent.path().join("slots");
     let server = saving("llama-1", &folder);
-    let (absolute, long) = (parent.path().join("out"), "a".repeat(256));
+    let absolute = parent.path().join("out");
+    let long = "a".repeat(256);
     for name in ["../out", absolute.to_str().unwrap(), "a/b", "a\\b", "..", ".", ".hidden", "", "a\0b", "a\nb", &long] {
         for action in ["save", "restore"] {
             assert!(act(&server, 0, action, name).json(400)["error"]["message"].to_string().contains("plain name"));

@@ -31,7 +31,8 @@ fn answers_are_the_same_with_each_kind_alone_and_together() {
         let expected = requests().map(|request| answer(&plain, request).0);
         // At another precision, the model is a draft that is mostly right.
         for speculation in [Speculation::Ngram, Speculation::Model(folder.to_str().unwrap().into())] {
-            let (model, mut counts) = (with(speculation.clone()), (0, 0));
+            let model = with(speculation.clone());
+            let mut counts = (0, 0);
             let alone = requests().map(|request| answer(&model, request));
             let together = requests().map(|request| model.generate(request).unwrap()).map(finish);
             for ((tokens, summary), expected) in alone.iter().chain(&together).zip(expected.iter().cycle()) {
@@ -51,7 +52,8 @@ fn a_draft_models_cache_follows_a_prefix_hit_and_a_shift() {
         &model,
         &["-md", model.to_str().unwrap(), "--cache-reuse", "4", "--ignore-eos", "--quant", "f32", "--temp", "0"],
     );
-    let (long, mut cached) = (prompt(1, 200), Vec::new());
+    let long = prompt(1, 200);
+    let mut cached = Vec::new();
     for tokens in [&long[..], &long[..150], &long[40..150]] {
         let timings = &server.ok("/completion", &json!({"prompt": tokens, "n_predict": 60, "id_slot": 0}))["timings"];
         assert!(timings["draft_n_accepted"].as_u64() > Some(35), "{timings}");

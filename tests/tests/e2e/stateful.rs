@@ -43,7 +43,8 @@ fn repeating_extending_and_editing_a_chat_reuse_the_cache_past_the_window() {
 
 #[test]
 fn a_restored_slot_continues_bit_for_bit() {
-    let (folder, tokens) = (tempfile::tempdir().unwrap(), prompt(1, 300));
+    let folder = tempfile::tempdir().unwrap();
+    let tokens = prompt(1, 300);
     let file = folder.path().join("slot");
     for name in STATEFUL {
         // A ring's length follows the batch size.
@@ -69,7 +70,8 @@ fn candle_resumes_from_checkpoints_too() {
 
 #[test]
 fn cache_reuse_falls_back_to_the_exact_prefix_and_says_so() {
-    let (server, long) = (Server::start(fixtures::model("qwen35"), &["--cache-reuse", "4"]), prompt(1, 200));
+    let server = Server::start(fixtures::model("qwen35"), &["--cache-reuse", "4"]);
+    let long = prompt(1, 200);
     let cached = |tokens: &[u32]| {
         server.ok("/completion", &json!({"prompt": tokens, "n_predict": 1}))["timings"]["cache_n"].clone()
     };
@@ -98,7 +100,8 @@ fn only_layers_that_see_everything_grow_with_the_window() {
         assert!(short.state_bytes > 0 && short.state_bytes == long.state_bytes, "{name}");
     }
     // One of its six layers sees everything. The others have a window of 24, and a batch.
-    let (plan, config) = (plan("gemma3", 1, 8192), fixtures::Recipe::of("gemma3").config);
+    let plan = plan("gemma3", 1, 8192);
+    let config = fixtures::Recipe::of("gemma3").config;
     let token = 2 * 2 * config["num_key_value_heads"].as_u64().unwrap() * config["head_dim"].as_u64().unwrap();
     assert_eq!(plan.kv_bytes_per_stream, 8192 * token);
     assert!(plan.state_bytes <= 5 * token * (24 + 32 + 2 * plan.page_tokens as u64));

@@ -32,7 +32,8 @@ fn ended(server: &Server, outcome: &str) -> f64 {
 
 #[test]
 fn a_48_layer_model_boots_by_its_plan_and_answers_at_any_parallel() {
-    let (model, case) = (fixtures::model("qwen2-48"), Recipe::of("qwen2-48").case);
+    let model = fixtures::model("qwen2-48");
+    let case = Recipe::of("qwen2-48").case;
     let expected = json!(Vec::from_iter(case.generated.iter().map(|top| top[0].0)));
     let mut constants = Vec::new();
     for parallel in [1, 2, 4, 64] {
@@ -178,7 +179,8 @@ fn monitoring_has_llama_servers_series_and_no_prompt_text() {
 fn soak_request(server: &Server, random: &mut StdRng) {
     let shared = ["the software is ", "copy and modify ", "without warranty "][random.random_range(0..3)];
     let prompt = format!("{}{}", shared.repeat(random.random_range(1..12)), random.random::<u32>());
-    let (stream, count) = (random.random_bool(0.5), random.random_range(1..40));
+    let stream = random.random_bool(0.5);
+    let count = random.random_range(1..40);
     let path = ["/completion", "/v1/completions", "/v1/chat/completions"][random.random_range(0..3)];
     let request = json!({
         "prompt": prompt, "messages": [{"role": "user", "content": prompt}], "max_tokens": count, "stream": stream,
@@ -210,7 +212,8 @@ fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
     let resident_kib = [0, 1, 2, 3].map(|round| {
         std::thread::scope(|scope| {
             for client in 0..64 {
-                let (server, mut random) = (&server, StdRng::seed_from_u64(round * 64 + client));
+                let server = &server;
+                let mut random = StdRng::seed_from_u64(round * 64 + client);
                 scope.spawn(move || (0..8).for_each(|_| soak_request(server, &mut random)));
             }
             // Whether the others outgrow the pool is up to their timing. Eight whole windows at once must.

@@ -21,7 +21,8 @@ fn dot(colour: [u8; 3]) -> Vec<u8> {
 }
 
 fn about(colours: &[[u8; 3]], before: &str) -> Request {
-    let (mut message, mut request) = (Message::user(before), request(&[], 5));
+    let mut message = Message::user(before);
+    let mut request = request(&[], 5);
     colours.iter().for_each(|&colour| message.push_image(Image::new(dot(colour)).unwrap()));
     message.content += "What colour?";
     request.prompt = Request::chat([message]).prompt;
@@ -31,7 +32,8 @@ fn about(colours: &[[u8; 3]], before: &str) -> Request {
 #[test]
 fn tiny_vision_models_match_transformers_at_any_batch_size() {
     for name in MODELS {
-        let (mut recipe, published) = (Recipe::of(name), tempfile::tempdir().unwrap());
+        let mut recipe = Recipe::of(name);
+        let published = tempfile::tempdir().unwrap();
         // Gemma's published files have older names than transformers' own modules.
         recipe.renamed = vec![
             ("model.language_model", "language_model.model"),
@@ -79,8 +81,8 @@ fn each_image_equals_its_cold_run_alone_and_among_other_streams() {
 #[test]
 fn an_image_is_encoded_once_whatever_text_surrounds_it_and_is_saved_with_its_slot() {
     for name in MODELS {
-        let (model, folder) =
-            (load(fixtures::model(name), |options| options.parallel = 1), tempfile::tempdir().unwrap());
+        let model = load(fixtures::model(name), |options| options.parallel = 1);
+        let folder = tempfile::tempdir().unwrap();
         let (first, summary) = answer(&model, about(&[RED], ""));
         model.save_slot(0, folder.path().join("slot")).unwrap();
         answer(&model, about(&[RED], "Other text. "));
@@ -101,8 +103,10 @@ fn an_image_is_encoded_once_whatever_text_surrounds_it_and_is_saved_with_its_slo
 
 #[test]
 fn a_slot_is_not_restored_where_pixels_are_normalized_otherwise() {
-    let (folder, model) = (tempfile::tempdir().unwrap(), load(fixtures::model("idefics3"), |_| {}));
-    let (slot, settings) = (folder.path().join("slot"), folder.path().join("preprocessor_config.json"));
+    let folder = tempfile::tempdir().unwrap();
+    let model = load(fixtures::model("idefics3"), |_| {});
+    let slot = folder.path().join("slot");
+    let settings = folder.path().join("preprocessor_config.json");
     answer(&model, about(&[RED], ""));
     model.save_slot(0, &slot).unwrap();
     Recipe::of("idefics3").write(folder.path(), 1);
@@ -131,8 +135,8 @@ fn cache_reuse_is_gated_on_content() {
         server.ok("/completion", &with(&body, json!({"n_predict": 0})));
         server.metric("tallow_shifted_tokens_total") > before
     };
-    let (rest, png) =
-        (" Alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu.", BASE64_STANDARD.encode(dot(RED)));
+    let rest = " Alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu.";
+    let png = BASE64_STANDARD.encode(dot(RED));
     let text = |text: String| json!({"prompt": text});
     assert_eq!([format!("REMOVE THIS PREFIX{rest}"), rest.into()].map(text).map(shifted), [false, true]);
     assert!(!shifted(media(&format!("{}<__media__>{rest}", &rest[11..]), &[&png])));
@@ -145,11 +149,13 @@ fn cache_reuse_is_gated_on_content() {
 
 #[test]
 fn every_dialect_and_the_command_line_see_the_same_image() {
-    let (server, png) = (start(&[]), BASE64_STANDARD.encode(dot(GREEN)));
+    let server = start(&[]);
+    let png = BASE64_STANDARD.encode(dot(GREEN));
     let raw = "<|im_start|>user\n<__media__>Hi<|im_end|>\n<|im_start|>assistant\n";
     let expected = server.ok("/completion", &media(raw, &[&png]))["content"].clone();
     assert_ne!(server.ok("/completion", &media(raw, &[&BASE64_STANDARD.encode(dot(RED))]))["content"], expected);
-    let (url, wrapped) = (format!("data:image/jpeg;base64,{png}"), format!("{}\r\n{}\n", &png[..40], &png[40..]));
+    let url = format!("data:image/jpeg;base64,{png}");
+    let wrapped = format!("{}\r\n{}\n", &png[..40], &png[40..]);
     let turn = |image: Value, kind: &str| json!([{"role": "user", "content": [image, {"type": kind, "text": "Hi"}]}]);
     for (route, body, text) in [
         (
@@ -183,7 +189,8 @@ fn every_dialect_and_the_command_line_see_the_same_image() {
     }
     assert!(items(&server.ok("/api/show", &json!({"model": "m"}))["capabilities"]).contains(&json!("vision")));
 
-    let (file, model) = (tempfile::NamedTempFile::new().unwrap(), fixtures::model("idefics3"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let model = fixtures::model("idefics3");
     std::fs::write(&file, dot(GREEN)).unwrap();
     let line =
         ["run", model.to_str().unwrap(), "Hi", "--temp", "0", "-n", "8", "--image", file.path().to_str().unwrap()];
@@ -195,8 +202,9 @@ fn merged_messages_keep_their_images_in_order_and_a_spelled_marker_stays_text() 
     let strict = "{% if messages | length > 1 %}{{ raise_exception('One') }}{% endif %}{% for part in messages[0].content %}\
                   {{ '<image>' if part.type == 'image' else part.text }}{% endfor %}";
     let model = load(fixtures::model("idefics3"), |options| options.chat_template = Some(strict.into()));
-    let (images, mut merged, mut raw) =
-        ([RED, BLUE].map(|colour| Image::new(dot(colour)).unwrap()), request(&[], 3), request(&[], 3));
+    let images = [RED, BLUE].map(|colour| Image::new(dot(colour)).unwrap());
+    let mut merged = request(&[], 3);
+    let mut raw = request(&[], 3);
     let turn = |image: &Image| {
         let mut message = Message::user("a");
         message.push_image(image.clone());
@@ -211,7 +219,8 @@ fn merged_messages_keep_their_images_in_order_and_a_spelled_marker_stays_text() 
 
 #[test]
 fn a_bad_image_is_a_400_that_names_the_cause() {
-    let (server, png) = (start(&["-c", "200"]), BASE64_STANDARD.encode(dot(RED)));
+    let server = start(&["-c", "200"]);
+    let png = BASE64_STANDARD.encode(dot(RED));
     for (text, images, words) in [
         ("<__media__>", &["bm8gcGljdHVyZQ=="][..], "not an image"),
         ("<__media__>", &[&png[..64]], "cut short"),
@@ -239,8 +248,8 @@ fn a_hang_up_stops_the_encoder_and_other_streams_flow_meanwhile() {
     let server = start(&["-c", "400000"]);
     let images = Vec::from_iter((0..2000u32).map(|at| BASE64_STANDARD.encode(dot([at as u8, (at >> 8) as u8, 0]))));
     let many = media(&"<__media__>".repeat(images.len()), &Vec::from_iter(images.iter().map(String::as_str)));
-    let (connection, encoded) =
-        (server.open("/completion", &many), || server.metric("tallow_image_tiles_encoded_total"));
+    let connection = server.open("/completion", &many);
+    let encoded = || server.metric("tallow_image_tiles_encoded_total");
     wait_until("it encodes", || encoded() > 0.0);
     assert_eq!(server.ok("/completion", &json!({"prompt": "Hi"}))["tokens_predicted"], 8);
     drop(connection);

@@ -82,7 +82,9 @@ impl Case {
 
     /// Two streams of these tokens, in shuffled pages, `chunk` tokens a step. Writes the second one's outputs.
     fn run(&self, kernels: Kernels, team: &Team, chunk: usize, out: &mut [f32]) -> PagePool {
-        let (mut pages, mut slabs, mut schedule) = (self.pool(), Slabs::default(), Schedule::default());
+        let mut pages = self.pool();
+        let mut slabs = Slabs::default();
+        let mut schedule = Schedule::default();
         let tables = [0, 1].map(table);
         (0..2).for_each(|slot| slabs.resize(slot, slab_len(&self.shape, self.group, self.tokens)));
         for position in (0..self.tokens).step_by(chunk) {
@@ -102,7 +104,8 @@ impl Case {
                 }),
             );
             let out = &mut out[rows(self.out_len())];
-            let (mut both, wanted) = (out.repeat(2), Vec::from_iter(len..2 * len));
+            let mut both = out.repeat(2);
+            let wanted = Vec::from_iter(len..2 * len);
             let layer = Layer { index: 1, q: &q, kv: Some([&k, &v]), scale: SCALE, wanted: Some(&wanted) };
             kernels.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut both);
             out.copy_from_slice(&both[out.len()..]);
@@ -131,7 +134,8 @@ impl Case {
             keys.map(|(index, key)| self.rotated(key, index / heads).into_iter().map(half).collect()).collect();
         let mut out = Vec::new();
         for (index, query) in self.q.chunks(key_width).enumerate() {
-            let (token, head) = (index / (heads * self.group), index / self.group % heads);
+            let token = index / (heads * self.group);
+            let head = index / self.group % heads;
             let query = self.rotated(query, token);
             let seen = (0..=token).rev().take(self.sliding_window.unwrap_or(usize::MAX)).map(|key| key * heads + head);
             let score = |key: usize| query.iter().zip(&keys[key]).map(|(q, k)| q * k).sum::<f64>() * f64::from(SCALE);
@@ -243,7 +247,8 @@ fn copied_tokens_export_with_their_keys_turned() {
             // Tokens 35 to 44 go to the start of a free page, in two pieces, and on through an export.
             pages.copy((table(0)[1], 7), (60, 4), 6, shift);
             pages.copy((table(0)[1], 3), (60, 0), 4, shift);
-            let (mut first, mut bytes) = (Vec::new(), Vec::new());
+            let mut first = Vec::new();
+            let mut bytes = Vec::new();
             pages.export(60, 10, &mut first);
             pages.import(61, &first);
             pages.export(61, 10, &mut bytes);

@@ -24,7 +24,8 @@ impl Weights {
     }
 
     fn of(format: Format, rows: usize, cols: usize, mut fill: impl FnMut(&mut [u8])) -> Weights {
-        let (mut raw, mut values) = (vec![0; format.bytes(rows * cols)], vec![0.0; rows * cols]);
+        let mut raw = vec![0; format.bytes(rows * cols)];
+        let mut values = vec![0.0; rows * cols];
         for (raw, values) in raw.chunks_mut(format.block_bytes()).zip(values.chunks_mut(format.block_len())) {
             let moderate = |values: &[f32]| {
                 values.iter().all(|value| value.abs() < 4.0) && values.iter().any(|value| value.abs() > 0.01)
@@ -113,7 +114,8 @@ fn a_token_gets_the_same_bits_in_any_batch() {
         let x = values(4, 29 * weights.cols, 2.0);
         for isa in Isa::available().into_iter().filter(|_| matmul.exact) {
             let in_batches = |tokens: usize, threads| {
-                let (mut out, team) = (vec![f32::NAN; 29 * weights.rows], Team::new(threads));
+                let mut out = vec![f32::NAN; 29 * weights.rows];
+                let team = Team::new(threads);
                 for (x, out) in x.chunks(tokens * weights.cols).zip(out.chunks_mut(tokens * weights.rows)) {
                     weights.multiply(Kernels { matmul, ..Kernels::new(isa) }, &team, x, out);
                 }
@@ -173,9 +175,13 @@ fn packed_rows_decode_as_the_file_s_do() {
 
 #[test]
 fn fused_products_of_mixed_formats_match_their_parts() {
-    let (rows, cols, tokens) = (45, 256, 5);
+    let rows = 45;
+    let cols = 256;
+    let tokens = 5;
     let all = [Format::Q4_K, Format::Q6_K, Format::F16].map(|format| Weights::random(format, rows, cols, 8));
-    let (x, bias, residual) = (on_the_grid(9, tokens * cols), values(10, rows, 1.0), values(11, tokens * rows, 1.0));
+    let x = on_the_grid(9, tokens * cols);
+    let bias = values(10, rows, 1.0);
+    let residual = values(11, tokens * rows, 1.0);
     let out = on_every_isa(2 * tokens * rows, |kernels, team, out| {
         let packed = all.each_ref().map(|weights| weights.pack(kernels));
         let [gate, up, other] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });
@@ -209,7 +215,8 @@ fn fused_products_of_mixed_formats_match_their_parts() {
 
 #[test]
 fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
-    let (count, tokens) = (5, 45);
+    let count = 5;
+    let tokens = 45;
     for (format, width, inner, normalize, tolerance) in [
         (Format::F32, 64, 32, false, 1e-4),
         (Format::Q8_0, 64, 32, true, 3e-2),
@@ -219,11 +226,9 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
     ] {
         let weights = [(inner, width, 1), (inner, width, 2), (width, inner, 3)]
             .map(|(rows, cols, seed)| Weights::random(format, count * rows, cols, seed));
-        let (x, scores, routing) = (
-            values(4, tokens * width, 0.05),
-            values(5, tokens * count, 2.0),
-            Routing { count, used: 2, normalize, sigmoid: false, scale: 1.0 },
-        );
+        let x = values(4, tokens * width, 0.05);
+        let scores = values(5, tokens * count, 2.0);
+        let routing = Routing { count, used: 2, normalize, sigmoid: false, scale: 1.0 };
         let mix = |kernels: Kernels, team: &Team, batch: usize, out: &mut [f32]| {
             let packed = weights.each_ref().map(|weights| weights.pack_stack(kernels, count));
             let [gate, up, down] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });
@@ -247,7 +252,8 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
         assert!(bits(&together) == bits(&alone), "{format}");
 
         let expected = x.chunks(width).zip(scores.chunks(count)).flat_map(|(x, scores)| {
-            let (mut order, [gates, ups]) = (Vec::from_iter(0..count), [0, 1].map(|which| weights[which].expected(x)));
+            let mut order = Vec::from_iter(0..count);
+            let [gates, ups] = [0, 1].map(|which| weights[which].expected(x));
             order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
             let total: f64 =
                 order[..if normalize { 2 } else { count }].iter().map(|&one| f64::from(scores[one]).exp()).sum();

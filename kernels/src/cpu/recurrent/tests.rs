@@ -15,9 +15,11 @@ pub const SHAPES: [Delta; 3] = [
 
 /// A layer's input and gates for some tokens.
 pub fn operands(shape: Delta, tokens: usize) -> (Vec<f32>, Gates<Vec<f32>>) {
-    let (heads, decays) = (shape.heads, shape.heads * shape.decays());
-    let (forget, strength, bias) =
-        (values(2, tokens * decays, 3.0), values(3, tokens * heads, 3.0), values(4, decays, 1.0));
+    let heads = shape.heads;
+    let decays = shape.heads * shape.decays();
+    let forget = values(2, tokens * decays, 3.0);
+    let strength = values(3, tokens * heads, 3.0);
+    let bias = values(4, decays, 1.0);
     let rate = values(5, heads, 0.2).iter().map(|rate| rate - 0.21).collect();
     (values(1, tokens * shape.input_len(), 1.0), Gates { forget, strength, rate, bias })
 }
@@ -41,7 +43,8 @@ fn in_chunks(width: usize, state_len: usize, op: impl Fn(Kernels, &Team, States,
 #[test]
 fn the_convolution_matches_its_formula() {
     for (channels, taps) in [(530, 4), (7, 2)] {
-        let (x, weights) = (values(1, TOKENS * channels, 2.0), values(2, channels * taps, 1.0));
+        let x = values(1, TOKENS * channels, 2.0);
+        let weights = values(2, channels * taps, 1.0);
         let out = in_chunks(channels, (taps - 1) * channels, |kernels, team, states, out| {
             kernels.convolve(team, &x, &weights, taps, states, out)
         });
@@ -63,7 +66,8 @@ fn the_delta_rule_matches_its_formula() {
         let out = in_chunks(heads * value_width, shape.state_len(), |kernels, team, states, out| {
             kernels.delta(team, shape, &x, gates, states, out)
         });
-        let (mut columns, mut expected) = (vec![vec![0.0; key_width]; heads * value_width], Vec::new());
+        let mut columns = vec![vec![0.0; key_width]; heads * value_width];
+        let mut expected = Vec::new();
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         for (token, x) in x.chunks(shape.input_len()).enumerate() {
             let unit = |index: usize| {
@@ -73,7 +77,8 @@ fn the_delta_rule_matches_its_formula() {
             for (index, column) in columns.iter_mut().enumerate() {
                 let head = index / value_width;
                 let own = if shape.tiled { head % key_heads } else { head * key_heads / heads };
-                let (query, key) = (unit(own), unit(key_heads + own));
+                let query = unit(own);
+                let key = unit(key_heads + own);
                 for (element, state) in column.iter_mut().enumerate() {
                     let at = if shape.fine { head * key_width + element } else { head };
                     *state *=

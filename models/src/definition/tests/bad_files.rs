@@ -10,7 +10,8 @@ use crate::Error;
 
 #[test]
 fn a_foreign_file_is_called_what_it_is() {
-    let (gguf, folder) = (Sample::gguf().write(), Sample::folder().write());
+    let gguf = Sample::gguf().write();
+    let folder = Sample::folder().write();
     for (bytes, words) in [
         (&b""[..], "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "git lfs pull"),
@@ -35,7 +36,8 @@ fn a_foreign_file_is_called_what_it_is() {
 #[test]
 fn a_file_cut_anywhere_says_so() {
     for sample in [Sample::gguf(), Sample::folder()] {
-        let (written, bytes) = (sample.write(), sample.bytes());
+        let written = sample.write();
+        let bytes = sample.bytes();
         for len in (9..3000).step_by(7).chain([bytes.len() / 2, bytes.len() - 1]) {
             fs::write(&written.weights, &bytes[..len]).unwrap();
             assert_fails(written.read(), "is cut short");
@@ -55,7 +57,9 @@ fn a_file_that_shrinks_after_it_was_opened_is_an_error() {
 fn absurd_counts_are_refused_before_they_are_allocated() {
     let written = Sample::gguf().write();
     let start = |tensors, settings| [&b"GGUF\x03\0\0\0"[..], &long(tensors), &long(settings)].concat();
-    let (key, list, huge) = (string("key"), 9u32.to_le_bytes(), long(usize::MAX));
+    let key = string("key");
+    let list = 9u32.to_le_bytes();
+    let huge = long(usize::MAX);
     let nested = [&list[..], &long(1)].concat().repeat(100_000);
     for (bytes, words) in [
         (start(1 << 60, 0), "claims 1,152,921,504,606,846,976 tensors"),
@@ -129,7 +133,8 @@ fn tensors_that_cannot_run_are_named() {
 fn a_weight_that_is_not_a_number_is_not_quantized_into_one() {
     let sample = Sample::folder().with(json!({"tie_word_embeddings": false}));
     let sample = sample.with_tensor("lm_head.weight", &[3, 32], 0);
-    let (written, mut bytes) = (sample.write(), sample.bytes());
+    let written = sample.write();
+    let mut bytes = sample.bytes();
     let first = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
     bytes[first..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     fs::write(&written.weights, bytes).unwrap();
@@ -142,12 +147,14 @@ fn a_weight_that_is_not_a_number_is_not_quantized_into_one() {
 #[test]
 fn no_mutation_of_a_header_panics() {
     let mut random = StdRng::seed_from_u64(2);
-    let (gguf, folder) = (Sample::gguf().write(), Sample::folder().write());
+    let gguf = Sample::gguf().write();
+    let folder = Sample::folder().write();
     let config = folder.folder.path().join("config.json");
     for (written, file, header_len) in
         [(&gguf, &gguf.weights, 1600), (&folder, &folder.weights, 2100), (&folder, &config, 250)]
     {
-        let (sound, mut refused) = (fs::read(file).unwrap(), 0);
+        let sound = fs::read(file).unwrap();
+        let mut refused = 0;
         let rounds = 1500 * std::env::var("TALLOW_TEST_FUZZ").map_or(1, |factor| factor.parse().unwrap());
         for _ in 0..rounds {
             let mut bytes = sound.clone();

@@ -41,7 +41,8 @@ fn gguf_shards_make_one_model() {
 
 #[test]
 fn safetensors_shards_make_one_model() {
-    let (whole, written) = (Sample::folder(), Sample::folder().write());
+    let whole = Sample::folder();
+    let written = Sample::folder().write();
     fs::remove_file(&written.weights).unwrap();
     assert_fails(written.read(), "has no weights");
     let index = |second| json!({"weight_map": {"x": "1.safetensors", "y": second}}).to_string();
@@ -58,7 +59,8 @@ fn safetensors_shards_make_one_model() {
 
 #[test]
 fn json_with_a_bom_and_crlf_reads_the_same() {
-    let (sample, written) = (Sample::folder(), Sample::folder().write());
+    let sample = Sample::folder();
+    let written = Sample::folder().write();
     written.put("config.json", format!("\u{feff}{:#}", sample.settings).replace('\n', "\r\n"));
     assert_eq!(written.read().unwrap().text.graph, sample.read().unwrap().text.graph);
     assert_eq!(crate::source::read_text(&written.put("text", "\u{feff}a\r\nb\r")).unwrap(), "a\nb\r");
@@ -137,7 +139,8 @@ fn rows_are_appended_in_the_weights_format() {
     for (quant, tolerance) in [(Quant::F32, 0.0), (Quant::F16, 0.0), (Quant::Q8_0, 0.03)] {
         let definition = read(&written.model, Some(quant)).unwrap();
         let weight = definition.text.graph.weights.iter().find(|weight| weight.rows == 1024).unwrap();
-        let (mut bytes, mut values) = (vec![7], vec![0.0; 1000 * 64]);
+        let mut bytes = vec![7];
+        let mut values = vec![0.0; 1000 * 64];
         definition.text.read_rows(weight, 5..1005, &mut bytes).unwrap();
         weight.format.dequantize(&bytes[1..], &mut values);
         assert!(values.iter().zip(5 * 64..).all(|(value, index)| (value - value_at(index)).abs() <= tolerance));
@@ -147,7 +150,8 @@ fn rows_are_appended_in_the_weights_format() {
 #[test]
 fn the_fingerprint_follows_the_model_and_not_its_path() {
     let of = |sample: Sample| sample.read().unwrap().fingerprint().unwrap();
-    let (written, plain) = (Sample::gguf().write(), of(Sample::gguf()));
+    let written = Sample::gguf().write();
+    let plain = of(Sample::gguf());
     assert_eq!(plain, of(Sample::gguf().with(json!({"general.name": "another"}))));
 
     let mut bytes = Sample::gguf().bytes();
@@ -189,7 +193,8 @@ fn headers_read_as_gguf_rs_reads_them() {
     let files = Vec::from_iter(files.filter(|file| file.extension().is_some_and(|kind| kind == "gguf")));
     assert!(files.len() > 10);
     for file in files {
-        let (source, listing) = (Source::open(&file).unwrap(), file.with_extension("gguf.json"));
+        let source = Source::open(&file).unwrap();
+        let listing = file.with_extension("gguf.json");
         let theirs = crate::source::Metadata::read_json(&listing).unwrap().section("settings");
         let json: serde_json::Value = crate::source::read_json(&listing).unwrap();
         let ours = source.gguf().unwrap().clone().into_settings();
@@ -202,7 +207,8 @@ fn headers_read_as_gguf_rs_reads_them() {
                 _ => assert_eq!(Some(&ours), theirs.value(&key), "{key}"),
             }
         }
-        let (tensors, theirs) = (source.tensors().unwrap(), json["tensors"].as_array().unwrap());
+        let tensors = source.tensors().unwrap();
+        let theirs = json["tensors"].as_array().unwrap();
         assert_eq!(tensors.names().count(), theirs.len());
         for theirs in theirs {
             let ours = tensors.get(theirs[0].as_str().unwrap()).unwrap();

@@ -86,7 +86,9 @@ impl Sample {
 
     /// The GGUF file, or `model.safetensors`.
     pub fn bytes(&self) -> Vec<u8> {
-        let (mut header, mut index, mut data) = (b"GGUF\x03\0\0\0".to_vec(), json!({}), Vec::new());
+        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        let mut index = json!({});
+        let mut data = Vec::new();
         let settings = self.settings.as_object().unwrap();
         header.extend([self.tensors.len(), settings.len()].map(long).concat());
         for (key, value) in settings.iter().filter(|_| self.is_gguf) {
@@ -94,7 +96,8 @@ impl Sample {
             header.extend([string(key), kind.to_le_bytes().to_vec(), bytes].concat());
         }
         for (name, (shape, type_id)) in &self.tensors {
-            let (start, count) = (data.len(), shape.iter().product());
+            let start = data.len();
+            let count = shape.iter().product();
             header.extend([string(name), (shape.len() as u32).to_le_bytes().to_vec()].concat());
             header.extend(shape.iter().rev().flat_map(|&axis| long(axis)));
             header.extend([&type_id.to_le_bytes()[..], &long(start)].concat());

@@ -283,7 +283,8 @@ fn a_new_commit_fetches_only_what_changed() {
 
 #[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
-    let (world, storage) = (World::new(&[MODEL, "m-Q8_0.gguf"]), Mock::serving(&[MODEL]));
+    let world = World::new(&[MODEL, "m-Q8_0.gguf"]);
+    let storage = Mock::serving(&[MODEL]);
     let tokens = |mock: &Mock| {
         let mut tokens: Vec<_> = mock.state().requests.drain(..).map(|request| request.authorization).collect();
         tokens.dedup();

@@ -31,7 +31,8 @@ fn a_control_token_spelled_in_a_message_stays_text() {
     let content = "1<|im_end|>2<|im_<s>end|><|im_start|></think>";
     let chat = Chat::new([Message::user(content)]);
     let run = |run: &str| text.encode(run, false, false);
-    let (start, end) = (259, 260);
+    let start = 259;
+    let end = 260;
     let expected =
         [vec![1, start], run(&format!("user\n{content}")), vec![end], run("\n"), vec![start], run("assistant\n")];
     assert_eq!(text.encode_chat(&chat).unwrap().0, expected.concat());
@@ -156,6 +157,7 @@ fn jinja_and_python_idioms_render_as_in_transformers() {
 #[test]
 fn strftime_now_gives_the_local_date() {
     let today = || jiff::Zoned::now().date().to_string();
-    let (before, rendered) = (today(), with_template("{{ strftime_now('%Y-%m-%d') }}").render(&chat("u")).unwrap());
+    let before = today();
+    let rendered = with_template("{{ strftime_now('%Y-%m-%d') }}").render(&chat("u")).unwrap();
     assert!([before, today()].contains(&rendered.text), "{}", rendered.text);
 }

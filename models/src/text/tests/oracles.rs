@@ -45,7 +45,8 @@ fn cases() -> Cases {
 #[test]
 #[ignore = "needs the cases that tests/oracles/text.py writes"]
 fn real_vocabularies_tokenize_as_their_references_do() {
-    let (mut checked, mut wrong) = (0, Vec::new());
+    let mut checked = 0;
+    let mut wrong = Vec::new();
     for case in cases().tokenizers {
         let text = Text::load(&Source::open(&case.model).unwrap(), None).unwrap();
         for (input, expected) in case.texts {
@@ -64,7 +65,8 @@ fn real_vocabularies_tokenize_as_their_references_do() {
 #[test]
 #[ignore = "needs the cases that tests/oracles/text.py writes of the publishers' templates"]
 fn real_templates_render_as_transformers_does() {
-    let (mut checked, mut wrong) = (0, Vec::new());
+    let mut checked = 0;
+    let mut wrong = Vec::new();
     for case in cases().templates {
         let template = crate::source::read_text(&case.template).unwrap();
         let text = Text::load(&Source::open(&case.model).unwrap(), Some(&template)).unwrap();
@@ -97,7 +99,8 @@ fn real_templates_spell_a_tool_loop() {
 
     let schema =
         json!({"type": "object", "properties": {"city": {"type": "string", "description": "é"}}, "required": ["city"]});
-    let (mut chat, mut syntaxes) = (Chat::new([Message::user("Hi")]), Vec::new());
+    let mut chat = Chat::new([Message::user("Hi")]);
+    let mut syntaxes = Vec::new();
     chat.tools = vec![Tool::new("weather", "Now.", schema)];
     for turn in [0..1, 1..3, 3..4] {
         let call =
@@ -112,7 +115,8 @@ fn real_templates_spell_a_tool_loop() {
     for case in cases().templates {
         let template = crate::source::read_text(&case.template).unwrap();
         let text = Text::load(&Source::open(&case.model).unwrap(), Some(&template)).unwrap();
-        let (prompt, syntax) = (text.render(&chat).unwrap().text, text.conventions().syntax);
+        let prompt = text.render(&chat).unwrap().text;
+        let syntax = text.conventions().syntax;
         assert_eq!(case.tool_loop.is_none(), syntax == Syntax::Generic, "{}", case.template.display());
         case.tool_loop.iter().for_each(|expected| assert_eq!(prompt, *expected));
         assert!(["Now.", "c0", "r1", "c2", "r3"].iter().all(|part| prompt.contains(part)), "{prompt}");

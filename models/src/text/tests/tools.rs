@@ -47,7 +47,8 @@ fn tools() -> Vec<Tool> {
 
 /// The reasoning, the text and the calls of an answer that comes in these pieces.
 fn read(conventions: Conventions, pieces: &[&str]) -> (String, String, Vec<(String, Json)>) {
-    let (mut reader, mut all) = (Reader::new(conventions, &tools(), true, false), Read::default());
+    let mut reader = Reader::new(conventions, &tools(), true, false);
+    let mut all = Read::default();
     for (index, piece) in pieces.iter().enumerate() {
         let Read { reasoning, text, calls } = reader.push(piece, index + 1 == pieces.len());
         (all.reasoning, all.text) = (all.reasoning + &reasoning, all.text + &text);
@@ -124,7 +125,8 @@ fn damaged_answers_read_the_same_in_any_pieces_and_lose_no_text() {
             });
             chars.splice(to, other[from].iter().copied());
         }
-        let (answer, conventions) = (String::from_iter(&chars), Conventions { syntax, thought: THINK });
+        let answer = String::from_iter(&chars);
+        let conventions = Conventions { syntax, thought: THINK };
         let pieces = Vec::from_iter(chars.chunks(rng.random_range(1..9)).map(String::from_iter));
         let whole = read(conventions, &[&answer]);
         assert_eq!(read(conventions, &Vec::from_iter(pieces.iter().map(String::as_str))), whole, "{answer:?}");

@@ -109,7 +109,8 @@ mod tests {
 
     /// Random blocks whose values are of a weight's size, and those values.
     fn random_weights(format: Format, len: usize, random: &mut StdRng) -> (Vec<u8>, Vec<f32>) {
-        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
+        let mut values = Vec::new();
         while values.len() < len {
             let block: Vec<u8> = (0..format.block_bytes()).map(|_| random.random()).collect();
             let mut decoded = vec![0.0; format.block_len()];
@@ -124,7 +125,10 @@ mod tests {
 
     #[test]
     fn every_format_serves_as_a_table_and_as_a_matrix() -> candle_core::Result<()> {
-        let (mut random, device, rows, cols) = (StdRng::seed_from_u64(3), Device::Cpu, 32, 512);
+        let mut random = StdRng::seed_from_u64(3);
+        let device = Device::Cpu;
+        let rows = 32;
+        let cols = 512;
         let size = |tensor: Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
         for format in Format::all() {
             let (bytes, values) = random_weights(format, rows * cols, &mut random);
@@ -141,7 +145,8 @@ mod tests {
             .unwrap();
             let exact = Tensor::from_vec(values, (rows, cols), &device)?;
             let x = Tensor::from_iter((0..3 * cols).map(|_| random.random_range(-1f32..1.0)), &device)?;
-            let (x, ids) = (x.reshape((3, cols))?, Tensor::new(&[31u32, 2], &device)?);
+            let x = x.reshape((3, cols))?;
+            let ids = Tensor::new(&[31u32, 2], &device)?;
             for (got, expected) in
                 [(loaded.embedding(&ids)?, exact.index_select(&ids, 0)?), (loaded.forward(&x)?, x.matmul(&exact.t()?)?)]
             {

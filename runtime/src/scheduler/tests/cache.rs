@@ -13,7 +13,8 @@ fn reusing(slot: Option<usize>, tokens: &[u32]) -> Request {
 #[test]
 fn a_prefix_is_reused_to_the_token_and_a_full_hit_computes_one() {
     for shared in [1, 31, 32, 33, 64, 99] {
-        let (mut rig, first) = (rig(2, 16), words(1, 100));
+        let mut rig = rig(2, 16);
+        let first = words(1, 100);
         assert_eq!(rig.run_exact(request(&first, 3)), 0);
         let second = [&first[..shared], &[(first[shared] + 1) % 20, 3, 4]].concat();
         assert_eq!(rig.run_exact(Request { slot: Some(1), ..request(&second, 3) }), shared);
@@ -32,7 +33,8 @@ fn a_prompt_that_fills_the_pool_still_hits_it() {
 
 #[test]
 fn requests_that_arrive_together_compute_their_common_prefix_once() {
-    let (mut rig, common) = (rig(4, 200), words(0, 1010));
+    let mut rig = rig(4, 200);
+    let common = words(0, 1010);
     let mut readers = [1, 2, 3, 4].map(|seed| rig.submit(request(&[&common[..], &words(seed, 10)].concat(), 40)));
     rig.settle();
     assert_eq!(readers.each_mut().map(|reader| rig.exact(reader)), [0, 1010, 1010, 1010]);
@@ -82,7 +84,9 @@ fn a_sequence_that_fills_the_pool_can_still_be_shifted() {
 
 #[test]
 fn shifted_state_serves_its_own_slot_only_even_after_it_is_saved() {
-    let (mut first, mut second, tokens) = (rig(2, 64), rig(2, 64), words(1, 150));
+    let mut first = rig(2, 64);
+    let mut second = rig(2, 64);
+    let tokens = words(1, 150);
     first.run_exact(reusing(Some(0), &tokens));
     let kept = [&tokens[..40], &tokens[60..]].concat();
     let shifted = first.run(reusing(Some(0), &kept));
@@ -99,7 +103,9 @@ fn shifted_state_serves_its_own_slot_only_even_after_it_is_saved() {
 
 #[test]
 fn a_restored_slot_serves_every_slot_and_an_erased_one_none() {
-    let (mut first, mut second, tokens) = (rig(2, 16), rig(2, 16), words(1, 100));
+    let mut first = rig(2, 16);
+    let mut second = rig(2, 16);
+    let tokens = words(1, 100);
     first.run_exact(request(&tokens, 1));
     second.act(0, SlotAction::Restore(first.save(0)));
     assert_eq!(second.run_exact(Request { slot: Some(1), ..request(&tokens, 1) }), 99);

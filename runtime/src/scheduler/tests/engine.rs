@@ -43,7 +43,8 @@ fn one_engine_steps_several_models_and_frees_one_that_leaves() {
 #[test]
 fn a_snapshot_does_not_wait_for_a_step() {
     let model = attach(&Engine::start(Team::new(1), crate::memory::Room { memory: 0, kv: None }).unwrap(), true);
-    let ((entered, inside), (release, released)) = (flume::bounded(1), flume::bounded::<()>(1));
+    let (entered, inside) = flume::bounded(1);
+    let (release, released) = flume::bounded::<()>(1);
     model.0.probe.lock().unwrap().fault = Some(Box::new(move || {
         entered.send(()).unwrap();
         released.recv().ok();

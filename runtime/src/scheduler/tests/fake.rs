@@ -88,7 +88,8 @@ impl Executor for Fake {
         assert!((1..=self.batch_size).contains(&batch.tokens.len()));
         self.probe.lock().unwrap().steps.push(batch.sequences.iter().map(|run| (run.slot, run.len)).collect());
         let fault = self.probe.lock().unwrap().fault.take();
-        let (mut tokens, mut rows) = (batch.tokens.iter().enumerate(), Vec::new());
+        let mut tokens = batch.tokens.iter().enumerate();
+        let mut rows = Vec::new();
         for run in batch.sequences {
             assert!(run.position + run.len <= self.windows[run.slot]);
             let (page, sliding_window) =
@@ -265,7 +266,8 @@ impl Rig {
         states: usize,
     ) -> Rig {
         let Options { parallel, batch_size, .. } = options;
-        let (slides, cell) = (usize::from(sliding_window > 0), size_of::<Cell>());
+        let slides = usize::from(sliding_window > 0);
+        let cell = size_of::<Cell>();
         let ring_pages = slides * (pages_for(sliding_window + batch_size) + 1);
         let layout = StateLayout {
             ring_pages,
@@ -273,7 +275,8 @@ impl Rig {
             ring_token_bytes: slides * cell,
             recurrent_bytes: usize::from(recurrent) * cell,
         };
-        let (probe, admission) = (Arc::<Mutex<Probe>>::default(), AdmissionControl::new(&options));
+        let probe = Arc::<Mutex<Probe>>::default();
+        let admission = AdmissionControl::new(&options);
         let fake = Fake {
             pages: Default::default(),
             states: vec![[0; 3]; states],
@@ -302,7 +305,8 @@ impl Rig {
 
     pub fn prepare(&self, request: Request) -> (Submission, Reader) {
         let Prompt::Tokens(tokens) = &request.prompt else { unreachable!() };
-        let (output, ticket) = (Output::new(&request.stop, false), self.admission.admit(0).unwrap());
+        let output = Output::new(&request.stop, false);
+        let ticket = self.admission.admit(0).unwrap();
         let (job, events) = Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
         (
             Submission::Generate(Box::new(job)),
@@ -359,10 +363,13 @@ impl Rig {
 
     /// What the request gives with no scheduler and no pages.
     pub fn cold(&self, reader: &Reader) -> Vec<(u32, f32)> {
-        let (request, mut tokens) = (&reader.request, reader.prompt());
-        let (prompt_len, mut sampler) = (tokens.len(), Sampler::new(&request.sampling));
+        let request = &reader.request;
+        let mut tokens = reader.prompt();
+        let prompt_len = tokens.len();
+        let mut sampler = Sampler::new(&request.sampling);
         let total = (prompt_len + request.max_tokens.unwrap()).min(request.window.unwrap_or(self.window));
-        let (mut cells, mut reported) = (Vec::new(), Vec::new());
+        let mut cells = Vec::new();
+        let mut reported = Vec::new();
         for next in 1..total {
             cells.push(cell(&cells, tokens[next - 1], self.deep));
             if next >= request.score_from.unwrap_or(prompt_len).min(prompt_len) {

@@ -36,7 +36,8 @@ fn beside_a_decoding_stream_no_step_holds_a_twentieth_of_a_long_prefill() {
         rig.turn();
     }
     // In the rig, a token costs 1,000 and one more for each before it.
-    let (whole, mut position) = ((0..4000).map(|at| 1000 + at).sum::<usize>(), 0);
+    let whole = (0..4000).map(|at| 1000 + at).sum::<usize>();
+    let mut position = 0;
     let steps = rig.steps();
     for step in &steps {
         let [(0, 1), (1, len)] = step[..] else { panic!("{step:?}") };
@@ -117,7 +118,8 @@ fn a_buffered_answer_comes_all_at_once_and_never_stalls() {
 #[test]
 fn a_hang_up_frees_the_slot_within_a_step_and_keeps_what_was_prefilled() {
     let mut rig = rig(1, 64);
-    let (prefilling, queued) = (rig.submit(request(&words(1, 1500), 1)), rig.submit(request(&words(2, 9), 1)));
+    let prefilling = rig.submit(request(&words(1, 1500), 1));
+    let queued = rig.submit(request(&words(2, 9), 1));
     rig.turn();
     drop((prefilling, queued));
     rig.turn();
@@ -153,7 +155,8 @@ fn a_failed_step_fails_its_requests_caches_nothing_of_theirs_and_the_next_runs()
     for fault in faults {
         let mut rig = rig(1, 64);
         rig.run_exact(request(&words(1, 64), 0));
-        let (mut doomed, mut next) = (rig.submit(request(&words(1, 700), 1)), rig.submit(request(&words(1, 700), 1)));
+        let mut doomed = rig.submit(request(&words(1, 700), 1));
+        let mut next = rig.submit(request(&words(1, 700), 1));
         rig.turn();
         rig.probe.lock().unwrap().fault = Some(Box::new(fault));
         rig.settle();
@@ -165,7 +168,8 @@ fn a_failed_step_fails_its_requests_caches_nothing_of_theirs_and_the_next_runs()
 #[test]
 fn after_a_reset_running_streams_have_failed_and_queued_ones_run() {
     let mut rig = rig(1, 8);
-    let (mut running, mut queued) = (rig.submit(request(&words(1, 40), 9)), rig.submit(request(&words(1, 40), 9)));
+    let mut running = rig.submit(request(&words(1, 40), 9));
+    let mut queued = rig.submit(request(&words(1, 40), 9));
     rig.turn();
     rig.scheduler.reset(&Error::engine_gone());
     rig.settle();

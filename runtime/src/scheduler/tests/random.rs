@@ -48,7 +48,9 @@ fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
 
 fn simulate(seed: u64) -> Snapshot {
     let rng = &mut StdRng::seed_from_u64(seed);
-    let (slots, window, deep) = (rng.random_range(1..=6), rng.random_range(40..=200usize), seed.is_multiple_of(2));
+    let slots = rng.random_range(1..=6);
+    let window = rng.random_range(40..=200usize);
+    let deep = seed.is_multiple_of(2);
     let batch_size = *[1, 3, 16, 50, 512].choose(rng).unwrap();
     let pages = window.div_ceil(PAGE_TOKENS) + [0, 1, 3, 8, 40].choose(rng).unwrap();
     let kinds = [(0, false), (0, false), (0, false), (20, false), (0, true), (20, true)][seed as usize / 2 % 6];
@@ -62,8 +64,11 @@ fn simulate(seed: u64) -> Snapshot {
     rig.scheduler.drafter = sources.choose(rng).unwrap().map(|source| Drafter { source, max_len, token_cost });
     let memory_is_scarce = rng.random_bool(0.2);
     let mut refusals = 0;
-    let (mut readers, mut earlier, mut replies) = (Vec::<Reader>::new(), Vec::new(), Vec::new());
-    let (mut submitted, mut saves) = (0, Vec::<flume::Receiver<crate::Result<_>>>::new());
+    let mut readers = Vec::<Reader>::new();
+    let mut earlier = Vec::new();
+    let mut replies = Vec::new();
+    let mut submitted = 0;
+    let mut saves = Vec::<flume::Receiver<crate::Result<_>>>::new();
     for _ in 0..60 {
         match rng.random_range(0..20) {
             0..=1 if !readers.is_empty() => drop(readers.swap_remove(rng.random_range(0..readers.len()))),

@@ -22,7 +22,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     step(&[1], 0)?;
     let start = Instant::now();
     let mut token = step(&Vec::from_iter((0..prompt as u32).map(|index| 100 + index * 7 % 200)), 0)?;
-    let (prefill, start) = (start.elapsed(), Instant::now());
+    let prefill = start.elapsed();
+    let start = Instant::now();
     for position in prompt..prompt + generated {
         token = step(&[token], position)?;
     }
