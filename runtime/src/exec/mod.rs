@@ -2,6 +2,10 @@
 //!
 //! A graph is lowered to one [`program`] for any device. An executor holds the weights and the contents of the KV cache,
 //! and runs the program's stages: [`cpu`] on Tallow's own kernels, [`candle`] on Candle's CPU or CUDA tensors.
+//!
+//! KV pages come in two pools. [`Pool::Full`] serves the layers that attend to the whole context, and [`Pool::Sliding`]
+//! those with a sliding window. A stream's *state* is its ring of pages in the second pool, together with its
+//! *recurrent state*: the floats of its recurrent layers.
 
 mod batch;
 pub(crate) mod cache_shape;
@@ -45,7 +49,9 @@ pub(crate) struct Place {
 }
 
 /// Receives a step's logits, some rows at a time and in order. The arguments are the index into [`Batch::wanted`] of the
-/// first row, and the rows end to end. The thread team is idle meanwhile, so the sink may sample on it.
+/// first row, and the rows end to end. An embedding model's rows are hidden states in place of logits.
+///
+/// The sink may overwrite the rows, as penalties do. The thread team is idle meanwhile, so the sink may sample on it.
 pub(crate) type LogitsSink<'a> = dyn FnMut(usize, &mut [f32]) + 'a;
 
 /// Appends a range of a weight's rows to the buffer, in the weight's format. It is called from many threads.
@@ -103,7 +109,7 @@ const ENCODER_TIME_SLICE: Duration = Duration::from_millis(40);
 /// The most that is kept of a vision encoder's outputs for later requests.
 pub(crate) const ENCODER_CACHE_BYTES: usize = 64 << 20;
 
-/// A vision encoder and its projector. It works on one tile of an image at a time.
+/// A vision encoder and its projector. It works on one tile at a time: a crop of an image, at the encoder's input size.
 pub(crate) trait Encoder: Send {
     /// Begins a tile from its patches, and abandons any other tile.
     fn start(&mut self, input: &[f32]) -> Result<()>;

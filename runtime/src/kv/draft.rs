@@ -45,7 +45,7 @@ impl KvCache {
     }
 
     /// Like [`KvCache::commit`], after a step that has `written` tokens, of which only the first `kept` were accepted.
-    pub fn commit_draft(
+    pub fn commit_step(
         &mut self,
         storage: &mut dyn KvStorage,
         table: &mut PageTable,

@@ -55,8 +55,10 @@ impl Reuse {
         self.shifted_at = self.shifted_at.filter(|&at| at < len);
     }
 
-    /// Takes an exact prefix in place of its own, if that is longer.
+    /// Takes an exact prefix in place of its own, if that is longer. All offers come before
+    /// [`KvCache::find_in_slot`], which builds on the longest.
     pub fn offer(&mut self, prefix: Prefix) {
+        debug_assert!(self.shifted_at.is_none() && self.chunks.is_empty());
         if prefix.len > self.prefix.len {
             self.prefix = prefix;
         }
@@ -107,6 +109,7 @@ impl KvCache {
         round_down: impl Fn(usize) -> usize,
     ) {
         let branch_point = reuse.prefix.len;
+        // Only a prefix that is approximate already may use this slot's approximate checkpoints.
         let owner = reuse.shifted_at.map(|_| slot);
         let furthest = self.states.resume_points(&tokens[..branch_point], owner, round_down).first().copied();
         reuse.truncate(furthest.map_or(0, |point| point.len));
@@ -164,16 +167,19 @@ impl KvCache {
             self.abandon(table);
             return Err(error);
         }
+        // Nothing has been computed yet. This publishes the pages that copying has filled.
         self.commit(storage, &mut table, tokens, 0);
         Ok(table)
     }
 
-    /// Gives the table its state, if the model has states: a copy of the checkpoint, or else a fresh one.
+    /// Gives the table its state, if the model has states: a copy of the checkpoint, or else any unused one.
+    /// That need not be cleared, because the kernels ignore a state's contents at position 0.
     fn give_state(&mut self, storage: &mut dyn KvStorage, table: &mut PageTable, reuse: &Reuse) -> Result<()> {
         let mut checkpoint = reuse.checkpoint;
         if checkpoint.is_some() && table.len < reuse.prefix.len {
-            // Another model has just taken the memory for the prefix's last page. A checkpoint cannot go back to where
-            // the pages end, so the stream starts from nothing.
+            // There was no page to copy the prefix's partial one to. That can happen after admission, since all loaded
+            // models share one memory budget. A checkpoint cannot go back to where the full pages end, so the stream
+            // starts from nothing.
             self.release(table);
             table.pages.clear();
             table.len = 0;
@@ -192,8 +198,8 @@ impl KvCache {
 
 /// Copies a prefix's partial page and the shifted chunks into a new table.
 ///
-/// The chat that drops its oldest turns is just the one that has filled the pool. So this must work without room for
-/// both the old and the new sequence, and it frees the old one's pages as it needs them.
+/// A chat drops its oldest messages when its context is full, and then the pool is often full too. So this must work
+/// without room for both the old and the new sequence, and it frees the old one's pages as it needs them.
 struct Copier<'a> {
     cache: &'a mut KvCache,
     storage: &'a mut dyn KvStorage,
@@ -243,7 +249,7 @@ impl<'a> Copier<'a> {
         }
         let first_unread = self.reuse.chunks.first().map_or(0, |chunk| chunk.from);
         let Some(to) = self.allocate_place(self.table.len, first_unread)? else { return Ok(false) };
-        let from = Place { page: self.reuse.prefix.pages[self.table.published_pages], offset: 0 };
+        let from = Place { page: self.reuse.prefix.pages[self.table.len / PAGE_TOKENS], offset: 0 };
         // The page to copy is not held, so it may be the very one that was evicted to make room.
         if from != to {
             self.storage.copy_tokens(Pool::Full, from, to, len, 0)?;
@@ -285,13 +291,13 @@ impl<'a> Copier<'a> {
     }
 
     /// Frees a source page that nobody else holds, and returns false if there is none. It prefers one that has been
-    /// read. Otherwise it takes the last, which loses the least of the reuse.
+    /// read. Otherwise it takes the last, which loses the least of the reuse. All such pages leave the prefix tree.
     fn free_source_page(&mut self, first_unread_page: usize) -> bool {
         let pages = &mut self.cache.pages;
         let is_ours_alone = |index: &usize| self.source[*index].is_some_and(|page| pages.ref_count(page) == 1);
         let candidates = Vec::from_iter((0..self.source.len()).filter(is_ours_alone));
-        // Only a leaf can leave the tree. Every cached page has been evicted by now, so these are a chain without
-        // branches, and they can all leave from its end.
+        // Only a leaf can leave the tree. Pages have run out, so each one that nobody holds has been evicted. That
+        // leaves these as a chain without branches, and they can all leave from its end.
         for page in candidates.iter().rev().filter_map(|&index| self.source[index]) {
             pages.remove(page);
         }

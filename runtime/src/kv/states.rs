@@ -5,7 +5,7 @@
 //!
 //! A *checkpoint* is a state that no stream holds, kept with the tokens that made it. A later stream resumes from a copy.
 //! Recurrent layers can resume only at the checkpoint's very end. A ring can resume wherever it still has the whole
-//! window that the next token sees.
+//! sliding window that the next token sees.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -27,6 +27,7 @@ pub(super) struct State {
 struct Checkpoint {
     state: State,
     tokens: Vec<u32>,
+    /// None if it is exact. Otherwise it is approximate, and this is the only slot that may use it.
     owner: Owner,
     /// The slot whose stream saved it, for as long as that stream runs. If the stream fails, the checkpoint is dropped.
     unconfirmed_in: Option<usize>,
@@ -113,9 +114,10 @@ impl StatePool {
         State { overwritten_pages: state.overwritten_pages.max(overwritten_pages), ..state }
     }
 
-    /// Allocates a state with the first `len` tokens of `from`. If `from` is the only checkpoint left to evict, it is
-    /// handed over itself.
+    /// Allocates a state with the first `len` tokens of `from`.
     pub fn copy(&mut self, storage: &mut dyn KvStorage, from: State, len: usize) -> Result<Option<State>> {
+        // This makes `from` the last checkpoint to be evicted. If it is evicted all the same, `allocate` returns its
+        // id, and the contents are in place already.
         self.touch(from);
         let Some(State { id, .. }) = self.allocate(storage)? else { return Ok(None) };
         let to = State { id, ..from };
@@ -137,9 +139,9 @@ impl StatePool {
     fn can_resume(&self, checkpoint: &Checkpoint, len: usize) -> bool {
         // The token at position `len` sees itself and `sliding_window - 1` earlier ones.
         let oldest_seen = (len + 1).saturating_sub(self.layout.sliding_window);
-        let has_window = oldest_seen >= checkpoint.state.overwritten_pages * PAGE_TOKENS;
+        let has_sliding_window = oldest_seen >= checkpoint.state.overwritten_pages * PAGE_TOKENS;
         let has_recurrent_state = !self.layout.is_recurrent() || len == checkpoint.tokens.len();
-        len > 0 && has_window && has_recurrent_state
+        len > 0 && has_sliding_window && has_recurrent_state
     }
 
     /// Where a stream of these `tokens` can resume, furthest first. It may use exact checkpoints, and those of `owner`.
@@ -213,7 +215,7 @@ impl StatePool {
         self.drop_checkpoints(|checkpoint| checkpoint.owner == Some(slot));
     }
 
-    /// Drops the checkpoints that lie along `tokens`, except those within the first `kept_len`.
+    /// Drops the checkpoints whose tokens are a prefix of `tokens` that is longer than `kept_len`.
     pub fn drop_checkpoints_along(&mut self, tokens: &[u32], kept_len: usize) {
         self.drop_checkpoints(|checkpoint| {
             checkpoint.tokens.len() > kept_len && tokens.starts_with(&checkpoint.tokens)

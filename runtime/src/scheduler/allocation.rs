@@ -67,6 +67,8 @@ impl Allocator<'_> {
             self.stats.cached_tokens += cached as u64;
             self.stats.shifted_tokens += cached.saturating_sub(reuse.prefix_len()) as u64;
         }
+        // Another model may have taken shared memory since `has_room_for`. The stream then keeps its table, and gets the
+        // remaining pages as it grows.
         let has_all_pages = self.kv.reserve(self.storage, table, tokens.len())?;
         Ok(if has_all_pages { Opening::Opened } else { Opening::OutOfPages })
     }
@@ -80,6 +82,7 @@ impl Allocator<'_> {
     /// What the stream can take from the cache and from other streams. None if it does better to wait for one of them.
     fn find_reuse(&self, slot: usize, stream: &ActiveStream) -> Option<Reuse> {
         let job = &stream.job;
+        // `cached_tokens` is set when a stream gets its first table, and only preemption takes a table away.
         let was_preempted = stream.cached_tokens.is_some();
         if job.is_bidirectional() || (!job.cache_prompt && !was_preempted) {
             return Some(Reuse::default());

@@ -73,13 +73,13 @@ impl<'a> BatchBuilder<'a> {
         sequence.bidirectional = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
 
         // A stream that was preempted computes some tokens again, but has used their outputs already.
-        let unused = job.next_output;
+        let next_output = job.next_output;
         if let Some(pooled) = pooled {
             sequence.bidirectional = pooled.kind.bidirectional;
             sequence.second_segment = pooled.second_segment;
-            self.want_pooled(&chunk, unused, job.prompt_len, pooled);
+            self.want_pooled(&chunk, next_output, job.prompt_len, pooled);
         } else {
-            self.want_scored(&chunk, unused, &tokens[..job.prompt_len], job.logprobs);
+            self.want_scored(&chunk, next_output, &tokens[..job.prompt_len], job.logprobs);
             if end == tokens.len() && job.max_tokens > 0 {
                 let context = Context { tokens, drafts, prompt_len: job.prompt_len };
                 let purpose = Purpose::Sample { sampler, constraint: constraint.as_mut(), context };

@@ -26,7 +26,7 @@ const MAX_SKIPPED_STEPS: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PrefillCost {
     pub(super) per_token: f64,
-    /// What a token costs besides, for each key that it sees.
+    /// What a token costs besides, for each earlier key. This overestimates sliding-window layers, which see fewer.
     pub(super) per_key: f64,
 }
 
@@ -130,7 +130,8 @@ impl ChunkPolicy {
         }
 
         prefills.sort_unstable_by_key(|prefill| (overdue != Some(prefill.slot), prefill.remaining, prefill.serial));
-        // Other models' streams wait for an embedder's steps, and shorter prompts for those of an overdue one.
+        // Decoding streams wait for every step. An embedder's step holds up the streams of other models. An overdue
+        // prefill goes first, and so holds up the shorter prompts.
         let embeds = slots.running().any(|(_, stream)| stream.job.pooled.is_some());
         let is_awaited = !decodes.is_empty() || embeds || overdue.is_some();
         self.share_prefill(&mut prefills, self.batch_size - decode_tokens, is_awaited);

@@ -1,4 +1,7 @@
 //! One step: the scheduled tokens go through the model, and what comes out is added to their streams.
+//!
+//! A row of output is used in one of three ways. It is *sampled* for the next token, *scored* for the logprob of a
+//! prompt's token, or *pooled* into an embedding.
 
 use std::time::Instant;
 
@@ -27,8 +30,8 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     /// A failure of the forward pass ends every stream in it. Any other failure ends only its own stream.
     pub fn run(mut self) {
-        let scheduled = Vec::from_iter(self.scheduled_streams().map(|(slot, _)| slot));
-        if scheduled.is_empty() {
+        let slots = Vec::from_iter(self.scheduled_streams().map(|(slot, _)| slot));
+        if slots.is_empty() {
             return;
         }
         let has_decode = self.scheduled_streams().any(|(_, stream)| stream.is_decoding());
@@ -37,7 +40,7 @@ impl Step<'_> {
         let outcomes = match catch_panic(|| self.forward()) {
             Ok(outcomes) => outcomes,
             Err(error) => {
-                for slot in scheduled {
+                for slot in slots {
                     self.end(slot, Ending::Failed(error.clone()));
                 }
                 return;
@@ -47,7 +50,7 @@ impl Step<'_> {
 
         // The outcomes are in the order of the slots too. A stream may have none, or one for each token that it scores.
         let mut outcomes = outcomes.into_iter().peekable();
-        for &slot in &scheduled {
+        for &slot in &slots {
             let own = Vec::from_iter(std::iter::from_fn(|| outcomes.next_if(|outcome| outcome.slot == slot)));
             match self.advance_stream(slot, own, now) {
                 Ok(None) => {}
@@ -57,7 +60,7 @@ impl Step<'_> {
         }
 
         self.stats.steps += 1;
-        self.stats.stream_steps += scheduled.len() as u64;
+        self.stats.stream_steps += slots.len() as u64;
         // A mixed step counts in full towards both times.
         if has_prefill {
             self.stats.prompt_time += now - start;
@@ -89,7 +92,8 @@ impl Step<'_> {
         Ok(consumers.into_iter().map(Consumer::into_outcome).collect())
     }
 
-    /// Gives a stream its new tokens, and commits to the KV cache what it keeps. It returns why the answer ends, if it does.
+    /// Hands a stream's job its outcomes: the logprobs of scored tokens, and sampled tokens, which it appends. Then
+    /// commits to the KV cache what the stream keeps. It returns why the answer ends, if it does.
     fn advance_stream(&mut self, slot: usize, outcomes: Vec<Outcome>, now: Instant) -> Result<Option<Finish>> {
         let stream = self.slots.get_mut(slot).expect("a scheduled stream is running");
         let was_decoding = stream.is_decoding();
@@ -109,11 +113,13 @@ impl Step<'_> {
 
         // Every generated token but the last is a draft that was right, and so has its keys and values already.
         let accepted_drafts = generated.saturating_sub(1);
+        let kept = scheduled + accepted_drafts;
         let written = scheduled + stream.drafts.tokens.len();
         let table = stream.table.as_mut().expect("a scheduled stream has a page table");
-        self.kv.commit_draft(self.executor, table, &job.tokens, scheduled + accepted_drafts, written)?;
+        self.kv.commit_step(self.executor, table, &job.tokens, kept, written)?;
         stream.drafts.finish_step(accepted_drafts);
         let position = table.position();
+        // Pooling yields no tokens, so `accept` has not recorded that these rows were used.
         if job.pooled.is_some() {
             job.next_output = job.next_output.max(position);
         }

@@ -262,7 +262,7 @@ impl<const FORMAT: usize> Packed<FORMAT> {
 
     /// Unpacks vector `index` of a group's codes to bytes. In a format with a table of levels, it looks them up too.
     #[inline(always)]
-    pub fn levels<S: Simd>(simd: S, group: &[u8], index: usize) -> S::I {
+    pub fn unpack_vector<S: Simd>(simd: S, group: &[u8], index: usize) -> S::I {
         let codes = Self::CODES.vector(simd, group, index);
         match const { &Self::CODING.levels } {
             Some(levels) => simd.lookup(levels, codes),

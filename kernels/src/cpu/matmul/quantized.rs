@@ -152,7 +152,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Quantized<S, FORMAT, LIKE>
                 let next_chunk = PANELS * GROUPS / CODE_PIECES * group.len();
                 (0..group.len()).step_by(64).for_each(|line| prefetch(group.as_ptr(), next_chunk + line));
                 unroll!(index < GROUP_VECTORS => {
-                    let levels = Packed::<FORMAT>::levels(simd, group, index);
+                    let levels = Packed::<FORMAT>::unpack_vector(simd, group, index);
                     unroll!(form < forms::<S, FORMAT>() => {
                         let vector = if forms::<S, FORMAT>() > 1 { signs::form(simd, levels, form) } else { levels };
                         simd.store_words(vector, at_mut(codes, (index * forms::<S, FORMAT>() + form) * VECTOR));

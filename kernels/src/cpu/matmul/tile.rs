@@ -18,6 +18,9 @@
 //! four of a token's inputs to all lanes, and one dot-product instruction adds their products to the sums of 16 rows.
 //! Nothing is ever summed across lanes. `packed.rs` draws the codes, and `input.rs` the records.
 //!
+//! A *record* is one token's 32 inputs of a group, and then a *trailer*: their scale, their sum, and the *seed* from
+//! which an integer sum starts. The caller works on a *strip* of two panels, and `out` has a strip's 32 rows.
+//!
 //! # Order of sums
 //!
 //! Groups are taken in the order of their columns. Some formats have a scale for each *half* of a group, and the halves
@@ -41,6 +44,12 @@
 //! The scales' kind chooses between [`Tiles::tile_with_float_scales`] and [`Tiles::tile_with_integer_scales`]. The
 //! inputs' [`encoding`] chooses how [`Tiles::sums`] gets its integers. Neither the encoding, nor `T`, nor `P`, nor
 //! whether the codes were unpacked first, changes a bit of the result. That is what gives batch invariance.
+//!
+//! | Encoding | Each input is written as | Used |
+//! |---|---|---|
+//! | Plain | a signed byte | Wherever the dot product cannot saturate |
+//! | Digits | `low + 16 × high` | Otherwise, as for Q8_0 on AVX2, with packed codes |
+//! | Signs | a magnitude and a sign | Otherwise, with unpacked codes. These are kept in several *forms*, with different signs |
 
 use std::ops::Range;
 
@@ -69,6 +78,7 @@ pub(super) struct Tiles<'a, S, const FORMAT: usize, const UNPACKED: bool, const 
     /// The index of `panels[0]` in its strip, which says where its outputs go.
     pub first_panel: usize,
     /// The groups to multiply. The signs encoding takes half of a chunk at a time, and the others take all of it.
+    /// A row's last chunk may have fewer than eight.
     pub groups: Range<usize>,
     /// The inputs, as `[token][group]` records.
     pub x: &'a [u8],
@@ -168,6 +178,8 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
     /// of these formats is a whole chunk, so no group is ever missing.
     #[inline(always)]
     fn tile_with_integer_scales<const T: usize>(&self, first_token: usize, x: &[u8], out: &mut [[f32; STRIP]; T]) {
+        // The signs encoding would pass half a chunk, but no format with integer scales uses it.
+        const { assert!(!(Self::SIGNS && Packed::<FORMAT>::INTEGER_SCALES)) };
         let simd = self.simd;
         // The `min` changes no value. It lets the compiler drop bounds checks.
         let first_panel = self.first_panel.min(PANELS - P);
@@ -214,7 +226,8 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         }
         if const { UNPACKED } {
             // Unpacked weights are in the cache, but a large batch's inputs outgrow it. So each group asks for an
-            // eighth of a later tile's inputs.
+            // eighth of a later tile's inputs. Small tiles end too soon for the next one's to arrive, so it looks at
+            // least four tokens ahead.
             let next = T.max(4) * Self::TOKEN_BYTES + group * T * Self::RECORD_BYTES;
             (0..T * Self::RECORD_BYTES).step_by(64).for_each(|line| prefetch(x.as_ptr(), next + line));
         }
@@ -292,7 +305,8 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
     /// `Σ (code − offset) × input` over the columns that share one scale, for each token and panel. `half` is 0 if the
     /// whole group shares one.
     ///
-    /// With plain inputs, the sums are as [`Simd::dot`] leaves them. With the other encodings, they are ordinary words.
+    /// With plain inputs, the sums are as [`Simd::dot`] leaves them: on AVX2 a lane is two 16-bit sums, which
+    /// [`Simd::total`] adds. With the other encodings, each lane is one 32-bit sum already.
     #[inline(always)]
     fn sums<const T: usize>(&self, half: usize, codes: [&[u8]; P], records: &[u8]) -> [[S::I; P]; T] {
         let simd = self.simd;
@@ -332,7 +346,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
             unroll!(p < P => {
                 weights[p] = match UNPACKED {
                     true => simd.load_words(at(codes[p], vector * VECTOR)),
-                    false => Packed::<FORMAT>::levels(simd, codes[p], vector),
+                    false => Packed::<FORMAT>::unpack_vector(simd, codes[p], vector),
                 };
             });
             for (t, sums) in sums.iter_mut().enumerate() {
@@ -358,7 +372,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let mut digit_sums = [[[simd.splat_word(0); 2]; P]; T];
         unroll!(step < Self::VECTORS_PER_SCALE => { unroll!(p < P => {
             let vector = first_vector + step;
-            let weights = Packed::<FORMAT>::levels(simd, codes[p], vector);
+            let weights = Packed::<FORMAT>::unpack_vector(simd, codes[p], vector);
             unroll!(t < T => {
                 for (digit, sum) in digit_sums[t][p].iter_mut().enumerate() {
                     let inputs = simd.splat_word(Self::word(records, t, digit * GROUP + 4 * vector));

@@ -33,7 +33,7 @@ pub(super) struct Program {
     /// The index of the tail's first stage.
     pub tail_start: usize,
     pub max_rows: MaxRows,
-    /// Whether the tail has attention of its own.
+    /// Whether the tail has attention of its own, as in Gemma 4, whose last layers only read earlier layers' keys.
     pub tail_attends: bool,
     /// Each node's value, and then each stage's workspace.
     buffers: Vec<Lifetime>,
