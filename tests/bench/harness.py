@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 TALLOW = os.environ.get("TALLOW", str(ROOT / "target" / "release" / "tallow"))
 
 
