@@ -138,7 +138,8 @@ impl Account {
         if bytes > without_reserve(self.budget.capacity()) { Err(self.budget.too_large()) } else { Ok(()) }
     }
 
-    /// Awaits work that runs on another thread. A hang-up drops this future, and then the work fails at its next step.
+    /// Awaits work that runs on another thread. A hang-up drops this future, and the work fails at its next
+    /// call of [`Meter::check_wanted`].
     pub async fn until_hang_up<T>(&self, work: impl Future<Output = T>) -> T {
         struct Waiting<'a>(&'a AtomicBool);
 
@@ -169,17 +170,19 @@ impl Meter for Account {
         let is_alone = others <= TINY.max(budget.limit / 8);
         let held = balance.held.saturating_add(bytes);
         let counted = held - balance.uncounted;
-        if held > TINY && others.saturating_add(counted) > budget.ceiling(balance.phase, held, is_alone) {
-            let is_reading = matches!(balance.phase, Phase::Reading);
-            let could_never_fit = is_alone || counted > without_reserve(budget.capacity());
-            if is_reading && is_alone {
-                balance.uncounted = held.saturating_sub(budget.capacity() / 2);
-            } else if !is_reading && could_never_fit {
+        let fits = held <= TINY || others.saturating_add(counted) <= budget.ceiling(balance.phase, held, is_alone);
+        let is_reading = matches!(balance.phase, Phase::Reading);
+        // A body arrives in chunks, so one that has once exceeded the budget stays at half of it.
+        if is_reading && is_alone && (!fits || balance.uncounted > 0) {
+            balance.uncounted = held.saturating_sub(budget.capacity() / 2);
+        } else if !fits {
+            // Waiting for the others to end is of no use if they hold next to nothing.
+            let could_never_fit = others <= TINY || counted > without_reserve(budget.capacity());
+            if !is_reading && could_never_fit {
                 return Err(budget.too_large());
-            } else {
-                let message = "other requests take all the memory there is for them. Try again shortly.";
-                return Err(Error::Overloaded(message.into()));
             }
+            let message = "other requests take all the memory there is for them. Try again shortly.";
+            return Err(Error::Overloaded(message.into()));
         }
         balance.held = held;
         *used = others + balance.counted();
@@ -271,5 +274,28 @@ mod tests {
 
         body.shrink(90 * MIB);
         assert_eq!(budget.used(), 10 * MIB);
+    }
+
+    #[test]
+    fn a_body_over_the_budget_counts_as_half_of_it_in_however_many_chunks_it_arrives() {
+        for chunks in [57, 79, 100] {
+            let budget = Budget::new(64 * MIB);
+            let mut body = budget.open_account().hold();
+            for _ in 0..chunks {
+                body.grow(MIB).unwrap();
+            }
+            assert_eq!(budget.used(), 32 * MIB, "a body of {chunks} MiB");
+        }
+    }
+
+    #[test]
+    fn an_answer_that_would_fit_alone_is_told_to_try_again() {
+        let budget = Budget::new(64 * MIB);
+        let mut other = answering(&budget);
+        other.grow(7 * MIB).unwrap();
+        assert!(matches!(answering(&budget).grow(50 * MIB), Err(Error::Overloaded(_))));
+        assert!(matches!(answering(&budget).grow(57 * MIB), Err(Error::OutOfMemory(_))));
+        drop(other);
+        answering(&budget).grow(50 * MIB).unwrap();
     }
 }
