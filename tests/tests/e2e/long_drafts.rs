@@ -21,7 +21,7 @@ fn a_draft_that_gets_only_some_of_its_pages_changes_no_answer_of_a_sliding_windo
     };
     let undrafted = answers(&["-c", "448"]);
     assert_eq!(items(&undrafted[0][1]).len(), 400);
-    // An answer takes up to 224K. The choices share the pages that are equal, so only the smaller pools run out.
+    // One choice needs up to 224 KiB of KV pages. Equal choices share full pages, so only the smaller pools run out.
     for pool in ["448K", "256K", "240K"] {
         let drafted = answers(&["-c", "448", "--kv-memory", pool, "--spec-type", "ngram", "--draft-max", "64"]);
         assert!(drafted == undrafted, "drafts changed an answer in a pool of {pool}");
