@@ -5,15 +5,13 @@
 
 constexpr int THREADS = 128;
 
-// One sequence of the batch: `RecurrentSequence` in `kernels/src/ops.rs`.
+// One sequence of the batch: `RecurrentSequence` in `kernels/src/ops.rs`. One of no tokens only pads the batch.
 struct Run {
     u32 state_low, state_high;
     int token, len, fresh;
 
     __device__ long long state() const { return (long long)state_high << 32 | state_low; }
 };
-
-__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 struct ConvolveArgs {
     float* out;
@@ -25,9 +23,10 @@ struct ConvolveArgs {
 };
 
 // Grid: [channels][run].
-KERNEL(convolve, ConvolveArgs) {
+KERNEL(recurrent_convolve, ConvolveArgs) {
     const int channel = blockIdx.x * THREADS + threadIdx.x, kept = a.taps - 1;
     const Run run = a.runs[blockIdx.y];
+    if (run.len == 0) return;
     float* state = a.states + run.state() + a.offset + channel;
     const auto place = [&](int token) { return (long long)(run.token + token) * a.channels + channel; };
     const auto input = [&](int token) { return token >= 0 ? a.x[place(token)] : run.fresh ? 0 : state[(kept + token) * a.channels]; };
@@ -57,12 +56,13 @@ constexpr int COLUMNS = 32;
 constexpr int PARTS = THREADS / COLUMNS;
 
 // Grid: [block of the state][head][run]. Four neighbouring threads share a column, which they hold in shared memory.
-KERNEL(delta, DeltaArgs) {
+KERNEL(recurrent_delta, DeltaArgs) {
     SHARED(held);
     const int heads = gridDim.y, head = blockIdx.y, value_width = gridDim.x * COLUMNS, width = a.key_width;
     const int part = threadIdx.x % PARTS, column = threadIdx.x / PARTS, element = blockIdx.x * COLUMNS + column;
     const int key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads);
     const Run run = a.runs[blockIdx.z];
+    if (run.len == 0) return;
     float* state = a.states + run.state() + a.offset + (head * gridDim.x + blockIdx.x) * width * COLUMNS + column;
     const auto own = [&](int row) -> float& { return held[row / PARTS * THREADS + threadIdx.x]; };
 

@@ -25,6 +25,10 @@ constexpr int LANE_WORDS = 6;
 using Lane = unsigned[LANE_WORDS];
 // Gives this lane's words to its warp, waits for the other 31, and returns those of all.
 const Lane* exchange(const Lane& own);
+
+// A copy spoils its destination at once, and fills it only when the thread waits, as a GPU may.
+void start_copy(void* to, const void* from);
+void await_copies();
 }  // namespace emulator
 
 #define threadIdx emulator::thread
@@ -32,47 +36,61 @@ const Lane* exchange(const Lane& own);
 #define blockDim emulator::threads
 #define gridDim emulator::blocks
 #define __device__
-#define __forceinline__ inline
+#define DEVICE inline
 #define __syncthreads() emulator::barrier(__FILE__, __LINE__)
+#define __syncwarp() (emulator::left_out(__FILE__, __LINE__) ? nullptr : emulator::exchange({}))
 #define SHARED(name) float* name = emulator::shared
 #define WITHIN(condition) ((condition) || emulator::left_out(__FILE__, __LINE__))
 #define UNROLL
-#define KERNEL(name, Args)                                                                                         \
-    static void name(const Args a);                                                                                \
-    static const bool name##_added =                                                                               \
+#define UNROLL_8
+#define NO_UNROLL
+#define BOUNDED_KERNEL(name, Args, blocks)                                                                   \
+    static void name(const Args& a);                                                                         \
+    static const bool name##_added =                                                                         \
         emulator::add(#name, [](const void* args) { name(*static_cast<const Args*>(args)); }, sizeof(Args)); \
-    static void name(const Args a)
+    static void name(const Args& a)
 
-inline float widen(f16 bits) {
-    _Float16 value;
-    std::memcpy(&value, &bits, sizeof bits);
-    return value;
+using emulator::await_copies;
+using emulator::start_copy;
+
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float widen(f16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline f16 nearest(float value) { return __builtin_bit_cast(f16, _Float16(value)); }
+inline int __float2int_rn(float value) { return std::isnan(value) ? 0 : std::lrint(value); }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    u32 picked = 0;
+    for (int at = 0; at < 4; at++) picked |= u32(bytes >> 8 * (selectors >> 4 * at & 7) & 255) << 8 * at;
+    return picked;
 }
 
-inline f16 nearest(float value) {
-    const _Float16 rounded = value;
-    f16 bits;
-    std::memcpy(&bits, &rounded, sizeof bits);
-    return bits;
-}
+// Blocks run one after another, so the emulator cannot tell whether a fence is missing.
+inline void __threadfence() {}
+
+template <typename Type>
+Type __ldcg(const Type* address) { return *address; }
+
+template <typename Type>
+Type atomicAdd(Type* address, Type value) { return (*address += value) - value; }
+
+// It reads a byte, so that a stray address is seen.
+inline void prefetch(const void* line) { (void)*static_cast<const volatile char*>(line); }
 
 inline float __shfl_xor_sync(unsigned, float value, int step) {
-    emulator::Lane own = {};
-    std::memcpy(own, &value, sizeof value);
-    const emulator::Lane* lanes = emulator::exchange(own);
-    std::memcpy(&value, lanes[threadIdx.x % 32 ^ step], sizeof value);
+    return __uint_as_float(emulator::exchange({__float_as_uint(value)})[threadIdx.x % 32 ^ step][0]);
+}
+
+inline u32 __reduce_max_sync(unsigned, u32 value) {
+    const emulator::Lane* lanes = emulator::exchange({value});
+    for (int lane = 0; lane < 32; lane++) value = std::max(value, lanes[lane][0]);
     return value;
 }
 
-// mma.m16n8k16, with the fragments that `common.cuh` draws.
-inline void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-    const emulator::Lane* lanes = emulator::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
-    const int lane = threadIdx.x % 32;
-    for (int at = 0; at < 4; at++) {
-        const int row = lane / 4 + at / 2 * 8, column = lane % 4 * 2 + at % 2;
-        for (int k = 0; k < 16; k++) {
-            const u32 left = lanes[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], right = lanes[column * 4 + k % 8 / 2][4 + k / 8];
-            c[at] += widen(left >> k % 2 * 16) * widen(right >> k % 2 * 16);
-        }
-    }
+inline int __reduce_add_sync(unsigned, int value) {
+    const emulator::Lane* lanes = emulator::exchange({u32(value)});
+    u32 sum = 0;
+    for (int lane = 0; lane < 32; lane++) sum += lanes[lane][0];
+    return sum;
 }

@@ -3,12 +3,17 @@
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 
-use candle_core::{CpuStorage, Layout, Result, Storage, bail};
+use candle_core::{Result, bail};
 
 use super::Launch;
+use super::launch::Buffer;
 
 /// A running emulator, which ends on drop.
 pub struct Emulator(Child);
+
+fn append_numbers<const N: usize>(message: &mut Vec<u8>, numbers: [usize; N]) {
+    message.extend(numbers.iter().flat_map(|&number| (number as u64).to_le_bytes()));
+}
 
 impl Emulator {
     /// `command` runs what `kernels/cuda/host/build.sh` built.
@@ -20,40 +25,52 @@ impl Emulator {
         !matches!(self.0.try_wait(), Ok(None))
     }
 
-    /// Runs a kernel that writes `out`, and returns what it left in its first input.
-    pub(super) fn launch(&mut self, launch: &Launch, out: &mut CpuStorage, layout: &Layout) -> Result<Vec<u8>> {
-        let range = |layout: &Layout| layout.start_offset()..layout.start_offset() + layout.shape().elem_count();
-        let out: &mut [u8] = match out {
-            CpuStorage::F32(values) => bytemuck::cast_slice_mut(&mut values[range(layout)]),
-            CpuStorage::F16(values) => bytemuck::cast_slice_mut(&mut values[range(layout)]),
-            _ => bail!("{} cannot write this type", launch.kernel),
-        };
-        let Launch { kernel, grid: [x, y, z], threads, shared_bytes, inputs, numbers } = *launch;
-        let head = [kernel.len(), x, y, z, threads, shared_bytes, 1 + inputs.len(), size_of_val(numbers)];
-        let mut message =
-            [bytemuck::cast_slice(&head.map(|number| number as u64)), kernel.as_bytes(), bytemuck::cast_slice(numbers)]
-                .concat();
-        let mut add = |bytes: &[u8]| {
-            message.extend((bytes.len() as u64).to_le_bytes());
-            message.extend(bytes);
-        };
-        add(out);
-        for (storage, layout) in inputs.iter().map(|input| input.storage_and_layout()) {
-            add(match &*storage {
-                Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(&values[range(layout)]),
-                Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(&values[range(layout)]),
-                Storage::Cpu(CpuStorage::U32(values)) => bytemuck::cast_slice(&values[range(layout)]),
-                _ => bail!("{kernel} cannot read this type"),
-            });
+    pub(super) fn launch(&mut self, launch: &Launch) -> Result<()> {
+        let Launch { kernel, grid: [x, y, z], threads, shared_bytes, ref arguments, ref buffers } = *launch;
+        let written = || buffers.iter().filter(|buffer| buffer.is_written);
+        // The emulator gets a copy of each buffer, and so would not notice.
+        for Buffer { span, place, .. } in written() {
+            if buffers.iter().any(|other| other.place != *place && other.span.overlaps(span)) {
+                bail!("an output of {kernel} overlaps another of its buffers");
+            }
         }
+
+        let mut message = Vec::new();
+        let struct_bytes = launch.argument_bytes();
+        append_numbers(&mut message, [kernel.len(), x, y, z, threads, shared_bytes, struct_bytes, buffers.len()]);
+        message.extend(kernel.as_bytes());
+        message.extend(arguments);
+        message.resize(message.len() + struct_bytes - arguments.len(), 0);
+        for Buffer { span, place, is_written } in buffers {
+            append_numbers(&mut message, [*place, span.address() as usize % 16, (*is_written).into(), span.size()]);
+            span.read_emulated(|bytes| message.extend(bytes))?;
+        }
+
+        let answer = self.exchange(kernel, &message, 1 + written().map(|buffer| buffer.span.size()).sum::<usize>())?;
+        let mut rest = &answer[1..];
+        for Buffer { span, .. } in written() {
+            span.write_emulated(rest.split_off(..span.size()).expect("the answer has them all"))?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the emulator was told to refuse graphs.
+    pub(super) fn capture(&mut self) -> Result<()> {
+        let mut message = Vec::new();
+        append_numbers(&mut message, [0; 8]);
+        if self.exchange("a capture", &message, 1)? != [1] {
+            bail!("the emulator refuses it");
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, what: &str, message: &[u8], answer_len: usize) -> Result<Vec<u8>> {
         let (Some(to), Some(from)) = (&mut self.0.stdin, &mut self.0.stdout) else { bail!("the emulator has ended") };
-        let mut first = vec![0; inputs[0].elem_count() * inputs[0].dtype().size_in_bytes()];
-        let sent = to.write_all(&message);
-        let received = sent.and_then(|()| from.read_exact(out)).and_then(|()| from.read_exact(&mut first));
-        if received.is_err() {
-            bail!("the emulator ended in {kernel}: {}", self.0.wait()?);
+        let mut answer = vec![0; answer_len];
+        if to.write_all(message).and_then(|()| from.read_exact(&mut answer)).is_err() {
+            bail!("the emulator ended in {what}: {}", self.0.wait()?);
         }
-        Ok(first)
+        Ok(answer)
     }
 }
 

@@ -1,119 +1,189 @@
-//! Opening a GPU, and launching on it through cudarc.
+//! A GPU, real or emulated: its memory, and running launches on it.
 
-use candle_core::cuda_backend::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
-use candle_core::cuda_backend::cudarc::driver::{
-    CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
-};
-use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaStorage, Device, Layout, Storage, bail};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::Launch;
+use candle_core::{DType, Device, Result, Tensor};
 
-/// The start of a kernel's name, and the PTX of the module that holds that kernel.
-const MODULES: [(&str, &str); 7] = {
-    const RECURRENT: &str = include_str!(concat!(env!("OUT_DIR"), "/recurrent.ptx"));
-    const PAGES: &str = include_str!(concat!(env!("OUT_DIR"), "/pages.ptx"));
-    [
-        ("decode", include_str!(concat!(env!("OUT_DIR"), "/decode.ptx"))),
-        ("prefill", include_str!(concat!(env!("OUT_DIR"), "/prefill.ptx"))),
-        ("project", include_str!(concat!(env!("OUT_DIR"), "/projector.ptx"))),
-        ("store", PAGES),
-        ("copy", PAGES),
-        ("convolve", RECURRENT),
-        ("delta", RECURRENT),
-    ]
-};
+#[cfg(feature = "cuda")]
+use super::driver::{self, Driver};
+use super::{Emulator, Launch, Span};
 
-/// A block may have this much shared memory without asking.
-const USUAL_SHARED_BYTES: usize = 48 << 10;
+/// How often a [`Gpu`] has done each thing that a lean step avoids.
+#[derive(Debug, Default)]
+#[allow(missing_docs)]
+pub struct Counters {
+    pub allocations: AtomicUsize,
+    pub allocated_bytes: AtomicUsize,
+    pub uploads: AtomicUsize,
+    pub downloads: AtomicUsize,
+    pub downloaded_bytes: AtomicUsize,
+    /// Those inside a graph count too.
+    pub kernels: AtomicUsize,
+    pub captures: AtomicUsize,
+    pub replays: AtomicUsize,
+}
 
-/// Room for any kernel's struct. The driver copies only as many bytes as the kernel's own struct has.
-#[repr(C)]
-struct Arguments([u64; 16]);
+enum Backend {
+    Emulator(Mutex<Emulator>),
+    #[cfg(feature = "cuda")]
+    Driver(Driver),
+}
 
-// SAFETY: it is plain integers.
-unsafe impl DeviceRepr for Arguments {}
+/// A device that runs Tallow's CUDA kernels.
+///
+/// Each thread has its own queue of work on it. So a thread must [`Gpu::synchronize`] before another uses its results.
+pub struct Gpu {
+    device: Device,
+    backend: Backend,
+    counters: Arc<Counters>,
+}
 
-/// A GPU's context, or a message that says what is wrong and what to do.
-fn context(ordinal: usize) -> Result<std::sync::Arc<CudaContext>, String> {
-    let explain = |DriverError(code)| match code {
-        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE => {
-            format!("there is no GPU cuda:{ordinal}. See nvidia-smi for those there are, or use --device cpu.")
+/// Launches that were captured as a CUDA graph, and can be replayed at the cost of one.
+pub struct Graph {
+    /// They keep their memory alive, and the emulator replays them one by one.
+    launches: Vec<Launch>,
+    #[cfg(feature = "cuda")]
+    captured: Option<driver::Graph>,
+}
+
+fn locked(emulator: &Mutex<Emulator>) -> MutexGuard<'_, Emulator> {
+    emulator.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn needs_another_build<T>(ordinal: usize) -> std::result::Result<T, String> {
+    Err(format!("cuda:{ordinal} needs a build of Tallow with --features cuda. Make one, or use --device cpu."))
+}
+
+/// The bytes that are free on a GPU. An error says what is wrong and what to do.
+pub fn free_memory(ordinal: usize) -> std::result::Result<u64, String> {
+    #[cfg(feature = "cuda")]
+    return driver::free_memory(ordinal);
+    #[cfg(not(feature = "cuda"))]
+    needs_another_build(ordinal)
+}
+
+impl Gpu {
+    /// Opens a real one. An error says what is wrong and what to do.
+    pub fn open(ordinal: usize) -> std::result::Result<Gpu, String> {
+        #[cfg(feature = "cuda")]
+        return Driver::open(ordinal).map(|driver| Gpu::new(driver.device(), Backend::Driver(driver)));
+        #[cfg(not(feature = "cuda"))]
+        needs_another_build(ordinal)
+    }
+
+    /// One whose memory is tensors on the CPU.
+    pub fn emulated(emulator: Emulator) -> Gpu {
+        Gpu::new(Device::Cpu, Backend::Emulator(Mutex::new(emulator)))
+    }
+
+    fn new(device: Device, backend: Backend) -> Gpu {
+        Gpu { device, backend, counters: Arc::default() }
+    }
+
+    /// Makes it count in `counters`.
+    pub fn counting_in(self, counters: Arc<Counters>) -> Gpu {
+        Gpu { counters, ..self }
+    }
+
+    /// The device of the tensors that its kernels take.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether a fault has spoilt it for the whole process. An emulator that has ended stands in for that.
+    pub fn is_lost(&self) -> bool {
+        match &self.backend {
+            Backend::Emulator(emulator) => locked(emulator).has_ended(),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(_) => self.synchronize().is_err(),
         }
-        _ => format!(
-            "NVIDIA's driver cannot open cuda:{ordinal} ({code:?}). Install or upgrade it, or use --device cpu."
-        ),
-    };
-    let context = CudaContext::new(ordinal).map_err(explain)?;
-    let mut version = 0;
-    // SAFETY: it writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
-    let [has, needs] = [version as u32, sys::CUDA_VERSION].map(|version| (version / 1000, version % 1000 / 10));
-    if has < needs {
-        return Err(format!(
-            "NVIDIA's driver is too old: it runs CUDA {}.{}, and this build needs {}.{}. \
-             Upgrade it, or build with an older toolkit.",
-            has.0, has.1, needs.0, needs.1
-        ));
     }
-    match context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR).map_err(explain)? {
-        8.. => Ok(context),
-        _ => Err(format!("cuda:{ordinal} is older than Ampere (sm_80). Use another GPU, or --device cpu.")),
+
+    /// Waits for all that this thread has given it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.synchronize()
     }
-}
 
-/// Opens a GPU. An error says what is wrong and what to do.
-pub fn open(ordinal: usize) -> Result<Device, String> {
-    let name = context(ordinal)?.name().unwrap_or_default();
-    Device::new_cuda(ordinal).map_err(|cause| format!("cannot use cuda:{ordinal} ({name}): {cause}. Try --device cpu."))
-}
-
-/// The bytes that are free on a GPU.
-pub fn free_memory(ordinal: usize) -> Result<u64, String> {
-    let free =
-        context(ordinal)?.mem_get_info().map_err(|cause| format!("cuda:{ordinal} does not tell its memory: {cause}."));
-    Ok(free?.0 as u64)
-}
-
-fn address(storage: &CudaStorage, layout: &Layout, stream: &CudaStream) -> candle_core::Result<u64> {
-    // `device_ptr` also returns a guard that synchronizes streams. It can be dropped, since a device has only one.
-    fn at<T>(slice: &CudaSlice<T>, offset: usize, stream: &CudaStream) -> u64 {
-        slice.device_ptr(stream).0 + (offset * size_of::<T>()) as u64
+    /// New memory, filled with zeros.
+    pub fn allocate(&self, bytes: usize) -> Result<Span> {
+        self.counters.allocations.fetch_add(1, Relaxed);
+        self.counters.allocated_bytes.fetch_add(bytes, Relaxed);
+        // A device has no empty buffers.
+        let tensor = Tensor::zeros(bytes.max(1), DType::U8, &self.device)?;
+        self.synchronize()?;
+        Ok(Span::of(&tensor)?.first(bytes))
     }
-    Ok(match &storage.slice {
-        CudaStorageSlice::F32(slice) => at(slice, layout.start_offset(), stream),
-        CudaStorageSlice::F16(slice) => at(slice, layout.start_offset(), stream),
-        CudaStorageSlice::U32(slice) => at(slice, layout.start_offset(), stream),
-        _ => bail!("no kernel takes this type"),
-    })
-}
 
-pub(super) fn launch(launch: &Launch, out: &mut CudaStorage, layout: &Layout) -> candle_core::Result<()> {
-    let Launch { kernel, grid, threads, shared_bytes, inputs, numbers } = *launch;
-    let stream = out.device.cuda_stream();
-    // A kernel's struct is the output's address, the inputs' addresses, and then the numbers.
-    let mut arguments = Arguments([0; 16]);
-    arguments.0[0] = address(out, layout, &stream)?;
-    for (word, (storage, layout)) in
-        arguments.0[1..].iter_mut().zip(inputs.iter().map(|input| input.storage_and_layout()))
-    {
-        let Storage::Cuda(storage) = &*storage else { bail!("an input of {kernel} is not on the GPU") };
-        *word = address(storage, layout, &stream)?;
+    /// Copies `bytes` to the start of `to`.
+    pub fn upload(&self, bytes: &[u8], to: &Span) -> Result<()> {
+        self.counters.uploads.fetch_add(1, Relaxed);
+        let to = to.first(bytes.len());
+        match &self.backend {
+            Backend::Emulator(_) => to.write_emulated(bytes),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(driver) => driver.upload(bytes, &to),
+        }
     }
-    bytemuck::cast_slice_mut(&mut arguments.0[1 + inputs.len()..])[..numbers.len()].copy_from_slice(numbers);
 
-    let Some((module, ptx)) = MODULES.iter().find(|module| kernel.starts_with(module.0)) else {
-        bail!("there is no kernel {kernel}")
-    };
-    let function = out.device.get_or_load_custom_func(kernel, module, ptx)?;
-    if shared_bytes > USUAL_SHARED_BYTES {
-        function
-            .set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32)
-            .w()?;
+    /// Waits for the launches so far, and fills `bytes` from the start of `from`.
+    pub fn download(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
+        self.counters.downloads.fetch_add(1, Relaxed);
+        self.counters.downloaded_bytes.fetch_add(bytes.len(), Relaxed);
+        let from = from.first(bytes.len());
+        match &self.backend {
+            Backend::Emulator(_) => from.read_emulated(|held| bytes.copy_from_slice(held)),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(driver) => driver.download(&from, bytes),
+        }
     }
-    let grid_dim = grid.map(|blocks| blocks as u32).into();
-    let config = LaunchConfig { grid_dim, block_dim: (threads as u32, 1, 1), shared_mem_bytes: shared_bytes as u32 };
-    // SAFETY: `ops.rs` has checked the tensors' shapes against the numbers, and the kernel stays within them, as the
-    // emulator shows. The tensors are freed in the stream's order, so after the launch.
-    unsafe { function.builder().arg(&arguments).launch(config) }.w().map(drop)
+
+    /// Copies all of `from` to the start of `to`. They must not overlap.
+    pub fn copy(&self, from: &Span, to: &Span) -> Result<()> {
+        let to = to.first(from.size());
+        match &self.backend {
+            Backend::Emulator(_) => to.write_emulated(&from.read_emulated(<[u8]>::to_vec)?),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(driver) => driver.copy(from, &to),
+        }
+    }
+
+    /// Queues a kernel.
+    pub fn launch(&self, launch: &Launch) -> Result<()> {
+        self.counters.kernels.fetch_add(1, Relaxed);
+        match &self.backend {
+            Backend::Emulator(emulator) => locked(emulator).launch(launch),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(driver) => driver.launch(launch),
+        }
+    }
+
+    /// Makes a graph of `launches`, without running them.
+    pub fn capture(&self, launches: &[Launch]) -> Result<Graph> {
+        self.counters.captures.fetch_add(1, Relaxed);
+        match &self.backend {
+            Backend::Emulator(emulator) => locked(emulator).capture().map(|()| Graph {
+                launches: launches.to_vec(),
+                #[cfg(feature = "cuda")]
+                captured: None,
+            }),
+            #[cfg(feature = "cuda")]
+            Backend::Driver(driver) => {
+                Ok(Graph { launches: launches.to_vec(), captured: Some(driver.capture(launches)?) })
+            }
+        }
+    }
+
+    /// Queues all of a graph's kernels.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        self.counters.replays.fetch_add(1, Relaxed);
+        #[cfg(feature = "cuda")]
+        if let Some(captured) = &graph.captured {
+            self.counters.kernels.fetch_add(graph.launches.len(), Relaxed);
+            return captured.replay();
+        }
+        graph.launches.iter().try_for_each(|launch| self.launch(launch))
+    }
 }

@@ -12,6 +12,7 @@ pub(crate) mod cache_shape;
 mod candle;
 mod cpu;
 mod device;
+mod gpu;
 mod program;
 mod report;
 mod state_layout;
@@ -22,8 +23,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub(crate) use batch::{Batch, ImageRows, Sequence};
-pub(crate) use candle::{Backend, free_memory};
+pub(crate) use candle::Backend;
 pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout, usable_cache_type};
+pub(crate) use gpu::connection::free_memory;
 pub(crate) use state_layout::StateLayout;
 use tallow_kernels::cpu::Team;
 pub(crate) use tallow_kernels::ops::PAGE_TOKENS;
@@ -46,6 +48,13 @@ pub(crate) struct Place {
     pub page: PageId,
     /// The token's index within the page.
     pub offset: usize,
+}
+
+impl Place {
+    /// Its row in a GPU's layer of the pool.
+    fn row(self) -> usize {
+        self.page as usize * PAGE_TOKENS + self.offset
+    }
 }
 
 /// Receives a step's logits, some rows at a time and in order. The arguments are the index into [`Batch::wanted`] of the

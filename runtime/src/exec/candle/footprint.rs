@@ -1,6 +1,6 @@
 //! The memory that a model takes on Candle's devices.
 
-use tallow_kernels::cuda::SPLIT;
+use tallow_kernels::cuda::plain::SPLIT;
 use tallow_models::graph::{Graph, Layers, Op, ValueId};
 
 use super::weights;

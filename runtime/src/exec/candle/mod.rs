@@ -15,14 +15,15 @@ mod weights;
 
 use std::time::Instant;
 
-pub(crate) use backend::{Backend, free_memory};
+pub(crate) use backend::Backend;
 use candle_core::quantized::QMatMul;
 use candle_core::{DType, Tensor};
 pub(super) use encoder::CandleEncoder;
 pub(super) use footprint::footprint;
 use pages::TensorPool;
 use tallow_kernels::cpu::Team;
-use tallow_kernels::cuda::{MAX_WIDTH, RecurrentBatch, Step};
+use tallow_kernels::cuda::attention::TokenCopy;
+use tallow_kernels::cuda::plain::{RecurrentBatch, Step};
 use tallow_kernels::ops::RecurrentSequence;
 use tallow_models::graph::{Graph, ValueId};
 
@@ -76,20 +77,17 @@ impl CandleExecutor {
         let mut pools = [None, None];
         for pool in Pool::ALL.map(|pool| pool as usize) {
             let Some(layers) = &graph.cache.pools[pool] else { continue };
-            let pages = TensorPool::new(layers, capacity.pages[pool], &backend.device).map_err(explain)?;
-            if backend.launcher.is_some() && !pages.heads.are_supported() {
-                return Err(Error::Unsupported(format!(
-                    "the model's keys have {} elements and its values {}, and the CUDA kernels take multiples of 8 up \
-                     to {MAX_WIDTH}. Use --device cpu.",
-                    layers.key_width, layers.value_width
-                )));
+            if backend.gpu.is_some() {
+                super::gpu::check_heads(layers)?;
             }
-            pools[pool] = Some(pages);
+            pools[pool] = Some(TensorPool::new(layers, capacity.pages[pool], &backend.device).map_err(explain)?);
         }
         // A device has no empty buffers.
         let state_floats = (capacity.states * graph.cache.state_len).max(1);
         let states = Tensor::zeros(state_floats, DType::F32, &backend.device).map_err(explain)?;
         let weights = weights::load(graph, read_rows, &backend)?;
+        // Another thread will run the steps.
+        backend.device.synchronize().map_err(explain)?;
         let program = footprint::program(graph, options, rows);
         let on_gpu = backend.device.is_cuda();
         let reporter = Reporter::new(&program, options, |id| weights::held_bytes(&graph.weights[id.0], on_gpu));
@@ -212,7 +210,8 @@ impl KvStorage for CandleExecutor {
     }
 
     fn copy_tokens(&mut self, pool: Pool, from: Place, to: Place, len: usize, shift: isize) -> Result<(), Error> {
-        self.with_pool(pool, |pages| pages.copy(self.backend.launcher.as_ref(), [from.row(), to.row(), len], shift))
+        let copy = TokenCopy { from: from.row(), to: to.row(), len, shift };
+        self.with_pool(pool, |pages| pages.copy(self.backend.gpu.as_ref(), copy))
     }
 
     fn export(&self, pool: Pool, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<(), Error> {
@@ -240,8 +239,4 @@ impl KvStorage for CandleExecutor {
             self.states.slice_set(&Tensor::from_iter(super::floats(bytes), own.device())?, 0, state * own.dim(0)?)
         })
     }
-}
-
-fn failed(cause: candle_core::Error) -> Error {
-    Error::Engine(format!("Candle failed: {cause}"))
 }

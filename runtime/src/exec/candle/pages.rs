@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
-use tallow_kernels::cuda::{Heads, Launcher, Rope};
+use tallow_kernels::cuda::attention::{Heads, Rope, TokenCopy};
+use tallow_kernels::cuda::{Gpu, plain};
 use tallow_kernels::ops::AttentionSequence;
 use tallow_models::graph::{Layers, Pairing};
 
@@ -19,23 +20,16 @@ pub(super) struct TensorPool {
     pub kind: Layers,
     /// The same sizes and rotation, as the CUDA kernels take them.
     pub heads: Heads,
-    pub rope: Rope,
+    rope: Rope,
     pub layers: Vec<Tensor>,
     planned_pages: usize,
-}
-
-impl Place {
-    /// Its row in a layer's tensor.
-    pub(super) fn row(self) -> usize {
-        self.page as usize * PAGE_TOKENS + self.offset
-    }
 }
 
 impl TensorPool {
     /// On a GPU, the planned pages are allocated at once, so that no other process can have their memory.
     pub fn new(kind: &Layers, planned_pages: usize, device: &Device) -> Result<TensorPool> {
         let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
-        let rope = Rope::new(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
+        let rope = plain::rope(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
         let initial_pages = if device.is_cpu() { 1 } else { planned_pages };
         let shape = (initial_pages * PAGE_TOKENS, heads.row_len());
         let layers = (0..kind.count).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
@@ -80,11 +74,17 @@ impl TensorPool {
         self.split(&Tensor::cat(&pieces, 0)?)
     }
 
-    /// Copies `len` rows from row `from` to row `to` in every layer, and moves their keys' RoPE by `shift` positions.
-    pub fn copy(&self, launcher: Option<&Launcher>, rows @ [from, to, len]: [usize; 3], shift: isize) -> Result<()> {
-        for layer in &self.layers {
-            if let Some(launcher) = launcher {
-                launcher.copy(layer, self.heads, &self.rope, rows, shift)?;
+    /// One layer, as the CUDA kernels take it.
+    pub fn layer(&self, layer: usize) -> plain::Pages<'_> {
+        plain::Pages { pool: &self.layers[layer], heads: self.heads, rope: &self.rope }
+    }
+
+    /// Makes the copy in every layer.
+    pub fn copy(&self, gpu: Option<&Gpu>, copy: TokenCopy) -> Result<()> {
+        let TokenCopy { from, to, len, shift } = copy;
+        for (index, layer) in self.layers.iter().enumerate() {
+            if let Some(gpu) = gpu {
+                gpu.copy_tokens(self.layer(index), copy)?;
                 continue;
             }
             let (keys, values) = self.split(&layer.narrow(0, from, len)?)?;

@@ -2,7 +2,7 @@
 
 use candle_core::quantized::QMatMul;
 use candle_core::{D, DType, Module, Result, Tensor};
-use tallow_kernels::cuda::{Mask, Projector};
+use tallow_kernels::cuda::plain::{Mask, Projector};
 use tallow_models::graph::{Gates, Op, Pool, WeightId};
 
 use super::attention::{Rotation, attend};
@@ -58,7 +58,7 @@ impl CandleExecutor {
     fn node(&self, op: &Op, index: usize, pass: &Pass) -> Result<Tensor> {
         let value = |id| pass.value(id);
         let device = &self.backend.device;
-        let recurrent_kernels = self.backend.launcher.as_ref().zip(pass.uploaded_recurrent.as_ref());
+        let recurrent_kernels = self.backend.gpu.as_ref().zip(pass.uploaded_recurrent.as_ref());
         match *op {
             Op::Embed { table, scale, by } => {
                 let rows =
@@ -108,8 +108,8 @@ impl CandleExecutor {
                 self.attention(pass, pool, layer, value(q), kv.map(|kv| kv.map(value)), scale)
             }
             Op::Convolve { x, weight, state } => match recurrent_kernels {
-                Some((launcher, sequences)) => {
-                    launcher.convolve(value(x), self.floats(weight)?, (&self.states, state), sequences)
+                Some((gpu, sequences)) => {
+                    gpu.convolve(value(x), self.floats(weight)?, (&self.states, state), sequences)
                 }
                 None => recurrent::convolve(value(x), self.floats(weight)?, &self.states, state, &pass.recurrent),
             },
@@ -121,9 +121,7 @@ impl CandleExecutor {
                     bias: self.floats(bias)?,
                 };
                 match recurrent_kernels {
-                    Some((launcher, sequences)) => {
-                        launcher.delta(shape, value(x), gates, (&self.states, state), sequences)
-                    }
+                    Some((gpu, sequences)) => gpu.delta(shape, value(x), gates, (&self.states, state), sequences),
                     None => recurrent::delta(shape, value(x), gates, &self.states, state, &pass.recurrent),
                 }
             }
@@ -185,14 +183,13 @@ impl CandleExecutor {
         let pages = self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers");
         let heads = pages.heads;
         let sliding_window = pages.kind.sliding_window;
-        if let Some(launcher) = &self.backend.launcher
+        if let Some(gpu) = &self.backend.gpu
             && let Some(step) = &pass.uploaded_sequences[pool as usize]
         {
-            let rows = &pages.layers[layer];
             if let Some([k, v]) = kv {
-                launcher.store(rows, heads, &pages.rope, step, k, v)?;
+                gpu.store(pages.layer(layer), step, k, v)?;
             }
-            return launcher.attend(rows, heads, &pages.rope, step, q, Mask { scale, sliding_window, cap: None });
+            return gpu.attend(pages.layer(layer), step, q, Mask { scale, sliding_window, cap: None });
         }
         let sequences = Vec::from_iter(pass.sequences.iter().map(|sequence| sequence.in_pool(pool)));
         let positions = pass.sequences.iter().flat_map(|sequence| sequence.positions());
@@ -206,7 +203,7 @@ impl CandleExecutor {
 
     /// The graph's output, if the stages from `index` on are a vision projector that one CUDA kernel can run.
     pub(super) fn run_projector(&self, index: usize, pass: &Pass) -> Result<Option<Tensor>> {
-        let Some(launcher) = &self.backend.launcher else { return Ok(None) };
+        let Some(gpu) = &self.backend.gpu else { return Ok(None) };
         let Stage::Node { op: Op::Merge { x, side, factor, mean }, out, .. } = self.program.stages[index] else {
             return Ok(None);
         };
@@ -222,6 +219,6 @@ impl CandleExecutor {
             QMatMul::QTensor(blocks) => blocks.dequantize(&self.backend.device)?,
             QMatMul::Tensor(floats) | QMatMul::TensorF16(floats) => floats.to_dtype(DType::F32)?,
         };
-        launcher.project(pass.value(x), Projector { side, factor, norm, weight })
+        gpu.project(pass.value(x), Projector { side, factor, norm, weight })
     }
 }

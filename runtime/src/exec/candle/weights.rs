@@ -140,7 +140,7 @@ mod tests {
                 &Weight { name: String::new(), rows, cols, format, transform: Default::default() },
                 0..rows,
                 &read,
-                &Backend { device: Device::Cpu, launcher: None },
+                &Backend { device: Device::Cpu, gpu: None },
             )
             .unwrap();
             let exact = Tensor::from_vec(values, (rows, cols), &device)?;

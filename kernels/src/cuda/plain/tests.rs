@@ -14,25 +14,26 @@ use super::*;
 use crate::cpu::attention::{CacheFormat, Layer, PagePool, Rotation, Schedule, Shape, Slabs, slab_len};
 use crate::cpu::recurrent::{self, States};
 use crate::cpu::{Isa, Kernels, Team};
+use crate::cuda::Emulator;
 use crate::ops::{AttentionSequence, Gates, PAGE_TOKENS, RecurrentSequence};
 
 const ORDERS: [&str; 3] = ["forward", "backward", "shuffled"];
 
 struct Rig {
-    launcher: Launcher,
+    gpu: Gpu,
     device: Device,
 }
 
 impl Rig {
     fn new(order: &str, left_out: Option<&str>) -> Rig {
         let target = std::env::var("TALLOW_TEST_CUDA").expect("TALLOW_TEST_CUDA");
-        #[cfg(feature = "cuda")]
         if target == "gpu" {
-            return Rig { launcher: Launcher::new(None), device: gpu::open(0).unwrap() };
+            let gpu = Gpu::open(0).unwrap();
+            return Rig { device: gpu.device().clone(), gpu };
         }
         let mut command = Command::new(target);
         command.arg(order).args(left_out).stderr(if left_out.is_some() { Stdio::null() } else { Stdio::inherit() });
-        Rig { launcher: Launcher::new(Some(Emulator::start(&mut command).unwrap())), device: Device::Cpu }
+        Rig { gpu: Gpu::emulated(Emulator::start(&mut command).unwrap()), device: Device::Cpu }
     }
 
     fn tensor(&self, values: &[f32], width: usize) -> Result<Tensor> {
@@ -215,12 +216,13 @@ impl Case {
         let len = self.heads.row_len();
         let [q, k, v] = self.qkv.each_ref().map(|all| rig.tensor(all, all.len() / tokens).unwrap());
         let pool = rig.tensor(&self.pool, len)?.to_dtype(DType::F16)?;
-        let rope = Rope::new(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
+        let rope = rope(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
+        let layer = Pages { pool: &pool, heads, rope: &rope };
         let step = Step::new(&self.runs(), heads, self.group, &rig.device)?;
-        rig.launcher.store(&pool, heads, &rope, &step, &k, &v)?;
+        rig.gpu.store(layer, &step, &k, &v)?;
         close("store", &values(&pool)?, &self.stored(), 1.5e-3)?;
 
-        let out = values(&rig.launcher.attend(&pool, heads, &rope, &step, &q, self.mask)?)?;
+        let out = values(&rig.gpu.attend(layer, &step, &q, self.mask)?)?;
         let mut expected = wide(&values(&pool)?);
         close("attention", &out, &self.attended(&expected), 2e-3)?;
         if self.mask.cap.is_none() {
@@ -231,7 +233,7 @@ impl Case {
         for (from, to, tokens, shift) in [(0, 32, 32, 0), (69, 99, 20, -41)] {
             let from = Case::row(pages, from);
             let to = Case::row(pages, to);
-            rig.launcher.copy(&pool, heads, &rope, [from, to, tokens], shift)?;
+            rig.gpu.copy_tokens(layer, TokenCopy { from, to, len: tokens, shift })?;
             expected.copy_within(from * len..(from + tokens) * len, to * len);
             for row in expected[to * len..][..tokens * len].chunks_mut(len) {
                 for key in row.chunks_mut(heads.key_width).take(heads.count) {
@@ -266,7 +268,7 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     let weight = &rig.tensor(&weight, inputs)?;
     let norm = rig.tensor(&norm, width)?;
     let out = rig
-        .launcher
+        .gpu
         .project(&rig.tensor(&x, width)?, Projector { side, factor, norm: pools.then_some((&norm, 0.01)), weight })?;
     close("projector", &values(&out.unwrap())?, &expected, 1e-4)
 }
@@ -292,11 +294,10 @@ fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
 
     let states = &rig.tensor(&all, len)?;
     let uploaded = &RecurrentBatch::new(runs, &rig.device)?;
-    let mixed =
-        rig.launcher.convolve(&rig.tensor(&x, channels)?, &rig.tensor(&weights, taps)?, (states, 0), uploaded)?;
+    let mixed = rig.gpu.convolve(&rig.tensor(&x, channels)?, &rig.tensor(&weights, taps)?, (states, 0), uploaded)?;
     let held = [forget, strength, rate, bias].map(|values| rig.tensor(values, 1).unwrap());
     let gates = Gates { forget: &held[0], strength: &held[1], rate: &held[2], bias: &held[3] };
-    let out = values(&rig.launcher.delta(shape, &mixed, gates, (states, offset), uploaded)?)?;
+    let out = values(&rig.gpu.delta(shape, &mixed, gates, (states, offset), uploaded)?)?;
 
     let kernels = Kernels::new(Isa::best());
     let team = &Team::new(1);
@@ -327,9 +328,9 @@ fn every_kernel_matches_its_reference_in_any_order_of_threads() {
 #[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
 fn leaving_out_any_barrier_or_index_check_fails_that_test() {
     let mut marked = Vec::new();
-    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda")).unwrap().flatten() {
-        let Some(name) = file.file_name().into_string().ok().filter(|name| name.ends_with(".cu")) else { continue };
-        let source = std::fs::read_to_string(file.path()).unwrap();
+    for name in ["decode.cu", "prefill.cu", "store.cu", "projector.cu", "../recurrent.cu"] {
+        let source = std::fs::read_to_string(format!("{}/cuda/plain/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let name = name.trim_start_matches("../");
         let lines =
             (1..).zip(source.lines()).filter(|(_, line)| line.contains("__syncthreads") || line.contains("WITHIN"));
         marked.extend(lines.map(|(number, _)| format!("{name}:{number}")));

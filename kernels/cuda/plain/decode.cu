@@ -4,7 +4,7 @@
 // key and value is read once. It leaves a partial for each query head, and `decode_merge` joins those of the splits:
 //
 //   partial   [greatest score][sum of weights][weighted values]
-#include "common.cuh"
+#include "attention.cuh"
 
 constexpr int THREADS = 128;
 constexpr int SPLIT = 256;
@@ -89,7 +89,7 @@ KERNEL(decode_2, AttentionArgs) { decode<2>(a); }
 KERNEL(decode_4, AttentionArgs) { decode<4>(a); }
 KERNEL(decode_8, AttentionArgs) { decode<8>(a); }
 
-struct MergeArgs {
+struct JoinSplitsArgs {
     float* out;
     const float* partials;
     const u32* step;
@@ -97,7 +97,7 @@ struct MergeArgs {
 };
 
 // Grid: [query head][stream].
-KERNEL(decode_merge, MergeArgs) {
+KERNEL(decode_merge, JoinSplitsArgs) {
     const int len = 2 + a.value_width;
     const float* partials = a.partials + ((long long)blockIdx.y * gridDim.x + blockIdx.x) * a.splits * len;
     float* out = a.out + ((long long)a.step[a.work + blockIdx.y] * gridDim.x + blockIdx.x) * a.value_width;

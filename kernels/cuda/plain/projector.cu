@@ -1,6 +1,6 @@
 // The vision projector: a square of patches is shuffled into one row, or pooled and normed, and then projected.
 // The merged row exists only in shared memory: [its inputs][a sum for each warp].
-#include "common.cuh"
+#include "../common.cuh"
 
 constexpr int OUTPUTS = 64;
 
@@ -16,7 +16,7 @@ struct ProjectorArgs {
 };
 
 // Grid: [square][set of OUTPUTS].
-KERNEL(project, ProjectorArgs) {
+KERNEL(projector, ProjectorArgs) {
     SHARED(merged);
     const int thread = threadIdx.x, warps = blockDim.x / WARP, patches = a.factor * a.factor, across = a.side / a.factor;
     const int inputs = a.pools ? a.width : patches * a.width;

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor};
 
-use super::Heads;
+use super::{Heads, tile_rows};
 use crate::ops::{AttentionSequence, PAGE_TOKENS};
 
 /// A batch, as the kernels read it.
@@ -65,7 +65,7 @@ impl Step {
                 max_decode_keys = max_decode_keys.max(end);
             } else {
                 let end_row = (first_token + sequence.len) * group;
-                for row in (first_token * group..end_row).step_by(heads.tile_rows()) {
+                for row in (first_token * group..end_row).step_by(tile_rows(heads)) {
                     prefill_tiles.extend([row, end_row]);
                 }
             }

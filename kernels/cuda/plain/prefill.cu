@@ -6,12 +6,12 @@
 //   queries [row][key width]    keys [32 tokens][key width]    values [COLUMNS of the value width][32 tokens]
 //
 // A head wider than COLUMNS takes several blocks, which each compute the scores.
-#include "common.cuh"
+#include "attention.cuh"
+#include "../mma.cuh"
 
 constexpr int PAD = 8;
 
-__device__ __forceinline__ u32 pair_at(const f16* line, int element) { return *reinterpret_cast<const u32*>(line + element); }
-__device__ __forceinline__ u32 pair_of(float low, float high) { return nearest(low) | (u32)nearest(high) << 16; }
+DEVICE u32 pair_at(const f16* line, int element) { return *reinterpret_cast<const u32*>(line + element); }
 
 // Grid: [tile of rows][KV head][part of the value width]. The work list has [first row][end of its run's rows].
 template <int COLUMNS>
@@ -70,7 +70,7 @@ __device__ void prefill(const AttentionArgs& a) {
             const u32 q[4] = {pair_at(upper, k), pair_at(lower, k), pair_at(upper, k + 8), pair_at(lower, k + 8)};
             UNROLL for (int n = 0; n < PAGE / 8; n++) {
                 const u32 key[2] = {pair_at(keys + (8 * n + g) * line, k), pair_at(keys + (8 * n + g) * line, k + 8)};
-                mma(scores[n], q, key);
+                mma_f16(scores[n], q, key);
             }
         }
         UNROLL for (int half = 0; half < 2; half++) {
@@ -98,7 +98,7 @@ __device__ void prefill(const AttentionArgs& a) {
             UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
                 const f16* elements = values + (8 * n + g) * (PAGE + PAD) + 16 * k;
                 const u32 value[2] = {pair_at(elements, t), pair_at(elements, t + 8)};
-                mma(sums[n], weights, value);
+                mma_f16(sums[n], weights, value);
             }
         }
         __syncthreads();
