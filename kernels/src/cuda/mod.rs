@@ -18,17 +18,22 @@ mod driver;
 mod emulator;
 mod gpu;
 mod launch;
+pub mod matmul;
+mod packing;
 pub mod plain;
 pub mod recurrent;
 pub mod rows;
 mod span;
+mod tiling;
 mod value;
 
 pub use description::{Description, Section};
 pub use emulator::Emulator;
 pub use gpu::{Counters, Gpu, Graph, free_memory};
 pub use launch::Launch;
+pub use packing::{Layout, STRIP};
 pub use span::Span;
+pub use tiling::{Tiling, VARIANTS};
 pub use value::Value;
 
 /// Threads in a warp.
