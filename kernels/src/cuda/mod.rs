@@ -16,6 +16,7 @@ mod description;
 #[cfg(feature = "cuda")]
 mod driver;
 mod emulator;
+pub mod experts;
 mod gpu;
 mod launch;
 pub mod matmul;
