@@ -190,3 +190,29 @@ impl Delta {
         if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
     }
 }
+
+/// The greatest logits of a row, which a device sends in place of the row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Candidates {
+    /// The sum of `exp(logit − the greatest logit)` over the whole row, if that was asked for.
+    pub mass: f64,
+    /// Every logit that reaches this is listed, and no other.
+    pub floor: f32,
+    count: u32,
+    tokens: [u32; Candidates::CAPACITY],
+    logits: [f32; Candidates::CAPACITY],
+}
+
+impl Candidates {
+    const CAPACITY: usize = 256;
+
+    /// A row has at least this many, unless it is shorter.
+    pub const FEWEST: usize = 128;
+
+    /// Each token and its logit, in no order. None if too many tie to be listed, or if a logit is not finite.
+    pub fn listed(&self) -> Option<impl Iterator<Item = (u32, f32)> + Clone> {
+        let tokens = self.tokens.get(..self.count as usize)?;
+        Some(tokens.iter().copied().zip(self.logits.iter().copied()))
+    }
+}

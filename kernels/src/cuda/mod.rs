@@ -12,6 +12,7 @@
 //! | `plain/` | The kernels that go with Candle's matmul, which are not batch-invariant |
 
 pub mod attention;
+pub mod candidates;
 mod description;
 #[cfg(feature = "cuda")]
 mod driver;
