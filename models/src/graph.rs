@@ -247,6 +247,23 @@ impl Op {
         }
     }
 
+    /// Every weight that it reads.
+    pub fn weights(&self) -> Vec<WeightId> {
+        match *self {
+            Op::Embed { table, .. } | Op::AddRows { table, .. } => vec![table],
+            Op::RmsNorm { weight, .. } | Op::Scale { weight, .. } => weight.into_iter().collect(),
+            Op::LayerNorm { weight, bias, .. } => vec![weight, bias],
+            Op::MatMul { weight, bias, .. } => std::iter::once(weight).chain(bias).collect(),
+            Op::ByHead { weight, .. } | Op::Convolve { weight, .. } => vec![weight],
+            Op::Delta { rate, bias, .. } => vec![rate, bias],
+            Op::Experts { gate, up, down, biases, gains, .. } => {
+                [gate, up, down].into_iter().chain(biases).chain(gains).collect()
+            }
+            Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
+            Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
+        }
+    }
+
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<ValueId> {
         match *self {
@@ -271,6 +288,8 @@ pub struct Node {
     pub op: Op,
     /// Elements in each output row.
     pub width: usize,
+    /// The index of its layer. A node before the first layer, or after the last, has none.
+    pub layer: Option<usize>,
 }
 
 /// A model's computation, from token ids to logits; or an encoder's, from patches to embeddings.
@@ -288,6 +307,11 @@ impl Graph {
     /// The size of the vocabulary: the rows of the token embedding table.
     pub fn vocabulary(&self) -> usize {
         if let Op::Embed { table, .. } = self.nodes[0].op { self.weights[table.0].rows } else { 0 }
+    }
+
+    /// How many layers it has.
+    pub fn layers(&self) -> usize {
+        self.nodes.iter().filter_map(|node| node.layer).max().map_or(0, |last| last + 1)
     }
 
     /// Whether a token's embedding includes a row for its position. Such a model has no position beyond its context

@@ -95,7 +95,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn push(&mut self, op: Op, width: usize) -> ValueId {
-        self.nodes.push(Node { op, width });
+        self.nodes.push(Node { op, width, layer: self.layer.map(|layer| layer.index) });
         ValueId(self.nodes.len() - 1)
     }
 
