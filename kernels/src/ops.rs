@@ -205,7 +205,8 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    const CAPACITY: usize = 256;
+    /// The most that can be listed.
+    pub const CAPACITY: usize = 256;
 
     /// A row has at least this many, unless it is shorter.
     pub const FEWEST: usize = 128;

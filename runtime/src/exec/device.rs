@@ -5,16 +5,21 @@ use tallow_kernels::cpu::Kernels;
 use tallow_models::graph::Graph;
 use tallow_models::{Definition, Network, Vision};
 
+use super::gpu::connection::Connection;
+use super::gpu::{GpuEncoder, GpuExecutor, Split, SplitProgram};
 use super::program::MaxRows;
 use super::with_draft::WithDraft;
-use super::{ENCODER_CACHE_BYTES, Encoder, Executor, Pool, ReadRows, StateLayout, cache_shape, candle, cpu, pages_for};
+use super::{
+    ENCODER_CACHE_BYTES, Encoder, Executor, Footprint, Footprints, Pool, ReadRows, StateLayout, cache_shape, candle,
+    cpu, pages_for,
+};
 use crate::{CacheType, Device, Options, Result};
 
 /// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
 /// hide the reading of the output weights.
 const CPU_TAIL_ROWS: usize = 32;
-/// The same on Candle's devices, where each pass also waits for its logits to reach the host.
-const CANDLE_TAIL_ROWS: usize = 64;
+/// The same on the other devices, where each pass also waits for its logits to reach the host.
+const OTHER_TAIL_ROWS: usize = 64;
 
 fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
     // A bidirectional sequence cannot be split, so a batch has room for one beyond its size.
@@ -23,7 +28,7 @@ fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
         (_, Some(embedding)) if embedding.bidirectional => options.window.unwrap_or(definition.trained_window),
         _ => 0,
     };
-    let tail = if options.device == Device::Cpu { CPU_TAIL_ROWS } else { CANDLE_TAIL_ROWS };
+    let tail = if options.device == Device::Cpu { CPU_TAIL_ROWS } else { OTHER_TAIL_ROWS };
     MaxRows { body: options.batch_size + unsplit, tail: options.batch_size.min(tail) }
 }
 
@@ -31,29 +36,19 @@ fn encoder_rows(Vision { processor, .. }: &Vision) -> MaxRows {
     MaxRows { body: processor.patches, tail: processor.tile_tokens }
 }
 
-/// The memory that a model takes on a device, in bytes.
-pub(crate) struct Footprint {
-    pub weights: usize,
-    /// The activations of one batch.
-    pub shared: usize,
-    /// One stream's slab of the arena.
-    pub per_stream: usize,
-    /// A page of each pool.
-    pub pages: [usize; 2],
-    /// A recurrent state.
-    pub state: usize,
+/// Which executor runs a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Cpu,
+    /// Candle's ops, on the CPU or on a GPU. On a GPU that is the *plain path*.
+    Candle,
+    Gpu(Split),
 }
 
-impl Footprint {
-    /// Adds that of a draft model, which has its own part of every page and state.
-    fn add_draft(&mut self, draft: Footprint) {
-        self.weights += draft.weights;
-        self.shared += draft.shared;
-        self.per_stream += draft.per_stream;
-        for (page, draft_page) in self.pages.iter_mut().zip(draft.pages) {
-            *page += draft_page;
-        }
-        self.state += draft.state;
+impl Placement {
+    /// That of the model's draft model and vision encoder, which are never split.
+    fn of_helpers(self) -> Placement {
+        if let Placement::Gpu(_) = self { Placement::Gpu(Split::NONE) } else { self }
     }
 }
 
@@ -63,6 +58,9 @@ pub(crate) struct Capacity {
     /// The pages of each pool, indexed by [`Pool`].
     pub pages: [usize; 2],
     pub states: usize,
+    pub streams: usize,
+    /// The most tokens in each stream.
+    pub window: usize,
 }
 
 /// The cache type that a model gets when `options` ask for one. It logs any difference.
@@ -82,9 +80,9 @@ pub(crate) fn usable_cache_type(definition: &Definition, options: &Options) -> C
     asked
 }
 
-/// A vision encoder keeps nothing between tiles, so the cache's type does not apply to it.
+/// A vision encoder keeps nothing between tiles, so the cache's type does not apply to it. It has one stream.
 fn encoder_options(options: &Options) -> Options {
-    Options { cache_type: CacheType::F16, ..options.clone() }
+    Options { cache_type: CacheType::F16, parallel: 1, ..options.clone() }
 }
 
 pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateLayout {
@@ -104,33 +102,47 @@ pub(crate) fn state_layout(definition: &Definition, options: &Options) -> StateL
     }
 }
 
-/// The footprint of a model together with its draft model and its vision encoder, at a context length of `window`.
-pub(crate) fn footprint(
+/// The footprints of a model together with its draft model and its vision encoder, at a context length of `window`.
+pub(crate) fn footprints(
     definition: &Definition,
     draft: Option<&Definition>,
+    placement: Placement,
     kernels: Kernels,
     options: &Options,
     threads: usize,
     window: usize,
-) -> Footprint {
-    let footprint_of = |graph: &Graph, options: &Options, rows: MaxRows, window: usize| match options.device {
-        Device::Cpu => cpu::footprint(graph, kernels, options, rows, window),
-        _ => candle::footprint(graph, options, rows, window),
+) -> Footprints {
+    let on_host = |footprint: Footprint| match options.device {
+        Device::Cuda(_) => Footprints { host: footprint, ..Footprints::default() },
+        _ => Footprints { device: footprint, ..Footprints::default() },
+    };
+    let of = |graph: &Graph, placement, options: &Options, rows: MaxRows, window: usize| match placement {
+        Placement::Cpu => on_host(cpu::footprint(graph, kernels, options, rows, window)),
+        Placement::Candle => {
+            Footprints { device: candle::footprint(graph, options, rows, window), ..Default::default() }
+        }
+        Placement::Gpu(split) => {
+            SplitProgram::new(graph, split, options, rows).footprints(kernels, options, options.parallel, window)
+        }
     };
     let rows = model_rows(definition, options);
-    let mut total = footprint_of(&definition.text.graph, options, rows, window);
+    let mut total = of(&definition.text.graph, placement, options, rows, window);
     if let Some(draft) = draft {
-        total.add_draft(footprint_of(&draft.text.graph, options, rows, window));
+        let draft = of(&draft.text.graph, placement.of_helpers(), options, rows, window);
+        total.device.add_draft(draft.device);
+        total.host.add_draft(draft.host);
     }
-    total.shared += threads * tallow_kernels::cpu::SCRATCH_BYTES;
+    let mut host_bytes = threads * tallow_kernels::cpu::SCRATCH_BYTES;
     if let Some(vision) = &definition.vision {
         let patches = vision.processor.patches;
-        let encoder = footprint_of(&vision.encoder.graph, &encoder_options(options), encoder_rows(vision), patches);
-        // The encoder runs one tile at a time for all streams, so its slab and its pages count as shared.
-        let tile_kv_bytes = encoder.pages[Pool::Full as usize] * pages_for(patches);
-        total.weights += encoder.weights;
-        total.shared += encoder.shared + encoder.per_stream + tile_kv_bytes + ENCODER_CACHE_BYTES;
+        let options = &encoder_options(options);
+        let encoder = of(&vision.encoder.graph, placement.of_helpers(), options, encoder_rows(vision), patches);
+        total.device.add_encoder(encoder.device, pages_for(patches));
+        total.host.add_encoder(encoder.host, pages_for(patches));
+        host_bytes += ENCODER_CACHE_BYTES;
     }
+    let host = if options.is_for_gpu() { &mut total.host } else { &mut total.device };
+    host.shared += host_bytes;
     total
 }
 
@@ -141,42 +153,60 @@ fn weight_reader(network: &Network) -> Box<ReadRows<'_>> {
 pub(crate) fn load(
     definition: &Definition,
     draft: Option<&Definition>,
+    placement: Placement,
     threads: &ThreadPool,
     options: &Options,
     capacity: Capacity,
 ) -> Result<Box<dyn Executor>> {
-    match options.device {
-        Device::Cpu => cpu::log_kernels(options.chosen_kernels()?),
-        device => tracing::info!("the model runs on {device}"),
+    if placement == Placement::Cpu {
+        cpu::log_kernels(options.chosen_kernels()?);
     }
     let rows = model_rows(definition, options);
-    let load = |network: &Network| -> Result<Box<dyn Executor>> {
+    let load = |network: &Network, placement| -> Result<Box<dyn Executor>> {
         let graph = &network.graph;
         let read = &*weight_reader(network);
-        Ok(match options.device {
-            Device::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
-            _ => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
+        Ok(match placement {
+            Placement::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
+            Placement::Candle => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
+            Placement::Gpu(split) => {
+                let connection = Connection::open(options)?;
+                connection.warn_without_graphs();
+                let program = SplitProgram::new(graph, split, options, rows);
+                Box::new(GpuExecutor::load(connection, program, read, threads, options, capacity)?)
+            }
         })
     };
-    let main = load(&definition.text)?;
+    let main = load(&definition.text, placement)?;
     let Some(Definition { text, .. }) = draft else { return Ok(main) };
-    Ok(Box::new(WithDraft { main, draft: load(text)?, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
+    let draft = load(text, placement.of_helpers())?;
+    Ok(Box::new(WithDraft { main, draft, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
 }
 
-pub(crate) fn load_encoder(vision: &Vision, threads: &ThreadPool, options: &Options) -> Result<Box<dyn Encoder>> {
+/// `placement` is that of the encoder's model.
+pub(crate) fn load_encoder(
+    vision: &Vision,
+    placement: Placement,
+    threads: &ThreadPool,
+    options: &Options,
+) -> Result<Box<dyn Encoder>> {
     let options = &encoder_options(options);
     let graph = &vision.encoder.graph;
     let read = &*weight_reader(&vision.encoder);
     let rows = encoder_rows(vision);
-    match options.device {
-        Device::Cpu => {
+    let capacity = Capacity { pages: [pages_for(rows.body), 0], states: 0, streams: 1, window: rows.body };
+    Ok(match placement.of_helpers() {
+        Placement::Cpu => {
             let executor = cpu::CpuExecutor::load(graph, read, threads, options, rows, 0)?;
-            Ok(Box::new(cpu::CpuEncoder::new(executor, rows.body)?))
+            Box::new(cpu::CpuEncoder::new(executor, rows.body)?)
         }
-        _ => {
-            let capacity = Capacity { pages: [pages_for(rows.body), 0], states: 0 };
+        Placement::Candle => {
             let executor = candle::CandleExecutor::load(graph, read, options, rows, capacity)?;
-            Ok(Box::new(candle::CandleEncoder::new(executor, rows.body)?))
+            Box::new(candle::CandleEncoder::new(executor, rows.body)?)
         }
-    }
+        Placement::Gpu(split) => {
+            let program = SplitProgram::new(graph, split, options, rows);
+            let executor = GpuExecutor::load(Connection::open(options)?, program, read, threads, options, capacity)?;
+            Box::new(GpuEncoder::new(executor))
+        }
+    })
 }

@@ -1,7 +1,7 @@
 //! What the scheduler and the KV cache ask of a device.
 //!
 //! A graph is lowered to one [`program`] for any device. An executor holds the weights and the contents of the KV cache,
-//! and runs the program's stages: [`cpu`] on Tallow's own kernels, [`candle`] on Candle's CPU or CUDA tensors.
+//! and runs the program's stages: [`cpu`] and [`gpu`] on Tallow's own kernels, and [`candle`] on Candle's.
 //!
 //! KV pages come in two pools. [`Pool::Full`] serves the layers that attend to the whole context, and [`Pool::Sliding`]
 //! those with a sliding window. A stream's *state* is its ring of pages in the second pool, together with its
@@ -12,9 +12,11 @@ pub(crate) mod cache_shape;
 mod candle;
 mod cpu;
 mod device;
+mod footprint;
 mod gpu;
 mod program;
 mod report;
+mod sink;
 mod state_layout;
 mod with_draft;
 pub(crate) mod work;
@@ -24,8 +26,12 @@ use std::time::Duration;
 
 pub(crate) use batch::{Batch, ImageRows, Sequence};
 pub(crate) use candle::Backend;
-pub(crate) use device::{Capacity, Footprint, footprint, load, load_encoder, state_layout, usable_cache_type};
+pub(crate) use device::{Capacity, Placement, footprints, load, load_encoder, state_layout, usable_cache_type};
+pub(crate) use footprint::{Footprint, Footprints};
+pub(crate) use gpu::Split;
+pub(crate) use gpu::check::{check_all_kernels, check_kernels};
 pub(crate) use gpu::connection::free_memory;
+pub(crate) use sink::{LogitsSink, Need};
 pub(crate) use state_layout::StateLayout;
 use tallow_kernels::cpu::Team;
 pub(crate) use tallow_kernels::ops::PAGE_TOKENS;
@@ -56,12 +62,6 @@ impl Place {
         self.page as usize * PAGE_TOKENS + self.offset
     }
 }
-
-/// Receives a step's logits, some rows at a time and in order. The arguments are the index into [`Batch::wanted`] of the
-/// first row, and the rows end to end. An embedding model's rows are hidden states in place of logits.
-///
-/// The sink may overwrite the rows, as penalties do. The thread team is idle meanwhile, so the sink may sample on it.
-pub(crate) type LogitsSink<'a> = dyn FnMut(usize, &mut [f32]) + 'a;
 
 /// Appends a range of a weight's rows to the buffer, in the weight's format. It is called from many threads.
 type ReadRows<'a> = dyn Fn(&Weight, Range<usize>, &mut Vec<u8>) -> Result<()> + Sync + 'a;
@@ -104,10 +104,10 @@ pub(crate) trait Executor: KvStorage + Send {
 
     /// Runs the model over a batch. That writes every token's keys and values to its page, advances the recurrent
     /// states, and gives `sink` the wanted logits.
-    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()>;
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()>;
 
     /// Like [`Executor::step`], but runs only the draft model of speculative decoding.
-    fn draft(&mut self, _team: &Team, _batch: &Batch, _sink: &mut LogitsSink) -> Result<()> {
+    fn draft(&mut self, _team: &Team, _batch: &Batch, _sink: &mut dyn LogitsSink) -> Result<()> {
         Err(crate::Error::Engine("there is no draft model.".into()))
     }
 }

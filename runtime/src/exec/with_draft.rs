@@ -27,12 +27,12 @@ impl Executor for WithDraft {
         self.both(|own| own.prepare_slot(slot, window))
     }
 
-    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         self.main.step(team, batch, sink)?;
-        self.draft(team, &Batch { wanted: &[], ..*batch }, &mut |_, _| ())
+        self.draft(team, &Batch { wanted: &[], ..*batch }, &mut |_, _: &mut [f32]| ())
     }
 
-    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         // The larger models of a family have more padding in their vocabulary.
         self.tokens.clear();
         self.tokens.extend(batch.tokens.iter().map(|&token| token.min(self.draft_vocabulary as u32 - 1)));

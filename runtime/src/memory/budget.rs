@@ -3,9 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Bytes that no model has claimed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {
+    /// On the models' device.
     pub memory: u64,
+    /// On the host, if that device is a GPU. It is measured for each load, and not shared out.
+    pub host: u64,
     /// What is left under the cap on KV pages, if there is one.
     pub kv: Option<u64>,
 }
@@ -91,7 +94,7 @@ mod tests {
 
     #[test]
     fn what_one_model_claims_another_cannot_until_it_is_dropped() {
-        for room in [Room { memory: 130, kv: None }, Room { memory: 1000, kv: Some(100) }] {
+        for room in [Room { memory: 130, host: 0, kv: None }, Room { memory: 1000, host: 0, kv: Some(100) }] {
             let budget = Budget::new(room);
             let small = Allowance::new(budget.clone(), 10, 5, 12);
             let large = Allowance::new(budget.clone(), 20, 10, 4);

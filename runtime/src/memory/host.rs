@@ -9,13 +9,20 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use super::Room;
 use crate::{Device, Error, Options, Result};
 
-/// The memory that models may take on their device now. A sixteenth is held back for the rest of the process.
+/// The memory that models may take on their device now.
 pub(crate) fn room(options: &Options) -> Result<Room> {
     let free = match options.device {
-        Device::Cuda(ordinal) => crate::exec::free_memory(ordinal)?,
+        Device::Cuda(ordinal) if options.cuda_emulator.is_none() => crate::exec::free_memory(ordinal)?,
         _ => available_memory(),
     };
-    Ok(Room { memory: free / 16 * 15, kv: options.kv_memory })
+    let cap = options.gpu_memory.filter(|_| options.is_for_gpu());
+    Ok(room_with(free.min(cap.unwrap_or(u64::MAX)), options))
+}
+
+/// The room on a device that has `free` bytes. A sixteenth is held back for the rest of the process.
+pub(crate) fn room_with(free: u64, options: &Options) -> Room {
+    let host = if options.is_for_gpu() { available_memory() } else { 0 };
+    Room { memory: free / 16 * 15, host: host / 16 * 15, kv: options.kv_memory }
 }
 
 pub(crate) fn threads(options: &Options) -> usize {

@@ -34,6 +34,12 @@ impl Machine {
         })
     }
 
+    /// Runs each of Tallow's CUDA kernels on a small problem, and compares it with the CPU, as loading a model does for
+    /// the kernels that it needs. The result has a sentence for each fault of the GPU that `options` name.
+    pub fn check_gpu(options: &Options) -> Result<Vec<String>> {
+        host::with_thread_pool(options, |threads| crate::exec::check_all_kernels(options, threads))
+    }
+
     /// Measures only [`Machine::memory`], and so does not start the GPU's driver.
     pub fn available_memory() -> u64 {
         host::available_memory()

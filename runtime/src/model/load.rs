@@ -11,10 +11,11 @@ use tallow_models::source::{Location, Source, locate};
 use super::draft::DraftModel;
 use super::{Info, Inner, Model, ModelVocabulary, window};
 use crate::engine::Engine;
-use crate::exec::Capacity;
+use crate::exec::{Capacity, Placement, Split};
 use crate::kv::KvCache;
 use crate::memory::host;
 use crate::memory::{Allowance, Room};
+use crate::options::CANDLE_MATMUL;
 use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
 use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
 
@@ -33,11 +34,15 @@ pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
 
 impl Plan {
     /// The plan that [`Model::load`] would follow now, or the error with which it would refuse. It reads only the
-    /// model's header.
+    /// model's header. With [`Options::gpu_memory`] it plans for a GPU that has that much free, and looks for none.
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
         let spec = ModelSpec::read(&find(model, options)?, options.clone())?;
-        let plan = spec.plan_within(host::room(options)?)?;
+        let room = match options.gpu_memory {
+            Some(free) if options.is_for_gpu() => host::room_with(free, options),
+            _ => host::room(options)?,
+        };
+        let plan = spec.plan_within(room)?;
         spec.log(&plan);
         Ok(plan)
     }
@@ -87,7 +92,7 @@ impl ModelSpec {
         self.draft.as_ref().map(|draft| &draft.definition)
     }
 
-    fn drafter(&self) -> Option<Drafter> {
+    fn drafter(&self, plan: &Plan) -> Option<Drafter> {
         if self.options.speculation == Speculation::Off {
             return None;
         }
@@ -99,14 +104,15 @@ impl ModelSpec {
                 output_width: draft.text.graph.outputs(),
             },
         };
-        let on_gpu = matches!(self.options.device, Device::Cuda(_));
+        let on_gpu = plan.gpu_layers == plan.layers && plan.cpu_moe_layers == 0;
         let token_cost = if on_gpu { GPU_DRAFT_TOKEN_COST } else { CPU_DRAFT_TOKEN_COST };
         Some(Drafter { source, max_len: self.options.draft_max, token_cost })
     }
 
-    /// Logs how its weights would be converted, and whether the plan's context length differs from the trained one.
+    /// Logs how its weights would be converted, where they would run, and whether the context length is the trained one.
     pub fn log(&self, plan: &Plan) {
         self.definition.log_conversion(self.quant_asked);
+        plan.log_placement();
         plan.log_window(&self.definition, &self.options);
     }
 
@@ -118,26 +124,52 @@ impl ModelSpec {
     /// have taken some since the engine started.
     fn plan(&self, engine: &Engine) -> Result<Plan> {
         let room = *engine.budget.room();
-        let memory = room.memory.min(host::room(&self.options)?.memory);
-        self.plan_within(Room { memory, ..room })
+        let now = host::room(&self.options)?;
+        self.plan_within(Room { memory: room.memory.min(now.memory), host: now.host, ..room })
     }
 
     /// Whether it fits beside the engine's other models with a window of `min_window` tokens, or with the window that
-    /// it would have alone if that is shorter. An error means that it would not fit even alone.
+    /// it would have alone if that is shorter, and with as much on a GPU as it would have alone. An error means that it
+    /// would not fit even alone.
     pub fn fits(&self, engine: &Engine, min_window: usize) -> Result<bool> {
         let alone = self.plan_within(engine.total_room)?;
         let needed_window = alone.window.min(min_window);
-        Ok(self.plan(engine).is_ok_and(|plan| plan.window >= needed_window))
+        Ok(self.plan(engine).is_ok_and(|plan| plan.window >= needed_window && plan.placement == alone.placement))
+    }
+
+    /// The plan, after a check of the GPU kernels that it would use. If one is faulty, the options change to avoid them:
+    /// to the plain path if the whole model fits there, and else to the CPU.
+    fn checked_plan(&mut self, engine: &Engine, pool: &ThreadPool) -> Result<Plan> {
+        let plan = self.plan(engine)?;
+        let Placement::Gpu(split) = plan.placement else { return Ok(plan) };
+        let mut graphs = vec![&self.definition.text.graph];
+        graphs.extend(self.definition.vision.as_ref().map(|vision| &vision.encoder.graph));
+        graphs.extend(self.draft().map(|draft| &draft.text.graph));
+        let Some(fault) = exec::check_kernels(&graphs, &self.options, pool)? else { return Ok(plan) };
+
+        self.options.kernels.push(CANDLE_MATMUL.to_owned());
+        if split == Split::NONE
+            && let Ok(plain) = self.plan(engine)
+        {
+            tracing::warn!("{fault} The plain path runs instead, so an answer may depend on what else is in its batch");
+            return Ok(plain);
+        }
+        tracing::warn!(
+            "{fault} The model runs on the CPU instead, since the plain path takes only one that fits whole"
+        );
+        self.options.kernels.pop();
+        self.options.gpu_layers = Some(0);
+        self.plan(engine)
     }
 
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         host::with_thread_pool(&self.options.clone(), |pool| self.load_on(engine, pool))
     }
 
-    fn load_on(self, engine: Arc<Engine>, pool: &ThreadPool) -> Result<Model> {
-        let plan = self.plan(&engine)?;
+    fn load_on(mut self, engine: Arc<Engine>, pool: &ThreadPool) -> Result<Model> {
+        let plan = self.checked_plan(&engine, pool)?;
         self.log(&plan);
-        let drafter = self.drafter();
+        let drafter = self.drafter(&plan);
         let ModelSpec { source, mut definition, draft, options, .. } = self;
         if let Some(folder) = &options.quantized_copies {
             definition.keep_copy(&source, folder, pool);
@@ -159,11 +191,14 @@ impl ModelSpec {
 
         let layout = exec::state_layout(&definition, &options);
         let ring_pages = plan.states * layout.ring_pages;
-        let capacity = Capacity { pages: [pages, ring_pages], states: plan.states };
+        let capacity =
+            Capacity { pages: [pages, ring_pages], states: plan.states, streams: plan.parallel, window: plan.window };
         let draft_definition = draft.as_ref().map(|draft| &draft.definition);
-        let executor = exec::load(&definition, draft_definition, pool, &options, capacity)?;
+        let executor = exec::load(&definition, draft_definition, plan.placement, pool, &options, capacity)?;
         let vision = match &definition.vision {
-            Some(vision) => Some(Vision::new(exec::load_encoder(vision, pool, &options)?, vision.processor.clone())),
+            Some(vision) => {
+                Some(Vision::new(exec::load_encoder(vision, plan.placement, pool, &options)?, vision.processor.clone()))
+            }
             None => None,
         };
 

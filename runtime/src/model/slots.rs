@@ -5,7 +5,7 @@ use std::sync::{MutexGuard, PoisonError};
 
 use super::{Inner, Model};
 use crate::exec::cache_shape::{Conversion, token_bytes};
-use crate::exec::{Pool, StateLayout};
+use crate::exec::{Placement, Pool, StateLayout};
 use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotTask, Submission};
 use crate::{Error, Result, exec};
@@ -93,8 +93,14 @@ impl Model {
 
     /// What a saved slot's file is checked against: the model, its arithmetic and the layout of its cache.
     fn identity(&self) -> Result<Identity> {
-        let Inner { definition, options, .. } = &*self.inner;
-        let arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
+        let Inner { definition, options, plan, .. } = &*self.inner;
+        let mut arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
+        // A GPU and a CPU round differently. Release 0.1.0 ran a GPU on the plain path, and added nothing here.
+        match plan.placement {
+            Placement::Gpu(split) => arithmetic += &format!(" {split}"),
+            Placement::Cpu if options.is_for_gpu() => arithmetic += " on the CPU",
+            _ => {}
+        }
         let cache = &definition.text.graph.cache;
         let layout = exec::state_layout(definition, options);
         let sizes = |cache_type| Sizes {

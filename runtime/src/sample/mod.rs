@@ -4,12 +4,14 @@
 //! token, and if the likelier ones already add up to p, raise the floor above it and draw again. Each round is a
 //! fair draw from a superset of the nucleus, so the token that is accepted is a fair draw from the nucleus.
 
+mod candidates;
 mod penalties;
 mod scan;
 mod settings;
 #[cfg(test)]
 mod tests;
 
+pub use candidates::logprobs_among;
 use penalties::Penalties;
 use scan::Row;
 pub use settings::Sampling;
@@ -53,6 +55,14 @@ pub struct Sampler {
     /// A buffer for the largest logit of each block.
     peaks: Vec<f32>,
     scratch: Vec<f32>,
+    /// A row into which candidates are spread. It is all −∞ between calls.
+    sparse_row: Vec<f32>,
+}
+
+struct Choice {
+    token: u32,
+    /// Logits below this had no say in the choice.
+    lowest_used: f32,
 }
 
 impl Sampler {
@@ -68,6 +78,7 @@ impl Sampler {
             penalties: Penalties::new(sampling),
             peaks: Vec::new(),
             scratch: Vec::new(),
+            sparse_row: Vec::new(),
         }
     }
 
@@ -76,15 +87,20 @@ impl Sampler {
     /// On return `logits` are the model's own again, ready for [`logprobs`].
     pub fn pick(&mut self, logits: &mut [f32], context: Context) -> u32 {
         self.penalties.apply(logits, context);
-        let token = self.choose(logits, context.len());
+        let token = self.choose(logits, context.len()).token;
         self.penalties.restore(logits);
         token
     }
 
-    fn choose(&mut self, logits: &[f32], position: usize) -> u32 {
+    fn is_greedy(&self) -> bool {
+        self.temperature <= GREEDY_TEMPERATURE || self.top_k == 1 || self.top_p == 0.0
+    }
+
+    fn choose(&mut self, logits: &[f32], position: usize) -> Choice {
+        let is_greedy = self.is_greedy();
         let row = Row::new(logits, &mut self.peaks);
-        if self.temperature <= GREEDY_TEMPERATURE || self.top_k == 1 || self.top_p == 0.0 || !row.max.is_finite() {
-            return row.best();
+        if is_greedy || !row.max.is_finite() {
+            return Choice { token: row.best(), lowest_used: row.max };
         }
         let inverse_temperature = self.temperature.recip();
         let mut floor = (row.max - NEGLIGIBLE_GAP * self.temperature).max(f32::MIN);
@@ -98,6 +114,7 @@ impl Sampler {
         // Top-p is a share of what top-k keeps, before min-p cuts it further.
         let top_k_mass =
             if self.top_p < 1.0 && min_p_floor > floor { row.mass(floor, inverse_temperature) } else { mass };
+        let lowest_used = if self.top_p < 1.0 { floor } else { draw_floor };
         let nucleus_mass = top_k_mass * f64::from(self.top_p);
 
         // The draws depend only on the seed and the position, which batch invariance requires.
@@ -112,13 +129,13 @@ impl Sampler {
             let (token, _) = inverse_cdf(weights, point_in_block);
             // If all the candidates together are within the nucleus, so is the drawn token.
             if mass <= nucleus_mass {
-                return token;
+                return Choice { token, lowest_used };
             }
             // Otherwise it is in the nucleus if the likelier tokens do not fill that. They are the next candidates.
             draw_floor = logits[token as usize].next_up();
             mass = fill_block_masses(&row, draw_floor, inverse_temperature, masses);
             if mass < nucleus_mass {
-                return token;
+                return Choice { token, lowest_used };
             }
         }
     }
@@ -153,6 +170,10 @@ fn splitmix64(state: u64) -> u64 {
     z ^ (z >> 31)
 }
 
+fn logprob(logit: f32, greatest: f32, log_mass: f64) -> f32 {
+    ((f64::from(logit) - f64::from(greatest) - log_mass) as f32).max(f32::MIN)
+}
+
 /// The log-probability of `token`, and the `top_n` likeliest tokens with theirs, likeliest first.
 ///
 /// Every value is finite, so that JSON can carry it: an impossible token gets `f32::MIN`.
@@ -160,7 +181,7 @@ pub fn logprobs(logits: &[f32], token: u32, top_n: usize) -> (f32, Vec<(u32, f32
     let mut peaks = Vec::new();
     let row = Row::new(logits, &mut peaks);
     let log_mass = row.mass(f32::MIN, 1.0).ln();
-    let logprob = |logit: f32| ((f64::from(logit) - f64::from(row.max) - log_mass) as f32).max(f32::MIN);
+    let logprob = |logit: f32| logprob(logit, row.max, log_mass);
     let mut top = Vec::new();
     if top_n > 0 {
         let floor = row.kth_largest(top_n, f32::NEG_INFINITY, &mut Vec::new());

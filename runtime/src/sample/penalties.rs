@@ -27,6 +27,12 @@ impl Penalties {
         }
     }
 
+    /// Whether no logit can end up higher than it was.
+    pub fn only_lower(&self) -> bool {
+        let biases_lower = self.bias.iter().all(|&(_, bias)| bias <= 0.0);
+        biases_lower && self.repeat >= 1.0 && self.presence >= 0.0 && self.frequency >= 0.0
+    }
+
     pub fn apply(&mut self, logits: &mut [f32], context: Context) {
         for &(token, bias) in &self.bias {
             if let Some(logit) = logits.get_mut(token as usize) {

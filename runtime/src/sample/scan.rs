@@ -4,6 +4,8 @@
 //! reach it, which is nearly all of them. The inner loops are plain lane-wise arithmetic, so that the compiler
 //! vectorizes them for any target, and in one fixed order, so that they give the same bits on each. NaN fails every
 //! comparison, and thereby counts as negative infinity.
+//!
+//! `kernels/cuda/candidates.cu` repeats the arithmetic of [`Row::mass`], and must change with it.
 
 const LANES: usize = 16;
 const BLOCK: usize = 8 * LANES;

@@ -161,7 +161,7 @@ fn run_draft_model(step: &mut Step, orders: &[DraftOrder], output_width: usize) 
         }
         let wanted = Vec::from_iter(0..sequences.len());
         let batch = Batch { tokens: &tokens, sequences: &sequences, wanted: &wanted, images: &[] };
-        step.executor.draft(step.team, &batch, &mut |first_row, rows| {
+        step.executor.draft(step.team, &batch, &mut |first_row: usize, rows: &mut [f32]| {
             for ((job, drafts), logits) in streams[first_row..].iter_mut().zip(rows.chunks_exact(output_width)) {
                 // The two vocabularies may be padded to different lengths.
                 row.clear();

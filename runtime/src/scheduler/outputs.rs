@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use tallow_kernels::cpu::Team;
+use tallow_kernels::ops::Candidates;
 
 use crate::constraint::Constraint;
+use crate::exec::{LogitsSink, Need};
 use crate::sample::{self, Context, Sampler};
 use crate::{Error, Result, Token};
 
@@ -22,9 +24,13 @@ pub(super) struct Consumer<'a> {
     slot: usize,
     /// Indices among the step's wanted rows.
     rows: Range<usize>,
+    /// The first of those that it has not used.
+    next_row: usize,
     purpose: Purpose<'a>,
     /// How many alternatives to report with each token. None for no logprobs at all.
     top_logprobs: Option<usize>,
+    /// Whether to try a row's candidates before asking for the row.
+    tries_candidates: bool,
     tokens: Vec<Token>,
     failure: Option<Error>,
 }
@@ -37,7 +43,22 @@ pub(super) struct Outcome {
 
 impl<'a> Consumer<'a> {
     pub fn new(slot: usize, rows: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) -> Consumer<'a> {
-        Consumer { slot, rows, purpose, top_logprobs, tokens: Vec::new(), failure: None }
+        let tries_candidates = match &purpose {
+            Purpose::Sample { sampler, constraint: None, .. } => {
+                sampler.may_pick_among_candidates() && top_logprobs.unwrap_or(0) <= Candidates::FEWEST
+            }
+            _ => false,
+        };
+        Consumer {
+            slot,
+            next_row: rows.start,
+            rows,
+            purpose,
+            top_logprobs,
+            tries_candidates,
+            tokens: Vec::new(),
+            failure: None,
+        }
     }
 
     pub fn into_outcome(self) -> Outcome {
@@ -45,12 +66,37 @@ impl<'a> Consumer<'a> {
     }
 
     /// After a failure or a rejected draft, the remaining rows are of no use.
-    fn wants_next_row(&self) -> bool {
-        let rejected_draft = match (&self.purpose, self.tokens.last()) {
+    fn is_done(&self) -> bool {
+        if self.next_row == self.rows.end || self.failure.is_some() {
+            return true;
+        }
+        match (&self.purpose, self.tokens.last()) {
             (Purpose::Sample { context, .. }, Some(last)) => context.drafts[self.tokens.len() - 1] != last.id,
             _ => false,
+        }
+    }
+
+    fn need(&self, row: usize) -> Need {
+        if row < self.next_row || self.is_done() {
+            Need::Nothing
+        } else if self.tries_candidates {
+            Need::Candidates { with_mass: self.top_logprobs.is_some() }
+        } else {
+            Need::Row
+        }
+    }
+
+    /// Samples its next row from that row's candidates, or else gives up on candidates.
+    fn consume_candidates(&mut self, candidates: &Candidates, width: usize) {
+        let Purpose::Sample { sampler, context, .. } = &mut self.purpose else { return };
+        let context = Context { drafts: &context.drafts[..self.tokens.len()], ..*context };
+        let Some(id) = sampler.pick_among(candidates, width, context) else {
+            self.tries_candidates = false;
+            return;
         };
-        self.failure.is_none() && !rejected_draft
+        let (logprob, top) = self.top_logprobs.map(|count| sample::logprobs_among(candidates, id, count)).unzip();
+        self.tokens.push(Token::new(id, logprob, top.unwrap_or_default()));
+        self.next_row += 1;
     }
 
     fn consume(&mut self, row: &mut [f32]) -> Result<()> {
@@ -83,27 +129,54 @@ impl<'a> Consumer<'a> {
     }
 }
 
-/// Hands each consumer its part of the rows from index `first_row` on. They work in parallel.
-pub(super) fn distribute(
-    consumers: &mut [Consumer],
-    team: &Team,
-    first_row: usize,
-    mut rows: &mut [f32],
-    width: usize,
-) {
-    let end_row = first_row + rows.len() / width;
-    let finished = consumers.partition_point(|consumer| consumer.rows.end <= first_row);
-    let mut parts = Vec::new();
-    for consumer in consumers[finished..].iter_mut().take_while(|consumer| consumer.rows.start < end_row) {
-        let count = consumer.rows.end.min(end_row) - consumer.rows.start.max(first_row);
-        let own_rows = rows.split_off_mut(..count * width).expect("the consumers' rows lie end to end");
-        parts.push((consumer, own_rows));
-    }
-    team.for_each(&mut parts, |_, (consumer, own_rows)| {
-        for row in own_rows.chunks_exact_mut(width) {
-            if consumer.wants_next_row() {
-                consumer.failure = consumer.consume(row).err();
-            }
+/// All of a step's consumers. They work in parallel.
+pub(super) struct Consumers<'a> {
+    /// In the order of their rows, which lie end to end.
+    pub all: Vec<Consumer<'a>>,
+    pub team: &'a Team,
+    /// The values in a row.
+    pub width: usize,
+}
+
+/// Those of `consumers` that have any of these rows.
+fn having<'s, 'a>(consumers: &'s mut [Consumer<'a>], rows: Range<usize>) -> &'s mut [Consumer<'a>] {
+    let start = consumers.partition_point(|consumer| consumer.rows.end <= rows.start);
+    let end = consumers.partition_point(|consumer| consumer.rows.start < rows.end);
+    &mut consumers[start..end]
+}
+
+impl LogitsSink for Consumers<'_> {
+    fn take_rows(&mut self, first_row: usize, mut rows: &mut [f32]) {
+        let width = self.width;
+        let end_row = first_row + rows.len() / width;
+        let mut parts = Vec::new();
+        for consumer in having(&mut self.all, first_row..end_row) {
+            let count = consumer.rows.end.min(end_row) - consumer.rows.start.max(first_row);
+            let own_rows = rows.split_off_mut(..count * width).expect("the consumers' rows lie end to end");
+            parts.push((consumer, own_rows));
         }
-    });
+        self.team.for_each(&mut parts, |_, (consumer, own_rows)| {
+            for (index, row) in (consumer.rows.start.max(first_row)..).zip(own_rows.chunks_exact_mut(width)) {
+                if consumer.need(index) != Need::Nothing {
+                    consumer.failure = consumer.consume(row).err();
+                    consumer.next_row += 1;
+                }
+            }
+        });
+    }
+
+    fn need(&self, row: usize) -> Need {
+        self.all[self.all.partition_point(|consumer| consumer.rows.end <= row)].need(row)
+    }
+
+    fn take_candidates(&mut self, first_row: usize, candidates: &[Candidates]) {
+        let width = self.width;
+        self.team.for_each(having(&mut self.all, first_row..first_row + candidates.len()), |_, consumer| {
+            while let Need::Candidates { .. } = consumer.need(consumer.next_row)
+                && let Some(own) = candidates.get(consumer.next_row - first_row)
+            {
+                consumer.consume_candidates(own, width);
+            }
+        });
+    }
 }

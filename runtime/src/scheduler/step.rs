@@ -9,7 +9,7 @@ use tallow_kernels::cpu::Team;
 
 use super::batch::BatchBuilder;
 use super::job::Vocabulary;
-use super::outputs::{self, Consumer, Outcome};
+use super::outputs::{Consumer, Consumers, Outcome};
 use super::slots::{Ending, Slots};
 use super::stream::ActiveStream;
 use crate::error::catch_panic;
@@ -84,12 +84,10 @@ impl Step<'_> {
         for (slot, stream) in self.slots.running_mut().filter(|(_, stream)| stream.scheduled > 0) {
             builder.add(slot, stream);
         }
-        let BatchBuilder { inputs, mut consumers } = builder;
-        let width = self.vocabulary.output_width();
-        let mut sink =
-            |first_row, rows: &mut [f32]| outputs::distribute(&mut consumers, self.team, first_row, rows, width);
+        let BatchBuilder { inputs, consumers } = builder;
+        let mut sink = Consumers { all: consumers, team: self.team, width: self.vocabulary.output_width() };
         self.executor.step(self.team, &inputs.batch(), &mut sink)?;
-        Ok(consumers.into_iter().map(Consumer::into_outcome).collect())
+        Ok(sink.all.into_iter().map(Consumer::into_outcome).collect())
     }
 
     /// Hands a stream's job its outcomes: the logprobs of scored tokens, and sampled tokens, which it appends. Then

@@ -4,7 +4,7 @@ use tallow_kernels::cuda::plain::SPLIT;
 use tallow_models::graph::{Graph, Layers, Op, ValueId};
 
 use super::weights;
-use crate::exec::program::{MaxRows, Program, Stage};
+use crate::exec::program::{MaxRows, Needs, Program, Stage};
 use crate::exec::{Footprint, PAGE_TOKENS, Pool, cache_shape};
 use crate::{CacheType, Device, Options};
 
@@ -12,7 +12,15 @@ use crate::{CacheType, Device, Options};
 const LIBRARY_BYTES: usize = 512 << 20;
 
 pub(super) fn program(graph: &Graph, options: &Options, rows: MaxRows) -> Program {
-    Program::new(graph, options, rows, |stage, rows| rows * temporaries(graph, stage))
+    Program::new(graph, options, rows, &Temporaries(graph))
+}
+
+struct Temporaries<'a>(&'a Graph);
+
+impl Needs for Temporaries<'_> {
+    fn workspace_len(&self, stage: &Stage, rows: usize) -> usize {
+        rows * temporaries(self.0, stage)
+    }
 }
 
 /// The floats of temporary tensors that a stage holds at once for each row. Candle has no fused kernels, so each of a

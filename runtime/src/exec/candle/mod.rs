@@ -151,7 +151,7 @@ impl CandleExecutor {
         Ok(())
     }
 
-    fn forward(&self, batch: &Batch, sink: &mut LogitsSink) -> candle_core::Result<()> {
+    fn forward(&self, batch: &Batch, sink: &mut dyn LogitsSink) -> candle_core::Result<()> {
         let mut pass = self.begin(batch, self.no_values())?;
         for index in self.program.body() {
             self.run_stage(index, &mut pass)?;
@@ -166,7 +166,7 @@ impl CandleExecutor {
             for index in self.program.tail() {
                 self.run_stage(index, &mut pass)?;
             }
-            sink(tail_pass * tail_rows, &mut self.take_output(&mut pass)?);
+            sink.take_rows(tail_pass * tail_rows, &mut self.take_output(&mut pass)?);
         }
         // A launch that fails must fail its own step, and not the next.
         self.backend.device.synchronize()
@@ -198,7 +198,7 @@ impl Executor for CandleExecutor {
         Ok(())
     }
 
-    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<(), Error> {
+    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<(), Error> {
         self.forward(batch, sink).map_err(|cause| self.backend.explain(cause))
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use rayon::ThreadPool;
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
-use tallow_models::graph::{Graph, ValueId};
+use tallow_models::graph::{Cache, Graph, ValueId};
 
 use super::cache_shape::shape;
 use super::program::{MaxRows, Program, Stage};
@@ -27,7 +27,7 @@ use weights::Weights;
 /// The memory that a model takes with streams of `window` tokens.
 pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows: MaxRows, window: usize) -> Footprint {
     let packing = Packing::new(graph, kernels);
-    let program = Program::new(graph, options, rows, |stage, rows| packing.workspace_len(stage, rows));
+    let program = Program::new(graph, options, rows, &packing);
     let page_table = pages_for(window) * size_of::<PageId>();
     let page_bytes =
         |layers: &Option<_>| layers.as_ref().map_or(0, |layers| shape(layers, options.cache_type).page_bytes());
@@ -73,7 +73,7 @@ impl CpuExecutor {
     ) -> Result<Self> {
         let kernels = options.chosen_kernels()?;
         let packing = Packing::new(graph, kernels);
-        let program = Program::new(graph, options, rows, |stage, rows| packing.workspace_len(stage, rows));
+        let program = Program::new(graph, options, rows, &packing);
         Ok(CpuExecutor {
             kernels,
             reporter: Reporter::new(&program, options, |id| packing.weights[id.0].bytes.len()),
@@ -84,7 +84,11 @@ impl CpuExecutor {
         })
     }
 
-    fn value(&mut self, value: ValueId, rows: usize) -> &mut [f32] {
+    pub(super) fn cache(&self) -> &Cache {
+        &self.program.graph.cache
+    }
+
+    pub(super) fn value(&mut self, value: ValueId, rows: usize) -> &mut [f32] {
         &mut bytemuck::cast_slice_mut(&mut self.arena)[self.program.value_range(value, rows)]
     }
 
@@ -92,8 +96,20 @@ impl CpuExecutor {
         self.value(self.program.output(), rows)
     }
 
+    /// Prepares for the body's stages.
+    pub(super) fn begin_body(&mut self, batch: &Batch) {
+        self.memory.plan(batch);
+    }
+
+    /// Prepares for one run of the tail's stages.
+    pub(super) fn begin_tail(&mut self, batch: &Batch, selected: &[usize]) {
+        if self.program.tail_attends {
+            self.memory.plan_attention(|| batch.selected_sequences(selected));
+        }
+    }
+
     /// Runs a stage of the body on the whole batch, or one of the tail on the tokens `selected`.
-    fn run_stage(&mut self, team: &Team, index: usize, batch: &Batch, selected: &[usize]) {
+    pub(super) fn run_stage(&mut self, team: &Team, index: usize, batch: &Batch, selected: &[usize]) {
         let CpuExecutor { kernels, program, weights, arena, memory, reporter } = self;
         let arena: &mut [f32] = bytemuck::cast_slice_mut(arena);
         let in_tail = index >= program.tail_start;
@@ -124,20 +140,18 @@ impl Executor for CpuExecutor {
         Ok(())
     }
 
-    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
-        self.memory.plan(batch);
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
+        self.begin_body(batch);
         for index in self.program.body() {
             self.run_stage(team, index, batch, &[]);
         }
         let tail_rows = self.program.max_rows.tail;
         for (pass, selected) in batch.wanted.chunks(tail_rows).enumerate() {
-            if self.program.tail_attends {
-                self.memory.plan_attention(|| batch.selected_sequences(selected));
-            }
+            self.begin_tail(batch, selected);
             for index in self.program.tail() {
                 self.run_stage(team, index, batch, selected);
             }
-            sink(pass * tail_rows, self.output(selected.len()));
+            sink.take_rows(pass * tail_rows, self.output(selected.len()));
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use tallow_kernels::cpu::Kernels;
 use tallow_kernels::cpu::matmul::{Experts, Layout};
 use tallow_models::graph::{Graph, Op, WeightId};
 
-use crate::exec::program::Stage;
+use crate::exec::program::{Needs, Stage};
 
 /// Each weight starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -44,9 +44,11 @@ impl Packing {
     pub fn layout(&self, matrix: WeightId) -> &Layout {
         self.weights[matrix.0].layout.as_ref().expect("it is a matrix")
     }
+}
 
+impl Needs for Packing {
     /// The floats in which a stage quantizes and sorts its inputs.
-    pub fn workspace_len(&self, stage: &Stage, rows: usize) -> usize {
+    fn workspace_len(&self, stage: &Stage, rows: usize) -> usize {
         match *stage {
             Stage::MatMuls { ref matmuls, .. } => {
                 let layouts = matmuls.iter().flat_map(|fused| fused.matrices()).map(|id| self.layout(id));

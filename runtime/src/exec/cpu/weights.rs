@@ -41,7 +41,7 @@ impl Weights {
             rest_start = packed.bytes.end;
             if let Some(layout) = &packed.layout {
                 pending.extend(layout.strips(bytes).map(|(rows, strip)| PendingStrip { weight, layout, rows, strip }));
-            } else {
+            } else if !bytes.is_empty() {
                 let mut vector = Vec::new();
                 read(weight, 0..weight.rows, &mut vector)?;
                 bytes.copy_from_slice(&vector);

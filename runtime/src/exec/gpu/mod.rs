@@ -1,20 +1,244 @@
-//! What the executors on a GPU share.
+//! The executor on Tallow's own CUDA kernels. Where a model is split, it has a CPU executor run the other stages.
+//!
+//! A steady decode step uploads its description, replays two graphs, and downloads each row's candidates.
+//!
+//! | File | What it holds |
+//! |---|---|
+//! | `split.rs` | Which stages run on which side |
+//! | `runner.rs`, `stages.rs`, `step.rs` | The GPU's side: its graphs, the launches of each stage, and a batch's description |
+//! | `forms.rs`, `scratch.rs`, `weights.rs`, `memory.rs` | What that side holds, and how large it is |
+//! | `storage.rs` | Pages and states across both sides |
+//! | `connection.rs`, `check/` | Opening the GPU, and checking its kernels against the CPU's |
 
+pub(super) mod check;
 pub(super) mod connection;
+mod encoder;
+mod forms;
+mod memory;
+mod runner;
+mod scratch;
+mod split;
+mod stages;
+mod step;
+mod storage;
+mod weights;
 
-use tallow_kernels::cuda::attention::{Heads, MAX_WIDTH};
-use tallow_models::graph::Layers;
+use bytemuck::Zeroable;
+use connection::Connection;
+pub(super) use encoder::GpuEncoder;
+use forms::Forms;
+use rayon::ThreadPool;
+use runner::Runner;
+use scratch::Scratch;
+pub(crate) use split::Split;
+use split::{Part, Segment, Side};
+use tallow_kernels::cpu::{Kernels, Team};
+use tallow_kernels::cuda::attention::{Heads, MAX_WIDTH, Shape};
+use tallow_kernels::ops::Candidates;
+use tallow_models::graph::{Graph, Layers, ValueId};
 
-use crate::{Error, Result};
+use super::cpu::{self, CpuExecutor};
+use super::program::{self, MaxRows, Program};
+use super::{
+    Batch, Capacity, Executor, Footprint, Footprints, LogitsSink, Need, PAGE_TOKENS, Pool, ReadRows, cache_shape,
+};
+use crate::{CacheType, Error, Options, Result};
+
+fn attention_shape(layers: &Layers) -> Shape {
+    let Layers { heads, key_width, value_width, group, sliding_window, .. } = *layers;
+    Shape { heads: Heads { count: heads, key_width, value_width }, group, sliding_window }
+}
 
 /// Fails unless the CUDA kernels take the heads of these layers.
 pub(super) fn check_heads(layers: &Layers) -> Result<()> {
-    let Layers { heads, key_width, value_width, .. } = *layers;
-    if (Heads { count: heads, key_width, value_width }).are_supported() {
+    let Layers { key_width, value_width, .. } = *layers;
+    if attention_shape(layers).heads.are_supported() {
         return Ok(());
     }
     Err(Error::Unsupported(format!(
         "the model's keys have {key_width} elements and its values {value_width}, and the CUDA kernels take multiples \
          of 8 up to {MAX_WIDTH}. Use --device cpu."
     )))
+}
+
+/// A graph as the two sides will run it. It follows from the model's header.
+pub(super) struct SplitProgram {
+    /// The GPU's.
+    program: Program,
+    forms: Forms,
+    /// None if no stage is on the CPU.
+    cpu_graph: Option<Graph>,
+    segments: Vec<Segment>,
+}
+
+impl SplitProgram {
+    pub fn new(graph: &Graph, split: Split, options: &Options, rows: MaxRows) -> SplitProgram {
+        let stages = program::lower(graph, options);
+        let sides = split.sides(graph, &stages);
+        let forms = Forms::new(Part::of(graph, &stages, &sides, Side::Gpu), &stages, options);
+        let program = Program::new(&forms.part.graph, options, rows, &forms);
+        SplitProgram {
+            cpu_graph: sides.contains(&Side::Cpu).then(|| Part::of(graph, &stages, &sides, Side::Cpu).graph),
+            segments: split::segments(&stages, &sides, program.tail_start),
+            program,
+            forms,
+        }
+    }
+
+    /// The memory that it takes with `streams` of `window` tokens.
+    pub fn footprints(&self, kernels: Kernels, options: &Options, streams: usize, window: usize) -> Footprints {
+        let graph = &self.program.graph;
+        let frequencies: usize = graph.cache.pools.iter().flatten().map(|layers| layers.rope.frequencies.len()).sum();
+        let device = Footprint {
+            weights: weights::total_bytes(&weights::places(graph)),
+            shared: Scratch::sizes(&self.program, streams, window).total() + size_of::<f32>() * frequencies,
+            per_stream: 0,
+            pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, CacheType::F16)),
+            state: graph.cache.state_bytes(),
+        };
+        let of_cpu = |graph| cpu::footprint(graph, kernels, options, self.program.max_rows, window);
+        Footprints { device, host: self.cpu_graph.as_ref().map(of_cpu).unwrap_or_default() }
+    }
+}
+
+pub(crate) struct GpuExecutor {
+    runner: Runner,
+    cpu: Option<CpuExecutor>,
+    segments: Vec<Segment>,
+    /// What the sink needs of each row of the tail's present run.
+    needs: Vec<Need>,
+    /// Buffers for what comes down.
+    candidates: Vec<Candidates>,
+    logits: Vec<f32>,
+}
+
+impl GpuExecutor {
+    pub(super) fn load(
+        connection: Connection,
+        split_program: SplitProgram,
+        read: &ReadRows,
+        threads: &ThreadPool,
+        options: &Options,
+        capacity: Capacity,
+    ) -> Result<GpuExecutor> {
+        let SplitProgram { program, forms, cpu_graph, segments } = split_program;
+        program.graph.cache.pools.iter().flatten().try_for_each(check_heads)?;
+        let rows = program.max_rows;
+        let runner = Runner::load(connection, forms, program, read, threads, options, capacity)?;
+        let load_cpu = |graph| CpuExecutor::load(&graph, read, threads, options, rows, capacity.states);
+        let cpu = cpu_graph.map(load_cpu).transpose()?;
+        Ok(GpuExecutor { runner, cpu, segments, needs: Vec::new(), candidates: Vec::new(), logits: Vec::new() })
+    }
+
+    fn explain(&self, cause: candle_core::Error) -> Error {
+        self.runner.connection.explain(cause)
+    }
+
+    fn output_side(&self) -> Side {
+        self.segments.last().map_or(Side::Gpu, |last| last.side)
+    }
+
+    fn forward(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> candle_core::Result<()> {
+        let tail_rows = self.runner.program.max_rows.tail;
+        let tail_start = self.segments.partition_point(|segment| segment.stages.start < self.runner.program.tail_start);
+        // The body's description has the tail's first run in it, which is usually its only one.
+        self.describe(batch, 0, batch.wanted.chunks(tail_rows).next().unwrap_or_default(), sink)?;
+        self.cpu.iter_mut().for_each(|cpu| cpu.begin_body(batch));
+        for segment in 0..tail_start {
+            self.run_segment(segment, team, batch, &[])?;
+        }
+        for (pass, selected) in batch.wanted.chunks(tail_rows).enumerate() {
+            if pass > 0 {
+                self.describe(batch, pass * tail_rows, selected, sink)?;
+            }
+            self.cpu.iter_mut().for_each(|cpu| cpu.begin_tail(batch, selected));
+            for segment in tail_start..self.segments.len() {
+                self.run_segment(segment, team, batch, selected)?;
+            }
+            self.deliver(pass * tail_rows, selected.len(), sink)?;
+        }
+        // A launch that fails must fail its own step, and not the next.
+        self.runner.gpu().synchronize()
+    }
+
+    /// `selected` are the wanted tokens from index `first_row` on.
+    fn describe(
+        &mut self,
+        batch: &Batch,
+        first_row: usize,
+        selected: &[usize],
+        sink: &dyn LogitsSink,
+    ) -> candle_core::Result<()> {
+        self.needs.clear();
+        self.needs.extend((first_row..first_row + selected.len()).map(|row| sink.need(row)));
+        self.runner.describe(batch, selected, &self.needs)
+    }
+
+    /// Copies a segment's inputs to its side, and runs it. `selected` is empty in the body.
+    fn run_segment(
+        &mut self,
+        segment: usize,
+        team: &Team,
+        batch: &Batch,
+        selected: &[usize],
+    ) -> candle_core::Result<()> {
+        let Segment { side, ref stages, ref imports } = self.segments[segment];
+        let runner = &mut self.runner;
+        if let Some(cpu) = &mut self.cpu {
+            for &value in imports {
+                let rows = if runner.program.is_in_tail(value) { selected.len() } else { batch.tokens.len() };
+                match side {
+                    Side::Cpu => runner.download(value, 0, cpu.value(value, rows))?,
+                    Side::Gpu => runner.upload(value, 0, cpu.value(value, rows))?,
+                }
+            }
+            if side == Side::Cpu {
+                stages.clone().for_each(|index| cpu.run_stage(team, index, batch, selected));
+                return Ok(());
+            }
+        }
+        let rows = if selected.is_empty() { batch.tokens.len() } else { selected.len() };
+        if stages.start > 0 || batch.images.is_empty() {
+            return runner.run(stages.clone(), batch, rows);
+        }
+        // An image replaces the tokens' main embeddings, which the first stage looks up.
+        runner.run(0..1, batch, rows)?;
+        for image in batch.images {
+            runner.upload(ValueId(0), image.first_token, image.embeddings)?;
+        }
+        runner.run(1..stages.end, batch, rows)
+    }
+
+    /// Gives the sink what it needs of the tail's `rows`: first the candidates, and then any rows that it still needs.
+    fn deliver(&mut self, first_row: usize, rows: usize, sink: &mut dyn LogitsSink) -> candle_core::Result<()> {
+        let output = self.runner.program.output();
+        if self.output_side() == Side::Cpu
+            && let Some(cpu) = &mut self.cpu
+        {
+            sink.take_rows(first_row, cpu.value(output, rows));
+            return Ok(());
+        }
+        if self.runner.layout.wants_mass.is_some() {
+            self.candidates.resize(rows, Candidates::zeroed());
+            self.runner.download_candidates(&mut self.candidates)?;
+            sink.take_candidates(first_row, &self.candidates);
+        }
+        // They come down in one piece, together with any rows between them.
+        let is_needed = |row: &usize| sink.need(first_row + row) != Need::Nothing;
+        let (Some(first), Some(last)) = ((0..rows).find(is_needed), (0..rows).rfind(is_needed)) else { return Ok(()) };
+        self.logits.resize((last + 1 - first) * self.runner.program.width(output), 0.0);
+        self.runner.download(output, first, &mut self.logits)?;
+        sink.take_rows(first_row + first, &mut self.logits);
+        Ok(())
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn prepare_slot(&mut self, slot: usize, window: usize) -> Result<()> {
+        self.cpu.iter_mut().try_for_each(|cpu| cpu.prepare_slot(slot, window))
+    }
+
+    fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
+        self.forward(team, batch, sink).map_err(|cause| self.explain(cause))
+    }
 }

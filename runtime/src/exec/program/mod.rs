@@ -15,7 +15,7 @@ mod stages;
 use std::ops::Range;
 
 use placement::{Lifetime, Placement};
-pub(super) use stages::{FusedMatMul, Stage};
+pub(super) use stages::{FusedMatMul, Stage, lower};
 use tallow_models::graph::{Graph, ValueId};
 
 use crate::Options;
@@ -25,6 +25,22 @@ use crate::Options;
 pub(super) struct MaxRows {
     pub body: usize,
     pub tail: usize,
+}
+
+/// What a device adds to a program. All sizes are in floats.
+pub(super) trait Needs {
+    /// What a stage needs for so many rows, beside its inputs and outputs.
+    fn workspace_len(&self, stage: &Stage, rows: usize) -> usize;
+
+    /// What so many rows of a value take, if the device holds more or less than their floats.
+    fn value_len(&self, _value: ValueId, _rows: usize) -> Option<usize> {
+        None
+    }
+
+    /// What a stage reads in place of this value, if the device folds the value's op into its reader.
+    fn folded_input(&self, _value: ValueId) -> Option<ValueId> {
+        None
+    }
 }
 
 pub(super) struct Program {
@@ -41,24 +57,15 @@ pub(super) struct Program {
 }
 
 impl Program {
-    /// `workspace_len` is the only thing that a device adds: the floats that a stage needs for so many rows, beside its
-    /// inputs and outputs.
-    pub fn new(
-        graph: &Graph,
-        options: &Options,
-        max_rows: MaxRows,
-        workspace_len: impl Fn(&Stage, usize) -> usize,
-    ) -> Program {
-        // An observer of tensors wants every node's output, and fusion would leave some out.
-        let fuse = !options.observer.as_ref().is_some_and(|observer| observer.tensors);
-        let stages = stages::lower(graph, fuse);
+    pub fn new(graph: &Graph, options: &Options, max_rows: MaxRows, needs: &dyn Needs) -> Program {
+        let stages = lower(graph, options);
         let first_selected = graph.first_selected();
         let tail_start = stages.partition_point(|stage| stage.last().0 < first_selected);
         let rows_of = |index: usize| if index < tail_start { max_rows.body } else { max_rows.tail };
 
-        let mut buffers = liveness::lifetimes(graph, &stages, tail_start, rows_of);
+        let mut buffers = liveness::lifetimes(graph, &stages, tail_start, needs, rows_of);
         for (index, stage) in stages.iter().enumerate() {
-            buffers.push(Lifetime { len: workspace_len(stage, rows_of(index)), stages: index..=index });
+            buffers.push(Lifetime { len: needs.workspace_len(stage, rows_of(index)), stages: index..=index });
         }
         Program {
             graph: graph.clone(),
@@ -98,6 +105,17 @@ impl Program {
 
     pub fn arena_bytes(&self) -> usize {
         self.placement.len * size_of::<f32>()
+    }
+
+    /// Whether a value has a row for each selected token, and not for each token of the batch.
+    pub fn is_in_tail(&self, value: ValueId) -> bool {
+        *self.buffers[value.0].stages.start() >= self.tail_start
+    }
+
+    /// Where in the arena all of a value's memory is, in floats.
+    pub fn buffer_range(&self, value: ValueId) -> Range<usize> {
+        let start = self.placement.starts[value.0];
+        start..start + self.buffers[value.0].len
     }
 
     /// Where in the arena a value's first `rows` are, in floats.

@@ -6,6 +6,8 @@
 use tallow_kernels::ops::MAX_FUSED_MATMULS;
 use tallow_models::graph::{Activation, Graph, Op, ValueId, WeightId};
 
+use crate::Options;
+
 /// `out = activation(x · weightᵀ + bias) × (x · upᵀ) + residual`, without the parts that it lacks.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::exec) struct FusedMatMul {
@@ -52,6 +54,15 @@ impl Stage {
         }
     }
 
+    pub fn weights(&self) -> Vec<WeightId> {
+        match self {
+            Stage::Node { op, .. } => op.weights(),
+            Stage::MatMuls { matmuls, .. } => {
+                matmuls.iter().flat_map(|fused| fused.matrices().chain(fused.bias)).collect()
+            }
+        }
+    }
+
     /// The last node that it computes.
     pub fn last(&self) -> ValueId {
         match self {
@@ -61,8 +72,9 @@ impl Stage {
     }
 }
 
-/// Without `fuse`, each node is a stage that computes all of its rows.
-pub(super) fn lower(graph: &Graph, fuse: bool) -> Vec<Stage> {
+/// The stages follow from the graph and the options alone, so all devices that share a model have the same ones.
+pub(in crate::exec) fn lower(graph: &Graph, options: &Options) -> Vec<Stage> {
+    let fuse = options.fuses();
     let fuser = Fuser::new(graph);
     let mut stages = Vec::new();
     let mut index = 0;

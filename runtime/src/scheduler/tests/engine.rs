@@ -29,7 +29,7 @@ fn wait(reader: &mut Reader) -> &mut Reader {
 
 #[test]
 fn one_engine_steps_several_models_and_frees_one_that_leaves() {
-    let engine = Engine::start(Team::new(2), crate::memory::Room { memory: 0, kv: None }).unwrap();
+    let engine = Engine::start(Team::new(2), crate::memory::Room::default()).unwrap();
     let [deep, shallow] = [true, false].map(|deep| attach(&engine, deep));
     let mut readers = [submit(&deep, 100), submit(&shallow, 100)];
     deep.0.exact(wait(&mut readers[0]));
@@ -42,7 +42,7 @@ fn one_engine_steps_several_models_and_frees_one_that_leaves() {
 
 #[test]
 fn a_snapshot_does_not_wait_for_a_step() {
-    let model = attach(&Engine::start(Team::new(1), crate::memory::Room { memory: 0, kv: None }).unwrap(), true);
+    let model = attach(&Engine::start(Team::new(1), crate::memory::Room::default()).unwrap(), true);
     let (entered, inside) = flume::bounded(1);
     let (release, released) = flume::bounded::<()>(1);
     model.0.probe.lock().unwrap().fault = Some(Box::new(move || {

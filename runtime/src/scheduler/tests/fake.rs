@@ -84,7 +84,7 @@ impl Executor for Fake {
         Ok(())
     }
 
-    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
+    fn step(&mut self, _: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         assert!((1..=self.batch_size).contains(&batch.tokens.len()));
         self.probe.lock().unwrap().steps.push(batch.sequences.iter().map(|run| (run.slot, run.len)).collect());
         let fault = self.probe.lock().unwrap().fault.take();
@@ -116,16 +116,16 @@ impl Executor for Fake {
             }
         }
         for (tile, rows) in rows.chunks_mut(3 * VOCABULARY as usize).enumerate() {
-            sink(3 * tile, rows);
+            sink.take_rows(3 * tile, rows);
         }
         fault.map_or(Ok(()), |fault| fault())
     }
 
     /// It drafts for itself, and is wrong about every fourth token.
-    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut LogitsSink) -> Result<()> {
-        self.step(team, batch, &mut |first, rows| {
+    fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
+        self.step(team, batch, &mut |first, rows: &mut [f32]| {
             rows.chunks_mut(VOCABULARY as usize).filter(|row| row[0] < 1.0).for_each(|row| row[1] = 99.0);
-            sink(first, rows);
+            sink.take_rows(first, rows);
         })
     }
 }
@@ -286,7 +286,7 @@ impl Rig {
             batch_size,
             probe: probe.clone(),
         };
-        let budget = Budget::new(crate::memory::Room { memory: pages as u64, kv: None });
+        let budget = Budget::new(crate::memory::Room { memory: pages as u64, ..Default::default() });
         let kv = KvCache::new(Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
         let cost = PrefillCost { per_token: 1000.0, per_key: 1.0 };
         let vocabulary = Arc::new(Letters);

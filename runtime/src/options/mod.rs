@@ -1,11 +1,13 @@
 //! How a model is loaded and run.
 
+mod kernels;
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tallow_kernels::cpu::Kernels;
+pub(crate) use kernels::CANDLE_MATMUL;
 
 use crate::{Download, Error, Observer, Quant, Result, Sampling};
 
@@ -35,7 +37,7 @@ pub struct Options {
     pub image_max_tokens: Option<usize>,
     /// LoRA adapters, which all apply to every request.
     pub loras: Vec<Lora>,
-    /// The kind of speculative decoding. It changes the speed of an answer, and on the CPU nothing else.
+    /// The kind of speculative decoding. It changes the speed of an answer, and nothing else where there is batch invariance.
     pub speculation: Speculation,
     /// The most tokens that are drafted at once. Default 15.
     pub draft_max: usize,
@@ -47,9 +49,21 @@ pub struct Options {
     pub max_tokens: Option<usize>,
     /// Where the model runs. By default the first GPU in a build with the `cuda` feature, and else the CPU.
     pub device: Device,
-    /// Puts the CUDA kernels, emulated by this program, into [`Device::CandleCpu`]. For tests.
+    /// On a GPU, how many layers run there, as with llama.cpp's `-ngl`: the output counts as the last layer, and the
+    /// first layers stay on the CPU. If neither this nor [`Options::cpu_moe_layers`] is set, as much goes to the GPU as
+    /// fits.
+    pub gpu_layers: Option<usize>,
+    /// On a GPU, in how many of the first layers the routed experts stay on the CPU, as with `--n-cpu-moe`.
+    pub cpu_moe_layers: Option<usize>,
+    /// The most bytes of a GPU that count as free. With it, [`Plan::of`](crate::Plan::of) needs no GPU.
+    pub gpu_memory: Option<u64>,
+    /// The program that stands in for the GPU of [`Device::Cuda`], or puts the plain path's CUDA kernels into
+    /// [`Device::CandleCpu`]. For tests.
     #[doc(hidden)]
     pub cuda_emulator: Option<std::path::PathBuf>,
+    /// Counts what the model asks of its GPU. For tests.
+    #[doc(hidden)]
+    pub gpu_counters: Arc<tallow_kernels::cuda::Counters>,
     /// Kernel variants to use in place of the defaults, each as `op=name`.
     pub kernels: Vec<String>,
     /// Is called for each op that runs.
@@ -91,7 +105,11 @@ impl Default for Options {
             sampling: Sampling::default(),
             max_tokens: None,
             device: Device::default(),
+            gpu_layers: None,
+            cpu_moe_layers: None,
+            gpu_memory: None,
             cuda_emulator: None,
+            gpu_counters: Arc::default(),
             kernels: Vec::new(),
             observer: None,
             kv_memory: None,
@@ -107,13 +125,13 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The default kernels of the instruction set in use, with the variants of [`Options::kernels`] in their place.
-    pub(crate) fn chosen_kernels(&self) -> Result<Kernels> {
-        let mut kernels = Kernels::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
-        for choice in &self.kernels {
-            kernels = kernels.choose(choice).map_err(|error| Error::Invalid(error.to_string()))?;
-        }
-        Ok(kernels)
+    pub(crate) fn is_for_gpu(&self) -> bool {
+        matches!(self.device, Device::Cuda(_))
+    }
+
+    /// An observer of tensors wants every node's output, and fusion would leave some out.
+    pub(crate) fn fuses(&self) -> bool {
+        !self.observer.as_ref().is_some_and(|observer| observer.tensors)
     }
 
     /// The upper bounds are far beyond any use, and keep the plan's sums from overflowing.
@@ -195,8 +213,8 @@ pub enum Device {
     Cpu,
     /// Candle's CPU backend: `candle-cpu`. Slower, and its bits may depend on the batch.
     CandleCpu,
-    /// The NVIDIA GPU with this index: `cuda` or `cuda:N`. It needs the `cuda` feature, and its bits may depend on the
-    /// batch.
+    /// The NVIDIA GPU with this index: `cuda` or `cuda:N`. It needs the `cuda` feature. Some of a model may stay on
+    /// the CPU: see [`Options::gpu_layers`].
     Cuda(usize),
 }
 

@@ -1,0 +1,117 @@
+//! The GPU's memory of its streams: their KV pages and recurrent states. All that is planned is allocated at load, so
+//! that no other process can take it.
+
+use candle_core::Result;
+use half::f16;
+use tallow_kernels::cuda::attention::{self, Rope, Shape, TokenCopy};
+use tallow_kernels::cuda::{Gpu, Span};
+use tallow_models::graph::{Cache, Layers, Pairing};
+
+use super::attention_shape;
+use crate::exec::{Capacity, PAGE_TOKENS, PageId, Place, Pool};
+
+/// Past its plan, a pool grows by this many pages at a time.
+const GROWTH_PAGES: usize = 16;
+
+/// The pages of one pool.
+pub(super) struct Pages {
+    pub shape: Shape,
+    pub rope: Rope,
+    /// Each is `[page × 32 tokens][every head's key, then every head's value]`, in f16.
+    pub layers: Vec<Span>,
+}
+
+impl Pages {
+    fn new(gpu: &Gpu, layers: &Layers, pages: usize) -> Result<Pages> {
+        let frequencies = gpu.allocate(size_of_val(&layers.rope.frequencies[..]))?;
+        gpu.upload(bytemuck::cast_slice(&layers.rope.frequencies), &frequencies)?;
+        let layer_bytes = pages * PAGE_TOKENS * layers.row_len() * size_of::<f16>();
+        Ok(Pages {
+            shape: attention_shape(layers),
+            rope: Rope { frequencies, adjacent: layers.rope.pairing == Pairing::Adjacent },
+            layers: (0..layers.count).map(|_| gpu.allocate(layer_bytes)).collect::<Result<_>>()?,
+        })
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.shape.heads.row_len() * size_of::<f16>()
+    }
+
+    pub fn has(&self, pages: usize) -> bool {
+        self.layers.iter().all(|layer| layer.size() >= pages * PAGE_TOKENS * self.row_bytes())
+    }
+
+    /// Moves the layers to larger allocations, one at a time, so that only one is ever in memory twice.
+    pub fn grow(&mut self, gpu: &Gpu, pages: usize) -> Result<()> {
+        let bytes = pages.next_multiple_of(GROWTH_PAGES) * PAGE_TOKENS * self.row_bytes();
+        for layer in self.layers.iter_mut().filter(|layer| layer.size() < bytes) {
+            let grown = gpu.allocate(bytes)?;
+            gpu.copy(layer, &grown)?;
+            *layer = grown;
+        }
+        Ok(())
+    }
+
+    pub fn copy(&self, gpu: &Gpu, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
+        let copy = TokenCopy { from: from.row(), to: to.row(), len, shift };
+        let mut launches =
+            self.layers.iter().map(|pool| attention::copy_tokens(pool, self.shape.heads, &self.rope, copy));
+        launches.try_for_each(|launch| gpu.launch(&launch))
+    }
+
+    fn page_of(&self, layer: &Span, page: PageId) -> Span {
+        let page_bytes = PAGE_TOKENS * self.row_bytes();
+        layer.part(page as usize * page_bytes..(page as usize + 1) * page_bytes)
+    }
+
+    /// Appends a page's first `len` tokens to `out`, in the order `[token][layer][row]`.
+    pub fn export(&self, gpu: &Gpu, page: PageId, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        let row_bytes = self.row_bytes();
+        let mut by_layer = vec![vec![0; len * row_bytes]; self.layers.len()];
+        for (layer, rows) in self.layers.iter().zip(&mut by_layer) {
+            gpu.download(&self.page_of(layer, page), rows)?;
+        }
+        for token in 0..len {
+            for rows in &by_layer {
+                out.extend(&rows[token * row_bytes..][..row_bytes]);
+            }
+        }
+        Ok(())
+    }
+
+    /// The reverse of [`Pages::export`].
+    pub fn import(&self, gpu: &Gpu, page: PageId, bytes: &[u8]) -> Result<()> {
+        for (index, layer) in self.layers.iter().enumerate() {
+            let rows = bytes.chunks_exact(self.row_bytes()).skip(index).step_by(self.layers.len());
+            let halves = rows.flat_map(|row| row.as_chunks().0).map(|&half| f16::from_le_bytes(half));
+            // Attention multiplies what it hides by 0, so a NaN would reach the page's next stream.
+            let finite = Vec::from_iter(halves.map(|half| if half.is_finite() { half } else { f16::ZERO }));
+            gpu.upload(bytemuck::cast_slice(&finite), &self.page_of(layer, page))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Memory {
+    /// Indexed by [`Pool`]. A pool that no layer on the GPU uses is None.
+    pub pools: [Option<Pages>; 2],
+    /// All recurrent states, one after another.
+    pub states: Span,
+    state_bytes: usize,
+}
+
+impl Memory {
+    pub fn new(gpu: &Gpu, cache: &Cache, capacity: Capacity) -> Result<Memory> {
+        let [full, sliding] = Pool::ALL.map(|pool| {
+            let layers = cache.pools[pool as usize].as_ref();
+            layers.map(|layers| Pages::new(gpu, layers, capacity.pages[pool as usize])).transpose()
+        });
+        let states = gpu.allocate(capacity.states * cache.state_bytes())?;
+        Ok(Memory { pools: [full?, sliding?], states, state_bytes: cache.state_bytes() })
+    }
+
+    /// None if no layer on the GPU is recurrent.
+    pub fn state(&self, state: usize) -> Option<Span> {
+        (self.state_bytes > 0).then(|| self.states.part(state * self.state_bytes..(state + 1) * self.state_bytes))
+    }
+}
