@@ -34,15 +34,6 @@ impl CacheFlags {
         }
         chosen
     }
-
-    /// Lets a command that has no KV cache take these flags and ignore them, as every command of 0.1.0 does.
-    pub fn tolerated_by(command: clap::Command) -> clap::Command {
-        if command.get_arguments().any(|flag| flag.get_id() == "cache_type_k") {
-            return command;
-        }
-        let donor = CacheFlags::augment_args(clap::Command::new("cache"));
-        command.args(donor.get_arguments().map(|flag| flag.clone().hide(true)))
-    }
 }
 
 #[cfg(test)]

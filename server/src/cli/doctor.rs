@@ -1,10 +1,16 @@
 //! `tallow doctor`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
-use tallow::Machine;
+use tallow::{Device, Machine, Options};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, hide = true)]
+    cuda_emulator: Option<PathBuf>,
+}
 
 fn huge_pages() -> String {
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
@@ -23,8 +29,17 @@ fn try_writing(home: &Path) -> std::io::Result<()> {
     tempfile::tempfile_in(home.ancestors().find(|folder| folder.exists()).unwrap_or(&home)).map(drop)
 }
 
-pub fn run() -> Result<()> {
+/// What is wrong with the first GPU's kernels, in a sentence for each fault.
+fn gpu_faults(cuda_emulator: Option<PathBuf>) -> Vec<String> {
+    let mut options = Options::default();
+    options.device = Device::Cuda(0);
+    options.cuda_emulator = cuda_emulator;
+    Machine::check_gpu(&options).unwrap_or_else(|error| vec![error.to_string()])
+}
+
+pub fn run(Args { cuda_emulator }: Args) -> Result<()> {
     let Machine { instruction_set, threads, memory, gpu, home, .. } = Machine::inspect()?;
+    let has_gpu = gpu.is_ok() || cuda_emulator.is_some();
     let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2" } else { "" };
     let written = match home.as_deref() {
         None => Err("there is no home folder".to_owned()),
@@ -48,6 +63,14 @@ pub fn run() -> Result<()> {
     ] {
         super::print(format_args!("{name:<17}{found}\n"))?;
     }
+    let faults = if has_gpu { gpu_faults(cuda_emulator) } else { Vec::new() };
+    if has_gpu && faults.is_empty() {
+        super::print("GPU kernels      all agree with the CPU's\n")?;
+    }
+    for fault in &faults {
+        super::print(format_args!("GPU kernels      {fault}\n"))?;
+    }
+    ensure!(faults.is_empty(), "the GPU has faults, so a model that meets one will take a slower path.");
     ensure!(written.is_ok(), "models cannot be stored. Set TALLOW_HOME to a folder that can be written.");
     Ok(())
 }

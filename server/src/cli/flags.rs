@@ -7,6 +7,7 @@ use tallow::{Device, Lora, Options, Quant, Speculation};
 
 use super::cache_flags::CacheFlags;
 use super::progress;
+use super::split_flags::SplitFlags;
 use crate::sampling::SamplingFields;
 
 /// How a model is loaded.
@@ -75,11 +76,13 @@ pub struct ComputeFlags {
     device: Device,
     #[arg(long, hide = true)]
     cuda_emulator: Option<PathBuf>,
-    /// Use another variant of a CPU kernel, as in matmul=plain; may be repeated
+    /// Use another variant of a kernel, as in matmul=plain, or matmul=candle on a GPU; may be repeated
     #[arg(long, value_name = "OP=NAME")]
     kernel: Vec<String>,
     #[command(flatten)]
     cache: CacheFlags,
+    #[command(flatten)]
+    split: SplitFlags,
 }
 
 impl ComputeFlags {
@@ -93,6 +96,7 @@ impl ComputeFlags {
         options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);
         options.cache_type = self.cache.cache_type();
+        self.split.apply(options);
     }
 }
 

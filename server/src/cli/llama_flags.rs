@@ -6,7 +6,10 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-const LONG_FORMS: [(&str, &str); 11] = [
+const LONG_FORMS: [(&str, &str); 14] = [
+    ("-ngl", "--gpu-layers"),
+    ("-cmoe", "--cpu-moe"),
+    ("-ncmoe", "--n-cpu-moe"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
     ("-md", "--model-draft"),
@@ -24,13 +27,13 @@ const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props 
     --no-warmup -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified -kvo \
     --kv-offload -nkvo --no-kv-offload --repack -nr --no-repack --op-offload --no-op-offload -dio --direct-io -ndio \
     --no-direct-io --no-host --swa-full --context-shift --no-context-shift --cache-idle-slots --no-cache-idle-slots \
-    --webui --no-webui --ui --no-ui --no-mmproj --no-mmproj-offload -cmoe --cpu-moe --perf --no-perf --check-tensors \
+    --webui --no-webui --ui --no-ui --no-mmproj --no-mmproj-offload --perf --no-perf --check-tensors \
     --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps \
     --embedding --embeddings --rerank --reranking";
 
-const WITH_VALUE: &str = "-ngl --gpu-layers --n-gpu-layers -ub --ubatch-size \
-    -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe \
-    --n-cpu-moe -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
+const WITH_VALUE: &str = "-ub --ubatch-size \
+    -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor \
+    -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
     -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
     --verbosity --log-verbosity --reasoning-format -ngld --gpu-layers-draft --draft-min --draft-p-min";
 
@@ -107,7 +110,7 @@ mod tests {
         for (line, kept, ignored) in [
             ("-hf a/b -np -1 -np=2 -c4096 -n -1", "--model a/b --parallel -1 --parallel=2 -c4096 -n -1", ""),
             ("-fa on -m x -fa -t 2 --flash-attn=off on", "-m x -t 2 on", "-fa -fa --flash-attn"),
-            ("-ngl -1 --jinja --split-mode=row x", "x", "-ngl --jinja --split-mode"),
+            ("-ngl -1 -ub -1 --jinja --split-mode=row x", "--gpu-layers -1 x", "-ub --jinja --split-mode"),
             ("-ctk q8_0 -ctv=q8_0", "--cache-type-k q8_0 --cache-type-v=q8_0", ""),
             ("run x -- -fa -np", "run x -- -fa -np", ""),
         ] {
@@ -119,6 +122,6 @@ mod tests {
     fn an_unknown_or_incomplete_flag_is_named() {
         assert!(translated("-mv voice.gguf").unwrap_err().to_string().contains("no flag -mv"));
         assert!(translated("--reasoning-format none").is_err() && translated("--reasoning-format auto").is_ok());
-        assert!(translated("-m x -ngl").unwrap_err().to_string().contains("-ngl needs a value"));
+        assert!(translated("-m x -ub").unwrap_err().to_string().contains("-ub needs a value"));
     }
 }

@@ -16,6 +16,7 @@ mod plan;
 mod progress;
 mod run;
 mod serve;
+mod split_flags;
 mod store;
 mod terminal;
 mod tokenize;
@@ -27,6 +28,7 @@ use anyhow::{Context, Result};
 use cache_flags::CacheFlags;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use logging::LogFormat;
+use split_flags::SplitFlags;
 use terminal::{note, print, read_stdin};
 
 /// Run and serve language models.
@@ -79,7 +81,7 @@ enum Command {
     /// Measure the speed of a model or of one op, against what this machine can do
     Bench(bench::Args),
     /// Show what Tallow finds on this machine, and what stands in its way
-    Doctor,
+    Doctor(doctor::Args),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
 }
@@ -111,12 +113,20 @@ fn with_variable(flag: clap::Arg) -> clap::Arg {
     if flag.get_action().takes_values() { flag } else { flag.value_parser(clap::builder::FalseyValueParser::new()) }
 }
 
+/// Lets a command that has no use for a group of flags take them and ignore them, as every command of 0.1.0 does.
+fn tolerating<Flags: clap::Args>(command: clap::Command) -> clap::Command {
+    let donor = Flags::augment_args(clap::Command::new("donor"));
+    let is_lacking = |flag: &&clap::Arg| command.get_arguments().all(|own| own.get_id() != flag.get_id());
+    let lacking = Vec::from_iter(donor.get_arguments().filter(is_lacking).map(|flag| flag.clone().hide(true)));
+    command.args(lacking)
+}
+
 fn dispatch() -> Result<ExitCode> {
     let line = llama_flags::translate(std::env::args_os());
     let line = line
         .unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::UnknownArgument, format!("{cause}\n")).exit());
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
-    let parser = parser.mut_subcommands(CacheFlags::tolerated_by);
+    let parser = parser.mut_subcommands(tolerating::<CacheFlags>).mut_subcommands(tolerating::<SplitFlags>);
     let parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     let matches = parser.get_matches_from(line.args);
     let cli = Cli::from_arg_matches(&matches)?;
@@ -136,7 +146,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Plan(args) => plan::run(args)?,
         Command::Tokenize(args) => tokenize::run(args)?,
         Command::Perplexity(args) => perplexity::run(args)?,
-        Command::Doctor => doctor::run()?,
+        Command::Doctor(args) => doctor::run(args)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tallow", &mut script);

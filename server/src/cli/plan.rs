@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::HumanBytes;
 use serde_json::Value;
-use tallow::Plan;
+use tallow::{Device, Plan};
 
 use super::flags::{LoadFlags, StreamFlags};
 
@@ -23,8 +23,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut options = args.load.options();
     args.streams.apply(&mut options);
+    // The question is then about a GPU, even in a build that can run none.
+    if options.gpu_memory.is_some() && options.device == Device::Cpu {
+        options.device = Device::Cuda(0);
+    }
     let plan = Plan::of(&args.model, &options)?;
-    let figures = [
+    let mut figures = vec![
         ("window", plan.window as u64),
         ("parallel", plan.parallel as u64),
         ("batch_size", plan.batch_size as u64),
@@ -42,6 +46,14 @@ pub fn run(args: Args) -> Result<()> {
         ("states", plan.states as u64),
         ("total_bytes", plan.total_bytes),
     ];
+    if let Device::Cuda(_) = plan.device {
+        figures.extend([
+            ("layers", plan.layers as u64),
+            ("gpu_layers", plan.gpu_layers as u64),
+            ("cpu_moe_layers", plan.cpu_moe_layers as u64),
+            ("host_bytes", plan.host_bytes),
+        ]);
+    }
     if args.json {
         return super::print(format_args!("{:#}\n", Value::from_iter(figures)));
     }
