@@ -72,11 +72,6 @@ const SIZES: [(&str, &str); 13] = [
 
 /// Writes the model to `path`.
 pub fn write(recipe: &Recipe, path: &Path) {
-    write_as(recipe, path, GgmlDType::F32);
-}
-
-/// Writes it with its matrices in this format.
-pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
     let config = &recipe.config;
     let rope = &recipe.config["rope_parameters"];
     let (architecture, rope, first) = match config["model_type"].as_str() {
@@ -126,7 +121,7 @@ pub fn write_as(recipe: &Recipe, path: &Path, format: GgmlDType) {
         tensors.push(("rope_freqs.weight".into(), Tensor::new(divisors(rope, head_width()), &Device::Cpu).unwrap()));
     }
 
-    save(path, &settings, &tensors, format);
+    save(path, &settings, &tensors);
 }
 
 /// Writes the tiny GPT-2 to `path`. The converter transposes its `Conv1D` matrices, and leaves Q, K and V fused.
@@ -153,14 +148,11 @@ pub fn write_gpt2(recipe: &Recipe, path: &Path) {
         }
         tensors.push((GPT2.iter().fold(name, |name, (from, to)| name.replace(from, to)), tensor));
     }
-    save(path, &settings, &tensors, GgmlDType::F32);
+    save(path, &settings, &tensors);
 }
 
-fn save(path: &Path, settings: &[(String, Value)], tensors: &[(String, Tensor)], format: GgmlDType) {
-    let stored: Vec<_> = tensors
-        .iter()
-        .map(|(_, tensor)| QTensor::quantize(tensor, if tensor.rank() > 1 { format } else { GgmlDType::F32 }).unwrap())
-        .collect();
+fn save(path: &Path, settings: &[(String, Value)], tensors: &[(String, Tensor)]) {
+    let stored: Vec<_> = tensors.iter().map(|(_, tensor)| QTensor::quantize(tensor, GgmlDType::F32).unwrap()).collect();
     let tensors: Vec<_> = tensors.iter().map(|(name, _)| &name[..]).zip(&stored).collect();
     let settings: Vec<_> = settings.iter().map(|(key, value)| (&key[..], value)).collect();
     let mut file = BufWriter::new(File::create(path).unwrap());
@@ -183,7 +175,7 @@ fn text(text: &str) -> Value {
     Value::String(text.into())
 }
 
-fn tokenizer() -> [(&'static str, Value); 9] {
+pub(crate) fn tokenizer() -> [(&'static str, Value); 9] {
     let model = &fixtures::read::<Json>("tiny/tokenizer.json")["model"];
     let mut tokens: Vec<_> = model["vocab"].as_object().unwrap().iter().collect();
     tokens.sort_by_key(|(_, id)| id.as_u64());

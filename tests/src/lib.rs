@@ -6,6 +6,7 @@ pub mod gguf;
 pub mod hub;
 pub mod library;
 pub mod server;
+pub mod shapes;
 
 use serde_json::{Map, Value};
 

@@ -1,18 +1,16 @@
-//! `random-model OUT.gguf` writes a Q8_0 llama of 0.5B random weights, with the heads of an 8B one, for benchmarks on a
-//! machine that cannot download.
+//! `random-model 8b|30b-a3b LAYERS OUT.gguf` writes a Q4_K_M file with random weights and the shape of that Qwen3, for
+//! benchmarks on a machine that cannot download.
 
-use candle_core::quantized::GgmlDType;
-use tallow_tests::fixtures::Recipe;
+use tallow_tests::shapes::{QWEN3_8B, QWEN3_30B_A3B, Qwen3};
+
+const USAGE: &str = "usage: random-model 8b|30b-a3b LAYERS OUT.gguf";
 
 fn main() {
-    let mut recipe = Recipe::of("llama3");
-    let path = std::env::args_os().nth(1).expect("usage: random-model OUT.gguf");
-    recipe.resize([(128, 4096), (96, 8192), (32, 1024)]);
-    let sizes = serde_json::json!({
-        "hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 4, "num_attention_heads": 32,
-        "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 16384,
-        "rope_parameters": { "rope_theta": 500000.0 },
-    });
-    recipe.config = tallow_tests::with(&recipe.config, sizes);
-    tallow_tests::gguf::write_as(&recipe, path.as_ref(), GgmlDType::Q8_0);
+    let [name, layers, path] = Vec::from_iter(std::env::args().skip(1)).try_into().expect(USAGE);
+    let shape = match name.as_str() {
+        "8b" => QWEN3_8B,
+        "30b-a3b" => QWEN3_30B_A3B,
+        _ => panic!("{USAGE}"),
+    };
+    Qwen3 { layers: layers.parse().expect(USAGE), ..shape }.write(path.as_ref());
 }
