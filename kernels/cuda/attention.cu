@@ -18,6 +18,10 @@ constexpr int SEGMENT = 128;
 constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
 // The columns of the values that are mixed at once.
 constexpr int COLUMNS = 64;
+// How many times a warp of `attention_whole` mixes that many with the same weights.
+constexpr int WHOLE_PARTS = 2;
+// Floats of shared memory for each of its threads. The padding spreads neighbouring threads over the banks.
+constexpr int FOLDED_PITCH = WHOLE_PARTS * 32 + 4;
 // Floats in a stored partial after its values: its greatest score, the sum of its weights, and padding.
 constexpr int PARTIAL_TRAILER = 4;
 
@@ -149,7 +153,7 @@ DEVICE Weights weigh(const AttendArgs& a, const TileView& view, const Pages& pag
 }
 
 // Weighted values of COLUMNS columns. `at[j][2 × half + side]` is column 16 × in_quad() + 8 × side + j of a lane's row.
-struct Mixed {
+struct alignas(16) Mixed {
     float at[8][4];
 
     // Writes one of the lane's rows times `factor`. `row` has `width` columns, and these start at `first`.
@@ -166,12 +170,13 @@ struct Mixed {
 // A fragment pairs one column of two keys. So a lane loads eight columns of four keys, and makes eight fragments.
 DEVICE Mixed mix(const AttendArgs& a, const Pages& pages, const Weights& weights, int first_column) {
     const int column = WITHIN(first_column + 8 * quad() < a.heads.value_width) ? first_column + 8 * quad() : 0;
-    const int offset = 2 * in_quad() * a.heads.row_len() + a.heads.value(blockIdx.y) + column;
+    const int row_len = afresh(a.heads.row_len());
+    const int offset = 2 * in_quad() * row_len + a.heads.value(blockIdx.y) + column;
     Mixed mixed = {};
     UNROLL for (int k = 0; k < SEGMENT / 16; k++) {
         Words<4> values[4];
         UNROLL for (int key = 0; key < 4; key++) {
-            values[key] = load<Words<4>>(pages.at[k / 2] + ((k % 2 * 16 + key / 2 * 8 + key % 2) * a.heads.row_len() + offset));
+            values[key] = load<Words<4>>(pages.at[k / 2] + ((k % 2 * 16 + key / 2 * 8 + key % 2) * row_len + offset));
         }
         UNROLL for (int j = 0; j < 8; j++) {
             const auto paired = [&](int key) { return __byte_perm(values[key].at[j / 2], values[key + 1].at[j / 2], j % 2 ? 0x7632 : 0x5410); };
@@ -181,36 +186,40 @@ DEVICE Mixed mix(const AttendArgs& a, const Pages& pages, const Weights& weights
     return mixed;
 }
 
-// One step of a row's fold. Making it takes a segment into the softmax, and `add` does the same for a weighted value.
+// One step of a row's online softmax: what multiplies a sum so far, and what multiplies the new segment's.
 struct Fold {
     float fade, gain;
-
-    DEVICE Fold(Softmax& so_far, const Softmax& segment) {
-        const float greatest = fmaxf(so_far.greatest, segment.greatest);
-        fade = exp2f(so_far.greatest - greatest);
-        gain = exp2f(segment.greatest - greatest);
-        so_far.greatest = greatest;
-        add(so_far.total, segment.total);
-    }
 
     DEVICE void add(float& so_far, float segment) const { so_far = fmaf(so_far, fade, segment * gain); }
 };
 
-// Grid: [set of tiles][KV head][PARTS × COLUMNS columns]. It writes only the floats of its output.
-template <int PARTS>
-DEVICE void whole(const AttendArgs& a) {
+// Takes a segment into a row's softmax. The result does the same for each weighted value.
+DEVICE Fold fold_in(Softmax& so_far, const Softmax& segment) {
+    const float greatest = fmaxf(so_far.greatest, segment.greatest);
+    const Fold fold = {exp2f(so_far.greatest - greatest), exp2f(segment.greatest - greatest)};
+    so_far.greatest = greatest;
+    fold.add(so_far.total, segment.total);
+    return fold;
+}
+
+// Grid: [set of tiles][KV head][WHOLE_PARTS × COLUMNS columns]. It writes only the floats of its output.
+// Shared memory: [thread][part][its folded values], since the registers are taken by a segment's scores.
+KERNEL(attention_whole, AttendArgs) {
+    SHARED(memory);
     const int index = blockIdx.x * warps() + warp();
     if (!WITHIN(index < a.tile_count)) return;
     const Tile tile = a.tiles[index];
     const TileView view(a, tile);
-    const int first_column = blockIdx.z * PARTS * COLUMNS;
+    const int first_column = blockIdx.z * WHOLE_PARTS * COLUMNS;
+    const int parts = min(WHOLE_PARTS, divide_up(a.heads.value_width - first_column, COLUMNS));
+    Mixed* sums = reinterpret_cast<Mixed*>(memory + threadIdx.x * FOLDED_PITCH);
+    NO_UNROLL for (int part = 0; part < parts; part++) sums[part] = {};
     Softmax softmax[2];
-    Mixed sums[PARTS] = {};
     NO_UNROLL for (int segment = view.first_segment(); segment * SEGMENT < view.horizon; segment++) {
         const Pages pages(a, view, segment);
         const Weights weights = weigh(a, view, pages, segment);
-        const Fold folds[2] = {Fold(softmax[0], weights.softmax[0]), Fold(softmax[1], weights.softmax[1])};
-        UNROLL for (int part = 0; part < PARTS; part++) {
+        const Fold folds[2] = {fold_in(softmax[0], weights.softmax[0]), fold_in(softmax[1], weights.softmax[1])};
+        NO_UNROLL for (int part = 0; part < parts; part++) {
             const Mixed mixed = mix(a, pages, weights, first_column + part * COLUMNS);
             UNROLL for (int at = 0; at < 32; at++) folds[at % 4 / 2].add(sums[part].at[at / 4][at % 4], mixed.at[at / 4][at % 4]);
         }
@@ -219,14 +228,11 @@ DEVICE void whole(const AttendArgs& a) {
         if (!WITHIN(quad() + 8 * half < tile.rows)) continue;
         const int row = tile.first_row + quad() + 8 * half;
         float* out = &a.out.at(row / a.group, a.query_head(row) * a.heads.value_width);
-        UNROLL for (int part = 0; part < PARTS; part++) {
+        NO_UNROLL for (int part = 0; part < parts; part++) {
             sums[part].store(half, 1 / softmax[half].total, out, first_column + part * COLUMNS, a.heads.value_width);
         }
     }
 }
-
-KERNEL(attention_whole_64, AttendArgs) { whole<1>(a); }
-KERNEL(attention_whole_128, AttendArgs) { whole<2>(a); }
 
 // The first partial of one of a tile's rows.
 DEVICE float* partials_of(const AttendArgs& a, const Tile& tile, int row, int segments) {
@@ -269,10 +275,10 @@ DEVICE void fold_partials(const AttendArgs& a, const Tile& tile, int row_in_tile
     Softmax softmax;
     float sums[4] = {};
     UNROLL_8 for (int segment = 0; segment < segments; segment++, partial += width + PARTIAL_TRAILER) {
-        const Fold fold(softmax, {__ldcg(partial + width), __ldcg(partial + width + 1)});
+        const Fold fold = fold_in(softmax, {__ldcg(partial + width), __ldcg(partial + width + 1)});
         UNROLL for (int group = 0; group < 4; group++) {
             const int column = first + group * GROUP + lane();
-            fold.add(sums[group], WITHIN(column < width) ? __ldcg(partial + column) : 0);
+            fold.add(sums[group], __ldcg(partial + min(column, width - 1)));
         }
     }
     const int row = tile.first_row + row_in_tile;

@@ -45,6 +45,13 @@ DEVICE void start_copy(void* to, const void* from) {
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The same value, but the compiler takes it for a new one each time. It would otherwise compute every address that
+// follows from the value once, ahead of the loop, and run out of registers to keep them in.
+DEVICE int afresh(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
 #else
 #include "host/emulation.h"
 #endif

@@ -4,7 +4,7 @@
 // of a group, as the fragments of two tensor-core tiles. With g = lane / 4 and t = lane % 4, they are the columns from
 // 4t and from 16 + 4t of the rows g, g + 8, g + 16 and g + 24. Those four rows are the lane's *slots*.
 //
-// A coding is a struct with the same members as `Blocks` and `Floats` below. Its `multiply` adds one group to the sums
+// A coding is a struct with the same members as `Blocks` below. Its `multiply` adds one group to the sums
 // of TILES × 8 tokens, and `decode` gives the lane's weights as floats.
 #pragma once
 
@@ -255,45 +255,52 @@ struct Blocks {
     }
 };
 
-enum class Type { F32, F16, BF16 };
+// Calls `multiply(sum, weights, inputs)` with each TF32 fragment of 16 columns, whose inputs are `offset` bytes into the
+// rows. `weight(slot, at)` is one of the four weights that the lane has there in each slot.
+template <int TILES, typename Weight, typename Rows, typename Multiply>
+DEVICE void for_each_fragment(Weight weight, const Rows& rows, int offset, Sums<TILES>& sums, Multiply multiply) {
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+        const Words<4> inputs = load<Words<4>>(rows.multiplied(tile) + offset + 16 * in_quad());
+        UNROLL for (int at = 0; at < 4; at += 2) {
+            const u32 x[2] = {inputs.at[at], inputs.at[at + 1]};
+            UNROLL for (int row_tile = 0; row_tile < 2; row_tile++) {
+                const int upper = 2 * row_tile;
+                const int lower = upper + 1;
+                const u32 w[4] = {weight(upper, at), weight(lower, at), weight(upper, at + 1), weight(lower, at + 1)};
+                multiply(sums.at[tile][row_tile], w, x);
+            }
+        }
+    }
+}
 
-// A float format. A chunk is 2 groups, and a group is vectors of 16 bytes for each lane, with its slots in turn.
+enum class Type { F16, BF16 };
+
+// A float format of 16 bits. A chunk is 2 groups, and a group is vectors of 16 bytes for each lane, with its slots in turn.
 //
-// It is multiplied in TF32, which holds any F16 or BF16 exactly, and has the range that activations need. F32 is split
-// into two TF32, and so are its inputs, since routers are stored in it and must not be rounded.
+// It is multiplied in TF32, which holds any F16 or BF16 exactly, and has the range that activations need.
 template <Type TYPE>
-struct Floats {
-    static constexpr int VECTORS = TYPE == Type::F32 ? 8 : 4;
+struct Halves {
     static constexpr int INPUT_GROUP_BYTES = 4 * GROUP;
 
     struct Head {};
 
     struct Group {
-        Words<4> vectors[VECTORS];
+        Words<4> vectors[SLOTS];
     };
 
     DEVICE static Head load_chunk_head(const u8*, int) { return {}; }
 
     DEVICE static Group load_group(const u8* chunk, int index, int lane, const Head&) {
         Group loaded;
-        UNROLL for (int vector = 0; vector < VECTORS; vector++) {
-            loaded.vectors[vector] = load<Words<4>>(chunk + ((index * VECTORS + vector) * WARP + lane) * 16);
-        }
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) loaded.vectors[slot] = load<Words<4>>(chunk + ((index * SLOTS + slot) * WARP + lane) * 16);
         return loaded;
     }
 
     // The bits of a weight as a float.
     DEVICE static u32 weight(const Group& group, int slot, int at) {
-        if constexpr (TYPE == Type::F32) {
-            return group.vectors[2 * slot + at / 4].at[at % 4];
-        } else {
-            const u32 bits = group.vectors[slot].at[at / 2] >> at % 2 * 16;
-            return TYPE == Type::BF16 ? bits << 16 : __float_as_uint(widen((f16)bits));
-        }
+        const u32 bits = group.vectors[slot].at[at / 2] >> at % 2 * 16;
+        return TYPE == Type::BF16 ? bits << 16 : __float_as_uint(widen((f16)bits));
     }
-
-    // What a TF32 leaves out of a float.
-    DEVICE static u32 remainder_of(u32 bits) { return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & ~0x1fffu)); }
 
     // Rounds to the nearest TF32. Adding to the bits instead would turn a GPU's NaN into a zero.
     DEVICE static u32 rounded(u32 bits) { return __float_as_uint(fmaf(__uint_as_float(bits & 0xff800000u), 0x1p-11f, __uint_as_float(bits))); }
@@ -301,25 +308,10 @@ struct Floats {
     template <int TILES, typename Rows>
     DEVICE static void multiply(const Matrix&, const Group& group, const Rows& rows, int offset, Sums<TILES>& sums) {
         UNROLL for (int half = 0; half < 2; half++) {
-            UNROLL for (int tile = 0; tile < TILES; tile++) {
-                const Words<4> inputs = load<Words<4>>(rows.multiplied(tile) + offset + 64 * half + 16 * in_quad());
-                UNROLL for (int pair = 0; pair < 4; pair += 2) {
-                    const int at = 4 * half + pair;
-                    const u32 x[2] = {inputs.at[pair], inputs.at[pair + 1]};
-                    UNROLL for (int row_tile = 0; row_tile < 2; row_tile++) {
-                        const int upper = 2 * row_tile, lower = upper + 1;
-                        const u32 w[4] = {weight(group, upper, at), weight(group, lower, at), weight(group, upper, at + 1), weight(group, lower, at + 1)};
-                        float(&sum)[4] = sums.at[tile][row_tile];
-                        if constexpr (TYPE == Type::F32) {
-                            mma_tf32(sum, {remainder_of(w[0]), remainder_of(w[1]), remainder_of(w[2]), remainder_of(w[3])}, x);
-                            mma_tf32(sum, w, {remainder_of(x[0]), remainder_of(x[1])});
-                            mma_tf32(sum, w, x);
-                        } else {
-                            mma_tf32(sum, w, {rounded(x[0]), rounded(x[1])});
-                        }
-                    }
-                }
-            }
+            const auto weight_of = [&](int slot, int at) { return weight(group, slot, 4 * half + at); };
+            for_each_fragment(weight_of, rows, offset + 64 * half, sums, [](float(&sum)[4], const u32(&w)[4], const u32(&x)[2]) {
+                mma_tf32(sum, w, {rounded(x[0]), rounded(x[1])});
+            });
         }
     }
 
@@ -330,14 +322,56 @@ struct Floats {
     }
 };
 
+// F32 has the same layout, with two vectors for each slot. Routers are stored in it and must not be rounded, so each
+// weight and each input is split into two TF32.
+struct Singles {
+    static constexpr int INPUT_GROUP_BYTES = 4 * GROUP;
+
+    struct Head {};
+
+    // There are too few registers to load a group ahead, so this only points at the lane's first vector.
+    struct Group {
+        const u8* vectors;
+
+        DEVICE Words<4> load_half(int slot, int half) const { return load<Words<4>>(vectors + (2 * slot + half) * WARP * 16); }
+    };
+
+    DEVICE static Head load_chunk_head(const u8*, int) { return {}; }
+
+    DEVICE static Group load_group(const u8* chunk, int index, int lane, const Head&) { return {chunk + (index * 2 * SLOTS * WARP + lane) * 16}; }
+
+    // What a TF32 leaves out of a float.
+    DEVICE static u32 remainder_of(u32 bits) { return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & ~0x1fffu)); }
+
+    template <int TILES, typename Rows>
+    DEVICE static void multiply(const Matrix&, const Group& group, const Rows& rows, int offset, Sums<TILES>& sums) {
+        NO_UNROLL for (int half = 0; half < 2; half++) {
+            Words<4> vectors[SLOTS];
+            UNROLL for (int slot = 0; slot < SLOTS; slot++) vectors[slot] = group.load_half(slot, half);
+            const auto weight_of = [&](int slot, int at) { return vectors[slot].at[at]; };
+            for_each_fragment(weight_of, rows, offset + 64 * half, sums, [](float(&sum)[4], const u32(&w)[4], const u32(&x)[2]) {
+                mma_tf32(sum, {remainder_of(w[0]), remainder_of(w[1]), remainder_of(w[2]), remainder_of(w[3])}, x);
+                mma_tf32(sum, w, {remainder_of(x[0]), remainder_of(x[1])});
+                mma_tf32(sum, w, x);
+            });
+        }
+    }
+
+    DEVICE static void decode(const Matrix&, const Group& group, float (&values)[SLOTS][8]) {
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+            UNROLL for (int at = 0; at < 8; at++) values[slot][at] = __uint_as_float(group.load_half(slot, at / 4).at[at % 4]);
+        }
+    }
+};
+
 // Calls `work` with the coding of this index. One launch can thus multiply matrices of several formats, as the query,
 // key and value of a Q4_K_M file are. `coding_index` in `packing.rs` has the same order.
 template <typename Work>
 DEVICE void with_coding(int coding, Work work) {
     switch (coding) {
-        case 0: return work(Floats<Type::F32>{});
-        case 1: return work(Floats<Type::F16>{});
-        case 2: return work(Floats<Type::BF16>{});
+        case 0: return work(Singles{});
+        case 1: return work(Halves<Type::F16>{});
+        case 2: return work(Halves<Type::BF16>{});
         case 3: return work(Blocks<4, Levels::Signed>{});                          // Q4_0
         case 4: return work(Blocks<4, Levels::Unsigned>{});                        // Q4_1
         case 5: return work(Blocks<5, Levels::Signed>{});                          // Q5_0

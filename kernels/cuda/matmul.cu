@@ -96,19 +96,17 @@ DEVICE void prefetch_chunk(const Task& task, const Matrix& matrix, int strip, in
 
 // The sums of one chunk, whose inputs start `offset` bytes into `rows`. Each group is loaded while the one before it is
 // multiplied.
-template <int TILES, typename Rows>
+template <typename Coding, int TILES, typename Rows>
 DEVICE Sums<TILES> multiply_chunk(const Matrix& matrix, const u8* chunk, int groups, const Rows& rows, int offset) {
     Sums<TILES> sums = {};
-    with_coding(matrix.coding, [&](auto coding) {
-        using Coding = decltype(coding);
-        const auto head = Coding::load_chunk_head(chunk, lane());
-        auto group = Coding::load_group(chunk, 0, lane(), head);
-        NO_UNROLL for (int index = 0; index < groups; index++) {
-            const auto next = Coding::load_group(chunk, WITHIN(index + 1 < groups) ? index + 1 : index, lane(), head);
-            Coding::multiply(matrix, group, rows, offset + index * Coding::INPUT_GROUP_BYTES, sums);
-            group = next;
-        }
-    });
+    const int own_lane = afresh(lane());
+    const auto head = Coding::load_chunk_head(chunk, own_lane);
+    auto group = Coding::load_group(chunk, 0, own_lane, head);
+    NO_UNROLL for (int index = 0; index < groups; index++) {
+        const auto next = Coding::load_group(chunk, WITHIN(index + 1 < groups) ? index + 1 : index, own_lane, head);
+        Coding::multiply(matrix, group, rows, offset + index * Coding::INPUT_GROUP_BYTES, sums);
+        group = next;
+    }
     return sums;
 }
 
@@ -162,8 +160,11 @@ DEVICE void narrow(const MatmulArgs& a) {
             if (WITHIN(chunk < matrix.chunks)) {
                 prefetch_chunk(task, matrix, strip, chunk + warps());
                 const int offset = chunk * matrix.chunk_groups * matrix.input_group_bytes;
-                const auto sums = multiply_chunk<TILES>(matrix, task.chunk_of(matrix, strip, chunk), groups_in(matrix, chunk), rows, offset);
-                transpose(sums, chunk_sums + warp() * TOKENS * SUMS_PITCH);
+                with_coding(matrix.coding, [&](auto coding) {
+                    const u8* weights = task.chunk_of(matrix, strip, chunk);
+                    const auto sums = multiply_chunk<decltype(coding), TILES>(matrix, weights, groups_in(matrix, chunk), rows, offset);
+                    transpose(sums, chunk_sums + warp() * TOKENS * SUMS_PITCH);
+                });
             }
             __syncthreads();
 
@@ -216,21 +217,24 @@ DEVICE void wide(const MatmulArgs& a) {
         if (has_strip) prefetch_chunk(task, matrix, strip, 0);
         __syncthreads();
         stage(matrix, input_rows, TOKENS, 0, staged(0));
-        Sums<TILES> totals = {};
-        NO_UNROLL for (int chunk = 0; chunk < matrix.chunks; chunk++) {
-            await_copies();
-            __syncthreads();
-            if (chunk + 1 < matrix.chunks) stage(matrix, input_rows, TOKENS, chunk + 1, staged(chunk + 1));
-            if (!has_strip) continue;
-            prefetch_chunk(task, matrix, strip, chunk + 1);
-            const auto sums = multiply_chunk<TILES>(matrix, task.chunk_of(matrix, strip, chunk), groups_in(matrix, chunk), StagedRows{staged(chunk)}, 0);
-            UNROLL for (int at = 0; at < TILES * 8; at++) totals.at[at / 8][at / 4 % 2][at % 4] += sums.at[at / 8][at / 4 % 2][at % 4];
-        }
-        __syncthreads();
-        if (!has_strip) continue;
-
         float* transposed = memory + TOKENS + warp() * TOKENS * SUMS_PITCH;
-        transpose(totals, transposed);
+        // Each coding has its own copy of this loop. With the choice inside it, the totals spill.
+        with_coding(matrix.coding, [&](auto coding) {
+            Sums<TILES> totals = {};
+            NO_UNROLL for (int chunk = 0; chunk < matrix.chunks; chunk++) {
+                await_copies();
+                __syncthreads();
+                if (chunk + 1 < matrix.chunks) stage(matrix, input_rows, TOKENS, chunk + 1, staged(chunk + 1));
+                if (!has_strip) continue;
+                prefetch_chunk(task, matrix, strip, chunk + 1);
+                const u8* weights = task.chunk_of(matrix, strip, chunk);
+                const auto sums = multiply_chunk<decltype(coding), TILES>(matrix, weights, groups_in(matrix, chunk), StagedRows{staged(chunk)}, 0);
+                UNROLL for (int at = 0; at < TILES * 8; at++) totals.at[at / 8][at / 4 % 2][at % 4] += sums.at[at / 8][at / 4 % 2][at % 4];
+            }
+            __syncthreads();
+            transpose(totals, transposed);
+        });
+        if (!has_strip) continue;
         __syncwarp();
         NO_UNROLL for (int token = 0; token < task.job.len; token++) task.finish(pass, token, strip, transposed[token * SUMS_PITCH + lane()]);
     }

@@ -58,8 +58,13 @@ constexpr int PARTS = THREADS / COLUMNS;
 // Grid: [block of the state][head][run]. Four neighbouring threads share a column, which they hold in shared memory.
 KERNEL(recurrent_delta, DeltaArgs) {
     SHARED(held);
-    const int heads = gridDim.y, head = blockIdx.y, value_width = gridDim.x * COLUMNS, width = a.key_width;
-    const int part = threadIdx.x % PARTS, column = threadIdx.x / PARTS, element = blockIdx.x * COLUMNS + column;
+    const int heads = gridDim.y;
+    const int head = blockIdx.y;
+    const int width = a.key_width;
+    const int value_width = gridDim.x * COLUMNS;
+    const int part = threadIdx.x % PARTS;
+    const int column = threadIdx.x / PARTS;
+    const int element = blockIdx.x * COLUMNS + column;
     const int key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads);
     const Run run = a.runs[blockIdx.z];
     if (run.len == 0) return;
@@ -78,10 +83,17 @@ KERNEL(recurrent_delta, DeltaArgs) {
         // These are q · q, k · k and q · k, and then k and q times this column of the decayed state.
         float queries = 0, keys = 0, both = 0, known = 0, found = 0;
         for (int row = part; row < width; row += PARTS) {
-            const float q = query[row], k = key[row], faded = own(row) *= a.decays > 1 ? decay_of(row) : shared_decay;
-            queries += q * q, keys += k * k, both += q * k, known += faded * k, found += faded * q;
+            const float q = query[row];
+            const float k = key[row];
+            own(row) *= a.decays > 1 ? decay_of(row) : shared_decay;
+            queries += q * q;
+            keys += k * k;
+            both += q * k;
+            known += own(row) * k;
+            found += own(row) * q;
         }
-        const float query_scale = 1 / sqrtf((lanes_sum(queries, PARTS) + 1e-6f) * width), key_scale = 1 / sqrtf(lanes_sum(keys, PARTS) + 1e-6f);
+        const float query_scale = 1 / sqrtf((lanes_sum(queries, PARTS) + 1e-6f) * width);
+        const float key_scale = 1 / sqrtf(lanes_sum(keys, PARTS) + 1e-6f);
         const float error = x[2 * a.key_heads * width + head * value_width + element] - lanes_sum(known, PARTS) * key_scale;
         const float change = error * sigmoid(a.strength[token * heads + head]) * key_scale;
         const float result = (lanes_sum(found, PARTS) + lanes_sum(both, PARTS) * change) * query_scale;

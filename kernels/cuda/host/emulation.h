@@ -18,6 +18,8 @@ extern float* shared;
 
 bool add(const char* name, void (*run)(const void* args), std::size_t args_bytes);
 void barrier(const char* file, int line);
+void fence();
+void require_no_partial_fence();
 // Whether the barrier or check on this line is to be left out.
 bool left_out(const char* file, int line);
 
@@ -66,14 +68,20 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
     return picked;
 }
 
-// Blocks run one after another, so the emulator cannot tell whether a fence is missing.
-inline void __threadfence() {}
+// Blocks run one after another, so the emulator cannot tell whether a fence is missing. It does tell when a block
+// counts itself as finished while some of its threads have yet to reach their fence.
+inline void __threadfence() { emulator::fence(); }
 
 template <typename Type>
 Type __ldcg(const Type* address) { return *address; }
 
 template <typename Type>
-Type atomicAdd(Type* address, Type value) { return (*address += value) - value; }
+Type atomicAdd(Type* address, Type value) {
+    emulator::require_no_partial_fence();
+    return (*address += value) - value;
+}
+
+inline int afresh(int value) { return value; }
 
 // It reads a byte, so that a stray address is seen.
 inline void prefetch(const void* line) { (void)*static_cast<const volatile char*>(line); }

@@ -85,6 +85,8 @@ const void* scheduler_stack;
 std::size_t scheduler_stack_bytes;
 Kernel kernel;
 const void* args;
+// How many fences the running block has passed.
+unsigned fences;
 
 [[noreturn]] void fail(const std::string& cause) {
     std::fprintf(stderr, "emulator: %s\n", cause.c_str());
@@ -154,6 +156,7 @@ void run_warp(unsigned warp) {
 void run_block() {
     const std::span own(fibers.data(), threads.x);
     for (Fiber& fiber : own) fiber.copies.clear();
+    fences = 0;
     for (unsigned waiting = threads.x; waiting > 0;) {
         if (waiting != threads.x) fail("only some threads of a block reach a barrier");
         for (Fiber& fiber : own) fiber.state = State::Ready, fiber.exchanges = 0;
@@ -216,6 +219,12 @@ void launch() {
 
 bool add(const char* name, void (*run)(const void*), std::size_t args_bytes) {
     return kernels().emplace(name, Kernel{run, args_bytes}).second;
+}
+
+void fence() { fences++; }
+
+void require_no_partial_fence() {
+    if (0 < fences && fences < threads.x) fail("only some threads of a block reach a fence before an atomic addition");
 }
 
 bool left_out(const char* file, int line) {

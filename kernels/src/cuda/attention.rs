@@ -17,6 +17,10 @@ const TILE_ROWS: usize = 16;
 const PARTIAL_TRAILER: usize = 4;
 /// Words in a `Token`, and in a `Tile`.
 const ENTRY_WORDS: usize = 3;
+/// The columns of the values that a block of `attention_whole` takes.
+const WHOLE_COLUMNS: usize = 128;
+/// Floats of shared memory for each of its threads.
+const FOLDED_PITCH: usize = 68;
 const HALF: usize = 2;
 
 /// Warps in a block of each kernel.
@@ -254,10 +258,10 @@ impl Attention<'_> {
 
         let whole_tiles = self.work.whole_tiles.len / ENTRY_WORDS;
         if whole_tiles > 0 {
-            let columns = if value_width <= 64 { 64 } else { 128 };
-            let kernel = if columns == 64 { "attention_whole_64" } else { "attention_whole_128" };
-            let grid = [whole_tiles.div_ceil(WARPS), count, value_width.div_ceil(columns)];
-            let launch = self.with_inputs(Launch::new(kernel, grid, WARP * WARPS), self.work.whole_tiles, floats_only);
+            let grid = [whole_tiles.div_ceil(WARPS), count, value_width.div_ceil(WHOLE_COLUMNS)];
+            let launch = Launch::new("attention_whole", grid, WARP * WARPS);
+            let launch = launch.with_shared_bytes(WARP * WARPS * FOLDED_PITCH * WORD);
+            let launch = self.with_inputs(launch, self.work.whole_tiles, floats_only);
             launches.push(self.with_numbers(launch.writes(None).writes(None), whole_tiles));
         }
         let split_tiles = self.work.split_tiles.len / ENTRY_WORDS;
