@@ -1,6 +1,7 @@
 //! A real GPU. Candle opens it and owns its memory, and a launch is a custom op of Candle's that calls cudarc.
 
 use std::collections::HashMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::cuda_backend::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
@@ -19,6 +20,10 @@ const MODULES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/modules.rs
 
 /// The shared memory that every GPU from sm_80 on can give a block, once the kernel has asked for it.
 const MOST_SHARED_BYTES: i32 = 99 << 10;
+
+/// Each GPU's device is opened once and never dropped. Dropping its cuBLAS handle would wait for the whole GPU, which
+/// spoils a graph that another model is capturing, and would panic if the GPU is lost.
+static DEVICES: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
 
 /// Room for any kernel's struct. The driver copies only as many bytes as the kernel's own struct has.
 #[repr(C)]
@@ -93,7 +98,10 @@ impl Driver {
     pub fn open(ordinal: usize) -> Result<Driver, String> {
         let name = context(ordinal)?.name().unwrap_or_default();
         let explain = |cause| format!("cannot use cuda:{ordinal} ({name}): {cause}. Try --device cpu.");
-        let device = Device::new_cuda(ordinal).map_err(explain)?;
+        let device = match DEVICES.lock().unwrap_or_else(PoisonError::into_inner).entry(ordinal) {
+            Entry::Occupied(open) => open.get().clone(),
+            Entry::Vacant(place) => place.insert(Device::new_cuda(ordinal).map_err(explain)?).clone(),
+        };
         let stream = device.as_cuda_device().map_err(explain)?.cuda_stream();
         Ok(Driver { device, stream, loaded: Mutex::default() })
     }
