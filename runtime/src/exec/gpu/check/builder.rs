@@ -28,11 +28,13 @@ pub(super) struct Step {
     /// How many of each stream's last tokens have their outputs compared.
     pub wanted: usize,
     pub bidirectional: bool,
+    /// Unless it is 0, the first stream's last page is first moved, and its keys are rotated by this many positions.
+    pub shift: isize,
 }
 
 impl Step {
     pub fn of(lens: &[usize]) -> Step {
-        Step { lens: lens.to_vec(), wanted: 12, bidirectional: false }
+        Step { lens: lens.to_vec(), wanted: 12, bidirectional: false, shift: 0 }
     }
 
     /// Steps that reach the wide kernels with 64 and 32 tokens, the narrow ones with 16 and 8, and a graph's replay.

@@ -5,6 +5,7 @@
 
 mod builder;
 mod problems;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -13,24 +14,18 @@ use std::sync::{Mutex, PoisonError};
 
 use builder::{Problem, Step};
 use rayon::ThreadPool;
-use tallow_kernels::cpu::Team;
-use tallow_kernels::ops::Candidates;
+use steps::{Outputs, Sizes};
 use tallow_models::graph::{Graph, Weight};
 
 use super::connection::Connection;
 use super::{GpuExecutor, Split, SplitProgram};
 use crate::exec::cpu::CpuExecutor;
-use crate::exec::program::MaxRows;
-use crate::exec::{Batch, Capacity, Executor, LogitsSink, Need, PageId, Pool, Sequence, pages_for};
 use crate::options::CANDLE_MATMUL;
 use crate::{Error, Options, Result};
 
 /// How far an output may be from the CPU's, as a share of the root of its row's mean square. Where the two round an
 /// activation to different bytes they differ by a few thousandths, and a faulty kernel is off by about 1.
 const TOLERANCE: f32 = 0.03;
-
-/// The rows that go through a problem's tail at once.
-const TAIL_ROWS: usize = 16;
 
 /// The problems that each device has passed in this process.
 static PASSED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -116,7 +111,7 @@ impl Checker<'_> {
         let options = &Options::default();
         let executor =
             CpuExecutor::load(&problem.graph, &read, self.threads, options, sizes.rows, sizes.capacity.states)?;
-        sizes.run(executor, &problem.steps)
+        sizes.run(executor, &problem.graph, &problem.steps)
     }
 
     fn run_on_gpu(&self, problem: &Problem, steps: &[Step]) -> Result<Outputs> {
@@ -124,97 +119,7 @@ impl Checker<'_> {
         let sizes = Sizes::of(steps);
         let options = &Options::default();
         let program = SplitProgram::new(&problem.graph, Split::NONE, options, sizes.rows);
-        sizes.run(
-            GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?,
-            steps,
-        )
-    }
-}
-
-/// The room that some steps need.
-struct Sizes {
-    rows: MaxRows,
-    capacity: Capacity,
-}
-
-impl Sizes {
-    fn of(steps: &[Step]) -> Sizes {
-        let streams = steps.iter().map(|step| step.lens.len()).max().unwrap_or(0);
-        let stream_len = |stream: usize| steps.iter().filter_map(|step| step.lens.get(stream)).sum::<usize>();
-        let window = (0..streams).map(stream_len).max().unwrap_or(0);
-        let body = steps.iter().map(|step| step.lens.iter().sum()).max().unwrap_or(0);
-        let capacity = Capacity { pages: [streams * pages_for(window); 2], states: streams, streams, window };
-        Sizes { rows: MaxRows { body, tail: TAIL_ROWS }, capacity }
-    }
-
-    fn run(&self, mut executor: impl Executor, steps: &[Step]) -> Result<Outputs> {
-        let Capacity { pages: [pages, _], streams, window, .. } = self.capacity;
-        // The streams' pages are interleaved, and run backwards.
-        let table = |stream: usize| Vec::from_iter((0..pages as PageId).rev().skip(stream).step_by(streams));
-        let tables = Vec::from_iter((0..streams).map(table));
-        Pool::ALL.into_iter().try_for_each(|pool| executor.grow(pool, pages))?;
-        (0..streams).try_for_each(|slot| executor.prepare_slot(slot, window))?;
-
-        let team = Team::new(1);
-        let mut outputs = Outputs::default();
-        let mut positions = vec![0; streams];
-        for step in steps {
-            let mut tokens = Vec::new();
-            let mut sequences = Vec::new();
-            let mut wanted = Vec::new();
-            for (stream, &len) in step.lens.iter().enumerate().filter(|&(_, &len)| len > 0) {
-                let sequence = Sequence::new(stream, positions[stream], len, [&tables[stream]; 2], stream);
-                tokens.extend(sequence.positions().map(|position| builder::token(stream, position)));
-                wanted.extend(tokens.len() - len.min(step.wanted)..tokens.len());
-                sequences.push(Sequence { bidirectional: step.bidirectional, ..sequence });
-                positions[stream] += len;
-            }
-            outputs.step_start = outputs.candidates.len();
-            executor.step(
-                &team,
-                &Batch { tokens: &tokens, sequences: &sequences, wanted: &wanted, images: &[] },
-                &mut outputs,
-            )?;
-        }
-        Ok(outputs)
-    }
-}
-
-/// A sink that takes each row's candidates, if the executor has any, and then the row too.
-#[derive(Default)]
-struct Outputs {
-    rows: Vec<f32>,
-    candidates: Vec<Candidates>,
-    /// How many rows earlier steps gave.
-    step_start: usize,
-}
-
-impl LogitsSink for Outputs {
-    fn take_rows(&mut self, _: usize, rows: &mut [f32]) {
-        self.rows.extend(&*rows);
-    }
-
-    fn need(&self, row: usize) -> Need {
-        if self.step_start + row < self.candidates.len() { Need::Row } else { Need::Candidates { with_mass: true } }
-    }
-
-    fn take_candidates(&mut self, _: usize, candidates: &[Candidates]) {
-        self.candidates.extend(candidates);
-    }
-}
-
-impl Outputs {
-    /// The first row whose candidates are not what they claim to be.
-    fn wrong_candidates(&self, width: usize) -> Option<usize> {
-        self.rows.chunks(width).zip(&self.candidates).position(|(row, candidates)| {
-            let reaching = (0..).zip(row.iter().copied()).filter(|&(_, logit)| logit >= candidates.floor);
-            let Some(listed) = candidates.listed() else { return reaching.count() <= Candidates::CAPACITY };
-            let mut listed = Vec::from_iter(listed);
-            listed.sort_by_key(|&(token, _)| token);
-            let greatest = row.iter().copied().fold(f32::MIN, f32::max);
-            let mass: f64 = row.iter().map(|&logit| f64::from(logit - greatest).exp()).sum();
-            let has_its_mass = (candidates.mass / mass - 1.0).abs() < 1e-5;
-            !(has_its_mass && listed.len() >= Candidates::FEWEST.min(width) && listed.into_iter().eq(reaching))
-        })
+        let executor = GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?;
+        sizes.run(executor, &problem.graph, steps)
     }
 }

@@ -45,13 +45,19 @@ pub(super) fn layers(group: usize, key_width: usize, value_width: usize, sliding
     Layers { count: 1, heads: 2, group, key_width, value_width, rope, sliding_window }
 }
 
-/// Steps whose decode is deep enough that several blocks share a token's keys.
+/// Steps whose decode is deep enough that several blocks share a token's keys. One of them copies a page.
 pub(super) fn deep_steps() -> Vec<Step> {
-    [&[530, 3][..], &[1, 9], &[1, 2], &[2, 1]].map(Step::of).into()
+    vec![Step::of(&[530, 3]), Step::of(&[1, 9]), Step { shift: -7, ..Step::of(&[1, 2]) }, Step::of(&[2, 1])]
 }
 
+/// It has more chunks than a block has warps, as a real model's matrices do.
 fn usual_matmul(format: Format) -> Problem {
-    matmul(format, 70, if format.block_len() == 256 { 512 } else { 352 })
+    let cols = match format.block_len() {
+        1 => 352,
+        32 => 256 * 8 + 96,
+        _ => 256 * 9,
+    };
+    matmul(format, 70, cols)
 }
 
 /// A gated product with a bias, a plain one in the same launch, one with a residual, and a lookup.

@@ -58,6 +58,8 @@ fn attentions() -> Vec<Problem> {
         problems::attention(&Layers { heads: 1, ..problems::layers(2, 256, 256, None) }, steps()),
         problems::attention(&Layers { heads: 1, ..problems::layers(1, 576, 512, None) }, steps()),
         problems::attention(&problems::layers(2, 32, 32, Some(24)), vec![Step::of(&[110]), image, Step::of(&[1, 1])]),
+        // A graph for four tokens runs these three, so a token that only pads the batch could overwrite a key.
+        problems::attention(&problems::layers(2, 32, 32, None), vec![Step::of(&[1, 1, 1]); 3]),
     ]
 }
 
