@@ -4,7 +4,7 @@
 //!
 //! | File | What it holds |
 //! |---|---|
-//! | `split.rs` | Which stages run on which side |
+//! | `split.rs`, `split_program.rs` | Which stages run on which side, and the memory that each side takes |
 //! | `runner.rs`, `stages.rs`, `step.rs` | The GPU's side: its graphs, the launches of each stage, and a batch's description |
 //! | `forms.rs`, `scratch.rs`, `weights.rs`, `memory.rs` | What that side holds, and how large it is |
 //! | `storage.rs` | Pages and states across both sides |
@@ -18,6 +18,7 @@ mod memory;
 mod runner;
 mod scratch;
 mod split;
+mod split_program;
 mod stages;
 mod step;
 mod storage;
@@ -26,23 +27,19 @@ mod weights;
 use bytemuck::Zeroable;
 use connection::Connection;
 pub(super) use encoder::GpuEncoder;
-use forms::Forms;
 use rayon::ThreadPool;
 use runner::Runner;
-use scratch::Scratch;
 pub(crate) use split::Split;
-use split::{Part, Segment, Side};
-use tallow_kernels::cpu::{Kernels, Team};
+use split::{Segment, Side};
+pub(super) use split_program::SplitProgram;
+use tallow_kernels::cpu::Team;
 use tallow_kernels::cuda::attention::{Heads, MAX_WIDTH, Shape};
 use tallow_kernels::ops::Candidates;
-use tallow_models::graph::{Graph, Layers, ValueId};
+use tallow_models::graph::{Layers, ValueId};
 
-use super::cpu::{self, CpuExecutor};
-use super::program::{self, MaxRows, Program};
-use super::{
-    Batch, Capacity, Executor, Footprint, Footprints, LogitsSink, Need, PAGE_TOKENS, Pool, ReadRows, cache_shape,
-};
-use crate::{CacheType, Error, Options, Result};
+use super::cpu::CpuExecutor;
+use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
+use crate::{Error, Options, Result};
 
 fn attention_shape(layers: &Layers) -> Shape {
     let Layers { heads, key_width, value_width, group, sliding_window, .. } = *layers;
@@ -59,46 +56,6 @@ pub(super) fn check_heads(layers: &Layers) -> Result<()> {
         "the model's keys have {key_width} elements and its values {value_width}, and the CUDA kernels take multiples \
          of 8 up to {MAX_WIDTH}. Use --device cpu."
     )))
-}
-
-/// A graph as the two sides will run it. It follows from the model's header.
-pub(super) struct SplitProgram {
-    /// The GPU's.
-    program: Program,
-    forms: Forms,
-    /// None if no stage is on the CPU.
-    cpu_graph: Option<Graph>,
-    segments: Vec<Segment>,
-}
-
-impl SplitProgram {
-    pub fn new(graph: &Graph, split: Split, options: &Options, rows: MaxRows) -> SplitProgram {
-        let stages = program::lower(graph, options);
-        let sides = split.sides(graph, &stages);
-        let forms = Forms::new(Part::of(graph, &stages, &sides, Side::Gpu), &stages, options);
-        let program = Program::new(&forms.part.graph, options, rows, &forms);
-        SplitProgram {
-            cpu_graph: sides.contains(&Side::Cpu).then(|| Part::of(graph, &stages, &sides, Side::Cpu).graph),
-            segments: split::segments(&stages, &sides, program.tail_start),
-            program,
-            forms,
-        }
-    }
-
-    /// The memory that it takes with `streams` of `window` tokens.
-    pub fn footprints(&self, kernels: Kernels, options: &Options, streams: usize, window: usize) -> Footprints {
-        let graph = &self.program.graph;
-        let frequencies: usize = graph.cache.pools.iter().flatten().map(|layers| layers.rope.frequencies.len()).sum();
-        let device = Footprint {
-            weights: weights::total_bytes(&weights::places(graph)),
-            shared: Scratch::sizes(&self.program, streams, window).total() + size_of::<f32>() * frequencies,
-            per_stream: 0,
-            pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, CacheType::F16)),
-            state: graph.cache.state_bytes(),
-        };
-        let of_cpu = |graph| cpu::footprint(graph, kernels, options, self.program.max_rows, window);
-        Footprints { device, host: self.cpu_graph.as_ref().map(of_cpu).unwrap_or_default() }
-    }
 }
 
 pub(crate) struct GpuExecutor {
