@@ -8,6 +8,9 @@ use crate::{Device, Error, Options, Result};
 /// Where no window is asked for, a model goes to the CPU in part rather than have a shorter one than this.
 pub(super) const MIN_FITTED_WINDOW: usize = 8192;
 
+/// Where a split is asked for and no window is, the split is refused rather than run with a shorter one than this.
+pub(super) const MIN_WINDOW_OF_ASKED_SPLIT: usize = 4096;
+
 /// The placements that are open to a model.
 pub(super) struct Placements<'a> {
     pub graph: &'a Graph,

@@ -5,10 +5,10 @@ use std::fmt;
 use tallow_models::Definition;
 
 use super::Room;
-use super::fit::{MIN_FITTED_WINDOW, Placements, SplitFlags};
+use super::fit::{MIN_FITTED_WINDOW, MIN_WINDOW_OF_ASKED_SPLIT, Placements, SplitFlags};
 use super::host;
 use super::planner::Planner;
-use crate::exec::{self, Placement};
+use crate::exec::{self, Placement, Split};
 use crate::{Device, Error, Options, Result};
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
@@ -89,23 +89,21 @@ impl Plan {
         let placement = placements.choose(|placement| device_bytes(placement) <= room.memory)?;
 
         let planner = planner(placement);
-        let window = planner.choose_window(definition.trained_window).map_err(|refusal| {
-            let is_for_the_split = matches!(placement, Placement::Gpu(_)) && device_bytes(placement) > room.memory;
-            if !is_for_the_split {
-                return refusal;
-            }
+        let min_window = options.window.unwrap_or(fitted_window.min(MIN_WINDOW_OF_ASKED_SPLIT));
+        if matches!(placement, Placement::Gpu(_)) && planner.device_bytes(min_window) > room.memory {
             // Free memory drifts, so a little is taken off. The split should still fit when it is tried.
             let fitting = placements.best(|placement| device_bytes(placement) <= room.memory / 32 * 31);
-            Error::OutOfMemory(format!(
-                "{} with {} and a window of {fitted_window} tokens needs {} of the GPU's memory, but {} is available. \
+            return Err(Error::OutOfMemory(format!(
+                "{} with {} and a window of {min_window} tokens needs {} of the GPU's memory, but {} is available. \
                  Use a split that fits ({}), or name none and let Tallow choose.",
                 definition.name,
                 placements.flags(placement),
-                Bytes(device_bytes(placement)),
+                Bytes(planner.device_bytes(min_window)),
                 Bytes(room.memory),
                 placements.flags(fitting),
-            ))
-        })?;
+            )));
+        }
+        let window = planner.choose_window(definition.trained_window)?;
         let SplitFlags { gpu_layers, cpu_moe_layers } = placements.flags(placement);
         let layers = graph.layers() + 1;
         Ok(Plan {
@@ -123,7 +121,9 @@ impl Plan {
     pub(crate) fn log_placement(&self) {
         let Plan { device, layers, gpu_layers, cpu_moe_layers, .. } = *self;
         if !matches!(device, Device::Cuda(_)) || (gpu_layers == layers && cpu_moe_layers == 0) {
-            if device != Device::Cpu {
+            if matches!(self.placement, Placement::Gpu(Split { cpu_tables: true, .. })) {
+                tracing::info!("the model runs on {device}, but for its tables of embeddings, which are on the CPU");
+            } else if device != Device::Cpu {
                 tracing::info!("the model runs on {device}");
             }
             return;
