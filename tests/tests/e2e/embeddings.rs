@@ -85,6 +85,19 @@ fn a_tiny_bert_embeds_and_ranks_as_transformers_does() {
 }
 
 #[test]
+#[ignore = "needs TALLOW_TEST_CUDA"]
+fn on_cuda_a_tiny_bert_embeds_as_transformers_does_whole_and_split() {
+    let embedder = tiny_bert("embedder");
+    for gpu_layers in [None, Some(2)] {
+        let model = load(embedder.path(), |options| {
+            crate::cuda::on_gpu(options);
+            options.gpu_layers = gpu_layers;
+        });
+        assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), of_tiny_bert("vectors"));
+    }
+}
+
+#[test]
 #[ignore = "needs all-MiniLM-L6-v2 and ms-marco-MiniLM-L6-v2 from the hub"]
 fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
     assert_embeds_and_ranks(EMBEDDER.as_ref(), expected("minilm"), RERANKER.as_ref(), expected("scores"), 0.01);
