@@ -119,7 +119,8 @@ impl Checker<'_> {
         let sizes = Sizes::of(steps);
         let options = &Options::default();
         let program = SplitProgram::new(&problem.graph, Split::NONE, options, sizes.rows);
-        let executor = GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?;
+        let executor =
+            GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?;
         sizes.run(executor, &problem.graph, steps)
     }
 }
