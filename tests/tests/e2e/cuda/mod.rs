@@ -7,6 +7,7 @@ mod lean;
 mod same_bits;
 mod split;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use tallow::{Device, Model, Options, Request, Token};
@@ -75,11 +76,11 @@ fn cold(model: &Model, mut request: Request) -> Vec<Token> {
 /// The mean difference between the logprobs that two answers give the same tokens in the same places.
 fn mean_distance(a: &[Token], b: &[Token]) -> f32 {
     assert_eq!(a.len(), b.len());
-    let by_id = |tokens: &[Token]| {
-        let mut tops = Vec::from_iter(tokens.iter().map(|token| token.top.clone()));
-        tops.iter_mut().for_each(|top| top.sort_by_key(|entry| entry.0));
-        tops.concat()
-    };
-    let [a, b] = [a, b].map(by_id);
-    a.iter().zip(&b).map(|(a, b)| (a.1 - b.1).abs()).sum::<f32>() / a.len() as f32
+    let mut distances = Vec::new();
+    for (a, b) in a.iter().zip(b) {
+        // In a padded vocabulary, the least likely tokens that are listed may differ.
+        let in_b = HashMap::<_, _>::from_iter(b.top.iter().copied());
+        distances.extend(a.top.iter().filter_map(|(id, logprob)| Some((logprob - in_b.get(id)?).abs())));
+    }
+    distances.iter().sum::<f32>() / distances.len() as f32
 }
