@@ -26,6 +26,7 @@ fn write_safetensors(tensors: &[Tensor], path: &Path) -> Result<(), safetensors:
 struct State {
     folder: PathBuf,
     steps: usize,
+    last_node: usize,
     /// The outputs of the current step.
     tensors: Vec<Tensor>,
     failure: Option<anyhow::Error>,
@@ -33,15 +34,22 @@ struct State {
 
 impl State {
     fn record_op(&mut self, run: &OpRun) {
-        // Node 0 begins a new step.
-        if run.node == 0 {
-            self.flush();
-        }
-        self.tensors.push(Tensor {
+        let tensor = Tensor {
             name: format!("{:05}.{}", run.node, run.op),
             shape: vec![run.tokens, run.output.len() / run.tokens],
             bytes: run.output.iter().flat_map(|x| x.to_le_bytes()).collect(),
-        });
+        };
+        self.add(run.node, tensor);
+    }
+
+    /// A file's nodes ascend, so that no name comes twice. A step begins with node 0, but a vision encoder that was
+    /// interrupted goes on from any node.
+    fn add(&mut self, node: usize, tensor: Tensor) {
+        if node <= self.last_node {
+            self.flush();
+        }
+        self.last_node = node;
+        self.tensors.push(tensor);
     }
 
     fn flush(&mut self) {
@@ -77,5 +85,22 @@ impl Dump {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         state.flush();
         state.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_encoder_that_goes_on_after_a_step_begins_a_new_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut state = State { folder: folder.path().to_owned(), ..State::default() };
+        for node in [0, 1, 0, 1, 2, 3, 2, 3] {
+            state.add(node, Tensor { name: node.to_string(), shape: vec![1], bytes: vec![0; 4] });
+        }
+        state.flush();
+        assert!(state.failure.is_none());
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 3);
     }
 }
