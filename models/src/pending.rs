@@ -98,6 +98,7 @@ impl PendingFile {
     /// Flushes the file to the disk and gives it its name, in place of any file that had that.
     pub fn commit(self) -> io::Result<()> {
         self.file.sync_all()?;
+        #[allow(clippy::infallible_destructuring_match, reason = "Linux has a second arm")]
         let hidden = match self.name {
             // A link cannot replace a file, so it gets a hidden name on the way.
             #[cfg(target_os = "linux")]

@@ -202,8 +202,11 @@ fn has_effect(variable: &str, root: &Path) -> bool {
     let bare = |line: &str| {
         let mut command = Command::new(tallow().get_program());
         command.env_clear().env("HOME", root.join("nobody")).current_dir(root).args(line.split(' '));
-        // The dynamic loader may need this one.
-        command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+        command.env("USERPROFILE", root.join("nobody"));
+        // The dynamic loader may need the first, and Windows' sockets need the second.
+        for name in ["LD_LIBRARY_PATH", "SYSTEMROOT"] {
+            command.envs(std::env::var_os(name).map(|value| (name, value)));
+        }
         command
     };
     let says = |command: &mut Command, words: &str| {

@@ -63,7 +63,8 @@ impl Cache {
         let path = self.locks.join(format!("{name}.lock"));
         let lock = || {
             make_parent(&path)?;
-            let file = File::options().append(true).create(true).open(&path)?;
+            // Windows cannot lock a file that is open only for appending.
+            let file = File::options().read(true).append(true).create(true).open(&path)?;
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) => {
                     tracing::info!("waiting for another download of the same file");

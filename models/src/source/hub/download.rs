@@ -1,7 +1,7 @@
 //! Bringing one file into the cache. It gets its name there only once its hash is right.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -78,7 +78,9 @@ impl Transfer<'_> {
     fn download_rest(&self) -> Result<()> {
         let unwritable = |cause| unwritable(self.partial_path, cause);
         make_parent(self.partial_path).map_err(unwritable)?;
-        let partial = File::options().append(true).create(true).open(self.partial_path).map_err(unwritable)?;
+        // Windows cannot cut a file that is open only for appending.
+        let opened = File::options().write(true).create(true).truncate(false).open(self.partial_path);
+        let partial = opened.map_err(unwritable)?;
         let mut furthest = 0;
         let mut stalled_tries = 0;
         loop {
@@ -109,6 +111,7 @@ impl Transfer<'_> {
             partial.set_len(0).map_err(unwritable)?;
             done = 0;
         }
+        partial.seek(SeekFrom::Start(done)).map_err(unwritable)?;
         let mut body = response.into_body().into_reader().take(total - done);
         let mut chunk = vec![0; CHUNK_BYTES];
         loop {

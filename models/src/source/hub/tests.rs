@@ -77,7 +77,9 @@ fn a_download_lands_in_the_standard_layout_and_happens_once() {
         ("config.json", "230d5f4da0da586aad26ead694ea67cd15bd6df1"),
     ];
     for (file, hash) in blobs {
-        assert_eq!(fs::read_link(location.path.join(file)).unwrap(), Path::new("../../blobs").join(hash));
+        // Windows gets a hard link.
+        let link = cfg!(unix).then(|| Path::new("../../blobs").join(hash));
+        assert_eq!(fs::read_link(location.path.join(file)).ok(), link);
         assert_eq!(fs::read(location.path.join(file)).unwrap(), content(file));
     }
     assert_eq!(world.locate("owner/name").unwrap(), Location { quant: None, ..location });
