@@ -3,6 +3,7 @@
 //! It is internal to Tallow, and any release may change it.
 
 #![allow(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod cpu;
 pub mod cuda;

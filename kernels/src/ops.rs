@@ -84,7 +84,7 @@ impl Routing {
     pub fn choose(&self, scores: &[f32], biases: Option<&[f32]>, gains: Option<&[f32]>, choices: &mut [ExpertChoice]) {
         self.rank(scores, biases, choices);
         let best_score = choices[0].weight;
-        let unnormalized = |score: f32| if self.sigmoid { sigmoid(score) } else { (score - best_score).exp() };
+        let unnormalized = |score: f32| if self.sigmoid { sigmoid(score) } else { libm::expf(score - best_score) };
         for choice in choices.iter_mut() {
             choice.weight = unnormalized(scores[choice.expert as usize]);
         }
@@ -117,8 +117,8 @@ impl Routing {
     }
 }
 
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + libm::expf(-x))
 }
 
 /// The sizes of a layer of the gated delta rule. With `q` and `k` scaled to length 1, and `q` further by

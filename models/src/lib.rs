@@ -2,6 +2,8 @@
 //!
 //! It is internal to Tallow, and any release may change what the `tallow` crate does not export from it.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod arch;
 mod blocks;
 pub mod convert;

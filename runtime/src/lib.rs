@@ -13,6 +13,8 @@
 //! A [`Model`] is a handle: clone it, and requests from any thread or task are batched together. The library touches
 //! no signal or standard stream, nor on the `cpu` device a global thread pool, and logs through `tracing`.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 #[doc(hidden)]
 pub mod bench;
 mod catalog;

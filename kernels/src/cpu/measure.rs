@@ -207,7 +207,7 @@ impl Kernels {
         let q = noise(tokens * heads * group * width);
         let kv = noise(tokens * heads * width);
         let mut out = vec![0.0; q.len()];
-        let scale = (width as f32).powf(-0.5);
+        let scale = 1.0 / (width as f32).sqrt();
         Ok(median_time(|call| {
             let layer = Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, wanted: None };
             self.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut out);

@@ -182,7 +182,7 @@ impl Block {
     pub fn decode(&self, coding: &Coding, out: &mut [f32]) {
         let d = match coding.d {
             ScaleKind::F16 => f16::from_bits(self.d).to_f32() * coding.unit,
-            ScaleKind::Exponent => 2f64.powi(i32::from(self.d) - 128) as f32,
+            ScaleKind::Exponent => libm::ldexpf(1.0, i32::from(self.d) - 128),
         };
         let dmin = if coding.has_min { f16::from_bits(self.dmin).to_f32() } else { 0.0 };
         for (group, (values, codes)) in out.chunks_mut(coding.group).zip(self.codes.chunks(coding.group)).enumerate() {

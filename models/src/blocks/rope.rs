@@ -56,7 +56,7 @@ pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<(Ve
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
-    Ok((frequencies, scaled.attention_factor.powi(2) as f32))
+    Ok((frequencies, (scaled.attention_factor * scaled.attention_factor) as f32))
 }
 
 /// The result of RoPE scaling.
@@ -87,13 +87,13 @@ struct Yarn {
 impl Yarn {
     /// transformers' `get_mscale`.
     fn attention_factor(&self, mscale: f64) -> f64 {
-        0.1 * mscale * self.factor.max(1.0).ln() + 1.0
+        0.1 * mscale * libm::log(self.factor.max(1.0)) + 1.0
     }
 
     fn scale(&self, frequencies: impl Iterator<Item = f64>, width: usize) -> Vec<f64> {
         // The fractional index of the pair that makes so many turns in the original context.
         let pair_with =
-            |turns: f64| width as f64 * (self.original_context / (turns * TAU)).ln() / (2.0 * self.base.ln());
+            |turns: f64| width as f64 * libm::log(self.original_context / (turns * TAU)) / (2.0 * libm::log(self.base));
         let mut low = pair_with(self.beta_fast);
         let mut high = pair_with(self.beta_slow);
         if self.truncate {
@@ -116,7 +116,7 @@ fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Res
     if !rotated.is_multiple_of(2) || rotated > head_width {
         return Err(config.corrupt(format_args!("RoPE cannot turn {rotated} elements of a head of {head_width}")));
     }
-    Ok((0..rotated / 2).map(move |pair| f64::from(base).powf(-2.0 * pair as f64 / rotated as f64)))
+    Ok((0..rotated / 2).map(move |pair| libm::pow(f64::from(base), -2.0 * pair as f64 / rotated as f64)))
 }
 
 fn unsupported(config: Config, kind: &str) -> Error {

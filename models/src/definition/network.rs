@@ -144,7 +144,7 @@ fn transformed_rows(tensor: &Tensor, weight: &Weight, rows: Range<usize>) -> Res
         Map::Same => {}
         Map::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
         Map::Times(factor) => values.iter_mut().for_each(|value| *value *= factor),
-        Map::NegativeExp => values.iter_mut().for_each(|value| *value = -value.exp()),
+        Map::NegativeExp => values.iter_mut().for_each(|value| *value = -libm::expf(*value)),
     }
     Ok(values)
 }

@@ -44,7 +44,7 @@ impl Work {
     /// The product of `tokens` by a matrix that is held in `bytes`. Each token takes `share` of the matrix, which is
     /// less than all of it in a mixture of experts, and tokens are taken to choose their experts independently.
     pub(crate) fn of_matmul(weight: &Weight, bytes: usize, share: f64, tokens: usize) -> Work {
-        let share_read = 1.0 - (1.0 - share).powf(tokens as f64);
+        let share_read = 1.0 - libm::pow(1.0 - share, tokens as f64);
         Work {
             bytes: bytes as f64 * share_read,
             macs: (tokens * weight.rows * weight.cols) as f64 * share,

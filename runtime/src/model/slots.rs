@@ -10,12 +10,12 @@ use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotTask, Submission};
 use crate::{Error, Result, exec};
 
-/// The version of the arithmetic that computes keys, values and states: the first release that gave today's bits. A
-/// slot that was saved under another version is restored as approximate.
+/// The version of the arithmetic that computes keys, values and states. A slot that was saved under another version is
+/// restored as approximate.
 ///
 /// It does not follow the crate's version. Change it only when the same model, device and kernels give other bits,
-/// which the test `slots_of_release_0_1_0_are_exact_and_have_this_builds_bits` notices.
-const ROUNDING: &str = "0.1.0";
+/// which the test `slots_of_the_present_rounding_are_exact_and_have_this_builds_bits` notices.
+const ROUNDING_VERSION: &str = "2";
 
 /// What was written to, or read from, a saved slot's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,8 +94,8 @@ impl Model {
     /// What a saved slot's file is checked against: the model, its arithmetic and the layout of its cache.
     fn identity(&self) -> Result<Identity> {
         let Inner { definition, options, plan, .. } = &*self.inner;
-        let mut arithmetic = format!("{ROUNDING} {} {}", options.device, options.kernels.join(" "));
-        // A GPU and a CPU round differently. Release 0.1.0 ran a GPU on the plain path, and added nothing here.
+        let mut arithmetic = format!("{ROUNDING_VERSION} {} {}", options.device, options.kernels.join(" "));
+        // A GPU and a CPU round differently.
         match plan.placement {
             Placement::Gpu(split) => arithmetic += &format!(" {split}"),
             Placement::Cpu if options.is_for_gpu() => arithmetic += " on the CPU",

@@ -45,7 +45,7 @@ pub fn logprobs_among(candidates: &Candidates, token: u32, top_n: usize) -> (f32
     let mut top = Vec::from_iter(candidates.listed().into_iter().flatten());
     top.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
     let greatest = top.first().map_or(0.0, |best| best.1);
-    let log_mass = candidates.mass.ln();
+    let log_mass = libm::log(candidates.mass);
     for (_, value) in &mut top {
         *value = logprob(*value, greatest, log_mass);
     }

@@ -107,7 +107,7 @@ impl Sampler {
         if (1..logits.len()).contains(&self.top_k) {
             floor = row.kth_largest(self.top_k, floor, &mut self.scratch);
         }
-        let min_p_floor = row.max + self.temperature * self.min_p.ln();
+        let min_p_floor = row.max + self.temperature * libm::logf(self.min_p);
         let masses = &mut self.scratch;
         let mut draw_floor = floor.max(min_p_floor);
         let mut mass = fill_block_masses(&row, draw_floor, inverse_temperature, masses);
@@ -180,7 +180,7 @@ fn logprob(logit: f32, greatest: f32, log_mass: f64) -> f32 {
 pub fn logprobs(logits: &[f32], token: u32, top_n: usize) -> (f32, Vec<(u32, f32)>) {
     let mut peaks = Vec::new();
     let row = Row::new(logits, &mut peaks);
-    let log_mass = row.mass(f32::MIN, 1.0).ln();
+    let log_mass = libm::log(row.mass(f32::MIN, 1.0));
     let logprob = |logit: f32| logprob(logit, row.max, log_mass);
     let mut top = Vec::new();
     if top_n > 0 {

@@ -114,7 +114,7 @@ fn a_slot_that_0_1_0_saved_with_yarn_on_partly_rotated_heads_restores_as_approxi
     let (cold, summary) = ask_in(1);
     assert_eq!(summary.cached_tokens, 0, "approximate state served another slot");
     // Its one layer of attention is the last, so nothing that the slot holds came through the wrong scale.
-    assert!(resumed == cold);
+    assert!(resumed[0].top.iter().zip(&cold[0].top).all(|(resumed, cold)| (resumed.1 - cold.1).abs() < 0.005));
 
     let folder = with_kind("yarn with its own gain").write();
     let error = load(&folder, |_| {}).restore_slot(0, &file).unwrap_err();

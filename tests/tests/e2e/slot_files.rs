@@ -2,9 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use tallow::Quant;
+use tallow::{Quant, Token};
 use tallow_tests::fixtures;
 use tallow_tests::library::{answer, fingerprint, load, prompt, request};
+
+/// The greatest difference between two tokens' logprobs of the same rank.
+fn distance(a: &Token, b: &Token) -> f32 {
+    a.top.iter().zip(&b.top).map(|(a, b)| (a.1 - b.1).abs()).max_by(f32::total_cmp).unwrap()
+}
 
 /// Each file is tokens 3 to 8, saved at F32 with `--kernel matmul=plain`, so that its arithmetic is never this build's.
 /// They stand for what users have stored: never write them anew.
@@ -18,24 +23,25 @@ fn slots_of_format_1_continue_as_a_cold_run_does() {
         restored.restore_slot(0, fixtures::path(&format!("slots/1-{name}"))).unwrap();
         resumed.slot = Some(0);
         let [(ours, summary), (cold, _)] = [answer(&restored, resumed), answer(&model(), request(&tokens, 1))];
-        let distances = ours[0].top.iter().zip(&cold[0].top).map(|(ours, cold)| (ours.1 - cold.1).abs());
-        let distance = distances.max_by(f32::total_cmp).unwrap();
+        let distance = distance(&ours[0], &cold[0]);
         assert!(summary.cached_tokens == 6 && distance < 0.005, "{name}: {distance}, {summary:?}");
     }
 }
 
-/// Each file holds the tokens from 3 on, as release 0.1.0 saved them at this precision with its default kernels.
+/// The models that have a file for each rounding, with the tokens from 3 on as the default kernels saved them.
 ///
-/// If only the last check fails, this build rounds otherwise than 0.1.0 but claims not to. Then change `ROUNDING` in
-/// `runtime/src/model/slots.rs`, expect these files to restore as approximate, and add files of the new rounding.
+/// Keys and values are f16, which hides most changes of a last bit. A recurrent state is f32, and shows them.
+const SAVED: [(&str, Quant); 4] =
+    [("llama3", Quant::Q8_0), ("qwen3-moe", Quant::Q4_0), ("gemma4", Quant::F16), ("qwen35", Quant::F32)];
+
+/// If only the last check fails, this build rounds otherwise than the files' did, but claims not to. Then change
+/// `ROUNDING_VERSION` in `runtime/src/model/slots.rs`, move these files to the next test, and add new ones.
 #[test]
-fn slots_of_release_0_1_0_are_exact_and_have_this_builds_bits() {
-    // Keys and values are f16, which hides most changes of a last bit. A recurrent state is f32, and shows them.
-    let files = [("llama3", Quant::Q8_0), ("qwen3-moe", Quant::Q4_0), ("gemma4", Quant::F16), ("qwen35", Quant::F32)];
-    for (name, quant) in files {
+fn slots_of_the_present_rounding_are_exact_and_have_this_builds_bits() {
+    for (name, quant) in SAVED {
         let model = || load(fixtures::model(name), |options| options.quant = Some(quant));
         let restored = model();
-        let saved = restored.restore_slot(1, fixtures::path(&format!("slots/0.1.0-{name}"))).unwrap().tokens;
+        let saved = restored.restore_slot(1, fixtures::path(&format!("slots/rounding-2-{name}"))).unwrap().tokens;
         let tokens = Vec::from_iter((3..).take(saved + 3));
 
         // Only exact state serves another slot than its own.
@@ -44,7 +50,25 @@ fn slots_of_release_0_1_0_are_exact_and_have_this_builds_bits() {
         let (resumed, summary) = answer(&restored, elsewhere);
         assert_eq!(summary.cached_tokens, saved, "{name} was restored as approximate");
         let (cold, _) = answer(&model(), request(&tokens, 1));
-        assert!(resumed == cold, "{name} is rounded otherwise than in 0.1.0");
+        assert!(resumed == cold, "{name} is rounded otherwise than its file");
+    }
+}
+
+#[test]
+fn slots_of_release_0_1_0_continue_in_their_own_slot_and_serve_no_other() {
+    for (name, quant) in SAVED {
+        let model = load(fixtures::model(name), |options| options.quant = Some(quant));
+        let saved = model.restore_slot(1, fixtures::path(&format!("slots/0.1.0-{name}"))).unwrap().tokens;
+        let ask_in = |slot| {
+            let mut request = request(&Vec::from_iter((3..).take(saved + 3)), 1);
+            request.slot = Some(slot);
+            answer(&model, request)
+        };
+        let (resumed, summary) = ask_in(1);
+        assert_eq!(summary.cached_tokens, saved, "{name}");
+        let (cold, summary) = ask_in(0);
+        assert_eq!(summary.cached_tokens, 0, "{name} was restored as exact");
+        assert!(distance(&resumed[0], &cold[0]) < 0.005, "{name}");
     }
 }
 

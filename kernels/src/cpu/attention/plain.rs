@@ -17,7 +17,7 @@ pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch:
         partial.fill(0.0);
         partial[GREATEST] = visible.clone().map(|token| scores[token]).fold(f32::NEG_INFINITY, f32::max);
         for token in visible.clone() {
-            let weight = (scores[token] - partial[GREATEST]).exp2();
+            let weight = libm::exp2f(scores[token] - partial[GREATEST]);
             partial[WEIGHT_SUM] += weight;
             segment.read_value(isa, token, value);
             for (sum, element) in partial[VALUES..].iter_mut().zip(&*value) {

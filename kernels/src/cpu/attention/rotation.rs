@@ -13,7 +13,7 @@ impl Rotation {
     /// The cosines and then the sines that move a key by this many positions.
     pub(super) fn cos_sin(&self, positions: isize) -> Vec<f32> {
         let angles = self.frequencies.iter().map(|&frequency| f64::from(frequency) * positions as f64);
-        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32).collect()
+        angles.clone().map(libm::cos).chain(angles.map(libm::sin)).map(|value| value as f32).collect()
     }
 
     /// Rotates `head` by the angles whose cosines and then sines are `cos_sin`.

@@ -121,7 +121,7 @@ impl Schedule {
         for position in position..end {
             // The angle is rounded to f32 first, as it is in training.
             let angles = rotation.frequencies.iter().map(|frequency| frequency * position as f32);
-            self.cos_sin.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            self.cos_sin.extend(angles.clone().map(libm::cosf).chain(angles.map(libm::sinf)));
         }
     }
 

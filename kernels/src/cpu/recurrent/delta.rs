@@ -53,8 +53,8 @@ impl Delta {
         let forget = gates.forget[index * decays..][..decays].iter().zip(&gates.bias[head * decays..]);
         for (decay, (forget, bias)) in decay.iter_mut().zip(forget) {
             let sum = forget + bias;
-            let softplus = if sum > 20.0 { sum } else { sum.exp().ln_1p() };
-            *decay = (gates.rate[head] * softplus).exp();
+            let softplus = if sum > 20.0 { sum } else { libm::log1pf(libm::expf(sum)) };
+            *decay = libm::expf(gates.rate[head] * softplus);
         }
         // If the head has only one decay, every element of the key gets it.
         let first = decay[0];
@@ -69,7 +69,7 @@ impl Delta {
             decayed_query[element] = query[element] * query_scale * decay[element];
         }
         out[0] = simd.sum(query_dot_key) * query_scale * key_scale;
-        out[1] = 1.0 / (1.0 + (-gates.strength[index]).exp());
+        out[1] = crate::ops::sigmoid(gates.strength[index]);
     }
 }
 

@@ -23,7 +23,7 @@ impl Rotation {
         let mut sin = Vec::new();
         for position in positions {
             for &frequency in rope.frequencies.iter() {
-                let (sine, cosine) = (position * f64::from(frequency)).sin_cos();
+                let (sine, cosine) = libm::sincos(position * f64::from(frequency));
                 cos.push(cosine as f32);
                 sin.push(sine as f32);
             }

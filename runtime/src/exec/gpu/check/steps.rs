@@ -109,7 +109,7 @@ impl Outputs {
             let mut listed = Vec::from_iter(listed);
             listed.sort_by_key(|&(token, _)| token);
             let greatest = row.iter().copied().fold(f32::MIN, f32::max);
-            let mass: f64 = row.iter().map(|&logit| f64::from(logit - greatest).exp()).sum();
+            let mass: f64 = row.iter().map(|&logit| libm::exp(f64::from(logit - greatest))).sum();
             let has_its_mass = (candidates.mass / mass - 1.0).abs() < 1e-5;
             !(has_its_mass && listed.len() >= Candidates::FEWEST.min(width) && listed.into_iter().eq(reaching))
         })
