@@ -56,6 +56,11 @@ impl<'a, T> Disjoint<'a, T> {
         Disjoint { start: items.as_mut_ptr(), len: items.len(), borrow: PhantomData }
     }
 
+    /// Where the slice starts, for prefetching.
+    pub fn as_ptr(&self) -> *const T {
+        self.start
+    }
+
     /// # Safety
     /// No other part in use may overlap this one.
     #[allow(clippy::mut_from_ref)]
@@ -77,6 +82,14 @@ pub(crate) fn at<T, const N: usize>(items: &[T], index: usize) -> &[T; N] {
 #[inline(always)]
 pub(crate) fn at_mut<T, const N: usize>(items: &mut [T], index: usize) -> &mut [T; N] {
     (&mut items[index..index + N]).try_into().expect("the length is N")
+}
+
+/// Asks for every cache line of `len` items from `index` on, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch_items<T>(items: *const T, index: usize, len: usize) {
+    for line in (0..len * size_of::<T>()).step_by(64) {
+        prefetch(items.wrapping_add(index), line);
+    }
 }
 
 /// Asks for the cache line `offset` bytes from `base`, which need not be mapped.

@@ -37,7 +37,7 @@ pub use segment::{GREATEST, SEGMENT, SEGMENT_PAGES, Segment, VALUES, WEIGHT_SUM}
 use super::fma::DEPTH;
 use super::isa::{LANES, Simd, vectorized};
 use super::math::exp2;
-use super::memory::{Disjoint, at_mut};
+use super::memory::{Disjoint, at_mut, prefetch_items};
 use super::{Isa, Kernels, Team, Variant};
 use crate::ops::PAGE_TOKENS;
 use block::Side;
@@ -219,8 +219,14 @@ impl Work<'_> {
         let block = unsafe { &mut *self.block(sequence, head, (sequence.position + tokens.start) / PAGE_TOKENS) };
         let key = &mut scratch[..key_width];
         let layout = self.shape.format.layout();
+        let index_of = |token: usize| (sequence.token + token) * heads + head;
+        // One head's tokens are too far apart for the hardware's prefetcher.
+        for token in tokens.clone().skip(1) {
+            prefetch_items(keys.as_ptr(), index_of(token) * key_width, key_width);
+            prefetch_items(values.as_ptr(), index_of(token) * value_width, value_width);
+        }
         for token in tokens {
-            let index = (sequence.token + token) * heads + head;
+            let index = index_of(token);
             key.copy_from_slice(&keys[index * key_width..][..key_width]);
             self.rotation.apply(key, self.cos_sin(sequence.token + token));
             let value = &values[index * value_width..][..value_width];
@@ -297,6 +303,11 @@ impl Work<'_> {
     ) {
         let width = self.shape.key_width;
         let scale = self.layer.scale * LOG2_E;
+        let value_width = self.shape.value_width;
+        // One head's tokens are too far apart for the hardware's prefetcher.
+        for row in task.rows.clone() {
+            prefetch_items(self.layer.q.as_ptr(), self.query_head(sequence, task.head, row) * width, width);
+        }
         for (index, row) in task.rows.clone().enumerate() {
             let from = &self.layer.q[self.query_head(sequence, task.head, row) * width..];
             let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
@@ -305,6 +316,9 @@ impl Work<'_> {
             query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
             self.rotation.apply(query, self.cos_sin(sequence.token + row / self.schedule.group));
             queries.set(simd, index, padded);
+            if !task.writes_slab {
+                prefetch_items(self.out.as_ptr(), self.query_head(sequence, task.head, row) * value_width, value_width);
+            }
         }
     }
 

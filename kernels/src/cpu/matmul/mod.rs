@@ -32,7 +32,7 @@ pub use layout::{Layout, Matrix, PIECES, Strip, StripMut};
 
 use super::isa::{LANES, Simd, vectorized};
 use super::math::{load_some, store_some};
-use super::memory::{Disjoint, at};
+use super::memory::{Disjoint, at, prefetch_items};
 use super::{Isa, Kernels, Team, Variant};
 use crate::formats::Format;
 use crate::ops::{Activation, MAX_FUSED_MATMULS};
@@ -56,6 +56,9 @@ pub const STRIP: usize = 32;
 
 /// The most tokens that a kernel gets at once.
 const MAX_TOKENS: usize = 512;
+
+/// How many tokens ahead a strip's outputs are prefetched.
+const PREFETCH_TOKENS: usize = 8;
 
 /// How one format is packed and multiplied.
 pub trait Kernel: Send + Sync {
@@ -233,7 +236,16 @@ impl SharedProduct<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
         let rows = self.rows;
+        let end = first + sums.len();
         for (token, (sums, ups)) in (first..).zip(sums.iter().zip(ups)) {
+            // Successive tokens are a whole row apart, which is too far for the hardware's prefetcher.
+            if token + PREFETCH_TOKENS < end {
+                let ahead = (token + PREFETCH_TOKENS) * rows + strip * STRIP;
+                prefetch_items(self.out.as_ptr(), ahead, STRIP);
+                if let Some(residual) = self.residual {
+                    prefetch_items(residual.as_ptr(), ahead, STRIP);
+                }
+            }
             for lane in [0, LANES] {
                 let row = strip * STRIP + lane;
                 if row >= rows {
