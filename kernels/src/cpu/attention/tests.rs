@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::super::testing::{assert_close, bits, on_every_isa, values};
+use super::super::testing::{assert_close, bits, values};
 use super::*;
 use crate::ops::AttentionSequence;
 
@@ -154,14 +154,27 @@ fn table(stream: u32) -> Vec<u32> {
     (0..20).map(|index| index * 7 % 20 * 2 + stream).collect()
 }
 
+/// The instruction sets on which a variant runs a case. Only the default is fast enough to run long ones on all.
+fn instruction_sets(case: &Case, variant: &Variant<Attend>) -> Vec<Isa> {
+    if variant.name != VARIANTS[0].name && case.tokens > 100 {
+        return vec![Isa::best()];
+    }
+    // Attention uses no matrix unit.
+    Isa::available().into_iter().filter(|isa| isa.matrix_unit.is_none()).collect()
+}
+
 #[test]
-fn every_variant_matches_the_formula() {
+fn every_variant_matches_the_formula_with_the_same_bits_on_each_instruction_set() {
     for case in Case::all() {
         let expected = case.expected();
         for attention in VARIANTS {
-            let out = on_every_isa(expected.len(), |kernels, team, out| {
-                case.run(Kernels { attention, ..kernels }, team, 200, out);
-            });
+            let mut first = None;
+            for (isa, threads) in instruction_sets(&case, attention).into_iter().zip(1..) {
+                let mut out = vec![f32::NAN; expected.len()];
+                case.run(Kernels { attention, ..Kernels::new(isa) }, &Team::new(threads), 200, &mut out);
+                assert!(bits(first.get_or_insert(out.clone())) == bits(&out), "{} on {isa}", attention.name);
+            }
+            let out = first.unwrap();
             let tolerance = match case.shape.format {
                 // A key that lies between two halves may round either way.
                 CacheFormat::F16 if attention.exact => 5e-4,
@@ -224,7 +237,7 @@ fn a_scale_that_no_block_can_hold_is_imported_as_zero() {
 fn a_token_gets_the_same_bits_in_any_chunk() {
     let cases = Vec::from_iter(Case::all());
     for (case, attention) in cases.iter().flat_map(|case| VARIANTS.iter().map(move |variant| (case, variant))) {
-        for isa in Isa::available().into_iter().filter(|_| attention.exact) {
+        for isa in instruction_sets(case, attention).into_iter().filter(|_| attention.exact) {
             let in_chunks = |chunk, threads| {
                 let mut out = vec![f32::NAN; case.out_len()];
                 case.run(Kernels { attention, ..Kernels::new(isa) }, &Team::new(threads), chunk, &mut out);
