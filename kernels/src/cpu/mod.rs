@@ -1,6 +1,7 @@
 //! The CPU kernels. Each output has one order of sums, whatever the batch, the team or the instruction set.
 
 pub mod attention;
+mod cores;
 mod fma;
 mod isa;
 mod math;
@@ -13,6 +14,7 @@ mod team;
 #[cfg(test)]
 pub(crate) mod testing;
 
+pub use cores::performance_cores;
 pub use isa::Isa;
 pub use measure::Peaks;
 pub use memory::Buffer;

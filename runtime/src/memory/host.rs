@@ -1,12 +1,10 @@
 //! What this machine, and the limits set on this process, allow.
 
-use std::collections::HashSet;
-use std::fs::read_to_string;
-
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::Room;
+use super::threads::default_threads;
 use crate::{Device, Error, Options, Result};
 
 /// The memory that models may take on their device now.
@@ -53,37 +51,5 @@ pub(crate) fn available_memory() -> u64 {
         // The platform does not report it, which is no reason to refuse every model.
         0 => in_cgroup,
         on_machine => on_machine.min(in_cgroup),
-    }
-}
-
-/// The physical cores that affinity and the cgroup quota allow. A second thread on a core only shares its vector units.
-fn default_threads() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
-    let cores = read_to_string("/proc/thread-self/status").ok().and_then(|status| cores_allowed(&status, siblings));
-    cores.or_else(|| System::physical_core_count().ok()).map_or(allowed, |cores| cores.clamp(1, allowed))
-}
-
-/// Counts the cores behind the CPUs that a Linux `status` file allows. `siblings` is the same for CPUs of one core.
-fn cores_allowed(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Option<usize> {
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
-    let mut cores = HashSet::new();
-    for range in list.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let cpus = first.parse().ok()?..=last.parse().ok()?;
-        cores.extend(cpus.filter_map(&siblings));
-    }
-    Some(cores.len()).filter(|&count| count > 0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn two_allowed_cpus_of_one_core_count_once() {
-        let siblings = |cpu: usize| Some(format!("{},{}", cpu % 8, cpu % 8 + 8));
-        let count = |list: &str| cores_allowed(&format!("Name:\tx\nCpus_allowed_list:\t{list}\n"), siblings);
-        assert_eq!([count("0-15"), count("0-1,8-9"), count("3,11,12"), count("?")], [Some(8), Some(2), Some(2), None]);
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod host;
 mod machine;
 mod plan;
 mod planner;
+mod threads;
 
 pub(crate) use budget::{Allowance, Budget, Room};
 pub use machine::Machine;

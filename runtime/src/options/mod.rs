@@ -22,7 +22,7 @@ pub struct Options {
     pub parallel: usize,
     /// The most tokens in one step. Default 512.
     pub batch_size: usize,
-    /// Compute threads. By default the physical cores that affinity and the cgroup quota allow.
+    /// Compute threads. By default the performance cores that affinity and the cgroup quota allow.
     pub threads: Option<usize>,
     /// What the weights are quantized to on load. By default GGUF stays as it is, and safetensors become Q8_0, or F16
     /// in an encoder.

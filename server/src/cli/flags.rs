@@ -17,7 +17,7 @@ pub struct LoadFlags {
     /// The window of each stream, in tokens [default: the trained one, cut to what memory holds]
     #[arg(short = 'c', long, value_name = "N")]
     ctx_size: Option<i64>,
-    /// Compute threads [default: the physical cores available]
+    /// Compute threads [default: the performance cores available]
     #[arg(short, long, value_name = "N")]
     threads: Option<i64>,
     /// The GGUF file of the model's vision encoder and projector (also -mm)

@@ -33,7 +33,7 @@ pub struct Args {
     /// Streams that run each test at once
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1")]
     streams: Vec<std::num::NonZeroU16>,
-    /// Compute threads [default: the physical cores available]
+    /// Compute threads [default: the performance cores available]
     #[arg(short, long, value_name = "N,…", value_delimiter = ',')]
     threads: Vec<usize>,
     /// Runs of each test, of which the median counts
