@@ -56,6 +56,10 @@ impl Kernels {
         if wanted.is_empty() {
             return Ok(Kernels::new(Isa::best()));
         }
+        // Looking further would ask the system for AMX, which holds for the whole process.
+        if let Some(isa) = Isa::automatic().find(|isa| isa.name() == wanted) {
+            return Ok(Kernels::new(isa));
+        }
         let available = Isa::available();
         available.iter().find(|isa| isa.name() == wanted).map(|&isa| Kernels::new(isa)).ok_or_else(|| {
             let names = available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", ");

@@ -13,6 +13,9 @@ pub struct Args {
 }
 
 fn huge_pages() -> String {
+    if !cfg!(target_os = "linux") {
+        return "not used on this system".into();
+    }
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     match modes.split(['[', ']']).nth(1) {
         Some("never") => {
@@ -40,7 +43,7 @@ fn gpu_faults(cuda_emulator: Option<PathBuf>) -> Vec<String> {
 pub fn run(Args { cuda_emulator }: Args) -> Result<()> {
     let Machine { instruction_set, threads, memory, gpu, home, .. } = Machine::inspect()?;
     let has_gpu = gpu.is_ok() || cuda_emulator.is_some();
-    let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2" } else { "" };
+    let slow = if instruction_set == "scalar" { ", which is slow. The fast kernels need AVX2 or NEON" } else { "" };
     let written = match home.as_deref() {
         None => Err("there is no home folder".to_owned()),
         Some(home) => match try_writing(home) {

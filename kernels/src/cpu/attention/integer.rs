@@ -128,10 +128,13 @@ impl<const T: usize> Tile<'_, T> {
     fn score<S: Simd, const P: usize>(&self, simd: S, page: usize, vector: usize, scratch: &mut Scratch) {
         let block = self.segment.blocks[page];
         let mut sums = [[simd.splat_word(0); P]; T];
-        unroll!(p < P => {
-            let biases = simd.load_words(at(block, self.offsets.key_biases + (vector + p) * 4 * LANES));
-            unroll!(t < T => { sums[t][p] = biases });
-        });
+        // The biases take back the 128 in each of a query's codes, which signed codes do not have.
+        if const { !S::SIGNED_ONLY } {
+            unroll!(p < P => {
+                let biases = simd.load_words(at(block, self.offsets.key_biases + (vector + p) * 4 * LANES));
+                unroll!(t < T => { sums[t][p] = biases });
+            });
+        }
         for (part, keys) in block[..self.offsets.key_biases].chunks(DEPTH * PAGE_TOKENS).enumerate() {
             let queries = at(self.segment.queries.codes(part, self.first_row), 0);
             let ahead = self.ahead(page, vector, part * DEPTH * PAGE_TOKENS);
@@ -221,6 +224,12 @@ impl<const T: usize> Tile<'_, T> {
             let start = self.offsets.values + group * VALUE_GROUP_BYTES;
             let values: &[u8; VALUE_GROUP_BYTES] = at(self.segment.blocks[page], start);
             let mut sums = [[simd.splat_word(0); P]; T];
+            if const { S::SIGNED_ONLY } {
+                unroll!(p < P => {
+                    let correction = correction_for_signed_weights(simd, values, vector + p);
+                    unroll!(t < T => { sums[t][p] = correction });
+                });
+            }
             let ahead = self.ahead(page, vector, start);
             accumulate(simd, &mut sums, at(scratch.codes, 0), page * PAGE_TOKENS, values, vector, ahead);
             let page_scales: &[_; T] = at(scratch.page_scales, 0);
@@ -234,6 +243,17 @@ impl<const T: usize> Tile<'_, T> {
             unroll!(p < P => { simd.store(totals[t][p], at_mut(partials, start + p * LANES)) });
         });
     }
+}
+
+/// What a sum of weighted values lacks if each weight's code is 128 too small, for one vector of elements.
+#[inline(always)]
+fn correction_for_signed_weights<S: Simd>(simd: S, values: &[u8; VALUE_GROUP_BYTES], vector: usize) -> S::I {
+    let ones = simd.splat_word(0x0101_0101);
+    let mut sum = simd.splat_word(0);
+    for row in values.as_chunks::<ROW_BYTES>().0 {
+        sum = simd.dot(sum, ones, simd.load_words(at(row, vector * 4 * LANES)));
+    }
+    simd.shl(sum, 7)
 }
 
 #[inline(always)]

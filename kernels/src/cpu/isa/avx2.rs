@@ -6,7 +6,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, intrinsics};
 
 /// Proof that the processor has these instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,19 +19,6 @@ impl Avx2 {
         present.then_some(Avx2(()))
     }
 }
-
-/// Defines methods whose bodies are intrinsics.
-macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $kind),*) $(-> $result)? {
-            // SAFETY: `self` exists only where the processor has the instructions, and each load or store is
-            // unaligned and exactly covers the array that it is given.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use intrinsics;
 
 /// Does an operation on both registers of a vector.
 macro_rules! both {
@@ -93,6 +80,7 @@ impl Simd for Avx2 {
     type I = I;
 
     const MANY_REGISTERS: bool = false;
+    const UNPACKED_TILE_TOKENS: usize = 4;
     const SATURATES: bool = true;
     const UNSIGNED_BYTES: usize = 2;
 

@@ -3,8 +3,8 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::avx2::{Avx2, fold, intrinsics, pair_sums};
-use super::{LANES, Simd};
+use super::avx2::{Avx2, fold, pair_sums};
+use super::{LANES, Simd, intrinsics};
 
 /// Proof that the processor has these instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,41 +1,80 @@
-//! The instruction sets, behind one trait that every op is written over.
+//! The instruction sets, and choosing one at run time.
 //!
-//! A vector always has 16 lanes: one AVX-512 register, two AVX2 registers or an array. So weights are packed the same
-//! way for all of them, sums have the same order, and all give the same bits.
+//! A vector always has 16 lanes: one AVX-512 register, two of AVX2, four of NEON, or an array. So weights are packed the
+//! same way for all of them, sums have the same order, and all give the same bits.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(test)]
+mod amx_model;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
+mod simd;
+#[cfg(any(test, target_arch = "x86_64"))]
+pub(crate) mod tile_registers;
 
 use std::fmt;
+
+#[cfg(test)]
+pub(crate) use amx_model::AmxModel;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::I8mm;
+pub(crate) use scalar::Scalar;
+pub(crate) use simd::Simd;
 
 /// Lanes in a vector.
 pub(crate) const LANES: usize = 16;
 
 /// An instruction set that this processor has. Only detection makes one, so holding it proves that it is safe to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Level);
+pub struct Isa {
+    pub(crate) vectors: Vectors,
+    pub(crate) matrix_unit: Option<MatrixUnit>,
+}
 
+/// The instructions behind [`Simd`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Level {
-    Scalar(scalar::Scalar),
+pub(crate) enum Vectors {
+    Scalar(Scalar),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(neon::Neon<true>),
+}
+
+/// Instructions that multiply whole matrices. They serve only quantized matmuls of many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MatrixUnit {
+    #[cfg(target_arch = "x86_64")]
+    Amx(amx::Amx),
+    #[cfg(test)]
+    AmxModel,
+    #[cfg(target_arch = "aarch64")]
+    I8mm(I8mm),
 }
 
 /// Evaluates `$body` with `$simd` bound to the [`Simd`] value of `$isa`.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa.0 {
-            $crate::cpu::isa::Level::Scalar($simd) => $body,
+        match $isa.vectors {
+            $crate::cpu::isa::Vectors::Scalar($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::isa::Level::Avx2($simd) => $body,
+            $crate::cpu::isa::Vectors::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::isa::Level::Avx512($simd) => $body,
+            $crate::cpu::isa::Vectors::Avx512($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::isa::Vectors::Neon($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::isa::Vectors::Dotprod($simd) => $body,
         }
     };
 }
@@ -63,178 +102,81 @@ macro_rules! unroll {
     )*}};
 }
 
+/// Defines methods whose bodies are intrinsics.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) $(-> $result)? {
+            // SAFETY: `self` exists only where the processor has the instructions, and each load or store is
+            // unaligned and exactly covers the array that it is given.
+            unsafe { $body }
+        }
+    )*};
+}
+
+use intrinsics;
 pub(crate) use {unroll, vectorized, with_simd};
 
 impl Isa {
-    /// The instruction sets that this processor has, the fastest last.
-    pub fn available() -> Vec<Isa> {
-        let levels = [
-            Some(Level::Scalar(scalar::Scalar)),
+    fn of(vectors: Vectors) -> Isa {
+        Isa { vectors, matrix_unit: None }
+    }
+
+    /// The instruction sets that this processor has and that may be chosen unasked, the fastest last.
+    pub(super) fn automatic() -> impl Iterator<Item = Isa> {
+        let detected = [
+            Some(Isa::of(Vectors::Scalar(Scalar))),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Level::Avx2),
+            avx2::Avx2::detect().map(Vectors::Avx2).map(Isa::of),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Level::Avx512),
+            avx512::Avx512::detect().map(Vectors::Avx512).map(Isa::of),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Vectors::Neon).map(Isa::of),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Vectors::Dotprod).map(Isa::of),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().zip(I8mm::detect()).map(|(vectors, unit)| Isa {
+                vectors: Vectors::Dotprod(vectors),
+                matrix_unit: Some(MatrixUnit::I8mm(unit)),
+            }),
         ];
-        levels.into_iter().flatten().map(Isa).collect()
+        detected.into_iter().flatten()
     }
 
-    /// The fastest that this processor has.
+    /// The instruction sets that this processor has, scalar code first. Tests get the model of AMX too.
+    pub fn available() -> Vec<Isa> {
+        let on_request: [Option<Isa>; _] = [
+            // It joins the automatic ones once its tests have passed on real AMX.
+            #[cfg(target_arch = "x86_64")]
+            amx::Amx::detect()
+                .map(|unit| Isa { vectors: Vectors::Avx512(unit.vectors), matrix_unit: Some(MatrixUnit::Amx(unit)) }),
+            #[cfg(test)]
+            Some(Isa { vectors: Vectors::Scalar(Scalar), matrix_unit: Some(MatrixUnit::AmxModel) }),
+        ];
+        Isa::automatic().chain(on_request.into_iter().flatten()).collect()
+    }
+
+    /// The one that is used unless another is asked for.
     pub fn best() -> Isa {
-        Isa::available().pop().expect("scalar code runs anywhere")
+        Isa::automatic().last().expect("scalar code runs anywhere")
     }
 
-    /// `scalar`, `avx2` or `avx512`.
+    /// What `TALLOW_ISA` calls it.
     pub fn name(self) -> &'static str {
-        with_simd!(self, |simd| simd.name())
+        match self.matrix_unit {
+            None => with_simd!(self, |simd| simd.name()),
+            #[cfg(target_arch = "x86_64")]
+            Some(MatrixUnit::Amx(_)) => "amx",
+            #[cfg(test)]
+            Some(MatrixUnit::AmxModel) => "amx-model",
+            #[cfg(target_arch = "aarch64")]
+            Some(MatrixUnit::I8mm(_)) => "i8mm",
+        }
     }
 }
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
-    }
-}
-
-/// Vector operations. Code that uses them must be `#[inline(always)]` all the way up to [`Simd::vectorize`].
-pub(crate) trait Simd: Copy + Send + Sync + 'static {
-    /// 16 floats.
-    type F: Copy;
-    /// 16 words, or 64 bytes.
-    type I: Copy;
-
-    /// Whether 32 vectors fit in registers, rather than 8. It decides the shape of tiles.
-    const MANY_REGISTERS: bool;
-    /// Whether [`Simd::dot`] saturates on *wide* codes: those that use all 8 bits. They are then multiplied by the
-    /// inputs' digits, or go through [`Simd::dot_signs`], which `matmul/signs.rs` explains.
-    const SATURATES: bool = false;
-    /// Bytes that [`Simd::store_unsigned`] gives each code. They are 2 where codes must be widened to be exact.
-    const UNSIGNED_BYTES: usize = 1;
-
-    fn name(self) -> &'static str;
-    /// Calls `work` in a function that has this instruction set's target features. Only inlined code gets them.
-    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
-
-    fn splat(self, value: f32) -> Self::F;
-    fn load(self, values: &[f32; LANES]) -> Self::F;
-    fn store(self, a: Self::F, values: &mut [f32; LANES]);
-    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
-    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
-    fn store_f16(self, a: Self::F, bits: &mut [u16; LANES]);
-    fn add(self, a: Self::F, b: Self::F) -> Self::F;
-    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
-    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
-    fn div(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `a × b + c`, rounded once.
-    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// `a` where it is greater, else `b`.
-    fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `a` where it is less, else `b`.
-    fn min(self, a: Self::F, b: Self::F) -> Self::F;
-    /// Adds the upper half of the lanes to the lower, until one is left.
-    fn sum(self, a: Self::F) -> f32;
-    /// The greatest lane, found in the order of [`Simd::sum`].
-    fn greatest(self, a: Self::F) -> f32;
-
-    /// Converts each integer to a float.
-    fn float(self, a: Self::I) -> Self::F;
-    /// Converts each float to the nearest integer, with ties to even.
-    fn round(self, a: Self::F) -> Self::I;
-    /// Like [`f32::to_bits`].
-    fn bits(self, a: Self::F) -> Self::I;
-    /// Like [`f32::from_bits`].
-    fn with_bits(self, a: Self::I) -> Self::F;
-
-    fn splat_word(self, value: i32) -> Self::I;
-    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::I;
-    fn store_words(self, a: Self::I, bytes: &mut [u8; 4 * LANES]);
-    /// Each byte becomes a lane.
-    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::I;
-    /// Each lane, which is within ±127, becomes a byte.
-    fn store_bytes(self, a: Self::I, bytes: &mut [u8; LANES]);
-    fn add_words(self, a: Self::I, b: Self::I) -> Self::I;
-    fn and(self, a: Self::I, b: Self::I) -> Self::I;
-    fn or(self, a: Self::I, b: Self::I) -> Self::I;
-    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
-    fn shl(self, a: Self::I, bits: usize) -> Self::I;
-    fn shr(self, a: Self::I, bits: usize) -> Self::I;
-    /// Replaces each byte, which is below 16, by that entry of `table`.
-    fn lookup(self, table: &[u8; 16], a: Self::I) -> Self::I;
-    /// The sum of lanes 0 and 1 of every four, and that of lanes 2 and 3.
-    fn pair_sums(self, a: Self::I) -> [i32; 2];
-
-    /// Adds to each lane of `sums` the products of its four unsigned `codes` and four signed `inputs`.
-    ///
-    /// A lane may be two wrapping 16-bit sums, of the first two products and of the last two. So the sum of two
-    /// products must fit in 16 bits, and each of those sums must end within 16 bits.
-    fn dot(self, sums: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
-
-    /// [`Simd::fma`] for a sum that a loop carries, which then stays in its register.
-    #[inline(always)]
-    fn accumulate(self, a: Self::F, b: Self::F, sum: Self::F) -> Self::F {
-        self.fma(a, b, sum)
-    }
-
-    /// Writes the lowest byte of each lane as an unsigned code of [`Simd::dot_full`]. Each four codes take
-    /// [`Simd::UNSIGNED_BYTES`] words.
-    #[inline(always)]
-    fn store_unsigned(self, a: Self::I, bytes: &mut [u8; 2 * LANES]) {
-        self.store_bytes(a, bytes.first_chunk_mut().expect("it is twice as long"));
-    }
-
-    /// Makes signed codes ready for [`Simd::dot_full`]. Where four unsigned codes take two words, it picks from each
-    /// lane the two signed codes that word `word` multiplies, and widens them to 16 bits.
-    #[inline(always)]
-    fn widen(self, signed: Self::I, _word: usize) -> Self::I {
-        signed
-    }
-
-    /// Adds to each lane of `sums` the products of a word of unsigned codes and its [widened](Simd::widen) signed ones.
-    /// Unlike [`Simd::dot`], it is exact for any codes.
-    #[inline(always)]
-    fn dot_full(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I {
-        self.dot(sums, unsigned, signed)
-    }
-
-    /// The greatest lane of each of eight vectors, in lanes 0 to 7 and again in lanes 8 to 15.
-    #[inline(always)]
-    fn greatest_of_each(self, vectors: &[[f32; LANES]; 8]) -> Self::F {
-        let mut lanes = [0.0; LANES];
-        for (index, vector) in vectors.iter().enumerate() {
-            lanes[index] = self.greatest(self.load(vector));
-            lanes[index + 8] = lanes[index];
-        }
-        self.load(&lanes)
-    }
-
-    /// Makes an initial lane for [`Simd::dot`] from two sums: that of the first two products, and that of the last two.
-    #[inline(always)]
-    fn seed(self, sums: [i32; 2]) -> i32 {
-        sums[0].wrapping_add(sums[1])
-    }
-
-    /// Turns the sums of [`Simd::dot`] into ordinary words. A lane that is two 16-bit sums becomes their total.
-    #[inline(always)]
-    fn total(self, sums: Self::I) -> Self::I {
-        sums
-    }
-
-    /// The integers `bytes − zero`, in a form that only [`Simd::scale_and_add`] reads.
-    #[inline(always)]
-    fn integer_scales(self, bytes: Self::I, zero: i32) -> Self::F {
-        self.float(self.add_words(bytes, self.splat_word(-zero)))
-    }
-
-    /// `sums[0] × scales[0] + sums[1] × scales[1]`, for sums of [`Simd::dot`] and [`Simd::integer_scales`]. It is exact
-    /// below 2²⁴.
-    #[inline(always)]
-    fn scale_and_add(self, sums: [Self::I; 2], scales: [Self::F; 2]) -> Self::F {
-        self.fma(self.float(sums[1]), scales[1], self.mul(self.float(sums[0]), scales[0]))
-    }
-
-    /// Adds to each lane of `sums` the products of its four unsigned `magnitudes` and four signed `weights`. Each pair
-    /// of products is first multiplied by one 16-bit half of `signs`. It is needed only where [`Simd::SATURATES`].
-    #[inline(always)]
-    fn dot_signs(self, _sums: Self::I, _magnitudes: Self::I, _weights: Self::I, _signs: Self::I) -> Self::I {
-        unreachable!("wide codes need no signs here")
     }
 }

@@ -10,13 +10,19 @@
 //! | `float.rs`, `quantized.rs`, `plain.rs` | The kernels |
 //! | `packed.rs`, `planes.rs` | The layout of a quantized strip |
 //! | `tile.rs`, `signs.rs` | The inner loop of the quantized kernel |
+//! | `matrix_unit.rs`, `amx.rs`, `i8mm.rs` | That loop on instructions that multiply whole matrices |
 //! | `experts.rs`, `heads.rs` | Ops that are built on grouped matmuls |
 
+#[cfg(any(test, target_arch = "x86_64"))]
+mod amx;
 mod experts;
 mod float;
 mod heads;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod input;
 mod layout;
+mod matrix_unit;
 mod packed;
 mod plain;
 mod planes;

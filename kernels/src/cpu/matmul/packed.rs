@@ -83,6 +83,11 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     const FIELDS: Planes = Planes { bits: Self::CODING.field_bits, count: Self::CODING.groups() * Self::TERMS / 4 };
     const D_BYTES: usize = if matches!(Self::CODING.d, ScaleKind::F16) { 2 } else { 1 };
 
+    /// What is still to be subtracted from a code that [`Packed::unpack_vector`] gives.
+    pub const fn unpacked_offset<S: Simd>() -> i32 {
+        if S::SIGNED_ONLY && Self::WIDE { 0 } else { Self::OFFSET }
+    }
+
     /// How many of the file's blocks make up this many groups of a row.
     const fn blocks(groups: usize) -> usize {
         groups * GROUP / Self::CODING.len
@@ -264,9 +269,14 @@ impl<const FORMAT: usize> Packed<FORMAT> {
     #[inline(always)]
     pub fn unpack_vector<S: Simd>(simd: S, group: &[u8], index: usize) -> S::I {
         let codes = Self::CODES.vector(simd, group, index);
-        match const { &Self::CODING.levels } {
+        let levels = match const { &Self::CODING.levels } {
             Some(levels) => simd.lookup(levels, codes),
             None => codes,
+        };
+        if const { S::SIGNED_ONLY && Self::WIDE } {
+            // Flipping a byte's top bit subtracts 128 from it.
+            return simd.xor(levels, simd.splat_word(0x8080_8080_u32 as i32));
         }
+        levels
     }
 }

@@ -2,12 +2,14 @@
 //!
 //! It has two paths, which give the same bits. A small batch, as in decode, unpacks the codes in registers as it
 //! multiplies. A large one, as in prefill, unpacks each chunk once, without loss, into scratch that stays in the
-//! first-level cache while all the tokens pass. Both do their arithmetic in `tile.rs`.
+//! first-level cache while all the tokens pass. Both do their arithmetic in `tile.rs`, except that a
+//! large batch goes to the [matrix unit](super::matrix_unit) where there is one.
 
 use super::super::Isa;
-use super::super::isa::{Simd, unroll, with_simd};
+use super::super::isa::{MatrixUnit, Simd, unroll, with_simd};
 use super::super::memory::{at_mut, prefetch};
 use super::input::{CHUNK, Input, Prepared};
+use super::matrix_unit::{TOKEN_BYTES, Unpacked};
 use super::packed::{CODE_PIECES, ChunkLocation, GROUP_VECTORS, GROUPS, PANELS, Packed, PanelScales};
 use super::planes::VECTOR;
 use super::tile::{Panel, Tiles, encoding, forms, unpacked_bytes};
@@ -18,24 +20,33 @@ use crate::formats::Format;
 /// second panel finds their inputs in the cache.
 const TOKENS_PER_PASS: usize = 12;
 
+/// Bytes of scratch for a chunk's unpacked codes, in all the forms that they can have. `tile.rs` wants one vector more.
+const UNPACKED_ROOM: usize = STRIP * CHUNK * signs::FORMS + VECTOR;
+
 /// The fewest tokens for which unpacking to scratch pays.
 ///
 /// A smaller batch is bound by memory. Unpacking to scratch waits for memory in bursts, and is a tenth to a fifth
 /// slower at 8 tokens, whereas a tile that unpacks in registers computes while it waits.
-const fn min_tokens_to_unpack<S: Simd>(_: S) -> usize {
-    if S::MANY_REGISTERS { 12 } else { 17 }
+const fn min_tokens_to_unpack<S: Simd>(_: S, matrix_unit: Option<MatrixUnit>) -> usize {
+    if S::MANY_REGISTERS || matrix_unit.is_some() { 12 } else { 17 }
 }
 
 pub(super) fn bind(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
-    with_simd!(isa, |simd| bind_with(simd, format, cols, min_tokens_to_unpack(simd)))
+    with_simd!(isa, |simd| bind_with(simd, isa.matrix_unit, format, cols, min_tokens_to_unpack(simd, isa.matrix_unit)))
 }
 
 /// The variant that never unpacks to scratch.
 pub(super) fn direct(isa: Isa, format: Format, cols: usize) -> Option<Box<dyn Kernel>> {
-    with_simd!(isa, |simd| bind_with(simd, format, cols, usize::MAX))
+    with_simd!(isa, |simd| bind_with(simd, None, format, cols, usize::MAX))
 }
 
-fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, min_tokens_to_unpack: usize) -> Option<Box<dyn Kernel>> {
+fn bind_with<S: Simd>(
+    simd: S,
+    matrix_unit: Option<MatrixUnit>,
+    format: Format,
+    cols: usize,
+    min_tokens_to_unpack: usize,
+) -> Option<Box<dyn Kernel>> {
     /// Each line lists formats that are alike once unpacked, and so share the machine code of the one before the colon.
     /// Formats that are joined by `|` are alike when packed too, and share all of their code.
     macro_rules! formats {
@@ -44,6 +55,7 @@ fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, min_tokens_to_unpack
                 $($(Format::$format $(| Format::$also)* => Some(Box::new(
                     Quantized::<S, { Format::$format as usize }, { Format::$like as usize }> {
                         simd,
+                        matrix_unit,
                         format,
                         cols,
                         min_tokens_to_unpack,
@@ -67,6 +79,7 @@ fn bind_with<S: Simd>(simd: S, format: Format, cols: usize, min_tokens_to_unpack
 /// The kernel of `FORMAT`. Once they are unpacked, its codes are multiplied as those of the format `LIKE` are.
 struct Quantized<S, const FORMAT: usize, const LIKE: usize> {
     simd: S,
+    matrix_unit: Option<MatrixUnit>,
     format: Format,
     cols: usize,
     min_tokens_to_unpack: usize,
@@ -91,7 +104,7 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
     fn input(&self, tokens: usize) -> Input {
         Input::Bytes {
             halves: Packed::<FORMAT>::HALVES == 2,
-            offset: Packed::<FORMAT>::OFFSET,
+            offset: Packed::<FORMAT>::unpacked_offset::<S>(),
             encoding: encoding::<S, FORMAT>(tokens >= self.min_tokens_to_unpack),
         }
     }
@@ -105,13 +118,22 @@ impl<S: Simd, const FORMAT: usize, const LIKE: usize> Kernel for Quantized<S, FO
                 || self.multiply_packed(strip, x, out, &mut scales[0]),
             );
         }
-        let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
+        let (codes, scratch) = bytemuck::cast_slice_mut(codes).split_at_mut(UNPACKED_ROOM);
+        let whole_tiles = |unit: MatrixUnit| out.len() - out.len() % unit.tile_tokens();
+        let (unit_out, vector_out) = out.split_at_mut(self.matrix_unit.map_or(0, whole_tiles));
         for chunk in 0..self.cols.div_ceil(CHUNK) {
             let groups = self.simd.vectorize(
                 #[inline(always)]
                 || self.unpack(strip, chunk, codes, scales),
             );
-            multiply_unpacked::<S, LIKE>(self.simd, codes, scales, groups, x.chunk(chunk), out);
+            let (unit_x, vector_x) = x.chunk(chunk).split_at(unit_out.len() * TOKEN_BYTES);
+            if let Some(unit) = self.matrix_unit.filter(|_| !unit_out.is_empty()) {
+                let offset = Packed::<FORMAT>::unpacked_offset::<S>();
+                unit.multiply::<LIKE>(Unpacked { codes, offset, scales, groups, scratch }, unit_x, unit_out);
+            }
+            if !vector_out.is_empty() {
+                multiply_unpacked::<S, LIKE>(self.simd, codes, scales, groups, vector_x, vector_out);
+            }
         }
     }
 }

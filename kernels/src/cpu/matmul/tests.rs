@@ -96,7 +96,7 @@ fn each_case(mut check: impl FnMut(&'static Variant<Bind>, Format)) {
 fn every_variant_matches_sums_in_f64() {
     each_case(|matmul, format| {
         let weights = Weights::random(format, 53, cols(format), 1);
-        for tokens in [1, 11, 23] {
+        for tokens in [1, 11, 23, 35] {
             let x = on_the_grid(2, tokens * weights.cols);
             for isa in Isa::available() {
                 let mut out = vec![f32::NAN; tokens * weights.rows];
@@ -111,10 +111,10 @@ fn every_variant_matches_sums_in_f64() {
 fn a_token_gets_the_same_bits_in_any_batch() {
     each_case(|matmul, format| {
         let weights = Weights::random(format, 40, cols(format), 3);
-        let x = values(4, 29 * weights.cols, 2.0);
+        let x = values(4, 37 * weights.cols, 2.0);
         for isa in Isa::available().into_iter().filter(|_| matmul.exact) {
             let in_batches = |tokens: usize, threads| {
-                let mut out = vec![f32::NAN; 29 * weights.rows];
+                let mut out = vec![f32::NAN; 37 * weights.rows];
                 let team = Team::new(threads);
                 for (x, out) in x.chunks(tokens * weights.cols).zip(out.chunks_mut(tokens * weights.rows)) {
                     weights.multiply(Kernels { matmul, ..Kernels::new(isa) }, &team, x, out);
@@ -122,7 +122,7 @@ fn a_token_gets_the_same_bits_in_any_batch() {
                 out
             };
             let alone = in_batches(1, 1);
-            for tokens in [3, 7, 9, 16, 29] {
+            for tokens in [3, 7, 9, 16, 37] {
                 assert!(bits(&in_batches(tokens, 2)) == bits(&alone), "{isa}, batches of {tokens}");
             }
         }

@@ -128,8 +128,13 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         while token < out.len() {
             token += match out.len() - token {
                 8.. if const { S::MANY_REGISTERS && !UNPACKED } => self.tile::<8>(token, out),
-                6.. if const { S::MANY_REGISTERS && UNPACKED } => self.tile::<6>(token, out),
-                4.. if const { !Self::DIGITS && !Self::SIGNS } => self.tile::<4>(token, out),
+                // With integer scales, both halves of a group have their sums in registers at once.
+                6.. if const { UNPACKED && S::UNPACKED_TILE_TOKENS >= 6 && !Packed::<FORMAT>::INTEGER_SCALES } => {
+                    self.tile::<6>(token, out)
+                }
+                4.. if const { !Self::DIGITS && !Self::SIGNS && (!UNPACKED || S::UNPACKED_TILE_TOKENS >= 4) } => {
+                    self.tile::<4>(token, out)
+                }
                 // With signs, each token loads its own form of the weights, so a tile is always one token.
                 2.. if const { !Self::SIGNS } => self.tile::<2>(token, out),
                 _ => self.tile::<1>(token, out),
@@ -197,7 +202,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         }) });
     }
 
-    /// In a large tile on AVX2, the integer sums need all the registers. This makes the compiler leave the float totals
+    /// In a large tile on AVX2 or NEON, the integer sums need all the registers. This makes the compiler leave the float totals
     /// in memory, which is faster than moving them in and out.
     #[inline(always)]
     fn spill_if_registers_are_few<const T: usize>(totals: &mut [[S::F; P]; T]) {
@@ -312,7 +317,7 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
         let simd = self.simd;
         let mut sums = [[simd.splat_word(0); P]; T];
         // A sum starts from the record's seed, which accounts for the offset. So the codes are multiplied as they are.
-        if const { Packed::<FORMAT>::OFFSET != 0 } {
+        if const { Packed::<FORMAT>::unpacked_offset::<S>() != 0 } {
             unroll!(t < T => {
                 let seed = Self::word(records, t, Self::TRAILER + SEED + 4 * half);
                 sums[t] = [simd.splat_word(seed); P];
@@ -350,9 +355,9 @@ impl<S: Simd, const FORMAT: usize, const UNPACKED: bool, const P: usize> Tiles<'
                 };
             });
             for (t, sums) in sums.iter_mut().enumerate() {
-                let inputs = simd.splat_word(Self::word(records, t, 4 * vector));
+                let inputs = at(records, t * Self::TOKEN_BYTES + vector / 4 * 16);
                 for (sum, &weights) in sums.iter_mut().zip(&weights) {
-                    *sum = simd.dot(*sum, weights, inputs);
+                    *sum = simd.dot_word(*sum, weights, inputs, vector % 4);
                 }
             }
         });
