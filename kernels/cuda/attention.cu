@@ -9,10 +9,11 @@
 // - `attention_whole`, for prefill, has a warp compute and fold all of a tile's segments.
 // - `attention_split`, for decode, gives each segment to another warp. The block that ends last folds the partials.
 //
-// Keys and values go from the pages straight into fragments, through the L1 cache.
-#include "heads.cuh"
+// Keys and values go from the pages straight into fragments, through the L1 cache. Those of an 8-bit cache become f16 on
+// the way, so the arithmetic is the same for both.
 #include "mma.cuh"
 #include "output.cuh"
+#include "records.cuh"
 
 constexpr int SEGMENT = 128;
 constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
@@ -36,7 +37,7 @@ struct AttendArgs {
     Output out;
     // [token][KV head][member][key width], with RoPE applied.
     const f16* queries;
-    const f16* pool;
+    const u8* pool;
     const Token* tokens;
     const u32* tables;
     const Tile* tiles;
@@ -85,15 +86,16 @@ struct TileView {
 };
 
 // A segment's pages. One that no row sees may not exist, so the nearest that does is read in its place, and hidden.
+template <bool INT8>
 struct Pages {
-    const f16* at[SEGMENT_PAGES];
+    const u8* at[SEGMENT_PAGES];
 
     DEVICE Pages(const AttendArgs& a, const TileView& view, int segment) {
         UNROLL for (int page = 0; page < SEGMENT_PAGES; page++) {
             int position = segment * SEGMENT + page * PAGE;
             if (!WITHIN(position >= view.oldest)) position = view.oldest;
             if (!WITHIN(position < view.horizon)) position = view.horizon - 1;
-            at[page] = a.pool + a.heads.row(view.table, position / PAGE * PAGE);
+            at[page] = a.pool + Records<INT8>{a.heads}.row(view.table, position / PAGE * PAGE);
         }
     }
 };
@@ -110,18 +112,20 @@ struct Weights {
     Softmax softmax[2];
 };
 
-DEVICE Weights weigh(const AttendArgs& a, const TileView& view, const Pages& pages, int segment) {
+template <bool INT8>
+DEVICE Weights weigh(const AttendArgs& a, const TileView& view, const Pages<INT8>& pages, int segment) {
     // A lane loads eight neighbours of a query and of a key. That is not the order of k that a fragment stands for, but
     // it is the same on both sides.
+    const Records<INT8> records{a.heads};
     float scores[SEGMENT / 8][4] = {};
     NO_UNROLL for (int first = 0; first < a.heads.key_width; first += 32) {
         const bool is_inside = WITHIN(first + 8 * in_quad() < a.heads.key_width);
         const int element = is_inside ? first + 8 * in_quad() : 0;
         const Words<4> upper = is_inside ? load<Words<4>>(view.queries[0] + element) : Words<4>{};
         const Words<4> lower = is_inside ? load<Words<4>>(view.queries[1] + element) : Words<4>{};
-        const int offset = quad() * a.heads.row_len() + a.heads.key(blockIdx.y) + element;
+        const int offset = quad() * records.row_bytes() + records.key(blockIdx.y);
         UNROLL for (int n = 0; n < SEGMENT / 8; n++) {
-            const Words<4> key = load<Words<4>>(pages.at[n / 4] + (n % 4 * 8 * a.heads.row_len() + offset));
+            const Words<4> key = records.load_as_f16(pages.at[n / 4] + (n % 4 * 8 * records.row_bytes() + offset), a.heads.key_width, element);
             mma_f16(scores[n], {upper.at[0], lower.at[0], upper.at[1], lower.at[1]}, {key.at[0], key.at[1]});
             mma_f16(scores[n], {upper.at[2], lower.at[2], upper.at[3], lower.at[3]}, {key.at[2], key.at[3]});
         }
@@ -168,15 +172,18 @@ struct alignas(16) Mixed {
 };
 
 // A fragment pairs one column of two keys. So a lane loads eight columns of four keys, and makes eight fragments.
-DEVICE Mixed mix(const AttendArgs& a, const Pages& pages, const Weights& weights, int first_column) {
+template <bool INT8>
+DEVICE Mixed mix(const AttendArgs& a, const Pages<INT8>& pages, const Weights& weights, int first_column) {
     const int column = WITHIN(first_column + 8 * quad() < a.heads.value_width) ? first_column + 8 * quad() : 0;
-    const int row_len = afresh(a.heads.row_len());
-    const int offset = 2 * in_quad() * row_len + a.heads.value(blockIdx.y) + column;
+    const Records<INT8> records{a.heads};
+    const int row_bytes = afresh(records.row_bytes());
+    const int offset = 2 * in_quad() * row_bytes + records.value(blockIdx.y);
     Mixed mixed = {};
     UNROLL for (int k = 0; k < SEGMENT / 16; k++) {
         Words<4> values[4];
         UNROLL for (int key = 0; key < 4; key++) {
-            values[key] = load<Words<4>>(pages.at[k / 2] + ((k % 2 * 16 + key / 2 * 8 + key % 2) * row_len + offset));
+            const u8* record = pages.at[k / 2] + ((k % 2 * 16 + key / 2 * 8 + key % 2) * row_bytes + offset);
+            values[key] = records.load_as_f16(record, a.heads.value_width, column);
         }
         UNROLL for (int j = 0; j < 8; j++) {
             const auto paired = [&](int key) { return __byte_perm(values[key].at[j / 2], values[key + 1].at[j / 2], j % 2 ? 0x7632 : 0x5410); };
@@ -204,7 +211,8 @@ DEVICE Fold fold_in(Softmax& so_far, const Softmax& segment) {
 
 // Grid: [set of tiles][KV head][WHOLE_PARTS × COLUMNS columns]. It writes only the floats of its output.
 // Shared memory: [thread][part][its folded values], since the registers are taken by a segment's scores.
-KERNEL(attention_whole, AttendArgs) {
+template <bool INT8>
+DEVICE void attend_whole(const AttendArgs& a) {
     SHARED(memory);
     const int index = blockIdx.x * warps() + warp();
     if (!WITHIN(index < a.tile_count)) return;
@@ -216,7 +224,7 @@ KERNEL(attention_whole, AttendArgs) {
     NO_UNROLL for (int part = 0; part < parts; part++) sums[part] = {};
     Softmax softmax[2];
     NO_UNROLL for (int segment = view.first_segment(); segment * SEGMENT < view.horizon; segment++) {
-        const Pages pages(a, view, segment);
+        const Pages<INT8> pages(a, view, segment);
         const Weights weights = weigh(a, view, pages, segment);
         const Fold folds[2] = {fold_in(softmax[0], weights.softmax[0]), fold_in(softmax[1], weights.softmax[1])};
         NO_UNROLL for (int part = 0; part < parts; part++) {
@@ -241,18 +249,21 @@ DEVICE float* partials_of(const AttendArgs& a, const Tile& tile, int row, int se
 }
 
 // Asks for all of a segment at once, so that its loads wait for memory together and not in turn.
-DEVICE void prefetch_segment(const AttendArgs& a, const Pages& pages) {
+template <bool INT8>
+DEVICE void prefetch_segment(const AttendArgs& a, const Pages<INT8>& pages) {
+    const Records<INT8> records{a.heads};
     UNROLL for (int page = 0; page < SEGMENT_PAGES; page++) {
-        const f16* row = pages.at[page] + lane() * a.heads.row_len();
-        NO_UNROLL for (int at = 0; at < a.heads.key_width; at += 64) prefetch(row + a.heads.key(blockIdx.y) + at);
-        NO_UNROLL for (int at = 0; at < a.heads.value_width; at += 64) prefetch(row + a.heads.value(blockIdx.y) + at);
+        const u8* row = pages.at[page] + lane() * records.row_bytes();
+        NO_UNROLL for (int at = records.key(blockIdx.y); at < records.key(blockIdx.y + 1); at += 128) prefetch(row + at);
+        NO_UNROLL for (int at = records.value(blockIdx.y); at < records.value(blockIdx.y + 1); at += 128) prefetch(row + at);
     }
 }
 
+template <bool INT8>
 DEVICE void write_partials(const AttendArgs& a, const Tile& tile, const TileView& view, int index) {
     const int width = a.heads.value_width;
     const int segment = view.first_segment() + index;
-    const Pages pages(a, view, segment);
+    const Pages<INT8> pages(a, view, segment);
     prefetch_segment(a, pages);
     const Weights weights = weigh(a, view, pages, segment);
     NO_UNROLL for (int column = 0; column < width; column += COLUMNS) {
@@ -296,7 +307,8 @@ DEVICE void fold_partials(const AttendArgs& a, const Tile& tile, int row_in_tile
 
 // Grid: [share of the segments][KV head][tile]. The number of shares is fixed, so one launch serves any depth.
 // Its output has a prepared form only if a head is whole groups. Shared memory: a word.
-KERNEL(attention_split, AttendArgs) {
+template <bool INT8>
+DEVICE void attend_split(const AttendArgs& a) {
     SHARED(memory);
     const Tile tile = a.tiles[blockIdx.z];
     if (tile.rows == 0) return;
@@ -305,10 +317,15 @@ KERNEL(attention_split, AttendArgs) {
     const int busy_blocks = min((int)gridDim.x, divide_up(segments, warps()));
     if ((int)blockIdx.x >= busy_blocks) return;
     NO_UNROLL for (int index = blockIdx.x * warps() + warp(); index < segments; index += gridDim.x * warps()) {
-        write_partials(a, tile, view, index);
+        write_partials<INT8>(a, tile, view, index);
     }
     if (!arrives_last(a.arrivals + blockIdx.z * gridDim.y + blockIdx.y, busy_blocks, memory)) return;
 
     const int spans = divide_up(a.heads.value_width, 4 * GROUP);
     NO_UNROLL for (int at = warp(); at < tile.rows * spans; at += warps()) fold_partials(a, tile, at / spans, segments, at % spans * 4 * GROUP);
 }
+
+KERNEL(attention_whole, AttendArgs) { attend_whole<false>(a); }
+KERNEL(attention_split, AttendArgs) { attend_split<false>(a); }
+KERNEL(attention_whole_int8, AttendArgs) { attend_whole<true>(a); }
+KERNEL(attention_split_int8, AttendArgs) { attend_split<true>(a); }

@@ -8,11 +8,12 @@ constexpr int PAGE = 32;
 constexpr float HIDDEN = -1e30f;
 
 // Pages hold finite numbers only, so that a weight of 0 always hides a key.
-DEVICE f16 narrow(float value) { return nearest(fminf(fmaxf(value, -65504.0f), 65504.0f)); }
+DEVICE float within_f16(float value) { return fminf(fmaxf(value, -65504.0f), 65504.0f); }
+DEVICE f16 narrow(float value) { return nearest(within_f16(value)); }
 
 DEVICE u32 pair_of(float low, float high) { return nearest(low) | (u32)nearest(high) << 16; }
 
-// One layer's pool is [page][32 tokens][every head's key, then every head's value].
+// One layer's f16 pool is [page][32 tokens][every head's key, then every head's value].
 struct Heads {
     int count, key_width, value_width;
 

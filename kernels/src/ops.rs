@@ -11,6 +11,23 @@ pub const MAX_FUSED_MATMULS: usize = 3;
 /// The most inputs that an output of a causal convolution sees.
 pub const MAX_TAPS: usize = 16;
 
+/// How the KV cache stores its numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheFormat {
+    /// Half-precision floats.
+    F16,
+    /// Signed bytes, with one scale for each key and one for each value.
+    Int8,
+}
+
+impl CacheFormat {
+    /// An imported scale of the 8-bit format, or 0 if no vector within the range of `f16` could have it.
+    pub(crate) fn usable_scale(scale: f32) -> f32 {
+        const LARGEST: f32 = 1e6;
+        if (0.0..=LARGEST).contains(&scale) { scale } else { 0.0 }
+    }
+}
+
 /// An activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {

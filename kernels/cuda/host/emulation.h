@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstring>
 
+using std::max;
 using std::min;
 
 struct Index {

@@ -8,7 +8,7 @@
 //! | `driver.rs`, `emulator.rs` | The two things that can be behind a [`Gpu`] |
 //! | `packing.rs` | Weights in the order of the tensor cores' fragments |
 //! | `value.rs`, `description.rs` | Activations, and the batch, as kernels read them |
-//! | `matmul.rs`, `tiling.rs`, `experts.rs`, `attention.rs`, `recurrent.rs`, `rows.rs`, `candidates.rs` | The ops |
+//! | `matmul.rs`, `tiling.rs`, `experts.rs`, `attention/`, `recurrent.rs`, `rows.rs`, `candidates.rs` | The ops |
 //! | `plain/` | The kernels that go with Candle's matmul, which are not batch-invariant |
 
 pub mod attention;

@@ -69,8 +69,8 @@ pub(crate) fn usable_cache_type(definition: &Definition, options: &Options) -> C
     if asked == CacheType::F16 {
         return asked;
     }
-    if options.device != Device::Cpu {
-        tracing::warn!("the KV cache is f16, since the {} device has no {asked} cache", options.device);
+    if options.device == Device::CandleCpu || options.asks_for_plain_path() {
+        tracing::warn!("the KV cache is f16, since Candle's kernels have no {asked} cache");
         return CacheType::F16;
     }
     if definition.embedding.is_some_and(|kind| kind.bidirectional) {

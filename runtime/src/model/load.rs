@@ -17,7 +17,7 @@ use crate::memory::host;
 use crate::memory::{Allowance, Room};
 use crate::options::CANDLE_MATMUL;
 use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
-use crate::{Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
+use crate::{CacheType, Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
 
 /// The fewest slots that an encoder gets. Its inputs are short and keep no KV cache, so it takes many to fill a step.
 const ENCODER_SLOTS: usize = 16;
@@ -142,12 +142,14 @@ impl ModelSpec {
     fn checked_plan(&mut self, engine: &Engine, pool: &ThreadPool) -> Result<Plan> {
         let plan = self.plan(engine)?;
         let Placement::Gpu(split) = plan.placement else { return Ok(plan) };
-        let mut graphs = vec![&self.definition.text.graph];
-        graphs.extend(self.definition.vision.as_ref().map(|vision| &vision.encoder.graph));
-        graphs.extend(self.draft().map(|draft| &draft.text.graph));
+        let mut graphs = vec![(&self.definition.text.graph, self.options.cache_type)];
+        graphs.extend(self.definition.vision.as_ref().map(|vision| (&vision.encoder.graph, CacheType::F16)));
+        graphs.extend(self.draft().map(|draft| (&draft.text.graph, self.options.cache_type)));
         let Some(fault) = exec::check_kernels(&graphs, &self.options, pool)? else { return Ok(plan) };
 
+        let asked = self.options.clone();
         self.options.kernels.push(CANDLE_MATMUL.to_owned());
+        self.options.cache_type = exec::usable_cache_type(&self.definition, &self.options);
         if split == Split::NONE
             && let Ok(plain) = self.plan(engine)
         {
@@ -157,8 +159,7 @@ impl ModelSpec {
         tracing::warn!(
             "{fault} The model runs on the CPU instead, since the plain path takes only one that fits whole"
         );
-        self.options.kernels.pop();
-        self.options.gpu_layers = Some(0);
+        self.options = Options { gpu_layers: Some(0), ..asked };
         self.plan(engine)
     }
 

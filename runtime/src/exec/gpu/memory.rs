@@ -2,9 +2,9 @@
 //! that no other process can take it.
 
 use candle_core::Result;
-use half::f16;
 use tallow_kernels::cuda::attention::{self, Rope, Shape, TokenCopy};
 use tallow_kernels::cuda::{Gpu, Span};
+use tallow_kernels::ops::CacheFormat;
 use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::attention_shape;
@@ -16,25 +16,28 @@ const GROWTH_PAGES: usize = 16;
 /// The pages of one pool.
 pub(super) struct Pages {
     pub shape: Shape,
+    pub format: CacheFormat,
     pub rope: Rope,
-    /// Each is `[page × 32 tokens][every head's key, then every head's value]`, in f16.
+    /// Each is `[page × 32 tokens][every head's key, then every head's value]`.
     pub layers: Vec<Span>,
 }
 
 impl Pages {
-    fn new(gpu: &Gpu, layers: &Layers, pages: usize) -> Result<Pages> {
+    fn new(gpu: &Gpu, layers: &Layers, format: CacheFormat, pages: usize) -> Result<Pages> {
         let frequencies = gpu.allocate(size_of_val(&layers.rope.frequencies[..]))?;
         gpu.upload(bytemuck::cast_slice(&layers.rope.frequencies), &frequencies)?;
-        let layer_bytes = pages * PAGE_TOKENS * layers.row_len() * size_of::<f16>();
+        let shape = attention_shape(layers);
+        let layer_bytes = pages * PAGE_TOKENS * shape.heads.row_bytes(format);
         Ok(Pages {
-            shape: attention_shape(layers),
+            shape,
+            format,
             rope: Rope { frequencies, adjacent: layers.rope.pairing == Pairing::Adjacent },
             layers: (0..layers.count).map(|_| gpu.allocate(layer_bytes)).collect::<Result<_>>()?,
         })
     }
 
     fn row_bytes(&self) -> usize {
-        self.shape.heads.row_len() * size_of::<f16>()
+        self.shape.heads.row_bytes(self.format)
     }
 
     pub fn has(&self, pages: usize) -> bool {
@@ -53,10 +56,21 @@ impl Pages {
     }
 
     pub fn copy(&self, gpu: &Gpu, from: Place, to: Place, len: usize, shift: isize) -> Result<()> {
-        let copy = TokenCopy { from: from.row(), to: to.row(), len, shift };
-        let mut launches =
-            self.layers.iter().map(|pool| attention::copy_tokens(pool, self.shape.heads, &self.rope, copy));
-        launches.try_for_each(|launch| gpu.launch(&launch))
+        let heads = self.shape.heads;
+        let bytes_at = |place: Place| place.row() * self.row_bytes()..(place.row() + len) * self.row_bytes();
+        for layer in &self.layers {
+            if self.format == CacheFormat::F16 {
+                let copy = TokenCopy { from: from.row(), to: to.row(), len, shift };
+                gpu.launch(&attention::copy_tokens(layer, heads, &self.rope, copy))?;
+                continue;
+            }
+            let target = layer.part(bytes_at(to));
+            gpu.copy(&layer.part(bytes_at(from)), &target)?;
+            if shift != 0 {
+                gpu.launch(&attention::shift_int8_keys(&target, heads, &self.rope, shift))?;
+            }
+        }
+        Ok(())
     }
 
     fn page_of(&self, layer: &Span, page: PageId) -> Span {
@@ -83,10 +97,11 @@ impl Pages {
     pub fn import(&self, gpu: &Gpu, page: PageId, bytes: &[u8]) -> Result<()> {
         for (index, layer) in self.layers.iter().enumerate() {
             let rows = bytes.chunks_exact(self.row_bytes()).skip(index).step_by(self.layers.len());
-            let halves = rows.flat_map(|row| row.as_chunks().0).map(|&half| f16::from_le_bytes(half));
-            // Attention multiplies what it hides by 0, so a NaN would reach the page's next stream.
-            let finite = Vec::from_iter(halves.map(|half| if half.is_finite() { half } else { f16::ZERO }));
-            gpu.upload(bytemuck::cast_slice(&finite), &self.page_of(layer, page))?;
+            let mut rows = Vec::from_iter(rows.flatten().copied());
+            for row in rows.chunks_exact_mut(self.row_bytes()) {
+                self.shape.heads.sanitize_imported_row(self.format, row);
+            }
+            gpu.upload(&rows, &self.page_of(layer, page))?;
         }
         Ok(())
     }
@@ -101,10 +116,10 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(gpu: &Gpu, cache: &Cache, capacity: Capacity) -> Result<Memory> {
+    pub fn new(gpu: &Gpu, cache: &Cache, format: CacheFormat, capacity: Capacity) -> Result<Memory> {
         let [full, sliding] = Pool::ALL.map(|pool| {
             let layers = cache.pools[pool as usize].as_ref();
-            layers.map(|layers| Pages::new(gpu, layers, capacity.pages[pool as usize])).transpose()
+            layers.map(|layers| Pages::new(gpu, layers, format, capacity.pages[pool as usize])).transpose()
         });
         let states = gpu.allocate(capacity.states * cache.state_bytes())?;
         Ok(Memory { pools: [full?, sliding?], states, state_bytes: cache.state_bytes() })

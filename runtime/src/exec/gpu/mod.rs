@@ -39,7 +39,7 @@ use tallow_models::graph::{Layers, ValueId};
 
 use super::cpu::CpuExecutor;
 use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
-use crate::{Error, Options, Result};
+use crate::{CacheType, Error, Options, Result};
 
 fn attention_shape(layers: &Layers) -> Shape {
     let Layers { heads, key_width, value_width, group, sliding_window, .. } = *layers;
@@ -62,6 +62,7 @@ pub(crate) struct GpuExecutor {
     runner: Runner,
     cpu: Option<CpuExecutor>,
     segments: Vec<Segment>,
+    cache_type: CacheType,
     /// What the sink needs of each row of the tail's present run.
     needs: Vec<Need>,
     /// Buffers for what comes down.
@@ -84,7 +85,15 @@ impl GpuExecutor {
         let runner = Runner::load(connection, forms, program, read, threads, options, capacity)?;
         let load_cpu = |graph| CpuExecutor::load(&graph, read, threads, options, rows, capacity.states);
         let cpu = cpu_graph.map(load_cpu).transpose()?;
-        Ok(GpuExecutor { runner, cpu, segments, needs: Vec::new(), candidates: Vec::new(), logits: Vec::new() })
+        Ok(GpuExecutor {
+            runner,
+            cpu,
+            segments,
+            cache_type: options.cache_type,
+            needs: Vec::new(),
+            candidates: Vec::new(),
+            logits: Vec::new(),
+        })
     }
 
     fn explain(&self, cause: candle_core::Error) -> Error {

@@ -30,7 +30,8 @@ impl Scratch<usize> {
     pub fn sizes(program: &Program, streams: usize, window: usize) -> Scratch<usize> {
         let shapes = Vec::from_iter(program.graph.cache.pools.iter().flatten().map(attention_shape));
         let token_partials = shapes.iter().map(|shape| shape.token_partials_bytes(window)).max().unwrap_or(0);
-        let arrival_words = shapes.iter().map(|shape| shape.arrival_words(program.max_rows.body)).max().unwrap_or(1);
+        let rows = program.max_rows.body.max(program.max_rows.tail);
+        let arrival_words = shapes.iter().map(|shape| shape.arrival_words(rows)).max().unwrap_or(1);
         // The body and the tail each list the page tables of both pools.
         let table_words = 2 * shapes.len() * streams * pages_for(window);
         Scratch {

@@ -7,9 +7,9 @@ use super::forms::Forms;
 use super::scratch::Scratch;
 use super::split::{self, Part, Segment, Side, Split};
 use super::weights;
+use crate::Options;
 use crate::exec::program::{self, MaxRows, Program};
 use crate::exec::{Footprint, Footprints, PAGE_TOKENS, Pool, cache_shape, cpu};
-use crate::{CacheType, Options};
 
 /// A graph as the two sides will run it. It follows from the model's header.
 pub(in crate::exec) struct SplitProgram {
@@ -43,7 +43,7 @@ impl SplitProgram {
             weights: weights::total_bytes(&weights::places(graph)),
             shared: Scratch::sizes(&self.program, streams, window).total() + size_of::<f32>() * frequencies,
             per_stream: 0,
-            pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, CacheType::F16)),
+            pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, options.cache_type)),
             state: graph.cache.state_bytes(),
         };
         let of_cpu = |graph| cpu::footprint(graph, kernels, options, self.program.max_rows, window);

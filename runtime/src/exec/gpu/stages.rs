@@ -162,6 +162,7 @@ impl Runner {
         };
         Attention {
             shape: pages.shape,
+            format: pages.format,
             rope: &pages.rope,
             pool: &pages.layers[layer],
             q: projection(q),

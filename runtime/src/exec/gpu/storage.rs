@@ -16,7 +16,7 @@ impl GpuExecutor {
 
     /// The bytes of an exported token that the CPU holds, and those that the GPU does.
     fn token_bytes(&self, pool: Pool) -> [usize; 2] {
-        let of = |cache| crate::exec::cache_shape::token_bytes(cache, pool, crate::CacheType::F16);
+        let of = |cache| crate::exec::cache_shape::token_bytes(cache, pool, self.cache_type);
         [self.cpu.as_ref().map_or(0, |cpu| of(cpu.cache())), of(&self.runner.program.graph.cache)]
     }
 }

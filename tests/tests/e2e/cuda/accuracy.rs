@@ -1,6 +1,6 @@
 //! What a GPU computes, against transformers and against the CPU.
 
-use tallow::{Device, Options, Quant, Request, Token};
+use tallow::{CacheType, Device, Options, Quant, Request, Token};
 use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::{answer, finish, prompt, request};
 use tallow_tests::shapes::{TINY_QWEN3, TINY_QWEN3_MOE};
@@ -44,8 +44,12 @@ fn scoring(mut request: Request, prompt_len: usize) -> Request {
     request
 }
 
-/// The devices round some activations to neighbouring bytes, which moves these models by about 0.015.
-const QUANTIZED_TOLERANCE: f32 = 0.02;
+/// How far apart the devices may be with float weights.
+const FLOAT_TOLERANCE: f32 = 0.002;
+
+/// With quantized weights, each device rounds activations to bytes, and a last bit can tip one to its neighbour. So they
+/// may differ by this many times what that rounding does to the CPU's own answer. Independent errors would give √2.
+const ROUNDING_ERRORS: f32 = 1.5;
 
 /// That rounding can also settle a near tie between experts the other way, and the median leaves out such a token.
 fn median_distance(a: &[Token], b: &[Token]) -> f32 {
@@ -66,6 +70,13 @@ fn assert_agrees_whole_and_split(name: &str, path: &std::path::Path, quant: Opti
         options.window = Some(512);
     });
     let expected = cold(&cpu, request.clone());
+    let unrounded = load_on_cpu(path, |options| {
+        options.quant = quant;
+        options.window = Some(512);
+        options.kernels = vec!["matmul=plain".into()];
+    });
+    let tolerance =
+        FLOAT_TOLERANCE.max(ROUNDING_ERRORS * median_distance(&cold(&unrounded, request.clone()), &expected));
     for [gpu_layers, cpu_moe_layers] in splits(cpu.plan().layers) {
         let gpu = load_on_gpu(path, |options| {
             options.quant = quant;
@@ -80,8 +91,8 @@ fn assert_agrees_whole_and_split(name: &str, path: &std::path::Path, quant: Opti
         assert_eq!(gpu.plan().gpu_layers < gpu.plan().layers, gpu_layers.is_some(), "{name}");
         let distance = median_distance(&cold(&gpu, request.clone()), &expected);
         let what = format!("{name} as {quant:?} with -ngl {gpu_layers:?} --n-cpu-moe {cpu_moe_layers:?}");
-        println!("{what}: {distance}");
-        assert!(distance < if quant == Some(Quant::F32) { 0.002 } else { QUANTIZED_TOLERANCE }, "{what}: {distance}");
+        println!("{what}: {distance} of {tolerance}");
+        assert!(distance < tolerance, "{what}: {distance}, not under {tolerance}");
     }
 }
 
@@ -137,6 +148,18 @@ fn a_shift_and_a_saved_slot_match_the_cpus() {
         assert_eq!(summary.cached_tokens, 52);
         tokens
     };
+    let in_8_bits = |device, gpu_layers| {
+        with(&|options| {
+            options.cache_type = CacheType::Q8_0;
+            options.device = device;
+            options.gpu_layers = gpu_layers;
+        })
+    };
+    let cpu = in_8_bits(Device::Cpu, None);
+    for gpu_layers in [None, Some(2)] {
+        let distance = mean_distance(&in_8_bits(Device::Cuda(0), gpu_layers), &cpu);
+        assert!(distance < 0.02, "an 8-bit cache with -ngl {gpu_layers:?}: {distance}");
+    }
     let cpu = with(&|options| options.device = Device::Cpu);
     assert!(mean_distance(&with(&|_| ()), &cpu) < 0.002);
     assert!(mean_distance(&with(&|options| options.gpu_layers = Some(2)), &cpu) < 0.002);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tallow::{Options, Quant, Request, Sampling, Speculation};
+use tallow::{CacheType, Options, Quant, Request, Sampling, Speculation};
 use tallow_tests::fixtures;
 use tallow_tests::library::{VOCABULARY, answer, finish, prompt, request};
 use tallow_tests::shapes::{Qwen3, TINY_QWEN3_MOE};
@@ -47,7 +47,7 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size() {
 
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
-fn so_are_those_of_a_split_model_in_k_quants() {
+fn a_split_model_in_k_quants_is_batch_invariant() {
     assert_same_alone_and_together(&file_of(Qwen3 { layers: 3, ..TINY_QWEN3_MOE }), |options| {
         options.gpu_layers = Some(3);
         options.cpu_moe_layers = Some(2);
@@ -56,18 +56,28 @@ fn so_are_those_of_a_split_model_in_k_quants() {
 
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
+fn an_8_bit_cache_is_batch_invariant() {
+    let model = fixtures::model("gemma4");
+    assert_same_alone_and_together(&model, |options| options.cache_type = CacheType::Q8_0);
+}
+
+#[test]
+#[ignore = "needs TALLOW_TEST_CUDA"]
 fn prefix_hits_and_preemptions_change_nothing() {
     for (index, name) in NAMES.into_iter().enumerate() {
         let folder = fixtures::model(name);
+        let cache_type = if index == 0 { CacheType::Q8_0 } else { CacheType::F16 };
         let set = |options: &mut Options| {
             options.window = Some(96);
             options.gpu_layers = (index % 2 == 1).then_some(3);
+            options.cache_type = cache_type;
         };
         let lone = load_on_gpu(&folder, set);
         let starved = load_on_gpu(&folder, |options| {
             set(options);
             // Four pages, as the CPU counts them when it has every layer.
-            options.kv_memory = Some(4 * super::load_on_cpu(&folder, |_| ()).plan().page_bytes);
+            let on_cpu = super::load_on_cpu(&folder, |options| options.cache_type = cache_type);
+            options.kv_memory = Some(4 * on_cpu.plan().page_bytes);
         });
         // Two start with a page each, and grow to three.
         let firsts = [1, 2].map(|seed| request(&prompt(seed, 31), 36));

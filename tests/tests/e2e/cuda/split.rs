@@ -71,6 +71,12 @@ fn a_dense_model_keeps_its_first_layers_on_the_cpu() {
 }
 
 #[test]
+fn an_8_bit_cache_takes_little_more_than_half_of_the_gpus_pages() {
+    let page_bytes = |flags: &str| figures(plan(QWEN3_8B, &format!("--gpu-memory 12G {flags}")))("page_bytes");
+    assert!(100 * page_bytes("-ctk q8_0 -ctv q8_0") <= 56 * page_bytes("-ctk f16"));
+}
+
+#[test]
 fn a_split_that_does_not_fit_is_refused_with_one_that_would() {
     for asked in ["-ngl 99", "-ngl 40 -c 32768", "--n-cpu-moe 3"] {
         let refusal = plan(QWEN3_30B_A3B, &format!("--gpu-memory 12G {asked}"));

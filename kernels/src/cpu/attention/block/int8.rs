@@ -22,7 +22,7 @@ use super::super::super::isa::{LANES, Simd, vectorized};
 use super::super::super::memory::{at, at_mut};
 use super::super::{MAX_WIDTH, PAGE_TOKENS, Rotation, Shape, hadamard};
 use super::float16::load_clamped;
-use super::{BlockLayout, Side};
+use super::{BlockLayout, CacheFormat, Side};
 
 /// Bytes in a row of 32 words.
 pub(in super::super) const ROW_BYTES: usize = 4 * PAGE_TOKENS;
@@ -32,9 +32,6 @@ pub(in super::super) const VALUE_GROUP_BYTES: usize = COLUMNS * PAGE_TOKENS;
 
 /// A vector whose elements are all smaller than this rounds to zeros, since the reciprocal could overflow.
 pub(in super::super) const TINY: f32 = 1e-30;
-
-/// No vector within the range of `f16` has a larger scale, even after the transform.
-const LARGEST_SCALE: f32 = 1e6;
 
 /// Where each part of a block starts, in bytes. The keys start at 0.
 #[derive(Clone, Copy)]
@@ -187,7 +184,7 @@ impl BlockLayout for Int8 {
     fn import(&self, shape: &Shape, block: &mut [u8], side: Side, token: usize, record: &[u8]) {
         let (codes, scale) = record.split_at(code_count(shape, side));
         let scale = f32::from_le_bytes(*at(scale, 0));
-        let scale = if (0.0..=LARGEST_SCALE).contains(&scale) { scale } else { 0.0 };
+        let scale = CacheFormat::usable_scale(scale);
         scatter(shape, block, side, token, codes, scale);
     }
 

@@ -7,15 +7,7 @@ use std::ops::Range;
 
 use super::super::Isa;
 use super::{Rotation, Shape};
-
-/// How the KV cache stores its numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CacheFormat {
-    /// Half-precision floats.
-    F16,
-    /// Signed bytes, with one scale for each key and one for each value.
-    Int8,
-}
+pub use crate::ops::CacheFormat;
 
 impl CacheFormat {
     pub(super) fn layout(self) -> &'static dyn BlockLayout {

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use tallow_kernels::formats::{Format, quantize};
 use tallow_models::graph::{Cache, Graph, Index, Node, Op, ValueId, Weight, WeightId};
 
-use crate::Result;
+use crate::{CacheType, Result};
 
 /// The rows of a problem's embedding tables. It is prime, so that tokens repeat at no round distance.
 pub(super) const VOCABULARY: usize = 53;
@@ -48,11 +48,20 @@ pub(super) struct Problem {
     pub name: String,
     pub graph: Graph,
     pub steps: Vec<Step>,
+    pub cache_type: CacheType,
     /// The bytes of each weight. A weight's name is its index here.
     weights: Vec<Vec<u8>>,
 }
 
 impl Problem {
+    pub fn with_cache(mut self, cache_type: CacheType) -> Problem {
+        if cache_type != self.cache_type {
+            self.name += &format!(" with a {cache_type} cache");
+            self.cache_type = cache_type;
+        }
+        self
+    }
+
     pub fn read(&self, weight: &Weight, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         let all = &self.weights[weight.name.parse::<usize>().expect("its name is its index")];
         let row_bytes = weight.format.bytes(weight.cols);
@@ -164,6 +173,6 @@ impl Builder {
         if self.graph.first_selected() == self.graph.nodes.len() {
             self.push(Op::Select { x }, self.width(x));
         }
-        Problem { name, graph: self.graph, steps, weights: self.weights }
+        Problem { name, graph: self.graph, steps, cache_type: CacheType::F16, weights: self.weights }
     }
 }

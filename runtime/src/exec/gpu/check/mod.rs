@@ -21,21 +21,28 @@ use super::connection::Connection;
 use super::{GpuExecutor, Split, SplitProgram};
 use crate::exec::cpu::CpuExecutor;
 use crate::options::CANDLE_MATMUL;
-use crate::{Error, Options, Result};
+use crate::{CacheType, Error, Options, Result};
 
 /// How far an output may be from the CPU's, as a share of the root of its row's mean square. Where the two round an
 /// activation to different bytes they differ by a few thousandths, and a faulty kernel is off by about 1.
 const TOLERANCE: f32 = 0.03;
 
+/// The same with an 8-bit cache, where the CPU also rounds queries and attention weights to bytes, and the GPU does not.
+const TOLERANCE_IN_8_BITS: f32 = 0.15;
+
 /// The problems that each device has passed in this process.
 static PASSED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-/// Checks the kernels that these graphs need, and returns a sentence about the first that is faulty.
-pub(crate) fn check_kernels(graphs: &[&Graph], options: &Options, threads: &ThreadPool) -> Result<Option<String>> {
+/// Checks the kernels that these graphs need with their types of cache, and returns a sentence about the first that is faulty.
+pub(crate) fn check_kernels(
+    graphs: &[(&Graph, CacheType)],
+    options: &Options,
+    threads: &ThreadPool,
+) -> Result<Option<String>> {
     let mut problems = Vec::new();
-    for graph in graphs {
+    for &(graph, cache_type) in graphs {
         graph.cache.pools.iter().flatten().try_for_each(super::check_heads)?;
-        problems.extend(problems::for_graph(graph));
+        problems.extend(problems::for_graph(graph, cache_type));
     }
     let checker = Checker::open(options, threads)?;
     for problem in problems {
@@ -95,9 +102,10 @@ impl Checker<'_> {
         let expected = self.run_on_cpu(problem)?;
         let got = self.run_on_gpu(problem, &problem.steps)?;
         let width = problem.graph.outputs();
+        let tolerance = if problem.cache_type == CacheType::F16 { TOLERANCE } else { TOLERANCE_IN_8_BITS };
         for (row, (got, expected)) in got.rows.chunks(width).zip(expected.rows.chunks(width)).enumerate() {
             let size = (expected.iter().map(|value| value * value).sum::<f32>() / width as f32).sqrt();
-            let is_close = |&column: &usize| (got[column] - expected[column]).abs() <= TOLERANCE * size;
+            let is_close = |&column: &usize| (got[column] - expected[column]).abs() <= tolerance * size;
             if let Some(column) = (0..width).find(|column| !is_close(column)) {
                 return Ok(Some(format!("output {column} of row {row} is {}, not {}", got[column], expected[column])));
             }
@@ -108,7 +116,7 @@ impl Checker<'_> {
     fn run_on_cpu(&self, problem: &Problem) -> Result<Outputs> {
         let read = |weight: &Weight, rows, out: &mut Vec<u8>| problem.read(weight, rows, out);
         let sizes = Sizes::of(&problem.steps);
-        let options = &Options::default();
+        let options = &Options { cache_type: problem.cache_type, ..Options::default() };
         let executor =
             CpuExecutor::load(&problem.graph, &read, self.threads, options, sizes.rows, sizes.capacity.states)?;
         sizes.run(executor, &problem.graph, &problem.steps)
@@ -117,7 +125,7 @@ impl Checker<'_> {
     fn run_on_gpu(&self, problem: &Problem, steps: &[Step]) -> Result<Outputs> {
         let read = |weight: &Weight, rows, out: &mut Vec<u8>| problem.read(weight, rows, out);
         let sizes = Sizes::of(steps);
-        let options = &Options::default();
+        let options = &Options { cache_type: problem.cache_type, ..Options::default() };
         let program = SplitProgram::new(&problem.graph, Split::NONE, options, sizes.rows);
         let executor =
             GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?;

@@ -6,14 +6,17 @@ use tallow_kernels::formats::Format;
 use tallow_models::graph::{Activation, Delta, Graph, Layers, Op, Pairing, Pool, Rope, Routing};
 
 use super::builder::{Builder, Problem, Step};
+use crate::CacheType;
 
 /// The problems for the kernels that a graph needs.
-pub(super) fn for_graph(graph: &Graph) -> Vec<Problem> {
+pub(super) fn for_graph(graph: &Graph, cache_type: CacheType) -> Vec<Problem> {
     let matrices = graph.weights.iter().zip(graph.matrix_parts()).filter(|(_, parts)| parts.is_some());
     let formats = BTreeSet::from_iter(matrices.map(|(weight, _)| weight.format));
     let mut problems = vec![rows(96, 32)];
     problems.extend(formats.into_iter().map(usual_matmul));
-    problems.extend(graph.cache.pools.iter().flatten().map(|layers| attention(layers, deep_steps())));
+    problems.extend(
+        graph.cache.pools.iter().flatten().map(|layers| attention(layers, deep_steps()).with_cache(cache_type)),
+    );
 
     let ops = || graph.nodes.iter().map(|node| &node.op);
     problems.extend(ops().find_map(|op| match *op {
@@ -34,6 +37,7 @@ pub(super) fn all() -> Vec<Problem> {
     problems.extend([by_head(Format::Q8_0, 96), merge(false), merge(true)]);
     problems.extend(Format::all().map(usual_matmul));
     problems.extend([64, 128].map(|width| attention(&layers(2, width, width, None), deep_steps())));
+    problems.push(attention(&layers(2, 128, 128, None), deep_steps()).with_cache(CacheType::Q8_0));
     problems
 }
 

@@ -59,8 +59,15 @@ fn attentions() -> Vec<Problem> {
         problems::attention(&Layers { heads: 1, ..problems::layers(1, 576, 512, None) }, steps()),
         problems::attention(&problems::layers(2, 32, 32, Some(24)), vec![Step::of(&[110]), image, Step::of(&[1, 1])]),
         // A graph for four tokens runs these three, so a token that only pads the batch could overwrite a key.
-        problems::attention(&problems::layers(2, 32, 32, None), vec![Step::of(&[1, 1, 1]); 3]),
+        problems::attention(
+            &problems::layers(2, 32, 32, None),
+            [&[1, 1, 1][..], &[1, 1, 1], &[2, 2]].map(Step::of).into(),
+        ),
     ]
+}
+
+fn attentions_in_8_bits() -> Vec<Problem> {
+    attentions().into_iter().map(|problem| problem.with_cache(CacheType::Q8_0)).collect()
 }
 
 /// A row long enough for several parts of the search for candidates, and one in which all logits tie.
@@ -105,7 +112,7 @@ fn cuda_kernels_pass_the_check_that_doctor_runs() {
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn cuda_attention_and_the_other_ops_match_the_cpus_on_ragged_shapes() {
-    assert_no_faults(attentions().into_iter().chain(other_ops()).collect());
+    assert_no_faults(attentions().into_iter().chain(attentions_in_8_bits()).chain(other_ops()).collect());
 }
 
 /// A lone matmul of the same inputs rounds them to the same bytes, so only the order of its sums differs from the CPU's.
@@ -146,6 +153,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
         problems::matmul(Format::F16, 40, 150),
         problems::attention(&problems::layers(3, 64, 64, None), Vec::new()),
         problems::attention(&problems::layers(1, 40, 136, Some(50)), Vec::new()),
+        problems::attention(&problems::layers(3, 72, 40, None), Vec::new()).with_cache(CacheType::Q8_0),
         problems::experts(Format::Q8_0, routing, 32),
         problems::recurrent(delta),
         problems::rows(640, 32),
@@ -187,7 +195,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
 fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
     let routing = Routing { count: 37, used: 5, normalize: false, sigmoid: false, scale: 1.0 };
     let matmuls = || vec![problems::matmul(Format::F32, 135, 32 * 21 + 5), problems::matmul(Format::Q4_0, 33, 32 * 75)];
-    let files: [(&str, Vec<Problem>); 9] = [
+    let files: [(&str, Vec<Problem>); _] = [
         ("matmul.cu", matmuls()),
         ("embed.cu", matmuls()),
         ("output.cuh", vec![problems::rows(150, 30)]),
@@ -196,6 +204,7 @@ fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
         ("common.cuh", vec![problems::experts(Format::Q4_0, routing, 32)]),
         ("attention.cu", attentions()),
         ("pages.cu", attentions()),
+        ("int8_pages.cu", attentions_in_8_bits()),
         ("candidates.cu", candidates().into()),
     ];
     let mut marked = Vec::new();
