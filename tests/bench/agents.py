@@ -7,7 +7,9 @@ If a MODEL is a missing file that shapes.py knows, such as MODELS/135M-Q8_0.gguf
 """
 
 import argparse
+import inspect
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +17,7 @@ from statistics import median
 from typing import Any
 
 import jsonschema
-from harness import Server, processor, serve
+from harness import NO_SPECULATION, Server, free_port, processor, serve, tokens
 from shapes import real_or_random
 
 Json = dict[str, Any]
@@ -49,10 +51,14 @@ SCHEMAS: list[Json] = [
     {"type": "object", "additionalProperties": WHOLE},
     record(**{'é "quoted"': TEXT}) | {"required": []},
 ]
-FILE = "".join(Path(__file__).with_name("harness.py").read_text().splitlines(keepends=True)[18:48])
+FILE = "".join(inspect.getsource(part) + "\n\n" for part in [tokens, processor, free_port, Server.open])
+HEROES = ["lighthouse keeper", "baker", "sailor", "fox", "pilot", "violinist", "farmer", "detective"]
+STORIES = [f"Write a story about a {hero}." for hero in HEROES]
+# Each task's questions are asked at once.
 TASKS = {
-    "Repeat a file": f"```python\n{FILE}```\nRepeat this whole file, but rename `free_port` to `spare_port`.",
-    "Free prose": "Write a story about a lighthouse keeper.",
+    "Repeat a file": [f"```python\n{FILE}```\nRepeat this whole file, but rename `free_port` to `spare_port`."],
+    "Free prose": STORIES[:1],
+    "Free prose, 8 streams": STORIES,
 }
 
 
@@ -66,7 +72,7 @@ def schemas(model: Path) -> None:
         limits = {"json_schema": SCHEMAS[seed % 20]} if held else {"ignore_eos": True}
         return ask(server, "Give a short example in JSON.", count, temperature=1, seed=seed, **limits)
 
-    with serve(model, "-c", 512, "-np", 8) as server:
+    with serve(model, "-c", 512, "-np", 8, *NO_SPECULATION) as server:
         with ThreadPoolExecutor(8) as pool:
             choices = [answer["choices"][0] for answer in pool.map(sample, range(200))]
         whole = [(seed, one["message"]) for seed, one in enumerate(choices) if one["finish_reason"] != "length"]
@@ -81,20 +87,30 @@ def schemas(model: Path) -> None:
     print(f"{len(whole)} of 200 samples ended and all are valid. A token costs {median(ratios) - 1:+.1%} (median)")
 
 
-def speculation(model: Path, draft: Path | None) -> None:
-    kinds = {"none": [], "ngram": ["--spec-type", "ngram"]} | ({"draft": ["-md", str(draft)]} if draft else {})
+def speculation(model: Path, draft: Path | None, rounds: int) -> None:
+    """Speeds are by the client's clock. The first round caches the prompts, and is not counted."""
+    kinds = {"none": [*NO_SPECULATION], "default": []} | ({"draft": ["-md", str(draft)]} if draft else {})
+
+    def answer(server: Server, questions: list[str]) -> tuple[float, list[Json]]:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(questions)) as pool:
+            answers = list(pool.map(lambda question: ask(server, question, 200), questions))
+        return sum(one["usage"]["completion_tokens"] for one in answers) / (time.perf_counter() - start), answers
+
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(serve(model, "-c", 2048, *flags)) for name, flags in kinds.items()}
-        for task, question in TASKS.items():
-            rounds = [{name: ask(server, question, 200) for name, server in servers.items()} for _ in range(3)]
-            if len({answer["choices"][0]["message"]["content"] for one in rounds for answer in one.values()}) > 1:
+        servers = {name: stack.enter_context(serve(model, "-c", 1024, "-np", 8, *kinds[name])) for name in kinds}
+        for task, questions in TASKS.items():
+            first = {name: answer(server, questions)[1] for name, server in servers.items()}
+            if len({str([one["choices"] for one in answers]) for answers in first.values()}) > 1:
                 raise SystemExit(f"{task}: the answers differ")
-            speeds = {name: median(one[name]["timings"]["predicted_per_second"] for one in rounds) for name in kinds}
-            for name, speed in speeds.items():
-                right, made = (rounds[0][name]["timings"][key] for key in ("draft_n_accepted", "draft_n"))
-                print(
-                    f"{task}, {name}: {speed:.1f} tokens a second, {speed / speeds['none']:.2f}×, {right}/{made} right"
+            runs = [{name: answer(server, questions)[0] for name, server in servers.items()} for _ in range(rounds)]
+            for name in kinds:
+                speed = median(run[name] for run in runs)
+                ratio = median(run[name] / run["none"] for run in runs)
+                right, made = (
+                    sum(one["timings"][key] for one in first[name]) for key in ("draft_n_accepted", "draft_n")
                 )
+                print(f"{task}, {name}: {speed:.1f} tokens a second, {ratio:.3f}×, {right}/{made} right", flush=True)
 
 
 if __name__ == "__main__":
@@ -102,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("model", type=Path)
     parser.add_argument("parts", nargs="*", default=["schemas", "speculation"])
     parser.add_argument("--draft", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     model = real_or_random(args.model)
     draft = real_or_random(args.draft) if args.draft else None
@@ -111,4 +128,4 @@ if __name__ == "__main__":
     if "schemas" in args.parts:
         schemas(model)
     if "speculation" in args.parts:
-        speculation(model, draft)
+        speculation(model, draft, args.rounds)

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from harness import TALLOW, processor, serve, tokens
+from harness import NO_SPECULATION, TALLOW, processor, serve, tokens
 from shapes import real_or_random
 
 CACHE_TYPES = ["f16", "q8_0"]
@@ -31,7 +31,7 @@ def flags(cache_type: str) -> list[str]:
 
 def speeds(model: Path, cache_type: str, threads: int) -> Speeds:
     """Tokens a second, by the client's clock. The second request finds its prompt in the cache."""
-    with serve(model, "-t", threads, "-c", PROMPT_TOKENS + 256, *flags(cache_type)) as server:
+    with serve(model, "-t", threads, "-c", PROMPT_TOKENS + 256, *NO_SPECULATION, *flags(cache_type)) as server:
         server.complete(tokens(32), 4)
         prompt = tokens(PROMPT_TOKENS)
         prefill_seconds, _ = server.complete(prompt, 1)

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from harness import TALLOW, serve
+from harness import NO_SPECULATION, TALLOW, serve
 
 STREAMS = 16
 ROUNDS = 3
@@ -38,7 +38,7 @@ def tallow(args: argparse.Namespace, model: Path, flags: Sequence[str], generate
         return [[random.randrange(100, 250) for _ in range(args.prompt)] for _ in range(count)]
 
     window = args.prompt + generated + 32
-    with serve(model, "-c", window, "-np", STREAMS, "--spec-type", "none", *args.flags.split(), *flags) as server:
+    with serve(model, "-c", window, "-np", STREAMS, *NO_SPECULATION, *args.flags.split(), *flags) as server:
         # A model whose kernels failed their check would be timed on the plain path, or on the CPU.
         if fault := re.search(r".*(runs instead|CPU instead|cannot be captured).*", server.log.read_text()):
             raise SystemExit(fault[0])

@@ -15,6 +15,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 TALLOW = os.environ.get("TALLOW", str(ROOT / "target" / "release" / "tallow"))
+# For timing decode itself.
+NO_SPECULATION = ("--spec-type", "none")
 
 
 def tokens(count: int) -> list[int]:

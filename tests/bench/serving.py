@@ -22,7 +22,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from harness import Server, free_port, processor, serve, tokens
+from harness import NO_SPECULATION, Server, free_port, processor, serve, tokens
 from shapes import real_or_random
 
 SMALL = "135M-Q8_0.gguf"
@@ -58,7 +58,7 @@ def decode(server: Server, **fields: object) -> float:
 
 
 def cache(args: argparse.Namespace) -> Figures:
-    with serve(args.files[SMALL], "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2, *NO_SPECULATION) as server:
         pairs = [[server.complete(prompt, 1)[0] for _ in range(2)] for prompt in map(tokens, [4000] * 3)]
     cold, warm = map(median, zip(*pairs, strict=True))
     yield (
@@ -68,7 +68,7 @@ def cache(args: argparse.Namespace) -> Figures:
 
 
 def monitoring(args: argparse.Namespace) -> Figures:
-    with serve(args.files[LARGE], "-t", 2) as server:
+    with serve(args.files[LARGE], "-t", 2, *NO_SPECULATION) as server:
         times: list[float] = []
         with repeating(lambda: times.extend(server.timed(path)[0] for path in ["/metrics", "/slots", "/health"]), 0.05):
             step = min(server.complete(tokens(512), 1)[0] for _ in range(2))
@@ -77,7 +77,7 @@ def monitoring(args: argparse.Namespace) -> Figures:
         before = server.cpu_seconds()
         time.sleep(5)
         yield "An idle server", f"{(server.cpu_seconds() - before) / 5:.1%} of a core"
-    with serve(args.files[SMALL], "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2, *NO_SPECULATION) as server:
 
         def scraped() -> float:
             with repeating(lambda: server.timed("/metrics"), 0.1):
@@ -87,7 +87,7 @@ def monitoring(args: argparse.Namespace) -> Figures:
 
 
 def pauses(args: argparse.Namespace) -> Figures:
-    with serve(args.files[SMALL], "-t", 2) as server, ThreadPoolExecutor() as pool:
+    with serve(args.files[SMALL], "-t", 2, *NO_SPECULATION) as server, ThreadPoolExecutor() as pool:
         with server.open("/completion", {"prompt": [5], "stream": True, "ignore_eos": True}) as running:
             running.readline()
             long, arrivals = pool.submit(server.complete, tokens(4000), 1), [time.perf_counter()]
@@ -99,7 +99,7 @@ def pauses(args: argparse.Namespace) -> Figures:
 
 
 def reloads(args: argparse.Namespace) -> Figures:
-    with serve(args.files[LARGE], "-t", 2) as server:
+    with serve(args.files[LARGE], "-t", 2, *NO_SPECULATION) as server:
         messages = [{"role": "user", "content": "Tell me about the sea. " * 40}]
 
         def ask(window: int) -> float:
@@ -117,14 +117,17 @@ def reloads(args: argparse.Namespace) -> Figures:
 
 def sampling(args: argparse.Namespace) -> Figures:
     usual = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "repeat_penalty": 1.1, "presence_penalty": 0.1}
-    with serve(args.files[SMALL], "-t", 2) as server:
+    with serve(args.files[SMALL], "-t", 2, *NO_SPECULATION) as server:
         cost = ratio(lambda: decode(server), lambda: decode(server, **usual), 15) - 1
     yield "Decode time with top-k, top-p and penalties, beside greedy", f"{cost:+.1%}"
 
 
 def contention(args: argparse.Namespace) -> Figures:
     cores = len(os.sched_getaffinity(0))
-    with serve(args.files[SMALL], "-t", cores) as fitting, serve(args.files[SMALL], "-t", 2 * cores) as crowded:
+    with (
+        serve(args.files[SMALL], "-t", cores, *NO_SPECULATION) as fitting,
+        serve(args.files[SMALL], "-t", 2 * cores, *NO_SPECULATION) as crowded,
+    ):
 
         def with_neighbour() -> float:
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
@@ -144,7 +147,7 @@ def contention(args: argparse.Namespace) -> Figures:
 
 def memory(args: argparse.Namespace) -> Figures:
     for name in [LARGE, LARGEST]:
-        with serve(args.files[name], "-t", 2) as server:
+        with serve(args.files[name], "-t", 2, *NO_SPECULATION) as server:
             server.complete(tokens(512), 64)
             # Tokens × layers × (K and V) × width × f16.
             peak, file, kv = server.peak_bytes(), args.files[name].stat().st_size, 576 * 24 * 2 * 2048 * 2
@@ -184,7 +187,7 @@ def startup(args: argparse.Namespace) -> Figures:
         peer = args.ollama and stack.enter_context(ollama(args.ollama, args.files[LARGE]))
         for _ in range(5):
             start = time.perf_counter()
-            with serve(args.files[LARGE], "-t", 2) as server:
+            with serve(args.files[LARGE], "-t", 2, *NO_SPECULATION) as server:
                 server.complete("Hi", 1)
                 ours.append(time.perf_counter() - start)
             if peer:

@@ -93,8 +93,12 @@ impl ModelSpec {
     }
 
     fn drafter(&self, plan: &Plan) -> Option<Drafter> {
-        if self.options.speculation == Speculation::Off {
-            return None;
+        let is_invariant =
+            plan.placement != Placement::Candle && self.options.chosen_kernels().is_ok_and(|kernels| kernels.exact());
+        match self.options.speculation {
+            Speculation::Off => return None,
+            Speculation::Auto if !is_invariant => return None,
+            _ => {}
         }
         let source = match self.draft() {
             None => DraftSource::Ngram,

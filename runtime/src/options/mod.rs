@@ -37,7 +37,8 @@ pub struct Options {
     pub image_max_tokens: Option<usize>,
     /// LoRA adapters, which all apply to every request.
     pub loras: Vec<Lora>,
-    /// The kind of speculative decoding. It changes the speed of an answer, and nothing else where there is batch invariance.
+    /// The kind of speculative decoding. It changes the speed of an answer, and nothing else where there is batch
+    /// invariance. Default [`Speculation::Off`].
     pub speculation: Speculation,
     /// The most tokens that are drafted at once. Default 15.
     pub draft_max: usize,
@@ -166,6 +167,9 @@ pub enum Speculation {
     Ngram,
     /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load).
     Model(String),
+    /// [`Speculation::Ngram`] where there is batch invariance, so that it changes no bit, and otherwise none. The `tallow`
+    /// command has this by default.
+    Auto,
 }
 
 /// How the KV cache stores keys and values.

@@ -32,8 +32,8 @@ pub struct LoadFlags {
     /// Cut an image into fewer tiles rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
-    /// Guess tokens ahead from the context. It changes no answer
-    #[arg(long, value_name = "TYPE", value_enum, default_value = "none")]
+    /// Guess tokens ahead from the context. auto is ngram wherever that changes no answer
+    #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
     spec_type: SpecType,
     /// Guess tokens ahead with this smaller model of the same family (also -md)
     #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
@@ -52,6 +52,7 @@ pub struct LoadFlags {
 
 #[derive(Clone, PartialEq, clap::ValueEnum)]
 enum SpecType {
+    Auto,
     #[value(alias = "draft-simple")]
     None,
     #[value(aliases = ["ngram-simple", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
@@ -123,7 +124,11 @@ impl LoadFlags {
 
     /// How a model without a draft model speculates.
     pub fn spec_type(&self) -> Speculation {
-        if self.spec_type == SpecType::Ngram { Speculation::Ngram } else { Speculation::Off }
+        match self.spec_type {
+            SpecType::Auto => Speculation::Auto,
+            SpecType::None => Speculation::Off,
+            SpecType::Ngram => Speculation::Ngram,
+        }
     }
 }
 

@@ -45,6 +45,19 @@ fn answers_are_the_same_with_each_kind_alone_and_together() {
 }
 
 #[test]
+fn the_server_drafts_by_default_only_where_there_is_batch_invariance() {
+    let drafted = |flags: &[&str]| {
+        let server = Server::start(fixtures::model("llama-1"), flags);
+        let request = json!({"prompt": prompt(1, 9), "n_predict": 40, "logit_bias": [[70, 100]]});
+        server.ok("/completion", &request)["timings"]["draft_n"].as_u64().unwrap()
+    };
+    assert!(drafted(&[]) > 0);
+    assert_eq!(drafted(&["--spec-type", "none"]), 0);
+    assert_eq!(drafted(&["--device", "candle-cpu"]), 0);
+    assert!(drafted(&["--device", "candle-cpu", "--spec-type", "ngram"]) > 0);
+}
+
+#[test]
 fn a_draft_models_cache_follows_a_prefix_hit_and_a_shift() {
     let model = fixtures::model("llama-1");
     // At Q8_0 it is its own draft, and mostly right if it has the same cache.
