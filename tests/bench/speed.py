@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Tallow against a llama.cpp-like peer and stock candle-transformers, on the same files, in alternating runs.
+"""Tallow against its peers, on the same files, in alternating runs.
 
     cargo build --release
-    tests/bench/speed.py MODELS --llama-bench PATH --llama-batched-bench PATH [--candle] [--chart FILE.svg]
+    tests/bench/speed.py MODELS [--llama-cpp BIN] [--ik-llama-cpp BIN] [--openvino] [--candle] [--chart FILE.svg]
+
+Each BIN is a folder with llama-bench and llama-batched-bench. The ratio is to the fastest peer on each row.
 
 MODELS is a folder with SmolLM2 as 1.7B-Q4_K_M.gguf, 1.7B-Q8_0.gguf and 135M-Q8_0.gguf. For each that it lacks,
 shapes.py makes a file with random weights there.
@@ -13,13 +15,19 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness import ROOT, TALLOW, processor, serve, tokens
+from harness import NO_SPECULATION, ROOT, TALLOW, processor, serve, tokens
 from shapes import real_or_random
+
+PEERS = ["llama.cpp", "ik_llama.cpp", "OpenVINO", "Candle"]
 
 
 @dataclass
@@ -37,6 +45,10 @@ class Row:
     def speed(self, who: str) -> float:
         """The median under the settings that suit `who` best."""
         return max((median(speeds) for name, speeds in self.samples.items() if name.startswith(who)), default=0)
+
+    def ratio(self) -> float:
+        """Tallow's speed as a share of the fastest peer's."""
+        return self.speed("Tallow") / max(self.speed(peer) for peer in PEERS)
 
 
 ROWS = [
@@ -73,7 +85,7 @@ def output(*command: object, **variables: str) -> str:
 
 def tallow(row: Row, file: Path, threads: int, binary: str = TALLOW) -> float:
     """By the client's clock, through /completion. For decode, the prompt is cached, and its last token is a step."""
-    with serve(file, "-t", threads, "-c", 4352, "-np", row.streams, binary=binary) as server:
+    with serve(file, "-t", threads, "-c", 4352, "-np", row.streams, *NO_SPECULATION, binary=binary) as server:
         server.complete(tokens(32), 4)
         if not row.generated:
             return row.prompt / server.complete(tokens(row.prompt), 1)[0]
@@ -82,20 +94,43 @@ def tallow(row: Row, file: Path, threads: int, binary: str = TALLOW) -> float:
         return row.streams * row.generated / server.complete(prompts, row.generated)[0]
 
 
-def peer(row: Row, file: Path, args: argparse.Namespace, repack: bool) -> float:
-    common = ["-m", file, "-t", args.threads]
+def llama_cpp(row: Row, file: Path, threads: int, folder: Path, is_ik: bool, repack: bool = False) -> float:
+    """It gets huge pages, and maps no file."""
+    common = ["-m", file, "-t", threads]
     tuned = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     if row.streams > 1:
-        flags = ["-npp", row.prompt, "-ntg", row.generated, "-npl", row.streams, "-c", 1024, "--no-mmap"]
-        text = output(args.llama_batched_bench, *common, *flags, *["-rtr"] * repack, **tuned)
+        flags = ["-npp", row.prompt, "-ntg", row.generated, "-npl", row.streams, "-c", 1024]
+        flags += ["--no-mmap", *["-rtr"] * repack] if is_ik else ["-lm", "none"]
+        text = output(folder / "llama-batched-bench", *common, *flags, **tuned)
         return float(re.findall(rf"^\|\s*{row.prompt} \|.*", text, re.MULTILINE)[0].split("|")[8])
-    flags = ["-p", row.prompt, "-n", row.generated]
-    if row.prompt and row.generated:
-        flags = [*flags[:1], 0, "-n", 0, "-gp", f"{row.prompt},{row.generated}"]
-        if not args.can_repack:
-            flags = ["-p", 0, "-n", row.generated, "-d", row.prompt]
-    flags += ["-mmp", 0, "-r", 1, "-o", "json", *["-rtr", 1] * repack]
-    return float(re.findall(r'"avg_ts": ([\d.]+)', output(args.llama_bench, *common, *flags, **tuned))[0])
+    if not (row.prompt and row.generated):
+        flags = ["-p", row.prompt, "-n", row.generated]
+    elif is_ik:
+        flags = ["-p", 0, "-n", 0, "-gp", f"{row.prompt},{row.generated}"]
+    else:
+        flags = ["-p", 0, "-n", row.generated, "-d", row.prompt]
+    flags += ["-mmp", 0, "-rtr", int(repack)] if is_ik else ["-lm", "none"]
+    text = output(folder / "llama-bench", *common, *flags, "-r", 1, "-o", "json", **tuned)
+    return float(re.findall(r'"avg_ts": ([\d.]+)', text)[0])
+
+
+@contextmanager
+def openvino(row: Row, file: Path, threads: int) -> Iterator[Callable[[], float]]:
+    """Gives a function that times the row once."""
+    command = [sys.executable, str(ROOT / "tests/bench/openvino_peer.py"), str(file), str(threads)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run() -> float:
+            assert process.stdin and process.stdout
+            print(row.prompt, row.generated, file=process.stdin, flush=True)
+            for line in process.stdout:
+                if line.startswith("speed "):
+                    return float(line.split()[1])
+            raise SystemExit(f"OpenVINO cannot run {file}")
+
+        # The first run compiles kernels for the row's shapes.
+        run()
+        yield run
 
 
 def build_candle() -> Path:
@@ -119,7 +154,7 @@ def ceiling(row: Row, file: Path, threads: int) -> float:
 
 def chart(rows: list[Row]) -> str:
     """A bar for each row's ratio to the peer."""
-    ratios = [row.speed("tallow") / row.speed("peer") for row in rows]
+    ratios = [row.ratio() for row in rows]
     unit, height = 380 / max(*ratios, 2), 30 * len(rows) + 30
     parts = [f'<rect width="720" height="{height}" fill="white"/>']
     for index, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
@@ -131,7 +166,7 @@ def chart(rows: list[Row]) -> str:
         ]
     parts += [
         f'<path d="M{280 + unit:.0f} 0V{height - 22}" stroke="black" stroke-dasharray="3"/>',
-        f'<text x="{280 + unit:.0f}" y="{height - 8}" text-anchor="middle">the peer</text>',
+        f'<text x="{280 + unit:.0f}" y="{height - 8}" text-anchor="middle">the fastest peer</text>',
     ]
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="12">'
@@ -139,11 +174,31 @@ def chart(rows: list[Row]) -> str:
     return "\n".join([head, *parts, "</svg>\n"])
 
 
+def measure(row: Row, file: Path, args: argparse.Namespace) -> None:
+    with ExitStack() as stack:
+        runs: dict[str, Callable[[], float]] = {"Tallow": partial(tallow, row, file, args.threads)}
+        if args.llama_cpp:
+            runs["llama.cpp"] = partial(llama_cpp, row, file, args.threads, args.llama_cpp.resolve(), is_ik=False)
+        if args.ik_llama_cpp:
+            ik = partial(llama_cpp, row, file, args.threads, args.ik_llama_cpp.resolve(), is_ik=True)
+            runs["ik_llama.cpp"] = ik
+            runs["ik_llama.cpp, repacked"] = partial(ik, repack=True)
+        if args.openvino and row.streams == 1:
+            runs["OpenVINO"] = stack.enter_context(openvino(row, file, args.threads))
+        for _ in range(args.rounds):
+            for who, run in runs.items():
+                row.note(who, run())
+    # Its model has one stream, and a window of 4,096.
+    if args.candle and row.streams == 1 and row.prompt + row.generated <= 4096:
+        row.note("Candle", candle(row, file, args.threads, build_candle()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path)
-    parser.add_argument("--llama-bench", type=os.path.abspath, required=True)
-    parser.add_argument("--llama-batched-bench", type=os.path.abspath, required=True)
+    parser.add_argument("--llama-cpp", type=Path, metavar="BIN")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="BIN")
+    parser.add_argument("--openvino", action="store_true", help="run OpenVINO GenAI, on the rows of one stream")
     parser.add_argument("--candle", action="store_true", help="build and run stock candle-transformers, once a row")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -151,33 +206,24 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--architectures", action="store_true", help="run the other architectures of shapes.py instead")
     args = parser.parse_args()
-    usage = subprocess.run([args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
-    args.can_repack = "-rtr" in usage
-    binary = build_candle() if args.candle else None
+    if not (args.llama_cpp or args.ik_llama_cpp):
+        parser.error("give --llama-cpp or --ik-llama-cpp, since only those run every row")
 
     rows = [(ARCHITECTURES if args.architectures else ROWS)[index] for index in args.rows]
     files = {row.model: real_or_random(args.models.resolve() / f"{row.model}.gguf") for row in rows}
+    chosen = [args.llama_cpp, args.ik_llama_cpp, args.openvino, args.candle]
+    runners = ["Tallow", *(peer for peer, is_chosen in zip(PEERS, chosen, strict=True) if is_chosen)]
+    columns = ["Work", "Model", *runners, "Ratio", "Share of ceiling"]
     print(f"{processor()}, {args.threads} threads, tokens a second, medians of {args.rounds}\n")
-    print("| Work | Model | Tallow | Peer | Ratio | Candle | Share of ceiling |\n" + "|---" * 7 + "|")
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for row in rows:
         file = files[row.model]
-        for _ in range(args.rounds):
-            row.note("peer", peer(row, file, args, repack=False))
-            row.note("tallow", tallow(row, file, args.threads))
-            if args.can_repack:
-                row.note("peer, repacked", peer(row, file, args, repack=True))
-        # Its model has one stream, and a window of 4,096.
-        if binary and row.streams == 1 and row.prompt + row.generated <= 4096:
-            row.note("candle", candle(row, file, args.threads, binary))
-        ours, theirs, stock = row.speed("tallow"), row.speed("peer"), row.speed("candle")
-        figures = [
-            f"{ours:.1f}",
-            f"{theirs:.1f}",
-            f"{ours / theirs:.2f}×",
-            f"{stock:.1f}" * (stock > 0),
-        ]
-        share = f"{ours / ceiling(row, file, args.threads):.0%}"
-        print("| " + " | ".join([row.work, row.model, *figures, share]) + " |", flush=True)
+        measure(row, file, args)
+        speeds = [f"{row.speed(who):.1f}" if row.speed(who) else "" for who in runners]
+        share = row.speed("Tallow") / ceiling(row, file, args.threads)
+        print(
+            "| " + " | ".join([row.work, row.model, *speeds, f"{row.ratio():.2f}×", f"{share:.0%}"]) + " |", flush=True
+        )
     if args.chart:
         args.chart.write_text(chart(rows))
 
