@@ -44,6 +44,7 @@ def print_report(work: Path) -> None:
     not_run[".ci/cuda"] = "takes ten minutes to build Candle's kernels, so only Tallow's own were compiled"
     not_run["tests/oracles/vocabularies.py"] = "needs llama.cpp's source and PyTorch"
     not_run["tests/gpu.sh"] = "needs a GPU, so the CUDA kernels ran only on the emulator"
+    not_run[".github/workflows/build.yml"] = "needs GitHub's runners, so macOS and Windows were only linted"
 
     print("Not run:")
     for name, reason in not_run.items():

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tallow::Model;
-use tallow_tests::fixtures::{self, Recipe};
+use tallow_tests::fixtures::Recipe;
 use tallow_tests::library::{answer, load, prompt, request};
 
 static CALLS: AtomicUsize = AtomicUsize::new(0);
@@ -79,7 +79,7 @@ fn dropping_the_last_handle_frees_its_threads_and_memory() {
         names.filter(|name| name.starts_with("tallow")).count()
     };
     let cycle = || {
-        let model = load(fixtures::model("qwen2-48"), |options| options.threads = Some(3));
+        let model = load(tallow_tests::fixtures::model("qwen2-48"), |options| options.threads = Some(3));
         let mut stream = model.generate(request(&prompt(1, 100), 5000)).unwrap();
         drop(model);
         stream.next().unwrap().unwrap();

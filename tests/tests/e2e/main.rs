@@ -2,6 +2,7 @@
 
 mod adapters;
 mod agents;
+mod arm;
 mod bad_requests;
 mod bench;
 mod cache_types;

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tallow_tests::command::run;
 use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::server::{Server, wait_until};
@@ -202,7 +203,17 @@ fn soak_request(server: &Server, random: &mut StdRng) {
     assert_eq!(events.last().unwrap()["timings"]["predicted_n"], count);
 }
 
-#[cfg(target_os = "linux")]
+fn resident_kib(server: &Server) -> u64 {
+    let pid = Pid::from_u32(server.id());
+    let mut system = System::new().unwrap();
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing().with_memory(),
+    );
+    system.process(pid).unwrap().memory() >> 10
+}
+
 #[test]
 fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
     // The pool holds two windows for eight slots, so streams are evicted and preempted.
@@ -220,9 +231,7 @@ fn two_thousand_mixed_requests_lose_no_page_and_no_memory() {
             server.ok("/completion", &json!({"prompt": Vec::from_iter((3..11).map(|id| [id])), "n_predict": 255}));
         });
         wait_until("all have ended", || pages(&server)[0] == 0.0 && server.metric("llamacpp:requests_deferred") == 0.0);
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+        resident_kib(&server)
     });
     let counts = ["finished", "cancelled", "failed", "refused"].map(|outcome| ended(&server, outcome));
     let preemptions = server.metric("tallow_preemptions_total");
