@@ -7,11 +7,11 @@ If a MODEL is a missing file that shapes.py knows, such as MODELS/135M-Q8_0.gguf
 """
 
 import argparse
-import inspect
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from inspect import getsource
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -51,7 +51,7 @@ SCHEMAS: list[Json] = [
     {"type": "object", "additionalProperties": WHOLE},
     record(**{'é "quoted"': TEXT}) | {"required": []},
 ]
-FILE = "".join(inspect.getsource(part) + "\n\n" for part in [tokens, processor, free_port, Server.open])
+FILE = "\n\n".join([getsource(tokens), getsource(processor), getsource(free_port), getsource(Server.open)])
 HEROES = ["lighthouse keeper", "baker", "sailor", "fox", "pilot", "violinist", "farmer", "detective"]
 STORIES = [f"Write a story about a {hero}." for hero in HEROES]
 # Each task's questions are asked at once.
