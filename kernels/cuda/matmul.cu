@@ -157,7 +157,7 @@ DEVICE void narrow(const MatmulArgs& a) {
         const GlobalRows<TILES> rows(task, matrix);
         NO_UNROLL for (int first = 0; first < matrix.chunks; first += warps()) {
             const int chunk = first + warp();
-            if (WITHIN(chunk < matrix.chunks)) {
+            if (chunk < matrix.chunks) {
                 prefetch_chunk(task, matrix, strip, chunk + warps());
                 const int offset = chunk * matrix.chunk_groups * matrix.input_group_bytes;
                 with_coding(matrix.coding, [&](auto coding) {
