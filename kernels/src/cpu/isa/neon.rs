@@ -99,7 +99,8 @@ fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     sums
 }
 
-/// Like [`sdot`], with word `WORD` of `b` in every lane.
+/// Like [`sdot`], with word `WORD` of `b` in every lane. It is not marked `pure`, so that a tile keeps the order of its
+/// source. The compiler would otherwise load more weights ahead than it has registers for.
 #[target_feature(enable = "dotprod")]
 #[inline]
 fn sdot_by_element<const WORD: usize>(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
@@ -111,7 +112,7 @@ fn sdot_by_element<const WORD: usize>(mut sums: int32x4_t, a: int32x4_t, b: int3
             a = in(vreg) a,
             b = in(vreg) b,
             word = const WORD,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums
