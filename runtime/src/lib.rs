@@ -45,7 +45,7 @@ pub use request::{Event, Finish, Format, Image, Meter, Preset, Prompt, Request, 
 // The server reads a request's options with this. Like `bench`, it is no part of the library's promise.
 #[doc(hidden)]
 pub use request::ollama;
-pub use sample::Sampling;
+pub use sample::{Sampling, SamplingStep};
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
 pub use tallow_models::{Quant, UnknownQuant};

@@ -11,8 +11,9 @@ use super::{Inner, Model};
 use crate::constraint::Constraint;
 use crate::output::Output;
 use crate::request::Charge;
+use crate::sample::Breakers;
 use crate::scheduler::{Job, PromptTile, Submission, place_tiles};
-use crate::{Error, Request, Result, Stream};
+use crate::{Error, Request, Result, Sampling, Stream};
 
 /// Each stop string looks at every byte of the answer, on the thread that all streams share.
 const MAX_STOPS: usize = 256;
@@ -72,6 +73,7 @@ impl Model {
         let reasoning = self.reasoning_after(&request, &shared.tokens);
         let constraint = self.constraint(&request, reasoning)?;
         let reader = self.chat_reader(&request, reasoning);
+        let breakers = Arc::new(self.dry_breakers(&request.sampling));
 
         // All choices are charged at once, so that a request which cannot fit is refused before any of them starts.
         let choice_bytes = choice_bytes(&request, &shared.tokens, constraint.as_ref());
@@ -94,6 +96,7 @@ impl Model {
             let output = Output::new(&request.stop, new_turn && text.marks_first_word());
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
             job.tiles.clone_from(&tiles);
+            job.sampler.set_breakers(Arc::clone(&breakers));
             job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
             job.chat_reader = reader.clone();
             job.charge = all_choices.split_off(JOB_BYTES + choice_bytes);
@@ -101,6 +104,14 @@ impl Model {
             self.inner.engine.submit(Submission::Generate(Box::new(job)));
         }
         Ok(streams)
+    }
+
+    fn dry_breakers(&self, sampling: &Sampling) -> Breakers {
+        let is_on = sampling.dry_multiplier.is_some_and(|multiplier| multiplier != 0.0);
+        let Some(texts) = sampling.dry_sequence_breakers.as_ref().filter(|_| is_on) else { return Breakers::default() };
+        let text = &self.tokenizer().text;
+        let vocabulary = (0..text.len() as u32).map(|id| text.token_bytes(id));
+        Breakers::find(texts, vocabulary, |tail| text.encode(tail, false, false))
     }
 
     /// Turns a request's prompt into tokens that fit the window, and its images into tiles.

@@ -71,7 +71,7 @@ impl Info {
             vocabulary: graph.vocabulary(),
             trained_window: definition.trained_window,
             window: options.window.unwrap_or(definition.trained_window),
-            sampling: options.sampling.clone().or(&recommended(&definition.generation)).or(&Sampling::BUILT_IN),
+            sampling: options.sampling.clone().or(&recommended(&definition.generation)).or(&Sampling::built_in()),
             max_tokens: options.max_tokens,
         }
     }

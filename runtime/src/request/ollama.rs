@@ -1,6 +1,7 @@
 //! Ollama's model parameters, which mean the same in a store's `params` layer and in a request's `options`.
 
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 
 use crate::Sampling;
 
@@ -32,6 +33,12 @@ impl std::str::FromStr for Integer {
     }
 }
 
+/// Reads a field that release 0.1.0 ignored. A value of another type is still ignored, so that no request which that
+/// release answered is refused.
+pub fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
+}
+
 /// The numeric parameters. The special values of those for sampling mean the same in llama.cpp.
 #[derive(Debug, Default, Deserialize)]
 #[allow(missing_docs)]
@@ -49,6 +56,10 @@ pub struct Parameters {
     pub seed: Option<i128>,
     pub num_predict: Option<Integer>,
     pub num_ctx: Option<Integer>,
+    #[serde(default, deserialize_with = "lenient")]
+    pub typical_p: Option<f32>,
+    #[serde(default, deserialize_with = "lenient")]
+    pub num_keep: Option<Integer>,
 }
 
 impl Parameters {
@@ -63,8 +74,10 @@ impl Parameters {
             repeat_last_n: self.repeat_last_n.map(|count| usize::try_from(count.0).unwrap_or(usize::MAX)),
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
-            logit_bias: Vec::new(),
             seed: self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
+            // Go's clients write 0 for a value that they leave out.
+            typical_p: self.typical_p.filter(|&p| p > 0.0),
+            ..Sampling::default()
         }
     }
 

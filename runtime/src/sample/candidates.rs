@@ -15,7 +15,8 @@ impl Sampler {
     pub fn may_pick_among_candidates(&self) -> bool {
         // Top-p is a share of all that top-k keeps, so with it min-p alone does not bound what matters.
         let min_p_bounds = self.top_p >= 1.0 && self.min_p >= MIN_MIN_P;
-        self.penalties.only_lower() && (self.is_greedy() || (1..=MAX_TOP_K).contains(&self.top_k) || min_p_bounds)
+        let keeps_few = self.is_greedy() || (1..=MAX_TOP_K).contains(&self.top_k) || min_p_bounds;
+        keeps_few && self.penalties.only_lower() && !self.chain.is_needed()
     }
 
     /// What [`Sampler::pick`] would give for the row of `width` logits. None if that could depend on a logit that is no

@@ -3,18 +3,26 @@
 //! Nothing is sorted. Top-k and min-p each come down to a floor under the logits. Top-p is met by rejection: draw a
 //! token, and if the likelier ones already add up to p, raise the floor above it and draw again. Each round is a
 //! fair draw from a superset of the nucleus, so the token that is accepted is a fair draw from the nucleus.
+//!
+//! Another order, or a sampler that has no such floor, takes the slower way of `chain.rs`.
 
 mod candidates;
+mod chain;
+mod dry;
 mod penalties;
 mod scan;
 mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 pub use candidates::logprobs_among;
+use chain::Chain;
+pub use dry::Breakers;
 use penalties::Penalties;
 use scan::Row;
-pub use settings::Sampling;
+pub use settings::{Sampling, SamplingStep};
 
 /// At or below this temperature only the likeliest token has a chance, and dividing by it could overflow.
 const GREEDY_TEMPERATURE: f32 = 1e-6;
@@ -51,7 +59,10 @@ pub struct Sampler {
     top_p: f32,
     min_p: f32,
     seed: u64,
+    /// The tokens that context shifts have taken out of the stream. They still count towards the position of a draw.
+    pub discarded: usize,
     penalties: Penalties,
+    chain: Chain,
     /// A buffer for the largest logit of each block.
     peaks: Vec<f32>,
     scratch: Vec<f32>,
@@ -68,24 +79,52 @@ struct Choice {
 impl Sampler {
     /// A sampler for settings that passed [`Sampling::validate`].
     pub fn new(sampling: &Sampling) -> Self {
-        let sampling = &sampling.clone().or(&Sampling::BUILT_IN);
+        let sampling = &sampling.clone().or(&Sampling::built_in());
+        let chain = Chain {
+            order: sampling.order.clone().unwrap_or_default(),
+            typical_p: sampling.typical_p.unwrap_or_default(),
+            top_n_sigma: sampling.top_n_sigma.unwrap_or_default(),
+            xtc_probability: sampling.xtc_probability.unwrap_or_default(),
+            xtc_threshold: sampling.xtc_threshold.unwrap_or_default(),
+        };
         Self {
             temperature: sampling.temperature.unwrap_or_default(),
             top_k: sampling.top_k.unwrap_or_default(),
             top_p: sampling.top_p.unwrap_or_default(),
             min_p: sampling.min_p.unwrap_or_default(),
             seed: sampling.seed.unwrap_or_else(rand::random),
+            discarded: 0,
             penalties: Penalties::new(sampling),
+            chain,
             peaks: Vec::new(),
             scratch: Vec::new(),
             sparse_row: Vec::new(),
         }
     }
 
+    /// Tells DRY which tokens spell [`Sampling::dry_sequence_breakers`].
+    pub fn set_breakers(&mut self, breakers: Arc<Breakers>) {
+        if let Some(dry) = &mut self.penalties.dry {
+            dry.breakers = breakers;
+        }
+    }
+
+    /// Uniform numbers from 0 up to 1. They depend only on the seed and the position, which batch invariance requires.
+    fn draws(&self, position: usize) -> impl Iterator<Item = f64> + use<> {
+        let mut state = splitmix64(splitmix64(self.seed) ^ (self.discarded + position) as u64);
+        std::iter::repeat_with(move || {
+            state = splitmix64(state);
+            (state >> 11) as f64 / (1u64 << 53) as f64
+        })
+    }
+
     /// Picks the token that follows `context`.
     ///
     /// On return `logits` are the model's own again, ready for [`logprobs`].
     pub fn pick(&mut self, logits: &mut [f32], context: Context) -> u32 {
+        if self.chain.is_needed() {
+            return self.pick_by_chain(logits, context);
+        }
         self.penalties.apply(logits, context);
         let token = self.choose(logits, context.len()).token;
         self.penalties.restore(logits);
@@ -98,6 +137,7 @@ impl Sampler {
 
     fn choose(&mut self, logits: &[f32], position: usize) -> Choice {
         let is_greedy = self.is_greedy();
+        let mut draws = self.draws(position);
         let row = Row::new(logits, &mut self.peaks);
         if is_greedy || !row.max.is_finite() {
             return Choice { token: row.best(), lowest_used: row.max };
@@ -117,11 +157,8 @@ impl Sampler {
         let lowest_used = if self.top_p < 1.0 { floor } else { draw_floor };
         let nucleus_mass = top_k_mass * f64::from(self.top_p);
 
-        // The draws depend only on the seed and the position, which batch invariance requires.
-        let mut state = splitmix64(splitmix64(self.seed) ^ position as u64);
         loop {
-            state = splitmix64(state);
-            let uniform = (state >> 11) as f64 / (1u64 << 53) as f64;
+            let uniform = draws.next().unwrap_or_default();
             // Draw a block by its mass, and then a token within that block.
             let (block, point_in_block) = inverse_cdf(masses.iter().copied().enumerate(), uniform * mass);
             let weights =

@@ -1,5 +1,6 @@
 //! Logit bias and penalties, which touch only the tokens that they name.
 
+use super::dry::Dry;
 use super::{Context, Sampling};
 
 pub(super) struct Penalties {
@@ -8,6 +9,7 @@ pub(super) struct Penalties {
     repeat_last_n: usize,
     presence: f32,
     frequency: f32,
+    pub dry: Option<Dry>,
     /// One count per token of the vocabulary, once a penalty needs them. All zero between calls.
     counts: Vec<u32>,
     /// The logits that were overwritten, oldest first.
@@ -22,6 +24,7 @@ impl Penalties {
             repeat_last_n: sampling.repeat_last_n.unwrap_or_default(),
             presence: sampling.presence_penalty.unwrap_or_default(),
             frequency: sampling.frequency_penalty.unwrap_or_default(),
+            dry: Dry::new(sampling),
             counts: Vec::new(),
             undo: Vec::new(),
         }
@@ -30,16 +33,31 @@ impl Penalties {
     /// Whether no logit can end up higher than it was.
     pub fn only_lower(&self) -> bool {
         let biases_lower = self.bias.iter().all(|&(_, bias)| bias <= 0.0);
-        biases_lower && self.repeat >= 1.0 && self.presence >= 0.0 && self.frequency >= 0.0
+        let dry_lowers = self.dry.as_ref().is_none_or(|dry| dry.multiplier > 0.0);
+        biases_lower && dry_lowers && self.repeat >= 1.0 && self.presence >= 0.0 && self.frequency >= 0.0
+    }
+
+    /// Whether there is a repeat, presence or frequency penalty.
+    pub fn counts_tokens(&self) -> bool {
+        self.repeat != 1.0 || self.presence != 0.0 || self.frequency != 0.0
     }
 
     pub fn apply(&mut self, logits: &mut [f32], context: Context) {
+        self.add_bias(logits);
+        self.penalize_counts(logits, context);
+        self.penalize_repetitions(logits, context);
+    }
+
+    pub fn add_bias(&mut self, logits: &mut [f32]) {
         for &(token, bias) in &self.bias {
             if let Some(logit) = logits.get_mut(token as usize) {
                 self.undo.push((token as usize, *logit));
                 *logit += bias;
             }
         }
+    }
+
+    pub fn penalize_counts(&mut self, logits: &mut [f32], context: Context) {
         let Self { repeat, presence, frequency, .. } = *self;
         if repeat != 1.0 {
             let recent = context.since(context.len().saturating_sub(self.repeat_last_n));
@@ -49,6 +67,20 @@ impl Penalties {
             let answer = context.since(context.prompt_len);
             self.penalize(logits, answer, |logit, count| logit - presence - frequency * count as f32);
         }
+    }
+
+    pub fn penalize_repetitions(&mut self, logits: &mut [f32], context: Context) {
+        for (token, penalty) in self.dry.iter().flat_map(|dry| dry.penalties(context)) {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                self.undo.push((token as usize, *logit));
+                *logit -= penalty;
+            }
+        }
+    }
+
+    /// In place of [`Self::restore`], for logits that were only a copy.
+    pub fn forget_changes(&mut self) {
+        self.undo.clear();
     }
 
     /// Gives `logits` back the values that they had before [`Self::apply`].

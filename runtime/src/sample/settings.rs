@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 /// How the next token is chosen.
 ///
 /// A field that is unset comes from the model's options, else from the model's own generation config, else from the
-/// default named here. The steps run in this order: logit bias, penalties, temperature, top-k, top-p, min-p.
+/// default named here. Logit bias comes first, and then the steps of [`Sampling::order`].
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -29,22 +29,89 @@ pub struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
     /// Makes the answer repeatable. Random by default.
     pub seed: Option<u64>,
+    /// Keeps the tokens whose surprise is nearest to the entropy, until they add up to this; 1 keeps all. Default 1.
+    pub typical_p: Option<f32>,
+    /// Drops logits more than this many standard deviations below the largest; 0 or less keeps all. Default -1.
+    pub top_n_sigma: Option<f32>,
+    /// The chance that XTC drops all tokens that reach `xtc_threshold`, but for the least likely of them. Default 0.
+    pub xtc_probability: Option<f32>,
+    /// The probability from which XTC takes a token for a top choice. Default 0.1.
+    pub xtc_threshold: Option<f32>,
+    /// DRY subtracts `dry_multiplier × dry_base ^ (length - dry_allowed_length)` from the logit of a token that would
+    /// extend a repetition of `length` tokens. Default 0, which is off.
+    pub dry_multiplier: Option<f32>,
+    /// Default 1.75.
+    pub dry_base: Option<f32>,
+    /// The shortest repetition that DRY penalizes. Default 2.
+    pub dry_allowed_length: Option<usize>,
+    /// How many of the latest tokens DRY looks at. Default 64.
+    pub dry_penalty_last_n: Option<usize>,
+    /// Texts across which DRY counts no repetition. By default a line break, `:`, `"` and `*`.
+    pub dry_sequence_breakers: Option<Vec<String>>,
+    /// The samplers that run, in order. By default all, in the order in which [`SamplingStep`] lists them.
+    pub order: Option<Vec<SamplingStep>>,
 }
+
+/// One sampler in [`Sampling::order`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum SamplingStep {
+    /// The repeat, presence and frequency penalties.
+    Penalties,
+    Dry,
+    Temperature,
+    TopNSigma,
+    TopK,
+    TypicalP,
+    TopP,
+    MinP,
+    Xtc,
+}
+
+impl SamplingStep {
+    pub(super) const DEFAULT_ORDER: [Self; 9] = [
+        Self::Penalties,
+        Self::Dry,
+        Self::Temperature,
+        Self::TopNSigma,
+        Self::TopK,
+        Self::TypicalP,
+        Self::TopP,
+        Self::MinP,
+        Self::Xtc,
+    ];
+}
+
+/// Each step of an order may take a pass over the vocabulary, on the thread that all streams share.
+const MAX_STEPS: usize = 32;
 
 impl Sampling {
     /// The defaults that the fields name.
-    pub(crate) const BUILT_IN: Self = Self {
-        temperature: Some(0.8),
-        top_k: Some(40),
-        top_p: Some(0.95),
-        min_p: Some(0.0),
-        repeat_penalty: Some(1.0),
-        repeat_last_n: Some(64),
-        presence_penalty: Some(0.0),
-        frequency_penalty: Some(0.0),
-        logit_bias: Vec::new(),
-        seed: None,
-    };
+    pub(crate) fn built_in() -> Self {
+        Self {
+            temperature: Some(0.8),
+            top_k: Some(40),
+            top_p: Some(0.95),
+            min_p: Some(0.0),
+            repeat_penalty: Some(1.0),
+            repeat_last_n: Some(64),
+            presence_penalty: Some(0.0),
+            frequency_penalty: Some(0.0),
+            logit_bias: Vec::new(),
+            seed: None,
+            typical_p: Some(1.0),
+            top_n_sigma: Some(-1.0),
+            xtc_probability: Some(0.0),
+            xtc_threshold: Some(0.1),
+            dry_multiplier: Some(0.0),
+            dry_base: Some(1.75),
+            dry_allowed_length: Some(2),
+            dry_penalty_last_n: Some(64),
+            dry_sequence_breakers: Some(["\n", ":", "\"", "*"].map(String::from).into()),
+            order: Some(SamplingStep::DEFAULT_ORDER.into()),
+        }
+    }
 
     /// Always takes the likeliest token.
     pub fn greedy() -> Self {
@@ -64,6 +131,16 @@ impl Sampling {
             frequency_penalty: self.frequency_penalty.or(fallback.frequency_penalty),
             logit_bias: if self.logit_bias.is_empty() { fallback.logit_bias.clone() } else { self.logit_bias },
             seed: self.seed.or(fallback.seed),
+            typical_p: self.typical_p.or(fallback.typical_p),
+            top_n_sigma: self.top_n_sigma.or(fallback.top_n_sigma),
+            xtc_probability: self.xtc_probability.or(fallback.xtc_probability),
+            xtc_threshold: self.xtc_threshold.or(fallback.xtc_threshold),
+            dry_multiplier: self.dry_multiplier.or(fallback.dry_multiplier),
+            dry_base: self.dry_base.or(fallback.dry_base),
+            dry_allowed_length: self.dry_allowed_length.or(fallback.dry_allowed_length),
+            dry_penalty_last_n: self.dry_penalty_last_n.or(fallback.dry_penalty_last_n),
+            dry_sequence_breakers: self.dry_sequence_breakers.or_else(|| fallback.dry_sequence_breakers.clone()),
+            order: self.order.or_else(|| fallback.order.clone()),
         }
     }
 
@@ -82,6 +159,9 @@ impl Sampling {
         check("repeat_penalty", self.repeat_penalty, "a finite number above 0 (1 turns it off)", |value| value > 0.0)?;
         check("presence_penalty", self.presence_penalty, "a finite number", |_| true)?;
         check("frequency_penalty", self.frequency_penalty, "a finite number", |_| true)?;
+        if let Some(order) = self.order.as_ref().filter(|order| order.len() > MAX_STEPS) {
+            return Err(format!("the order of samplers has {} steps, but the most is {MAX_STEPS}.", order.len()));
+        }
         for &(token, bias) in &self.logit_bias {
             if token as usize >= vocabulary {
                 return Err(format!("logit_bias names token {token}, but the vocabulary has {vocabulary} tokens."));

@@ -146,6 +146,10 @@ fn extreme_logits_and_settings_still_give_a_possible_token() {
             top_k: Some([0, 2, usize::MAX][rng.random_range(0..3)]),
             top_p: Some([1e-40, 0.5, 1.0][rng.random_range(0..3)]),
             min_p: Some([0.0, 0.5, 1.0][rng.random_range(0..3)]),
+            typical_p: Some([1.0, 1.0, 0.5, f32::NAN][rng.random_range(0..4)]),
+            top_n_sigma: Some([0.0, 0.0, 1.0, f32::INFINITY][rng.random_range(0..4)]),
+            xtc_probability: Some([0.0, 0.0, 1.0][rng.random_range(0..3)]),
+            xtc_threshold: Some([-1.0, 0.1][rng.random_range(0..2)]),
             seed: Some(seed),
             ..plain()
         };
@@ -170,4 +174,84 @@ fn logprobs_match_a_softmax_in_f64() {
             assert!((f64::from(logprob) - (f64::from(logits[token as usize]) - log_sum)).abs() < 1.2e-6);
         }
     }
+}
+
+/// What llama.cpp's samplers leave of fixed logits: see `tests/oracles/samplers.py`.
+#[derive(serde::Deserialize)]
+struct Oracle {
+    logits: Vec<f32>,
+    /// Each token's text.
+    vocabulary: Vec<String>,
+    cases: Vec<OracleCase>,
+}
+
+#[derive(serde::Deserialize)]
+struct OracleCase {
+    /// Each sampler's name and numbers, in order.
+    chain: Vec<(String, Vec<f32>)>,
+    history: Vec<u32>,
+    breakers: Vec<String>,
+    /// The tokens that are left, with their probabilities.
+    kept: std::collections::BTreeMap<u32, f32>,
+}
+
+fn sampling_of(case: &OracleCase) -> Sampling {
+    let mut sampling = Sampling::default();
+    for (name, numbers) in &case.chain {
+        let first = Some(numbers[0]);
+        let (step, own) = match name.as_str() {
+            "temp" => (SamplingStep::Temperature, Sampling { temperature: first, ..sampling }),
+            "top_k" => (SamplingStep::TopK, Sampling { top_k: Some(numbers[0] as usize), ..sampling }),
+            "top_p" => (SamplingStep::TopP, Sampling { top_p: first, ..sampling }),
+            "min_p" => (SamplingStep::MinP, Sampling { min_p: first, ..sampling }),
+            "typical" => (SamplingStep::TypicalP, Sampling { typical_p: first, ..sampling }),
+            "top_n_sigma" => (SamplingStep::TopNSigma, Sampling { top_n_sigma: first, ..sampling }),
+            "xtc" => (SamplingStep::Xtc, Sampling { xtc_probability: Some(1.0), xtc_threshold: first, ..sampling }),
+            "dry" => {
+                sampling.dry_multiplier = first;
+                sampling.dry_base = Some(numbers[1]);
+                sampling.dry_allowed_length = Some(numbers[2] as usize);
+                sampling.dry_penalty_last_n = Some(numbers[3] as usize);
+                (SamplingStep::Dry, sampling)
+            }
+            other => panic!("no sampler is called {other}"),
+        };
+        sampling = own;
+        sampling.order.get_or_insert_default().push(step);
+    }
+    sampling
+}
+
+#[test]
+fn each_sampler_and_each_order_keeps_what_llama_cpps_keeps() {
+    let Oracle { logits, vocabulary, cases } = serde_json::from_str(include_str!("llama_cpp.json")).unwrap();
+    let id_of = |letter: char| vocabulary.iter().position(|text| *text == letter.to_string()).unwrap() as u32;
+    for case in cases {
+        let mut sampler = Sampler::new(&sampling_of(&case));
+        let texts = vocabulary.iter().map(String::as_bytes);
+        sampler.set_breakers(Breakers::find(&case.breakers, texts, |tail| tail.chars().map(id_of).collect()).into());
+        let ours = sampler.distribution(&logits, Context { tokens: &case.history, drafts: &[], prompt_len: 0 });
+        assert_eq!(ours.len(), case.kept.len(), "{:?}", case.chain);
+        for (token, probability) in ours {
+            let expected = case.kept.get(&token).copied().unwrap_or(f32::NAN);
+            let is_close = (probability - expected).abs() <= 1e-3 * expected;
+            assert!(is_close, "{:?} gives token {token} {probability}, not {expected}", case.chain);
+        }
+    }
+}
+
+#[test]
+fn a_chain_draws_from_its_distribution_and_xtc_acts_as_often_as_asked() {
+    const DRAWS: usize = 4000;
+    let mut logits = [0.5f32, 0.3, 0.15, 0.05].map(f32::ln);
+    let mut sampler = Sampler::new(&Sampling { xtc_probability: Some(0.25), ..plain() });
+    let history = [0; DRAWS];
+    let mut shares = [0.0; 4];
+    for position in 0..DRAWS {
+        let token = sampler.pick(&mut logits, Context { tokens: &history[..position], drafts: &[], prompt_len: 0 });
+        shares[token as usize] += 1.0 / DRAWS as f32;
+    }
+    // A quarter of the time, only the last two tokens are left.
+    let expected = [0.75 * 0.5, 0.75 * 0.3, 0.75 * 0.15 + 0.25 * 0.75, 0.75 * 0.05 + 0.25 * 0.25];
+    assert!(shares.iter().zip(expected).all(|(share, expected)| (share - expected).abs() < 0.025), "{shares:?}");
 }

@@ -118,7 +118,7 @@ pub(crate) struct Job {
     pub(super) slot: Option<usize>,
     pub(super) cache_prompt: bool,
     pub(super) approximate_reuse: ApproximateReuse,
-    pub(super) sampler: Sampler,
+    pub sampler: Sampler,
     pub constraint: Option<Constraint>,
     output: Output,
     /// For a chat that may reason or call tools.

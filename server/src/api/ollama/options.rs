@@ -16,7 +16,7 @@ use crate::api::tools;
 #[derive(Deserialize)]
 struct Fields {
     stream: Option<bool>,
-    options: Option<StopStrings>,
+    options: Option<OtherOptions>,
     keep_alive: Option<Value>,
     truncate: Option<bool>,
     logprobs: Option<bool>,
@@ -25,9 +25,11 @@ struct Fields {
     think: Option<Value>,
 }
 
+/// What `options` holds besides [`Parameters`].
 #[derive(Deserialize)]
-struct StopStrings {
+struct OtherOptions {
     stop: Option<TextOr<String>>,
+    mirostat: Option<Value>,
 }
 
 /// The same `options` object, read for its numbers.
@@ -75,6 +77,10 @@ impl Options {
         request.sampling = self.parameters.sampling();
         request.window = self.stay.window;
         request.max_tokens = self.parameters.max_tokens();
+        let mirostat = self.fields.options.as_ref().and_then(|options| options.mirostat.as_ref()?.as_f64());
+        if mirostat.is_some_and(|version| version > 0.0) {
+            crate::sampling::log_unsupported("mirostat");
+        }
         let stop = self.fields.options.as_ref().and_then(|options| options.stop.clone());
         request.stop = stop.unwrap_or_default().items(|text| text);
         let format = self.fields.format.clone().filter(|format| format != "");
