@@ -196,6 +196,8 @@ pub enum Op {
     Scale { x: ValueId, by: f32, weight: Option<WeightId> },
     /// `x × gate`, where `gate` has one column.
     Weigh { x: ValueId, gate: ValueId },
+    /// `x` times the gain that each token's stream has for this LoRA adapter.
+    AdapterGain { x: ValueId, adapter: usize },
     /// `cap × tanh(x / cap)`.
     Cap { x: ValueId, cap: f32 },
     /// Cuts a row into groups of `each` columns, and keeps `len` columns of each group, from `first` on.
@@ -225,7 +227,7 @@ impl Op {
             Op::MatMul { .. } | Op::ByHead { .. } => "matmul",
             Op::Convolve { .. } => "convolve",
             Op::Delta { .. } => "delta_rule",
-            Op::Scale { .. } | Op::Weigh { .. } | Op::Cap { .. } => "scale",
+            Op::Scale { .. } | Op::Weigh { .. } | Op::AdapterGain { .. } | Op::Cap { .. } => "scale",
             Op::Slice { .. } | Op::Join { .. } => "copy",
             Op::Attention { .. } => "attention",
             Op::Activate { .. } => "activate",
@@ -261,6 +263,7 @@ impl Op {
             }
             Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
+            Op::AdapterGain { .. } => Vec::new(),
         }
     }
 
@@ -273,7 +276,7 @@ impl Op {
             Op::Activate { x, up, .. } => std::iter::once(x).chain(up).collect(),
             Op::Add { a, b } | Op::Experts { x: a, scores: b, .. } => vec![a, b],
             Op::ByHead { x, .. } | Op::Convolve { x, .. } | Op::Scale { x, .. } => vec![x],
-            Op::Cap { x, .. } | Op::Slice { x, .. } => vec![x],
+            Op::AdapterGain { x, .. } | Op::Cap { x, .. } | Op::Slice { x, .. } => vec![x],
             Op::Weigh { x: a, gate: b } | Op::Join { a, b, .. } => vec![a, b],
             Op::Delta { x, forget, strength, .. } => vec![x, forget, strength],
             Op::Attention { q, kv, .. } => std::iter::once(q).chain(kv.into_iter().flatten()).collect(),

@@ -44,10 +44,20 @@ pub struct Definition {
     pub generation: Generation,
     /// What its matrices are converted to on load; `None` for a GGUF file that runs as it is.
     pub quant: Option<Quant>,
+    /// With adapters, the graph at their loaded scales. Only what was computed at those can be saved.
+    fixed_graph: Option<Graph>,
     /// The graph that release 0.1.0 built of the same weights, if that was wrong.
     former_graph: Option<Graph>,
     fingerprint: OnceLock<[u8; 32]>,
     former_fingerprint: OnceLock<[u8; 32]>,
+}
+
+/// What a graph is built for.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Running,
+    Fingerprint,
+    FormerFingerprint,
 }
 
 impl Definition {
@@ -87,18 +97,23 @@ impl Definition {
         for (index, &(path, strength)) in loras.iter().enumerate() {
             adapters.push(Adapter::read(path, strength, index, &mut tensors)?);
         }
-        let build_graph = |record: &mut BuildRecord, as_release_0_1_0: bool| {
+        let build_graph = |record: &mut BuildRecord, purpose: Purpose| {
             let mut builder = Builder::new(config, source.path(), &tensors, quant, record);
             builder.record_setting(CONTEXT_LENGTH, config.size(CONTEXT_LENGTH, None)?);
             builder.is_embedder = embedding.is_some();
-            builder.as_release_0_1_0 = as_release_0_1_0;
+            builder.as_release_0_1_0 = purpose == Purpose::FormerFingerprint;
+            builder.fixes_adapters = purpose != Purpose::Running;
             build(builder.with_adapters(&adapters)?)
         };
         let mut record = BuildRecord::default();
-        let graph = build_graph(&mut record, false)?;
+        let graph = build_graph(&mut record, Purpose::Running)?;
+        let mut fixed_graph = None;
+        if !adapters.is_empty() {
+            fixed_graph = Some(build_graph(&mut BuildRecord::default(), Purpose::Fingerprint)?);
+        }
         let mut former_graph = None;
         if record.differs_from_0_1_0 {
-            former_graph = Some(build_graph(&mut BuildRecord::default(), true)?);
+            former_graph = Some(build_graph(&mut BuildRecord::default(), Purpose::FormerFingerprint)?);
         }
 
         let whole_config = json.as_ref().map(|json| Config::new(json, false)).transpose()?;
@@ -122,6 +137,7 @@ impl Definition {
             trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
             quant,
+            fixed_graph,
             former_graph,
             fingerprint: OnceLock::new(),
             former_fingerprint: OnceLock::new(),
@@ -132,7 +148,7 @@ impl Definition {
     ///
     /// The first call reads all the weights again, so keep it off the thread that runs the model.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        self.fingerprint_of(&self.text.graph, &self.fingerprint)
+        self.fingerprint_of(self.fixed_graph.as_ref().unwrap_or(&self.text.graph), &self.fingerprint)
     }
 
     /// The fingerprint that an earlier release gave this model, if its graph has been corrected since. State that was

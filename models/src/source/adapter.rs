@@ -12,6 +12,12 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 const UNSUPPORTED: [&str; 6] =
     ["use_dora", "fan_in_fan_out", "lora_bias", "use_qalora", "alpha_pattern", "alora_invocation_tokens"];
 
+/// The scale that is multiplied into the weights of an adapter which is loaded at `strength`. It is never 0, since no
+/// request could then turn the adapter on.
+pub fn scale_in_weights(strength: f32) -> f32 {
+    if strength == 0.0 { 1.0 } else { strength }
+}
+
 /// An adapter's pairs of matrices. A module's output gains `scale × B · A · x`.
 pub(crate) struct Adapter {
     pub path: PathBuf,
@@ -20,7 +26,10 @@ pub(crate) struct Adapter {
     pub architecture: Option<String>,
     /// What its tensors' names begin with, once they have been added to the model's.
     pub prefix: String,
-    strength: f32,
+    /// Its place among the model's adapters.
+    pub index: usize,
+    /// The scale that the user gave it.
+    pub strength: f32,
     alpha: Option<f32>,
     /// Whether this is rank-stabilized LoRA, which divides `alpha` by the root of the rank and not by the rank.
     use_rslora: bool,
@@ -35,6 +44,7 @@ impl Adapter {
             is_gguf: folder == path && !path.is_dir(),
             architecture: None,
             prefix: format!("adapter {index}: "),
+            index,
             strength,
             alpha: None,
             use_rslora: false,
@@ -92,9 +102,10 @@ impl Adapter {
         parts.map(|part| format!("{}{module}.{part}", self.prefix))
     }
 
-    pub fn scale(&self, rank: usize) -> f32 {
+    /// What the adapter's own settings multiply its output by.
+    pub fn own_scale(&self, rank: usize) -> f32 {
         let rank = if self.use_rslora { (rank as f32).sqrt() } else { rank as f32 };
-        self.strength * self.alpha.map_or(1.0, |alpha| alpha / rank)
+        self.alpha.map_or(1.0, |alpha| alpha / rank)
     }
 
     pub fn mismatch(&self, cause: impl std::fmt::Display) -> Error {

@@ -16,6 +16,7 @@ mod tensors;
 use std::path::{Component, Path, PathBuf};
 
 pub(crate) use adapter::Adapter;
+pub use adapter::scale_in_weights;
 pub use file::{read_json, read_text};
 pub use locate::{Download, Location, after_hub, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};

@@ -23,12 +23,14 @@ pub(crate) struct Sequence<'a> {
     pub bidirectional: bool,
     /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
     pub second_segment: Option<usize>,
+    /// The stream's gain for each of the model's LoRA adapters. One that is missing is 1.
+    pub adapter_gains: &'a [f32],
 }
 
 impl<'a> Sequence<'a> {
     /// A causal sequence of one segment.
     pub fn new(slot: usize, position: usize, len: usize, pages: [&'a [PageId]; 2], state: usize) -> Sequence<'a> {
-        Sequence { slot, position, len, pages, state, bidirectional: false, second_segment: None }
+        Sequence { slot, position, len, pages, state, bidirectional: false, second_segment: None, adapter_gains: &[] }
     }
 
     /// The patches of an image's tile, which is all of a vision encoder's batch.
@@ -91,6 +93,12 @@ impl<'a> Batch<'a> {
                 sequences.flat_map(segments).collect()
             }
         }
+    }
+
+    /// An adapter's gain for the token with this index in the batch.
+    pub(super) fn adapter_gain(&self, adapter: usize, token: usize) -> f32 {
+        let own = self.indexed_sequences().find(|(first_token, sequence)| token < first_token + sequence.len);
+        own.and_then(|(_, sequence)| sequence.adapter_gains.get(adapter).copied()).unwrap_or(1.0)
     }
 
     /// The sequences as the recurrent layers see them, in a model whose state is `state_len` floats.

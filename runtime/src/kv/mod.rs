@@ -3,6 +3,7 @@
 //! Only ids and counts are kept here. The contents are on the device, so a method that moves them borrows its
 //! [`KvStorage`].
 
+mod adapters;
 mod draft;
 mod pages;
 mod reuse;
@@ -14,6 +15,7 @@ mod table;
 
 use std::sync::Arc;
 
+pub(crate) use adapters::{AdapterGains, AdapterKey};
 use pages::{Owner, PageAllocator};
 pub(crate) use pages::{Prefix, common_len, image_token, is_image};
 pub(crate) use reuse::{Reuse, Sharing};
@@ -30,11 +32,12 @@ pub(crate) struct History {
     pub tokens: Vec<u32>,
     /// The first position whose keys and values are approximate.
     pub shifted_at: Option<usize>,
+    pub adapters: AdapterKey,
 }
 
-/// The slot that owns the page or checkpoint whose tokens end at `end`, if any of those tokens is approximate.
-fn owner(slot: usize, shifted_at: Option<usize>, end: usize) -> Owner {
-    shifted_at.is_some_and(|at| at < end).then_some(slot)
+/// The owner of the page or checkpoint whose tokens end at `end`. It includes the slot if any of them is approximate.
+fn owner(slot: usize, shifted_at: Option<usize>, adapters: AdapterKey, end: usize) -> Owner {
+    Owner { slot: shifted_at.is_some_and(|at| at < end).then_some(slot), adapters }
 }
 
 /// How the pool's pages are used.
@@ -138,9 +141,9 @@ impl KvCache {
             let in_full_pages = table.len / PAGE_TOKENS * PAGE_TOKENS;
             self.publish(table, &tokens[..in_full_pages]);
         }
+        let owner = table.owner(table.len);
         let Some(state) = &mut table.state else { return };
         *state = self.states.after_writing(*state, table.len);
-        let owner = owner(table.slot, table.shifted_at, table.len);
         while let Some(position) = table.checkpoints_due.pop_front_if(|position| *position <= table.len) {
             if self.states.touch_checkpoint_for(&tokens[..position], owner) {
                 continue;
@@ -157,7 +160,7 @@ impl KvCache {
     fn publish(&mut self, table: &mut PageTable, tokens: &[u32]) {
         for (index, page_tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.published_pages) {
             let parent = table.pages[..index].last().copied();
-            let owner = owner(table.slot, table.shifted_at, index * PAGE_TOKENS + page_tokens.len());
+            let owner = table.owner(index * PAGE_TOKENS + page_tokens.len());
             table.pages[index] = self.pages.insert(table.pages[index], parent, page_tokens, owner);
             table.published_pages += 1;
         }
@@ -177,10 +180,10 @@ impl KvCache {
         self.release(&table);
         let shifted_at = table.shifted_at.filter(|&at| at < tokens.len());
         if let Some(state) = table.state {
-            self.states.add_checkpoint(state, tokens, owner(table.slot, shifted_at, tokens.len()), None);
+            self.states.add_checkpoint(state, tokens, table.owner(tokens.len()), None);
         }
         self.states.confirm_checkpoints(table.slot);
-        self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at };
+        self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at, adapters: table.adapters };
     }
 
     /// Ends a table, and keeps nothing that its stream computed or that only its slot could use.

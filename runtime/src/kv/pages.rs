@@ -9,10 +9,17 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
+use super::AdapterKey;
 use crate::exec::{PAGE_TOKENS, PageId};
 
-/// The slot that alone may use a page, because its contents are approximate. None for an exact page.
-pub(super) type Owner = Option<usize>;
+/// Who may use a page or a checkpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Owner {
+    /// The slot that alone may, because the contents are approximate. None if they are exact.
+    pub slot: Option<usize>,
+    /// Only streams with these LoRA scales may.
+    pub adapters: AdapterKey,
+}
 
 #[derive(Default)]
 struct Page {
@@ -225,7 +232,7 @@ impl PageAllocator {
             assert_eq!(self.children(page.parent).contains(&id), in_tree);
             if let Some(parent) = page.parent.filter(|_| in_tree).map(|parent| self.page(parent)) {
                 assert!(parent.ref_count > 0 || (page.ref_count == 0 && parent.released_at > page.released_at));
-                assert!(parent.owner.is_none() || parent.owner == page.owner);
+                assert!(parent.owner == Owner { slot: None, ..page.owner } || parent.owner == page.owner);
             }
         }
         assert_eq!(self.held(), users.iter().filter(|&&count| count > 0).count());

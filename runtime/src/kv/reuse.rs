@@ -12,7 +12,7 @@
 
 use super::shift::{self, Chunk};
 use super::states::State;
-use super::{KvCache, PageTable, Prefix, common_len};
+use super::{AdapterKey, KvCache, Owner, PageTable, Prefix, common_len};
 use crate::Result;
 use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Place, Pool, pages_for};
 
@@ -29,6 +29,7 @@ pub(crate) enum Sharing {
 /// What a stream can take from the cache. It holds no page, so it is good only until the cache next changes.
 #[derive(Default)]
 pub(crate) struct Reuse {
+    adapters: AdapterKey,
     prefix: Prefix,
     /// Where the prefix turns approximate, if it does.
     shifted_at: Option<usize>,
@@ -43,6 +44,11 @@ pub(crate) struct Reuse {
 }
 
 impl Reuse {
+    /// For a stream that takes nothing from the cache.
+    pub fn nothing(adapters: AdapterKey) -> Reuse {
+        Reuse { adapters, ..Reuse::default() }
+    }
+
     /// How many leading tokens need no computing.
     pub fn prefix_len(&self) -> usize {
         self.prefix.len
@@ -72,13 +78,16 @@ impl Reuse {
 
 impl KvCache {
     /// The longest exact prefix of `tokens` in the tree.
-    pub fn find_exact(&self, tokens: &[u32]) -> Reuse {
-        Reuse { prefix: self.pages.find(tokens, |_| None), ..Reuse::default() }
+    pub fn find_exact(&self, tokens: &[u32], adapters: AdapterKey) -> Reuse {
+        Reuse { prefix: self.pages.find(tokens, |_| Owner { slot: None, adapters }), ..Reuse::nothing(adapters) }
     }
 
     /// Adds what only `slot` may use of the first `limit` of `tokens`: its history's prefix, even where that is
     /// approximate, and with `min_chunk`, chunks of at least so many tokens that have moved.
     pub fn find_in_slot(&self, reuse: &mut Reuse, slot: usize, tokens: &[u32], limit: usize, min_chunk: Option<usize>) {
+        if self.histories[slot].adapters != reuse.adapters {
+            return;
+        }
         let cached = self.cached_history(slot);
         let history = &self.history(slot)[..cached.len];
         let len = common_len(history, &tokens[..limit]);
@@ -110,7 +119,7 @@ impl KvCache {
     ) {
         let branch_point = reuse.prefix.len;
         // Only a prefix that is approximate already may use this slot's approximate checkpoints.
-        let owner = reuse.shifted_at.map(|_| slot);
+        let owner = Owner { slot: reuse.shifted_at.map(|_| slot), adapters: reuse.adapters };
         let furthest = self.states.resume_points(&tokens[..branch_point], owner, round_down).first().copied();
         reuse.truncate(furthest.map_or(0, |point| point.len));
         reuse.checkpoint = furthest.map(|point| point.state);
@@ -150,6 +159,7 @@ impl KvCache {
             published_pages: shared.len(),
             inherited_pages: shared.len(),
             shifted_at: reuse.shifted_at,
+            adapters: reuse.adapters,
             sharing,
             checkpoints_due: reuse.checkpoints_due.iter().copied().collect(),
             stops_at_checkpoints: self.states.layout.is_recurrent(),

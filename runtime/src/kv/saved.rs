@@ -121,7 +121,7 @@ pub(crate) struct Opened {
 impl Saved {
     /// Replaces `path` whole or not at all, and returns its size.
     pub fn write(&self, path: &Path, identity: &Identity) -> Result<u64> {
-        let History { tokens, shifted_at } = &self.history;
+        let History { tokens, shifted_at, .. } = &self.history;
         let version: u32 = if identity.cache_type == CacheType::F16 { 1 } else { 2 };
         let mut numbers = vec![tokens.len() as u32, shifted_at.unwrap_or(tokens.len()) as u32];
         if version >= 2 {
@@ -175,7 +175,7 @@ impl Saved {
         let is_rounded_alike = header.arithmetic == identity.arithmetic && header.cache_type == identity.cache_type;
         let exact = if is_current_model && is_rounded_alike { header.exact_tokens } else { 0 };
         let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-        let history = History { tokens, shifted_at: (exact < len).then_some(exact) };
+        let history = History { tokens, shifted_at: (exact < len).then_some(exact), ..History::default() };
         Ok(Opened { saved: Saved { history, pages, checkpoints }, cache_type: header.cache_type, file_bytes: file.len })
     }
 
@@ -334,7 +334,7 @@ mod tests {
 
     fn saved() -> Saved {
         Saved {
-            history: History { tokens: vec![7, 0x0102_0304], shifted_at: Some(1) },
+            history: History { tokens: vec![7, 0x0102_0304], shifted_at: Some(1), ..History::default() },
             pages: (1..=8).collect(),
             checkpoints: Vec::new(),
         }

@@ -27,7 +27,6 @@ pub(super) struct State {
 struct Checkpoint {
     state: State,
     tokens: Vec<u32>,
-    /// None if it is exact. Otherwise it is approximate, and this is the only slot that may use it.
     owner: Owner,
     /// The slot whose stream saved it, for as long as that stream runs. If the stream fails, the checkpoint is dropped.
     unconfirmed_in: Option<usize>,
@@ -149,7 +148,7 @@ impl StatePool {
     pub fn resume_points(&self, tokens: &[u32], owner: Owner, round_down: impl Fn(usize) -> usize) -> Vec<ResumePoint> {
         let mut points = Vec::new();
         for checkpoint in &self.checkpoints {
-            if checkpoint.owner.is_some() && checkpoint.owner != owner {
+            if checkpoint.owner != owner && checkpoint.owner != (Owner { slot: None, ..owner }) {
                 continue;
             }
             let len = round_down(common_len(&checkpoint.tokens, tokens));
@@ -212,7 +211,7 @@ impl StatePool {
 
     /// Drops the approximate checkpoints of a slot.
     pub fn drop_checkpoints_owned_by(&mut self, slot: usize) {
-        self.drop_checkpoints(|checkpoint| checkpoint.owner == Some(slot));
+        self.drop_checkpoints(|checkpoint| checkpoint.owner.slot == Some(slot));
     }
 
     /// Drops the checkpoints whose tokens are a prefix of `tokens` that is longer than `kept_len`.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::states::State;
-use super::{Prefix, Sharing};
+use super::{AdapterKey, Owner, Prefix, Sharing, owner};
 use crate::exec::{PAGE_TOKENS, PageId, pages_for};
 
 /// A stream's pages. It must end in [`KvCache::close`](super::KvCache::close) or
@@ -12,6 +12,7 @@ use crate::exec::{PAGE_TOKENS, PageId, pages_for};
 #[derive(Default)]
 pub(crate) struct PageTable {
     pub(super) slot: usize,
+    pub(super) adapters: AdapterKey,
     /// Its pages in the pool of the layers that see every token.
     pub(super) pages: Vec<PageId>,
     /// Its pages in the sliding-window pool. The same few come round again and again.
@@ -40,6 +41,11 @@ pub(crate) struct PageTable {
 impl PageTable {
     pub(super) fn new(slot: usize) -> PageTable {
         PageTable { slot, ..PageTable::default() }
+    }
+
+    /// The owner of its page or checkpoint whose tokens end at `end`.
+    pub(super) fn owner(&self, end: usize) -> Owner {
+        owner(self.slot, self.shifted_at, self.adapters, end)
     }
 
     /// Its pages in each [`Pool`](crate::exec::Pool).

@@ -9,6 +9,7 @@ use tallow_models::Embedding;
 
 use super::Model;
 use super::tokenizer::check_ids;
+use crate::kv::AdapterGains;
 use crate::output::Output;
 use crate::scheduler::{Job, Pooled, Submission};
 use crate::{Error, Event, Request, Result, Stream};
@@ -47,6 +48,7 @@ impl Inputs {
 pub struct Embeddings {
     model: Model,
     kind: Embedding,
+    adapters: AdapterGains,
     /// The tokens that every input begins with, which for ranking are the query's. They are kept once.
     head: Vec<u32>,
     /// The tokens after the head, for each input that has not been submitted.
@@ -91,6 +93,7 @@ impl Model {
         Ok(Embeddings {
             model: self.clone(),
             kind,
+            adapters: self.adapter_gains(None)?,
             head,
             waiting,
             running: VecDeque::new(),
@@ -157,6 +160,7 @@ impl Embeddings {
             let request = Request { max_tokens: Some(0), buffered: true, ..Request::tokens([]) };
             let output = Output::new(&[], false);
             let (mut job, events) = Job::new(tokens, self.model.plan().window, &request, output, ticket);
+            job.adapters = self.adapters.clone();
             job.pool(Pooled { kind: self.kind, second_segment, sum: Vec::new() });
             self.running.push_back(Stream::new(events, job.unread(), Arc::default(), self.model.clone()));
             self.model.inner.engine.submit(Submission::Generate(Box::new(job)));

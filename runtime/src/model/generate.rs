@@ -62,6 +62,7 @@ impl Model {
     pub fn generate_choices(&self, mut request: Request, count: usize) -> Result<Vec<Stream>> {
         self.fill_in(&mut request);
         self.validate(&request)?;
+        let adapters = self.adapter_gains(request.lora_scales.as_deref())?;
         let window = self.window_for(request.window);
         let PreparedPrompt { shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
         let text = &self.tokenizer().text;
@@ -96,6 +97,7 @@ impl Model {
             let output = Output::new(&request.stop, new_turn && text.marks_first_word());
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
             job.tiles.clone_from(&tiles);
+            job.adapters = adapters.clone();
             job.sampler.set_breakers(Arc::clone(&breakers));
             job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
             job.chat_reader = reader.clone();

@@ -221,6 +221,7 @@ impl ModelSpec {
             engine: engine.attach(scheduler),
             transfer_locks: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
             window: plan.window.into(),
+            lora_scales: Mutex::new(options.loras.iter().map(|lora| lora.scale).collect()),
             reloads: 0.into(),
             cannot_shift_warning: Once::new(),
             grammar_compiler: Default::default(),

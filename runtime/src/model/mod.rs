@@ -7,6 +7,7 @@ mod embed;
 mod generate;
 mod info;
 mod load;
+mod loras;
 mod prompt;
 mod slots;
 mod stream;
@@ -56,6 +57,8 @@ struct Inner {
     info: Info,
     plan: Plan,
     options: Options,
+    /// See [`Model::loras`].
+    lora_scales: Mutex<Vec<f32>>,
     /// See [`Model::window`].
     window: AtomicUsize,
     /// How often the window has changed.

@@ -35,7 +35,7 @@ pub struct Options {
     pub projector: Option<std::path::PathBuf>,
     /// An image is cut into fewer tiles rather than take more tokens than this. It always gets one.
     pub image_max_tokens: Option<usize>,
-    /// LoRA adapters, which all apply to every request.
+    /// LoRA adapters, with the scales of a request that has no [`Request::lora_scales`](crate::Request::lora_scales).
     pub loras: Vec<Lora>,
     /// The kind of speculative decoding. It changes the speed of an answer, and nothing else where there is batch
     /// invariance. Default [`Speculation::Off`].

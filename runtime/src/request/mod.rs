@@ -61,6 +61,9 @@ pub struct Request {
     pub score_from: Option<usize>,
     /// Never pick a token that ends the turn.
     pub ignore_eos: bool,
+    /// A scale for each of [`Model::loras`](crate::Model::loras), in place of those. Streams with different scales share
+    /// a batch, but nothing in the cache.
+    pub lora_scales: Option<Vec<f32>>,
     /// Take what the prefix cache has of the prompt. Default true. What is computed is cached either way.
     pub cache_prompt: bool,
     /// Where text was removed from the slot's last prompt, shift runs of at least this many cached tokens to their new
@@ -91,6 +94,7 @@ impl Request {
             logprobs: None,
             score_from: None,
             ignore_eos: false,
+            lora_scales: None,
             cache_prompt: true,
             cache_reuse: None,
             slot: None,

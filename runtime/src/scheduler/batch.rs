@@ -58,7 +58,7 @@ impl<'a> BatchBuilder<'a> {
     /// Adds a stream's scheduled tokens and its drafts.
     pub fn add(&mut self, slot: usize, stream: &'a mut ActiveStream) {
         let ActiveStream { job, table: Some(table), drafts, scheduled, .. } = stream else { return };
-        let Job { tokens, tiles, sampler, constraint, pooled, .. } = job;
+        let Job { tokens, tiles, sampler, constraint, pooled, adapters, .. } = job;
         let drafts = &drafts.tokens;
         let start = table.position();
         let end = start + *scheduled;
@@ -70,6 +70,7 @@ impl<'a> BatchBuilder<'a> {
         self.inputs.tokens.extend(drafts);
         self.add_images(&chunk, tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
+        sequence.adapter_gains = &adapters.gains;
         sequence.bidirectional = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
 
         // A stream that was preempted computes some tokens again, but has used their outputs already.

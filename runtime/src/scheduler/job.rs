@@ -9,6 +9,7 @@ use tallow_models::{Embedding, Pooling};
 use super::admission::Ticket;
 use super::tiles::PromptTile;
 use crate::constraint::Constraint;
+use crate::kv::AdapterGains;
 use crate::output::Output;
 use crate::request::Charge;
 use crate::sample::Sampler;
@@ -118,6 +119,7 @@ pub(crate) struct Job {
     pub(super) slot: Option<usize>,
     pub(super) cache_prompt: bool,
     pub(super) approximate_reuse: ApproximateReuse,
+    pub adapters: AdapterGains,
     pub sampler: Sampler,
     pub constraint: Option<Constraint>,
     output: Output,
@@ -156,6 +158,7 @@ impl Job {
             slot: request.slot,
             cache_prompt: request.cache_prompt,
             approximate_reuse: ApproximateReuse::of(request),
+            adapters: AdapterGains::default(),
             sampler: Sampler::new(&request.sampling),
             constraint: None,
             chat_reader: None,

@@ -131,11 +131,20 @@ impl Body {
     /// Reads the fields that `T` has, and ignores the rest. Groups of fields that several routes share are read by a
     /// call each: with `#[serde(flatten)]`, an error could not name its field.
     pub async fn parse<T: DeserializeOwned + Send + 'static>(&self) -> Result<T, Failure> {
+        self.parse_as(Outermost::Object).await
+    }
+
+    /// For the few routes whose body is a list.
+    pub async fn parse_list<T: DeserializeOwned + Send + 'static>(&self) -> Result<Vec<T>, Failure> {
+        self.parse_as(Outermost::Array).await
+    }
+
+    async fn parse_as<T: DeserializeOwned + Send + 'static>(&self, outermost: Outermost) -> Result<T, Failure> {
         let bytes = self.bytes.clone()?;
         if bytes.len() <= SMALL_BODY {
-            from_json(&bytes)
+            from_json(&bytes, outermost)
         } else {
-            self.app.compute(self.charges.lane, move || from_json(&bytes)).await
+            self.app.compute(self.charges.lane, move || from_json(&bytes, outermost)).await
         }
     }
 }
@@ -157,9 +166,16 @@ fn count_values(bytes: &[u8]) -> usize {
     count
 }
 
-fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
+#[derive(Clone, Copy, PartialEq)]
+enum Outermost {
+    Object,
+    Array,
+}
+
+fn from_json<T: DeserializeOwned>(bytes: &[u8], outermost: Outermost) -> Result<T, Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    if !bytes.trim_ascii_start().starts_with(b"{") {
+    // Serde would fill a struct from an array.
+    if outermost == Outermost::Object && !bytes.trim_ascii_start().starts_with(b"{") {
         return Err(Failure::invalid("the request's body must be a JSON object."));
     }
     let refuse = |place: &str, cause: &serde_json::Error| {

@@ -9,10 +9,11 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{Device as Candle, Tensor};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tallow::{Device, Error, Lora, Options, Plan, Quant};
+use tallow::{Device, Error, Lora, Model, Options, Plan, Quant};
 use tallow_tests::command::run;
 use tallow_tests::fixtures::{self, Case, Recipe};
-use tallow_tests::library::{answer, load, request};
+use tallow_tests::library::{answer, finish, load, prompt, request};
+use tallow_tests::server::Server;
 use tallow_tests::{gguf, with};
 use tempfile::TempDir;
 
@@ -107,6 +108,98 @@ fn an_adapter_counts_in_the_plan_and_the_fingerprint() {
     answer(&whole, request(&[5, 6], 0));
     whole.save_slot(0, &slot).unwrap();
     assert!(matches!(half.restore_slot(0, &slot), Err(Error::Corrupt(_))) && whole.restore_slot(0, &slot).is_ok());
+}
+
+/// Both adapters as PEFT folders, at their own strengths.
+fn both_adapters(folder: &Path) -> Vec<Lora> {
+    let Expected { adapters, .. } = fixtures::read("tiny/adapters.json");
+    vec![adapters[0].as_peft(&folder.join("0")), adapters[1].as_peft(&folder.join("1"))]
+}
+
+/// Streams with one adapter, the other, both and neither run together on one prompt. `place` chooses the device.
+fn assert_each_stream_has_its_own_adapters(place: fn(&mut Options)) {
+    let folder = TempDir::new().unwrap();
+    let loras = both_adapters(folder.path());
+    let load_with = |loras: &[Lora]| {
+        load(fixtures::model("llama3"), |options| {
+            place(options);
+            options.window = Some(128);
+            options.loras = loras.to_vec();
+        })
+    };
+    let asked = request(&prompt(1, 40), 3);
+    let [first, second] = [loras[0].scale, loras[1].scale];
+    let choices =
+        [([first, 0.0], &loras[..1]), ([0.0, second], &loras[1..]), ([first, second], &loras), ([0.0; 2], &[])];
+    let shared = load_with(&loras);
+    let start = |scales: [f32; 2]| {
+        let mut asked = asked.clone();
+        asked.lora_scales = Some(scales.into());
+        shared.generate(asked).unwrap()
+    };
+    let alone = choices.map(|(_, own)| answer(&load_with(own), asked.clone()).0);
+    assert!(alone[0] != alone[1] && alone[0] != alone[2] && alone[0] != alone[3]);
+    for cached_tokens in [0, 39] {
+        for (stream, alone) in choices.map(|(scales, _)| start(scales)).into_iter().zip(&alone) {
+            let (tokens, summary) = finish(stream);
+            assert!(tokens == *alone);
+            assert_eq!(summary.cached_tokens, cached_tokens);
+        }
+    }
+    let snapshot = shared.snapshot();
+    assert!(snapshot.stream_steps > snapshot.steps, "no step had two streams");
+}
+
+#[test]
+fn streams_with_different_adapters_share_a_batch_and_each_has_the_bits_of_its_lone_run() {
+    assert_each_stream_has_its_own_adapters(|options| options.device = Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs TALLOW_TEST_CUDA"]
+fn streams_with_different_adapters_share_a_batch_on_cuda_too() {
+    assert_each_stream_has_its_own_adapters(crate::cuda::on_gpu);
+}
+
+#[test]
+fn adapters_that_are_loaded_at_other_scales_can_be_set_to_match_peft() {
+    let folder = TempDir::new().unwrap();
+    let loras = both_adapters(folder.path());
+    let mut recipe = Recipe::of("llama3");
+    recipe.case = fixtures::read::<Expected>("tiny/adapters.json").case;
+    for device in [Device::Cpu, Device::CandleCpu] {
+        let model: Model = load(fixtures::model("llama3"), |options| {
+            options.loras = vec![Lora::new(&loras[0].path, 0.0), Lora::new(&loras[1].path, -3.0)];
+            options.quant = Some(Quant::F32);
+            options.device = device;
+        });
+        assert!(recipe.distance(&model).0 > 1.0);
+        model.set_lora_scales(&[loras[0].scale, loras[1].scale]).unwrap();
+        assert!(recipe.distance(&model).0 < 0.005);
+        let refused = (0..2).filter_map(|slot| model.save_slot(slot, folder.path().join("slot")).err());
+        assert!(refused.into_iter().any(|error| error.to_string().contains("other LoRA scales")));
+    }
+}
+
+#[test]
+fn a_request_or_the_route_sets_the_scales_over_http() {
+    let folder = TempDir::new().unwrap();
+    let path = both_adapters(folder.path()).remove(0).path;
+    let server =
+        Server::start(fixtures::model("llama3"), &["--lora", path.to_str().unwrap(), "--lora-init-without-apply"]);
+    let body = json!({"prompt": "Hi", "n_predict": 12, "temperature": 0});
+    let ask = |extra| server.ok("/completion", &with(&body, extra))["content"].clone();
+    let listed = || server.get("/lora-adapters").json(200);
+    assert_eq!(listed(), json!([{"id": 0, "path": path, "scale": 0.0}]));
+    let plain = ask(json!({}));
+    let adapted = ask(json!({"lora": [{"id": 0, "scale": 1}]}));
+    assert_ne!(adapted, plain);
+
+    server.ok("/lora-adapters", &json!([{"id": 0, "scale": 1}]));
+    assert_eq!((&listed()[0]["scale"], ask(json!({}))), (&json!(1.0), adapted));
+    assert_eq!(ask(json!({"lora": [{"id": 0, "scale": 0}]})), plain);
+    let refusal = server.post("/completion", &with(&body, json!({"lora": [{"id": 1, "scale": 1}]})));
+    assert!(refusal.json(400).to_string().contains("no LoRA adapter 1"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tallow_kernels::formats::Format;
 use super::{Builder, Module};
 use crate::error::{Result, quoted};
 use crate::graph::{Map, Op, Transform, ValueId, Weight};
-use crate::source::Adapter;
+use crate::source::{Adapter, scale_in_weights};
 
 impl<'a> Builder<'a> {
     pub fn with_adapters(self, adapters: &'a [Adapter]) -> Result<Builder<'a>> {
@@ -43,9 +43,14 @@ impl<'a> Builder<'a> {
         let transform = Transform { cols: reordering.cols, ..Transform::default() };
         let weight =
             self.add_weight(Weight { name: a_name, rows: rank, cols: inputs, format: lora_a.format, transform });
-        let low_rank = self.push(Op::MatMul { x, weight, bias: None }, rank);
+        let mut low_rank = self.push(Op::MatMul { x, weight, bias: None }, rank);
+        let mut strength = adapter.strength;
+        if !self.fixes_adapters {
+            strength = scale_in_weights(strength);
+            low_rank = self.push(Op::AdapterGain { x: low_rank, adapter: adapter.index }, rank);
+        }
 
-        let map = Map::Times(adapter.scale(rank));
+        let map = Map::Times(strength * adapter.own_scale(rank));
         let transform = Transform { rows: reordering.rows, map, ..Transform::default() };
         let weight =
             self.add_weight(Weight { name: b_name, rows: outputs, cols: rank, format: Format::F32, transform });

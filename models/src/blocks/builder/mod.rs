@@ -32,6 +32,9 @@ pub(crate) struct Builder<'a> {
     /// Whether to repeat the mistake of release 0.1.0, which gave YaRN's gain to all of a partly rotated head. Such a
     /// graph is never run: it gives the fingerprint in the slots that that release saved.
     pub as_release_0_1_0: bool,
+    /// Whether the adapters keep the scales that they are loaded with, and take no gain from each stream. Such a graph
+    /// is never run either: it gives the model's fingerprint.
+    pub fixes_adapters: bool,
     path: &'a Path,
     tensors: &'a Tensors,
     adapters: &'a [Adapter],
@@ -62,6 +65,7 @@ impl<'a> Builder<'a> {
             adapters: &[],
             is_embedder: false,
             as_release_0_1_0: false,
+            fixes_adapters: false,
             layer_prefix: Name("blk", "model.layers"),
             path,
             tensors,

@@ -133,6 +133,11 @@ impl CandleExecutor {
                 }
             }
             Op::Weigh { x, gate } => value(x).broadcast_mul(value(gate)),
+            Op::AdapterGain { x, adapter } => {
+                let token = |row: usize| if index >= self.program.tail_start { pass.selected[row] } else { row };
+                let gains = (0..value(x).dim(0)?).map(|row| pass.batch.adapter_gain(adapter, token(row)));
+                value(x).broadcast_mul(&Tensor::from_iter(gains, device)?.unsqueeze(1)?)
+            }
             Op::Cap { x, cap } => (value(x) / f64::from(cap))?.tanh()? * f64::from(cap),
             Op::Slice { x, each, first, len } => {
                 let rows = value(x).dim(0)?;

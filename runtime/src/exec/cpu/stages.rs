@@ -111,6 +111,10 @@ impl StageCall<'_> {
                 let gates = read(gate);
                 kernels.scale(team, read(x), out_width, |row| gates[row], out);
             }
+            Op::AdapterGain { x, adapter } => {
+                let token = |row: usize| if index >= program.tail_start { selected[row] } else { row };
+                kernels.scale(team, read(x), out_width, |row| batch.adapter_gain(adapter, token(row)), out);
+            }
             Op::Cap { x, cap } => kernels.cap(team, read(x), cap, out),
             Op::Slice { x, each, first, len } => kernels.slice(team, read(x), each, first..first + len, out),
             Op::Join { a, b, parts } => {

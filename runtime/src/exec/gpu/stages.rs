@@ -114,6 +114,11 @@ impl Runner {
             }
             Op::Scale { x, by, weight } => rows::scale(&value(x), by, weight.map(vector), out),
             Op::Weigh { x, gate } => rows::weigh(&value(x), &value(gate), out),
+            Op::AdapterGain { x, adapter } => {
+                let gains = self.rows_of(out_id).adapter_gains.of(description);
+                let floats = gains.words(adapter * out.rows..(adapter + 1) * out.rows);
+                rows::weigh(&value(x), &Value { floats, prepared: None, rows: out.rows, width: 1 }, out)
+            }
             Op::Cap { x, cap } => rows::cap(&value(x), cap, out),
             Op::Slice { x, each, first, len } => rows::slice(&value(x), each, first..first + len, out),
             Op::Join { a, b, parts } => rows::join(&value(a), &value(b), parts, out),

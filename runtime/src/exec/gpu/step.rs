@@ -26,6 +26,8 @@ pub(super) struct Rows {
     pub count: Section,
     /// Indexed by [`Pool`].
     pub attention: [Option<Work>; 2],
+    /// For each LoRA adapter, a float for each of the padded rows.
+    pub adapter_gains: Section,
 }
 
 impl Rows {
@@ -64,13 +66,20 @@ pub(super) struct Describer {
     partials_bytes: usize,
     /// Indexed as [`StepLayout::lookups`].
     looks_up: [bool; 3],
+    adapters: usize,
+}
+
+/// How many LoRA adapters take a gain.
+fn adapter_count(program: &Program) -> usize {
+    let count = |op: &Op| if let Op::AdapterGain { adapter, .. } = op { adapter + 1 } else { 0 };
+    program.graph.nodes.iter().map(|node| count(&node.op)).max().unwrap_or(0)
 }
 
 impl Describer {
     pub fn new(program: &Program, partials_bytes: usize) -> Describer {
         let ops = || program.graph.nodes.iter().map(|node| &node.op);
         let looks_up = INDICES.map(|index| ops().any(|op| matches!(op, Op::Embed { by, .. } if *by == index)));
-        Describer { description: Description::default(), partials_bytes, looks_up }
+        Describer { description: Description::default(), partials_bytes, looks_up, adapters: adapter_count(program) }
     }
 
     /// The most words in a description, without its page tables.
@@ -78,15 +87,17 @@ impl Describer {
         let rows = program.max_rows.body + program.max_rows.tail;
         let pools = program.graph.cache.pools.iter().flatten();
         let attention: usize = pools.map(|layers| attention_shape(layers).description_words(rows)).sum();
-        2 + attention + rows * (INDICES.len() + recurrent::SEQUENCE_WORDS)
+        2 + attention + rows * (INDICES.len() + recurrent::SEQUENCE_WORDS + adapter_count(program))
     }
 
     /// Describes the body of a batch, and one run of its tail on the tokens `selected`. Each of those has a need.
     pub fn describe(&mut self, program: &Program, batch: &Batch, selected: &[usize], needs: &[Need]) -> StepLayout {
         self.description.clear();
-        let body = self.rows(program, batch.tokens.len(), program.max_rows.body, batch.sequences);
+        let mut body = self.rows(program, batch.tokens.len(), program.max_rows.body, batch.sequences);
+        body.adapter_gains = self.adapter_gains(batch, body.padded, Some);
         let attending = Vec::from_iter(batch.selected_sequences(if program.tail_attends { selected } else { &[] }));
-        let tail = self.rows(program, selected.len(), program.max_rows.tail, &attending);
+        let mut tail = self.rows(program, selected.len(), program.max_rows.tail, &attending);
+        tail.adapter_gains = self.adapter_gains(batch, tail.padded, |row| selected.get(row).copied());
 
         let description = &mut self.description;
         let mut lookups = [Section::default(); 3];
@@ -116,6 +127,14 @@ impl Describer {
             let in_pool = Vec::from_iter(sequences.iter().map(|sequence| sequence.in_pool(pool)));
             Some(attention_shape(layers).describe(&in_pool, bucket, self.partials_bytes, &mut self.description))
         });
-        Rows { padded: bucket.unwrap_or(count), count: self.description.section([count], 1), attention }
+        let padded = bucket.unwrap_or(count);
+        Rows { padded, count: self.description.section([count], 1), attention, adapter_gains: Section::default() }
+    }
+
+    /// `token` gives the index in the batch of a row's token.
+    fn adapter_gains(&mut self, batch: &Batch, rows: usize, token: impl Fn(usize) -> Option<usize>) -> Section {
+        let gain = |adapter, row| token(row).map_or(0.0, |token| batch.adapter_gain(adapter, token));
+        let gains = (0..self.adapters * rows).map(|index| gain(index / rows, index % rows));
+        self.description.section(gains.map(|gain| gain.to_bits() as usize), 0)
     }
 }

@@ -56,7 +56,10 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
     for (seed, len) in [(1, 90), (2, 90), (1, 90), (3, 90)] {
         rig.run_exact(request(&words(seed, len), 0));
     }
-    assert_eq!([1, 2].map(|seed| rig.scheduler.kv.find_exact(&words(seed, 90)).prefix_len()), [90, 64]);
+    assert_eq!(
+        [1, 2].map(|seed| rig.scheduler.kv.find_exact(&words(seed, 90), Default::default()).prefix_len()),
+        [90, 64]
+    );
 }
 
 #[test]
@@ -125,7 +128,7 @@ fn a_stream_whose_page_another_model_took_does_not_resume_from_a_state_beyond_it
     let (_, running) = rig.scheduler.slots.running().next().unwrap();
     let prefix = running.table.as_ref().unwrap().prefix(39);
     let kv = &mut rig.scheduler.kv;
-    let mut reuse = kv.find_exact(&[]);
+    let mut reuse = kv.find_exact(&[], Default::default());
     reuse.offer(prefix);
     kv.find_checkpoint(&mut reuse, 1, &tokens, Vec::new(), |len| len);
     assert_eq!(reuse.prefix_len(), 39);

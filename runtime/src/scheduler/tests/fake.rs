@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use tallow_kernels::cpu::Team;
 
 use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
-use crate::kv::KvCache;
 use crate::kv::saved::Saved;
+use crate::kv::{AdapterGains, KvCache};
 use crate::memory::{Allowance, Budget};
 use crate::output::Output;
 use crate::sample::{Context, Sampler, logprobs};
@@ -20,12 +20,13 @@ pub const VOCABULARY: u32 = 26;
 /// The token that ends a turn. Its logit is low, so it comes only when a test biases it.
 pub const END: u32 = 25;
 
-/// A token, its position, and a hash of the cells before it.
+/// A token with its adapter's gain, its position, and a hash of the cells before it.
 type Cell = [u64; 3];
 
 /// The cell of the token after `before`. In a shallow model it depends on no other, so shifting it is exact.
-fn cell(before: &[Cell], token: u32, deep: bool) -> Cell {
-    [token.into(), before.len() as u64, if deep { hash(before) } else { 0 }]
+fn cell(before: &[Cell], token: u32, adapter_gains: &[f32], deep: bool) -> Cell {
+    let adapted = adapter_gains.first().map_or(0, |gain| u64::from(gain.to_bits()) << 32);
+    [u64::from(token) | adapted, before.len() as u64, if deep { hash(before) } else { 0 }]
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -97,7 +98,7 @@ impl Executor for Fake {
             let mut cells: Vec<Cell> =
                 (0..run.position).map(|at| self.pages[0][page(0, at)][at % PAGE_TOKENS]).collect();
             for (at, (index, &token)) in (run.position..).zip(tokens.by_ref().take(run.len)) {
-                cells.push(cell(&cells, token + u32::from(fault.is_some()), self.deep));
+                cells.push(cell(&cells, token + u32::from(fault.is_some()), run.adapter_gains, self.deep));
                 (0..1 + usize::from(sliding_window > 0))
                     .for_each(|pool| self.pages[pool][page(pool, at)][at % PAGE_TOKENS] = cells[at]);
                 if batch.wanted.contains(&index) {
@@ -307,7 +308,9 @@ impl Rig {
         let Prompt::Tokens(tokens) = &request.prompt else { unreachable!() };
         let output = Output::new(&request.stop, false);
         let ticket = self.admission.admit(0).unwrap();
-        let (job, events) = Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
+        let (mut job, events) =
+            Job::new(tokens.clone(), request.window.unwrap_or(self.window), &request, output, ticket);
+        job.adapters = AdapterGains::new(request.lora_scales.as_deref().unwrap_or_default(), &[]);
         (
             Submission::Generate(Box::new(job)),
             Reader { request, events, tokens: Vec::new(), text: String::new(), end: None },
@@ -371,7 +374,7 @@ impl Rig {
         let mut cells = Vec::new();
         let mut reported = Vec::new();
         for next in 1..total {
-            cells.push(cell(&cells, tokens[next - 1], self.deep));
+            cells.push(cell(&cells, tokens[next - 1], request.lora_scales.as_deref().unwrap_or_default(), self.deep));
             if next >= request.score_from.unwrap_or(prompt_len).min(prompt_len) {
                 let mut logits = logits(&cells);
                 if next >= prompt_len {

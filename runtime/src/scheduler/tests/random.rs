@@ -1,4 +1,4 @@
-//! Random arrivals, shared prefixes, cancellations, shifts, saved slots and drafts of any length, in a starved pool
+//! Random arrivals, shared prefixes, cancellations, shifts, saved slots, adapters and drafts of any length, in a starved pool
 //! whose executor sometimes fails halfway through a change to a table.
 
 use rand::rngs::StdRng;
@@ -37,6 +37,7 @@ fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
         request.sampling.logit_bias = vec![(rng.random_range(0..END), 1000.0)];
         request.max_tokens = Some(rng.random_range(40..200));
     }
+    request.lora_scales = rng.random_bool(0.2).then(|| vec![rng.random_range(1..=2) as f32]);
     request.cache_prompt = rng.random_bool(0.9);
     request.buffered = rng.random_bool(0.2);
     request.slot = rng.random_bool(0.3).then(|| rng.random_range(0..slots));
@@ -74,7 +75,9 @@ fn simulate(seed: u64) -> Snapshot {
             0..=1 if !readers.is_empty() => drop(readers.swap_remove(rng.random_range(0..readers.len()))),
             2 => saves.push(rig.submit_action(rng.random_range(0..slots), SAVE)),
             3 => {
+                // A slot that last ran with other LoRA scales is not saved.
                 let saved = saves.iter().find_map(|save| save.try_recv().ok());
+                let saved = saved.filter(|saved| !matches!(saved, Err(crate::Error::Invalid(_))));
                 let action = saved.map_or(SlotAction::Erase, |saved| SlotAction::Restore(saved.unwrap()));
                 replies.push(rig.submit_action(rng.random_range(0..slots), action));
             }

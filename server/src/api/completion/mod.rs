@@ -2,8 +2,10 @@
 //! routes of both, and so does Tallow.
 
 mod figures;
+mod loras;
 mod prompts;
 mod settings;
 
 pub use figures::{LogprobList, Timings};
+pub use loras::LoraScale;
 pub use prompts::Prompts;

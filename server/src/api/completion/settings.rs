@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use crate::api::tools;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use tallow::{Format, Tokenizer};
 
+use super::LoraScale;
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::{TextOr, has_items};
+use crate::api::content::TextOr;
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::sampling::SamplingFields;
@@ -33,7 +33,7 @@ struct Fields {
     response_format: Option<Value>,
     json_schema: Option<Value>,
     grammar: Option<String>,
-    lora: Option<Vec<IgnoredAny>>,
+    lora: Option<Vec<LoraScale>>,
     post_sampling_probs: Option<bool>,
 }
 
@@ -118,10 +118,7 @@ impl Settings {
         let mut fields: Fields = body.parse().await?;
         let sampling: SamplingFields = body.parse().await?;
         let charges = body.into_charges();
-        Failure::refuse_any([
-            ("lora", has_items(&fields.lora)),
-            ("post_sampling_probs", fields.post_sampling_probs == Some(true)),
-        ])?;
+        Failure::refuse_any([("post_sampling_probs", fields.post_sampling_probs == Some(true))])?;
         let served = app.resolve(fields.model.as_deref()).await?;
         let logit_bias = match fields.logit_bias.take() {
             Some(biases) => {
@@ -130,9 +127,12 @@ impl Settings {
             }
             None => Vec::new(),
         };
+        let loras = fields.lora.take().filter(|listed| !listed.is_empty());
+        let lora_scales = loras.map(|listed| LoraScale::resolve(&listed, &served.model)).transpose()?;
         let mut settings = Settings::new(app, charges, served, fields.stream == Some(true));
         let request = &mut settings.request;
         request.sampling = sampling.to_sampling(logit_bias);
+        request.lora_scales = lora_scales;
         request.max_tokens = fields.max_tokens()?;
         request.format = fields.format()?;
         request.stop = fields.stop.unwrap_or_default().items(|text| text);

@@ -1,6 +1,7 @@
 //! llama-server's own routes.
 
 mod completion;
+mod loras;
 mod monitoring;
 mod saved_slots;
 mod text;
@@ -23,6 +24,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/tokenize", post(text::tokenize))
         .route("/detokenize", post(text::detokenize))
         .route("/apply-template", post(text::apply_template))
+        .route("/lora-adapters", get(loras::list).post(loras::set))
         .route("/health", get(monitoring::health))
         .route("/v1/health", get(monitoring::health))
         .route("/props", get(monitoring::props))

@@ -22,9 +22,9 @@ pub struct Parameters {
     model: Option<String>,
 }
 
-type ModelQuery = Result<Query<Parameters>, QueryRejection>;
+pub type ModelQuery = Result<Query<Parameters>, QueryRejection>;
 
-fn name(query: &ModelQuery) -> Option<&str> {
+pub fn name(query: &ModelQuery) -> Option<&str> {
     query.as_ref().ok()?.model.as_deref()
 }
 

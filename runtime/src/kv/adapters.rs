@@ -1,0 +1,28 @@
+//! The LoRA scales that a stream runs with. They change its keys and values, so the cache keeps them apart.
+
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+/// Stands for one choice of scales. The default is that with which the model was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct AdapterKey([u8; 16]);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct AdapterGains {
+    /// For each adapter, what [`Op::AdapterGain`](tallow_models::graph::Op::AdapterGain) multiplies by.
+    pub gains: Arc<[f32]>,
+    pub key: AdapterKey,
+}
+
+impl AdapterGains {
+    /// `as_loaded` are the gains that give the scales with which the model was loaded.
+    pub fn new(gains: &[f32], as_loaded: &[f32]) -> AdapterGains {
+        let mut key = AdapterKey::default();
+        if gains != as_loaded {
+            let digest = Sha256::digest(bytemuck::cast_slice::<f32, u8>(gains));
+            key = AdapterKey(std::array::from_fn(|index| digest[index]));
+        }
+        AdapterGains { gains: gains.into(), key }
+    }
+}
