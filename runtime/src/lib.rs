@@ -41,7 +41,7 @@ pub use memory::{Machine, Plan};
 pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokenizer, convert};
 pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
-pub use request::{Event, Finish, Format, Image, Meter, Preset, Prompt, Request, Summary, Token};
+pub use request::{Event, Finish, Format, Image, Meter, Prefill, Preset, Prompt, Request, Summary, Token};
 // The server reads a request's options with this. Like `bench`, it is no part of the library's promise.
 #[doc(hidden)]
 pub use request::ollama;

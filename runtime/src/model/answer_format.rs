@@ -5,7 +5,7 @@ use tallow_models::text::{AnswerGrammar, Reader};
 
 use super::Model;
 use crate::constraint::{self, Compiler, Constraint};
-use crate::scheduler::ChatReader;
+use crate::scheduler::{ChatReader, ReasoningBudget};
 use crate::{Chat, Error, Prompt, Request, Result, Tool, ToolChoice};
 
 /// How many of a prompt's last tokens are decoded to tell whether it has opened or closed the reasoning.
@@ -52,7 +52,14 @@ impl Model {
         }
         let reader = Reader::new(conventions, chat.offered(), may_call_again(chat), reasoning == Reasoning::Open);
         let markers = reader.markers().filter_map(|marker| text.control(marker)).collect();
-        Some(ChatReader { reader, markers })
+        let mut chat_reader = ChatReader::new(reader, markers);
+        chat_reader.inline_markers = conventions.thought.filter(|_| request.inline_reasoning);
+        if let (Some(tokens), Some([_, closer])) = (request.reasoning_budget, conventions.thought) {
+            let mut closing = text.encode(&request.reasoning_budget_message, false, false);
+            closing.extend(text.encode(closer, false, true));
+            chat_reader.budget = Some(ReasoningBudget { tokens, closing });
+        }
+        Some(chat_reader)
     }
 
     /// Compiles the answer's grammar. None if the request has no format and does not require a tool call.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tallow_models::image::{Image, TILE_TOKEN};
 
-use super::prompt::Encoded;
+use super::prompt::{Encoded, cut_to_fit};
 use super::stream::SharedPrompt;
 use super::tokenizer::check_ids;
 use super::{Inner, Model};
@@ -37,11 +37,15 @@ struct PreparedPrompt {
     new_turn: bool,
 }
 
-/// The bytes of what each choice has its own copy of: the prompt, logit biases, stop strings and grammar.
+/// The bytes of what each choice has its own copy of: the prompt, logit biases, stops and grammar.
 fn choice_bytes(request: &Request, prompt: &[u32], constraint: Option<&Constraint>) -> usize {
     let stops: usize = request.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
     let grammar = constraint.map_or(0, |constraint| constraint.bytes);
-    size_of_val(prompt) + size_of_val(&*request.sampling.logit_bias) + stops + grammar
+    size_of_val(prompt)
+        + size_of_val(&*request.sampling.logit_bias)
+        + size_of_val(&*request.stop_tokens)
+        + stops
+        + grammar
 }
 
 /// Fails if the caller has cancelled the request since the last slow step. Only the request's meter can tell that.
@@ -70,6 +74,9 @@ impl Model {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
         request.sampling.sum_biases();
+        request.stop_tokens.retain(|&id| (id as usize) < self.info().vocabulary);
+        request.stop_tokens.sort_unstable();
+        request.stop_tokens.dedup();
         check_wanted(&request)?;
         let reasoning = self.reasoning_after(&request, &shared.tokens);
         let constraint = self.constraint(&request, reasoning)?;
@@ -123,6 +130,9 @@ impl Model {
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt is empty. Give it at least one token.".into()));
         }
+        request.keep = request.keep.saturating_add(self.tokenizer().text.adds_bos().into());
+        let may_cut = request.cut_prompt && images.is_empty();
+        let dropped_tokens = if may_cut { cut_to_fit(&mut tokens, request, window) } else { 0 };
         if tokens.len() > window {
             return Err(Error::PromptTooLong { tokens: tokens.len(), window });
         }
@@ -133,7 +143,10 @@ impl Model {
         if dropped_messages > 0 {
             tracing::info!("dropped the {dropped_messages} oldest messages of a chat, to fit a window of {window}");
         }
-        let shared = Arc::new(SharedPrompt { tokens, dropped_messages, _charge: charge });
+        if dropped_tokens > 0 {
+            tracing::warn!("dropped {dropped_tokens} early tokens of a prompt, to fit a window of {window}");
+        }
+        let shared = Arc::new(SharedPrompt { tokens, dropped_messages, dropped_tokens, _charge: charge });
         Ok(PreparedPrompt { shared, tiles, tile_bytes, new_turn })
     }
 
@@ -160,6 +173,7 @@ impl Model {
         }
         // A prompt with images is never shifted, so cache reuse takes only its exact prefix.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
+        request.context_shift = false;
         let processor = self.tokenizer().text.processor()?;
         let mut tiles = Vec::new();
         let mut bytes = 0;

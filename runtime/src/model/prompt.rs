@@ -9,7 +9,7 @@ use super::Model;
 use super::tokenizer::check_ids;
 use crate::{Chat, Message, Prompt, Request, Result, Role};
 
-/// When a chat has to drop turns, it drops enough to leave `window / ANSWER_DIVISOR` tokens for the answer.
+/// When a prompt has to be shortened, it loses enough to leave `window / ANSWER_DIVISOR` tokens for the answer.
 const ANSWER_DIVISOR: usize = 8;
 
 /// A prompt as the engine gets it.
@@ -27,6 +27,22 @@ pub(super) struct Encoded {
 struct EncodedChat {
     encoded: Encoded,
     repairs: Repairs,
+}
+
+/// The most tokens that a prompt keeps once it has to be shortened.
+fn shortened_len(max_tokens: Option<usize>, window: usize) -> usize {
+    let answer_room = (window / ANSWER_DIVISOR).min(max_tokens.unwrap_or(usize::MAX)).max(1);
+    window.saturating_sub(answer_room)
+}
+
+/// Takes tokens out of a prompt that is longer than the window, after those that the request keeps. Returns how many.
+pub(super) fn cut_to_fit(tokens: &mut Vec<u32>, request: &Request, window: usize) -> usize {
+    if tokens.len() <= window {
+        return 0;
+    }
+    let len = shortened_len(request.max_tokens, window).max(1);
+    let kept = request.keep.min(len / 2);
+    tokens.drain(kept..kept + tokens.len() - len).len()
 }
 
 impl Model {
@@ -68,11 +84,8 @@ impl Model {
         };
         let mut rendering = self.encode_chat_from(&chat, 0)?;
         if request.drop_oldest && rendering.encoded.tokens.len() >= window {
-            let max_tokens = request.max_tokens.unwrap_or(usize::MAX);
-            let answer_room = (window / ANSWER_DIVISOR).min(max_tokens).max(1);
-            if let Some(shorter) = self.drop_oldest_turns(&chat, window.saturating_sub(answer_room))? {
-                rendering = shorter;
-            }
+            let max_len = shortened_len(request.max_tokens, window);
+            rendering = self.drop_oldest_turns(&chat, max_len)?.unwrap_or(rendering);
         }
         self.tokenizer().record_repairs(rendering.repairs);
         Ok(rendering.encoded)

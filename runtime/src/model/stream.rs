@@ -12,6 +12,7 @@ use crate::{Error, Event, Model, Result};
 pub(crate) struct SharedPrompt {
     pub tokens: Vec<u32>,
     pub dropped_messages: usize,
+    pub dropped_tokens: usize,
     /// The charge to the request's meter for the tokens and the images' tiles.
     pub _charge: Charge,
 }
@@ -51,6 +52,11 @@ impl Stream {
     /// The messages that [`Request::drop_oldest`](crate::Request::drop_oldest) left out.
     pub fn dropped_messages(&self) -> usize {
         self.prompt.dropped_messages
+    }
+
+    /// The tokens that [`Request::cut_prompt`](crate::Request::cut_prompt) left out.
+    pub fn dropped_tokens(&self) -> usize {
+        self.prompt.dropped_tokens
     }
 
     /// Waits for the rest of the answer, and returns its text.

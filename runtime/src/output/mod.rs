@@ -3,8 +3,10 @@
 //! What comes out does not depend on where tokens begin and end: it is the bytes read as UTF-8, with U+FFFD for what
 //! is invalid, up to the first stop string to be completed.
 
+mod lines;
 mod stop;
 
+pub use lines::LineLimits;
 use stop::Stop;
 
 /// One stream's incremental detokenizer, which also watches for its stop strings.

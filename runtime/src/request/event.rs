@@ -12,6 +12,8 @@ pub enum Event {
     /// A prompt token that [`Request::score_from`](crate::Request::score_from) asked about. It has a logprob and no
     /// text.
     Scored(Token),
+    /// How far the prompt has come, if [`Request::report_prefill`](crate::Request::report_prefill) asked.
+    Prefill(Prefill),
     /// A generated token.
     Token(Token),
     /// The last event.
@@ -23,7 +25,7 @@ impl Event {
     pub fn text(&self) -> &str {
         match self {
             Event::Token(token) => &token.text,
-            Event::Scored(_) | Event::Done(_) => "",
+            Event::Scored(_) | Event::Prefill(_) | Event::Done(_) => "",
         }
     }
 
@@ -31,9 +33,24 @@ impl Event {
     pub(crate) fn metered_bytes(&self) -> usize {
         match self {
             Event::Scored(token) | Event::Token(token) => size_of::<Event>() - size_of::<Token>() + token.memory(),
+            Event::Prefill(_) => size_of::<Event>(),
             Event::Done(_) => 0,
         }
     }
+}
+
+/// The progress of a prompt. It comes before the first step, and after each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prefill {
+    /// Tokens in the whole prompt.
+    pub total: usize,
+    /// Those that came from the cache.
+    pub cached: usize,
+    /// Those that are done, the cached ones included.
+    pub done: usize,
+    /// The time since the first report.
+    pub elapsed: Duration,
 }
 
 /// A token, with its text and logprobs.
@@ -81,7 +98,7 @@ pub enum Finish {
     ToolCalls,
     /// This stop string came up.
     Stop(String),
-    /// The token limit was reached, or the window is full.
+    /// A limit on tokens, indentation or time was reached, or the window is full.
     Length,
 }
 
@@ -103,6 +120,8 @@ pub struct Summary {
     pub drafted_tokens: usize,
     /// Those of them that were accepted.
     pub accepted_tokens: usize,
+    /// Tokens that [`Request::context_shift`](crate::Request::context_shift) made it forget.
+    pub discarded_tokens: usize,
     /// For an input to embed, its vector.
     pub(crate) pooled: Vec<f32>,
     /// The window that it ran in.

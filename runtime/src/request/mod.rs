@@ -7,8 +7,9 @@ pub mod ollama;
 mod preset;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use event::{Event, Finish, Summary, Token};
+pub use event::{Event, Finish, Prefill, Summary, Token};
 pub use image::Image;
 pub(crate) use meter::Charge;
 pub use meter::Meter;
@@ -52,10 +53,26 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// The answer ends before the first of these.
     pub stop: Vec<String>,
+    /// These end the answer too, as the model's own end tokens do.
+    pub stop_tokens: Vec<u32>,
+    /// The answer ends at the first line after its first that begins with fewer spaces and tabs than this.
+    pub min_indent: usize,
+    /// This long after its first token, the answer ends with the next line break.
+    pub line_time_limit: Option<Duration>,
+    /// After this many tokens of reasoning, the reasoning is closed for the model.
+    pub reasoning_budget: Option<usize>,
+    /// What the reasoning then ends with.
+    pub reasoning_budget_message: String,
+    /// Leave the reasoning in the answer's text, between its markers.
+    pub inline_reasoning: bool,
     /// Only tokens that keep the answer in this format are picked. One that cannot be enforced is an error.
     pub format: Option<Format>,
     /// Report each token's logprob, and this many of the likeliest tokens in its place.
     pub logprobs: Option<usize>,
+    /// The logprobs of generated tokens are those that the samplers leave, and not the model's own.
+    pub logprobs_after_sampling: bool,
+    /// Report an [`Event::Prefill`] as the prompt is computed.
+    pub report_prefill: bool,
     /// Report an [`Event::Scored`](crate::Event::Scored) for each prompt token from this index on. The first token
     /// has no logprob, so 0 means 1.
     pub score_from: Option<usize>,
@@ -76,6 +93,13 @@ pub struct Request {
     pub window: Option<usize>,
     /// Let a chat that fills the window lose its oldest whole turns. System messages and the last turn stay.
     pub drop_oldest: bool,
+    /// Let a prompt without images that is still longer than the window lose the tokens after its first `keep`.
+    pub cut_prompt: bool,
+    /// When the answer fills the window, forget the older half of the tokens after the first `keep`, and go on. The rest
+    /// are computed again, so the answer continues as a request with those tokens would. It is off for a prompt with images.
+    pub context_shift: bool,
+    /// The prompt's leading tokens that `cut_prompt` and `context_shift` spare, after BOS. They are at most half the window.
+    pub keep: usize,
     /// Hold the events back until the answer is whole, which spares the reader a wake-up for each token.
     pub buffered: bool,
     /// Counts the memory that the request holds, and may refuse it more.
@@ -90,8 +114,16 @@ impl Request {
             sampling: Sampling::default(),
             max_tokens: None,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            min_indent: 0,
+            line_time_limit: None,
+            reasoning_budget: None,
+            reasoning_budget_message: String::new(),
+            inline_reasoning: false,
             format: None,
             logprobs: None,
+            logprobs_after_sampling: false,
+            report_prefill: false,
             score_from: None,
             ignore_eos: false,
             lora_scales: None,
@@ -100,6 +132,9 @@ impl Request {
             slot: None,
             window: None,
             drop_oldest: false,
+            cut_prompt: false,
+            context_shift: false,
+            keep: 0,
             buffered: false,
             meter: None,
         }

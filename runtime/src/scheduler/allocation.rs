@@ -3,6 +3,8 @@
 //! A stream starts only once the pages of its whole prompt can be had. To grow, it evicts from the prefix cache, and
 //! then preempts the newest stream, which may be itself. The pool holds any one window, so the oldest always finishes.
 
+use std::time::Instant;
+
 use super::job::{ApproximateReuse, Job, Vocabulary};
 use super::slots::{Ending, Slots};
 use super::stream::ActiveStream;
@@ -58,9 +60,10 @@ impl Allocator<'_> {
         };
         let stream = self.slots.get_mut(slot).expect("only running streams are opened");
         let tokens = &stream.job.tokens;
+        let is_first_table = stream.cached_tokens.is_none();
         let sharing = if stream.job.cache_prompt { Sharing::WhileRunning } else { Sharing::AfterClosing };
         let table = stream.table.insert(self.kv.open(self.storage, slot, &reuse, tokens, sharing)?);
-        if stream.cached_tokens.is_none() {
+        if is_first_table {
             let cached = table.filled();
             stream.cached_tokens = Some(cached);
             self.stats.cache_hits += u64::from(cached > 0);
@@ -70,6 +73,9 @@ impl Allocator<'_> {
         // Another model may have taken shared memory since `has_room_for`. The stream then keeps its table, and gets the
         // remaining pages as it grows.
         let has_all_pages = self.kv.reserve(self.storage, table, tokens.len())?;
+        if is_first_table {
+            stream.report_prefill(0, Instant::now())?;
+        }
         Ok(if has_all_pages { Opening::Opened } else { Opening::OutOfPages })
     }
 
@@ -82,7 +88,8 @@ impl Allocator<'_> {
     /// What the stream can take from the cache and from other streams. None if it does better to wait for one of them.
     fn find_reuse(&self, slot: usize, stream: &ActiveStream) -> Option<Reuse> {
         let job = &stream.job;
-        // `cached_tokens` is set when a stream gets its first table, and only preemption takes a table away.
+        // `cached_tokens` is set when a stream gets its first table, and only preemption or a context shift
+        // takes a table away.
         let was_preempted = stream.cached_tokens.is_some();
         if job.is_bidirectional() || (!job.cache_prompt && !was_preempted) {
             return Some(Reuse::nothing(job.adapters.key));

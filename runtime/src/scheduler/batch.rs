@@ -5,7 +5,8 @@ use std::ops::Range;
 use tallow_models::Pooling;
 
 use super::job::{Job, Pooled};
-use super::outputs::{Consumer, Purpose};
+use super::outputs::{Consumer, Purpose, Sample};
+use super::reasoning::ChatReader;
 use super::stream::ActiveStream;
 use super::tiles::PromptTile;
 use crate::exec::{Batch, ImageRows, Sequence};
@@ -83,7 +84,13 @@ impl<'a> BatchBuilder<'a> {
             self.want_scored(&chunk, next_output, &tokens[..job.prompt_len], job.logprobs);
             if end == tokens.len() && job.max_tokens > 0 {
                 let context = Context { tokens, drafts, prompt_len: job.prompt_len };
-                let purpose = Purpose::Sample { sampler, constraint: constraint.as_mut(), context };
+                let purpose = Purpose::Sample(Sample {
+                    sampler,
+                    constraint: constraint.as_mut(),
+                    context,
+                    forced: job.chat_reader.as_ref().and_then(ChatReader::forced_token),
+                    logprobs_after_sampling: job.logprobs_after_sampling && job.logprobs.is_some(),
+                });
                 // The last token's logits give the next token, and each draft's give the one after that draft.
                 self.want(&chunk, end - 1..chunk.positions.end, purpose, job.logprobs);
             }

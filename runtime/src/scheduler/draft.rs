@@ -61,6 +61,11 @@ impl Default for Drafts {
 }
 
 impl Drafts {
+    /// For when the stream's tokens have moved.
+    pub fn forget_tokens(&mut self) {
+        self.lookup = None;
+    }
+
     /// Learns from a step in which the first `accepted` drafts were right.
     pub fn finish_step(&mut self, accepted: usize) {
         // The drafts after the first wrong one were never checked.
@@ -89,7 +94,7 @@ impl Drafter {
         for slot in step.slots.oldest_first(|stream| stream.scheduled == 1 && stream.is_decoding()) {
             let Some(ActiveStream { job, drafts, table: Some(table), .. }) = step.slots.get_mut(slot) else { continue };
             // The step gives one token besides the accepted drafts.
-            let max_len = room.min(job.max_tokens - job.generated() - 1);
+            let max_len = room.min(job.room() - 1);
             match self.source {
                 DraftSource::Ngram => {
                     let lookup = drafts.lookup.get_or_insert_with(NgramLookup::new);

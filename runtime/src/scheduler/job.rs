@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tallow_models::text::{Read, Reader};
+use tallow_models::text::Read;
 use tallow_models::{Embedding, Pooling};
 
 use super::admission::Ticket;
+use super::reasoning::ChatReader;
 use super::tiles::PromptTile;
 use crate::constraint::Constraint;
 use crate::kv::AdapterGains;
-use crate::output::Output;
+use crate::output::{LineLimits, Output};
 use crate::request::Charge;
 use crate::sample::Sampler;
 use crate::{Event, Finish, Request, Result, Token};
@@ -39,7 +40,7 @@ pub(super) struct Outbox {
 
 impl Outbox {
     /// Adds an event, unless the request's meter refuses the memory for it.
-    fn push(&mut self, event: Event) -> Result<()> {
+    pub fn push(&mut self, event: Event) -> Result<()> {
         self.unread.add(event.metered_bytes())?;
         self.unsent.push(Ok(event));
         Ok(())
@@ -66,14 +67,6 @@ pub(crate) struct Pooled {
     /// In a reranker's input, the position at which the document follows the query.
     pub second_segment: Option<usize>,
     pub sum: Vec<f32>,
-}
-
-/// Splits a chat's answer into reasoning, text and tool calls.
-#[derive(Clone)]
-pub(crate) struct ChatReader {
-    pub reader: Reader,
-    /// The control tokens whose text it has to see.
-    pub markers: Vec<u32>,
 }
 
 /// What a stream may take from its slot's history besides an exact prefix.
@@ -105,9 +98,15 @@ impl ApproximateReuse {
 }
 
 pub(crate) struct Job {
-    /// The prompt, then what was generated.
+    /// The prompt, then what was generated, less what context shifts have discarded.
     pub(super) tokens: Vec<u32>,
+    /// How many of `tokens` are the prompt's.
     pub(super) prompt_len: usize,
+    /// The length of the prompt before any context shift.
+    pub(super) whole_prompt_len: usize,
+    generated: usize,
+    /// The leading tokens that a context shift keeps. None if the answer ends when the window is full.
+    kept_by_shift: Option<usize>,
     /// The tiles of its images, in order.
     pub tiles: Vec<PromptTile>,
     /// The first position whose output row is still to be used: to score or sample the token after it, or for pooling.
@@ -116,6 +115,8 @@ pub(crate) struct Job {
     pub(super) max_tokens: usize,
     pub(super) window: usize,
     pub(super) logprobs: Option<usize>,
+    pub(super) logprobs_after_sampling: bool,
+    pub(super) reports_prefill: bool,
     pub(super) slot: Option<usize>,
     pub(super) cache_prompt: bool,
     pub(super) approximate_reuse: ApproximateReuse,
@@ -123,6 +124,9 @@ pub(crate) struct Job {
     pub sampler: Sampler,
     pub constraint: Option<Constraint>,
     output: Output,
+    /// In ascending order.
+    stop_tokens: Vec<u32>,
+    line_limits: LineLimits,
     /// For a chat that may reason or call tools.
     pub chat_reader: Option<ChatReader>,
     pub(super) reasoning_tokens: usize,
@@ -147,14 +151,21 @@ impl Job {
         let unread = Arc::new(Charge::new(request.meter.clone()));
         let prompt_len = tokens.len();
         let first_reported = request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len));
+        let shifts = request.context_shift && prompt_len < window;
+        let room = if shifts { usize::MAX } else { window - prompt_len };
         let job = Job {
             tokens,
             prompt_len,
+            whole_prompt_len: prompt_len,
+            generated: 0,
+            kept_by_shift: shifts.then_some(request.keep.min(prompt_len).min(window / 2)),
             tiles: Vec::new(),
             next_output: first_reported - 1,
-            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(window - prompt_len),
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(room),
             window,
             logprobs: request.logprobs,
+            logprobs_after_sampling: request.logprobs_after_sampling,
+            reports_prefill: request.report_prefill,
             slot: request.slot,
             cache_prompt: request.cache_prompt,
             approximate_reuse: ApproximateReuse::of(request),
@@ -165,6 +176,8 @@ impl Job {
             reasoning_tokens: 0,
             pooled: None,
             output,
+            stop_tokens: request.stop_tokens.clone(),
+            line_limits: LineLimits::new(request.min_indent, request.line_time_limit),
             outbox: Outbox { events, unsent: Vec::new(), buffered: request.buffered, unread },
             ticket,
             charge: Charge::default(),
@@ -191,7 +204,27 @@ impl Job {
     }
 
     pub(super) fn generated(&self) -> usize {
-        self.tokens.len() - self.prompt_len
+        self.generated
+    }
+
+    /// The most tokens that its next step may generate.
+    pub(super) fn room(&self) -> usize {
+        let in_budget = self.chat_reader.as_ref().map_or(usize::MAX, ChatReader::room);
+        (self.max_tokens - self.generated).min(self.window - self.tokens.len()).min(in_budget)
+    }
+
+    pub(super) fn needs_context_shift(&self) -> bool {
+        self.kept_by_shift.is_some() && self.tokens.len() == self.window
+    }
+
+    /// Discards the older half of the tokens that are not to be kept. Its page table must be closed first.
+    pub(super) fn shift_context(&mut self) {
+        let kept = self.kept_by_shift.unwrap_or(0);
+        let discarded = ((self.tokens.len() - kept) / 2).max(1);
+        self.tokens.drain(kept..kept + discarded);
+        self.prompt_len = self.prompt_len.saturating_sub(discarded).max(kept).max(1);
+        self.next_output = self.tokens.len() - 1;
+        self.sampler.discarded += discarded;
     }
 
     /// Shortens a prefix of `len` tokens until it ends inside no tile. Only a whole tile's ids are sure to tell it apart.
@@ -207,7 +240,8 @@ impl Job {
             return Ok(None);
         }
         self.tokens.push(token.id);
-        token.ends_turn = vocabulary.ends_turn(token.id);
+        self.generated += 1;
+        token.ends_turn = vocabulary.ends_turn(token.id) || self.stop_tokens.binary_search(&token.id).is_ok();
         if !token.ends_turn {
             let markers = self.chat_reader.as_ref().map_or(&[][..], |chat| &chat.markers);
             token.text = self.output.push(vocabulary.shown(token.id, markers));
@@ -220,10 +254,15 @@ impl Job {
         if finish.is_some() {
             token.text += &self.output.flush();
         }
-        if let Some(ChatReader { reader, .. }) = &mut self.chat_reader {
-            Read { reasoning: token.reasoning, text: token.text, calls: token.calls } =
-                reader.push(&token.text, finish.is_some());
-            self.reasoning_tokens += usize::from(!token.reasoning.is_empty());
+        if self.line_limits.ends_with(&mut token.text) {
+            finish = Some(Finish::Length);
+        }
+        if let Some(chat) = &mut self.chat_reader {
+            let mut read = chat.push(&token.text, finish.is_some());
+            self.reasoning_tokens += usize::from(!read.reasoning.is_empty());
+            chat.inline(&mut read);
+            Read { reasoning: token.reasoning, text: token.text, calls: token.calls } = read;
+            let reader = &chat.reader;
             if reader.is_done() || (reader.has_called() && token.ends_turn) {
                 finish = Some(Finish::ToolCalls);
             }

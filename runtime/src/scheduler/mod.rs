@@ -12,6 +12,7 @@ mod job;
 mod ngram;
 mod outputs;
 mod queue;
+mod reasoning;
 mod slots;
 mod step;
 mod stream;
@@ -28,9 +29,10 @@ use allocation::Allocator;
 use chunking::ChunkPolicy;
 pub(crate) use chunking::PrefillCost;
 pub(crate) use draft::{DraftSource, Drafter};
-pub(crate) use job::{ChatReader, Job, Pooled, Vocabulary};
+pub(crate) use job::{Job, Pooled, Vocabulary};
 use queue::{Admitted, WaitQueue};
 pub(crate) use queue::{SlotAction, SlotTask, Submission};
+pub(crate) use reasoning::{ChatReader, ReasoningBudget};
 use slots::{Ending, Slots};
 use step::Step;
 use stream::ActiveStream;
@@ -112,6 +114,7 @@ impl Scheduler {
         }
         self.check_readers();
         self.admit();
+        self.shift_contexts();
         self.allocator().open_tables();
         let is_encoding = self.encode_images(team);
         let any_ready = self.chunking.schedule(&mut self.slots);
@@ -186,6 +189,18 @@ impl Scheduler {
         self.slots.occupy(slot, ActiveStream::new(job, now));
         if let Err(error) = self.executor.prepare_slot(slot, window) {
             self.end(slot, Ending::Failed(error));
+        }
+    }
+
+    /// Makes room in the streams that have filled their window and may go on. Each then gets a new page table, as after
+    /// a preemption.
+    fn shift_contexts(&mut self) {
+        for (_, stream) in self.slots.running_mut().filter(|(_, stream)| stream.job.needs_context_shift()) {
+            if let Some(table) = stream.table.take() {
+                self.kv.close(table, &stream.job.tokens);
+            }
+            stream.job.shift_context();
+            stream.drafts.forget_tokens();
         }
     }
 

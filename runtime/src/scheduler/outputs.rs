@@ -14,9 +14,45 @@ pub(super) enum Purpose<'a> {
     /// Gives the logprob of a token of the prompt.
     Score { token: u32 },
     /// Samples a token from each row, for as long as each equals the draft that the next row was computed for.
-    Sample { sampler: &'a mut Sampler, constraint: Option<&'a mut Constraint>, context: Context<'a> },
+    Sample(Sample<'a>),
     /// Adds each row, times `weight`, to an embedding.
     Pool { sum: &'a mut Vec<f32>, weight: f32 },
+}
+
+pub(super) struct Sample<'a> {
+    pub sampler: &'a mut Sampler,
+    pub constraint: Option<&'a mut Constraint>,
+    pub context: Context<'a>,
+    /// The token to take whatever the logits say. There are no drafts with it.
+    pub forced: Option<u32>,
+    pub logprobs_after_sampling: bool,
+}
+
+impl Sample<'_> {
+    /// The token of a row, after `confirmed` drafts.
+    fn token(&mut self, row: &mut [f32], confirmed: usize, top_logprobs: Option<usize>) -> Result<Token> {
+        let context = Context { drafts: &self.context.drafts[..confirmed], ..self.context };
+        let mut distribution = None;
+        let mut pick = |logits: &mut [f32]| {
+            if self.logprobs_after_sampling {
+                distribution = Some(self.sampler.distribution(logits, context));
+            }
+            self.forced.unwrap_or_else(|| self.sampler.pick(logits, context))
+        };
+        let id = match &mut self.constraint {
+            Some(constraint) => constraint.pick(row, pick)?,
+            None => pick(row),
+        };
+        let Some(distribution) = distribution else { return Ok(with_logprobs(id, row, top_logprobs)) };
+        let logprobs = distribution.into_iter().map(|(id, probability)| (id, libm::logf(probability).max(f32::MIN)));
+        let own = logprobs.clone().find(|entry| entry.0 == id).map_or(f32::MIN, |entry| entry.1);
+        Ok(Token::new(id, Some(own), logprobs.take(top_logprobs.unwrap_or(0)).collect()))
+    }
+}
+
+fn with_logprobs(id: u32, row: &[f32], top_logprobs: Option<usize>) -> Token {
+    let (logprob, top) = top_logprobs.map(|count| sample::logprobs(row, id, count)).unzip();
+    Token::new(id, logprob, top.unwrap_or_default())
 }
 
 /// Takes some consecutive rows on behalf of one stream.
@@ -44,9 +80,9 @@ pub(super) struct Outcome {
 impl<'a> Consumer<'a> {
     pub fn new(slot: usize, rows: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) -> Consumer<'a> {
         let tries_candidates = match &purpose {
-            Purpose::Sample { sampler, constraint: None, .. } => {
-                sampler.may_pick_among_candidates() && top_logprobs.unwrap_or(0) <= Candidates::FEWEST
-            }
+            Purpose::Sample(Sample {
+                sampler, constraint: None, forced: None, logprobs_after_sampling: false, ..
+            }) => sampler.may_pick_among_candidates() && top_logprobs.unwrap_or(0) <= Candidates::FEWEST,
             _ => false,
         };
         Consumer {
@@ -71,7 +107,7 @@ impl<'a> Consumer<'a> {
             return true;
         }
         match (&self.purpose, self.tokens.last()) {
-            (Purpose::Sample { context, .. }, Some(last)) => context.drafts[self.tokens.len() - 1] != last.id,
+            (Purpose::Sample(Sample { context, .. }), Some(last)) => context.drafts[self.tokens.len() - 1] != last.id,
             _ => false,
         }
     }
@@ -88,7 +124,7 @@ impl<'a> Consumer<'a> {
 
     /// Samples its next row from that row's candidates, or else gives up on candidates.
     fn consume_candidates(&mut self, candidates: &Candidates, width: usize) {
-        let Purpose::Sample { sampler, context, .. } = &mut self.purpose else { return };
+        let Purpose::Sample(Sample { sampler, context, .. }) = &mut self.purpose else { return };
         let context = Context { drafts: &context.drafts[..self.tokens.len()], ..*context };
         let Some(id) = sampler.pick_among(candidates, width, context) else {
             self.tries_candidates = false;
@@ -105,16 +141,10 @@ impl<'a> Consumer<'a> {
             let cause = "the model gave a value that is not finite. Its weights may be damaged, or quantized too far.";
             return Err(Error::Engine(cause.into()));
         }
-        let id = match &mut self.purpose {
-            Purpose::Score { token } => *token,
-            Purpose::Sample { sampler, constraint, context } => {
-                // Each token that was sampled so far has confirmed one draft.
-                let context = Context { drafts: &context.drafts[..self.tokens.len()], ..*context };
-                match constraint {
-                    Some(constraint) => constraint.pick(row, |masked| sampler.pick(masked, context))?,
-                    None => sampler.pick(row, context),
-                }
-            }
+        let token = match &mut self.purpose {
+            Purpose::Score { token } => with_logprobs(*token, row, self.top_logprobs),
+            // Each token that was sampled so far has confirmed one draft.
+            Purpose::Sample(sample) => sample.token(row, self.tokens.len(), self.top_logprobs)?,
             Purpose::Pool { sum, weight } => {
                 sum.resize(row.len(), 0.0);
                 for (sum, value) in sum.iter_mut().zip(row) {
@@ -123,8 +153,7 @@ impl<'a> Consumer<'a> {
                 return Ok(());
             }
         };
-        let (logprob, top) = self.top_logprobs.map(|count| sample::logprobs(row, id, count)).unzip();
-        self.tokens.push(Token::new(id, logprob, top.unwrap_or_default()));
+        self.tokens.push(token);
         Ok(())
     }
 }

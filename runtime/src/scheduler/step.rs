@@ -96,6 +96,7 @@ impl Step<'_> {
         let stream = self.slots.get_mut(slot).expect("a scheduled stream is running");
         let was_decoding = stream.is_decoding();
         let scheduled = std::mem::take(&mut stream.scheduled);
+        stream.report_prefill(stream.position() + scheduled, now)?;
         let job = &mut stream.job;
         let len_before = job.tokens.len();
 

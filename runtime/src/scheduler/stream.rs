@@ -6,7 +6,7 @@ use super::draft::Drafts;
 use super::job::Job;
 use super::tiles::PromptTile;
 use crate::kv::PageTable;
-use crate::{Finish, Slot, Snapshot, Summary};
+use crate::{Event, Finish, Prefill, Result, Slot, Snapshot, Summary};
 
 pub(super) struct ActiveStream {
     pub job: Job,
@@ -22,6 +22,7 @@ pub(super) struct ActiveStream {
     /// Set while its reader is too far behind.
     pub paused_since: Option<Instant>,
     admitted_at: Instant,
+    prefill_began_at: Option<Instant>,
     first_token_at: Option<Instant>,
     latest_token_at: Option<Instant>,
 }
@@ -37,6 +38,7 @@ impl ActiveStream {
             drafts: Drafts::default(),
             paused_since: None,
             admitted_at,
+            prefill_began_at: None,
             first_token_at: None,
             latest_token_at: None,
         }
@@ -72,6 +74,17 @@ impl ActiveStream {
         self.job.tiles.iter().find(|tile| tile.positions.end > position && tile.embeddings.is_none())
     }
 
+    /// Tells its reader that `done` tokens of the prompt are in place, if the request asked for that.
+    pub fn report_prefill(&mut self, done: usize, now: Instant) -> Result<()> {
+        if !self.job.reports_prefill || self.job.generated() > 0 {
+            return Ok(());
+        }
+        let elapsed = now - *self.prefill_began_at.get_or_insert(now);
+        let cached = self.cached_tokens.unwrap_or(0);
+        let prefill = Prefill { total: self.job.prompt_len, cached, done: done.max(cached), elapsed };
+        self.job.outbox.push(Event::Prefill(prefill))
+    }
+
     /// Counts the tokens that a step has generated, and the time that they took.
     pub fn record_generated(&mut self, count: usize, now: Instant, stats: &mut Snapshot) {
         if count == 0 {
@@ -95,7 +108,7 @@ impl ActiveStream {
             busy: true,
             request: Some(self.serial()),
             window: self.job.window,
-            prompt_tokens: self.job.prompt_len,
+            prompt_tokens: self.job.whole_prompt_len,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             position: self.position(),
             generated_tokens: self.job.generated(),
@@ -107,12 +120,13 @@ impl ActiveStream {
         let first_token_at = self.first_token_at.unwrap_or(now);
         Summary {
             finish,
-            prompt_tokens: self.job.prompt_len,
+            prompt_tokens: self.job.whole_prompt_len,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.job.generated(),
             reasoning_tokens: self.job.reasoning_tokens,
             drafted_tokens: self.drafts.drafted,
             accepted_tokens: self.drafts.accepted,
+            discarded_tokens: self.job.sampler.discarded,
             pooled: self.job.pooled.take().map(|pooled| pooled.sum).unwrap_or_default(),
             window: self.job.window,
             slot,

@@ -78,6 +78,16 @@ impl Reader {
         calls.chain(self.conventions.thought.into_iter().flatten())
     }
 
+    /// Whether the reasoning is open.
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.mode, Mode::ReasoningHeader | Mode::Reasoning)
+    }
+
+    /// Whether the reasoning is open, or may still be opened.
+    pub fn may_reason(&self) -> bool {
+        self.mode == Mode::Start || self.is_reasoning()
+    }
+
     /// Whether the answer has made a call.
     pub fn has_called(&self) -> bool {
         self.call_count > 0

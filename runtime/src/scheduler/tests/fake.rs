@@ -14,7 +14,7 @@ use crate::sample::{Context, Sampler, logprobs};
 use crate::scheduler::{
     AdmissionControl, Job, ModelParts, Pace, PrefillCost, Scheduler, SlotAction, SlotTask, Submission, Vocabulary,
 };
-use crate::{Error, Event, Options, Prompt, Request, Result, Sampling, Snapshot, Summary};
+use crate::{Error, Event, Options, Prefill, Prompt, Request, Result, Sampling, Snapshot, Summary};
 
 pub const VOCABULARY: u32 = 26;
 /// The token that ends a turn. Its logit is low, so it comes only when a test biases it.
@@ -211,6 +211,7 @@ pub struct Reader {
     /// Each scored or generated token, with its logprob.
     pub tokens: Vec<(u32, f32)>,
     pub text: String,
+    pub prefills: Vec<Prefill>,
     pub end: Option<Result<Summary>>,
 }
 
@@ -223,6 +224,7 @@ impl Reader {
                     self.tokens.push((token.id, token.logprob.unwrap()));
                     self.text += &token.text;
                 }
+                Ok(Event::Prefill(prefill)) => self.prefills.push(prefill),
                 Ok(Event::Done(summary)) => self.end = Some(Ok(summary)),
                 Err(error) => self.end = Some(Err(error)),
             }
@@ -313,7 +315,7 @@ impl Rig {
         job.adapters = AdapterGains::new(request.lora_scales.as_deref().unwrap_or_default(), &[]);
         (
             Submission::Generate(Box::new(job)),
-            Reader { request, events, tokens: Vec::new(), text: String::new(), end: None },
+            Reader { request, events, tokens: Vec::new(), text: String::new(), prefills: Vec::new(), end: None },
         )
     }
 
@@ -370,18 +372,32 @@ impl Rig {
         let mut tokens = reader.prompt();
         let prompt_len = tokens.len();
         let mut sampler = Sampler::new(&request.sampling);
-        let total = (prompt_len + request.max_tokens.unwrap()).min(request.window.unwrap_or(self.window));
+        let window = request.window.unwrap_or(self.window);
+        let gains = request.lora_scales.as_deref().unwrap_or_default();
         let mut cells = Vec::new();
         let mut reported = Vec::new();
-        for next in 1..total {
-            cells.push(cell(&cells, tokens[next - 1], request.lora_scales.as_deref().unwrap_or_default(), self.deep));
-            if next >= request.score_from.unwrap_or(prompt_len).min(prompt_len) {
-                let mut logits = logits(&cells);
-                if next >= prompt_len {
-                    tokens.push(sampler.pick(&mut logits, Context { tokens: &tokens, drafts: &[], prompt_len }));
-                }
-                reported.push((tokens[next], logprobs(&logits, tokens[next], 0).0));
+        for next in 1..prompt_len {
+            cells.push(cell(&cells, tokens[next - 1], gains, self.deep));
+            if next >= request.score_from.unwrap_or(prompt_len) {
+                reported.push((tokens[next], logprobs(&logits(&cells), tokens[next], 0).0));
             }
+        }
+        for _ in 0..request.max_tokens.unwrap() {
+            if tokens.len() == window {
+                if !request.context_shift || prompt_len == window {
+                    break;
+                }
+                let kept = request.keep.min(prompt_len).min(window / 2);
+                sampler.discarded += tokens.drain(kept..kept + (window - kept) / 2).len();
+                cells.clear();
+            }
+            for &token in &tokens[cells.len()..] {
+                cells.push(cell(&cells, token, gains, self.deep));
+            }
+            let mut logits = logits(&cells);
+            let token = sampler.pick(&mut logits, Context { tokens: &tokens, drafts: &[], prompt_len });
+            tokens.push(token);
+            reported.push((token, logprobs(&logits, token, 0).0));
         }
         reported
     }

@@ -188,3 +188,34 @@ fn in_a_starved_pool_the_newest_stream_is_preempted_and_nothing_changes() {
     assert_eq!((snapshot.preemptions, snapshot.generated_tokens, snapshot.pages_used), (1, 220, 0));
     assert_eq!((snapshot.time_to_first_token.count(), snapshot.inter_token_time.count()), (2, 218));
 }
+
+#[test]
+fn with_context_shift_an_answer_goes_on_as_a_request_for_the_kept_tokens_would() {
+    let mut rig = rig(1, 2);
+    let prompt = words(1, 50);
+    let mut shifted = rig.run(Request { context_shift: true, keep: 4, ..request(&prompt, 20) });
+    let summary = shifted.summary();
+    assert_eq!((summary.prompt_tokens, summary.generated_tokens, summary.discarded_tokens), (50, 20, 30));
+    let before = shifted.tokens[..14].iter().map(|token| token.0);
+    let kept = Vec::from_iter(prompt[..4].iter().chain(&prompt[34..]).copied().chain(before));
+    assert_eq!(rig.run(request(&kept, 6)).tokens, shifted.tokens[14..]);
+}
+
+#[test]
+fn prefill_is_reported_before_the_first_step_and_after_each() {
+    let mut rig = rig(1, 64);
+    rig.run(request(&words(1, 100), 0));
+    let reader = rig.run(Request { report_prefill: true, ..request(&words(1, 700), 3) });
+    let reports = Vec::from_iter(reader.prefills.iter().map(|report| [report.total, report.cached, report.done]));
+    assert_eq!(reports, [[700, 100, 100], [700, 100, 612], [700, 100, 700]]);
+}
+
+#[test]
+fn a_stop_token_ends_the_turn_and_has_no_text() {
+    let mut rig = rig(1, 2);
+    let whole = rig.run(request(&words(1, 9), 9));
+    let stop = whole.tokens[5].0;
+    let first = whole.tokens.iter().position(|token| token.0 == stop).unwrap();
+    let mut stopped = rig.run(Request { stop_tokens: vec![stop], ..request(&words(1, 9), 9) });
+    assert_eq!((stopped.summary().finish, &*stopped.text), (Finish::EndOfTurn, &whole.text[..first]));
+}

@@ -38,6 +38,8 @@ fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
         request.max_tokens = Some(rng.random_range(40..200));
     }
     request.lora_scales = rng.random_bool(0.2).then(|| vec![rng.random_range(1..=2) as f32]);
+    request.context_shift = rng.random_bool(0.2);
+    request.keep = *[0, 7, usize::MAX].choose(rng).unwrap();
     request.cache_prompt = rng.random_bool(0.9);
     request.buffered = rng.random_bool(0.2);
     request.slot = rng.random_bool(0.3).then(|| rng.random_range(0..slots));
@@ -98,7 +100,8 @@ fn simulate(seed: u64) -> Snapshot {
         }
         (0..*[0, 0, 1, 3, 20, 100].choose(rng).unwrap()).for_each(|_| _ = rig.turn());
         if let Some(reader) = readers.first_mut().filter(|reader| reader.request.score_from.is_none()) {
-            earlier.push(reader.prompt().into_iter().chain(reader.read().tokens.iter().map(|token| token.0)).collect());
+            let prompt = reader.prompt().into_iter();
+            earlier.push(prompt.chain(reader.read().tokens.iter().map(|token| token.0)).collect());
         }
     }
     // A turn in which the only running stream fails has nothing to step, although others wait.
