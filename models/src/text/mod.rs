@@ -25,6 +25,7 @@ pub use chat::{Chat, Message, Role};
 pub use render::Rendered;
 pub use repair::Repairs;
 use template::Template;
+pub use template::builtin::{built_in_template, built_in_template_names};
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
 use tokenizer::{TokenVariable, Tokenizer, folder, gguf, tiktoken};

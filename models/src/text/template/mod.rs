@@ -1,5 +1,6 @@
 //! A Jinja chat template, run as transformers runs it.
 
+pub mod builtin;
 pub mod find;
 mod python;
 
