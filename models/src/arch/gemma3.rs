@@ -42,8 +42,12 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let attention = Attention { qk_norm: true, scale: scalar.sqrt().recip(), ..attention };
 
     let sliding_window = config.size(SLIDING_WINDOW, None)?;
-    let pattern = config.size(SLIDING_PATTERN, Some(6))?;
-    let is_sliding = config.layers_of_type("sliding_attention", decoder.layers, |layer| (layer + 1) % pattern != 0)?;
+    // GGUF has either the period of the full layers, or a flag for each layer.
+    let flags = config.get::<&[i64]>(SLIDING_PATTERN).ok().flatten();
+    let pattern = if flags.is_some() { 6 } else { config.size(SLIDING_PATTERN, Some(6))? };
+    let is_sliding = config.layers_of_type("sliding_attention", decoder.layers, |layer| {
+        flags.and_then(|flags| flags.get(layer)).map_or((layer + 1) % pattern != 0, |&flag| flag != 0)
+    })?;
     let first_full = is_sliding.iter().position(|is_sliding| !is_sliding).unwrap_or(decoder.layers.max(pattern - 1));
     b.record_setting(SLIDING_PATTERN, first_full + 1);
     let base = config.positive(&config.key(SLIDING_ROPE_BASE), Some(1e4))?;

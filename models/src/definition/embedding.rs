@@ -44,7 +44,7 @@ impl Embedding {
             }
             _ => pooling_from_gguf(config, bidirectional)?,
         };
-        let pooling = match declared_pooling {
+        let pooling = match source.overrides.pooling.or(declared_pooling) {
             Some(pooling) => pooling,
             None if bidirectional => Pooling::Mean,
             None => return Ok(None),

@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 use crate::blocks::{BuildRecord, Builder, CONTEXT_LENGTH, Config};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::source::{Adapter, Metadata, Source};
+use crate::source::{Adapter, Metadata, Source, quirks};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
 pub use generation::Generation;
@@ -71,7 +71,10 @@ impl Definition {
     /// Like [`Definition::read`], with LoRA adapters, each at a strength.
     pub fn adapted(source: &Source, quant: Option<Quant>, loras: &[(&Path, f32)]) -> Result<Definition> {
         let json = source.folder().map(|folder| Metadata::read_json(&folder.join("config.json"))).transpose()?;
-        let text_settings = json.as_ref().map(arch::text_settings).transpose()?;
+        let mut text_settings = json.as_ref().map(arch::text_settings).transpose()?;
+        if let Some(settings) = &mut text_settings {
+            source.overrides.apply_to_config(settings);
+        }
         let config = match &text_settings {
             Some(settings) => Config::new(settings, false)?,
             None => Config::new(source.gguf().expect("it is a file or a folder"), true)?,
@@ -98,6 +101,10 @@ impl Definition {
             adapters.push(Adapter::read(path, strength, index, &mut tensors)?);
         }
         let build_graph = |record: &mut BuildRecord, purpose: Purpose| {
+            let config = match (&source.unrepaired, purpose) {
+                (Some(metadata), Purpose::FormerFingerprint) => Config { metadata, ..config },
+                _ => config,
+            };
             let mut builder = Builder::new(config, source.path(), &tensors, quant, record);
             builder.record_setting(CONTEXT_LENGTH, config.size(CONTEXT_LENGTH, None)?);
             builder.is_embedder = embedding.is_some();
@@ -114,13 +121,22 @@ impl Definition {
         let mut former_graph = None;
         if record.differs_from_0_1_0 {
             former_graph = Some(build_graph(&mut BuildRecord::default(), Purpose::FormerFingerprint)?);
+        } else if source.unrepaired.is_some() {
+            // That release refused most such files, and then there is no slot of them.
+            former_graph = build_graph(&mut BuildRecord::default(), Purpose::FormerFingerprint).ok();
+            former_graph.take_if(|former| former == fixed_graph.as_ref().unwrap_or(&graph));
         }
 
         let whole_config = json.as_ref().map(|json| Config::new(json, false)).transpose()?;
+        let projector_header = source.gguf().and_then(quirks::gemma3::projector_header);
         let vision = match whole_config {
             _ if vision_tensors.names().next().is_none() => None,
             Some(whole) if arch::siglip::has_encoder(whole) => {
                 Some(Vision::read(whole, source.path(), vision_tensors, quant, graph.nodes[0].width)?)
+            }
+            None if let Some(header) = &projector_header => {
+                let tensors = quirks::gemma3::projector_tensors(vision_tensors);
+                Some(Vision::read(Config::new(header, true)?, source.path(), tensors, quant, graph.nodes[0].width)?)
             }
             _ => {
                 tracing::warn!("Tallow cannot run this model's own vision encoder, so that is left out");

@@ -105,6 +105,11 @@ impl Header {
         Err(Error::NotFound(format!("{} is not its model's first shard. Give {first}.", self.file.path.display())))
     }
 
+    /// The rows of the table of token embeddings, if this file has that.
+    pub fn embedding_rows(&self) -> Option<usize> {
+        self.entries.iter().find(|entry| entry.name == "token_embd.weight")?.shape.first().copied()
+    }
+
     /// The tensors of this file and of the shards that follow it.
     pub fn tensors(&self) -> Result<Tensors> {
         let path = &self.file.path;

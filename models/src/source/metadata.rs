@@ -118,6 +118,22 @@ impl Metadata {
         self.values.insert(key.to_owned(), value.clone());
     }
 
+    /// Shortens a list to `len` items.
+    pub fn truncate_list(&mut self, key: &str, len: usize) {
+        match self.values.get_mut(key) {
+            Some(Value::Integers(list)) => list.truncate(len),
+            Some(Value::Floats(list)) => list.truncate(len),
+            Some(Value::Texts(list)) => list.truncate(len),
+            _ => {}
+        }
+    }
+
+    /// A copy without the tokenizer, which is nearly all of a header.
+    pub fn without_tokenizer(&self) -> Metadata {
+        let kept = self.values.iter().filter(|(key, _)| !key.starts_with("tokenizer."));
+        Metadata::new(&self.path, kept.map(|(key, value)| (key.clone(), value.clone())).collect())
+    }
+
     /// The file that these came from.
     pub fn path(&self) -> &Path {
         &self.path

@@ -9,6 +9,8 @@ mod hub;
 mod locate;
 mod metadata;
 mod names;
+mod overrides;
+pub(crate) mod quirks;
 mod safetensors;
 mod spellings;
 mod tensors;
@@ -21,6 +23,7 @@ pub use file::{read_json, read_text};
 pub use locate::{Download, Location, after_hub, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
+pub use overrides::{Overrides, RopeOverrides, Setting};
 pub(crate) use tensors::{Piece, Tensor, Tensors};
 
 use crate::error::{Error, Result};
@@ -30,20 +33,38 @@ use crate::error::{Error, Result};
 pub struct Source {
     path: PathBuf,
     header: Option<gguf::Header>,
+    /// Those for a GGUF file are in its header already.
+    pub(crate) overrides: Overrides,
+    /// The settings as the file has them, if [`quirks`] has changed some that decide the graph.
+    pub(crate) unrepaired: Option<Metadata>,
 }
 
 impl Source {
     /// Reads a GGUF file's header, or checks that a folder is a model's. The weights need not be there.
     pub fn open(path: &Path) -> Result<Source> {
+        Source::open_with(path, &Overrides::default())
+    }
+
+    /// Like [`Source::open`], with some settings replaced.
+    pub fn open_with(path: &Path, overrides: &Overrides) -> Result<Source> {
+        let mut unrepaired = None;
         let header = if path.is_dir() {
             check_folder(path)?;
             None
         } else {
-            let header = gguf::Header::read(path)?;
+            let mut header = gguf::Header::read(path)?;
             header.check_first()?;
+            let embedding_rows = header.embedding_rows();
+            let settings = &mut header.metadata;
+            if quirks::gemma3::is_ollamas(settings) && *overrides == Overrides::default() {
+                unrepaired = Some(settings.without_tokenizer());
+            }
+            overrides.fill_in_template(settings);
+            quirks::repair_settings(settings, embedding_rows);
+            overrides.apply_to_gguf(settings);
             Some(header)
         };
-        Ok(Source { path: path.to_owned(), header })
+        Ok(Source { path: path.to_owned(), header, overrides: overrides.clone(), unrepaired })
     }
 
     /// The file or folder, as it was given.
@@ -54,6 +75,11 @@ impl Source {
     /// The header's settings, if this is a GGUF file.
     pub(crate) fn gguf(&self) -> Option<&Metadata> {
         self.header.as_ref().map(|header| &header.metadata)
+    }
+
+    /// Whether this is the GGUF file of a vision encoder and its projector.
+    pub fn is_projector(&self) -> bool {
+        self.gguf().is_some_and(|header| matches!(header.get("general.architecture"), Ok(Some("clip"))))
     }
 
     /// The folder, if this is a transformers model.
@@ -80,7 +106,7 @@ impl Source {
     /// Reads the header of every shard, and checks that each tensor is whole.
     pub(crate) fn tensors(&self) -> Result<Tensors> {
         match &self.header {
-            Some(header) => header.tensors(),
+            Some(header) => Ok(header.tensors()?.renamed(quirks::tensor_name)),
             None => safetensors::tensors(&self.path),
         }
     }

@@ -39,7 +39,7 @@ const PARTS: [(&str, &str, Part); 21] = [
 
 /// Pieces of names as some publishers spell them, and as the blocks do. The replacements are made in order, so a pair
 /// of rows can first undo a spelling and then apply it to all.
-const SPELLINGS: [(&str, &str); 13] = [
+const SPELLINGS: [(&str, &str); 11] = [
     ("projection_weight", "projection.weight"),
     // Gemma 4.
     (".router.proj.", ".mlp.gate."),
@@ -53,9 +53,6 @@ const SPELLINGS: [(&str, &str); 13] = [
     (".w2.", ".down_proj."),
     (".w3.", ".up_proj."),
     (".forget_gate.", "."),
-    // Ollama.
-    (".ssm_dt.bias", ".ssm_dt"),
-    (".ssm_dt", ".ssm_dt.bias"),
 ];
 
 impl Tensors {

@@ -136,7 +136,8 @@ impl Catalog {
     /// Reads an entry's tokenizer and chat template.
     pub fn tokenizer(&self, entry: &Entry) -> Result<Tokenizer> {
         entry.check_runnable()?;
-        let read = || Tokenizer::read(&Source::open(&entry.path)?, &entry.options(&self.options));
+        let options = entry.options(&self.options);
+        let read = || Tokenizer::read(&Source::open_with(&entry.path, &options.overrides)?, &options);
         read().map_err(|error| entry.explain(error))
     }
 

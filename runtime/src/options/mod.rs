@@ -44,6 +44,11 @@ pub struct Options {
     pub draft_max: usize,
     /// Jinja source to use in place of the model's chat template.
     pub chat_template: Option<String>,
+    /// Variables for the chat template, such as `enable_thinking`, where a chat does not set them.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
+    /// Settings in place of those in the model's files.
+    #[doc(hidden)]
+    pub overrides: tallow_models::source::Overrides,
     /// Values for whatever a request leaves unset. They come before the model's own.
     pub sampling: Sampling,
     /// The token limit of a request that names none.
@@ -103,6 +108,8 @@ impl Default for Options {
             speculation: Speculation::Off,
             draft_max: 15,
             chat_template: None,
+            template_variables: serde_json::Map::new(),
+            overrides: Default::default(),
             sampling: Sampling::default(),
             max_tokens: None,
             device: Device::default(),
