@@ -47,7 +47,13 @@ pub use request::{Event, Finish, Format, Image, Meter, Prefill, Preset, Prompt, 
 pub use request::ollama;
 pub use sample::{Sampling, SamplingStep};
 pub use tallow_models::source::Download;
-pub use tallow_models::text::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
+pub use tallow_models::text::{Chat, Infill, Message, Role, Tool, ToolCall, ToolChoice};
+#[doc(hidden)]
+pub use tallow_models::{
+    Pooling,
+    source::{RopeOverrides, Setting},
+    text::{EditorContext, Snippet, built_in_template, built_in_template_names},
+};
 pub use tallow_models::{Quant, UnknownQuant};
 
 /// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.

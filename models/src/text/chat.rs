@@ -155,6 +155,8 @@ pub struct Chat {
     pub parallel_calls: bool,
     /// More variables for the template, such as `enable_thinking` and `reasoning_effort`.
     pub variables: Map<String, Value>,
+    /// A template in Go's syntax, as in a Modelfile, to use in place of the model's.
+    pub go_template: Option<String>,
 }
 
 impl Chat {
@@ -168,6 +170,7 @@ impl Chat {
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
             variables: Map::new(),
+            go_template: None,
         }
     }
 

@@ -49,7 +49,7 @@ impl<'a> Mask<'a> {
         *out += &text[done..];
     }
 
-    fn hide_text(&self, text: &str) -> String {
+    pub fn hide_text(&self, text: &str) -> String {
         let mut hidden = String::new();
         self.push_hidden(&mut hidden, text, false);
         hidden

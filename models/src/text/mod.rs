@@ -4,13 +4,15 @@
 //! |---|---|
 //! | `tokenizer` | From text to token ids, as a GGUF header or a transformers folder describes it |
 //! | `chat`, `render` | A conversation, and the steps from it to a prompt |
-//! | `template` | Running a Jinja chat template as transformers does |
+//! | `template` | Running a Jinja chat template as transformers does, or a Go template as Ollama does |
+//! | `infill` | The prompt of fill-in-the-middle |
 //! | `mask`, `repair`, `images` | Control tokens in messages, roles that a template refuses, and image markers |
 //! | `tools` | Tool-call formats: parsing a model's output, and the grammars that constrain it |
 //! | `schema` | The values that a JSON schema admits, for those grammars |
 
 mod chat;
 mod images;
+mod infill;
 mod mask;
 mod render;
 mod repair;
@@ -22,8 +24,10 @@ mod tokenizer;
 mod tools;
 
 pub use chat::{Chat, Message, Role};
+pub use infill::{EditorContext, Infill, Snippet};
 pub use render::Rendered;
 pub use repair::Repairs;
+pub use template::GoTemplate;
 use template::Template;
 pub use template::builtin::{built_in_template, built_in_template_names};
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
@@ -148,6 +152,19 @@ impl Text {
     /// The model's formats for tool calls and reasoning.
     pub fn conventions(&self) -> Conventions {
         self.template.as_ref().map(|template| template.conventions).unwrap_or_default()
+    }
+
+    /// Like [`Text::conventions`], for a chat that may have a template of its own.
+    pub fn conventions_in(&self, chat: &Chat) -> Conventions {
+        let Some(Ok(template)) = chat.go_template.as_deref().map(GoTemplate::parse) else { return self.conventions() };
+        let own = template.conventions();
+        // A model reasons in its own way, whether or not this template knows of it.
+        Conventions { thought: own.thought.or(self.conventions().thought), ..own }
+    }
+
+    /// Whether chats should use the model's own template rather than this one, by Ollama's rule.
+    pub fn prefers_own_template_to(&self, go: &GoTemplate) -> bool {
+        self.template.is_ok() && self.template_source().is_some_and(|jinja| go.yields_to(jinja))
     }
 
     /// The token that is appended to the input of an embedding model: EOS, or SEP in BERT.

@@ -5,9 +5,10 @@
 //! 3. The template runs. If it raises an exception, it is tried again on repaired versions of the conversation.
 
 use super::mask::{self, Mask};
-use super::template::{RenderError, Variables};
-use super::{Chat, Message, Repairs, Syntax, TEMPLATE_WAY_OUT, Text, Tool, repair, tools};
+use super::template::{GoTemplate, RenderError, Template, Variables};
+use super::{Chat, Conventions, Message, Repairs, Syntax, TEMPLATE_WAY_OUT, Text, Tool, repair, tools};
 use crate::error::{Error, Result};
+use crate::image::Processor;
 
 /// The limits on one chat. Each tool call counts as a message.
 const MAX_MESSAGES: usize = 1 << 15;
@@ -22,6 +23,11 @@ pub struct Rendered {
     pub text: String,
     /// What had to change before the template accepted the conversation.
     pub repairs: Repairs,
+}
+
+enum ChatTemplate<'a> {
+    Jinja(&'a Template),
+    Go(GoTemplate),
 }
 
 impl Text {
@@ -42,17 +48,24 @@ impl Text {
             let ids = self.encode_around(&masked, marker, &images, |run| mask.reveal(run))?;
             return Ok((ids, repairs));
         }
+        Ok((self.encode_masked(&masked, &mask), repairs))
+    }
+
+    pub(super) fn encode_masked(&self, masked: &str, mask: &Mask) -> Vec<u32> {
         let mut ids = Vec::new();
-        self.tokenizer.encode_with_controls(&masked, |run| mask.reveal(run), &mut ids);
-        Ok((self.with_bos(ids), repairs))
+        self.tokenizer.encode_with_controls(masked, |run| mask.reveal(run), &mut ids);
+        self.with_bos(ids)
     }
 
     /// The returned text still has the placeholders of `mask`.
     fn render_masked(&self, chat: &Chat, mask: &Mask) -> Result<Rendered> {
-        let template = self.template.as_ref().map_err(|message| Error::Template(message.clone()))?;
+        let template = match &chat.go_template {
+            Some(source) => ChatTemplate::Go(GoTemplate::parse(source)?),
+            None => ChatTemplate::Jinja(self.template.as_ref().map_err(|message| Error::Template(message.clone()))?),
+        };
         self.check_chat(chat)?;
 
-        let syntax = template.conventions.syntax;
+        let Conventions { syntax, thought } = self.conventions_in(chat);
         let mut variables = Variables::new();
         for (name, value) in &chat.variables {
             variables.insert(name.clone(), mask.hide_json(value));
@@ -66,11 +79,24 @@ impl Text {
         let messages = Vec::from_iter(messages.into_iter().map(|message| mask.hide(&message)));
 
         let attempt = |messages: &[Message], repairs| -> Result<Rendered, RenderError> {
-            let text = if chat.continue_last {
-                template.render_continuation(messages, &variables, &mask::random_key())?
-            } else {
-                template.render(messages, &variables, chat.add_generation_prompt)?
+            let mut text = match &template {
+                ChatTemplate::Go(template) => {
+                    let image_marker = self.processor.as_ref().map_or("", Processor::marker);
+                    template.render(messages, &variables, image_marker)?
+                }
+                ChatTemplate::Jinja(template) if chat.continue_last => {
+                    template.render_continuation(messages, &variables, &mask::random_key())?
+                }
+                ChatTemplate::Jinja(template) => template.render(messages, &variables, chat.add_generation_prompt)?,
             };
+            // Some templates open the reasoning whatever they are told.
+            if let Some([opener, closer]) = thought
+                && variables.get("enable_thinking").is_some_and(|on| *on == false)
+                && text.trim_end().ends_with(opener)
+                && !chat.continue_last
+            {
+                text += closer;
+            }
             Ok(Rendered { text, repairs })
         };
         let mut outcome = attempt(&messages, Repairs::default());
@@ -80,13 +106,7 @@ impl Text {
         {
             outcome = attempt(&repaired.messages, repaired.repairs);
         }
-        outcome.map_err(|failure| {
-            let message = match failure {
-                RenderError::Refused(reason) => format!("the chat template refuses this conversation: {reason}"),
-                RenderError::Broken(cause) => format!("the chat template failed: {cause}. {TEMPLATE_WAY_OUT}"),
-            };
-            Error::Template(mask.reveal(&message).into_owned())
-        })
+        outcome.map_err(|failure| explain(failure, mask))
     }
 
     /// Refuses a chat that is too large, that has images for a text-only model, or that is empty.
@@ -103,6 +123,14 @@ impl Text {
         }
         Ok(())
     }
+}
+
+pub(super) fn explain(failure: RenderError, mask: &Mask) -> Error {
+    let message = match failure {
+        RenderError::Refused(reason) => format!("the chat template refuses this conversation: {reason}"),
+        RenderError::Broken(cause) => format!("the chat template failed: {cause}. {TEMPLATE_WAY_OUT}"),
+    };
+    Error::Template(mask.reveal(&message).into_owned())
 }
 
 fn check_limit(what: &str, count: usize, limit: usize) -> Result<()> {

@@ -47,6 +47,8 @@ fn read_preset(path: &Path) -> Result<Preset> {
     let StopStrings { stop } = read_json(path)?;
     Ok(Preset {
         system: None,
+        messages: Vec::new(),
+        template: None,
         sampling: parameters.sampling(),
         stop: stop.unwrap_or_default(),
         max_tokens: parameters.max_tokens().filter(|&limit| limit < usize::MAX),

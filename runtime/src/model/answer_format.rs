@@ -26,7 +26,7 @@ impl Model {
     pub(super) fn reasoning_after(&self, request: &Request, prompt: &[u32]) -> Reasoning {
         let Some(chat) = chat_of(request) else { return Reasoning::Off };
         let text = &self.tokenizer().text;
-        let Some([opener, closer]) = text.conventions().thought else { return Reasoning::Off };
+        let Some([opener, closer]) = text.conventions_in(chat).thought else { return Reasoning::Off };
         let tail = text.decode(&prompt[prompt.len().saturating_sub(TAIL_TOKENS)..]);
         let tail = tail.trim_end();
         // Gemma's opener is followed by the name of a channel, as in `<|channel>thought`.
@@ -46,7 +46,7 @@ impl Model {
             return None;
         }
         let text = &self.tokenizer().text;
-        let mut conventions = text.conventions();
+        let mut conventions = text.conventions_in(chat);
         if reasoning == Reasoning::Off {
             conventions.thought = None;
         }
@@ -70,7 +70,7 @@ impl Model {
             return Ok(None);
         }
         let text = &self.tokenizer().text;
-        let mut grammar = AnswerGrammar::new(text);
+        let mut grammar = AnswerGrammar::new(text, chat.map(|chat| text.conventions_in(chat)).unwrap_or_default());
         // The answer is either text in the format, or tool calls. A required call rules out the first.
         let mut alternatives = Vec::new();
         let mut format_rules = String::new();

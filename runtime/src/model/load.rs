@@ -60,7 +60,7 @@ pub(crate) struct ModelSpec {
 
 impl ModelSpec {
     pub fn read(location: &Location, mut options: Options) -> Result<ModelSpec> {
-        let source = Source::open(&location.path)?;
+        let source = Source::open_with(&location.path, &options.overrides)?;
         let quant = options.quant.or(location.quant);
         let loras = Vec::from_iter(options.loras.iter().map(|lora| (lora.path.as_path(), lora.scale)));
         let mut definition = Definition::adapted(&source, quant, &loras)?;
@@ -224,6 +224,7 @@ impl ModelSpec {
             lora_scales: Mutex::new(options.loras.iter().map(|lora| lora.scale).collect()),
             reloads: 0.into(),
             cannot_shift_warning: Once::new(),
+            own_template_notice: Once::new(),
             grammar_compiler: Default::default(),
             admission,
             allowance,

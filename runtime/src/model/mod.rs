@@ -65,6 +65,8 @@ struct Inner {
     reloads: AtomicU64,
     /// Logs only once that this model's cache cannot be shifted.
     cannot_shift_warning: Once,
+    /// Logs only once that a preset's Go template gives way to the model's own.
+    own_template_notice: Once,
     /// It is made for the first request with a grammar.
     grammar_compiler: OnceLock<Result<crate::constraint::Compiler>>,
     /// One for each slot. A save or restore holds it while it has a copy of the slot in memory, so that copies cannot

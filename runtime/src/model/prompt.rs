@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use tallow_models::image::Image;
-use tallow_models::text::Repairs;
+use tallow_models::text::{GoTemplate, Repairs};
 
 use super::Model;
 use super::tokenizer::check_ids;
@@ -46,32 +46,71 @@ pub(super) fn cut_to_fit(tokens: &mut Vec<u32>, request: &Request, window: usize
 }
 
 impl Model {
-    /// The prompt that a request with this conversation would be given, with the system message that a
-    /// [`Catalog`](crate::Catalog)'s entry may add.
+    /// The prompt that a request with this conversation would be given, with what the options and a
+    /// [`Catalog`](crate::Catalog)'s entry add.
     pub fn apply_template(&self, chat: &Chat) -> Result<String> {
-        self.tokenizer().apply_template(&self.with_system(chat))
+        self.tokenizer().apply_template(&self.with_defaults(chat.clone()))
     }
 
     /// The tokens of that prompt.
     pub fn tokenize_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.tokenizer().tokenize_chat(&self.with_system(chat))
+        self.tokenizer().tokenize_chat(&self.with_defaults(chat.clone()))
     }
 
-    fn with_system<'a>(&self, chat: &'a Chat) -> Cow<'a, Chat> {
-        let mut chat = Cow::Borrowed(chat);
-        if let Some(system) = self.preset().and_then(|preset| preset.system.as_ref())
-            && chat.messages.first().is_some_and(|first| first.role != Role::System)
-        {
-            chat.to_mut().messages.insert(0, Message::system(system));
+    /// Whether it has a template for chats, of its own or from its entry in a catalog. A base model has none.
+    pub fn can_chat(&self) -> bool {
+        self.tokenizer().chat_template().is_some() || self.go_template_for_chats().is_some()
+    }
+
+    /// Adds the options' variables, and the preset's messages and template.
+    fn with_defaults(&self, mut chat: Chat) -> Chat {
+        for (name, value) in &self.inner.options.template_variables {
+            chat.variables.entry(name).or_insert_with(|| value.clone());
         }
+        let Some(preset) = self.preset() else { return chat };
+        if let Some(first) = chat.messages.first() {
+            let has_system = first.role == Role::System;
+            // The chat's own system message stays first, where every template accepts it.
+            let after_system = usize::from(has_system);
+            let system = preset.system.iter().filter(|_| !has_system).map(Message::system);
+            chat.messages.splice(after_system..after_system, system.chain(preset.messages.iter().cloned()));
+        }
+        chat.go_template = chat.go_template.or_else(|| self.go_template_for_chats().map(str::to_owned));
         chat
+    }
+
+    fn go_template(&self) -> Option<&str> {
+        self.preset()?.template.as_deref().filter(|_| self.inner.options.chat_template.is_none())
+    }
+
+    fn go_template_for_chats(&self) -> Option<&str> {
+        let source = self.go_template()?;
+        let text = &self.tokenizer().text;
+        let is_usable = match GoTemplate::parse(source) {
+            Ok(template) => !text.prefers_own_template_to(&template),
+            // If there is no other, a chat gets this one's error.
+            Err(_) => text.template_source().is_none(),
+        };
+        if !is_usable {
+            self.inner.own_template_notice.call_once(|| {
+                tracing::info!("chats use the model's own Jinja template, since it can do more than its Go template");
+            });
+        }
+        is_usable.then_some(source)
     }
 
     pub(super) fn encode(&self, request: &mut Request, window: usize) -> Result<Encoded> {
         let plain = |tokens, images| Ok(Encoded { tokens, new_turn: false, dropped_messages: 0, images });
         let text = &self.tokenizer().text;
         let chat = match &mut request.prompt {
-            Prompt::Chat(chat) => self.with_system(chat),
+            Prompt::Chat(chat) => {
+                *chat = self.with_defaults(std::mem::take(chat));
+                &*chat
+            }
+            Prompt::Infill(infill) => {
+                request.stop_tokens.extend(text.infill_ends());
+                return plain(text.encode_infill(infill, self.go_template(), window)?, Vec::new());
+            }
             Prompt::Text(raw) => return plain(text.encode(raw, true, true), Vec::new()),
             Prompt::Media(raw, images) => {
                 let images = Vec::from_iter(images.drain(..).map(Image::from));
@@ -82,10 +121,10 @@ impl Model {
                 return plain(std::mem::take(ids), Vec::new());
             }
         };
-        let mut rendering = self.encode_chat_from(&chat, 0)?;
+        let mut rendering = self.encode_chat_from(chat, 0)?;
         if request.drop_oldest && rendering.encoded.tokens.len() >= window {
             let max_len = shortened_len(request.max_tokens, window);
-            rendering = self.drop_oldest_turns(&chat, max_len)?.unwrap_or(rendering);
+            rendering = self.drop_oldest_turns(chat, max_len)?.unwrap_or(rendering);
         }
         self.tokenizer().record_repairs(rendering.repairs);
         Ok(rendering.encoded)

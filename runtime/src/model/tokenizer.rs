@@ -20,7 +20,7 @@ impl Tokenizer {
     /// Loads no weights, so a vocabulary-only GGUF is enough. Of `options`, it reads `chat_template` and `progress`.
     pub fn load(model: &str, options: &Options) -> Result<Tokenizer> {
         let location = super::find(model, options)?;
-        Tokenizer::read(&Source::open(&location.path)?, options)
+        Tokenizer::read(&Source::open_with(&location.path, &options.overrides)?, options)
     }
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
@@ -86,6 +86,11 @@ impl Tokenizer {
     /// Whether the chat template has a place for reasoning.
     pub fn reasons(&self) -> bool {
         self.text.conventions().thought.is_some()
+    }
+
+    /// Whether the vocabulary has the tokens for [`Prompt::Infill`](crate::Prompt::Infill).
+    pub fn can_infill(&self) -> bool {
+        self.text.can_infill()
     }
 
     /// The Jinja source of the chat template, if there is one.

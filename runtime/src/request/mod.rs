@@ -15,7 +15,7 @@ pub(crate) use meter::Charge;
 pub use meter::Meter;
 pub use preset::Preset;
 
-use crate::{Chat, Message, Sampling};
+use crate::{Chat, Infill, Message, Sampling};
 
 /// What the model continues.
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub enum Prompt {
     Text(String),
     /// Like `Text`, with an image for each `<__media__>` in it.
     Media(String, Vec<Image>),
+    /// A gap in a text, for a model that was trained to fill in the middle.
+    Infill(Infill),
     /// Token ids, used as they are.
     Tokens(Vec<u32>),
 }

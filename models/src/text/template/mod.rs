@@ -1,9 +1,12 @@
-//! A Jinja chat template, run as transformers runs it.
+//! A Jinja chat template, run as transformers runs it. Go templates are in `go`, and those that Tallow has itself in
+//! `builtin`.
 
 pub mod builtin;
 pub mod find;
+mod go;
 mod python;
 
+pub use go::GoTemplate;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
 use regex_automata::meta::Regex;
 use serde_json::json;
@@ -149,10 +152,9 @@ impl Template {
         variables: &Variables,
         add_generation_prompt: bool,
     ) -> Result<String, RenderError> {
-        let for_messages: u64 = messages.iter().map(message_fuel).sum();
-        let for_variables: u64 = variables.values().map(json_fuel).sum();
+        let fuel = fuel(messages, variables);
         let messages = messages.iter().map(|message| self.fields(message)).collect();
-        self.run(messages, variables, FUEL + for_messages + for_variables, add_generation_prompt)
+        self.run(messages, variables, fuel, add_generation_prompt)
     }
 
     fn run(
@@ -210,6 +212,13 @@ fn from_json(value: &serde_json::Value) -> Value {
 /// A tool call in OpenAI's shape, but with its arguments as an object, as transformers passes them.
 fn tool_call_json(call: &ToolCall) -> serde_json::Value {
     json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+}
+
+/// What one rendering of these messages may spend.
+fn fuel(messages: &[Message], variables: &Variables) -> u64 {
+    let for_messages: u64 = messages.iter().map(message_fuel).sum();
+    let for_variables: u64 = variables.values().map(json_fuel).sum();
+    FUEL + for_messages + for_variables
 }
 
 fn message_fuel(message: &Message) -> u64 {

@@ -1,7 +1,7 @@
 //! Reads the tokenizer in a GGUF header, to tokenize as llama.cpp does.
 
 use super::{
-    Model, SpecialTokens, TokenVariable, Tokenizer,
+    InfillTokens, Model, SpecialTokens, TokenVariable, Tokenizer,
     bpe::{Bpe, Ranks, Unknown},
     pre,
     split::Splitter,
@@ -24,8 +24,7 @@ pub struct GgufTokenizer {
 pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
     let path = header.path();
     let model = header.require::<&str>("tokenizer.ggml.model")?;
-    // Ollama's files name Gemma 4's tokenizer in `tokenizer.ggml.pre`, and not in `tokenizer.ggml.model`.
-    let is_gemma4 = model == "gemma4" || header.get("tokenizer.ggml.pre")? == Some("gemma4");
+    let is_gemma4 = model == "gemma4";
     // Only byte-level BPE has a pre-tokenizer.
     let pre = match model {
         "llama" | "gemma4" | "bert" => None,
@@ -77,7 +76,15 @@ pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
     let adds_bos = is_gemma4 || header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none() || like_llama3);
     let adds_eos = header.value("tokenizer.ggml.add_eos_token") == Some(&Value::Bool(true));
     let closing = if adds_eos { eos } else { None };
-    let special_tokens = SpecialTokens { bos, eos, adds_bos, closing, ends }.reconcile(&mut entries);
+    let infill = InfillTokens {
+        prefix: id("fim_pre", None)?.or(id("prefix", None)?),
+        suffix: id("fim_suf", None)?.or(id("suffix", None)?),
+        middle: id("fim_mid", None)?.or(id("middle", None)?),
+        padding: id("fim_pad", None)?,
+        repository: id("fim_rep", None)?,
+        file: id("fim_sep", None)?,
+    };
+    let special_tokens = SpecialTokens { bos, eos, adds_bos, closing, ends, infill }.reconcile(&mut entries);
     restore_phi3_strips(header.get("general.name")?.unwrap_or_default(), &mut entries);
 
     let alphabet = if pre.is_some() { Alphabet::Bytes } else { Alphabet::Characters };

@@ -12,6 +12,7 @@
 mod bpe;
 pub mod folder;
 pub mod gguf;
+mod infill_tokens;
 mod matcher;
 mod pre;
 mod split;
@@ -21,6 +22,7 @@ mod vocabulary;
 mod wordpiece;
 
 use bpe::{Bpe, Scratch};
+pub use infill_tokens::InfillTokens;
 use matcher::Fragment;
 pub use matcher::TokenMatcher;
 use steps::Step;
@@ -66,6 +68,7 @@ pub struct SpecialTokens {
     pub closing: Option<u32>,
     /// Every end-of-generation token, in order of id.
     pub ends: Vec<u32>,
+    pub infill: InfillTokens,
 }
 
 impl SpecialTokens {
@@ -78,6 +81,7 @@ impl SpecialTokens {
         self.adds_bos &= self.bos.is_some();
         self.ends.extend(self.eos);
         self.ends.retain(exists);
+        self.infill.find_by_spelling(entries);
         for (id, entry) in (0..).zip(entries) {
             let Entry { spelling, kind, .. } = *entry;
             let is_known_end = spelling.starts_with('<') && KNOWN_END_TOKENS.contains(&spelling);

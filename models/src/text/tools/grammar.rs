@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use super::rules::{self, Rules, literal};
 use super::syntax::{ARGS, CALL_ID};
 use super::values::{self, Notation};
-use super::{Syntax, Tool};
+use super::{Conventions, Syntax, Tool};
 use crate::text::Text;
 use crate::text::schema::{Graph, WorkBudget};
 
 /// Puts a grammar together. An error is a phrase that names what cannot be enforced.
 pub struct AnswerGrammar<'a> {
-    text: &'a Text,
+    conventions: Conventions,
     rules: Rules<'a>,
     budget: WorkBudget,
 }
@@ -21,9 +21,9 @@ impl<'a> AnswerGrammar<'a> {
     /// The size limit of a grammar, in bytes.
     pub const MOST_BYTES: usize = rules::MOST_BYTES;
 
-    /// Starts a grammar for the model that has this tokenizer and chat template.
-    pub fn new(text: &'a Text) -> Self {
-        AnswerGrammar { text, rules: Rules::new(text), budget: WorkBudget::new() }
+    /// Starts a grammar for the model that has this tokenizer and these formats.
+    pub fn new(text: &'a Text, conventions: Conventions) -> Self {
+        AnswerGrammar { conventions, rules: Rules::new(text), budget: WorkBudget::new() }
     }
 
     /// An expression for JSON that fits `schema`.
@@ -34,7 +34,7 @@ impl<'a> AnswerGrammar<'a> {
     /// The whole grammar, which admits any one of the expressions in `answers`. `reasoning` says whether the prompt has
     /// already opened the reasoning, and is None if the answer can have none.
     pub fn finish(mut self, answers: &[String], reasoning: Option<bool>) -> String {
-        let reasoning_prefix = match self.text.conventions().thought.zip(reasoning) {
+        let reasoning_prefix = match self.conventions.thought.zip(reasoning) {
             Some(([_, closer], true)) => format!("{} /\\n{{1,2}}/?", self.rules.until(closer)),
             Some(([opener, closer], false)) => {
                 format!("({} {} /\\n{{1,2}}/?)?", self.rules.marker(opener), self.rules.until(closer))
@@ -46,7 +46,7 @@ impl<'a> AnswerGrammar<'a> {
 
     /// An expression for one call of any of `tools`, or with `parallel`, for one or more.
     pub fn calls(&mut self, tools: &[&Tool], parallel: bool) -> Result<String, String> {
-        let syntax = self.text.conventions().syntax;
+        let syntax = self.conventions.syntax;
         let mut bodies = Vec::new();
         for tool in tools {
             bodies.push(self.call_body(syntax, tool).map_err(|what| format!("{what} in {:.60}", tool.name))?);

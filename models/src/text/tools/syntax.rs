@@ -53,11 +53,13 @@ pub struct Conventions {
 impl Conventions {
     /// `lists_tools` is whether the template shows the model the tools that it is given.
     pub(in crate::text) fn of(source: &str, lists_tools: bool) -> Conventions {
+        Conventions::by_signs(source, lists_tools && source.contains("tool_calls"))
+    }
+
+    /// `has_tools` is whether the template renders both the tools and their calls.
+    pub(in crate::text) fn by_signs(source: &str, has_tools: bool) -> Conventions {
         let mut syntax = Syntax::Generic;
-        if lists_tools
-            && source.contains("tool_calls")
-            && let Some(&(_, detected)) = SYNTAX_SIGNS.iter().find(|(sign, _)| source.contains(sign))
-        {
+        if has_tools && let Some(&(_, detected)) = SYNTAX_SIGNS.iter().find(|(sign, _)| source.contains(sign)) {
             syntax = detected;
         }
         let thought =

@@ -94,6 +94,7 @@ impl Settings {
         let opening = processors.iter().find_map(|stage| special_token(&stage["single"][0]));
         let closing = processors.iter().find_map(|stage| special_token(stage["single"].as_array()?.last()?));
         SpecialTokens {
+            infill: Default::default(),
             closing,
             bos: opening.or(named("bos_token")).or(self.ids("bos_token_id").next()),
             eos: named("eos_token").or(self.ids("eos_token_id").next()),
