@@ -14,6 +14,8 @@ pub(crate) mod quirks;
 mod safetensors;
 mod spellings;
 mod tensors;
+#[cfg(feature = "hub")]
+mod transfer;
 
 use std::path::{Component, Path, PathBuf};
 

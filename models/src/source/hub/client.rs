@@ -2,21 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Response, StatusCode, Uri};
-use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body};
 
 use super::refusal::Refusal;
 use crate::error::{Error, Result, quoted};
 use crate::source::is_file_name;
+use crate::source::transfer::{Failure, NO_TLS, agent_config, cpu_can_do_tls};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a start may wait for the hub when a cached copy would do.
 const TIMEOUT_WITH_CACHED_COPY: Duration = Duration::from_secs(4);
 /// How long one request may wait out a rate limit in all. The hub renews its quotas every five minutes.
@@ -61,26 +58,6 @@ impl RemoteFile {
     }
 }
 
-/// Why a request failed.
-pub(super) enum Failure {
-    /// Trying again may help.
-    Transient(Error),
-    Permanent(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Failure {
-        Failure::Permanent(error)
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Error {
-        let (Failure::Transient(error) | Failure::Permanent(error)) = failure;
-        error
-    }
-}
-
 pub(super) struct Client<'a> {
     agent: Agent,
     endpoint: &'a str,
@@ -101,19 +78,7 @@ impl<'a> Client<'a> {
             let shown = quoted(endpoint);
             return Err(Error::Download(format!("HF_ENDPOINT is {shown}. Make it an http:// or https:// address.")));
         }
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::Rustls)
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls_graviola::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .https_only(endpoint.starts_with("https:"))
-            .user_agent(concat!("tallow/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(SILENCE_TIMEOUT));
+        let config = agent_config(endpoint).max_redirects(0);
         Ok(Client { agent: config.build().into(), endpoint, token, repository, has_cached_copy })
     }
 
@@ -218,9 +183,8 @@ impl<'a> Client<'a> {
         let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
             if url.starts_with("https:") && !cpu_can_do_tls() {
-                let cause = "this CPU lacks instructions that Tallow's TLS needs (AES, and on x86 AVX2 and ADX)";
                 let way_out = format!("Run `hf download {}`, whose cache Tallow reads.", self.repository);
-                return Err(Error::Download(format!("{cause}. {way_out}")).into());
+                return Err(Error::Download(format!("{NO_TLS}. {way_out}")).into());
             }
             let mut request = self.agent.get(&url).config().timeout_global(timeout).build();
             if let Some(token) = self.token.filter(|_| origin(&url) == origin(self.endpoint)) {
@@ -273,17 +237,4 @@ fn origin(url: &str) -> Option<String> {
 
 fn is_hash(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-/// graviola panics on a CPU without these.
-#[cfg(target_arch = "x86_64")]
-fn cpu_can_do_tls() -> bool {
-    use std::arch::is_x86_feature_detected as has;
-    has!("aes") && has!("pclmulqdq") && has!("bmi1") && has!("adx") && has!("avx") && has!("avx2")
-}
-
-#[cfg(target_arch = "aarch64")]
-fn cpu_can_do_tls() -> bool {
-    use std::arch::is_aarch64_feature_detected as has;
-    has!("neon") && has!("aes") && has!("pmull") && has!("sha2")
 }
