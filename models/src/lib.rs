@@ -16,6 +16,7 @@ mod quant;
 pub mod source;
 pub mod text;
 
+pub use arch::check_architecture;
 pub use definition::{Definition, Embedding, Generation, Network, Pooling, Vision};
 pub use error::{Error, Result};
 pub use quant::{Quant, UnknownQuant};

@@ -133,7 +133,18 @@ pub(crate) fn find(config: Config) -> Result<Build> {
         let path = config.metadata.path().display();
         return Err(Error::Unsupported(format!("{path} is a vision projector. Give the model's own GGUF file.")));
     }
-    let names: Vec<_> = TABLE.iter().map(Architecture::gguf_name).collect();
     let what = format_args!("the architecture {}", quoted(config.architecture));
-    Err(config.unsupported(what, format_args!("It runs {}.", names.join(", "))))
+    Err(config.unsupported(what, those_it_runs()))
+}
+
+fn those_it_runs() -> String {
+    format!("Tallow runs {}.", Vec::from_iter(TABLE.iter().map(Architecture::gguf_name)).join(", "))
+}
+
+/// Fails if Tallow does not run the architecture with this name.
+pub fn check_architecture(name: &str) -> Result<()> {
+    match Architecture::named(name) {
+        Some(_) => Ok(()),
+        None => Err(Error::Unsupported(format!("it has the architecture {}. {}", quoted(name), those_it_runs()))),
+    }
 }

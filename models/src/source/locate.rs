@@ -31,12 +31,12 @@ pub struct Location {
 }
 
 /// Finds a GGUF file or transformers folder. If no such path exists, `owner/name[:quant]` is taken from the hub's
-/// cache, and downloaded to it first if need be.
-pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
+/// cache, and unless `offline`, downloaded to it first if need be.
+pub fn locate(model: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
     let path = Path::new(model);
     match (path.metadata(), HubName::parse(model)) {
         (Ok(_), _) => Ok(Location { path: path.to_owned(), projector: None, quant: None }),
-        (Err(_), Some(name)) => from_hub(&name, progress),
+        (Err(_), Some(name)) => from_hub(&name, offline, progress),
         (Err(cause), None) if cause.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
             "{model} does not exist. Give a GGUF file, a transformers folder, or a hub name as owner/name[:quant]."
         ))),
@@ -45,19 +45,26 @@ pub fn locate(model: &str, progress: &dyn Fn(Download)) -> Result<Location> {
 }
 
 /// Like [`locate`], but never takes `name` for a path.
-pub fn pull(name: &str, progress: &dyn Fn(Download)) -> Result<Location> {
+pub fn pull(name: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
     let not_a_hub_name = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));
-    from_hub(&HubName::parse(name).ok_or_else(not_a_hub_name)?, progress)
+    from_hub(&HubName::parse(name).ok_or_else(not_a_hub_name)?, offline, progress)
 }
 
 #[cfg(feature = "hub")]
-fn from_hub(name: &HubName, progress: &dyn Fn(Download)) -> Result<Location> {
-    super::hub::Hub::new(|key| std::env::var_os(key))?.locate(name, progress)
+fn from_hub(name: &HubName, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
+    let mut hub = super::hub::Hub::new(|key| std::env::var_os(key))?;
+    hub.offline |= offline;
+    hub.locate(name, progress)
 }
 
 #[cfg(not(feature = "hub"))]
-fn from_hub(name: &HubName, _: &dyn Fn(Download)) -> Result<Location> {
+fn from_hub(name: &HubName, _: bool, _: &dyn Fn(Download)) -> Result<Location> {
     Err(Error::NotFound(format!("{name} does not exist here, and downloads need Tallow's `hub` feature.")))
+}
+
+/// Whether this has the form of a repository on the hub.
+pub fn is_hub_name(name: &str) -> bool {
+    HubName::parse(name).is_some()
 }
 
 /// What follows the hub's address, if a name begins with that.

@@ -11,6 +11,9 @@ mod metadata;
 mod names;
 mod overrides;
 pub(crate) mod quirks;
+#[cfg(feature = "hub")]
+mod registry;
+mod registry_name;
 mod safetensors;
 mod spellings;
 mod tensors;
@@ -22,10 +25,13 @@ use std::path::{Component, Path, PathBuf};
 pub(crate) use adapter::Adapter;
 pub use adapter::scale_in_weights;
 pub use file::{read_json, read_text};
-pub use locate::{Download, Location, after_hub, locate, pull};
+pub use locate::{Download, Location, after_hub, is_hub_name, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
 pub use overrides::{Overrides, RopeOverrides, Setting};
+#[cfg(feature = "hub")]
+pub use registry::Registry;
+pub use registry_name::RegistryName;
 pub(crate) use tensors::{Piece, Tensor, Tensors};
 
 use crate::error::{Error, Result};

@@ -25,7 +25,7 @@ pub(super) struct Hub {
     endpoint: String,
     token: Option<String>,
     cache: PathBuf,
-    offline: bool,
+    pub offline: bool,
 }
 
 impl Hub {
@@ -69,7 +69,9 @@ impl Hub {
         if self.offline {
             return cached.ok_or_else(|| {
                 let cache = self.cache.display();
-                Error::NotFound(format!("{name} is not in {cache}, and HF_HUB_OFFLINE is set. Unset it to download."))
+                Error::NotFound(format!(
+                    "{name} is not in {cache}, and --offline or HF_HUB_OFFLINE is set. Unset it to download."
+                ))
             });
         }
         match (self.download(name, &cache, cached.is_some(), progress), cached) {
