@@ -42,9 +42,6 @@ pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokeniz
 pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
 pub use request::{Event, Finish, Format, Image, Meter, Prefill, Preset, Prompt, Request, Summary, Token};
-// The server reads a request's options with this. Like `bench`, it is no part of the library's promise.
-#[doc(hidden)]
-pub use request::ollama;
 pub use sample::{Sampling, SamplingStep};
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Infill, Message, Role, Tool, ToolCall, ToolChoice};
@@ -55,6 +52,13 @@ pub use tallow_models::{
     text::{EditorContext, Snippet, built_in_template, built_in_template_names},
 };
 pub use tallow_models::{Quant, UnknownQuant};
+
+/// What the server needs for Ollama's API. Like all that is hidden from the docs, it is no part of the library's promise.
+#[doc(hidden)]
+pub mod ollama {
+    pub use crate::catalog::{Creation, Digest, Directives, Files, Modelfile, StoredMessage, Upload, may_be_ollamas};
+    pub use crate::request::ollama::{Integer, Parameters, lenient};
+}
 
 /// Reads a text file as Tallow reads a model's own: without a byte-order mark, and with CRLF as LF.
 pub fn read_text(path: impl AsRef<std::path::Path>) -> Result<String> {

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 use tallow_models::source::{Location, after_hub, model_files, weight_files};
 
+use super::{Directives, Modelfile};
 use crate::model::ModelSpec;
 use crate::{Error, Lora, Options, Preset, Quant, Result, Speculation};
 
@@ -20,7 +21,7 @@ pub struct Entry {
     pub name: String,
     /// Its other names.
     pub aliases: Vec<String>,
-    /// 64 hex digits: those of its manifest in an Ollama store, or else a hash of its files' path, size and time.
+    /// 64 hex digits: those of its manifest in an Ollama store or registry, or else a hash of its files' path, size and time.
     pub digest: String,
     /// Its GGUF file or transformers folder.
     pub path: PathBuf,
@@ -30,6 +31,9 @@ pub struct Entry {
     pub modified: SystemTime,
     /// The defaults of its requests.
     pub preset: Preset,
+    /// What those were made from.
+    #[doc(hidden)]
+    pub directives: Directives,
     pub(super) projector: Option<PathBuf>,
     /// Whether the user named the projector. If so, a failure to read it fails the load, and is not just a warning.
     pub(super) needs_projector: bool,
@@ -61,7 +65,7 @@ pub(super) enum Origin {
     Given,
     /// In one of [`CatalogOptions::folders`](super::CatalogOptions::folders).
     Folder,
-    /// Among the pulled and copied names in Tallow's home.
+    /// Among the pulled, created and copied names in Tallow's home.
     Home,
     /// In an Ollama store.
     Ollama,
@@ -131,6 +135,7 @@ impl Entry {
             path,
             modified,
             preset: Preset::default(),
+            directives: Directives::default(),
             projector,
             quant,
             origin,
@@ -143,12 +148,21 @@ impl Entry {
         }
     }
 
-    /// Memory is planned for a context length at load time, so entries whose presets differ in it share no loaded copy.
-    pub(super) fn with_preset(mut self, preset: Preset) -> Entry {
-        if let Some(window) = preset.window {
-            self.key = hash(format!("{} {window}", self.key));
+    /// Memory is planned for a context length at load time, and a renderer chooses a template then. So entries that
+    /// differ in either share no loaded copy.
+    pub(super) fn with_directives(mut self, directives: Directives) -> Result<Entry> {
+        let preset = directives.preset()?;
+        if preset.window.is_some() || directives.renderer.is_some() {
+            self.key = hash(format!("{} {:?} {:?}", self.key, preset.window, directives.renderer));
         }
-        Entry { preset, ..self }
+        Ok(Entry { preset, directives, ..self })
+    }
+
+    /// A Modelfile from which it could be created again.
+    #[doc(hidden)]
+    pub fn modelfile(&self, from: String) -> Modelfile {
+        let adapters = self.loras.iter().map(|lora| lora.path.display().to_string()).collect();
+        Modelfile { from: vec![from], adapters, directives: self.directives.clone() }
     }
 
     /// LoRA adapters make it a different model, so each changes both its digest and its key.
@@ -209,6 +223,7 @@ impl Entry {
         options.projector = self.projector.clone().filter(|_| self.needs_projector);
         options.loras.clone_from(&self.loras);
         options.window = shared.window.or(self.preset.window);
+        options.overrides.renderer.clone_from(&self.directives.renderer);
         let Overrides { chat_template, speculation, logit_bias } = self.overrides.clone();
         options.chat_template = chat_template.or(options.chat_template);
         options.speculation = speculation.unwrap_or(options.speculation);

@@ -1,6 +1,7 @@
-//! Pulled and copied models: one JSON record for each name, as `models/HASH OF THE NAME.json` in Tallow's home.
+//! Pulled, created and copied models: one JSON record for each name, as `models/HASH OF THE NAME.json` in Tallow's home.
 //!
-//! A record points to files and holds no weights. Pulled files are in the Hugging Face cache.
+//! A record points to files and holds no weights. Those from Hugging Face are in its cache, and the others are
+//! [`Blobs`].
 //!
 //! Whoever changes records holds the lock on `models/.lock`. Readers need none, as each record is replaced whole.
 
@@ -13,47 +14,95 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tallow_models::source::{pull, read_json};
 
+use super::blobs::{self, Blobs};
 use super::entry::{Entry, Origin, hash, normalize_name, real_path};
-use super::{folder, ollama};
-use crate::{Download, Error, Result};
+use super::{Directives, folder, ollama};
+use crate::{Download, Error, Lora, Result};
 
-const VERSION: u32 = 1;
+/// Version 2 added `adapters`, `directives` and `digest`. A record without directives is still written as version 1.
+const VERSION: u32 = 2;
 
-#[derive(Serialize, Deserialize)]
-struct Record {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Record {
     version: u32,
     name: String,
+    /// On disk, the path of a blob is relative to Tallow's home, so that the home can be moved.
     path: PathBuf,
-    projector: Option<PathBuf>,
-    quant: Option<String>,
+    pub projector: Option<PathBuf>,
+    pub quant: Option<String>,
     /// The manifest in an Ollama store that this is a copy of.
-    manifest: Option<PathBuf>,
+    pub manifest: Option<PathBuf>,
     /// The links in the Hugging Face cache to the files that a pull had to download. Only these are ever deleted, since
     /// files that were there already belong to somebody else.
     downloaded: BTreeSet<PathBuf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub directives: Option<Directives>,
+    /// See [`Entry::digest`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
 }
 
 impl Record {
-    fn read(file: &Path) -> Result<Record> {
+    pub fn new(name: &str, path: PathBuf) -> Record {
+        Record { name: name.to_owned(), path, ..Record::default() }
+    }
+
+    /// Another name for an entry's files and directives.
+    pub fn like(name: &str, entry: &Entry) -> Record {
+        let has_directives = entry.directives != Directives::default() || !entry.loras.is_empty();
+        Record {
+            projector: entry.projector.as_deref().map(absolute),
+            quant: entry.quant.map(|quant| quant.to_string()),
+            manifest: entry.manifest.as_deref().map(absolute),
+            adapters: entry.loras.iter().map(|lora| absolute(&lora.path)).collect(),
+            directives: has_directives.then(|| entry.directives.clone()),
+            ..Record::new(name, absolute(&entry.path))
+        }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.path).chain(&self.projector).chain(&self.adapters)
+    }
+
+    pub fn files_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        std::iter::once(&mut self.path).chain(&mut self.projector).chain(&mut self.adapters)
+    }
+
+    fn read(file: &Path, home: &Path) -> Result<Record> {
         let json: serde_json::Value = read_json(file)?;
         if json["version"].as_u64() > Some(VERSION.into()) {
             return Err(Error::Unsupported(format!("{} is from a newer Tallow. Upgrade.", file.display())));
         }
         let corrupt = |cause| Error::Corrupt(format!("{} is corrupt: {cause}. Pull the model again.", file.display()));
-        Record::deserialize(json).map_err(corrupt)
+        let mut record = Record::deserialize(json).map_err(corrupt)?;
+        for path in record.files_mut() {
+            *path = home.join(&path);
+        }
+        Ok(record)
     }
 
-    /// `file` is where the record is kept.
-    fn into_entry(self, file: &Path) -> Entry {
-        let quant = self.quant.and_then(|quant| quant.parse().ok());
+    pub fn to_entry(&self) -> Entry {
         // A manifest's path is `STORE/manifests/HOST/OWNER/NAME/TAG`.
-        let store = self.manifest.as_deref().and_then(|manifest| manifest.ancestors().nth(5));
-        let entry = match (store, &self.manifest) {
-            (Some(store), Some(manifest)) => ollama::entry(store, manifest, self.name),
-            _ => Entry::new(self.name, self.path, self.projector, quant, Origin::Home),
-        };
+        if let Some(manifest) = &self.manifest
+            && let Some(store) = manifest.ancestors().nth(5)
+        {
+            return Entry { origin: Origin::Home, ..ollama::entry(store, manifest, self.name.clone()) };
+        }
+        let quant = self.quant.as_ref().and_then(|quant| quant.parse().ok());
+        let plain = Entry::new(self.name.clone(), self.path.clone(), self.projector.clone(), quant, Origin::Home);
+        let entry = plain.clone().with_directives(self.directives.clone().unwrap_or_default());
+        let entry = entry.unwrap_or_else(|cause| Entry { fault: Some(cause.to_string()), ..plain });
+        let entry = entry.with_loras(self.adapters.iter().map(|path| Lora::new(path, 1.0)));
+        Entry { digest: self.digest.clone().unwrap_or(entry.digest), ..entry }
+    }
+
+    /// Its entry, with the time of the `file` in which it is kept.
+    fn entry_in(&self, file: &Path) -> Entry {
+        let entry = self.to_entry();
         let modified = file.metadata().and_then(|file| file.modified()).unwrap_or(entry.modified);
-        Entry { origin: Origin::Home, modified, ..entry }
+        Entry { modified, ..entry }
     }
 
     /// Whether its model needs the file behind `link`. The Hugging Face cache has a link to a file for each commit that
@@ -67,12 +116,15 @@ impl Record {
 
 /// The records in Tallow's home.
 pub(super) struct Home {
+    root: PathBuf,
     folder: PathBuf,
+    pub blobs: Blobs,
 }
 
 impl Home {
     pub fn new(home: &Path) -> Home {
-        Home { folder: home.join("models") }
+        let root = absolute(home);
+        Home { folder: root.join("models"), blobs: Blobs::new(&root), root }
     }
 
     fn record_path(&self, name: &str) -> PathBuf {
@@ -81,7 +133,7 @@ impl Home {
 
     /// Each record that can be read, with its path.
     fn records(&self) -> impl Iterator<Item = (PathBuf, Record)> {
-        folder::children(&self.folder).into_iter().filter_map(|file| match Record::read(&file) {
+        folder::children(&self.folder).into_iter().filter_map(|file| match Record::read(&file, &self.root) {
             Ok(record) => Some((file, record)),
             // It was deleted after the folder was read.
             Err(Error::NotFound(_)) => None,
@@ -109,12 +161,13 @@ impl Home {
     }
 
     pub fn entries(&self) -> Vec<Entry> {
-        self.records().map(|(file, record)| record.into_entry(&file)).collect()
+        self.records().map(|(file, record)| record.entry_in(&file)).collect()
     }
 
-    pub fn pull(&self, name: &str, progress: &dyn Fn(Download)) -> Result<Entry> {
+    /// Pulls from Hugging Face.
+    pub fn pull(&self, name: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Entry> {
         let fetched = RefCell::new(BTreeSet::new());
-        let location = pull(name, &|download| {
+        let location = pull(name, offline, &|download| {
             fetched.borrow_mut().insert(download.file.to_owned());
             progress(download);
         })?;
@@ -122,41 +175,40 @@ impl Home {
         let path = absolute(&location.path);
         let snapshot = path.ancestors().find(is_snapshot).unwrap_or(&path);
         self.insert(Record {
-            version: VERSION,
-            name: name.to_owned(),
             projector: location.projector.as_deref().map(absolute),
             quant: location.quant.map(|quant| quant.to_string()),
-            manifest: None,
             downloaded: fetched.take().iter().map(|file| snapshot.join(file)).collect(),
-            path,
+            ..Record::new(name, path)
         })
     }
 
     pub fn copy(&self, entry: &Entry, name: &str) -> Result<Entry> {
-        self.insert(Record {
-            version: VERSION,
-            name: name.to_owned(),
-            path: absolute(&entry.path),
-            projector: entry.projector.as_deref().map(absolute),
-            quant: entry.quant.map(|quant| quant.to_string()),
-            manifest: entry.manifest.as_deref().map(absolute),
-            downloaded: BTreeSet::new(),
-        })
+        let mut record = Record::like(name, entry);
+        if record.manifest.is_some() {
+            // These are read from the manifest each time.
+            record.adapters.clear();
+            record.directives = None;
+        } else if record.directives.is_some() || self.blobs.containing(&record.path).is_some() {
+            record.directives.get_or_insert_default();
+            record.digest = Some(entry.digest.clone());
+        }
+        self.insert(record)
     }
 
     /// Forgets a name. A downloaded file is deleted with the last name that uses it.
     pub fn remove(&self, name: &str) -> Result<()> {
         let _lock = self.lock()?;
         let file = self.record_path(name);
-        let downloaded = match Record::read(&file) {
+        let removed = match Record::read(&file, &self.root) {
             Err(Error::NotFound(_)) => {
                 return Err(Error::UnknownModel(format!("model '{name}' not found. It has been deleted already.")));
             }
-            record => record?.downloaded,
+            record => record?,
         };
         std::fs::remove_file(&file).map_err(|cause| unwritable(&file, cause))?;
+        self.remove_unused_blobs(&removed)?;
         let mut others = Vec::from_iter(self.records());
-        for link in downloaded {
+        for link in removed.downloaded {
             match others.iter_mut().find(|(_, other)| other.uses(&link)) {
                 // Another name still needs the file, so it takes over the duty to delete it.
                 Some((file, new_owner)) => {
@@ -169,25 +221,56 @@ impl Home {
         Ok(())
     }
 
+    /// Deletes the blobs of a record that is not on disk, unless another record uses them.
+    fn remove_unused_blobs(&self, record: &Record) -> Result<()> {
+        let blobs_of = |record: &Record| Vec::from_iter(record.files().filter_map(|path| self.blobs.containing(path)));
+        let mut unused = blobs_of(record);
+        for file in folder::children(&self.folder) {
+            match Record::read(&file, &self.root) {
+                Ok(other) => unused.retain(|blob| !blobs_of(&other).contains(blob)),
+                // A newer Tallow's record may use any of them.
+                Err(Error::Unsupported(_)) => return Ok(()),
+                Err(_) => {}
+            }
+        }
+        unused.iter().try_for_each(|blob| blobs::remove(blob))
+    }
+
     /// Adds a record. If it replaces one of the same name, it takes over that one's downloads.
-    fn insert(&self, mut record: Record) -> Result<Entry> {
+    pub fn insert(&self, mut record: Record) -> Result<Entry> {
         let _lock = self.lock()?;
+        let file = self.record_path(&record.name);
+        let replaced = Record::read(&file, &self.root).unwrap_or_default();
+        record.downloaded.extend(replaced.downloaded.iter().cloned());
+        if let Err(cause) = self.keep_files(&mut record).and_then(|()| self.save(&file, &record)) {
+            self.remove_unused_blobs(&record).ok();
+            return Err(cause);
+        }
+        self.remove_unused_blobs(&replaced)?;
+        self.blobs.sweep_incoming();
+        Ok(record.entry_in(&file))
+    }
+
+    fn keep_files(&self, record: &mut Record) -> Result<()> {
+        record.files_mut().try_for_each(|path| self.blobs.keep(path))?;
         // A delete of the last other name may have taken the files since they were found.
         if !record.path.exists() {
             let name = &record.name;
             let path = record.path.display();
             return Err(Error::UnknownModel(format!("cannot keep {name:?}: {path} is gone. Get the model again.")));
         }
-        let file = self.record_path(&record.name);
-        if let Ok(replaced) = Record::read(&file) {
-            record.downloaded.extend(replaced.downloaded);
-        }
-        self.save(&file, &record)?;
-        Ok(record.into_entry(&file))
+        Ok(())
     }
 
     fn save(&self, file: &Path, record: &Record) -> Result<()> {
-        let write = || -> io::Result<()> { crate::files::write_whole(file, [&serde_json::to_vec_pretty(record)?[..]]) };
+        let mut stored = record.clone();
+        stored.version = if record.directives.is_some() { VERSION } else { 1 };
+        for path in stored.files_mut().filter(|path| record.directives.is_some() && path.starts_with(&self.blobs.kept))
+        {
+            *path = path.strip_prefix(&self.root).unwrap_or(path).to_owned();
+        }
+        let write =
+            || -> io::Result<()> { crate::files::write_whole(file, [&serde_json::to_vec_pretty(&stored)?[..]]) };
         write().map_err(|cause| unwritable(file, cause))
     }
 }
@@ -195,22 +278,15 @@ impl Home {
 /// Deletes the file behind a link in the Hugging Face cache, and then the link. Either may be gone already.
 fn remove_download(link: &Path) -> Result<()> {
     if let Ok(blob) = link.canonicalize() {
-        remove_if_present(&blob)?;
+        blobs::remove(&blob)?;
     }
-    remove_if_present(link)
-}
-
-fn remove_if_present(path: &Path) -> Result<()> {
-    match std::fs::remove_file(path) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(unwritable(path, cause)),
-        _ => Ok(()),
-    }
+    blobs::remove(link)
 }
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
 }
 
-fn unwritable(path: &Path, cause: io::Error) -> Error {
+pub(super) fn unwritable(path: &Path, cause: io::Error) -> Error {
     Error::Io(format!("cannot change {}: {cause}. Make room, or set TALLOW_HOME to another folder.", path.display()))
 }

@@ -1,11 +1,18 @@
 //! Many models by name, loaded on demand onto one engine and under one memory budget.
 
+mod blobs;
+mod create;
+mod directives;
 mod entry;
 mod folder;
 mod home;
 mod loaded;
 mod loader;
+mod manifest;
+mod modelfile;
 mod ollama;
+#[cfg(feature = "hub")]
+mod pull;
 mod sources;
 
 use std::cmp::Reverse;
@@ -14,11 +21,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
+pub use blobs::{Digest, Upload};
+pub use create::{Creation, Files};
+pub use directives::{Directives, StoredMessage};
 pub use entry::Entry;
 pub use loaded::Stay;
 use loaded::{LoadedModel, LoadedModels, Waiter};
 use loader::Loader;
-pub use sources::{CatalogOptions, Offer};
+pub use modelfile::Modelfile;
+pub use sources::{CatalogOptions, Offer, may_be_ollamas};
 use sources::{ModelSources, find_among};
 use tallow_models::source::Source;
 
@@ -199,7 +210,8 @@ impl Catalog {
         sum
     }
 
-    /// Downloads `hf.co/owner/name[:quant]`, and keeps it under that name.
+    /// Downloads a model, and keeps it under its name: `[hf.co/]owner/name[:quant]` from Hugging Face, `name[:tag]` from
+    /// Ollama's registry, or `[http://]host/owner/name[:tag]` from another.
     pub fn pull(&self, name: &str, progress: impl Fn(Download)) -> Result<Arc<Entry>> {
         self.sources.pull(name, &progress).map(Arc::new)
     }
@@ -209,7 +221,7 @@ impl Catalog {
         self.sources.copy(entry, name).map(Arc::new)
     }
 
-    /// Forgets a model that was pulled or copied. What its pull downloaded is deleted with the last name that uses it.
+    /// Forgets a model that was pulled, created or copied. What was downloaded or copied for it is deleted with the last name that uses it.
     pub fn remove(&self, entry: &Entry) -> Result<()> {
         self.sources.remove(entry)?;
         // This unloads the model, unless another name leads to it.

@@ -4,56 +4,21 @@
 //! manifests/HOST/OWNER/NAME/TAG    JSON that lists a model's layers
 //! blobs/sha256-HEX                 a layer
 //! ```
-//!
-//! The template layer is a Go template, so the Jinja template in the GGUF file is used instead.
 
 use std::path::Path;
 
-use serde::Deserialize;
 use tallow_models::source::{read_json, read_text};
 
 use super::entry::{Entry, Origin, hash};
 use super::folder::children;
-use crate::request::ollama::Parameters;
-use crate::{Error, Lora, Preset, Result};
+use super::manifest::{Layer, Manifest};
+use crate::{Error, Lora, Result};
 
 pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
     format!(
         "Tallow cannot run {name:?} of the Ollama store: {cause} Or pull a model from Hugging Face, as \
          hf.co/owner/name[:quant]."
     )
-}
-
-#[derive(Deserialize)]
-struct Manifest {
-    layers: Option<Vec<Layer>>,
-}
-
-#[derive(Deserialize)]
-struct Layer {
-    #[serde(rename = "mediaType")]
-    media_type: String,
-    digest: String,
-}
-
-#[derive(Deserialize)]
-struct StopStrings {
-    stop: Option<Vec<String>>,
-}
-
-/// Reads a `params` layer.
-fn read_preset(path: &Path) -> Result<Preset> {
-    let parameters: Parameters = read_json(path)?;
-    let StopStrings { stop } = read_json(path)?;
-    Ok(Preset {
-        system: None,
-        messages: Vec::new(),
-        template: None,
-        sampling: parameters.sampling(),
-        stop: stop.unwrap_or_default(),
-        max_tokens: parameters.max_tokens().filter(|&limit| limit < usize::MAX),
-        window: parameters.window(),
-    })
 }
 
 pub(super) fn entries(store: &Path) -> Vec<Entry> {
@@ -99,18 +64,18 @@ pub(super) fn entry(store: &Path, manifest: &Path, name: String) -> Entry {
 }
 
 fn read(store: &Path, manifest: &Path, name: &str) -> Result<Entry> {
-    let layers = read_json::<Manifest>(manifest)?.layers.unwrap_or_default();
-    let blob = |kind: &str| {
-        let is_kind = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
-        let digits = layers.iter().find(is_kind)?.digest.strip_prefix("sha256:")?;
-        // A digest with anything but hex digits could name a path outside the store.
-        digits.bytes().all(|digit| digit.is_ascii_hexdigit()).then(|| store.join(format!("blobs/sha256-{digits}")))
+    let manifest: Manifest = read_json(manifest)?;
+    let blob = |layer: &Layer| Ok::<_, Error>(store.join("blobs").join(layer.digest()?.file_name()));
+    let text = |layer: &Layer| match blob(layer).and_then(|path| Ok(read_text(&path)?)) {
+        // A model runs without its other texts.
+        Err(_) if !matches!(layer.kind(), "params" | "system") => Ok(String::new()),
+        read => read,
     };
-    let path = blob("model").ok_or(Error::Unsupported("it has no GGUF layer, as with a cloud or MLX model.".into()))?;
-    let preset = blob("params").map(|params| read_preset(&params)).transpose()?;
-    let system = blob("system").map(|system| read_text(&system)).transpose()?;
-    let preset = Preset { system, ..preset.unwrap_or_default() };
-    let adapter = blob("adapter").map(|path| Lora::new(path, 1.0));
-    let entry = Entry::new(name.to_owned(), path, blob("projector"), None, Origin::Ollama);
-    Ok(entry.with_preset(preset).with_loras(adapter))
+    let path = blob(manifest.model()?)?;
+    let projector = manifest.layers("projector").next().map(blob).transpose()?;
+    let adapters =
+        manifest.layers("adapter").map(|layer| Ok(Lora::new(blob(layer)?, 1.0))).collect::<Result<Vec<_>>>()?;
+    let directives = manifest.directives(manifest.config(&text)?, &text)?;
+    let entry = Entry::new(name.to_owned(), path, projector, None, Origin::Ollama);
+    Ok(entry.with_directives(directives)?.with_loras(adapters))
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tallow_models::source::after_hub;
+use tallow_models::source::{RegistryName, after_hub, is_hub_name};
 
 use super::entry::{Entry, Origin, Overrides, normalize_name};
 use super::home::Home;
@@ -17,7 +17,7 @@ const MAX_NAME_LEN: usize = 200;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Offer {
-    /// A path or a hub repository, as [`Model::load`](crate::Model::load) takes it.
+    /// A path or a hub repository, as [`Model::load`](crate::Model::load) takes it, or `name:tag` in Ollama's registry.
     pub model: String,
     /// Its name and then its aliases. Its file or repository name is added as the last of these.
     pub names: Vec<String>,
@@ -56,7 +56,7 @@ pub struct CatalogOptions {
     pub models: Vec<Offer>,
     /// Folders of models.
     pub folders: Vec<PathBuf>,
-    /// Where pulled and copied names are kept. By default `TALLOW_HOME`, or `~/.tallow`.
+    /// Where pulled, created and copied models are kept. By default `TALLOW_HOME`, or `~/.tallow`.
     pub home: Option<PathBuf>,
     /// An Ollama store, which is only read. By default `OLLAMA_MODELS`, or the one in Ollama's usual places.
     pub ollama: Option<PathBuf>,
@@ -94,6 +94,7 @@ pub(super) struct ModelSources {
     folders: Vec<PathBuf>,
     home: Option<Home>,
     ollama: Option<PathBuf>,
+    offline: bool,
 }
 
 impl ModelSources {
@@ -107,6 +108,7 @@ impl ModelSources {
             folders: settings.folders.clone(),
             home: settings.home.as_deref().map(Home::new),
             ollama: settings.ollama.clone(),
+            offline: settings.options.offline,
         };
         for offer in &settings.models {
             let entry = sources.resolve(offer, &settings.options)?;
@@ -120,14 +122,17 @@ impl ModelSources {
         Ok(sources)
     }
 
-    /// Makes the entry of a given model. That is a path if one exists, or else a name in the catalog, or else a hub
-    /// repository, which is downloaded.
+    /// Makes the entry of a given model. That is a path if one exists, or else a name in the catalog, or else a model to
+    /// download: a hub repository, or one of Ollama's registry. Without a tag, the latter is taken for a mistyped path.
     fn resolve(&self, offer: &Offer, options: &Options) -> Result<Entry> {
         let path = Path::new(&offer.model);
         let file_name = path.file_name().filter(|_| path.exists()).map(|name| name.to_string_lossy().into_owned());
         let listed = if path.exists() { None } else { self.find(&offer.model).ok() };
         let mut entry = match listed {
             Some(entry) => Arc::unwrap_or_clone(entry),
+            None if !path.exists() && offer.model.contains(':') && is_in_ollamas_registry(&offer.model) => {
+                self.pull(&offer.model, &|download| options.progress.report(download))?
+            }
             None => {
                 let location = crate::model::find(&offer.model, options)?;
                 Entry::new(String::new(), location.path, location.projector, location.quant, Origin::Given)
@@ -137,7 +142,7 @@ impl ModelSources {
             // The projector is part of the digest and the key, so the entry is made anew.
             let mut remade = Entry::new(String::new(), entry.path, offer.projector.clone(), entry.quant, Origin::Given);
             remade.needs_projector = true;
-            entry = remade.with_preset(entry.preset).with_loras(entry.loras);
+            entry = remade.with_directives(entry.directives)?.with_loras(entry.loras);
         }
         let mut names = offer.names.clone();
         names.push(file_name.unwrap_or_else(|| offer.model.clone()));
@@ -169,27 +174,58 @@ impl ModelSources {
         find_among(&self.given, name).or_else(|_| find_among(&self.list(), name))
     }
 
-    fn home(&self) -> Result<&Home> {
+    pub fn home(&self) -> Result<&Home> {
         self.home.as_ref().ok_or_else(|| Error::Io("there is no home folder to keep names in. Set TALLOW_HOME.".into()))
     }
 
+    /// After `http://`, a registry that the name has gets plain HTTP.
     pub fn pull(&self, name: &str, progress: &dyn Fn(Download)) -> Result<Entry> {
-        let name = name.strip_prefix("https://").unwrap_or(name);
+        let insecure = name.starts_with("http://");
+        let name = name.strip_prefix("https://").or(name.strip_prefix("http://")).unwrap_or(name);
         check_name(name)?;
-        if after_hub(name).is_none() {
-            return Err(Error::Unsupported(format!(
-                "Tallow pulls from Hugging Face, not from Ollama's registry. Pull hf.co/owner/name[:quant], or pull \
-                 {name} with Ollama itself, whose store (OLLAMA_MODELS) Tallow reads."
+        if let Some(parsed) = RegistryName::parse(name) {
+            return self.pull_from_registry(name, parsed, insecure, progress);
+        }
+        if !is_hub_name(name) && after_hub(name).is_none() {
+            return Err(Error::Invalid(format!(
+                "{name} is not a name to pull. Write name[:tag] for Ollama's registry, or hf.co/owner/name[:quant]."
             )));
         }
-        self.home()?.pull(name, progress)
+        let name = if after_hub(name).is_some() { name.to_owned() } else { format!("hf.co/{name}") };
+        self.home()?.pull(&name, self.offline, progress)
     }
 
-    pub fn copy(&self, entry: &Entry, name: &str) -> Result<Entry> {
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    fn pull_from_registry(
+        &self,
+        name: &str,
+        parsed: RegistryName,
+        insecure: bool,
+        progress: &dyn Fn(Download),
+    ) -> Result<Entry> {
+        if self.offline {
+            return Err(Error::NotFound(format!(
+                "{name} is not here, and --offline is set. Leave that out to pull it."
+            )));
+        }
+        #[cfg(feature = "hub")]
+        return super::pull::Pull { home: self.home()?, ollama: self.ollama.as_deref(), insecure, progress }
+            .run(name, parsed);
+        #[cfg(not(feature = "hub"))]
+        return Err(Error::NotFound(format!("{name} is not here, and downloads need Tallow's `hub` feature.")));
+    }
+
+    /// Fails if a record could not have this name, or would be hidden under it.
+    pub fn check_new_name(&self, name: &str) -> Result<()> {
         check_name(name)?;
         if self.find(name).is_ok_and(|taken| matches!(taken.origin, Origin::Given | Origin::Folder)) {
             return Err(Error::Invalid(format!("{name:?} is one of the server's own models. Choose another name.")));
         }
+        Ok(())
+    }
+
+    pub fn copy(&self, entry: &Entry, name: &str) -> Result<Entry> {
+        self.check_new_name(name)?;
         if !entry.loras.is_empty() && entry.origin == Origin::Given {
             return Err(Error::Invalid(format!(
                 "{:?} has adapters from --lora. Give it another --alias instead.",
@@ -210,6 +246,17 @@ impl ModelSources {
     }
 }
 
+fn is_in_ollamas_registry(name: &str) -> bool {
+    RegistryName::parse(name).is_some_and(|parsed| parsed.is_ollamas())
+}
+
+/// Whether a name that is no path in `folder` may be that of a model in Ollama's registry. The start of a file's name,
+/// such as `model` beside `model.gguf`, is a mistyped path, unless it has a tag.
+pub fn may_be_ollamas(name: &str, folder: &Path) -> bool {
+    let begins_a_file = |path: &PathBuf| path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(name));
+    is_in_ollamas_registry(name) && (name.contains(':') || !folder::children(folder).iter().any(begins_a_file))
+}
+
 /// The first entry with this name or alias, or else with this digest.
 pub(super) fn find_among(entries: &[Arc<Entry>], name: &str) -> Result<Arc<Entry>> {
     let named = entries.iter().find(|entry| entry.is_called(name));
@@ -217,7 +264,7 @@ pub(super) fn find_among(entries: &[Arc<Entry>], name: &str) -> Result<Arc<Entry
     found.cloned().ok_or_else(|| {
         let name: String = name.chars().take(MAX_NAME_LEN).collect();
         Error::UnknownModel(format!(
-            "model '{}' not found. List the models on offer, or pull one as hf.co/owner/name[:quant].",
+            "model '{}' not found. List the models on offer, or pull one.",
             name.escape_debug()
         ))
     })

@@ -29,7 +29,7 @@ const GPU_DRAFT_TOKEN_COST: f32 = 0.05;
 
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
-    Ok(locate(model, &|download| options.progress.report(download))?)
+    Ok(locate(model, options.offline, &|download| options.progress.report(download))?)
 }
 
 impl Plan {
@@ -76,6 +76,7 @@ impl ModelSpec {
             vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
+        options.window = options.window.or(options.default_window.map(|window| window.min(definition.trained_window)));
         // Embedding models, and models with a table of learned positions, cannot go past their trained context length.
         if definition.embedding.is_some() || definition.text.graph.learns_positions() {
             options.window = options.window.map(|window| window.min(definition.trained_window));

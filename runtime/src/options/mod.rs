@@ -18,6 +18,8 @@ pub struct Options {
     /// The context length: the tokens that each stream can hold, prompt and answer together. By default the trained
     /// one, cut to what memory holds for one stream.
     pub window: Option<usize>,
+    /// The context length of a model that gets none from `window` or its preset. It is cut to the trained one.
+    pub default_window: Option<usize>,
     /// Slots: how many streams run at once. Default 4. An encoder gets at least 16.
     pub parallel: usize,
     /// The most tokens in one step. Default 512.
@@ -89,6 +91,8 @@ pub struct Options {
     pub cache_reuse: usize,
     /// How long a stream whose reader has fallen far behind keeps its slot. Default 60 seconds.
     pub stall_timeout: Duration,
+    /// Download nothing, and take a hub repository from its cache.
+    pub offline: bool,
     /// Is called with the progress of downloads.
     pub progress: Progress,
 }
@@ -97,6 +101,7 @@ impl Default for Options {
     fn default() -> Self {
         Options {
             window: None,
+            default_window: None,
             parallel: 4,
             batch_size: 512,
             threads: None,
@@ -127,6 +132,7 @@ impl Default for Options {
             max_queued_bytes: 256 << 20,
             cache_reuse: 0,
             stall_timeout: Duration::from_secs(60),
+            offline: false,
             progress: Progress::default(),
         }
     }
@@ -147,7 +153,7 @@ impl Options {
         if let Some(Lora { path, scale }) = self.loras.iter().find(|lora| !lora.scale.is_finite()) {
             return Err(Error::Invalid(format!("the scale of {} is {scale}, but must be finite.", path.display())));
         }
-        check_count("the window", self.window, 1 << 30)?;
+        check_count("the window", self.window.or(self.default_window), 1 << 30)?;
         check_count("the number of parallel streams", Some(self.parallel), 1 << 12)?;
         check_count("the batch size", Some(self.batch_size), 1 << 20)?;
         check_count("the number of threads", self.threads, 1 << 10)
