@@ -22,12 +22,15 @@ pub struct Infill {
     /// With this, the prompt is the one that llama-server's `/infill` builds.
     #[doc(hidden)]
     pub editor: Option<EditorContext>,
+    /// A template in Go's syntax, to use in place of the Modelfile's.
+    #[doc(hidden)]
+    pub go_template: Option<String>,
 }
 
 impl Infill {
     /// The gap between these two texts.
     pub fn new(prefix: impl Into<String>, suffix: impl Into<String>) -> Infill {
-        Infill { prefix: prefix.into(), suffix: suffix.into(), editor: None }
+        Infill { prefix: prefix.into(), suffix: suffix.into(), ..Infill::default() }
     }
 }
 
@@ -80,6 +83,7 @@ impl Text {
 
     /// The prompt for a gap. A Go template with a `.Suffix` decides the form of one without an editor's context.
     pub fn encode_infill(&self, infill: &Infill, go_template: Option<&str>, window: usize) -> Result<Vec<u32>> {
+        let go_template = infill.go_template.as_deref().or(go_template);
         let go_template = go_template.filter(|_| infill.editor.is_none()).map(GoTemplate::parse).transpose()?;
         if let Some(template) = go_template.filter(GoTemplate::takes_suffix) {
             let mask = Mask::new(&self.tokenizer);

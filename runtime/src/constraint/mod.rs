@@ -54,7 +54,29 @@ pub(crate) fn format_to_lark(grammar: &mut AnswerGrammar, format: &Format) -> Re
             Err(unenforceable("the grammar", "it is over 1 MiB"))
         }
         Format::Grammar(source) => gbnf::to_lark(source).map_err(|cause| unenforceable("the grammar", cause)),
+        Format::Regex(pattern) => Ok(LarkFragment { expression: regex_literal(pattern)?, rules: String::new() }),
     }
+}
+
+/// A pattern between slashes. Slashes and control characters in it are written by number, so that none ends the literal.
+fn regex_literal(pattern: &str) -> Result<String> {
+    let mut literal = String::new();
+    let mut chars = pattern.chars();
+    while let Some(mut next) = chars.next() {
+        let is_escaped = next == '\\';
+        if is_escaped {
+            next = chars.next().ok_or_else(|| unenforceable("the pattern", "it ends with a backslash"))?;
+        }
+        if next == '/' || next.is_ascii_control() {
+            literal += &format!("\\x{:02x}", u32::from(next));
+            continue;
+        }
+        if is_escaped {
+            literal.push('\\');
+        }
+        literal.push(next);
+    }
+    Ok(format!("/({literal})/"))
 }
 
 /// Compiles grammars for one model, whose vocabulary it has indexed.

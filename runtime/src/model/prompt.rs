@@ -57,25 +57,38 @@ impl Model {
         self.tokenizer().tokenize_chat(&self.with_defaults(chat.clone()))
     }
 
+    /// The tokens of a turn that follows earlier ones, among which the messages of its Modelfile already are.
+    #[doc(hidden)]
+    pub fn tokenize_later_turn(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.tokenizer().tokenize_chat(&self.with_settings(chat.clone()))
+    }
+
     /// Whether it has a template for chats, of its own or from its entry in a catalog. A base model has none.
     pub fn can_chat(&self) -> bool {
         self.tokenizer().chat_template().is_some() || self.go_template_for_chats().is_some()
     }
 
-    /// Adds the options' variables, and the preset's messages and template.
-    fn with_defaults(&self, mut chat: Chat) -> Chat {
+    /// Adds the options' variables, and the preset's system message and template.
+    fn with_settings(&self, mut chat: Chat) -> Chat {
         for (name, value) in &self.inner.options.template_variables {
             chat.variables.entry(name).or_insert_with(|| value.clone());
         }
-        let Some(preset) = self.preset() else { return chat };
-        if let Some(first) = chat.messages.first() {
-            let has_system = first.role == Role::System;
-            // The chat's own system message stays first, where every template accepts it.
-            let after_system = usize::from(has_system);
-            let system = preset.system.iter().filter(|_| !has_system).map(Message::system);
-            chat.messages.splice(after_system..after_system, system.chain(preset.messages.iter().cloned()));
+        let lacks_system = chat.messages.first().is_some_and(|first| first.role != Role::System);
+        if lacks_system && let Some(system) = self.preset().and_then(|preset| preset.system.as_ref()) {
+            chat.messages.insert(0, Message::system(system));
         }
         chat.go_template = chat.go_template.or_else(|| self.go_template_for_chats().map(str::to_owned));
+        chat
+    }
+
+    /// Adds the preset's messages too.
+    fn with_defaults(&self, chat: Chat) -> Chat {
+        let mut chat = self.with_settings(chat);
+        if let (Some(preset), Some(first)) = (self.preset(), chat.messages.first()) {
+            // The system message stays first, where every template accepts it.
+            let after_system = usize::from(first.role == Role::System);
+            chat.messages.splice(after_system..after_system, preset.messages.iter().cloned());
+        }
         chat
     }
 
@@ -83,7 +96,9 @@ impl Model {
         self.preset()?.template.as_deref().filter(|_| self.inner.options.chat_template.is_none())
     }
 
-    fn go_template_for_chats(&self) -> Option<&str> {
+    /// The template of its Modelfile, if chats are rendered with that.
+    #[doc(hidden)]
+    pub fn go_template_for_chats(&self) -> Option<&str> {
         let source = self.go_template()?;
         let text = &self.tokenizer().text;
         let is_usable = match GoTemplate::parse(source) {

@@ -41,6 +41,8 @@ pub enum Format {
     Json(serde_json::Value),
     /// Text in this GBNF grammar, whose first rule is `root`.
     Grammar(String),
+    /// Text that this regular expression matches from its start to its end.
+    Regex(String),
 }
 
 /// A prompt, and how to answer it. Start from a constructor and set fields.
