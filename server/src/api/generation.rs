@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 
+use axum::http::HeaderMap;
 use futures_util::stream::select_all;
 use futures_util::{Stream, StreamExt};
-use tallow::{Event, Model, Prompt, Request, Summary, Token, Tokenizer};
+use tallow::{Event, Model, Prefill, Prompt, Request, Summary, Token, Tokenizer};
 
 use super::body::BodyCharges;
 use super::failure::Failure;
@@ -51,11 +52,14 @@ pub fn has_output(token: &Token) -> bool {
 
 /// What a choice yields.
 pub enum ChoiceEvent {
+    Prefill(Prefill),
     Token(Token),
     Done(Summary),
 }
 
 pub struct Generation {
+    /// These go on the response, and tell what was left out of the request.
+    pub headers: HeaderMap,
     streams: Vec<tallow::Stream>,
     streamed: bool,
     account: Arc<Account>,
@@ -76,7 +80,15 @@ impl Generation {
         let BodyCharges { account, text, values, .. } = charges;
         drop(values);
         account.begin_answer();
-        Generation { streams, streamed, account, body: text }
+        let mut headers = HeaderMap::new();
+        let messages: usize = streams.iter().map(tallow::Stream::dropped_messages).sum();
+        let tokens: usize = streams.iter().map(tallow::Stream::dropped_tokens).sum();
+        for (name, count) in [("x-tallow-dropped-messages", messages), ("x-tallow-dropped-tokens", tokens)] {
+            if count > 0 {
+                headers.insert(name, count.into());
+            }
+        }
+        Generation { headers, streams, streamed, account, body: text }
     }
 
     pub fn account(&self) -> Arc<Account> {
@@ -128,6 +140,7 @@ impl Generation {
                     tokens[choice].push(token);
                 }
                 ChoiceEvent::Done(summary) => summaries[choice] = Some(summary),
+                ChoiceEvent::Prefill(_) => {}
             }
         }
         // Every stream ends with a summary or an error, and an error has returned above. So no choice is skipped here.
@@ -144,6 +157,7 @@ impl Generation {
 /// Keeps the events that dialects send, and logs each choice that ends.
 fn to_choice_event(event: Event) -> Option<ChoiceEvent> {
     match event {
+        Event::Prefill(prefill) => Some(ChoiceEvent::Prefill(prefill)),
         Event::Scored(token) | Event::Token(token) => Some(ChoiceEvent::Token(token)),
         Event::Done(summary) => {
             tracing::info!(
@@ -180,7 +194,8 @@ pub fn min_answer_bytes(model: &Model, request: &Request, prompt: &Prompt) -> us
         Prompt::Tokens(ids) if request.score_from.is_some() => ids.len(),
         _ => 0,
     };
-    let runs_to_its_limit = request.ignore_eos && request.stop.is_empty() && request.format.is_none();
+    let runs_to_its_limit =
+        request.ignore_eos && request.stop.is_empty() && request.stop_tokens.is_empty() && request.format.is_none();
     // Clients send a limit of a whole window or more to mean no limit, and a long prompt would cut that answer short.
     let generated = request.max_tokens.filter(|&limit| runs_to_its_limit && limit < window).unwrap_or(0);
     let alternatives = request.logprobs.unwrap_or(0).min(info.vocabulary);

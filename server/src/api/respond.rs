@@ -8,7 +8,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use tallow::{Summary, Token};
+use tallow::{Prefill, Summary, Token};
 use tokio::time::{Instant, timeout_at};
 
 use super::app::off_thread;
@@ -84,6 +84,11 @@ pub trait ResponseFormat: Send + 'static {
         Vec::new()
     }
 
+    /// The events that tell how much of a choice's prompt is computed, for a request that asked.
+    fn prefill(&mut self, _choice: usize, _prefill: &Prefill) -> Vec<Event> {
+        Vec::new()
+    }
+
     /// The events for a choice's next token.
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event>;
 
@@ -102,7 +107,12 @@ pub trait ResponseFormat: Send + 'static {
     fn heartbeat(&mut self) -> Event;
 }
 
-pub async fn respond(generation: Generation, mut format: impl ResponseFormat) -> Result<Response, Failure> {
+pub async fn respond(mut generation: Generation, format: impl ResponseFormat) -> Result<Response, Failure> {
+    let headers = std::mem::take(&mut generation.headers);
+    Ok((headers, answer(generation, format).await?).into_response())
+}
+
+async fn answer(generation: Generation, mut format: impl ResponseFormat) -> Result<Response, Failure> {
     if !generation.is_streamed() {
         let account = generation.account();
         let gathered = generation.gather().await?;
@@ -147,6 +157,7 @@ where
                 break;
             };
             events = match next {
+                Some(Ok((choice, ChoiceEvent::Prefill(prefill)))) => format.prefill(choice, &prefill),
                 Some(Ok((choice, ChoiceEvent::Token(token)))) => format.token(choice, token),
                 Some(Ok((choice, ChoiceEvent::Done(summary)))) => {
                     let summary = summaries[choice].insert(summary);

@@ -1,21 +1,26 @@
 //! Ollama's dialect.
 
 mod answer;
+mod create;
 mod embed;
+mod generate;
 mod manage;
 mod models;
 mod options;
+mod progress;
 mod prompts;
+mod show;
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-pub use models::{describe, tagged};
+pub use models::tagged;
 pub use options::keep_alive;
 use serde::Deserialize;
 use serde_json::{Value, json};
+pub use show::describe;
 
 use super::App;
 use super::failure::{Failure, dialect_error};
@@ -29,13 +34,15 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/", get("Ollama is running"))
         .route("/api/version", get(async || Json(json!({ "version": VERSION }))))
         .route("/api/chat", post(prompts::chat))
-        .route("/api/generate", post(prompts::generate))
+        .route("/api/generate", post(generate::generate))
         .route("/api/embed", post(embed::several))
         .route("/api/embeddings", post(embed::one))
         .route("/api/tags", get(models::tags))
-        .route("/api/show", post(models::show))
+        .route("/api/show", post(show::show))
         .route("/api/ps", get(models::running))
         .route("/api/pull", post(manage::pull))
+        .route("/api/create", post(create::create))
+        .route("/api/blobs/{digest}", post(create::upload).head(create::has_blob))
         .route("/api/copy", post(manage::copy))
         .route("/api/delete", delete(manage::delete))
 }

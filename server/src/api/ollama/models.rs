@@ -1,15 +1,14 @@
-//! `/api/tags`, `/api/show` and `/api/ps`.
+//! `/api/tags` and `/api/ps`.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
-use tallow::{Catalog, Entry, Info, Loaded, Preset};
+use tallow::{Catalog, Entry, Info, Loaded};
 
-use super::{Error, Named, timestamp};
+use super::{Error, timestamp};
 use crate::api::App;
-use crate::api::body::Body;
 
 /// A name as Ollama lists it, which always has a tag.
 pub fn tagged(name: &str) -> String {
@@ -17,7 +16,7 @@ pub fn tagged(name: &str) -> String {
 }
 
 /// A model that cannot run has no `info`, and is listed all the same.
-fn details(entry: &Entry, info: Option<&Info>) -> Value {
+pub(super) fn details(entry: &Entry, info: Option<&Info>) -> Value {
     let size = |info: &Info| match info.parameters as f64 {
         count @ 1e9.. => format!("{:.1}B", count / 1e9),
         count @ 1e6.. => format!("{:.2}M", count / 1e6),
@@ -66,70 +65,4 @@ pub async fn running(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> 
         models.push(item);
     }
     Ok(Json(json!({ "models": models })))
-}
-
-/// One line for each setting, as in a Modelfile.
-fn parameters(Preset { sampling, stop, max_tokens, window, .. }: &Preset) -> String {
-    let numbers = [
-        ("temperature", sampling.temperature.map(|value| value.to_string())),
-        ("top_k", sampling.top_k.map(|value| value.to_string())),
-        ("top_p", sampling.top_p.map(|value| value.to_string())),
-        ("min_p", sampling.min_p.map(|value| value.to_string())),
-        ("repeat_penalty", sampling.repeat_penalty.map(|value| value.to_string())),
-        ("repeat_last_n", sampling.repeat_last_n.map(|value| (value as isize).to_string())),
-        ("presence_penalty", sampling.presence_penalty.map(|value| value.to_string())),
-        ("frequency_penalty", sampling.frequency_penalty.map(|value| value.to_string())),
-        ("seed", sampling.seed.map(|value| value.to_string())),
-        ("num_predict", max_tokens.map(|value| value.to_string())),
-        ("num_ctx", window.map(|value| value.to_string())),
-    ];
-    let mut lines = Vec::new();
-    for (name, value) in numbers {
-        if let Some(value) = value {
-            lines.push(format!("{name:<30} {value}"));
-        }
-    }
-    for text in stop {
-        lines.push(format!("{:<30} {text:?}", "stop"));
-    }
-    lines.join("\n")
-}
-
-/// The body of `/api/show`. It reads the model's header and tokenizer.
-pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
-    let info = catalog.info(entry)?;
-    let tokenizer = catalog.tokenizer(entry)?;
-    let generates = info.task == tallow::Task::Generate;
-    let capabilities = [
-        ("completion", generates),
-        ("vision", info.vision),
-        ("tools", generates && tokenizer.chat_template().is_some()),
-        ("thinking", generates && tokenizer.reasons()),
-        ("embedding", info.task == tallow::Task::Embed),
-    ];
-    let capabilities = Vec::from_iter(capabilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
-    let arch_key = |key: &str| format!("{}.{key}", info.architecture);
-    Ok(json!({
-        "modelfile": format!("FROM {}\n", tagged(&entry.name)),
-        "parameters": parameters(&entry.preset),
-        "template": tokenizer.chat_template().unwrap_or_default(),
-        "system": entry.preset.system.as_deref().unwrap_or_default(),
-        "details": details(entry, Some(&info)),
-        "model_info": {
-            "general.architecture": info.architecture,
-            "general.basename": entry.name,
-            "general.parameter_count": info.parameters,
-            arch_key("block_count"): info.layers,
-            arch_key("context_length"): info.trained_window,
-            arch_key("embedding_length"): info.width,
-            arch_key("vocab_size"): info.vocabulary,
-        },
-        "capabilities": capabilities,
-        "modified_at": timestamp(Some(entry.modified)),
-    }))
-}
-
-pub async fn show(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
-    let entry = app.find(&body.parse::<Named>().await?.name()?).await?;
-    Ok(Json(app.with_catalog(move |catalog| describe(catalog, &entry)).await?))
 }

@@ -13,6 +13,9 @@ use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::api::tools;
 
+/// Ollama's default for `num_keep`.
+const KEPT_TOKENS: usize = 4;
+
 #[derive(Deserialize)]
 struct Fields {
     stream: Option<bool>,
@@ -86,6 +89,9 @@ impl Options {
         let format = self.fields.format.clone().filter(|format| format != "");
         request.format = format.map(|format| if format == "json" { tools::any_object() } else { Format::Json(format) });
         request.drop_oldest = self.fields.truncate != Some(false);
+        let stored = settings.served.entry.directives.typed_parameters().unwrap_or_default();
+        let keep = self.parameters.num_keep.or(stored.num_keep);
+        request.keep = keep.map_or(KEPT_TOKENS, |count| usize::try_from(count.0).unwrap_or(usize::MAX));
         request.logprobs = (self.fields.logprobs == Some(true)).then_some(self.fields.top_logprobs.unwrap_or(0));
     }
 }

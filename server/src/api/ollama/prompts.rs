@@ -1,4 +1,4 @@
-//! `/api/chat` and `/api/generate`.
+//! `/api/chat`, and the steps that `/api/generate` shares with it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::options::Options;
 use super::{Error, Named};
 use crate::api::App;
 use crate::api::body::Body;
-use crate::api::content::{ContentPart, ends_with_prefill, has_items, message};
+use crate::api::content::{ContentPart, ends_with_prefill, message};
 use crate::api::failure::Failure;
 use crate::api::respond::respond;
 use crate::api::settings::Settings;
@@ -38,7 +38,7 @@ struct WireMessage {
 }
 
 /// A message's images come before its text.
-fn turn(role: Role, images: Option<Vec<String>>, text: String) -> Result<Message, Failure> {
+pub(super) fn turn(role: Role, images: Option<Vec<String>>, text: String) -> Result<Message, Failure> {
     let images = images.into_iter().flatten().map(|data| image::decode(&data).map(ContentPart::Image));
     message(role, images.chain([Ok(ContentPart::Text(text))]), "")
 }
@@ -80,63 +80,8 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, E
     answer(&app, body, Route::Chat, prompt).await
 }
 
-#[derive(Deserialize)]
-struct GenerateFields {
-    prompt: Option<String>,
-    system: Option<String>,
-    raw: Option<bool>,
-    /// The tokens of an earlier exchange.
-    context: Option<Vec<u32>>,
-    template: Option<String>,
-    suffix: Option<String>,
-    images: Option<Vec<String>>,
-}
-
-fn has_text(text: &Option<String>) -> bool {
-    text.as_ref().is_some_and(|text| !text.is_empty())
-}
-
-impl GenerateFields {
-    fn into_prompt(self, model: &Model, options: &Options) -> Result<Prompt, Failure> {
-        Failure::refuse_any([
-            ("a template in the request", has_text(&self.template)),
-            ("suffix", has_text(&self.suffix)),
-            ("images with context", has_items(&self.images) && has_items(&self.context)),
-            (
-                "system or context with raw",
-                self.raw == Some(true) && (has_text(&self.system) || has_items(&self.context)),
-            ),
-        ])?;
-        let text = self.prompt.unwrap_or_default();
-        if self.raw == Some(true) {
-            let images = self.images.iter().flatten().map(|data| image::decode(data)).collect::<Result<Vec<_>, _>>()?;
-            return Ok(if images.is_empty() { Prompt::Text(text) } else { Prompt::Media(text, images) });
-        }
-        let system = self.system.filter(|system| !system.is_empty()).map(Message::system);
-        let mut chat = Chat::new(system.into_iter().chain([turn(Role::User, self.images, text)?]));
-        options.think(&mut chat);
-        let Some(mut tokens) = self.context.filter(|context| !context.is_empty()) else {
-            return Ok(Prompt::Chat(chat));
-        };
-        // The context already begins with the BOS token, if the model has one, so the new turn must not repeat it.
-        let turn = model.tokenize_chat(&chat)?;
-        let bos = model.tokenizer().tokenize("", true, false);
-        tokens.extend(turn.strip_prefix(&bos[..]).unwrap_or(&turn));
-        Ok(Prompt::Tokens(tokens))
-    }
-}
-
-pub async fn generate(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let fields: GenerateFields = body.parse().await?;
-    let route =
-        if fields.raw == Some(true) || has_items(&fields.images) { Route::WithoutContext } else { Route::Generate };
-    let prompt = (has_text(&fields.prompt) || has_items(&fields.images))
-        .then_some(|model: &Model, options: &Options| fields.into_prompt(model, options));
-    answer(&app, body, route, prompt).await
-}
-
 /// With no prompt, the model is only loaded, or unloaded.
-async fn answer(
+pub(super) async fn answer(
     app: &App,
     body: Body,
     route: Route,
@@ -163,14 +108,11 @@ async fn answer(
     };
     format.loaded(&settings.served);
     options.apply(&mut settings);
+    // Where a chat would lose its oldest turns, a prompt has only tokens to lose.
+    settings.request.cut_prompt = settings.request.drop_oldest && route != Route::Chat;
     let model = settings.served.model.clone();
     let prompt = app.compute(settings.charges.lane, move || prompt(&model, &options)).await?;
     let generation = settings.start(app, vec![prompt]).await?;
-    let dropped = generation.streams()[0].dropped_messages();
     format.begin(generation.streams()[0].prompt());
-    let mut response = respond(generation, format).await?;
-    if dropped > 0 {
-        response.headers_mut().insert("x-tallow-dropped-messages", dropped.into());
-    }
-    Ok(response)
+    Ok(respond(generation, format).await?)
 }
