@@ -30,6 +30,7 @@ impl Metrics {
         let streams_per_step = ratio(now.stream_steps as f64, now.steps as f64);
         let counters = [
             ("llamacpp:prompt_tokens_total", "Prompt tokens computed.", prompt),
+            ("llamacpp:prompt_tokens_cached_total", "Prompt tokens taken from the cache.", now.cached_tokens as f64),
             ("llamacpp:prompt_seconds_total", "Time in steps that computed prompt tokens.", prompt_time),
             ("llamacpp:tokens_predicted_total", "Tokens generated.", generated),
             ("llamacpp:tokens_predicted_seconds_total", "Time in steps that generated tokens.", generation_time),

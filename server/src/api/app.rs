@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use tallow::{Catalog, Entry, Model, Stay};
+use tallow::{Catalog, Entry, Model, Request, Stay};
 use tokio::sync::Semaphore;
 
 use super::failure::{Failure, Kind};
@@ -26,13 +26,29 @@ pub enum Lane {
 
 /// The settings that belong to the server rather than to a model.
 pub struct Policy {
-    pub cache_prompt: bool,
-    pub ignore_eos: bool,
+    /// What each request starts from.
+    pub defaults: Request,
+    /// The tokens around the cursor that `/infill` keeps.
+    pub infill_tokens: usize,
+    /// Whether `/infill` puts the suffix before the prefix.
+    pub suffix_first: bool,
     pub slot_folder: Option<PathBuf>,
     /// The longest pause in a request's body.
     pub idle_timeout: std::time::Duration,
     /// The size of the budget for all that requests make the server hold.
     pub request_memory: usize,
+}
+
+impl Policy {
+    /// Gives a request that has no stop strings, or no format, those of the server.
+    pub fn fill_in(&self, request: &mut Request) {
+        if request.stop.is_empty() {
+            request.stop.clone_from(&self.defaults.stop);
+        }
+        if request.format.is_none() {
+            request.format.clone_from(&self.defaults.format);
+        }
+    }
 }
 
 /// A loaded model, and the catalog entry that the request named. The model stays loaded while this lives.

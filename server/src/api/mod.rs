@@ -37,6 +37,9 @@ use failure::{Failure, Kind};
 pub use guard::Guard;
 use tallow::{Catalog, Entry};
 
+/// llama-server's `build_info`, which is also its `system_fingerprint`.
+const BUILD_INFO: &str = concat!("tallow ", env!("CARGO_PKG_VERSION"));
+
 pub fn router(app: Arc<App>, guard: Guard) -> Router {
     Router::new()
         .merge(openai::routes())
@@ -60,7 +63,7 @@ pub fn router(app: Arc<App>, guard: Guard) -> Router {
 fn refuse(uri: &Uri, failure: Failure) -> Response {
     match uri.path() {
         path if path.starts_with("/v1/messages") => anthropic::Error(failure).into_response(),
-        path if path.starts_with("/v1/") => openai::Error(failure).into_response(),
+        path if path.starts_with("/v1/") || path.starts_with("/v2/") => openai::Error(failure).into_response(),
         path if path.starts_with("/v1beta/") => gemini::Error(failure).into_response(),
         path if path.starts_with("/api/") => ollama::Error(failure).into_response(),
         _ => llama::Error(failure).into_response(),

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tallow::{Prompt, Request, ToolChoice};
+use axum::http::HeaderValue;
+use tallow::{Error, Format, Prompt, Request, ToolChoice};
 
 use super::app::Lane;
 use super::body::BodyCharges;
@@ -14,6 +15,8 @@ pub struct Settings {
     pub served: Arc<Served>,
     /// Each prompt's request is a copy of this one, with the prompt filled in.
     pub request: Request,
+    /// The format of a request that has no other. If it cannot be enforced, the answer goes without it.
+    pub optional_format: Option<Format>,
     /// How many answers each prompt gets: OpenAI's `n`.
     pub choices_per_prompt: usize,
     pub streamed: bool,
@@ -23,15 +26,14 @@ pub struct Settings {
 impl Settings {
     /// Starts from the server's defaults, with one choice for each prompt.
     pub fn new(app: &App, charges: BodyCharges, served: Arc<Served>, streamed: bool) -> Settings {
-        let mut request = Request::tokens([]);
-        request.ignore_eos = app.policy.ignore_eos;
-        request.cache_prompt = app.policy.cache_prompt;
-        Settings { served, request, choices_per_prompt: 1, streamed, charges }
+        let request = app.policy.defaults.clone();
+        Settings { served, request, optional_format: None, choices_per_prompt: 1, streamed, charges }
     }
 
     /// Prepares each prompt once and starts its choices. Whatever is wrong with any of them is an error here, before a
     /// byte of the response is sent.
-    pub async fn start(self, app: &App, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
+    pub async fn start(mut self, app: &App, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
+        app.policy.fill_in(&mut self.request);
         let account = Arc::clone(&self.charges.account);
         if count_choices(prompts.len(), self.choices_per_prompt)? > 1 {
             account.begin_choices();
@@ -39,7 +41,10 @@ impl Settings {
         // Decoding images or compiling a grammar can take seconds, however small the body is.
         let lane = if prompts.iter().any(has_images) {
             Lane::Images
-        } else if self.request.format.is_some() || prompts.iter().any(must_call_a_tool) {
+        } else if self.request.format.is_some()
+            || self.optional_format.is_some()
+            || prompts.iter().any(must_call_a_tool)
+        {
             Lane::Slow
         } else {
             self.charges.lane
@@ -48,7 +53,7 @@ impl Settings {
     }
 
     fn start_blocking(self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
-        let Settings { served, request: mut base, choices_per_prompt, streamed, charges } = self;
+        let Settings { served, request: mut base, mut optional_format, choices_per_prompt, streamed, charges } = self;
         if !streamed {
             let per_prompt = prompts.iter().map(|prompt| min_answer_bytes(&served.model, &base, prompt));
             let total = per_prompt.fold(0, usize::saturating_add).saturating_mul(choices_per_prompt);
@@ -57,12 +62,32 @@ impl Settings {
         base.buffered = !streamed;
         base.meter = Some(charges.account.clone());
         let mut streams = Vec::new();
+        let mut is_format_ignored = false;
         for prompt in prompts {
             let mut request = base.clone();
             request.prompt = prompt;
+            if let Some(format) = optional_format.take() {
+                let mut guided = request.clone();
+                guided.format = Some(format.clone());
+                match served.model.generate_choices(guided, choices_per_prompt) {
+                    Err(Error::Invalid(cause)) => {
+                        tracing::warn!(?cause, "answering without the request's guided format");
+                        is_format_ignored = true;
+                    }
+                    started => {
+                        streams.extend(started?);
+                        optional_format = Some(format);
+                        continue;
+                    }
+                }
+            }
             streams.extend(served.model.generate_choices(request, choices_per_prompt)?);
         }
-        Ok(Generation::new(streams, streamed, charges))
+        let mut generation = Generation::new(streams, streamed, charges);
+        if is_format_ignored {
+            generation.headers.insert("x-tallow-ignored", HeaderValue::from_static("guided format"));
+        }
+        Ok(generation)
     }
 }
 

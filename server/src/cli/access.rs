@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::ollama_env;
 use crate::api::Guard;
 
 #[derive(clap::Args)]
@@ -13,7 +14,7 @@ pub struct AccessFlags {
     /// Ask every request for one of these keys, separated by commas; may be repeated
     #[arg(long, value_name = "KEY", value_delimiter = ',', hide_env_values = true)]
     api_key: Vec<String>,
-    /// A file with one key on each line; may be repeated
+    /// A file with one key on each line, and comments after "# "; may be repeated
     #[arg(long, value_name = "FILE")]
     api_key_file: Vec<PathBuf>,
     /// A further name by which a server on loopback may be called; * stands for any text; may be repeated
@@ -32,7 +33,14 @@ impl AccessFlags {
         for file in &self.api_key_file {
             let text = tallow::read_text(file)?;
             let before = keys.len();
-            keys.extend(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned));
+            let is_key = |line: &&str| !line.is_empty() && line.split_whitespace().next() != Some("#");
+            keys.extend(text.lines().map(str::trim).filter(is_key).map(str::to_owned));
+            if keys[before..].iter().any(|key| key.starts_with('#')) {
+                tracing::warn!(
+                    "a key in {} begins with #. If that is a comment, put a space after the #",
+                    file.display()
+                );
+            }
             ensure!(keys.len() > before, "{} holds no key. Write one on each line.", file.display());
         }
         Ok(keys)
@@ -46,6 +54,7 @@ impl AccessFlags {
                  delete models"
             );
         }
-        Guard::new(keys, on_loopback, &self.allow_host, &self.allow_origin)
+        let ollamas_origins = self.allow_origin.is_empty().then(ollama_env::origins).flatten();
+        Guard::new(keys, on_loopback, &self.allow_host, ollamas_origins.as_ref().unwrap_or(&self.allow_origin))
     }
 }

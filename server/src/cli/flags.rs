@@ -6,8 +6,10 @@ use anyhow::Result;
 use tallow::{Device, Lora, Options, Quant, Speculation};
 
 use super::cache_flags::CacheFlags;
+use super::override_flags::OverrideFlags;
 use super::progress;
 use super::split_flags::SplitFlags;
+use super::template_flags::TemplateFlags;
 use crate::sampling::SamplingFields;
 
 /// How a model is loaded.
@@ -29,12 +31,18 @@ pub struct LoadFlags {
     /// An adapter and what to multiply it by; may be repeated
     #[arg(long, value_name = "PATH:SCALE", value_delimiter = ',', value_parser = scaled)]
     pub lora_scaled: Vec<Lora>,
+    /// Load the adapters with a scale of 0, for requests to turn on
+    #[arg(long)]
+    lora_init_without_apply: bool,
+    /// Download nothing, and use only models that are already here
+    #[arg(long)]
+    offline: bool,
     /// Cut an image into fewer tiles rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
     /// Guess tokens ahead from the context. auto is ngram wherever that changes no answer
-    #[arg(long, value_name = "TYPE", value_enum, default_value = "auto")]
-    spec_type: SpecType,
+    #[arg(long, value_name = "TYPE", value_enum, value_delimiter = ',', default_value = "auto")]
+    spec_type: Vec<SpecType>,
     /// Guess tokens ahead with this smaller model of the same family (also -md)
     #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
     pub model_draft: Vec<String>,
@@ -48,6 +56,8 @@ pub struct LoadFlags {
     draft_max: usize,
     #[command(flatten)]
     compute: ComputeFlags,
+    #[command(flatten)]
+    overrides: OverrideFlags,
 }
 
 #[derive(Clone, PartialEq, clap::ValueEnum)]
@@ -57,6 +67,13 @@ enum SpecType {
     None,
     #[value(aliases = ["ngram-simple", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
     Ngram,
+    /// Speculation changes no answer, so a kind that Tallow lacks is no error.
+    #[value(
+        hide = true,
+        name = "draft-mtp",
+        aliases = ["draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"]
+    )]
+    Lacking,
 }
 
 /// How a model's steps are computed.
@@ -72,8 +89,8 @@ pub struct ComputeFlags {
     /// Keep no copy of weights that are quantized on load
     #[arg(long)]
     no_quant_cache: bool,
-    /// Where the model runs: cpu, candle-cpu, or cuda[:N] in a CUDA build
-    #[arg(long, default_value_t)]
+    /// Where the model runs: cpu, candle-cpu, or cuda[:N] in a CUDA build (also -dev)
+    #[arg(long, default_value_t, value_parser = device)]
     device: Device,
     #[arg(long, hide = true)]
     cuda_emulator: Option<PathBuf>,
@@ -114,20 +131,34 @@ impl LoadFlags {
         options.parallel = 1;
         options.threads = if_positive(self.threads);
         options.projector = self.mmproj.last().cloned();
-        options.loras = [&self.lora[..], &self.lora_scaled].concat();
+        options.loras = self.loras();
+        options.offline = self.offline;
+        if self.spec_type.contains(&SpecType::Lacking) {
+            tracing::info!("ignoring a --spec-type that Tallow lacks, which changes no answer");
+        }
         options.image_max_tokens = if_positive(self.image_max_tokens);
         options.speculation = self.model_draft.last().cloned().map_or(self.spec_type(), Speculation::Model);
         options.draft_max = self.draft_max;
         self.compute.apply(&mut options);
+        self.overrides.apply(&mut options);
         options
+    }
+
+    /// The adapters of --lora, and then those of --lora-scaled.
+    pub fn loras(&self) -> Vec<Lora> {
+        let mut loras = [&self.lora[..], &self.lora_scaled].concat();
+        if self.lora_init_without_apply {
+            loras.iter_mut().for_each(|lora| lora.scale = 0.0);
+        }
+        loras
     }
 
     /// How a model without a draft model speculates.
     pub fn spec_type(&self) -> Speculation {
-        match self.spec_type {
-            SpecType::Auto => Speculation::Auto,
-            SpecType::None => Speculation::Off,
-            SpecType::Ngram => Speculation::Ngram,
+        match self.spec_type.iter().rfind(|&kind| *kind != SpecType::Lacking) {
+            Some(SpecType::None) => Speculation::Off,
+            Some(SpecType::Ngram) => Speculation::Ngram,
+            _ => Speculation::Auto,
         }
     }
 }
@@ -138,7 +169,7 @@ impl LoadFlags {
 pub struct StreamFlags {
     /// Slots: how many streams run at once (also -np) [default: 4; BERT gets at least 16]
     #[arg(long, value_name = "N")]
-    parallel: Option<i64>,
+    pub parallel: Option<i64>,
     /// Cap the pool of KV pages, as in 64M or 8G [default: a window for each slot, or what memory holds]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_memory: Option<u64>,
@@ -162,22 +193,31 @@ pub struct AnswerFlags {
     /// The most tokens in an answer [default: until the window is full]
     #[arg(short = 'n', long, aliases = ["predict", "max-tokens"], value_name = "N")]
     n_predict: Option<i64>,
-    /// A Jinja chat template to use in place of the model's
-    #[arg(long, value_name = "FILE")]
-    pub chat_template_file: Vec<PathBuf>,
     /// Add to a token's logit, as in 15043+1.5 or 2-inf; may be repeated
     #[arg(short, long, value_name = "ID±X", value_parser = bias)]
     pub logit_bias: Vec<(u32, f32)>,
     #[command(flatten)]
     sampling: SamplingFields,
+    #[command(flatten)]
+    pub template: TemplateFlags,
 }
 
 impl AnswerFlags {
     pub fn apply(&self, options: &mut Options) -> Result<()> {
         options.max_tokens = self.n_predict.and_then(|count| usize::try_from(count).ok());
-        options.chat_template = self.chat_template_file.last().map(tallow::read_text).transpose()?;
+        self.template.apply(options)?;
         options.sampling = self.sampling.to_sampling(self.logit_bias.clone());
         Ok(())
+    }
+}
+
+/// Takes llama.cpp's names for devices too.
+fn device(name: &str) -> tallow::Result<Device> {
+    let name = name.to_lowercase();
+    match name.strip_prefix("cuda").map(str::parse) {
+        Some(Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+        _ if name == "none" => Ok(Device::Cpu),
+        _ => name.parse(),
     }
 }
 

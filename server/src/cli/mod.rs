@@ -11,31 +11,39 @@ mod flags;
 mod listen;
 mod llama_flags;
 mod logging;
+mod ollama_env;
+mod override_flags;
 mod perplexity;
 mod plan;
 mod progress;
+mod request_flags;
 mod run;
+mod running;
 mod serve;
 mod split_flags;
 mod store;
+mod template_flags;
 mod terminal;
 mod tokenize;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use cache_flags::CacheFlags;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use logging::LogFormat;
+use request_flags::ToleratedFlags;
 use split_flags::SplitFlags;
 use terminal::{note, print, read_stdin};
 
 /// Run and serve language models.
 ///
-/// MODEL is a GGUF file, a transformers folder, or a Hugging Face repository as owner/name[:quant].
+/// MODEL is a GGUF file, a transformers folder, a Hugging Face repository as owner/name[:quant], or name:tag in Ollama's
+/// registry.
 #[derive(Parser)]
-#[command(name = "tallow", bin_name = "tallow", version, args_override_self = true)]
+#[command(name = "tallow", bin_name = "tallow", version, propagate_version = true, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -53,6 +61,9 @@ struct Cli {
         help_heading = "Logging"
     )]
     log_format: LogFormat,
+    /// Add log lines to this file too
+    #[arg(long, global = true, env = "TALLOW_LOG_FILE", value_name = "FILE", help_heading = "Logging")]
+    log_file: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -62,14 +73,22 @@ enum Command {
     /// Serve models over HTTP
     Serve(serve::Args),
     /// Download a model, so that the server offers it
-    Pull(store::Repository),
-    /// List the models that were pulled, and those of an Ollama store
+    Pull(store::Pull),
+    /// Make a model from a Modelfile
+    Create(store::Create),
+    /// List the models that were pulled or created, and those of an Ollama store
     #[command(visible_alias = "ls")]
     List,
     /// Describe one of those models
-    Show(store::Name),
-    /// Remove a model that was pulled
+    Show(store::Show),
+    /// Give one of them a further name
+    Cp(store::Copy),
+    /// Remove a model that was pulled, created or copied
     Rm(store::Name),
+    /// List the models that a running server has in memory
+    Ps(running::Server),
+    /// Have a running server unload a model
+    Stop(running::Stop),
     /// Write a transformers model as GGUF
     Convert(convert::Args),
     /// Show the memory that serving a model would take, from its header alone
@@ -127,10 +146,17 @@ fn dispatch() -> Result<ExitCode> {
         .unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::UnknownArgument, format!("{cause}\n")).exit());
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
     let parser = parser.mut_subcommands(tolerating::<CacheFlags>).mut_subcommands(tolerating::<SplitFlags>);
-    let parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
+    let mut parser = parser.mut_subcommands(tolerating::<ToleratedFlags>);
+    parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
+    // These find the server by the variables that it was started with.
+    for name in ["ps", "stop"] {
+        for flag in ["host", "port", "api_key"] {
+            parser = parser.mut_subcommand(name, |command| command.mut_arg(flag, with_variable));
+        }
+    }
     let matches = parser.get_matches_from(line.args);
     let cli = Cli::from_arg_matches(&matches)?;
-    logging::start(cli.verbose, cli.log_format, matches!(cli.command, Command::Serve(_)));
+    logging::start(cli.verbose, cli.log_format, cli.log_file.as_deref(), matches!(cli.command, Command::Serve(_)))?;
     if !line.ignored.is_empty() {
         tracing::info!("ignoring flags that have nothing to do in Tallow: {}", line.ignored.join(" "));
     }
@@ -138,6 +164,10 @@ fn dispatch() -> Result<ExitCode> {
         Command::Run(args) => return run::run(args),
         Command::Serve(args) => serve::run(args, matches.subcommand_matches("serve").unwrap_or(&matches))?,
         Command::Pull(args) => store::pull(args)?,
+        Command::Create(args) => store::create(args)?,
+        Command::Cp(args) => store::copy(args)?,
+        Command::Ps(args) => running::list(args)?,
+        Command::Stop(args) => running::stop(args)?,
         Command::List => store::list()?,
         Command::Show(args) => store::show(args)?,
         Command::Rm(args) => store::remove(args)?,
@@ -173,7 +203,8 @@ mod tests {
             for arg in command.get_arguments() {
                 let longs = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
                 for name in longs.map(str::to_owned).chain(arg.get_short().map(String::from)) {
-                    assert!(!llama_flags::is_ignored(&format!("--{name}")), "--{name} never reaches the parser");
+                    let flag = if name.len() == 1 { format!("-{name}") } else { format!("--{name}") };
+                    assert!(!llama_flags::is_taken(&flag), "{flag} never reaches the parser");
                     assert!(seen.insert(name.clone()), "{} has two flags called {name}", command.get_name());
                 }
             }

@@ -1,19 +1,21 @@
 //! `tallow run`.
 
 use std::io::{IsTerminal, Write, stderr, stdin};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use tallow::ollama::may_be_ollamas;
 use tallow::{
-    Catalog, CatalogOptions, Error, Event, Image, Message, Model, Offer, Prompt, Request, Role, Stay, Stream,
+    Catalog, CatalogOptions, Chat, Error, Event, Image, Message, Model, Offer, Prompt, Request, Role, Stay, Stream,
 };
 
 use super::dump::Dump;
 use super::flags::{AnswerFlags, LoadFlags};
+use super::request_flags::RequestFlags;
 use super::{note, print};
 
 /// What a shell reports for a command that Ctrl-C ended.
@@ -21,7 +23,7 @@ const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a transformers folder, owner/name[:quant], or a name that `tallow list` shows
+    /// A GGUF file, a transformers folder, owner/name[:quant], a name that `tallow list` shows, or one to pull from Ollama's registry
     model: String,
     /// What to ask. It follows the file and any piped input. With none of the three, a chat opens
     prompt: Vec<String>,
@@ -47,6 +49,8 @@ pub struct Args {
     load: LoadFlags,
     #[command(flatten)]
     answers: AnswerFlags,
+    #[command(flatten)]
+    requests: RequestFlags,
 }
 
 /// The text that the command was given.
@@ -90,23 +94,32 @@ impl Input {
     }
 }
 
+/// Gives a name in Ollama's registry its default tag, since a catalog takes a name without one for a mistyped path.
+fn with_default_tag(model: String) -> String {
+    let is_name = !model.contains(':') && !Path::new(&model).exists() && may_be_ollamas(&model, Path::new("."));
+    let is_listed = || super::store::catalog().is_ok_and(|catalog| catalog.find(&model).is_ok());
+    if is_name && !is_listed() { format!("{model}:latest") } else { model }
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let input = Input::read(&args)?;
     let images = args.image.iter().map(Image::open).collect::<Result<_, _>>()?;
+    let mut defaults = args.requests.request()?;
+    defaults.stop.extend(args.stop);
     let mut options = args.load.options();
     args.answers.apply(&mut options)?;
     let dump = args.dump_tensors.as_deref().map(Dump::new).transpose()?;
     options.observer = dump.as_ref().map(Dump::observer);
     let mut settings = CatalogOptions::default();
     let runtime = super::async_runtime()?;
-    let mut offer = Offer::new(args.model);
+    let mut offer = Offer::new(with_default_tag(args.model));
     offer.projector = options.projector.take();
     offer.loras = options.loras.clone();
     settings.models = vec![offer];
     settings.options = options;
     let catalog = Catalog::open(settings)?;
     let model = runtime.block_on(catalog.acquire(&catalog.given()[0], Stay::default()))?;
-    let has_template = model.tokenizer().chat_template().is_some();
+    let has_template = model.can_chat();
     if !has_template && !args.raw {
         ensure!(
             args.system.is_none(),
@@ -120,7 +133,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         raw: args.raw || !has_template,
         messages: Vec::from_iter(args.system.map(Message::system)),
         images,
-        stop: args.stop,
+        defaults,
         runtime,
     };
     let ending = match input {
@@ -176,7 +189,8 @@ struct Conversation {
     messages: Vec<Message>,
     /// The images that go before the first question.
     images: Vec<Image>,
-    stop: Vec<String>,
+    /// What each request starts from.
+    defaults: Request,
     runtime: tokio::runtime::Runtime,
 }
 
@@ -204,16 +218,16 @@ impl Conversation {
 
     fn complete(&self, text: String) -> Result<Ending> {
         let prompt = if self.images.is_empty() { Prompt::Text(text) } else { Prompt::Media(text, self.images.clone()) };
-        let mut request = Request::new(prompt);
-        request.stop = self.stop.clone();
+        let mut request = self.defaults.clone();
+        request.prompt = prompt;
         let stream = self.model.generate(request)?;
         let answer = self.runtime.block_on(print_answer(stream, self.model.info().trained_window))?;
         Ok(answer.ending)
     }
 
     fn start(&self, messages: &[Message]) -> Result<Stream> {
-        let mut request = Request::chat(messages.to_vec());
-        request.stop = self.stop.clone();
+        let mut request = self.defaults.clone();
+        request.prompt = Prompt::Chat(Chat::new(messages.to_vec()));
         request.drop_oldest = true;
         Ok(self.model.generate(request)?)
     }
@@ -234,7 +248,8 @@ async fn print_answer(mut stream: Stream, trained_window: usize) -> Result<Print
         };
         match event {
             Some(Event::Done(summary)) => {
-                let is_full = summary.prompt_tokens + summary.generated_tokens >= summary.window;
+                let is_full =
+                    summary.prompt_tokens + summary.generated_tokens >= summary.window + summary.discarded_tokens;
                 filled_window = is_full.then_some(summary.window);
             }
             Some(event) => {

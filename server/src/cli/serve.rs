@@ -8,17 +8,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use clap::ArgMatches;
+use clap::parser::ValueSource;
 use tallow::{Catalog, CatalogOptions, Machine, Offer, Options, Speculation, Stay};
 
 use super::access::AccessFlags;
 use super::connections::{self, Signals, Timeouts};
 use super::flags::{self, AnswerFlags, LoadFlags, StreamFlags};
 use super::listen::listen;
+use super::request_flags::RequestFlags;
+use super::{ollama_env, template_flags};
 use crate::api::{self, App, Policy};
+
+/// llama-server keeps one batch of tokens around the cursor, and this is the size of its batch by default.
+const INFILL_TOKENS: usize = 2048;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a transformers folder, or owner/name[:quant] (also -hf); may be repeated
+    /// A GGUF file, a transformers folder, owner/name[:quant], or Ollama's name:tag (also -hf); may be repeated
     #[arg(short, long, alias = "hf-repo")]
     model: Vec<String>,
     /// One GGUF file of the repository before it (also -hff)
@@ -68,6 +74,9 @@ pub struct Args {
     /// Never end an answer with an end-of-turn token, unless a request says otherwise
     #[arg(long)]
     ignore_eos: bool,
+    /// Put the suffix before the prefix in the prompts of /infill
+    #[arg(long)]
+    spm_infill: bool,
     /// The folder in which slots are saved, and from which they are restored
     #[arg(long, value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
@@ -79,6 +88,8 @@ pub struct Args {
     streams: StreamFlags,
     #[command(flatten)]
     answers: AnswerFlags,
+    #[command(flatten)]
+    requests: RequestFlags,
 }
 
 impl Args {
@@ -86,6 +97,12 @@ impl Args {
         let mut options = self.load.options();
         self.streams.apply(&mut options);
         self.answers.apply(&mut options)?;
+        if self.streams.parallel.is_none() {
+            options.parallel = ollama_env::parallel().unwrap_or(options.parallel);
+        }
+        if options.window.is_none() {
+            options.default_window = ollama_env::context_length();
+        }
         // A template, a draft model and token ids suit only one family of models. So if there is a -m, they go in its
         // offer, and not in the options that all models share.
         if !self.model.is_empty() {
@@ -103,13 +120,18 @@ impl Args {
         Ok(options)
     }
 
-    fn policy(&self, options: &Options) -> Result<Policy> {
+    fn policy(&self, options: &Options, matches: &ArgMatches) -> Result<Policy> {
         if let Some(folder) = &self.slot_save_path {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot save slots in {}", folder.display()))?;
         }
+        let mut defaults = self.requests.request()?;
+        defaults.cache_prompt = !self.no_cache_prompt;
+        defaults.ignore_eos = self.ignore_eos;
+        let has_batch_size = matches.value_source("batch_size") != Some(ValueSource::DefaultValue);
         Ok(Policy {
-            cache_prompt: !self.no_cache_prompt,
-            ignore_eos: self.ignore_eos,
+            defaults,
+            infill_tokens: if has_batch_size { options.batch_size } else { INFILL_TOKENS },
+            suffix_first: self.spm_infill,
             slot_folder: self.slot_save_path.clone(),
             idle_timeout: Duration::from_secs(self.idle_timeout.get().into()),
             request_memory: options.max_queued_bytes,
@@ -137,14 +159,15 @@ impl Args {
         for (file, place) in self.load.mmproj.iter().zip(places("mmproj")) {
             offers[owner(place)].projector = Some(file.clone());
         }
-        let loras = self.load.lora.iter().chain(&self.load.lora_scaled);
         let lora_places = places("lora").chain(places("lora_scaled"));
-        for (lora, place) in loras.zip(lora_places) {
-            offers[owner(place)].loras.push(lora.clone());
+        for (lora, place) in self.load.loras().into_iter().zip(lora_places) {
+            offers[owner(place)].loras.push(lora);
         }
         for (index, offer) in offers.iter_mut().enumerate() {
-            let templates = values_for(index, matches, "chat_template_file", &self.answers.chat_template_file);
-            offer.chat_template = templates.last().map(tallow::read_text).transpose()?;
+            let flags = &self.answers.template;
+            let files = values_for(index, matches, "chat_template_file", &flags.chat_template_file);
+            let templates = values_for(index, matches, "chat_template", &flags.chat_template);
+            offer.chat_template = template_flags::choose(&files, &templates)?;
             let mut drafts = values_for(index, matches, "model_draft", &self.load.model_draft);
             offer.speculation = drafts.pop().map(Speculation::Model);
             let biases = values_for(index, matches, "logit_bias", &self.answers.logit_bias);
@@ -158,7 +181,7 @@ impl Args {
         catalog.models = self.offers(matches)?;
         catalog.folders = self.models_dir.clone();
         catalog.max_loaded = self.max_loaded_models.get();
-        catalog.keep_alive = self.keep_alive;
+        catalog.keep_alive = self.keep_alive.or_else(ollama_env::keep_alive);
         catalog.options = self.options()?;
         Ok(catalog)
     }
@@ -194,7 +217,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
     let settings = args.catalog(matches)?;
     let keys = args.access.keys()?;
     // The process ends with this function, and must not wait for a load or a download.
-    let app = ManuallyDrop::new(Arc::new(App::new(args.policy(&settings.options)?)));
+    let app = ManuallyDrop::new(Arc::new(App::new(args.policy(&settings.options, matches)?)));
     let idle = app.policy.idle_timeout;
     let stall = settings.options.stall_timeout;
     let timeouts = Timeouts { idle, unread: stall + idle, shutdown: Duration::from_secs(args.shutdown_timeout.into()) };

@@ -1,8 +1,11 @@
-//! `tallow pull`, `list`, `show` and `rm`.
+//! `tallow pull`, `create`, `list`, `show`, `cp` and `rm`.
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
-use tallow::{Catalog, CatalogOptions, Device};
+use tallow::ollama::Modelfile;
+use tallow::{Catalog, CatalogOptions, Device, Quant};
 
 use super::{note, print, progress};
 use crate::api::ollama;
@@ -14,9 +17,41 @@ pub struct Name {
 }
 
 #[derive(clap::Args)]
-pub struct Repository {
-    /// A Hugging Face repository, as owner/name[:quant]
+pub struct Show {
+    /// The model's name or digest
     name: String,
+    /// Print its Modelfile
+    #[arg(long)]
+    modelfile: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Pull {
+    /// name[:tag] in Ollama's registry, owner/name[:quant] on Hugging Face, or host/owner/name[:tag] in another registry
+    name: String,
+    /// Use plain HTTP for that other registry
+    #[arg(long)]
+    insecure: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// The new model's name
+    name: String,
+    /// The Modelfile
+    #[arg(short, long, default_value = "Modelfile")]
+    file: PathBuf,
+    /// What its weights become on load: f32, f16, bf16, q8_0, q4_0 or q4_k_m
+    #[arg(short, long, value_name = "QUANT", value_parser = |name: &str| name.to_lowercase().parse::<Quant>())]
+    quantize: Option<Quant>,
+}
+
+#[derive(clap::Args)]
+pub struct Copy {
+    /// The model's name or digest
+    source: String,
+    /// Its further name
+    destination: String,
 }
 
 pub fn catalog() -> Result<Catalog> {
@@ -26,10 +61,26 @@ pub fn catalog() -> Result<Catalog> {
     Ok(Catalog::open(settings)?)
 }
 
-pub fn pull(Repository { name }: Repository) -> Result<()> {
-    let name = if name.matches('/').count() == 1 { format!("hf.co/{name}") } else { name };
+pub fn pull(Pull { name, insecure }: Pull) -> Result<()> {
+    let name = if insecure && !name.contains("://") { format!("http://{name}") } else { name };
     let entry = catalog()?.pull(&name, progress::listener())?;
     note(format_args!("pulled {} ({})", entry.name, DecimalBytes(entry.bytes)));
+    Ok(())
+}
+
+pub fn create(Create { name, file, quantize }: Create) -> Result<()> {
+    let modelfile: Modelfile = tallow::read_text(&file)?.parse().with_context(|| file.display().to_string())?;
+    let folder = file.parent().filter(|folder| folder != &Path::new("")).unwrap_or(Path::new("."));
+    let entry = catalog()?.create_from(&name, modelfile, folder, quantize, &progress::listener())?;
+    note(format_args!("created {} ({})", entry.name, DecimalBytes(entry.bytes)));
+    Ok(())
+}
+
+pub fn copy(Copy { source, destination }: Copy) -> Result<()> {
+    let catalog = catalog()?;
+    let original = catalog.find(&source)?;
+    let copy = catalog.copy(&original, &destination)?;
+    note(format_args!("copied {} to {}", original.name, copy.name));
     Ok(())
 }
 
@@ -47,9 +98,12 @@ pub fn list() -> Result<()> {
     Ok(())
 }
 
-pub fn show(Name { name }: Name) -> Result<()> {
+pub fn show(Show { name, modelfile }: Show) -> Result<()> {
     let catalog = catalog()?;
     let entry = catalog.find(&name)?;
+    if modelfile {
+        return print(entry.modelfile(ollama::tagged(&entry.name)));
+    }
     let info = catalog.info(&entry)?;
     let shown = ollama::describe(&catalog, &entry)?;
     let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();

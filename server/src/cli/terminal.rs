@@ -20,3 +20,14 @@ pub fn read_stdin() -> Result<String> {
     io::stdin().read_to_string(&mut text).context("cannot read standard input as UTF-8 text")?;
     Ok(text)
 }
+
+/// Prints rows in columns that are as wide as their widest cells.
+pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    for row in rows {
+        let line = String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")));
+        print(format_args!("{}\n", line.trim_end()))?;
+    }
+    Ok(())
+}

@@ -3,25 +3,35 @@
 use std::borrow::Cow;
 
 use serde::{Serialize, Serializer};
-use tallow::{Summary, Token, Tokenizer};
+use tallow::{Prefill, Summary, Token, Tokenizer};
 
 use crate::metrics::ratio;
 
-/// A token's logprob. It is widened to `f64`, so that a client that reads doubles gets the model's `f32` exactly.
+/// A token's logprob or probability. It is widened to `f64`, so that a client that reads doubles gets the model's `f32`
+/// exactly.
 #[derive(Serialize)]
 struct Logprob<'a> {
     id: u32,
     token: Cow<'a, str>,
     bytes: &'a [u8],
-    logprob: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<Logprob<'a>>>,
+    #[serde(flatten)]
+    likelihood: Likelihood,
+    #[serde(flatten)]
+    alternatives: Option<Alternatives<'a>>,
 }
 
-impl<'a> Logprob<'a> {
-    fn new(id: u32, bytes: &'a [u8], logprob: f32) -> Logprob<'a> {
-        Logprob { id, token: String::from_utf8_lossy(bytes), bytes, logprob: logprob.into(), top_logprobs: None }
-    }
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Likelihood {
+    Logprob(f64),
+    Prob(f64),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Alternatives<'a> {
+    TopLogprobs(Vec<Logprob<'a>>),
+    TopProbs(Vec<Logprob<'a>>),
 }
 
 /// Serializes as an array with an entry for each token that has a logprob. An entry is far larger than its token, so
@@ -29,11 +39,20 @@ impl<'a> Logprob<'a> {
 pub struct LogprobList<'a> {
     pub tokenizer: &'a Tokenizer,
     pub tokens: &'a [Token],
+    /// Whether it has `prob` in place of `logprob`, as llama-server's has with `post_sampling_probs`.
+    pub as_probabilities: bool,
 }
 
 impl LogprobList<'_> {
     pub fn is_empty(&self) -> bool {
         self.tokens.iter().all(|token| token.logprob.is_none())
+    }
+
+    fn entry<'a>(&self, id: u32, bytes: &'a [u8], logprob: f32) -> Logprob<'a> {
+        let logprob = f64::from(logprob);
+        let likelihood =
+            if self.as_probabilities { Likelihood::Prob(logprob.exp()) } else { Likelihood::Logprob(logprob) };
+        Logprob { id, token: String::from_utf8_lossy(bytes), bytes, likelihood, alternatives: None }
     }
 }
 
@@ -41,13 +60,30 @@ impl Serialize for LogprobList<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let bytes = |id| self.tokenizer.token_bytes(id).unwrap_or_default();
         let entry = |token: &Token| {
-            let top = token.top.iter().map(|&(id, logprob)| Logprob::new(id, bytes(id), logprob)).collect();
+            let top = token.top.iter().map(|&(id, logprob)| self.entry(id, bytes(id), logprob)).collect();
             // An end-of-turn token is given no bytes, so that the entries' bytes join up to exactly the answer's text.
             let chosen_bytes = if token.ends_turn { &[] } else { bytes(token.id) };
-            let chosen = Logprob::new(token.id, chosen_bytes, token.logprob?);
-            Some(Logprob { top_logprobs: Some(top), ..chosen })
+            let chosen = self.entry(token.id, chosen_bytes, token.logprob?);
+            let top = if self.as_probabilities { Alternatives::TopProbs(top) } else { Alternatives::TopLogprobs(top) };
+            Some(Logprob { alternatives: Some(top), ..chosen })
         };
         serializer.collect_seq(self.tokens.iter().filter_map(entry))
+    }
+}
+
+/// llama-server's `prompt_progress` object.
+#[derive(Serialize)]
+pub struct PromptProgress {
+    total: usize,
+    cache: usize,
+    processed: usize,
+    time_ms: u128,
+}
+
+impl From<&Prefill> for PromptProgress {
+    fn from(prefill: &Prefill) -> PromptProgress {
+        let Prefill { total, cached, done, elapsed, .. } = *prefill;
+        PromptProgress { total, cache: cached, processed: done, time_ms: elapsed.as_millis() }
     }
 }
 

@@ -2,10 +2,11 @@
 //! routes of both, and so does Tallow.
 
 mod figures;
+mod guided;
 mod loras;
 mod prompts;
 mod settings;
 
-pub use figures::{LogprobList, Timings};
+pub use figures::{LogprobList, PromptProgress, Timings};
 pub use loras::LoraScale;
 pub use prompts::Prompts;

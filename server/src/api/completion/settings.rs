@@ -1,13 +1,16 @@
 //! The fields that say how to answer, on every completion route.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::api::tools;
 use serde::Deserialize;
 use serde_json::Value;
-use tallow::{Format, Tokenizer};
+use tallow::ollama::{Integer, lenient};
+use tallow::{Format, Request, Tokenizer};
 
 use super::LoraScale;
+use super::guided::GuidedFields;
 use crate::api::App;
 use crate::api::body::Body;
 use crate::api::content::TextOr;
@@ -35,6 +38,52 @@ struct Fields {
     grammar: Option<String>,
     lora: Option<Vec<LoraScale>>,
     post_sampling_probs: Option<bool>,
+}
+
+/// The fields that release 0.1.0 ignored.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct LenientFields {
+    #[serde(deserialize_with = "lenient")]
+    stop_token_ids: Option<Vec<u32>>,
+    #[serde(deserialize_with = "lenient")]
+    return_progress: Option<bool>,
+    #[serde(deserialize_with = "lenient")]
+    n_keep: Option<Integer>,
+    #[serde(deserialize_with = "lenient")]
+    n_indent: Option<Integer>,
+    #[serde(deserialize_with = "lenient")]
+    t_max_predict_ms: Option<Integer>,
+    #[serde(deserialize_with = "lenient")]
+    reasoning_format: Option<String>,
+    #[serde(deserialize_with = "lenient")]
+    reasoning_budget_tokens: Option<usize>,
+    #[serde(deserialize_with = "lenient")]
+    thinking_budget_tokens: Option<usize>,
+    #[serde(deserialize_with = "lenient")]
+    reasoning_budget_message: Option<String>,
+}
+
+impl LenientFields {
+    fn apply(self, request: &mut Request, streamed: bool) {
+        request.stop_tokens = self.stop_token_ids.unwrap_or_default();
+        request.report_prefill = streamed && self.return_progress == Some(true);
+        if let Some(Integer(count)) = self.n_keep {
+            // A negative count means the whole prompt.
+            request.keep = usize::try_from(count).unwrap_or(usize::MAX);
+        }
+        request.min_indent = self.n_indent.and_then(Integer::positive).unwrap_or(0);
+        let line_millis = self.t_max_predict_ms.and_then(Integer::positive);
+        request.line_time_limit = line_millis.map(|millis| Duration::from_millis(millis as u64));
+        if let Some(format) = self.reasoning_format {
+            request.inline_reasoning = format == "none";
+        }
+        let budget = self.reasoning_budget_tokens.or(self.thinking_budget_tokens);
+        request.reasoning_budget = budget.or(request.reasoning_budget);
+        if let Some(message) = self.reasoning_budget_message {
+            request.reasoning_budget_message = message;
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -117,8 +166,9 @@ impl Settings {
     pub async fn read(app: &App, body: Body) -> Result<Settings, Failure> {
         let mut fields: Fields = body.parse().await?;
         let sampling: SamplingFields = body.parse().await?;
+        let lenient: LenientFields = body.parse().await?;
+        let guided: GuidedFields = body.parse().await?;
         let charges = body.into_charges();
-        Failure::refuse_any([("post_sampling_probs", fields.post_sampling_probs == Some(true))])?;
         let served = app.resolve(fields.model.as_deref()).await?;
         let logit_bias = match fields.logit_bias.take() {
             Some(biases) => {
@@ -132,6 +182,8 @@ impl Settings {
         let mut settings = Settings::new(app, charges, served, fields.stream == Some(true));
         let request = &mut settings.request;
         request.sampling = sampling.to_sampling(logit_bias);
+        lenient.apply(request, settings.streamed);
+        request.logprobs_after_sampling = fields.post_sampling_probs == Some(true);
         request.lora_scales = lora_scales;
         request.max_tokens = fields.max_tokens()?;
         request.format = fields.format()?;
@@ -141,6 +193,9 @@ impl Settings {
         request.cache_reuse = fields.n_cache_reuse;
         // A negative id means any slot.
         request.slot = fields.id_slot.and_then(|slot| usize::try_from(slot).ok());
+        if request.format.is_none() {
+            settings.optional_format = guided.format();
+        }
         settings.choices_per_prompt = fields.n.or(fields.n_cmpl).unwrap_or(1);
         Ok(settings)
     }

@@ -1,20 +1,21 @@
-//! `/completion`.
+//! `/completion`, whose response `/infill` shares.
 
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
-use tallow::{Finish, Model, Request, Summary, Token};
+use tallow::{Finish, Prefill, Prompt, Summary, Token, Tokenizer};
 
 use super::Error;
+use super::settings::generation_settings;
 use crate::api::body::Body;
-use crate::api::completion::{LogprobList, Prompts, Timings};
+use crate::api::completion::{LogprobList, PromptProgress, Prompts, Timings};
 use crate::api::failure::Failure;
 use crate::api::generation::{Answer, text_of};
 use crate::api::json::{self, Each};
-use crate::api::memory::Account;
+use crate::api::memory::{Account, Hold};
 use crate::api::respond::{Event, ResponseFormat, event, respond};
 use crate::api::settings::Settings;
 use crate::api::{App, Served};
@@ -22,58 +23,67 @@ use crate::api::{App, Served};
 #[derive(Deserialize)]
 struct Fields {
     prompt: Prompts,
+}
+
+/// What the response is to have besides the text.
+#[derive(Deserialize)]
+pub(super) struct Extras {
     n_probs: Option<usize>,
     return_tokens: Option<bool>,
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let fields: Fields = body.parse().await?;
-    let mut settings = Settings::read(&app, body).await?;
-    settings.request.logprobs = fields.n_probs.filter(|&count| count > 0);
+    let Fields { prompt } = body.parse().await?;
+    let extras = body.parse().await?;
+    let settings = Settings::read(&app, body).await?;
+    let prompts = prompt.resolve(&app, &settings).await?;
+    Ok(answer(&app, settings, prompts, extras).await?)
+}
+
+pub(super) async fn answer(
+    app: &App,
+    mut settings: Settings,
+    prompts: Vec<Prompt>,
+    extras: Extras,
+) -> Result<Response, Failure> {
+    settings.request.logprobs = extras.n_probs.filter(|&count| count > 0);
+    app.policy.fill_in(&mut settings.request);
+    let choices_per_prompt = settings.choices_per_prompt;
     let mut format = CompletionResponse {
         served: Arc::clone(&settings.served),
         settings: generation_settings(settings.request.clone(), &settings.served.model),
-        with_ids: settings.streamed || fields.return_tokens == Some(true),
-        counts: Vec::new(),
+        with_ids: settings.streamed || extras.return_tokens == Some(true),
+        as_probabilities: settings.request.logprobs_after_sampling,
+        choices: Vec::new(),
+        prompts: settings.charges.account.hold(),
     };
-    let generation = settings.start(&app, fields.prompt.0).await?;
-    format.counts.extend(generation.streams().iter().map(|stream| Counts::new(stream.prompt().len(), 0)));
-    Ok(respond(generation, format).await?)
+    let generation = settings.start(app, prompts).await?;
+    for stream in generation.streams().iter().step_by(choices_per_prompt) {
+        format.prompts.grow(size_of_val(stream.prompt()))?;
+        let choice = Choice { prompt: stream.prompt().into(), streamed_tokens: 0, has_new_line: false };
+        format.choices.extend(std::iter::repeat_n(choice, choices_per_prompt));
+    }
+    respond(generation, format).await
 }
 
-/// llama-server's `generation_settings`: a request's settings, once the flags and the model have filled in the rest.
-pub fn generation_settings(mut request: Request, model: &Model) -> Value {
-    model.fill_in(&mut request);
-    let sampling = &request.sampling;
-    let or_minus_one = |count: Option<usize>| count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1);
-    let max_tokens = or_minus_one(request.max_tokens);
-    json!({
-        "seed": sampling.seed.map_or(Value::from(-1), Value::from),
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "min_p": sampling.min_p,
-        "repeat_last_n": or_minus_one(sampling.repeat_last_n),
-        "repeat_penalty": sampling.repeat_penalty,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "stop": request.stop,
-        "max_tokens": max_tokens,
-        "n_predict": max_tokens,
-        "ignore_eos": request.ignore_eos,
-        "n_probs": request.logprobs.unwrap_or(0),
-    })
+/// A choice's prompt, and what has been streamed of its answer.
+#[derive(Clone)]
+struct Choice {
+    prompt: Arc<[u32]>,
+    streamed_tokens: usize,
+    has_new_line: bool,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Counts {
-    tokens_evaluated: usize,
-    tokens_predicted: usize,
+/// Serializes as the text of some tokens, which is made only then. Images have none.
+struct PromptText<'a> {
+    tokenizer: &'a Tokenizer,
+    ids: &'a [u32],
 }
 
-impl Counts {
-    fn new(prompt: usize, generated: usize) -> Counts {
-        Counts { tokens_evaluated: prompt, tokens_predicted: generated }
+impl Serialize for PromptText<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let bytes = Vec::from_iter(self.ids.iter().filter_map(|&id| self.tokenizer.token_bytes(id))).concat();
+        serializer.serialize_str(&String::from_utf8_lossy(&bytes))
     }
 }
 
@@ -84,8 +94,10 @@ struct Part<'a> {
     content: String,
     tokens: Vec<u32>,
     stop: bool,
-    #[serde(flatten)]
-    counts: Counts,
+    tokens_evaluated: usize,
+    tokens_predicted: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<PromptProgress>,
     #[serde(flatten)]
     ending: Option<Ending<'a>>,
     #[serde(skip_serializing_if = "LogprobList::is_empty")]
@@ -97,6 +109,8 @@ struct Ending<'a> {
     id_slot: usize,
     model: &'a str,
     generation_settings: &'a Value,
+    prompt: PromptText<'a>,
+    has_new_line: bool,
     /// Whether the window filled up.
     truncated: bool,
     stop_type: &'static str,
@@ -110,39 +124,51 @@ struct CompletionResponse {
     served: Arc<Served>,
     settings: Value,
     with_ids: bool,
-    /// How far each streamed choice has come.
-    counts: Vec<Counts>,
+    as_probabilities: bool,
+    choices: Vec<Choice>,
+    /// Keeps the choices' prompts charged.
+    prompts: Hold,
 }
 
 impl CompletionResponse {
-    fn ending<'a>(&'a self, summary: &'a Summary) -> Ending<'a> {
+    fn ending<'a>(&'a self, choice: &'a Choice, tokens: &[Token], summary: &'a Summary) -> Ending<'a> {
         let (stop_type, stopping_word) = match &summary.finish {
             Finish::Stop(word) => ("word", word.as_str()),
             Finish::Length => ("limit", ""),
             _ => ("eos", ""),
         };
-        let Summary { prompt_tokens, generated_tokens, window, .. } = *summary;
+        let Summary { prompt_tokens, generated_tokens, window, discarded_tokens, .. } = *summary;
         Ending {
             id_slot: summary.slot,
             model: &self.served.entry.name,
             generation_settings: &self.settings,
-            truncated: summary.finish == Finish::Length && prompt_tokens + generated_tokens >= window,
+            prompt: PromptText { tokenizer: self.served.model.tokenizer(), ids: &choice.prompt },
+            has_new_line: choice.has_new_line || tokens.iter().any(|token| token.text.contains('\n')),
+            truncated: discarded_tokens > 0
+                || summary.finish == Finish::Length && prompt_tokens + generated_tokens >= window,
             stop_type,
             stopping_word,
-            tokens_cached: prompt_tokens + generated_tokens.saturating_sub(1),
+            tokens_cached: (prompt_tokens + generated_tokens.saturating_sub(1)).saturating_sub(discarded_tokens),
             timings: summary.into(),
         }
     }
 
     fn part<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&'a Summary>) -> Part<'a> {
+        let choice = &self.choices[index];
         Part {
             index,
             content: text_of(tokens),
             tokens: tokens.iter().filter(|_| self.with_ids).map(|token| token.id).collect(),
             stop: summary.is_some(),
-            counts: summary.map_or(self.counts[index], |done| Counts::new(done.prompt_tokens, done.generated_tokens)),
-            ending: summary.map(|summary| self.ending(summary)),
-            completion_probabilities: LogprobList { tokenizer: self.served.model.tokenizer(), tokens },
+            tokens_evaluated: choice.prompt.len(),
+            tokens_predicted: summary.map_or(choice.streamed_tokens, |summary| summary.generated_tokens),
+            prompt_progress: None,
+            ending: summary.map(|summary| self.ending(choice, tokens, summary)),
+            completion_probabilities: LogprobList {
+                tokenizer: self.served.model.tokenizer(),
+                tokens,
+                as_probabilities: self.as_probabilities,
+            },
         }
     }
 }
@@ -157,8 +183,13 @@ impl ResponseFormat for CompletionResponse {
         }
     }
 
+    fn prefill(&mut self, choice: usize, prefill: &Prefill) -> Vec<Event> {
+        vec![event(Part { prompt_progress: Some(prefill.into()), ..self.part(choice, &[], None) })]
+    }
+
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
-        self.counts[choice].tokens_predicted += 1;
+        self.choices[choice].streamed_tokens += 1;
+        self.choices[choice].has_new_line |= token.text.contains('\n');
         vec![event(self.part(choice, &[token], None))]
     }
 

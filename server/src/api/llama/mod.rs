@@ -1,9 +1,12 @@
 //! llama-server's own routes.
 
 mod completion;
+mod embedding;
+mod infill;
 mod loras;
 mod monitoring;
 mod saved_slots;
+mod settings;
 mod text;
 
 use std::sync::Arc;
@@ -21,6 +24,8 @@ pub fn routes() -> Router<Arc<App>> {
     Router::new()
         .route("/completion", post(completion::complete))
         .route("/completions", post(completion::complete))
+        .route("/infill", post(infill::infill))
+        .route("/embedding", post(embedding::embed))
         .route("/tokenize", post(text::tokenize))
         .route("/detokenize", post(text::detokenize))
         .route("/apply-template", post(text::apply_template))

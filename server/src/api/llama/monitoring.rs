@@ -9,12 +9,12 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tallow::{Model, Request, Slot};
+use tallow::{Model, Slot};
 
 use super::Error;
-use super::completion::generation_settings;
-use crate::api::App;
+use super::settings::generation_settings;
 use crate::api::failure::{Failure, Kind};
+use crate::api::{App, BUILD_INFO};
 use crate::metrics::{self, Metrics, RequestMemory};
 
 #[derive(Deserialize)]
@@ -51,11 +51,9 @@ pub async fn props(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Jso
     let tokenizer = served.model.tokenizer();
     let token_text =
         |id: Option<u32>| String::from_utf8_lossy(id.and_then(|id| tokenizer.token_bytes(id)).unwrap_or_default());
-    let mut plain = Request::tokens([]);
-    plain.ignore_eos = app.policy.ignore_eos;
     Ok(Json(json!({
         "default_generation_settings": {
-            "params": generation_settings(plain, &served.model),
+            "params": generation_settings(app.policy.defaults.clone(), &served.model),
             "n_ctx": served.model.default_window(),
         },
         "total_slots": plan.parallel,
@@ -69,7 +67,7 @@ pub async fn props(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Jso
         "chat_template": tokenizer.chat_template().unwrap_or_default(),
         "bos_token": token_text(tokenizer.bos()),
         "eos_token": token_text(tokenizer.eos()),
-        "build_info": concat!("tallow ", env!("CARGO_PKG_VERSION")),
+        "build_info": BUILD_INFO,
     })))
 }
 

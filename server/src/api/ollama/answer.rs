@@ -82,7 +82,7 @@ impl ChatOrGenerateResponse {
     }
 
     fn logprobs<'a>(&'a self, tokens: &'a [Token]) -> Option<LogprobList<'a>> {
-        let list = LogprobList { tokenizer: self.served.as_ref()?.model.tokenizer(), tokens };
+        let list = LogprobList { tokenizer: self.served.as_ref()?.model.tokenizer(), tokens, as_probabilities: false };
         (!list.is_empty()).then_some(list)
     }
 

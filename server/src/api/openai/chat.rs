@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tallow::{Prompt, Summary, Token, ToolCall};
+use tallow::{Prefill, Prompt, Summary, Token, ToolCall};
 
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
 use super::{Conversation, Error};
@@ -39,10 +39,11 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let logprobs = fields.logprobs.unwrap_or(fields.top_logprobs.is_some_and(|count| count > 0));
     settings.request.logprobs = logprobs.then_some(fields.top_logprobs.unwrap_or(0));
     let envelope = Envelope::new(&NAMES, &settings, fields.stream_options);
+    let as_probabilities = settings.request.logprobs_after_sampling;
 
     let chat = app.compute(settings.charges.lane, move || conversation.into_chat()).await?;
     let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
-    let format = ChatCompletion { envelope, calls: vec![0; generation.streams().len()], logprobs };
+    let format = ChatCompletion { envelope, calls: vec![0; generation.streams().len()], logprobs, as_probabilities };
     Ok(respond(generation, format).await?)
 }
 
@@ -102,6 +103,7 @@ struct ChatCompletion {
     /// How many tool calls each choice has streamed.
     calls: Vec<usize>,
     logprobs: bool,
+    as_probabilities: bool,
 }
 
 impl ChatCompletion {
@@ -112,7 +114,9 @@ impl ChatCompletion {
         tokens: Option<&'a [Token]>,
         summary: Option<&Summary>,
     ) -> Choice<'a> {
-        let listed = |tokens| Logprobs { content: LogprobList { tokenizer: self.envelope.tokenizer(), tokens } };
+        let tokenizer = self.envelope.tokenizer();
+        let listed =
+            |tokens| Logprobs { content: LogprobList { tokenizer, tokens, as_probabilities: self.as_probabilities } };
         let logprobs = tokens.filter(|_| self.logprobs).map(listed);
         Choice { index, message, logprobs, finish_reason: summary.map(finish_reason) }
     }
@@ -138,6 +142,11 @@ impl ResponseFormat for ChatCompletion {
 
     fn open(&mut self) -> Vec<Event> {
         (0..self.calls.len()).map(|choice| self.chunk(choice, AssistantMessage::opening(&[]), None, None)).collect()
+    }
+
+    fn prefill(&mut self, choice: usize, prefill: &Prefill) -> Vec<Event> {
+        let nothing = MessageOrDelta::Delta(AssistantMessage::delta(&[], 0));
+        vec![self.envelope.progress(self.choice(choice, nothing, None, None), prefill)]
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {

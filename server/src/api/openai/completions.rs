@@ -7,7 +7,7 @@ use axum::response::Response;
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
-use tallow::{Model, Prompt, Summary, Token, Tokenizer};
+use tallow::{Infill, Model, Prefill, Prompt, Summary, Token, Tokenizer};
 
 use super::Error;
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
@@ -36,16 +36,21 @@ struct Fields {
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: Fields = body.parse().await?;
     let mut settings = Settings::read(&app, body).await?;
+    let suffix = fields.suffix.filter(|suffix| !suffix.is_empty());
+    let echo = fields.echo == Some(true);
     Failure::refuse_any([
-        ("suffix", fields.suffix.is_some_and(|suffix| !suffix.is_empty())),
+        ("echo with a suffix", echo && suffix.is_some()),
         ("a best_of above n", fields.best_of.is_some_and(|best_of| best_of > settings.choices_per_prompt)),
     ])?;
-    let echo = fields.echo == Some(true);
     settings.request.logprobs = fields.logprobs;
     settings.request.score_from = (echo && fields.logprobs.is_some()).then_some(1);
 
-    let prompts = fields.prompt.0;
-    let hold = settings.charges.account.hold();
+    let mut prompts = fields.prompt.resolve(&app, &settings).await?;
+    let mut hold = settings.charges.account.hold();
+    if let Some(suffix) = suffix {
+        hold.grow(suffix.len() * prompts.len()).map_err(Failure::from)?;
+        prompts = prompts.into_iter().map(|prompt| with_suffix(prompt, &suffix)).collect::<Result<_, _>>()?;
+    }
     let PreparedPrompts { prompts, transcripts, hold } = if echo {
         let served = Arc::clone(&settings.served);
         app.compute(settings.charges.lane, move || PreparedPrompts::echoing(prompts, &served.model, hold)).await?
@@ -62,6 +67,13 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
         _echoes: hold,
     };
     Ok(respond(generation, format).await?)
+}
+
+fn with_suffix(prompt: Prompt, suffix: &str) -> Result<Prompt, Failure> {
+    match prompt {
+        Prompt::Text(prefix) => Ok(Prompt::Infill(Infill::new(prefix, suffix))),
+        _ => Err(Failure::invalid("a suffix goes only with a prompt that is text. Send text, or leave it out.")),
+    }
 }
 
 /// A request's prompts, each with the transcript that its choices start from.
@@ -233,6 +245,10 @@ impl ResponseFormat for TextCompletion {
         let choices =
             answers.iter().enumerate().map(|(index, answer)| self.choice(index, &answer.tokens, Some(&answer.summary)));
         self.envelope.non_streaming(Each(choices), answers, account)
+    }
+
+    fn prefill(&mut self, index: usize, prefill: &Prefill) -> Vec<Event> {
+        vec![self.envelope.progress(Choice { index, ..Choice::default() }, prefill)]
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {

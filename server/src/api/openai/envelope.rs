@@ -5,16 +5,16 @@ use std::sync::Arc;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tallow::{Finish, Summary, Tokenizer};
+use tallow::{Finish, Prefill, Summary, Tokenizer};
 
-use crate::api::completion::Timings;
+use crate::api::completion::{PromptProgress, Timings};
 use crate::api::failure::Failure;
 use crate::api::generation::Answer;
 use crate::api::json;
 use crate::api::memory::Account;
 use crate::api::respond::{Event, event};
 use crate::api::settings::Settings;
-use crate::api::{Served, random_id, unix_time};
+use crate::api::{BUILD_INFO, Served, random_id, unix_time};
 
 #[derive(Deserialize)]
 pub struct StreamOptions {
@@ -34,11 +34,14 @@ struct CompletionBody<'a, C> {
     object: &'static str,
     created: u64,
     model: &'a str,
+    system_fingerprint: &'static str,
     choices: C,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     timings: Option<Timings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<PromptProgress>,
 }
 
 pub fn finish_reason(summary: &Summary) -> &'static str {
@@ -81,8 +84,10 @@ impl Envelope {
             object,
             created: *created,
             model: &served.entry.name,
+            system_fingerprint: BUILD_INFO,
             choices,
             usage,
+            prompt_progress: None,
             timings: timed.map(Timings::from),
         }
     }
@@ -116,6 +121,12 @@ impl Envelope {
     /// A chunk of one choice. `summary` is given only for the choice's last chunk.
     pub fn chunk(&self, choice: impl Serialize, summary: Option<&Summary>) -> Event {
         event(self.wrap([choice], self.include_usage.then_some(Value::Null), summary))
+    }
+
+    /// A chunk whose choice is empty, and that tells how much of its prompt is computed.
+    pub fn progress(&self, choice: impl Serialize, prefill: &Prefill) -> Event {
+        let chunk = self.wrap([choice], self.include_usage.then_some(Value::Null), None);
+        event(CompletionBody { prompt_progress: Some(prefill.into()), ..chunk })
     }
 
     pub fn close(&self, summaries: &[&Summary]) -> Vec<Event> {

@@ -8,6 +8,7 @@ mod messages;
 mod models;
 mod rerank;
 mod responses;
+mod token_counts;
 
 use std::sync::Arc;
 
@@ -31,6 +32,13 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/embeddings", post(embeddings::embed))
         .route("/v1/rerank", post(rerank::rerank))
         .route("/rerank", post(rerank::rerank))
+        .route("/v1/reranking", post(rerank::rerank))
+        .route("/reranking", post(rerank::rerank))
+        .route("/v2/rerank", post(rerank::rerank))
+        .route("/v1/chat/completions/input_tokens", post(token_counts::of_chat))
+        .route("/chat/completions/input_tokens", post(token_counts::of_chat))
+        .route("/v1/responses/input_tokens", post(token_counts::of_response))
+        .route("/responses/input_tokens", post(token_counts::of_response))
         .route("/v1/models", get(models::list))
         .route("/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))

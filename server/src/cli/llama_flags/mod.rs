@@ -1,52 +1,27 @@
-//! Lets a llama-server command line start Tallow unchanged. Its single-dash flags are rewritten to long ones, and the
-//! flags that have no effect in Tallow are dropped. An unsupported flag that would change answers or protect the server
-//! is in none of these tables, and so is refused.
+//! Lets a llama-server command line start Tallow unchanged. Each of its flags is rewritten to Tallow's, or dropped because
+//! it has no effect here, or refused with a way out.
+
+mod tables;
 
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-
-const LONG_FORMS: [(&str, &str); 14] = [
-    ("-ngl", "--gpu-layers"),
-    ("-cmoe", "--cpu-moe"),
-    ("-ncmoe", "--n-cpu-moe"),
-    ("-ctk", "--cache-type-k"),
-    ("-ctv", "--cache-type-v"),
-    ("-md", "--model-draft"),
-    ("-hfd", "--model-draft"),
-    ("-mm", "--mmproj"),
-    ("-ctxcp", "--ctx-checkpoints"),
-    ("-np", "--parallel"),
-    ("-hf", "--model"),
-    ("-hfr", "--model"),
-    ("-hff", "--hf-file"),
-    ("-to", "--timeout"),
-];
-
-const SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props --mmap --no-mmap --mlock --warmup \
-    --no-warmup -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified -kvo \
-    --kv-offload -nkvo --no-kv-offload --repack -nr --no-repack --op-offload --no-op-offload -dio --direct-io -ndio \
-    --no-direct-io --no-host --swa-full --context-shift --no-context-shift --cache-idle-slots --no-cache-idle-slots \
-    --webui --no-webui --ui --no-ui --no-mmproj --no-mmproj-offload --perf --no-perf --check-tensors \
-    --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps \
-    --embedding --embeddings --rerank --reranking";
-
-const WITH_VALUE: &str = "-ub --ubatch-size \
-    -tb --threads-batch --threads-http -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor \
-    -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -cram --cache-ram \
-    -sps --slot-prompt-similarity --keep --numa --prio --prio-batch --poll --poll-batch -lv \
-    --verbosity --log-verbosity --reasoning-format -ngld --gpu-layers-draft --draft-min --draft-p-min";
-
-/// Ignored flags that may be followed by one of [`STATES`]. They took no value in older versions of llama-server.
-const WITH_STATE: &str = "-fa --flash-attn -fit --fit --log-colors";
-const STATES: &str = "on off auto true false enabled disabled 0 1 -1";
+use tables::{IGNORED_SWITCHES, IGNORED_WITH_STATE, IGNORED_WITH_VALUE, REFUSED, RENAMED, STATES};
 
 fn listed(table: &str, word: &str) -> bool {
     table.split(' ').any(|entry| entry == word)
 }
 
-pub fn is_ignored(flag: &str) -> bool {
-    [SWITCHES, WITH_VALUE, WITH_STATE].iter().any(|table| listed(table, flag))
+fn is_ignored(flag: &str) -> bool {
+    [IGNORED_SWITCHES, IGNORED_WITH_VALUE, IGNORED_WITH_STATE].iter().any(|table| listed(table, flag))
+}
+
+/// Whether the flag never reaches the parser.
+#[cfg(test)]
+pub fn is_taken(flag: &str) -> bool {
+    is_ignored(flag)
+        || RENAMED.iter().any(|(flags, _)| listed(flags, flag))
+        || REFUSED.iter().any(|refused| listed(refused.flags, flag))
 }
 
 fn is_single_dash_word(flag: &str) -> bool {
@@ -64,30 +39,39 @@ pub fn translate(args: impl IntoIterator<Item = OsString>) -> Result<Line> {
     let mut args = args.into_iter().peekable();
     while let Some(arg) = args.next_if(|arg| arg != "--") {
         let text = arg.to_str().unwrap_or_default();
-        let (flag, attached) = text.split_at(text.find('=').unwrap_or(text.len()));
-        if let Some((_, long)) = LONG_FORMS.iter().find(|(short, _)| *short == flag) {
-            line.args.push(format!("{long}{attached}").into());
-        } else if text == "--lora-scaled"
+        let (name, attached) = text.split_at(text.find('=').unwrap_or(text.len()));
+        // As in llama-server, a long flag may have underscores for its hyphens.
+        let flag = &if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
+        if let Some((_, own)) = RENAMED.iter().find(|(flags, _)| listed(flags, flag)) {
+            line.args.push(format!("{own}{attached}").into());
+        } else if let Some(refused) = REFUSED.iter().find(|refused| listed(refused.flags, flag)) {
+            let value = attached.strip_prefix('=').map(OsString::from).or_else(|| args.next());
+            let number = value.and_then(|value| value.to_str()?.parse().ok());
+            if !number.is_some_and(|number| refused.harmless.contains(&number)) {
+                bail!("Tallow does not support {flag}. {}.", refused.way_out);
+            }
+            line.ignored.push(flag.to_owned());
+        } else if flag == "--lora-scaled"
+            && attached.is_empty()
             && let Some(mut path) =
                 args.next_if(|next| next.to_str().is_none_or(|next| super::flags::scaled(next).is_err()))
         {
             // Older versions of llama-server took the scale as a separate argument.
             path.extend([":".into(), args.next().unwrap_or_default()]);
-            line.args.extend([arg, path]);
+            line.args.extend([flag.into(), path]);
         } else if is_ignored(flag) {
-            let value =
-                if attached.is_empty() && listed(WITH_VALUE, flag) { args.next() } else { Some(attached.into()) };
-            let Some(value) = value else { bail!("{flag} needs a value.") };
-            if flag == "--reasoning-format" && (value == "none" || value == "=none") {
-                bail!("Tallow always gives reasoning a field of its own. Leave out {flag} none.");
+            if attached.is_empty() && listed(IGNORED_WITH_VALUE, flag) && args.next().is_none() {
+                bail!("{flag} needs a value.");
             }
-            if attached.is_empty() && listed(WITH_STATE, flag) {
+            if attached.is_empty() && listed(IGNORED_WITH_STATE, flag) {
                 args.next_if(|next| next.to_str().is_some_and(|next| listed(STATES, next)));
             }
             line.ignored.push(flag.to_owned());
         } else if is_single_dash_word(flag) {
-            // Clap would read `-mv` as `-m v`.
+            // Clap would read `-mx` as `-m x`.
             bail!("Tallow has no flag {flag}. See --help for those it has.");
+        } else if flag != name {
+            line.args.push(format!("{flag}{attached}").into());
         } else {
             line.args.push(arg);
         }
@@ -112,6 +96,8 @@ mod tests {
             ("-fa on -m x -fa -t 2 --flash-attn=off on", "-m x -t 2 on", "-fa -fa --flash-attn"),
             ("-ngl -1 -ub -1 --jinja --split-mode=row x", "--gpu-layers -1 x", "-ub --jinja --split-mode"),
             ("-ctk q8_0 -ctv=q8_0", "--cache-type-k q8_0 --cache-type-v=q8_0", ""),
+            ("--top_k=1 --lora_scaled a_b 2 --cache_ram 0 x_y", "--top-k=1 --lora-scaled a_b:2 x_y", "--cache-ram"),
+            ("--mirostat 0 --dynatemp-range=0.0 -dev none", "--device none", "--mirostat --dynatemp-range"),
             ("run x -- -fa -np", "run x -- -fa -np", ""),
         ] {
             assert_eq!(translated(line).unwrap(), (kept.to_owned(), ignored.to_owned()));
@@ -120,8 +106,8 @@ mod tests {
 
     #[test]
     fn an_unknown_or_incomplete_flag_is_named() {
-        assert!(translated("-mv voice.gguf").unwrap_err().to_string().contains("no flag -mv"));
-        assert!(translated("--reasoning-format none").is_err() && translated("--reasoning-format auto").is_ok());
+        assert!(translated("-mx voice.gguf").unwrap_err().to_string().contains("no flag -mx"));
+        assert!(translated("--mirostat 2").unwrap_err().to_string().contains("--mirostat. Use another sampler"));
         assert!(translated("-m x -ub").unwrap_err().to_string().contains("-ub needs a value"));
     }
 }

@@ -10,7 +10,7 @@ use answer::ResponseObject;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::stream;
-use input::Input;
+pub(super) use input::Input;
 use serde::Deserialize;
 use tallow::Prompt;
 
