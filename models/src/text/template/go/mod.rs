@@ -7,11 +7,13 @@
 //!
 //! | File | Its job |
 //! |---|---|
+//! | `blocks.rs` | Checking that blocks are closed |
 //! | `tree.rs` | Reading and changing the syntax tree |
 //! | `values.rs` | Messages and tools as the template sees them, and how they print |
 //! | `run.rs` | Ollama's functions, and the bound on a template's work |
 //! | `choice.rs` | Choosing between this and a model's Jinja template |
 
+mod blocks;
 mod choice;
 mod run;
 #[cfg(test)]
@@ -30,6 +32,9 @@ use super::{RenderError, Variables, fuel};
 use crate::error::Error;
 use crate::text::chat::ContentPart;
 use crate::text::{Message, Role};
+
+/// The parser limits how deep blocks nest, but recurses for each `else if` of a chain too, and does not count those.
+const MAX_ELSES: usize = 256;
 
 /// A parsed Go template.
 pub struct GoTemplate {
@@ -52,8 +57,12 @@ impl GoTemplate {
     /// An error has the line that does not parse.
     pub fn parse(source: &str) -> crate::Result<GoTemplate> {
         let invalid = |cause: String| Error::Template(format!("the Go template cannot be read: {cause}. Correct it."));
+        if source.matches("else").count() > MAX_ELSES {
+            return Err(invalid(format!("it has the word else more than {MAX_ELSES} times")));
+        }
         let parsed = Parser::new(source, "{{", "}}").and_then(Parser::parse);
         let (mut root, mut defines) = parsed.map_err(|cause| invalid(run::describe(&cause)))?;
+        blocks::check(source).map_err(invalid)?;
         let mut names = BTreeSet::new();
         let mut unknown = None;
         for list in defines.iter_mut().map(|define| &mut define.body).chain([&mut root]) {

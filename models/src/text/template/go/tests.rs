@@ -8,11 +8,25 @@ fn render(source: &str, messages: &[Message]) -> Result<String, RenderError> {
 
 #[test]
 fn a_template_that_does_not_parse_is_refused_with_its_line() {
-    for source in ["a\nb\n{{ if .X }", "\n\n{{ shout .Prompt }}", "{{ if .A }}\n{{ end }}\n{{ end }}", "\n\n{{ \"a }}"]
-    {
+    for source in [
+        "a\nb\n{{ if .X }",
+        "\n\n{{ shout .Prompt }}",
+        "{{ if .A }}\n{{ end }}\n{{ end }}",
+        "\n\n{{ \"a }}",
+        "a\n\n{{ else }}\nb",
+        "\n\n{{ range .A }}\n{{ if .B }}{{ end }}",
+    ] {
         let message = GoTemplate::parse(source).err().unwrap().to_string();
         assert!(message.contains("line 3"), "{source:?}: {message}");
     }
+}
+
+#[test]
+fn a_chain_of_branches_cannot_overflow_the_stack() {
+    let chain =
+        |keyword: &str, len| format!("{{{{if 0}}}}{}{{{{end}}}}", format!("{{{{else {keyword} 0}}}}").repeat(len));
+    assert!(GoTemplate::parse(&chain("if", 50)).is_ok());
+    assert!(["if", "with"].iter().all(|keyword| GoTemplate::parse(&chain(keyword, 100_000)).is_err()));
 }
 
 #[test]
