@@ -172,6 +172,8 @@ impl Blobs {
         if self.find(&digest).is_none() && fs::hard_link(blob, self.incoming_path(&digest.file_name())?).is_err() {
             return self.import(blob);
         }
+        // A link has the age of Ollama's file, so this one tells the sweep that it is new.
+        File::create(self.incoming_path(&format!("{}.new", digest.file_name()))?).ok();
         Ok(digest)
     }
 
@@ -229,9 +231,9 @@ impl Blobs {
     }
 
     pub fn sweep_incoming(&self) {
+        let age = |path: &Path| path.metadata().and_then(|found| found.modified()).ok()?.elapsed().ok();
         for path in super::folder::children(&self.incoming) {
-            let age = path.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
-            if age > Some(MAX_INCOMING_AGE) {
+            if age(&path.with_extension("new")).or_else(|| age(&path)) > Some(MAX_INCOMING_AGE) {
                 self.discard_incoming(&path);
             }
         }

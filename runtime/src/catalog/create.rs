@@ -80,7 +80,14 @@ fn import(blobs: &Blobs, path: &Path, files: &mut Files) -> Result<()> {
     }
     for source in sources {
         let name = source.strip_prefix(root).unwrap_or(&source).to_string_lossy().replace('\\', "/");
-        files.insert(name, blobs.import(&source)?);
+        let digest = blobs.import(&source)?;
+        if files.get(&name).is_some_and(|earlier| *earlier != digest) {
+            blobs.find(&digest).inspect(|path| blobs.discard_incoming(path));
+            return Err(Error::Invalid(format!(
+                "two of the Modelfile's files are called {name}. Rename one, or use GGUF."
+            )));
+        }
+        files.insert(name, digest);
     }
     Ok(())
 }
@@ -194,7 +201,8 @@ impl Catalog {
             for source in modelfile.from {
                 let path = resolve(&source, folder);
                 let is_name = || self.find(&source).is_ok() || is_hub_name(&source) || may_be_ollamas(&source, folder);
-                if !path.exists() && is_name() {
+                let is_in_a_folder = source.split_once('/').is_some_and(|(first, _)| folder.join(first).is_dir());
+                if !path.exists() && !is_in_a_folder && is_name() {
                     from = Some(source);
                 } else {
                     import(blobs, &path, &mut files)?;

@@ -158,11 +158,12 @@ impl Entry {
         Ok(Entry { preset, directives, ..self })
     }
 
-    /// A Modelfile from which it could be created again.
+    /// A Modelfile from which it could be created again, for as long as its files are there.
     #[doc(hidden)]
-    pub fn modelfile(&self, from: String) -> Modelfile {
+    pub fn modelfile(&self) -> Modelfile {
+        let from = std::iter::once(&self.path).chain(&self.projector).map(|path| path.display().to_string()).collect();
         let adapters = self.loras.iter().map(|lora| lora.path.display().to_string()).collect();
-        Modelfile { from: vec![from], adapters, directives: self.directives.clone() }
+        Modelfile { from, adapters, directives: self.directives.clone() }
     }
 
     /// LoRA adapters make it a different model, so each changes both its digest and its key.

@@ -228,9 +228,9 @@ impl Home {
         for file in folder::children(&self.folder) {
             match Record::read(&file, &self.root) {
                 Ok(other) => unused.retain(|blob| !blobs_of(&other).contains(blob)),
-                // A newer Tallow's record may use any of them.
-                Err(Error::Unsupported(_)) => return Ok(()),
-                Err(_) => {}
+                Err(Error::NotFound(_)) => {}
+                // A record that cannot be read, such as a newer Tallow's, may use any of them.
+                Err(_) => return Ok(()),
             }
         }
         unused.iter().try_for_each(|blob| blobs::remove(blob))

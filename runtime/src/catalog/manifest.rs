@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::blobs::Digest;
-use super::directives::Directives;
+use super::directives::{Directives, StoredMessage};
 use crate::{Error, Result};
 
 #[derive(Deserialize)]
@@ -66,7 +66,9 @@ impl Manifest {
             |kind| Ok::<_, Error>(self.layers(kind).last().map(read).transpose()?.filter(|text| !text.is_empty()));
         let corrupt = |cause| Error::Corrupt(format!("one of its layers is corrupt: {cause}."));
         let parameters = text("params")?.map(|json| serde_json::from_str(&json)).transpose().map_err(corrupt)?;
-        let messages = text("messages")?.map(|json| serde_json::from_str(&json)).transpose().map_err(corrupt)?;
+        // Release 0.1.0 did not read this layer, so a fault in it must not keep the model from running.
+        let messages = text("messages")?.and_then(|json| serde_json::from_str::<Vec<StoredMessage>>(&json).ok());
+        let messages = messages.filter(|messages| messages.iter().all(|message| message.to_message().is_ok()));
         Ok(Directives {
             // `prompt` is the older name.
             template: text("template")?.or(text("prompt")?),

@@ -16,7 +16,7 @@ use crate::{Error, Lora, Result};
 
 pub(super) fn cannot_run(name: &str, cause: &Error) -> String {
     format!(
-        "Tallow cannot run {name:?} of the Ollama store: {cause} Or pull a model from Hugging Face, as \
+        "Tallow cannot run {name:?} of the Ollama store: {cause} You can also pull a model from Hugging Face, as \
          hf.co/owner/name[:quant]."
     )
 }

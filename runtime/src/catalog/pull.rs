@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use tallow_models::source::{Registry, RegistryName};
+use tallow_models::source::{Registry, RegistryName, Source};
 
 use super::blobs::Blobs;
 use super::entry::{Entry, hash};
@@ -43,7 +43,12 @@ impl Pull<'_> {
         directives.preset().map_err(cannot_run)?;
 
         let fetch = |layer| self.fetch(&registry, layer);
-        let mut record = Record::new(name, fetch(model)?);
+        let weights = fetch(model)?;
+        if let Err(cause) = Source::open(&weights) {
+            self.home.blobs.discard_incoming(&weights);
+            return Err(cannot_run(cause.into()));
+        }
+        let mut record = Record::new(name, weights);
         record.projector = manifest.layers("projector").next().map(fetch).transpose()?;
         record.adapters = manifest.layers("adapter").map(fetch).collect::<Result<_>>()?;
         record.directives = Some(directives);

@@ -102,7 +102,7 @@ pub fn show(Show { name, modelfile }: Show) -> Result<()> {
     let catalog = catalog()?;
     let entry = catalog.find(&name)?;
     if modelfile {
-        return print(entry.modelfile(ollama::tagged(&entry.name)));
+        return print(entry.modelfile());
     }
     let info = catalog.info(&entry)?;
     let shown = ollama::describe(&catalog, &entry)?;

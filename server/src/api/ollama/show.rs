@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tallow::ollama::Directives;
 use tallow::{Catalog, Entry, Tokenizer};
 
-use super::models::{details, tagged};
+use super::models::details;
 use super::{Error, Named, timestamp};
 use crate::api::App;
 use crate::api::body::Body;
@@ -54,7 +54,7 @@ pub fn describe(catalog: &Catalog, entry: &Entry) -> tallow::Result<Value> {
     let capabilities = Vec::from_iter(capabilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
     let arch_key = |key: &str| format!("{}.{key}", info.architecture);
     Ok(json!({
-        "modelfile": entry.modelfile(tagged(&entry.name)).to_string(),
+        "modelfile": entry.modelfile().to_string(),
         "parameters": parameters(directives),
         "template": template(entry, &tokenizer),
         "messages": directives.messages,
