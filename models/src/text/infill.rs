@@ -43,8 +43,10 @@ pub struct EditorContext {
     pub snippets: Vec<Snippet>,
     /// The tokens that prefix and suffix share, three to one. The snippets get what that leaves of the window.
     pub near_tokens: usize,
-    /// Tokens of the window that the snippets leave free.
-    pub reserved_tokens: usize,
+    /// Further tokens of the window that the snippets leave free. llama-server takes twice its `-n`, even if that is -1.
+    pub reserved_tokens: isize,
+    /// Whatever those say, the snippets leave this many tokens for the answer.
+    pub answer_tokens: usize,
     /// Whether the suffix comes before the prefix.
     pub suffix_first: bool,
 }
@@ -118,7 +120,8 @@ impl Text {
             near = near_text(window / 4 * 3);
         }
         let far = self.encode_snippets(&editor.snippets);
-        let room = window.saturating_sub(editor.near_tokens.max(near.len())).saturating_sub(editor.reserved_tokens);
+        let share = window.saturating_sub(editor.near_tokens).saturating_sub_signed(editor.reserved_tokens);
+        let room = share.min(window.saturating_sub(near.len()).saturating_sub(editor.answer_tokens));
         Ok([&far[far.len().saturating_sub(room)..], &near].concat())
     }
 

@@ -1,6 +1,6 @@
 //! Embeddings and reranking. Each input is a stream that generates nothing, and only a few are in flight at once.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -24,6 +24,9 @@ const MAX_IN_FLIGHT: usize = 32;
 pub struct Inputs {
     /// Each gives one vector.
     pub texts: Vec<String>,
+    /// Token ids to use in place of the text with that index. They get the model's first and last token if they lack those.
+    #[doc(hidden)]
+    pub token_ids: BTreeMap<usize, Vec<u32>>,
     /// The query, for a reranking model. Each text's vector is then a single score.
     pub query: Option<String>,
     /// Cut a text that the window does not hold. Otherwise that is an error.
@@ -38,7 +41,7 @@ impl Inputs {
     /// These texts, with every default.
     pub fn new(texts: impl IntoIterator<Item = impl Into<String>>) -> Inputs {
         let texts = texts.into_iter().map(Into::into).collect();
-        Inputs { texts, query: None, truncate: false, dimensions: None, normalize: true }
+        Inputs { texts, token_ids: BTreeMap::new(), query: None, truncate: false, dimensions: None, normalize: true }
     }
 }
 
@@ -85,8 +88,15 @@ impl Model {
         }
         check_ids(&head, self.info().vocabulary)?;
         let mut waiting = VecDeque::new();
-        for input in &inputs.texts {
-            waiting.push_back(self.encode_input(input, head.len(), inputs.truncate)?);
+        for (index, input) in inputs.texts.iter().enumerate() {
+            let tokens = match inputs.token_ids.get(&index) {
+                Some(ids) => {
+                    let ids = ids.strip_prefix(&head[..]).unwrap_or(ids);
+                    ids.strip_suffix(text.closing().as_slice()).unwrap_or(ids).to_vec()
+                }
+                None => text.encode(input, false, false),
+            };
+            waiting.push_back(self.fit_input(tokens, head.len(), inputs.truncate)?);
         }
         let tokens = waiting.iter().map(|rest| head.len() + rest.len()).sum();
         let normalize = inputs.normalize && !kind.ranks;
@@ -114,10 +124,9 @@ impl Model {
     }
 
     /// The tokens of one input that follow a head of `head_len`, with the model's closing token at their end.
-    fn encode_input(&self, input: &str, head_len: usize, truncate: bool) -> Result<Vec<u32>> {
+    fn fit_input(&self, mut tokens: Vec<u32>, head_len: usize, truncate: bool) -> Result<Vec<u32>> {
         let text = &self.tokenizer().text;
         let window = self.plan().window;
-        let mut tokens = text.encode(input, false, false);
         let total_len = head_len + tokens.len() + usize::from(text.closing().is_some());
         // Only the input's own text is cut, so truncating cannot help if the head leaves no room for it.
         let can_truncate = truncate && head_len + 1 < window;

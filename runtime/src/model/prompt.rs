@@ -35,9 +35,9 @@ fn shortened_len(max_tokens: Option<usize>, window: usize) -> usize {
     window.saturating_sub(answer_room)
 }
 
-/// Takes tokens out of a prompt that is longer than the window, after those that the request keeps. Returns how many.
+/// Takes tokens out of a prompt that fills the window, after those that the request keeps. Returns how many.
 pub(super) fn cut_to_fit(tokens: &mut Vec<u32>, request: &Request, window: usize) -> usize {
-    if tokens.len() <= window {
+    if tokens.len() < window {
         return 0;
     }
     let len = shortened_len(request.max_tokens, window).max(1);

@@ -88,6 +88,12 @@ impl Tokenizer {
         self.text.conventions().thought.is_some()
     }
 
+    /// Every token that ends a turn.
+    #[doc(hidden)]
+    pub fn ends(&self) -> &[u32] {
+        self.text.ends()
+    }
+
     /// Whether the vocabulary has the tokens for [`Prompt::Infill`](crate::Prompt::Infill).
     pub fn can_infill(&self) -> bool {
         self.text.can_infill()

@@ -46,6 +46,12 @@ pub struct Snapshot {
     pub cached_tiles: u64,
     /// Times that a stream gave up its pages to another.
     pub preemptions: u64,
+    /// Drafts that speculative decoding has checked.
+    pub drafts: u64,
+    /// The tokens in those.
+    pub drafted_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
     /// Requests answered to the end.
     pub finished: u64,
     /// Requests whose reader hung up.
@@ -86,6 +92,7 @@ impl Snapshot {
         add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
         add!(self, other: reloads merged_chats folded_chats encoded_tiles cached_tiles);
+        add!(self, other: drafts drafted_tokens accepted_tokens);
         self.device_lost |= other.device_lost;
         self.longest_stream = self.longest_stream.max(other.longest_stream);
         self.time_to_first_token.add(&other.time_to_first_token);

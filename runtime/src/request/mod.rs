@@ -97,7 +97,7 @@ pub struct Request {
     pub window: Option<usize>,
     /// Let a chat that fills the window lose its oldest whole turns. System messages and the last turn stay.
     pub drop_oldest: bool,
-    /// Let a prompt without images that is still longer than the window lose the tokens after its first `keep`.
+    /// Let a prompt without images that still fills the window lose the tokens after its first `keep`.
     pub cut_prompt: bool,
     /// When the answer fills the window, forget the older half of the tokens after the first `keep`, and go on. The rest
     /// are computed again, so the answer continues as a request with those tokens would. It is off for a prompt with images.

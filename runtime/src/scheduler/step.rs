@@ -116,6 +116,9 @@ impl Step<'_> {
         let written = scheduled + stream.drafts.tokens.len();
         let table = stream.table.as_mut().expect("a scheduled stream has a page table");
         self.kv.commit_step(self.executor, table, &job.tokens, kept, written)?;
+        self.stats.drafts += u64::from(written > scheduled);
+        self.stats.drafted_tokens += (written - scheduled) as u64;
+        self.stats.accepted_tokens += accepted_drafts as u64;
         stream.drafts.finish_step(accepted_drafts);
         let position = table.position();
         // Pooling yields no tokens, so `accept` has not recorded that these rows were used.

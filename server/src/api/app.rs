@@ -59,6 +59,8 @@ pub struct Served {
 
 pub struct App {
     pub policy: Policy,
+    /// When the server started, in seconds of Unix time.
+    pub(super) started: u64,
     catalog: OnceLock<Arc<Catalog>>,
     quick_workers: Arc<Semaphore>,
     slow_workers: Arc<Semaphore>,
@@ -71,6 +73,7 @@ impl App {
         App {
             memory: Budget::new(policy.request_memory),
             policy,
+            started: super::unix_time(),
             catalog: OnceLock::new(),
             quick_workers: Arc::new(Semaphore::new(WORKERS)),
             slow_workers: Arc::new(Semaphore::new(WORKERS)),

@@ -7,6 +7,7 @@ mod blocks;
 mod body;
 mod completion;
 mod content;
+mod embedding_inputs;
 mod failure;
 mod gemini;
 mod generation;

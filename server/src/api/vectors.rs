@@ -53,7 +53,8 @@ pub async fn embed(
             "there are {count} inputs, but the most is {MAX_INPUTS}. Send them in parts."
         )));
     }
-    let text_bytes: usize = inputs.texts.iter().chain(&inputs.query).map(String::len).sum();
+    let given_ids: usize = inputs.token_ids.values().map(Vec::len).sum();
+    let text_bytes = given_ids + inputs.texts.iter().chain(&inputs.query).map(String::len).sum::<usize>();
     let model = served.model.clone();
     let mut embeddings = app.compute(charges.lane, move || Ok(model.embed(inputs)?)).await?;
     let tokens = embeddings.tokens();

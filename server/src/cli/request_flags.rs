@@ -73,7 +73,13 @@ impl RequestFlags {
         request.format = self.format()?;
         request.reasoning_budget = self.reasoning_budget.and_then(|tokens| usize::try_from(tokens).ok());
         request.reasoning_budget_message.clone_from(&self.reasoning_budget_message);
-        request.inline_reasoning = self.tolerated.reasoning_format.as_deref() == Some("none");
+        match self.tolerated.reasoning_format.as_deref() {
+            Some("none") => request.inline_reasoning = true,
+            None | Some("auto" | "deepseek") => {}
+            Some(other) => {
+                tracing::warn!("ignoring --reasoning-format {other:?}, so reasoning has only a field of its own")
+            }
+        }
         request.context_shift = self.tolerated.context_shift;
         request.keep = usize::try_from(self.tolerated.keep).unwrap_or(usize::MAX);
         Ok(request)

@@ -18,9 +18,9 @@ pub struct TemplateFlags {
     /// Variables for the template, as a JSON object. A request's own come first
     #[arg(long, value_name = "JSON", value_parser = variables)]
     chat_template_kwargs: Vec<Map<String, Value>>,
-    /// Whether the model thinks before it answers. auto leaves that to the template (also -rea)
-    #[arg(long, value_name = "STATE", value_enum, default_value = "auto")]
-    reasoning: Reasoning,
+    /// Whether the model thinks before it answers. As in llama-server, auto is on (also -rea) [default: as the template has it]
+    #[arg(long, value_name = "STATE", value_enum)]
+    reasoning: Option<Reasoning>,
     /// How hard it thinks, such as low or high
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
@@ -34,12 +34,10 @@ pub struct TemplateFlags {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Reasoning {
-    #[value(aliases = ["true", "enabled", "1"])]
+    #[value(aliases = ["true", "enabled", "1", "auto", "-1"])]
     On,
     #[value(aliases = ["false", "disabled", "0"])]
     Off,
-    #[value(alias = "-1")]
-    Auto,
 }
 
 fn template(text: &str) -> Result<String, String> {
@@ -74,8 +72,8 @@ impl TemplateFlags {
             }
         }
         variables.extend(self.chat_template_kwargs.iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
-        if self.reasoning != Reasoning::Auto {
-            variables.insert("enable_thinking".into(), (self.reasoning == Reasoning::On).into());
+        if let Some(reasoning) = self.reasoning {
+            variables.insert("enable_thinking".into(), (reasoning == Reasoning::On).into());
         }
         if let Some(effort) = self.reasoning_effort.as_deref().filter(|&effort| effort != "default") {
             variables.insert("reasoning_effort".into(), effort.into());

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use serde_json::Value;
+use tallow::ollama::lenient;
 use tallow::{Chat, Format, Message, Role, ToolCall};
 
 use crate::api::content::{self, ContentPart, TextOr, TurnPart, ends_with_prefill};
@@ -22,6 +23,9 @@ pub struct Conversation {
     tool_choice: Option<Value>,
     output_config: Option<Value>,
     output_format: Option<Value>,
+    /// llama-server and vLLM take this here too.
+    #[serde(default, deserialize_with = "lenient")]
+    chat_template_kwargs: Option<serde_json::Map<String, Value>>,
 }
 
 #[derive(Deserialize)]
@@ -130,6 +134,7 @@ impl Conversation {
         chat.parallel_calls = self.tool_choice.is_none_or(|choice| choice["disable_parallel_tool_use"] != true);
         tools::think(&mut chat, &self.output_config.unwrap_or_default()["effort"]);
         tools::think(&mut chat, &self.thinking.map(|thinking| thinking["type"] != "disabled").into());
+        chat.variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(chat)
     }
 }

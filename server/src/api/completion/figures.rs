@@ -1,6 +1,7 @@
 //! The logprobs and timings that go with an answer.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 use tallow::{Prefill, Summary, Token, Tokenizer};
@@ -88,7 +89,7 @@ impl From<&Prefill> for PromptProgress {
 }
 
 /// llama-server's `timings` object, for one choice.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Timings {
     cache_n: usize,
     prompt_n: usize,
@@ -103,25 +104,40 @@ pub struct Timings {
     draft_n_accepted: usize,
 }
 
-impl From<&Summary> for Timings {
-    fn from(summary: &Summary) -> Timings {
-        let prompt_n = summary.prompt_tokens - summary.cached_tokens;
-        let prompt_ms = summary.prompt_time.as_secs_f64() * 1e3;
-        let predicted_ms = summary.generation_time.as_secs_f64() * 1e3;
-        // Prefill yields the first token, so its time is part of `prompt_ms` and it is left out of the decode rate.
-        let timed = summary.generated_tokens.saturating_sub(1) as f64;
+impl Timings {
+    fn of_prompt(tokens: usize, cached: usize, time: Duration) -> Timings {
+        let prompt_n = tokens - cached;
+        let prompt_ms = if prompt_n == 0 { 0.0 } else { time.as_secs_f64() * 1e3 };
         Timings {
-            cache_n: summary.cached_tokens,
+            cache_n: cached,
             prompt_n,
             prompt_ms,
             prompt_per_token_ms: ratio(prompt_ms, prompt_n as f64),
             prompt_per_second: ratio(prompt_n as f64 * 1e3, prompt_ms),
+            ..Timings::default()
+        }
+    }
+}
+
+impl From<&Prefill> for Timings {
+    fn from(prefill: &Prefill) -> Timings {
+        Timings::of_prompt(prefill.done, prefill.cached.min(prefill.done), prefill.elapsed)
+    }
+}
+
+impl From<&Summary> for Timings {
+    fn from(summary: &Summary) -> Timings {
+        let predicted_ms = summary.generation_time.as_secs_f64() * 1e3;
+        // Prefill yields the first token, so its time is part of `prompt_ms` and it is left out of the decode rate.
+        let timed = summary.generated_tokens.saturating_sub(1) as f64;
+        Timings {
             predicted_n: summary.generated_tokens,
             predicted_ms,
             predicted_per_token_ms: ratio(predicted_ms, timed),
             predicted_per_second: ratio(timed * 1e3, predicted_ms),
             draft_n: summary.drafted_tokens,
             draft_n_accepted: summary.accepted_tokens,
+            ..Timings::of_prompt(summary.prompt_tokens, summary.cached_tokens, summary.prompt_time)
         }
     }
 }

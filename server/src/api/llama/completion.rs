@@ -98,6 +98,8 @@ struct Part<'a> {
     tokens_predicted: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_progress: Option<PromptProgress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
     #[serde(flatten)]
     ending: Option<Ending<'a>>,
     #[serde(skip_serializing_if = "LogprobList::is_empty")]
@@ -117,7 +119,6 @@ struct Ending<'a> {
     stopping_word: &'a str,
     /// Tokens whose state is in the slot: all but the last one generated.
     tokens_cached: usize,
-    timings: Timings,
 }
 
 struct CompletionResponse {
@@ -149,7 +150,6 @@ impl CompletionResponse {
             stop_type,
             stopping_word,
             tokens_cached: (prompt_tokens + generated_tokens.saturating_sub(1)).saturating_sub(discarded_tokens),
-            timings: summary.into(),
         }
     }
 
@@ -163,6 +163,7 @@ impl CompletionResponse {
             tokens_evaluated: choice.prompt.len(),
             tokens_predicted: summary.map_or(choice.streamed_tokens, |summary| summary.generated_tokens),
             prompt_progress: None,
+            timings: summary.map(Timings::from),
             ending: summary.map(|summary| self.ending(choice, tokens, summary)),
             completion_probabilities: LogprobList {
                 tokenizer: self.served.model.tokenizer(),
@@ -184,7 +185,11 @@ impl ResponseFormat for CompletionResponse {
     }
 
     fn prefill(&mut self, choice: usize, prefill: &Prefill) -> Vec<Event> {
-        vec![event(Part { prompt_progress: Some(prefill.into()), ..self.part(choice, &[], None) })]
+        vec![event(Part {
+            prompt_progress: Some(prefill.into()),
+            timings: Some(prefill.into()),
+            ..self.part(choice, &[], None)
+        })]
     }
 
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {

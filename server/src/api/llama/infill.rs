@@ -32,12 +32,16 @@ pub async fn infill(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     let extras = body.parse().await?;
     let settings = Settings::read(&app, body).await?;
     let to_snippet = |Extra { text, filename }| Snippet { filename: filename.unwrap_or_else(|| "tmp".into()), text };
+    let mut defaults = app.policy.defaults.clone();
+    settings.served.model.fill_in(&mut defaults);
+    let servers_limit = defaults.max_tokens;
     let mut infill = Infill::new(fields.input_prefix, fields.input_suffix);
     infill.editor = Some(EditorContext {
         line_start: fields.prompt.unwrap_or_default(),
         snippets: fields.input_extra.into_iter().flatten().map(to_snippet).collect(),
         near_tokens: app.policy.infill_tokens,
-        reserved_tokens: settings.request.max_tokens.unwrap_or(0).saturating_mul(2),
+        reserved_tokens: servers_limit.map_or(-1, |limit| limit.try_into().unwrap_or(isize::MAX)).saturating_mul(2),
+        answer_tokens: settings.request.max_tokens.unwrap_or(1),
         suffix_first: app.policy.suffix_first,
     });
     Ok(completion::answer(&app, settings, vec![Prompt::Infill(infill)], extras).await?)

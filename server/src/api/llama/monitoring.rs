@@ -77,7 +77,9 @@ pub async fn metrics(State(app): State<Arc<App>>, query: ModelQuery) -> Result<i
         name => monitored_model(&app, name).await?.map(|model| model.snapshot()).unwrap_or_default(),
     };
     let text = format!("{}{}", Metrics(snapshot), RequestMemory(app.memory.used()));
-    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
+    // Scrapers learn from this header that the counters have started again.
+    let started = [("process-start-time-unix", app.started.to_string())];
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], started, text))
 }
 
 pub async fn slots(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Json<Value>, Error> {

@@ -6,6 +6,9 @@ use tallow::{Model, Request};
 /// llama-server's `generation_settings`: a request's settings, once the flags and the model have filled in the rest.
 pub fn generation_settings(mut request: Request, model: &Model) -> Value {
     model.fill_in(&mut request);
+    if request.ignore_eos {
+        request.sampling.logit_bias.extend(model.tokenizer().ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
+    }
     let sampling = &request.sampling;
     let or_minus_one = |count: Option<usize>| count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1);
     let max_tokens = or_minus_one(request.max_tokens);

@@ -7,24 +7,22 @@ use axum::response::Response;
 use base64::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tallow::Inputs;
 
 use super::Error;
-use crate::api::App;
 use crate::api::app::off_thread;
 use crate::api::body::Body;
-use crate::api::content::TextOr;
 use crate::api::failure::Failure;
 use crate::api::json::{self, Each};
 use crate::api::vectors::{self, Embedded, Encoding};
+use crate::api::{App, embedding_inputs};
 
-const TOKEN_IDS: &str = "input holds token ids, which may be another model's. Send text: in LangChain, set \
-                         check_embedding_ctx_length=False.";
+const FOREIGN_IDS: &str = "input holds only lists of token ids, which may be another model's. Send text: in LangChain, \
+                           set check_embedding_ctx_length=False. Or send this model's ids to /embedding.";
 
 #[derive(Deserialize)]
 struct Embed {
     model: Option<String>,
-    input: TextOr<Value>,
+    input: Value,
     encoding_format: Option<Encoding>,
     dimensions: Option<usize>,
 }
@@ -55,20 +53,22 @@ pub fn usage(tokens: usize) -> Value {
     json!({ "prompt_tokens": tokens, "total_tokens": tokens })
 }
 
+/// By default LangChain sends lists of OpenAI's token ids, which would give plausible vectors that mean nothing.
+fn has_langchains_form(input: &Value) -> bool {
+    let is_id_list = |item: &Value| item.as_array().is_some_and(|ids| ids.iter().all(Value::is_number));
+    input.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_id_list))
+}
+
 pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let Embed { model, input, encoding_format, dimensions } = body.parse().await?;
     let charges = body.into_charges();
-    let texts = input.items(Value::from).into_iter().map(|item| match item {
-        Value::String(text) => Ok(text),
-        Value::Number(_) | Value::Array(_) => Err(Failure::invalid(TOKEN_IDS)),
-        _ => Err(Failure::invalid("an item of input is not a string.")),
-    });
-    let mut inputs = Inputs::new(texts.collect::<Result<Vec<_>, _>>()?);
-    inputs.dimensions = dimensions;
-    if inputs.texts.is_empty() {
-        return Err(Failure::invalid("input is empty. Send at least one text.").into());
+    if has_langchains_form(&input) {
+        return Err(Failure::invalid(FOREIGN_IDS).into());
     }
     let served = app.resolve(model.as_deref()).await?;
+    let model = served.model.clone();
+    let mut inputs = app.compute(charges.lane, move || embedding_inputs::read(input, model.tokenizer())).await?;
+    inputs.dimensions = dimensions;
     let encoding = encoding_format.unwrap_or(Encoding::Float);
     let Embedded { vectors, tokens, hold } = vectors::embed(&app, &charges, &served, inputs, encoding).await?;
     let is_base64 = encoding == Encoding::Base64;

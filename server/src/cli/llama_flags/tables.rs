@@ -45,6 +45,7 @@ pub const IGNORED_WITH_VALUE: &str = "-ub --ubatch-size -tb --threads-batch --th
     -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -fitt --fit-target -fitc --fit-ctx -dt \
     --defrag-thold -cram --cache-ram -lm --load-mode -lzm --lazy-mode --moe-cache-mib --moe-cache-cpu-share -ncffn \
     --n-cpu-ffn -cms --checkpoint-min-step -sps --slot-prompt-similarity --models-memory-margin -mmdev --mmproj-device \
+    -cpent --checkpoint-every-n-tokens \
     -lv --verbosity --log-verbosity --log-prompts-dir --tags --sse-ping-interval --ui-config --webui-config \
     --ui-config-file --webui-config-file \
     --image-min-tokens --mtmd-batch-max-tokens --video-fps --video-timestamp-interval --video-ffmpeg-dir \
@@ -82,7 +83,7 @@ const fn refused(flags: &'static str, way_out: &'static str) -> Refused {
 
 const OTHER_SAMPLERS: &str = "Use another sampler, such as --min-p or --top-n-sigma";
 
-pub const REFUSED: [Refused; 29] = [
+pub const REFUSED: [Refused; 30] = [
     Refused { flags: "--mirostat --dynatemp-range", harmless: &[0.0], way_out: OTHER_SAMPLERS },
     Refused { flags: "--adaptive-target", harmless: &[-1.0], way_out: OTHER_SAMPLERS },
     Refused {
@@ -96,6 +97,7 @@ pub const REFUSED: [Refused; 29] = [
         way_out: "For vectors as they are, send embd_normalize: -1 to /embedding",
     },
     refused("-cl --cache-list", "Run `tallow list`"),
+    refused("--license", "Tallow is under the MIT or the Apache-2.0 licence"),
     refused("--list-devices", "Run `tallow doctor`"),
     refused("--completion-bash", "Run `tallow completions bash`"),
     refused("--no-escape", "Write a backslash in a stop string twice"),
@@ -124,7 +126,7 @@ pub const REFUSED: [Refused; 29] = [
     refused("--prefill-assistant", "Send continue_final_message: true"),
     refused("--spec-synth-len --spec-synth-rates", "Measure speculation with real prompts"),
     refused(
-        "--tts-lang --tts-voice --tts-use-guide-tokens -mv --model-vocoder",
+        "--tts-lang --tts-voice --tts-use-guide-tokens -mv --model-vocoder -hfv -hfrv --hf-repo-v -hffv --hf-file-v",
         "Tallow makes no speech. Leave it out",
     ),
     refused("--embd-gemma-default", "Name an embedding model with -hf"),
