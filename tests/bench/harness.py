@@ -41,9 +41,12 @@ class Server:
         self.pid, self.port = pid, port
 
     @contextmanager
-    def open(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
+    def open(
+        self, path: str, body: Any = None, headers: dict[str, str] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as connection:
-            connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
+            text = None if body is None else json.dumps(body)
+            connection.request("GET" if body is None else "POST", path, text, headers or {})
             yield connection.getresponse()
 
     def timed(self, path: str, body: Any = None) -> tuple[float, Any]:

@@ -18,6 +18,8 @@ QUESTION, ANSWER = "What is the capital of Japan?", "The capital of Japan is Tok
 
 # A proxy from the environment must not get the requests for loopback.
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))]))
+# Nothing listens there, so no test can reach the real registry.
+os.environ["TALLOW_REGISTRY"] = "http://127.0.0.1:9"
 
 
 @contextmanager

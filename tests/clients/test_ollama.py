@@ -62,8 +62,8 @@ def test_models_are_listed_shown_copied_and_deleted(client):
 def test_errors_are_the_clients_own(client, stream):
     for call, status, words in [
         (lambda: client.chat("absent", ASK["messages"], stream=stream), 404, "not found"),
-        (lambda: client.generate("smol", "a " * 600, stream=stream), 400, "512"),
-        (lambda: client.pull("llama3.2", stream=stream), 400, "hf.co/"),
+        (lambda: client.chat("smol", [{"role": "user", "content": "a " * 600}], stream=stream), 400, "512"),
+        (lambda: client.pull("../llama3.2", stream=stream), 400, "name"),
     ]:
         with pytest.raises(ollama.ResponseError, match=words) as raised:
             list(call())

@@ -10,6 +10,8 @@ pub fn tallow() -> Command {
     // Whoever runs the tests may have models of their own.
     let nowhere = std::env::current_exe().unwrap().with_file_name("no-models");
     command.env_remove("TALLOW_LOG").env("TALLOW_HOME", &nowhere).env("OLLAMA_MODELS", &nowhere);
+    // Nothing listens there, so no test can reach the real registry.
+    command.env("TALLOW_REGISTRY", "http://127.0.0.1:9");
     command
 }
 

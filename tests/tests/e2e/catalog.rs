@@ -247,7 +247,7 @@ fn a_pulled_model_is_served_copied_and_deleted_with_its_last_name() {
     assert!(reports.iter().any(|report| report["completed"] == size && report["total"] == size), "{reports:?}");
     assert_eq!(reports.last().unwrap()["status"], "success");
     for (name, words) in
-        [("llama3.2", "hf.co/owner/name"), ("hf.co/owner/other", "owner/other"), ("hf.co/../w", "name")]
+        [("llama3.2.gguf", "hf.co/owner/name"), ("hf.co/owner/other", "owner/other"), ("hf.co/../w", "name")]
     {
         assert!(server.post("/api/pull", &json!({"model": name})).json(400)["error"].to_string().contains(words));
     }
@@ -266,7 +266,7 @@ fn a_pulled_model_is_served_copied_and_deleted_with_its_last_name() {
     assert_eq!(names(&server, "/api/tags"), NAME);
     cli(&["rm", NAME]).success();
     cli(&["show", NAME]).assert_failure(&["not found"]);
-    cli(&["pull", "llama3.2"]).assert_failure(&["hf.co/"]);
+    cli(&["pull", "llama3.2.gguf"]).assert_failure(&["hf.co/"]);
 }
 
 #[test]
@@ -302,4 +302,37 @@ fn a_record_of_format_1_opens() {
     assert!(Outcome::of(&mut command(folder.path(), &["show", NAME]), "").success().contains("F16"));
     Outcome::of(&mut command(folder.path(), &["rm", NAME]), "").success();
     assert!(!downloaded.exists());
+}
+
+/// The record is written out here, because what users have stored must keep opening.
+#[test]
+fn a_record_of_version_2_opens_with_all_of_its_directives() {
+    let home = TempDir::new().unwrap();
+    let blob = format!("blobs/sha256-{}", "0".repeat(64));
+    let directives = json!({
+        "template": "{{ range .Messages }}{{ .Role }}={{ .Content }};{{ end }}",
+        "system": "Be brief",
+        "parameters": {"num_predict": 2, "stop": ["x"]},
+        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}],
+        "licenses": ["Free"],
+        "renderer": null,
+        "parser": null,
+    });
+    let record = json!({
+        "version": 2, "name": "kept", "path": blob, "projector": null, "quant": null, "manifest": null,
+        "downloaded": [], "directives": directives, "digest": "1".repeat(64),
+    });
+    let files =
+        [(blob, weights(home.path())), (format!("models/{}.json", hub::sha256(b"kept")), record.to_string().into())];
+    for (name, bytes) in files {
+        let path = home.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, bytes).unwrap();
+    }
+    let server = ready(command(home.path(), &["serve"]).env("TALLOW_HOME", home.path()));
+    let shown = server.ok("/api/show", &json!({"model": "1".repeat(12)}));
+    assert!(["template", "system", "messages"].iter().all(|key| shown[key] == directives[key]), "{shown}");
+    assert_eq!(shown["license"], "Free");
+    let defaults = &server.get("/props?model=kept").json(200)["default_generation_settings"]["params"];
+    assert_eq!([&defaults["n_predict"], &defaults["stop"]], [&json!(2), &json!(["x"])]);
 }
