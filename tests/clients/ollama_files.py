@@ -332,10 +332,10 @@ def untied_weights(seed, tokens):
     return weights
 
 
-def llama3(seed):
+def llama3(seed, more_controls=()):
     """It names no pre-tokenizer, and the only end token that it names is not the one that ends a turn."""
     controls = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-    tokenizer = byte_level_tokenizer(controls)
+    tokenizer = byte_level_tokenizer([*controls, *more_controls])
     tokens = tokenizer["tokens"]
     tokenizer["bos_token_id"] = tokens.index("<|begin_of_text|>")
     tokenizer["eos_token_id"] = tokens.index("<|end_of_text|>")

@@ -22,7 +22,9 @@ def command(server, home, *args, check=True):
     """Runs `ollama` against a server of either kind, with `home` as its home and working folder."""
     line = [os.environ["TALLOW_TEST_OLLAMA"], *map(str, args)]
     env = environment(server.port, home)
-    done = subprocess.run(line, env=env, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        line, env=env, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0 or not check, done.stderr
     return done
 

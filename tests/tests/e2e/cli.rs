@@ -155,7 +155,7 @@ fn bad_arguments_are_named() {
         (&["plan", model, "--device", "abacus"], &["abacus", "candle-cpu"]),
         (&["serve", "-m", model, "--port", "0", "-c", "4096", "--kv-memory", "64K"], &["4096", "-c 256"]),
         (&["serve", "-m", model, "--port", "0", "-c", "1000000000"], &["memory", "-c "]),
-        (&["serve", "-m", model, "--port", "0", "--rope-scale", "2"], &["--rope-scale"]),
+        (&["serve", "-m", model, "--port", "0", "--mirostat", "2"], &["--mirostat"]),
         (&["serve", "-m", model, "--port", "0", "--slot-save-path", LICENCE], &["LICENSE-APACHE"]),
     ] {
         run(args, "").assert_failure(words);

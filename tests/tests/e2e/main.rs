@@ -19,6 +19,7 @@ mod guard;
 mod killed_writes;
 mod library;
 mod llama;
+mod llama_settings;
 mod long_drafts;
 mod num_ctx;
 mod openai;
