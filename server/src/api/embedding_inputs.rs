@@ -15,7 +15,7 @@ fn text_in(object: &Value) -> Option<String> {
         return None;
     }
     match (&object["prompt_string"], &object["content"]) {
-        (Value::String(text), _) | (_, Value::String(text)) => Some(text.clone()),
+        (Value::String(text), _) => Some(text.clone()),
         (_, parts) => parts.as_array()?.iter().map(|part| part["text"].as_str()).collect(),
     }
 }

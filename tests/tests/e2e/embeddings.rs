@@ -164,7 +164,7 @@ fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
     for (path, body, words) in [
         ("/v1/embeddings", with(&ask, json!({"input": texts})), "256"),
         ("/api/embed", with(&ask, json!({"input": texts, "truncate": false})), "256"),
-        ("/v1/embeddings", with(&ask, json!({"input": [[1, 2]]})), "check_embedding_ctx_length"),
+        ("/v1/embeddings", with(&ask, json!({"input": [[1, 9999999]]})), "9999999"),
         ("/v1/embeddings", with(&ask, json!({"dimensions": 65})), "64"),
         ("/v1/embeddings", with(&ask, json!({"model": "chat"})), "embedding model"),
         ("/v1/rerank", with(&rank, json!({"model": "e"})), "cross-encoder"),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use base64::Engine;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use crate::api::json::{self, Each};
 use crate::api::vectors::{self, Embedded, Encoding};
 use crate::api::{App, embedding_inputs};
 
-const FOREIGN_IDS: &str = "input holds only lists of token ids, which may be another model's. Send text: in LangChain, \
+const FOREIGN_IDS: &str = "input holds token ids, which may be another model's. Send text: in LangChain, \
                            set check_embedding_ctx_length=False. Or send this model's ids to /embedding.";
 
 #[derive(Deserialize)]
@@ -53,16 +54,19 @@ pub fn usage(tokens: usize) -> Value {
     json!({ "prompt_tokens": tokens, "total_tokens": tokens })
 }
 
-/// By default LangChain sends lists of OpenAI's token ids, which would give plausible vectors that mean nothing.
-fn has_langchains_form(input: &Value) -> bool {
-    let is_id_list = |item: &Value| item.as_array().is_some_and(|ids| ids.iter().all(Value::is_number));
-    input.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_id_list))
+/// Callers of OpenAI's SDKs, such as LangChain by default, send OpenAI's token ids. Those would give plausible vectors that
+/// mean nothing.
+fn has_only_ids(input: &Value) -> bool {
+    let is_id_list =
+        |item: &Value| item.as_array().is_some_and(|ids| !ids.is_empty() && ids.iter().all(Value::is_number));
+    is_id_list(input) || input.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_id_list))
 }
 
-pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
+pub async fn embed(State(app): State<Arc<App>>, headers: HeaderMap, body: Body) -> Result<Response, Error> {
     let Embed { model, input, encoding_format, dimensions } = body.parse().await?;
     let charges = body.into_charges();
-    if has_langchains_form(&input) {
+    // Each of OpenAI's SDKs sends this header.
+    if headers.contains_key("x-stainless-lang") && has_only_ids(&input) {
         return Err(Failure::invalid(FOREIGN_IDS).into());
     }
     let served = app.resolve(model.as_deref()).await?;
