@@ -51,6 +51,9 @@ pub enum Error {
     /// The stream's events went unread for [`Options::stall_timeout`](crate::Options::stall_timeout).
     #[error("the answer went unread for too long, so it lost its slot. Read a stream as it comes.")]
     Stalled,
+    /// The finished answer breaks a keyword of its schema that no grammar could enforce. Another attempt may succeed.
+    #[error("{0}")]
+    BrokeSchema(String),
     /// The device or the engine failed. The request was not at fault, and later ones may succeed.
     #[error("{0}")]
     Engine(String),

@@ -49,7 +49,7 @@ pub use tallow_models::text::{Chat, Infill, Message, Role, Tool, ToolCall, ToolC
 pub use tallow_models::{
     Pooling,
     source::{RopeOverrides, Setting},
-    text::{EditorContext, Snippet, built_in_template, built_in_template_names},
+    text::{EditorContext, FORMATS as CALL_FORMATS, Snippet, built_in_template, built_in_template_names},
 };
 pub use tallow_models::{Quant, UnknownQuant};
 

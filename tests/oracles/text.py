@@ -5,7 +5,7 @@ pip install transformers jinja2 gguf
 tests/oracles/text.py [--vocabularies FOLDER] [--templates FOLDER] LLAMA_TOKENIZE OUT [MODEL...]
 TALLOW_TEXT_CASES=OUT/cases.json cargo test --release -p tallow-models --lib text::tests::oracles -- --ignored
 
-The vocabularies are llama.cpp's ggml-vocab-*.gguf files with their .inp and .out, and the templates are *.jinja files.
+The vocabularies are llama.cpp's ggml-vocab-*.gguf files with their .inp and .out, and the templates are *templates/*.jinja.
 Without them, there are only the made-up vocabularies that check each way of splitting text.
 A MODEL is a GGUF file, checked against llama-tokenize, or a transformers folder, checked against its tokenizer.json.
 """
@@ -117,13 +117,22 @@ def merged(turns: Turns, keep_systems: int) -> Turns:
     return result
 
 
+def keeps_every_text(tokenizer: Any, template: str, turns: Turns, flags: dict[str, bool]) -> bool:
+    """Whether the template renders each message of a conversation with this shape."""
+    messages = [{"role": role, "content": text.strip() and f"tag{at}."} for at, (role, text) in enumerate(turns)]
+    prompt = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **flags)
+    return all(message["content"] in prompt for message in messages)
+
+
 def chat_case(tokenizer: Any, template: str, turns: Turns, ending: str) -> Case:
     flags = {"add_generation_prompt": ending == "new", "continue_final_message": ending == "open"}
     for shape in [turns, merged(turns, len(turns)), merged(turns, 1), merged(turns, 0)]:
         messages = [{"role": role, "content": text} for role, text in shape]
         try:
             expected = {"Ok": tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **flags)}
-            break
+            if keeps_every_text(tokenizer, template, shape, flags):
+                break
+            expected = {"Err": "it leaves out a message"}
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             refused = type(error) is jinja2.TemplateError
             expected = {"Err": str(error) if refused else ""}
@@ -140,17 +149,24 @@ def chat_case(tokenizer: Any, template: str, turns: Turns, ending: str) -> Case:
 
 def tool_loop(tokenizer: Any, template: str) -> str | None:
     """The prompt after three turns of calls, as `real_templates_spell_a_tool_loop` has them. None without tools."""
-    if "tools" not in template or "tool_calls" not in template or "｜tool" in template:
+    is_harmony = "<|channel|>" in template
+    is_deepseek = "｜tool" in template
+    if "tool_calls" not in template or "```json" in template or not ("tools" in template or is_deepseek):
         return None
+    if is_deepseek or ".append(" in template:
+        # The first needs a system message that only Tallow writes. transformers lets no template change a list.
+        return ""
     schema = {"type": "object", "properties": {"city": {"type": "string", "description": "é"}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "weather", "description": "Now.", "parameters": schema}}]
     messages: list[Case] = [{"role": "user", "content": "Hi"}]
-    turns = [[0], [1], [2], [3]] if "ipython" in template else [[0], [1, 2], [3]]
+    turns = [[0], [1], [2], [3]] if "ipython" in template or is_harmony else [[0], [1, 2], [3]]
     for turn in turns:
         ids = {index: f"call{index:05}" if "[TOOL_CALLS]" in template else f"toolu_{index}" for index in turn}
         functions = {index: {"name": "weather", "arguments": {"city": f"c{index}"}} for index in turn}
         calls = [{"id": ids[index], "type": "function", "function": functions[index]} for index in turn]
-        messages.append({"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": calls})
+        # Where one message's calls become several turns, the first of those has its reasoning.
+        reasoning = {} if turn == [2] else {"thinking" if is_harmony else "reasoning_content": "Hm."}
+        messages.append({"role": "assistant", "content": "", **reasoning, "tool_calls": calls})
         messages += [{"role": "tool", "content": f"r{i}", "tool_call_id": ids[i], "name": "weather"} for i in turn]
     flags = {"tokenize": False, "add_generation_prompt": True}
     return str(tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, **flags))
@@ -193,7 +209,7 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     vocabularies = files_in(args.vocabularies, "*.gguf")
-    templates = files_in(args.templates, "*.jinja")
+    templates = files_in(args.templates, "*templates/*.jinja")
 
     plain, marked = awkward(ATOMS, 10_000), awkward(ATOMS + MARKERS, 5_000)
     cases = [published(model) for model in vocabularies]

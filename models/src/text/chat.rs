@@ -87,6 +87,14 @@ impl Message {
         self.images.iter().map(|placed| &placed.image)
     }
 
+    /// Puts `text` in the place of each image.
+    #[doc(hidden)]
+    pub fn replace_images(&mut self, text: &str) {
+        let as_text = |part| if let ContentPart::Text(own) = part { own } else { text };
+        self.content = self.parts().into_iter().map(as_text).collect();
+        self.images.clear();
+    }
+
     /// Its images and the text between them, in order. An empty message has one empty text.
     pub(super) fn parts(&self) -> Vec<ContentPart<'_>> {
         let mut parts = Vec::new();

@@ -33,7 +33,9 @@ pub use template::builtin::{built_in_template, built_in_template_names};
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
 use tokenizer::{TokenVariable, Tokenizer, folder, gguf, tiktoken};
-pub use tools::{AnswerGrammar, Conventions, Read, Reader, Syntax, Tool, ToolCall, ToolChoice};
+pub use tools::{
+    AnswerGrammar, CallFormat, Conventions, Coverage, Ending, FORMATS, Read, Reader, Tool, ToolCall, ToolChoice,
+};
 
 use crate::{
     error::{Error, Result},

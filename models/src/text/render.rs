@@ -2,11 +2,17 @@
 //!
 //! 1. Tool calls and their results are adapted to what the template can render.
 //! 2. The spellings of control tokens in the messages are masked.
-//! 3. The template runs. If it raises an exception, it is tried again on repaired versions of the conversation.
+//! 3. The template runs. If it raises an exception or leaves a message out, it is tried again on repaired versions of the
+//!    conversation.
+
+use std::collections::HashSet;
+
+use serde_json::json;
 
 use super::mask::{self, Mask};
+use super::repair::Repaired;
 use super::template::{GoTemplate, RenderError, Template, Variables};
-use super::{Chat, Conventions, Message, Repairs, Syntax, TEMPLATE_WAY_OUT, Text, Tool, repair, tools};
+use super::{Chat, Conventions, Message, Repairs, Role, TEMPLATE_WAY_OUT, Text, repair, tools};
 use crate::error::{Error, Result};
 use crate::image::Processor;
 
@@ -25,9 +31,116 @@ pub struct Rendered {
     pub repairs: Repairs,
 }
 
+/// The levels of `reasoning_effort`, in rising order.
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 enum ChatTemplate<'a> {
     Jinja(&'a Template),
     Go(GoTemplate),
+}
+
+/// One chat's template, with all that it gets besides the messages.
+struct Renderer<'a> {
+    chat: &'a Chat,
+    template: ChatTemplate<'a>,
+    conventions: Conventions,
+    variables: Variables,
+    image_marker: &'a str,
+}
+
+impl Renderer<'_> {
+    fn render(&self, messages: &[Message]) -> Result<String, RenderError> {
+        let Renderer { chat, variables, .. } = self;
+        let mut messages = messages.to_vec();
+        (self.conventions.format.template.finish)(&mut messages);
+        let mut text = match &self.template {
+            ChatTemplate::Go(template) => template.render(&messages, variables, self.image_marker)?,
+            ChatTemplate::Jinja(template) if chat.continue_last => {
+                template.render_continuation(&messages, variables, &mask::random_key())?
+            }
+            ChatTemplate::Jinja(template) => template.render(&messages, variables, chat.add_generation_prompt)?,
+        };
+        // Some templates open the reasoning whatever they are told.
+        if let Some([opener, closer]) = self.conventions.thought
+            && variables.get("enable_thinking").is_some_and(|on| *on == false)
+            && text.trim_end().ends_with(opener)
+            && !chat.continue_last
+        {
+            text += closer;
+        }
+        Ok(text)
+    }
+
+    /// Whether the template leaves out a message's text or a call. Templates trim and escape text, so the prompt itself
+    /// cannot tell. Instead a conversation of the same shape is rendered, with a numbered tag for each text.
+    fn loses_text(&self, messages: &[Message]) -> bool {
+        // A Go template renders as it does in Ollama.
+        if matches!(messages, [only] if only.role == Role::User) || matches!(self.template, ChatTemplate::Go(_)) {
+            return false;
+        }
+        let key = mask::random_key();
+        let mut tags = 0;
+        let mut next_tag = || {
+            tags += 1;
+            format!("{key}{tags}x")
+        };
+        let mut tagged = messages.to_vec();
+        for message in &mut tagged {
+            if !message.content.trim().is_empty() {
+                message.content = next_tag();
+            }
+            for call in &mut message.calls {
+                call.arguments = json!({"tag": next_tag()});
+            }
+        }
+        let Ok(prompt) = self.render(&tagged) else { return false };
+        let found: HashSet<_> = prompt.split(&key).skip(1).filter_map(|rest| Some(rest.split_once('x')?.0)).collect();
+        found.len() < tags
+    }
+
+    /// Gives a `reasoning_effort` that the template rejects the nearest level that it takes, and the higher of two.
+    fn adjust_effort(&mut self) {
+        let ChatTemplate::Jinja(template) = self.template else { return };
+        let Some(asked) = self.variables.get("reasoning_effort") else { return };
+        let known = self.conventions.format.template.efforts;
+        let is_taken = |variables: &Variables| match variables.get("reasoning_effort") {
+            Some(effort) if !known.is_empty() => known.iter().any(|own| effort == own),
+            _ => template.render(&[Message::user("Hi")], variables, true).is_ok(),
+        };
+        if is_taken(&self.variables) {
+            return;
+        }
+        let level = EFFORTS.iter().position(|effort| asked == effort);
+        let mut nearest = Vec::from_iter((0..EFFORTS.len()).rev().filter(|_| level.is_some()));
+        nearest.sort_by_key(|other| other.abs_diff(level.unwrap_or(0)));
+        let mut variables = self.variables.clone();
+        // A level that is not known, or that has no neighbour, is left to the template's default.
+        for effort in nearest.into_iter().map(|index| Some(EFFORTS[index])).chain([None]) {
+            variables.remove("reasoning_effort");
+            variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+            if is_taken(&variables) {
+                self.variables = variables;
+                return;
+            }
+        }
+    }
+
+    /// The first version of the conversation that the template takes and renders whole, or else the first that it takes.
+    fn render_repaired(&mut self, messages: &[Message]) -> Result<Rendered, RenderError> {
+        self.adjust_effort();
+        let mut best = self.render(messages).map(|text| Rendered { text, repairs: Repairs::default() });
+        if matches!(best, Err(RenderError::Broken(_))) || (best.is_ok() && !self.loses_text(messages)) {
+            return best;
+        }
+        for Repaired { messages, repairs } in repair::candidates(messages, self.chat.continue_last) {
+            match self.render(&messages).map(|text| Rendered { text, repairs }) {
+                Ok(rendered) if !self.loses_text(&messages) => return Ok(rendered),
+                outcome if best.is_err() => best = outcome,
+                _ => {}
+            }
+        }
+        best.inspect(|_| tracing::warn!("the chat template leaves part of this conversation out of the prompt"))
+    }
 }
 
 impl Text {
@@ -65,48 +178,30 @@ impl Text {
         };
         self.check_chat(chat)?;
 
-        let Conventions { syntax, thought } = self.conventions_in(chat);
+        let conventions = self.conventions_in(chat);
+        let format = conventions.format;
         let mut variables = Variables::new();
         for (name, value) in &chat.variables {
             variables.insert(name.clone(), mask.hide_json(value));
         }
-        // With the generic format, the tools are listed in the system message instead.
-        if syntax != Syntax::Generic && !chat.offered().is_empty() {
-            let definitions = chat.offered().iter().map(Tool::definition).collect();
-            variables.insert("tools".into(), mask.hide_json(&definitions));
-        }
-        let messages = tools::adapt_history(&chat.messages, chat.offered(), syntax);
-        let messages = Vec::from_iter(messages.into_iter().map(|message| mask.hide(&message)));
-
-        let attempt = |messages: &[Message], repairs| -> Result<Rendered, RenderError> {
-            let mut text = match &template {
-                ChatTemplate::Go(template) => {
-                    let image_marker = self.processor.as_ref().map_or("", Processor::marker);
-                    template.render(messages, &variables, image_marker)?
-                }
-                ChatTemplate::Jinja(template) if chat.continue_last => {
-                    template.render_continuation(messages, &variables, &mask::random_key())?
-                }
-                ChatTemplate::Jinja(template) => template.render(messages, &variables, chat.add_generation_prompt)?,
-            };
-            // Some templates open the reasoning whatever they are told.
-            if let Some([opener, closer]) = thought
-                && variables.get("enable_thinking").is_some_and(|on| *on == false)
-                && text.trim_end().ends_with(opener)
-                && !chat.continue_last
-            {
-                text += closer;
+        let messages = tools::adapt_history(&chat.messages, chat.offered(), format);
+        let mut messages = Vec::from_iter(messages.into_iter().map(|message| mask.hide(&message)));
+        let definitions = || Vec::from_iter(chat.offered().iter().map(|tool| mask.hide_json(&tool.definition(format))));
+        match (&template, format.template.instructions) {
+            _ if chat.offered().is_empty() => {}
+            // With the generic format, the system message lists the tools already.
+            (ChatTemplate::Jinja(template), _) if format.is_generic() => template.log_unknown_format(),
+            _ if format.is_generic() => {}
+            // These come after the masking, since their markers are to become control tokens.
+            (ChatTemplate::Jinja(template), Some(instructions)) if !template.lists_tools => {
+                messages = tools::with_instructions(messages, &instructions(&definitions()), "\n\n");
             }
-            Ok(Rendered { text, repairs })
-        };
-        let mut outcome = attempt(&messages, Repairs::default());
-        let mut candidates = repair::candidates(&messages);
-        while let Err(RenderError::Refused(_)) = outcome
-            && let Some(repaired) = candidates.next()
-        {
-            outcome = attempt(&repaired.messages, repaired.repairs);
+            _ => drop(variables.insert("tools".into(), definitions().into())),
         }
-        outcome.map_err(|failure| explain(failure, mask))
+
+        let image_marker = self.processor.as_ref().map_or("", Processor::marker);
+        let mut renderer = Renderer { chat, template, conventions, variables, image_marker };
+        renderer.render_repaired(&messages).map_err(|failure| explain(failure, mask))
     }
 
     /// Refuses a chat that is too large, that has images for a text-only model, or that is empty.

@@ -3,6 +3,7 @@
 
 mod gbnf;
 mod time_limit;
+mod validation;
 
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,6 +14,7 @@ use llguidance::{Matcher, ParserFactory};
 use tallow_models::text::{AnswerGrammar, Text};
 
 use self::time_limit::{OutOfTime, TimeLimit};
+pub(crate) use self::validation::Validator;
 use crate::{Error, Format, Result};
 
 const MAX_GBNF_BYTES: usize = 1 << 20;
@@ -41,11 +43,11 @@ pub(crate) struct LarkFragment {
 }
 
 /// Translates a format to Lark. A JSON schema's rules are added to `grammar`, and a GBNF grammar's are returned.
-pub(crate) fn format_to_lark(grammar: &mut AnswerGrammar, format: &Format) -> Result<LarkFragment> {
+pub(crate) fn format_to_lark(grammar: &mut AnswerGrammar, format: &Format, strict: bool) -> Result<LarkFragment> {
     match format {
         Format::Json(schema) if schema.is_object() || schema.is_boolean() => {
             let expression = grammar
-                .json(schema)
+                .json(schema, strict)
                 .map_err(|what| Error::Invalid(format!("{what} cannot be enforced. Simplify the schema.")))?;
             Ok(LarkFragment { expression, rules: String::new() })
         }

@@ -30,7 +30,7 @@ static LARGE_IMAGE_LOCK: Mutex<()> = Mutex::new(());
 
 /// A prompt that is ready for any number of choices.
 struct PreparedPrompt {
-    shared: Arc<SharedPrompt>,
+    shared: SharedPrompt,
     tiles: Vec<PromptTile>,
     tile_bytes: usize,
     /// Whether the answer begins a turn.
@@ -68,7 +68,7 @@ impl Model {
         self.validate(&request)?;
         let adapters = self.adapter_gains(request.lora_scales.as_deref())?;
         let window = self.window_for(request.window);
-        let PreparedPrompt { shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
+        let PreparedPrompt { mut shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
         let text = &self.tokenizer().text;
         if request.ignore_eos {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
@@ -79,7 +79,12 @@ impl Model {
         request.stop_tokens.dedup();
         check_wanted(&request)?;
         let reasoning = self.reasoning_after(&request, &shared.tokens);
-        let constraint = self.constraint(&request, reasoning)?;
+        let constraint = self.enforcement(&request, reasoning)?.map(|enforcement| {
+            shared.unenforced = enforcement.unenforced;
+            shared.validation = enforcement.validation;
+            enforcement.constraint
+        });
+        let shared = Arc::new(shared);
         let reader = self.chat_reader(&request, reasoning);
         let breakers = Arc::new(self.dry_breakers(&request.sampling));
 
@@ -101,7 +106,9 @@ impl Model {
         let mut streams = Vec::new();
         for (choice, ticket) in (0..).zip(tickets) {
             request.sampling.seed = first_seed.map(|seed| seed.wrapping_add(choice));
-            let output = Output::new(&request.stop, new_turn && text.marks_first_word());
+            // A chat's reader watches for the stop strings itself.
+            let stops = if reader.is_some() { &[] } else { &request.stop[..] };
+            let output = Output::new(stops, new_turn && text.marks_first_word());
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
             job.tiles.clone_from(&tiles);
             job.adapters = adapters.clone();
@@ -146,7 +153,8 @@ impl Model {
         if dropped_tokens > 0 {
             tracing::warn!("dropped {dropped_tokens} early tokens of a prompt, to fit a window of {window}");
         }
-        let shared = Arc::new(SharedPrompt { tokens, dropped_messages, dropped_tokens, _charge: charge });
+        let shared =
+            SharedPrompt { tokens, dropped_messages, dropped_tokens, _charge: charge, ..SharedPrompt::default() };
         Ok(PreparedPrompt { shared, tiles, tile_bytes, new_turn })
     }
 

@@ -148,8 +148,9 @@ impl Model {
     pub fn snapshot(&self) -> Snapshot {
         let merged_chats = self.tokenizer().merged_chats();
         let folded_chats = self.tokenizer().folded_chats();
+        let reshaped_chats = self.tokenizer().reshaped_chats();
         let reloads = self.inner.reloads.load(Relaxed);
-        Snapshot { reloads, merged_chats, folded_chats, ..self.inner.admission.snapshot() }
+        Snapshot { reloads, merged_chats, folded_chats, reshaped_chats, ..self.inner.admission.snapshot() }
     }
 }
 

@@ -68,10 +68,16 @@ impl Model {
         self.tokenizer().chat_template().is_some() || self.go_template_for_chats().is_some()
     }
 
-    /// Adds the options' variables, and the preset's system message and template.
+    /// Adds the options' variables, and the preset's system message and template, and fits tools' results to the model.
     fn with_settings(&self, mut chat: Chat) -> Chat {
         for (name, value) in &self.inner.options.template_variables {
             chat.variables.entry(name).or_insert_with(|| value.clone());
+        }
+        if !self.info().vision {
+            // A tool's result stays in the history, so refusing it would fail every later request too.
+            for result in chat.messages.iter_mut().filter(|message| message.role == Role::Tool) {
+                result.replace_images("[an image, which this model cannot see]");
+            }
         }
         let lacks_system = chat.messages.first().is_some_and(|first| first.role != Role::System);
         if lacks_system && let Some(system) = self.preset().and_then(|preset| preset.system.as_ref()) {

@@ -4,8 +4,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use crate::constraint::Validator;
 use crate::request::Charge;
-use crate::{Error, Event, Model, Result};
+use crate::{Error, Event, Finish, Model, Result};
 
 /// What the choices of a request have in common.
 #[derive(Default)]
@@ -13,8 +14,24 @@ pub(crate) struct SharedPrompt {
     pub tokens: Vec<u32>,
     pub dropped_messages: usize,
     pub dropped_tokens: usize,
+    pub unenforced: Vec<String>,
+    pub validation: Option<Validation>,
     /// The charge to the request's meter for the tokens and the images' tiles.
     pub _charge: Charge,
+}
+
+/// How a finished answer is checked. Its reader does that, so that the engine's thread does not have to.
+pub(crate) struct Validation {
+    pub validator: Validator,
+    /// If reasoning stays in the text, the marker after which the answer begins.
+    pub inline_closer: Option<&'static str>,
+}
+
+impl Validation {
+    fn check(&self, text: &str) -> Result<()> {
+        let after_reasoning = self.inline_closer.and_then(|closer| text.split_once(closer));
+        self.validator.check(after_reasoning.map_or(text, |(_, answer)| answer))
+    }
 }
 
 /// A request's events, as a blocking [`Iterator`] or an async [`Stream`](futures_core::Stream). The last item is
@@ -28,6 +45,8 @@ pub struct Stream {
     /// The charge to the request's meter for events that have been sent and not yet read.
     unread: Arc<Charge>,
     prompt: Arc<SharedPrompt>,
+    /// The text so far, if it is to be validated.
+    answer: String,
     ended: bool,
     _model: Model,
 }
@@ -41,7 +60,7 @@ impl Stream {
     ) -> Stream {
         let blocking = events.clone();
         let events = events.into_stream();
-        Stream { blocking, events, unread, prompt, ended: false, _model: model }
+        Stream { blocking, events, unread, prompt, answer: String::new(), ended: false, _model: model }
     }
 
     /// The token ids of the whole prompt. An image's are beyond the vocabulary.
@@ -57,6 +76,12 @@ impl Stream {
     /// The tokens that [`Request::cut_prompt`](crate::Request::cut_prompt) left out.
     pub fn dropped_tokens(&self) -> usize {
         self.prompt.dropped_tokens
+    }
+
+    /// The keywords of the format's or the tools' schemas that the answer's grammar leaves out, each with its path. An answer
+    /// that then breaks its format ends with [`Error::BrokeSchema`]. A call's arguments are the caller's to check.
+    pub fn unenforced(&self) -> &[String] {
+        &self.prompt.unenforced
     }
 
     /// Waits for the rest of the answer, and returns its text.
@@ -75,6 +100,15 @@ impl Stream {
             self.unread.remove(event.metered_bytes());
         }
         self.ended = matches!(item, Ok(Event::Done(_)) | Err(_));
+        match (&item, &self.prompt.validation) {
+            (Ok(Event::Done(summary)), Some(validation))
+                if matches!(summary.finish, Finish::EndOfTurn | Finish::Stop(_)) =>
+            {
+                validation.check(&self.answer)?
+            }
+            (Ok(event), Some(_)) => self.answer += event.text(),
+            _ => {}
+        }
         item
     }
 }

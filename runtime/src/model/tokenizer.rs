@@ -14,6 +14,8 @@ pub struct Tokenizer {
     merged_chats: AtomicU64,
     /// Chats in which a system message became part of a user turn, for the same reason.
     folded_chats: AtomicU64,
+    /// Chats in which turns were put in or split.
+    reshaped_chats: AtomicU64,
 }
 
 impl Tokenizer {
@@ -25,13 +27,23 @@ impl Tokenizer {
 
     pub(crate) fn read(source: &Source, options: &Options) -> Result<Tokenizer> {
         let text = Text::load(source, options.chat_template.as_deref())?;
-        Ok(Tokenizer { text, merged_chats: AtomicU64::new(0), folded_chats: AtomicU64::new(0) })
+        Ok(Tokenizer {
+            text,
+            merged_chats: AtomicU64::new(0),
+            folded_chats: AtomicU64::new(0),
+            reshaped_chats: AtomicU64::new(0),
+        })
     }
 
     /// Counts one chat's repairs for the model's snapshot.
     pub(crate) fn record_repairs(&self, repairs: Repairs) {
         self.merged_chats.fetch_add(repairs.merged.into(), Relaxed);
         self.folded_chats.fetch_add(repairs.folded_system.into(), Relaxed);
+        self.reshaped_chats.fetch_add(repairs.reshaped.into(), Relaxed);
+    }
+
+    pub(crate) fn reshaped_chats(&self) -> u64 {
+        self.reshaped_chats.load(Relaxed)
     }
 
     pub(crate) fn merged_chats(&self) -> u64 {

@@ -68,6 +68,8 @@ pub struct Snapshot {
     pub merged_chats: u64,
     /// Chats in which a system message became part of a user turn, for the same reason.
     pub folded_chats: u64,
+    /// Chats in which turns were put in or split, or calls became text.
+    pub reshaped_chats: u64,
     /// From a request's arrival to its first token.
     pub time_to_first_token: Histogram,
     /// From each generated token to the next.
@@ -91,7 +93,7 @@ impl Snapshot {
     pub(crate) fn add_totals(&mut self, other: &Snapshot) {
         add!(self, other: steps stream_steps prompt_tokens prompt_time generated_tokens generation_time);
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
-        add!(self, other: reloads merged_chats folded_chats encoded_tiles cached_tiles);
+        add!(self, other: reloads merged_chats folded_chats reshaped_chats encoded_tiles cached_tiles);
         add!(self, other: drafts drafted_tokens accepted_tokens);
         self.device_lost |= other.device_lost;
         self.longest_stream = self.longest_stream.max(other.longest_stream);

@@ -10,6 +10,7 @@ pub use lines::LineLimits;
 use stop::Stop;
 
 /// One stream's incremental detokenizer, which also watches for its stop strings.
+#[derive(Clone)]
 pub struct Output {
     /// The first bytes of a character whose rest may be in the next token.
     partial: Vec<u8>,

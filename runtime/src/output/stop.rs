@@ -1,5 +1,6 @@
 //! Watches a stream of bytes for one stop string, in linear time (Knuth, Morris and Pratt).
 
+#[derive(Clone)]
 pub(super) struct Stop {
     pub text: String,
     /// How long a prefix of `text` the stream ends with.

@@ -55,7 +55,7 @@ pub struct Request {
     pub sampling: Sampling,
     /// The most tokens to generate, cut to what the window has room for. With 0, the prompt is only prefilled.
     pub max_tokens: Option<usize>,
-    /// The answer ends before the first of these.
+    /// The answer ends before the first of these. They do not count in reasoning or in a tool call.
     pub stop: Vec<String>,
     /// These end the answer too, as the model's own end tokens do.
     pub stop_tokens: Vec<u32>,
@@ -69,8 +69,11 @@ pub struct Request {
     pub reasoning_budget_message: String,
     /// Leave the reasoning in the answer's text, between its markers.
     pub inline_reasoning: bool,
-    /// Only tokens that keep the answer in this format are picked. One that cannot be enforced is an error.
+    /// Only tokens that keep the answer in this format are picked. Where a keyword of a schema cannot be enforced, the
+    /// finished answer is validated instead: see [`Stream::unenforced`](crate::Stream::unenforced).
     pub format: Option<Format>,
+    /// Such a keyword is an error instead.
+    pub strict_format: bool,
     /// Report each token's logprob, and this many of the likeliest tokens in its place.
     pub logprobs: Option<usize>,
     /// The logprobs of generated tokens are those that the samplers leave, and not the model's own.
@@ -125,6 +128,7 @@ impl Request {
             reasoning_budget_message: String::new(),
             inline_reasoning: false,
             format: None,
+            strict_format: false,
             logprobs: None,
             logprobs_after_sampling: false,
             report_prefill: false,

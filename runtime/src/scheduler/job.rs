@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tallow_models::text::Read;
+use tallow_models::text::{Ending, Read};
 use tallow_models::{Embedding, Pooling};
 
 use super::admission::Ticket;
@@ -258,12 +258,20 @@ impl Job {
             finish = Some(Finish::Length);
         }
         if let Some(chat) = &mut self.chat_reader {
-            let mut read = chat.push(&token.text, finish.is_some());
+            let ending = match finish {
+                None => Ending::NotYet,
+                Some(Finish::EndOfTurn) => Ending::Turn,
+                Some(_) => Ending::Cut,
+            };
+            let mut read = chat.push(token.id, &token.text, ending);
+            let stopped = chat.stops.stopped().map(|stop| Finish::Stop(stop.to_owned()));
+            let has_ended = token.ends_turn || stopped.is_some();
+            finish = stopped.or(finish);
             self.reasoning_tokens += usize::from(!read.reasoning.is_empty());
             chat.inline(&mut read);
             Read { reasoning: token.reasoning, text: token.text, calls: token.calls } = read;
             let reader = &chat.reader;
-            if reader.is_done() || (reader.has_called() && token.ends_turn) {
+            if reader.is_done() || (reader.has_called() && has_ended) {
                 finish = Some(Finish::ToolCalls);
             }
         }

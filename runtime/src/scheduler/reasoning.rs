@@ -1,6 +1,8 @@
 //! Splitting a chat's answer into reasoning, text and tool calls, and holding the reasoning to its budget.
 
-use tallow_models::text::{Read, Reader};
+use tallow_models::text::{Ending, Read, Reader};
+
+use crate::output::Output;
 
 /// The most tokens that the model may reason for.
 #[derive(Clone)]
@@ -13,6 +15,8 @@ pub(crate) struct ReasoningBudget {
 #[derive(Clone)]
 pub(crate) struct ChatReader {
     pub reader: Reader,
+    /// Watches the answer's own text for stop strings, which do not count in reasoning or in a call.
+    pub stops: Output,
     /// The control tokens whose text it has to see.
     pub markers: Vec<u32>,
     pub budget: Option<ReasoningBudget>,
@@ -20,19 +24,37 @@ pub(crate) struct ChatReader {
     pub inline_markers: Option<[&'static str; 2]>,
     /// The tokens that came while the reasoning was open.
     spent: usize,
+    /// How many tokens of the budget's closing have been taken in a row.
+    closed: usize,
     /// Whether the text has the opening marker, and still lacks the closing one.
     is_inline_open: bool,
 }
 
 impl ChatReader {
-    pub fn new(reader: Reader, markers: Vec<u32>) -> ChatReader {
-        ChatReader { reader, markers, budget: None, inline_markers: None, spent: 0, is_inline_open: false }
+    pub fn new(reader: Reader, markers: Vec<u32>, stops: &[String]) -> ChatReader {
+        ChatReader {
+            reader,
+            stops: Output::new(stops, false),
+            markers,
+            budget: None,
+            inline_markers: None,
+            spent: 0,
+            closed: 0,
+            is_inline_open: false,
+        }
     }
 
-    /// Takes one token's text.
-    pub(super) fn push(&mut self, text: &str, is_last: bool) -> Read {
+    /// Takes one token, and its text.
+    pub(super) fn push(&mut self, id: u32, text: &str, ending: Ending) -> Read {
+        // A grammar overrules a forced token, as in the middle of a character. The closing then begins again.
+        self.closed = if self.forced_token() == Some(id) { self.closed + 1 } else { 0 };
         self.spent += usize::from(self.reader.is_reasoning());
-        self.reader.push(text, is_last)
+        let mut read = self.reader.push(text, ending);
+        read.text = self.stops.push(read.text.as_bytes());
+        if ending != Ending::NotYet || !read.calls.is_empty() {
+            read.text += &self.stops.flush();
+        }
+        read
     }
 
     /// Moves the reasoning of the latest token into its text, if that was asked for.
@@ -52,8 +74,8 @@ impl ChatReader {
 
     /// The token that must come next, once the budget is spent.
     pub(super) fn forced_token(&self) -> Option<u32> {
-        let budget = self.budget.as_ref().filter(|_| self.reader.is_reasoning())?;
-        budget.closing.get(self.spent.checked_sub(budget.tokens)?).copied()
+        let budget = self.budget.as_ref().filter(|budget| self.reader.is_reasoning() && self.spent >= budget.tokens)?;
+        budget.closing.get(self.closed).copied()
     }
 
     /// How many tokens one step may give. Only the first of a step can be forced.

@@ -153,7 +153,7 @@ impl<'a> Explorer<'a, '_> {
                 ("properties", _) => steps.push(Step::Keep(part)),
                 ("$ref", Value::String(reference)) => match self.resolve(part, reference)? {
                     Some(target) => steps.push(Step::Follow { part: target, depth }),
-                    None => self.mark_unenforced(format!("the unknown $ref \"{reference:.60}\"")),
+                    None => self.omit(format!("the unknown $ref \"{reference:.60}\""), part),
                 },
                 ("allOf", Value::Array(all)) => {
                     self.budget.spend(all.len())?;
@@ -162,9 +162,7 @@ impl<'a> Explorer<'a, '_> {
                 ("anyOf" | "oneOf" | "enum", Value::Array(branches)) => {
                     steps.push(Step::Choose { owner: part, keyword, branches, depth });
                 }
-                ("$ref" | "allOf" | "anyOf" | "oneOf" | "enum", _) => {
-                    self.mark_unenforced(format!("a malformed {keyword}"))
-                }
+                ("$ref" | "allOf" | "anyOf" | "oneOf" | "enum", _) => self.omit(format!("a malformed {keyword}"), part),
                 _ => {}
             }
         }
@@ -174,24 +172,28 @@ impl<'a> Explorer<'a, '_> {
         Ok(steps)
     }
 
-    /// Whether a value of this case may also fit a branch of a `oneOf` that the case did not take.
-    pub(super) fn may_fit_two_branches(&mut self, case: &Case<'a>) -> Enforced<bool> {
-        // Ignoring a keyword here only makes an overlap likelier, so it is no reason to refuse the schema.
-        let unenforced = self.unenforced.take();
-        let mut overlaps = false;
+    /// The part with a `oneOf`, if a value of this case may also fit a branch of it that the case did not take.
+    pub(super) fn overlapping_one_of(&mut self, case: &Case<'a>) -> Enforced<Option<Part<'a>>> {
+        // Ignoring a keyword here only makes an overlap likelier, so it is nothing to report.
+        let omissions = std::mem::take(&mut self.omissions);
+        let mut overlapping = None;
         for &Chosen { owner, branches, index } in &case.one_ofs {
             let label = branches[index]["const"].as_str();
             for (other_index, other) in branches.iter().enumerate() {
                 self.budget.spend(1)?;
                 // Long lists of labelled strings are common, and need no search.
                 let differs = label.zip(other["const"].as_str()).is_some_and(|(own, other)| own != other);
-                if other_index != index && !differs && !overlaps {
-                    overlaps = self.may_have_value(case.parts.clone(), &[owner.subschema(other)], 0)?;
+                if other_index != index
+                    && !differs
+                    && overlapping.is_none()
+                    && self.may_have_value(case.parts.clone(), &[owner.subschema(other)], 0)?
+                {
+                    overlapping = Some(owner);
                 }
             }
         }
-        self.unenforced = unenforced;
-        Ok(overlaps)
+        self.omissions = omissions;
+        Ok(overlapping)
     }
 
     /// Returns false only if it is certain that no value fits all the parts.

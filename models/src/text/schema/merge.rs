@@ -6,15 +6,16 @@ use serde_json::{Map, Value};
 
 use super::cases::Part;
 use super::numbers::{self, Numbers};
-use super::{Array, Count, Enforced, Explorer, Object, Property, Shape, Strings, Unlisted};
+use super::pattern::Pattern;
+use super::{Array, Count, Enforced, Explorer, Object, Origin, Property, Shape, Strings, Unlisted};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
 /// Keywords that no grammar can enforce: for any value, for arrays and for objects.
 const UNENFORCED: [&str; 4] = ["not", "if", "$dynamicRef", "$recursiveRef"];
 const UNENFORCED_IN_ARRAYS: [&str; 3] = ["uniqueItems", "contains", "unevaluatedItems"];
-const UNENFORCED_IN_OBJECTS: [&str; 5] =
-    ["propertyNames", "dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"];
+const UNENFORCED_IN_OBJECTS: [&str; 4] =
+    ["dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"];
 
 /// No answer is this long, so a maximum above it says nothing.
 const UNREACHABLE_COUNT: usize = 1 << 30;
@@ -48,7 +49,7 @@ impl<'a> Explorer<'a, '_> {
             shapes.extend(self.object(parts)?);
         }
         if !shapes.is_empty() {
-            self.mark_any_unenforced(parts, &UNENFORCED);
+            self.omit_any(parts, &UNENFORCED);
         }
         Ok(shapes)
     }
@@ -66,12 +67,13 @@ impl<'a> Explorer<'a, '_> {
                 }
                 (_, Some(name)) => vec![name.as_str().unwrap_or_default()],
                 (_, None) => {
-                    self.mark_unenforced("a subschema that is neither an object nor a boolean");
+                    self.omit("a subschema that is neither an object nor a boolean", *part);
                     continue;
                 }
             };
             if let Some(unknown) = named.iter().find(|name| !TYPES.contains(name)) {
-                self.mark_unenforced(format!("the unknown type \"{unknown:.40}\""));
+                self.omit(format!("the unknown type \"{unknown:.40}\""), *part);
+                continue;
             }
             types.retain(|name| named.contains(name) || (*name == "integer" && named.contains(&"number")));
         }
@@ -81,8 +83,8 @@ impl<'a> Explorer<'a, '_> {
     fn number(&mut self, parts: &[Part<'a>], constants: &[&Value], integers_only: bool) -> Option<Shape<'a>> {
         let mut admitted = Numbers::all(integers_only);
         for &part in parts {
-            if let Err(what) = admitted.narrow(part) {
-                self.mark_unenforced(what);
+            if let Err(what) = admitted.narrow(part, self.keeps_details) {
+                self.omit(what, part);
             }
         }
         let exact: Enforced<Vec<_>> =
@@ -90,7 +92,7 @@ impl<'a> Explorer<'a, '_> {
         let exact = match exact {
             Ok(exact) => exact,
             Err(what) => {
-                self.mark_unenforced(what);
+                self.omit(what, parts[0]);
                 Vec::new()
             }
         };
@@ -104,18 +106,49 @@ impl<'a> Explorer<'a, '_> {
         for &part in parts {
             strings.declared |= part.keyword("type").is_some();
             strings.length.narrow(self.count(part, "minLength", "maxLength"));
-            strings.patterns.extend(self.read_keyword(part, "pattern", Value::as_str));
-            strings.formats.extend(self.read_keyword(part, "format", Value::as_str));
         }
-        let Some(text) = constants.first().and_then(|constant| constant.as_str()) else {
-            return Ok((!strings.length.is_empty()).then_some(Shape::String(strings)));
-        };
+        let constant = constants.first().and_then(|constant| constant.as_str());
+        // Without a constant, this finds out about the empty string.
+        let text = constant.unwrap_or_default();
         self.budget.spend(text.len() / 16)?;
         let mut fits = constants.iter().all(|&other| other == text) && strings.length.contains(text.chars().count());
-        for pattern in strings.patterns {
-            fits = fits && self.matches(pattern, text)? != Some(false);
+        for &part in parts {
+            if let Some(source) = self.read_keyword(part, "pattern", Value::as_str) {
+                self.budget.spend(source.len())?;
+                match Pattern::parse(source).filter(|_| self.keeps_details) {
+                    Some(pattern) => {
+                        fits = fits && self.pattern_matches(&pattern, text)?;
+                        strings.patterns.push(pattern);
+                    }
+                    None => self.omit(format!("the pattern \"{source:.60}\""), part),
+                }
+            }
+            strings.formats.extend(part.keyword("format").and_then(Value::as_str));
         }
-        Ok(fits.then(|| Shape::Constant(text.into())))
+        if constant.is_some() {
+            return Ok(fits.then(|| Shape::Constant(text.into())));
+        }
+        strings.admits_empty = fits && strings.formats.is_empty();
+        Ok((!strings.length.is_empty()).then_some(Shape::String(strings)))
+    }
+
+    /// The strings that `propertyNames` admits, or None if no part has that keyword.
+    fn key_shapes(&mut self, parts: &[Part<'a>]) -> Enforced<Option<Vec<Shape<'a>>>> {
+        let names =
+            Vec::from_iter(parts.iter().filter_map(|part| Some(part.subschema(part.keyword("propertyNames")?))));
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let mut shapes = Vec::new();
+        for case in self.cases(Vec::new(), &names)? {
+            if self.types(&case.parts).contains(&"string") {
+                let constants =
+                    Vec::from_iter(case.parts.iter().filter(|part| part.is_constant).map(|part| part.value));
+                shapes.extend(self.string(&case.parts, &constants)?);
+                self.omit_any(&case.parts, &UNENFORCED);
+            }
+        }
+        Ok(Some(shapes))
     }
 
     fn array(&mut self, parts: &[Part<'a>]) -> Enforced<Option<Shape<'a>>> {
@@ -140,7 +173,7 @@ impl<'a> Explorer<'a, '_> {
         if length.is_empty() {
             return Ok(None);
         }
-        self.mark_any_unenforced(parts, &UNENFORCED_IN_ARRAYS);
+        self.omit_any(parts, &UNENFORCED_IN_ARRAYS);
         let prefix_len = all_items.iter().map(|items| items.prefix.len()).max().unwrap_or(0);
         self.budget.spend((1 + prefix_len) * (1 + parts.len()))?;
         let mut node_at = |index| self.node(all_items.iter().filter_map(|items| items.at(index)).collect());
@@ -170,19 +203,48 @@ impl<'a> Explorer<'a, '_> {
         if size.is_empty() {
             return Ok(None);
         }
-        self.mark_any_unenforced(parts, &UNENFORCED_IN_OBJECTS);
+        self.omit_any(parts, &UNENFORCED_IN_OBJECTS);
+
+        let key_shapes = self.key_shapes(parts)?;
+        let mut key_constants = Vec::new();
+        let mut key_strings = Vec::new();
+        let has_any_keys = key_shapes.is_none();
+        for shape in key_shapes.into_iter().flatten() {
+            match shape {
+                Shape::String(strings) => key_strings.push(strings),
+                Shape::Constant(Value::String(name)) => key_constants.push(name),
+                _ => {}
+            }
+        }
+        let is_free = |keys: &Strings| keys.admits_empty && keys.patterns.is_empty() && keys.length.max.is_none();
+        let has_any_keys = has_any_keys || key_strings.iter().any(is_free);
+        let has_closed_keys = !has_any_keys && key_strings.is_empty();
+        let keys = key_strings.into_iter().next().filter(|_| !has_any_keys);
+        if keys.is_some() && !names.is_empty() {
+            self.omit_any(parts, &["propertyNames"]);
+        }
+        let mut names = Vec::from_iter(distinct(names).into_iter().map(str::to_owned));
+        let key_set: HashSet<String> = key_constants.iter().cloned().collect();
+        let mut listed: HashSet<String> = names.iter().cloned().collect();
+        names.extend(key_constants.into_iter().filter(|name| listed.insert(name.clone())));
 
         let mut properties = Vec::new();
-        for name in distinct(names) {
-            let mut applying = Vec::new();
+        for name in names {
+            let mut applying = Vec::from_iter((has_closed_keys && !key_set.contains(&name)).then(Part::nothing));
             for &part in parts {
-                applying.extend(self.applying_to(part, name)?);
+                applying.extend(self.applying_to(part, &name)?);
             }
-            properties.push(Property { name, value: self.node(applying), required: required.contains(name) });
+            properties.push(Property { required: required.contains(name.as_str()), name, value: self.node(applying) });
         }
-        let patterns = distinct(patterns);
+        let mut patterns = distinct(patterns);
+        self.budget.spend(patterns.iter().map(|pattern| pattern.len()).sum())?;
+        if !patterns.iter().all(|pattern| Pattern::parse(pattern).is_some_and(|pattern| pattern.lookaheads.is_empty()))
+        {
+            self.omit_any(parts, &["patternProperties"]);
+            patterns.clear();
+        }
         let mut unlisted = Vec::new();
-        for pattern in patterns.iter().copied().map(Some).chain([None]) {
+        for pattern in patterns.iter().copied().map(Some).chain([None]).filter(|_| !has_closed_keys) {
             self.budget.spend(parts.len())?;
             let applying = parts.iter().filter_map(|&part| {
                 let by_pattern = pattern.and_then(|pattern| part.keyword("patternProperties")?.get(pattern));
@@ -190,7 +252,9 @@ impl<'a> Explorer<'a, '_> {
             });
             unlisted.push(Unlisted { pattern, value: self.node(applying.collect()) });
         }
-        Ok(Some(Shape::Object(Object { properties, patterns, unlisted, size })))
+        let with_least = parts.iter().find(|part| part.keyword("minProperties").is_some());
+        let origin = with_least.map(|part| Origin::of(part.value)).unwrap_or_default();
+        Ok(Some(Shape::Object(Object { properties, patterns, unlisted, keys, size, origin })))
     }
 
     /// The subschemas of `part` that apply to the property with this name.
@@ -232,15 +296,18 @@ impl<'a> Explorer<'a, '_> {
     ) -> Option<T> {
         let value = read(part.keyword(keyword)?);
         if value.is_none() {
-            self.mark_unenforced(format!("a malformed {keyword}"));
+            self.omit(format!("a malformed {keyword}"), part);
         }
         value
     }
 
-    fn mark_any_unenforced(&mut self, parts: &[Part<'a>], keywords: &[&str]) {
+    fn omit_any(&mut self, parts: &[Part<'a>], keywords: &[&str]) {
         for &keyword in keywords {
-            if parts.iter().filter_map(|part| part.keyword(keyword)).any(|value| !is_vacuous(keyword, value)) {
-                self.mark_unenforced(format!("the keyword {keyword}"));
+            for &part in parts {
+                // `uniqueItems: false` asks for nothing.
+                if part.keyword(keyword).is_some_and(|value| keyword != "uniqueItems" || *value != false) {
+                    self.omit(format!("the keyword {keyword}"), part);
+                }
             }
         }
     }
@@ -265,15 +332,6 @@ fn additional(part: Part) -> Option<Part> {
     match part.is_constant {
         true => Some(Part::nothing()),
         false => part.keyword("additionalProperties").map(|schema| part.subschema(schema)),
-    }
-}
-
-/// Whether every value fits this keyword. Schema generators write such keywords, as zod does for each record.
-fn is_vacuous(keyword: &str, value: &Value) -> bool {
-    match keyword {
-        "uniqueItems" => *value == false,
-        "propertyNames" => value.as_object().is_some_and(|fields| fields.len() == 1 && value["type"] == "string"),
-        _ => false,
     }
 }
 
@@ -304,7 +362,7 @@ mod tests {
     fn entries_of_required_that_are_not_names_count_against_the_budget() {
         // Each of the 3,000 cases looks at all 3,000 entries.
         let schema = json!({"type": "object", "required": vec![0; 3000], "anyOf": vec![json!({}); 3000]});
-        let outcome = Graph::of(&schema, &mut WorkBudget::new());
+        let outcome = Graph::of(&schema, &mut WorkBudget::new(), true, &mut Default::default());
         assert_eq!(outcome.err().as_deref(), Some("a schema this large"));
     }
 }

@@ -11,6 +11,7 @@
 mod cases;
 mod merge;
 mod numbers;
+mod omissions;
 mod pattern;
 mod references;
 
@@ -18,7 +19,8 @@ use std::collections::HashMap;
 
 use cases::Part;
 pub(super) use numbers::{NumberGrammar, Numbers};
-pub(super) use pattern::search_regex;
+pub(super) use omissions::{Omissions, Origin};
+pub(super) use pattern::{Pattern, search_regex};
 use serde_json::Value;
 
 /// An error is a phrase that names what cannot be enforced.
@@ -42,8 +44,10 @@ pub(super) struct Strings<'a> {
     /// Whether a `type` asks for strings. Otherwise they are admitted only because nothing rules them out.
     pub declared: bool,
     pub length: Count,
-    pub patterns: Vec<&'a str>,
+    pub patterns: Vec<Pattern<'a>>,
     pub formats: Vec<&'a str>,
+    /// Whether the empty string is surely among them.
+    pub admits_empty: bool,
 }
 
 pub(super) struct Array {
@@ -55,16 +59,20 @@ pub(super) struct Array {
 
 pub(super) struct Object<'a> {
     /// Those that the schema names, in its order.
-    pub properties: Vec<Property<'a>>,
+    pub properties: Vec<Property>,
     /// The keys of `patternProperties`.
     pub patterns: Vec<&'a str>,
     /// The properties whose names the answer chooses.
     pub unlisted: Vec<Unlisted<'a>>,
+    /// What `propertyNames` asks of those names.
+    pub keys: Option<Strings<'a>>,
     pub size: Count,
+    /// The subschema that asks for the least size.
+    pub origin: Origin,
 }
 
-pub(super) struct Property<'a> {
-    pub name: &'a str,
+pub(super) struct Property {
+    pub name: String,
     pub value: Node,
     pub required: bool,
 }
@@ -123,9 +131,11 @@ pub(super) struct Explorer<'a, 'w> {
     /// The subschemas that have an `$id` or an `$anchor`, once a reference has needed them.
     named: Option<Vec<Part<'a>>>,
     /// The patterns that have been compiled, with None for one that does not compile.
-    regexes: HashMap<&'a str, Option<regex_automata::meta::Regex>>,
-    /// A phrase that names the first keyword that cannot be enforced. With one, the shapes admit more than the schema.
-    unenforced: Option<String>,
+    regexes: HashMap<String, Option<regex_automata::meta::Regex>>,
+    /// Whether `pattern` and `multipleOf` are kept.
+    keeps_details: bool,
+    /// The keywords that cannot be enforced. With any, the shapes admit more than the schema.
+    omissions: Omissions,
 }
 
 /// The node of the whole schema.
@@ -140,7 +150,8 @@ impl<'a, 'w> Explorer<'a, 'w> {
             node_by_parts: HashMap::new(),
             named: None,
             regexes: HashMap::new(),
-            unenforced: None,
+            keeps_details: true,
+            omissions: Omissions::default(),
         };
         explorer.node(vec![Part::root(root)]);
         explorer
@@ -151,8 +162,10 @@ impl<'a, 'w> Explorer<'a, 'w> {
         let mut shapes = Vec::new();
         for case in self.cases(Vec::new(), &self.nodes[node].clone())? {
             let merged = self.merge(&case.parts)?;
-            if !merged.is_empty() && self.unenforced.is_none() && self.may_fit_two_branches(&case)? {
-                self.mark_unenforced("a oneOf whose branches may overlap");
+            if !merged.is_empty()
+                && let Some(owner) = self.overlapping_one_of(&case)?
+            {
+                self.omit("a oneOf whose branches may overlap", owner);
             }
             shapes.extend(merged);
         }
@@ -180,8 +193,8 @@ impl<'a, 'w> Explorer<'a, 'w> {
     }
 
     /// Records something that cannot be enforced. Exploring goes on as if the schema did not have it.
-    fn mark_unenforced(&mut self, what: impl Into<String>) {
-        self.unenforced.get_or_insert_with(|| what.into());
+    fn omit(&mut self, what: impl Into<String>, part: Part) {
+        self.omissions.add(what, Origin::of(part.value));
     }
 }
 
@@ -191,8 +204,14 @@ pub(super) struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn of(schema: &'a Value, budget: &mut WorkBudget) -> Enforced<Graph<'a>> {
-        let mut explorer = Explorer::new(schema, budget);
+    /// Without `keeps_details`, it leaves out `pattern` and `multipleOf`.
+    pub fn of(
+        schema: &'a Value,
+        budget: &mut WorkBudget,
+        keeps_details: bool,
+        omissions: &mut Omissions,
+    ) -> Enforced<Graph<'a>> {
+        let mut explorer = Explorer { keeps_details, ..Explorer::new(schema, budget) };
         let mut shapes: Vec<Vec<Shape>> = Vec::new();
         // Comparing the branches of a oneOf makes nodes too, which no shape leads to.
         let mut visited = Vec::new();
@@ -204,13 +223,11 @@ impl<'a> Graph<'a> {
             }
             visited[node] = true;
             let node_shapes = explorer.shapes(node)?;
-            if let Some(what) = explorer.unenforced.take() {
-                return Err(what);
-            }
             pending.extend(node_shapes.iter().flat_map(Shape::children));
             shapes.resize_with(explorer.nodes.len(), Vec::new);
             shapes[node] = node_shapes;
         }
+        *omissions = explorer.omissions;
         let has_value = nodes_with_a_value(&shapes, budget)?;
         if !has_value[ROOT] {
             return Err("a schema that no value fits".into());

@@ -1,29 +1,101 @@
-//! A schema's patterns, which are JavaScript's regexes, for matching names and constants.
+//! A schema's patterns, which are JavaScript's regexes, for matching names and constants, and for grammars.
 
 use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
 
 use super::{Enforced, Explorer};
 
 /// The least that compiling a regex costs, in the units of a `WorkBudget`.
 const MIN_COMPILE_COST: usize = 500;
+const MAX_LOOKAHEADS: usize = 8;
 
-impl<'a> Explorer<'a, '_> {
+impl Explorer<'_, '_> {
     /// Whether `pattern` is found in `text`, or None if the pattern does not compile.
-    pub(super) fn matches(&mut self, pattern: &'a str, text: &str) -> Enforced<Option<bool>> {
+    pub(super) fn matches(&mut self, pattern: &str, text: &str) -> Enforced<Option<bool>> {
         self.budget.spend(1 + (pattern.len() + text.len()) / 16)?;
         if !self.regexes.contains_key(pattern) {
             let compiled = Regex::new(&alternatives(pattern).join("|"));
             // A regex that failed at the size limit took as long as one of that size, and is charged so.
             let bytes = compiled.as_ref().map_or_else(|error| error.size_limit().unwrap_or(0), Regex::memory_usage);
             self.budget.spend(MIN_COMPILE_COST + bytes / 16)?;
-            self.regexes.insert(pattern, compiled.ok());
+            self.regexes.insert(pattern.to_owned(), compiled.ok());
         }
-        let found = self.regexes[pattern].as_ref().map(|regex| regex.is_match(text));
-        if found.is_none() {
-            self.mark_unenforced(format!("the pattern \"{pattern:.60}\""));
-        }
-        Ok(found)
+        Ok(self.regexes[pattern].as_ref().map(|regex| regex.is_match(text)))
     }
+
+    pub(super) fn pattern_matches(&mut self, pattern: &Pattern, text: &str) -> Enforced<bool> {
+        let mut matches = self.matches(&pattern.rest, text)? != Some(false);
+        for Lookahead { is_negative, regex } in &pattern.lookaheads {
+            matches &= self.matches(regex, text)? != Some(*is_negative);
+        }
+        Ok(matches)
+    }
+}
+
+/// A pattern that a grammar can enforce.
+pub(in crate::text) struct Pattern<'a> {
+    pub source: &'a str,
+    /// Those at the very start, as in `^(?!\.)(?=.*@)…`. Each is one more regex that the whole text must, or must not, match.
+    pub lookaheads: Vec<Lookahead>,
+    /// The pattern without those.
+    rest: String,
+}
+
+pub(in crate::text) struct Lookahead {
+    is_negative: bool,
+    regex: String,
+}
+
+impl<'a> Pattern<'a> {
+    /// None if it has a back-reference, a word boundary, or any other lookaround.
+    pub(super) fn parse(source: &'a str) -> Option<Pattern<'a>> {
+        let mut lookaheads = Vec::new();
+        let mut rest = source.to_owned();
+        while (rest.starts_with("^(?=") || rest.starts_with("^(?!")) && alternatives(&rest).len() == 1 {
+            if lookaheads.len() == MAX_LOOKAHEADS {
+                return None;
+            }
+            let end = first_group_end(&rest)?;
+            let branches = alternatives(&rest["^(?=".len()..end]).into_iter().map(|branch| format!("^{branch}"));
+            lookaheads
+                .push(Lookahead { is_negative: rest.starts_with("^(?!"), regex: Vec::from_iter(branches).join("|") });
+            rest = format!("^{}", &rest[end + 1..]);
+        }
+        let is_regular = |regex: &String| {
+            let parsed = syntax::parse(&alternatives(regex).join("|"));
+            parsed.is_ok_and(|tree| !tree.properties().look_set().contains_word())
+        };
+        let all_regular = lookaheads.iter().map(|lookahead| &lookahead.regex).chain([&rest]).all(is_regular);
+        all_regular.then_some(Pattern { source, lookaheads, rest })
+    }
+
+    /// A terminal's expression for the texts that it matches.
+    pub fn to_lark(&self) -> String {
+        let mut conditions = vec![format!("/{}/", search_regex(&self.rest))];
+        for Lookahead { is_negative, regex } in &self.lookaheads {
+            conditions.push(format!("{}/{}/", if *is_negative { "~" } else { "" }, search_regex(regex)));
+        }
+        conditions.join(" & ")
+    }
+}
+
+/// Where the parenthesis is that closes a pattern's first group.
+fn first_group_end(pattern: &str) -> Option<usize> {
+    let mut open_groups = 0;
+    let mut in_class = false;
+    let mut chars = pattern.char_indices();
+    while let Some((index, next)) = chars.next() {
+        match next {
+            '\\' => drop(chars.next()),
+            '[' => in_class = true,
+            ']' => in_class = false,
+            '(' if !in_class => open_groups += 1,
+            ')' if !in_class && open_groups == 1 => return Some(index),
+            ')' if !in_class => open_groups -= 1,
+            _ => {}
+        }
+    }
+    None
 }
 
 /// A schema's pattern may match anywhere in a text, while a Lark regex has to match all of it. This converts the first

@@ -4,7 +4,11 @@
 pub mod builtin;
 pub mod find;
 mod go;
+mod lists;
 mod python;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use go::GoTemplate;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
@@ -51,6 +55,12 @@ pub type Variables = serde_json::Map<String, serde_json::Value>;
 
 pub struct Template {
     pub conventions: Conventions,
+    /// Whether it shows the model the tools that it is given.
+    pub lists_tools: bool,
+    /// Set if it renders calls in a format that Tallow does not know, until that has been logged.
+    has_unknown_format: AtomicBool,
+    /// Whether it takes FireFunction's variables, `functions` and `datetime`.
+    takes_functions: bool,
     environment: Environment<'static>,
     /// Whether it renders a message's `content` only if that is a list of parts, and not a string.
     needs_parts: bool,
@@ -66,19 +76,40 @@ impl Template {
         environment.set_syntax(syntax.map_err(|error| error.to_string())?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         python::install(&mut environment);
+        lists::install(&mut environment);
         for TokenVariable { name, spelling } in tokens {
             environment.add_global(name.clone(), spelling.as_str());
         }
-        environment.add_template_owned(NAME, prepare(source)).map_err(|error| error.to_string())?;
-        let mut template =
-            Self { conventions: Conventions::default(), environment, needs_parts: false, inline_marker: None };
+        environment.add_template_owned(NAME, lists::rewrite(prepare(source))).map_err(|error| error.to_string())?;
+        let mut template = Self {
+            conventions: Conventions::default(),
+            lists_tools: false,
+            has_unknown_format: AtomicBool::new(false),
+            takes_functions: ["+ functions", "+ datetime"].iter().all(|sign| source.contains(sign)),
+            environment,
+            needs_parts: false,
+            inline_marker: None,
+        };
         if !template.renders_user_text() {
             // Try again with content as a list of parts, and keep that form only if it helps.
             template.needs_parts = true;
             template.needs_parts = template.renders_user_text();
         }
-        template.conventions = Conventions::of(source, template.renders_tools());
+        let renders_calls = source.contains("tool_calls");
+        template.lists_tools = template.renders_tools();
+        template.conventions = Conventions::of(source, template.lists_tools, renders_calls);
+        template.has_unknown_format = AtomicBool::new(renders_calls && template.conventions.format.is_generic());
         Ok(template)
+    }
+
+    /// For when tools are offered. It logs at most once.
+    pub fn log_unknown_format(&self) {
+        if self.has_unknown_format.swap(false, Relaxed) {
+            tracing::warn!(
+                "the chat template has a tool-call format that Tallow does not know, so the model is asked to write \
+                 calls in the generic one, which it may do less well"
+            );
+        }
     }
 
     fn renders_user_text(&self) -> bool {
@@ -88,7 +119,7 @@ impl Template {
 
     fn renders_tools(&self) -> bool {
         let tool = Tool::new("probe", PROBE, json!(null));
-        let variables = Variables::from_iter([("tools".into(), json!([tool.definition()]))]);
+        let variables = Variables::from_iter([("tools".into(), json!([tool.definition(self.conventions.format)]))]);
         let prompt = self.render(&[Message::user("Hi")], &variables, true);
         prompt.is_ok_and(|prompt| prompt.contains(PROBE))
     }
@@ -168,6 +199,10 @@ impl Template {
         environment.set_fuel(Some(fuel));
         // Of two entries with the same name, the later one wins.
         let mut context = vec![("tools", Value::from(())), ("documents", Value::from(()))];
+        if self.takes_functions {
+            context.push(("functions", "".into()));
+            context.push(("datetime", jiff::Zoned::now().strftime("%b %d %Y").to_string().into()));
+        }
         for (name, value) in variables {
             context.push((name.as_str(), from_json(value)));
         }

@@ -88,6 +88,12 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
     Ok(json.out)
 }
 
+/// A value that shares nothing with the original.
+pub fn deep_copy(value: &Value) -> Result<Value, Error> {
+    let json = tojson(value, None, Kwargs::from_iter(std::iter::empty::<(&str, Value)>()))?;
+    Ok(super::from_json(&serde_json::from_str(&json).map_err(invalid)?))
+}
+
 struct JsonWriter {
     out: String,
     indent: Option<String>,

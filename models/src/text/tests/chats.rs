@@ -81,9 +81,23 @@ fn a_conversation_is_reshaped_only_as_far_as_its_template_demands() {
         let text = with_template(&STRICT.replace("{system}", system));
         let rendered = text.render(&chat(roles)).unwrap();
         assert_eq!(rendered.text, expected.replace('+', "\n\n"));
-        assert_eq!(rendered.repairs, Repairs { merged, folded_system }, "{roles}");
+        assert_eq!(rendered.repairs, Repairs { merged, folded_system, reshaped: false }, "{roles}");
         assert_eq!(text.encode_chat(&chat(roles)).unwrap().1, rendered.repairs);
     }
+}
+
+#[test]
+fn turns_are_put_in_where_merging_is_not_enough() {
+    let text = with_template(&STRICT.replace("{system}", "true"));
+    assert_eq!(text.render(&chat("au")).unwrap().text, "[u:Continue.][a:0][u:1]");
+    let mut interrupted = chat("uatu");
+    interrupted.messages[1].calls = vec![ToolCall::new("", "f", serde_json::json!({}))];
+    let like_mistral =
+        STRICT.replace("{system}", "true").replace("m.role != 'tool'", "m.role != 'tool' and not m.tool_calls");
+    let with_calls =
+        like_mistral.replace("}}]", "}}{% for call in m.tool_calls %}{{ call.function.arguments.tag }}{% endfor %}]");
+    let text = with_template(&format!("{{# [ARGS] #}}{{{{ tools or '' }}}}{with_calls}"));
+    assert_eq!(text.render(&interrupted).unwrap().text, "[u:0][a:1][t:2][a:(Interrupted.)][u:3]");
 }
 
 #[test]
@@ -95,8 +109,8 @@ fn a_permissive_template_gets_the_conversation_as_it_is() {
 
 #[test]
 fn a_refusal_that_no_repair_meets_comes_in_the_templates_words() {
-    let text = with_template(&STRICT.replace("{system}", "false"));
-    assert_fails(text.render(&Chat::new([Message::assistant("</s>"), Message::system("")])), "must alternate: </s>");
+    let text = with_template("{{ raise_exception('Not this: ' + messages[-1].content) }}");
+    assert_fails(text.render(&Chat::new([Message::user("</s>")])), "Not this: </s>");
     let nested = with_template("{% macro no() %}{{ raise_exception('Never') }}{% endmacro %}{{ no() }}");
     assert_fails(nested.render(&chat("u")), "refuses this conversation: Never");
 }
@@ -147,8 +161,11 @@ fn a_long_conversation_does_not_run_a_template_out_of_fuel() {
 #[test]
 fn jinja_and_python_idioms_render_as_in_transformers() {
     let cases: Vec<(String, String)> = serde_json::from_str(include_str!("idioms.json")).unwrap();
-    let render =
-        |template| with_template(template).render(&chat("su")).map_or_else(|e| e.to_string(), |done| done.text);
+    // The template runs by itself, since many of these leave a message out.
+    let render = |source| {
+        let rendered = with_template(source).template.unwrap().render(&chat("su").messages, &Default::default(), true);
+        rendered.unwrap_or_else(|error| format!("{error:?}"))
+    };
     let pairs = cases.iter().map(|(template, expected)| (render(template), expected));
     let wrong: Vec<_> = pairs.filter(|(ours, expected)| ours != *expected).collect();
     assert!(wrong.is_empty(), "{wrong:#?}");

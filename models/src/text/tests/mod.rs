@@ -1,12 +1,17 @@
 //! Tests of [`Text`] on small vocabularies that are made here.
 
 mod chats;
+mod conversations;
 mod folders;
 mod headers;
 mod oracles;
+mod slips;
+mod spelling;
 mod tools;
 
 use std::{collections::HashMap, path::Path};
+
+pub(super) use spelling::Spelling;
 
 use super::*;
 use crate::source::Value;

@@ -80,6 +80,8 @@ fn real_templates_render_as_transformers_does() {
                 (Ok(ours), Ok(theirs)) => {
                     ours.text == *theirs && (ours.repairs != Repairs::default()) == given.repaired
                 }
+                // Tallow has further repairs, for conversations that transformers refuses or renders in part.
+                (Ok(ours), Err(_)) => ours.repairs != Repairs::default(),
                 (Err(ours), Err(theirs)) => ours.to_string().contains(theirs),
                 _ => false,
             };
@@ -100,7 +102,7 @@ fn real_templates_spell_a_tool_loop() {
     let schema =
         json!({"type": "object", "properties": {"city": {"type": "string", "description": "é"}}, "required": ["city"]});
     let mut chat = Chat::new([Message::user("Hi")]);
-    let mut syntaxes = Vec::new();
+    let mut formats = std::collections::BTreeSet::new();
     chat.tools = vec![Tool::new("weather", "Now.", schema)];
     for turn in [0..1, 1..3, 3..4] {
         let call =
@@ -116,11 +118,15 @@ fn real_templates_spell_a_tool_loop() {
         let template = crate::source::read_text(&case.template).unwrap();
         let text = Text::load(&Source::open(&case.model).unwrap(), Some(&template)).unwrap();
         let prompt = text.render(&chat).unwrap().text;
-        let syntax = text.conventions().syntax;
-        assert_eq!(case.tool_loop.is_none(), syntax == Syntax::Generic, "{}", case.template.display());
-        case.tool_loop.iter().for_each(|expected| assert_eq!(prompt, *expected));
+        let format = text.conventions().format;
+        assert_eq!(case.tool_loop.is_none(), format.is_generic(), "{}", case.template.display());
+        case.tool_loop
+            .iter()
+            .filter(|expected| !expected.is_empty())
+            .for_each(|expected| assert_eq!(prompt, *expected));
         assert!(["Now.", "c0", "r1", "c2", "r3"].iter().all(|part| prompt.contains(part)), "{prompt}");
-        syntaxes.push(syntax as usize);
+        formats.insert(format.name);
     }
-    assert!((0..=Syntax::Gemma as usize).all(|syntax| syntaxes.contains(&syntax)), "{syntaxes:?}");
+    // No template of this set has R1's format and lists tools.
+    assert!(FORMATS.iter().all(|format| formats.contains(format.name) || format.name == "deepseek-r1"), "{formats:?}");
 }

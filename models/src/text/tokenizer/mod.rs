@@ -31,7 +31,7 @@ use vocabulary::{Entry, SPACE_MARK, Vocabulary};
 pub use vocabulary::{Kind, spelled_byte};
 
 /// These end generation in every model that has them, even if the model's files do not list them as doing so.
-const KNOWN_END_TOKENS: [&str; 12] = [
+const KNOWN_END_TOKENS: [&str; 15] = [
     "<end_of_utterance>",
     "<|im_end|>",
     "<|eot_id|>",
@@ -44,6 +44,9 @@ const KNOWN_END_TOKENS: [&str; 12] = [
     "<end_of_turn>",
     "<turn|>",
     "<|tool_response>",
+    "<|observation|>",
+    "<|return|>",
+    "<|call|>",
 ];
 
 /// One value of `tokenizer.ggml.pre` for each supported pre-tokenizer.
@@ -82,6 +85,9 @@ impl SpecialTokens {
         self.ends.extend(self.eos);
         self.ends.retain(exists);
         self.infill.find_by_spelling(entries);
+        // In harmony, `<|end|>` ends one message of an answer, and the others end the turn.
+        let find = |spelling| (0..).zip(&*entries).find(|(_, entry)| entry.spelling == spelling).map(|(id, _)| id);
+        let message_end = find("<|return|>").and_then(|_| find("<|end|>"));
         for (id, entry) in (0..).zip(entries) {
             let Entry { spelling, kind, .. } = *entry;
             let is_known_end = spelling.starts_with('<') && KNOWN_END_TOKENS.contains(&spelling);
@@ -96,6 +102,7 @@ impl SpecialTokens {
                 entry.kind = Kind::Control;
             }
         }
+        self.ends.retain(|&id| Some(id) != message_end);
         self.ends.sort_unstable();
         self.ends.dedup();
         self

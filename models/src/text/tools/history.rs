@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde_json::{Value, json};
 
-use super::{Syntax, Tool, ToolCall, parse};
+use super::{CallFormat, Tool, ToolCall, parse};
 use crate::text::{Message, Role};
 
 /// An earlier tool call, and the message with its result, if there is one.
@@ -15,25 +15,26 @@ struct Exchange {
 
 /// In the returned messages, each call has an object for its arguments, and each result follows its call and has that
 /// call's id and name. A call or a result that cannot be put in this form becomes plain text.
-pub fn adapt_history(messages: &[Message], tools: &[Tool], syntax: Syntax) -> Vec<Message> {
-    let mut adapter = Adapter { syntax, adapted: Vec::new(), generated_ids: 0 };
+pub fn adapt_history(messages: &[Message], tools: &[Tool], format: &CallFormat) -> Vec<Message> {
+    let mut adapter = Adapter { format, adapted: Vec::new(), generated_ids: 0 };
     for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
         adapter.add_turn(&turn[0], &turn[1..]);
     }
     let adapted = adapter.adapted;
-    if syntax == Syntax::Generic && (!tools.is_empty() || adapted.iter().any(|message| !message.calls.is_empty())) {
-        return without_tool_roles(adapted, tools);
+    if !format.is_generic() || (tools.is_empty() && adapted.iter().all(|message| message.calls.is_empty())) {
+        return adapted;
     }
-    adapted
+    let plain = without_tool_roles(adapted);
+    if tools.is_empty() { plain } else { with_instructions(plain, &generic_instructions(tools, format), "\n") }
 }
 
-struct Adapter {
-    syntax: Syntax,
+struct Adapter<'a> {
+    format: &'a CallFormat,
     adapted: Vec<Message>,
     generated_ids: u32,
 }
 
-impl Adapter {
+impl Adapter<'_> {
     /// Adds one message, and the tool results that follow it.
     fn add_turn(&mut self, original: &Message, results: &[Message]) {
         let mut message = original.clone();
@@ -52,13 +53,9 @@ impl Adapter {
                 }
             }
         }
-        if self.syntax == Syntax::Gemma && !exchanges.is_empty() {
-            // Gemma's template would put the text after the results, and end the turn there.
-            message.reasoning += &std::mem::take(&mut message.content);
-        }
 
-        // Llama's template renders one call in a turn, so each further call gets an assistant turn of its own.
-        let calls_per_turn = if self.syntax == Syntax::Llama { 1 } else { usize::MAX };
+        // Where a template renders one call in a turn, each further call gets an assistant turn of its own.
+        let calls_per_turn = if self.format.template.one_call_per_turn { 1 } else { usize::MAX };
         let mut groups = exchanges.chunks(calls_per_turn);
         self.push_with_results(message, groups.next().unwrap_or_default());
         for group in groups {
@@ -74,9 +71,8 @@ impl Adapter {
 
     /// Gives the call an id that the template accepts, and gives the result that id and the tool's name.
     fn exchange(&mut self, mut call: ToolCall, mut result: Option<Message>) -> Exchange {
-        // Mistral's templates demand an id of nine letters or digits. A counter gives a call the same id in every later
-        // prompt of the conversation.
-        if matches!(self.syntax, Syntax::Mistral | Syntax::MistralList) || call.id.is_empty() {
+        // A counter gives a call the same id in every later prompt of the conversation.
+        if self.format.template.short_ids || call.id.is_empty() {
             call.id = format!("call{:05}", self.generated_ids % 100_000);
             self.generated_ids += 1;
         }
@@ -117,7 +113,7 @@ fn call_as_text(ToolCall { name, arguments, .. }: &ToolCall) -> String {
 }
 
 /// Makes a user message of a tool result. Any other message is returned as it is.
-fn result_as_text(result: Message) -> Message {
+pub fn result_as_text(result: Message) -> Message {
     if result.role != Role::Tool {
         return result;
     }
@@ -127,9 +123,9 @@ fn result_as_text(result: Message) -> Message {
     text
 }
 
-/// Rewrites a conversation for [`Syntax::Generic`], whose template knows no tools. The system message lists the tools
-/// and explains the format, calls become text in the assistant's turns, and results become user turns.
-fn without_tool_roles(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
+/// Rewrites a conversation for a template that knows no tools. Calls become text in the assistant's turns, and results
+/// become user turns.
+pub fn without_tool_roles(messages: Vec<Message>) -> Vec<Message> {
     let mut plain: Vec<Message> = Vec::new();
     for mut message in messages {
         for call in std::mem::take(&mut message.calls) {
@@ -145,18 +141,25 @@ fn without_tool_roles(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
             plain.push(result_as_text(message));
         }
     }
-    if !tools.is_empty() {
-        if plain.first().is_none_or(|first| first.role != Role::System) {
-            plain.insert(0, Message::system(""));
-        }
-        let listed = Value::from_iter(tools.iter().map(Tool::definition));
-        let instructions = format!(
-            "You have access to the following tools:\n<tools>{listed}</tools>\n\nTo call a tool, answer in this format \
-             and add no other text:\n<tool_call>\n{{\"name\": \"tool_name\", \"arguments\": {{\"argument\": \
-             \"value\"}}}}\n</tool_call>\nThe result will come inside <tool_response> tags. Once you have it, answer \
-             the user in plain words."
-        );
-        append_line(&mut plain[0], &instructions);
-    }
     plain
+}
+
+/// Adds to the system message, after `separator` if that has text.
+pub fn with_instructions(mut messages: Vec<Message>, instructions: &str, separator: &str) -> Vec<Message> {
+    if messages.first().is_none_or(|first| first.role != Role::System) {
+        messages.insert(0, Message::system(""));
+    }
+    let system = &mut messages[0].content;
+    system.extend([if system.is_empty() { "" } else { separator }, instructions]);
+    messages
+}
+
+fn generic_instructions(tools: &[Tool], format: &CallFormat) -> String {
+    let listed = Value::from_iter(tools.iter().map(|tool| tool.definition(format)));
+    format!(
+        "You have access to the following tools:\n<tools>{listed}</tools>\n\nTo call a tool, answer in this format \
+         and add no other text:\n<tool_call>\n{{\"name\": \"tool_name\", \"arguments\": {{\"argument\": \
+         \"value\"}}}}\n</tool_call>\nThe result will come inside <tool_response> tags. Once you have it, answer \
+         the user in plain words."
+    )
 }

@@ -2,26 +2,32 @@
 //!
 //! | File | Its job |
 //! |---|---|
-//! | `syntax.rs` | The formats of tool calls and reasoning, and detecting them from a chat template |
-//! | `history.rs` | Adapting earlier calls and results to what the template can render |
+//! | `formats/` | One file for each family's format |
+//! | `conventions.rs` | Detecting the formats of tool calls and reasoning from a chat template |
+//! | `history.rs`, `inline.rs` | Adapting earlier calls and results, and the tools' schemas, to what the template can render |
 //! | `reader.rs` | Splitting streamed output into reasoning, text and tool calls |
-//! | `parse.rs`, `signatures.rs` | Parsing the body of one call |
-//! | `grammar.rs`, `values.rs`, `rules.rs` | The grammar that forces a call, or JSON that fits a schema |
+//! | `parse.rs`, `loose_json.rs`, `signatures.rs` | The steps of parsing a call |
+//! | `grammar.rs`, `values.rs`, `strings.rs`, `rules.rs` | The grammar that forces a call, or JSON that fits a schema |
 
+mod conventions;
+mod formats;
 mod grammar;
 mod history;
+mod inline;
+mod loose_json;
 mod parse;
 mod reader;
 mod rules;
 mod signatures;
-mod syntax;
+mod strings;
 mod values;
 
-pub use grammar::AnswerGrammar;
-pub(super) use history::adapt_history;
-pub use reader::{Read, Reader};
+pub use conventions::Conventions;
+pub use formats::{CallFormat, FORMATS};
+pub use grammar::{AnswerGrammar, Coverage};
+pub(super) use history::{adapt_history, result_as_text, with_instructions, without_tool_roles};
+pub use reader::{Ending, Read, Reader};
 use serde_json::{Map, Value, json};
-pub use syntax::{Conventions, Syntax};
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,7 +39,9 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of its arguments, which are an object.
     pub parameters: Value,
-    /// The other fields of its definition, such as `strict`. The template gets them too.
+    /// Whether a keyword of the schema that a forced call cannot be held to is an error. Otherwise it is left out.
+    pub strict: bool,
+    /// The other fields of its definition. The template gets them too.
     pub extra: Map<String, Value>,
 }
 
@@ -41,15 +49,17 @@ impl Tool {
     /// With null for `parameters`, it takes no arguments.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Tool {
         let parameters = if parameters.is_null() { json!({"type": "object", "properties": {}}) } else { parameters };
-        Tool { name: name.into(), description: description.into(), parameters, extra: Map::new() }
+        Tool { name: name.into(), description: description.into(), parameters, strict: false, extra: Map::new() }
     }
 
     /// The tool in OpenAI's shape, which is what chat templates expect.
-    pub(super) fn definition(&self) -> Value {
+    pub(super) fn definition(&self, format: &CallFormat) -> Value {
+        let parameters =
+            if format.template.inline_schemas { inline::inlined(&self.parameters) } else { self.parameters.clone() };
         let mut function = Map::new();
         function.insert("name".into(), json!(self.name));
         function.insert("description".into(), json!(self.description));
-        function.insert("parameters".into(), self.parameters.clone());
+        function.insert("parameters".into(), parameters);
         for (key, value) in &self.extra {
             function.entry(key).or_insert_with(|| value.clone());
         }

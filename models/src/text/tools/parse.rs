@@ -1,10 +1,17 @@
-//! Parses the body of a tool call, which is the text between its opening and its closing marker.
+//! The steps from which each format's parser is made.
+//!
+//! Models slip, so a parser passes over missing and doubled markers wherever the call's meaning is beyond doubt. Where it is
+//! not, the block is malformed, and stays text.
 
 use serde_json::{Map, Value};
 
 use super::signatures::Signatures;
-use super::syntax::{ARGS, CALL_ID, GEMMA_QUOTE, PARAMETER_END};
-use super::{Syntax, ToolCall};
+use super::{ToolCall, loose_json};
+
+/// The most places at which one value, or one answer's reasoning, is tried for a slip. Each try may read all the rest.
+pub(super) const MAX_RECOVERIES: usize = 16;
+/// The keys that models give a call's arguments.
+const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 
 pub(super) enum ParseError {
     /// The body ends inside a value, so a closing marker that follows it is part of that value.
@@ -12,115 +19,121 @@ pub(super) enum ParseError {
     Malformed,
 }
 
-type Parsed<T> = Result<T, ParseError>;
-
-/// Parses a body into one or more calls, which have no ids yet.
-pub(super) fn calls(syntax: Syntax, body: &str, tools: &Signatures) -> Parsed<Vec<ToolCall>> {
-    let calls = match syntax {
-        Syntax::Xml => vec![xml(body, tools)?],
-        Syntax::Gemma => vec![gemma(body)?],
-        Syntax::Mistral => body.split(syntax.opener()).map(mistral).collect::<Parsed<_>>()?,
-        _ => json_objects(body)?,
-    };
-    // Llama's calls are bare JSON, which could also be an ordinary answer. So there the name has to be a tool's.
-    let has_valid_name = |call: &ToolCall| match syntax {
-        Syntax::Llama => tools.has_tool(&call.name),
-        _ => !call.name.is_empty() && !call.name.contains(char::is_whitespace),
-    };
-    if !calls.is_empty() && calls.iter().all(has_valid_name) { Ok(calls) } else { Err(ParseError::Malformed) }
-}
+pub(super) type Parsed<T> = Result<T, ParseError>;
 
 /// Arguments as an object. They may also come as a string that holds one. Null or a blank string means no arguments.
 pub(super) fn arguments(value: Value) -> Option<Value> {
     match value {
         Value::Null => Some(Map::new().into()),
         Value::String(text) if text.trim().is_empty() => Some(Map::new().into()),
-        Value::String(text) => serde_json::from_str(&text).ok().filter(Value::is_object),
+        Value::String(text) => loose_json::whole(&text).filter(Value::is_object),
         other => Some(other).filter(Value::is_object),
     }
 }
 
-fn call(name: &str, given: Value) -> Parsed<ToolCall> {
-    Ok(ToolCall::new("", name.trim(), arguments(given).ok_or(ParseError::Malformed)?))
+/// A block of calls, as far as it is still to be read.
+pub(super) struct Cursor<'a> {
+    pub rest: &'a str,
+    pub tools: &'a Signatures,
+    /// Whether its closing marker follows it.
+    pub is_closed: bool,
+    /// Whether the model ends its turn after it.
+    pub ends_turn: bool,
 }
 
-fn classify(error: serde_json::Error) -> ParseError {
-    let ends_in_string = error.is_eof() && error.to_string().contains("string");
-    if ends_in_string { ParseError::Unterminated } else { ParseError::Malformed }
-}
+impl<'a> Cursor<'a> {
+    pub fn new(text: &'a str, tools: &'a Signatures) -> Cursor<'a> {
+        Cursor { rest: text, tools, is_closed: false, ends_turn: false }
+    }
 
-/// Parses JSON objects that have a name and arguments. They may be in a list, or follow one another.
-fn json_objects(mut rest: &str) -> Parsed<Vec<ToolCall>> {
-    let mut items = Vec::new();
-    while let mut values = serde_json::Deserializer::from_str(rest).into_iter()
-        && let Some(value) = values.next()
-    {
-        match value.map_err(classify)? {
-            Value::Array(several) => items.extend(several),
-            one => items.push(one),
+    /// A call, which has no id yet.
+    pub fn call(name: &str, given: Value) -> Parsed<ToolCall> {
+        if name.is_empty() || name.contains(char::is_whitespace) {
+            return Err(ParseError::Malformed);
         }
-        rest = rest[values.byte_offset()..].trim_start().trim_start_matches([';', ',']);
+        Ok(ToolCall::new("", name, arguments(given).ok_or(ParseError::Malformed)?))
     }
-    let mut calls = Vec::new();
-    for item in items {
-        let name = item["name"].as_str().ok_or(ParseError::Malformed)?;
-        let given = item.get("arguments").or(item.get("parameters")).cloned().unwrap_or_default();
-        calls.push(call(name, given)?);
-    }
-    Ok(calls)
-}
 
-/// Parses `name[CALL_ID]id[ARGS]{…}`. The id is optional, and is dropped.
-fn mistral(body: &str) -> Parsed<ToolCall> {
-    let (head, given) = body.split_once(ARGS).ok_or(ParseError::Malformed)?;
-    if given.trim().is_empty() {
-        return Err(ParseError::Malformed);
+    pub fn is_at_end(&self) -> bool {
+        self.rest.trim_start().is_empty()
     }
-    let name = head.split(CALL_ID).next().unwrap_or(head);
-    call(name, given.into())
-}
 
-/// Parses `<function=name><parameter=key>value</parameter></function>`, with any number of parameters.
-fn xml(body: &str, tools: &Signatures) -> Parsed<ToolCall> {
-    let (name, mut rest) = split_tag(body, "<function=").ok_or(ParseError::Malformed)?;
-    let mut fields = Map::new();
-    while let Some((key, after_tag)) = split_tag(rest, "<parameter=") {
-        let (text, after_parameter) = after_tag.split_once(PARAMETER_END).ok_or(ParseError::Unterminated)?;
-        // One line break on each side of the value belongs to the markup.
-        let text = text.strip_prefix('\n').unwrap_or(text);
-        let text = text.strip_suffix('\n').unwrap_or(text);
-        fields.insert(key.to_owned(), tools.argument(name, key, text));
-        rest = after_parameter;
-    }
-    if rest.trim() == "</function>" { call(name, fields.into()) } else { Err(ParseError::Malformed) }
-}
-
-/// If `text` starts with a tag such as `<function=name>`, returns the name and the text after the tag.
-fn split_tag<'a>(text: &'a str, tag_start: &str) -> Option<(&'a str, &'a str)> {
-    text.trim_start().strip_prefix(tag_start)?.split_once('>')
-}
-
-/// Parses `call:name{key:<|"|>value<|"|>}` by rewriting its arguments as JSON. They differ from JSON in that keys are
-/// bare, and that strings stand unescaped between Gemma's own quotes.
-fn gemma(body: &str) -> Parsed<ToolCall> {
-    let body = body.trim().strip_prefix("call:").ok_or(ParseError::Malformed)?;
-    let (name, given) = body.split_at(body.find('{').ok_or(ParseError::Malformed)?);
-    let mut json = String::new();
-    if given.matches(GEMMA_QUOTE).count() % 2 == 1 {
-        return Err(ParseError::Unterminated);
-    }
-    for (index, part) in given.split(GEMMA_QUOTE).enumerate() {
-        let is_quoted = index % 2 == 1;
-        if is_quoted {
-            json += &Value::from(part).to_string();
-            continue;
+    /// Passes over any number of these markers, with white space before each. Returns whether there was one.
+    pub fn skip_all(&mut self, markers: &[&str]) -> bool {
+        let len = self.rest.len();
+        while let Some(rest) = markers.iter().find_map(|marker| self.rest.trim_start().strip_prefix(marker)) {
+            self.rest = rest;
         }
-        for word in part.split_inclusive(['{', '[', ',', ':']) {
-            match word.strip_suffix(':').map(|key| key.trim().trim_matches('"')) {
-                Some(key) if !key.is_empty() => json += &format!("{}:", Value::from(key)),
-                _ => json += word,
+        self.rest.len() < len
+    }
+
+    /// Reads one or more calls, each with `call`, and passes over the markers that may stand `between` them.
+    pub fn each_call(&mut self, between: &[&str], call: fn(&mut Cursor) -> Parsed<ToolCall>) -> Parsed<Vec<ToolCall>> {
+        let mut calls = Vec::new();
+        self.skip_all(between);
+        while calls.is_empty() || !self.is_at_end() {
+            calls.push(call(self)?);
+            self.skip_all(between);
+        }
+        Ok(calls)
+    }
+
+    /// Takes a word that stands outside quotes, up to white space, a marker or the arguments.
+    pub fn name(&mut self) -> Parsed<&'a str> {
+        let text = self.rest.trim_start();
+        let (name, rest) =
+            text.split_at(text.find(|c: char| c.is_whitespace() || "<[{`".contains(c)).unwrap_or(text.len()));
+        self.rest = rest;
+        Some(name.trim_matches(['"', '\''])).filter(|name| !name.is_empty()).ok_or(ParseError::Malformed)
+    }
+
+    /// Takes the JSON that has a call's arguments.
+    pub fn call_with_json(&mut self, name: &str) -> Parsed<ToolCall> {
+        Cursor::call(name, loose_json::take_value(&mut self.rest)?)
+    }
+
+    /// Reads objects that have a name and arguments. They may be in a list, or follow one another.
+    pub fn named_objects(&mut self, openers: &[&str]) -> Parsed<Vec<ToolCall>> {
+        let between = [openers, &["[", "]", ",", ";", "```json", "```"]].concat();
+        self.each_call(&between, |body| {
+            let Value::Object(object) = body.object()? else { return Err(ParseError::Malformed) };
+            let call = body.named_object(object)?;
+            // Only a brace that ends the block is surely one too many, and has not closed the arguments early.
+            if body.rest.trim() == "}" {
+                body.rest = "";
             }
+            Ok(call)
+        })
+    }
+
+    /// Takes a call's object. Its last brace may be missing, if there is no inner object that could have lost it instead.
+    fn object(&mut self) -> Parsed<Value> {
+        let text = self.rest;
+        match loose_json::take_value(&mut self.rest) {
+            Err(ParseError::Malformed)
+                if self.is_closed && text.matches('{').count() == 2 && text.trim_end().ends_with('}') =>
+            {
+                self.rest = "";
+                loose_json::whole(&format!("{text}}}")).ok_or(ParseError::Malformed)
+            }
+            other => other,
         }
     }
-    call(name, json.into())
+
+    fn named_object(&self, mut object: Map<String, Value>) -> Parsed<ToolCall> {
+        if let Some(Value::Object(inner)) = object.get_mut("function") {
+            object = std::mem::take(inner);
+        }
+        let Some(Value::String(name)) = object.shift_remove("name") else { return Err(ParseError::Malformed) };
+        let name = name.trim();
+        let given = ARGUMENT_KEYS.iter().find_map(|&key| object.shift_remove(key));
+        let is_parameter = |key: &String| self.tools.declares(name, key);
+        object.retain(|key, _| !matches!(key.as_str(), "id" | "type") || (given.is_none() && is_parameter(key)));
+        match given {
+            Some(given) if !object.keys().any(is_parameter) => Cursor::call(name, given),
+            // The arguments stand beside the name.
+            None if object.keys().all(is_parameter) => Cursor::call(name, object.into()),
+            _ => Err(ParseError::Malformed),
+        }
+    }
 }

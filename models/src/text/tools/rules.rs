@@ -29,6 +29,16 @@ impl<'a> Rules<'a> {
         Rules { text, lines: String::new(), count: 0, names: HashMap::new() }
     }
 
+    pub fn checkpoint(&self) -> usize {
+        self.lines.len()
+    }
+
+    /// Drops the rules that were defined after a checkpoint. Their names are not given out again.
+    pub fn roll_back(&mut self, checkpoint: usize) {
+        self.lines.truncate(checkpoint);
+        self.names.clear();
+    }
+
     /// A name for a rule that is defined later, so that it can refer to itself.
     pub fn reserve(&mut self) -> String {
         self.count += 1;
@@ -66,9 +76,21 @@ impl<'a> Rules<'a> {
         if self.lines.len() <= MOST_BYTES { Ok(()) } else { Err("a schema this large".into()) }
     }
 
-    /// An expression for a marker. In llguidance a literal never matches a control token, so one is given by its id.
+    pub fn is_control(&self, spelling: &str) -> bool {
+        self.text.control(spelling).is_some()
+    }
+
+    /// An expression for text with markers. In llguidance a literal never matches a control token, so one is given by its id.
     pub fn marker(&self, spelling: &str) -> String {
-        self.text.control(spelling).map_or_else(|| literal(spelling), |id| format!("<[{id}]>"))
+        let mut pieces = Vec::new();
+        let mut done = 0;
+        for found in self.text.tokenizer.control_tokens.find(spelling) {
+            pieces.extend((found.range.start > done).then(|| literal(&spelling[done..found.range.start])));
+            pieces.push(format!("<[{}]>", found.id));
+            done = found.range.end;
+        }
+        pieces.extend((done < spelling.len()).then(|| literal(&spelling[done..])));
+        pieces.join(" ")
     }
 
     /// A rule for any text up to and including a marker.

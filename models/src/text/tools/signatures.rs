@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::{Syntax, Tool};
+use super::{Tool, loose_json};
 use crate::text::schema::{Explorer, ROOT, Shape, WorkBudget};
 
 /// The type of each parameter, by the tool's name and then the parameter's.
@@ -24,13 +24,11 @@ struct ParameterType {
 }
 
 impl Signatures {
-    pub fn new(syntax: Syntax, tools: &[Tool]) -> Signatures {
+    pub fn new(tools: &[Tool]) -> Signatures {
         let mut budget = WorkBudget::new();
         let mut signatures = HashMap::new();
         for tool in tools {
-            // Only XML needs the types. The other formats quote their strings, so each value shows its own type.
-            let types = if syntax == Syntax::Xml { parameter_types(tool, &mut budget) } else { HashMap::new() };
-            signatures.entry(tool.name.clone()).or_insert(types);
+            signatures.entry(tool.name.clone()).or_insert_with(|| parameter_types(tool, &mut budget));
         }
         Signatures(signatures)
     }
@@ -43,14 +41,37 @@ impl Signatures {
         self.0.contains_key(name)
     }
 
-    /// The value that an argument's text in XML stands for. Templates write `True`, `False` and `None` as Python does.
+    pub fn declares(&self, tool: &str, parameter: &str) -> bool {
+        self.0.get(tool).is_some_and(|types| types.contains_key(parameter))
+    }
+
+    /// Whether the tool declares this parameter, or none at all.
+    pub fn may_take(&self, tool: &str, parameter: &str) -> bool {
+        self.declares(tool, parameter) || self.0.get(tool).is_none_or(HashMap::is_empty)
+    }
+
+    /// If `text` begins with the JSON of a parameter that is no string, and `closer` follows that, splits the two. A string in
+    /// the JSON may have the closer in it.
+    pub fn split_json<'a>(
+        &self,
+        tool: &str,
+        parameter: &str,
+        text: &'a str,
+        closer: &str,
+    ) -> Option<(&'a str, &'a str)> {
+        if self.0.get(tool)?.get(parameter).is_some_and(|declared| declared.any_string) {
+            return None;
+        }
+        let mut rest = text;
+        loose_json::take_value(&mut rest).ok()?;
+        rest = Some(rest.trim_start()).filter(|rest| rest.starts_with(closer))?;
+        Some(text.split_at(text.len() - rest.len()))
+    }
+
+    /// The value that an argument's text stands for, in a format that does not quote its strings.
     pub fn argument(&self, tool: &str, parameter: &str, text: &str) -> Value {
-        let as_json = match text.trim() {
-            "True" => Some(true.into()),
-            "False" => Some(false.into()),
-            "None" => Some(Value::Null),
-            other => serde_json::from_str(other).ok(),
-        };
+        // A string in other quotes than JSON's is more likely text that has quotes in it.
+        let as_json = loose_json::whole(text).filter(|value| !value.is_string() || text.trim_start().starts_with('"'));
         let declared = self.0.get(tool).and_then(|types| types.get(parameter));
         match as_json {
             Some(value) if declared.is_none_or(|declared| declared.takes_as_json(text, &value)) => value,
@@ -92,7 +113,7 @@ fn parameter_types(tool: &Tool, budget: &mut WorkBudget) -> HashMap<String, Para
     for root_shape in explorer.loose_shapes(ROOT).unwrap_or_default() {
         let Shape::Object(object) = root_shape else { continue };
         for property in object.properties {
-            let declared = types.entry(property.name.to_owned()).or_default();
+            let declared = types.entry(property.name).or_default();
             for shape in explorer.loose_shapes(property.value).unwrap_or_default() {
                 declared.add(shape);
             }

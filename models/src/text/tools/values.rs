@@ -4,19 +4,12 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::formats::GEMMA_QUOTE;
 use super::rules::{Rules, literal};
-use super::syntax::{GEMMA_QUOTE, PARAMETER_END};
+use super::strings::{self, ANY_CHARACTER, UNESCAPED};
 use crate::text::schema::{
-    Array, Count, Enforced, Graph, Node, NumberGrammar, Object, ROOT, Shape, Strings, Unlisted, search_regex,
+    Array, Count, Enforced, Graph, Node, NumberGrammar, Object, Omissions, ROOT, Shape, Strings, Unlisted, search_regex,
 };
-
-/// These two replace llguidance's formats, which admit 29 February in every year and a leap second in every minute.
-const DATE: &str = concat!(
-    "(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])",
-    "-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
-    "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)",
-);
-const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 
 /// The text of a key that the schema does not list. It has no `\u`, with which it could spell a listed key after all.
 const JSON_KEY: &str = r#"/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/"#;
@@ -31,13 +24,34 @@ pub(super) enum Notation {
     /// Keys are bare, and strings stand unescaped between Gemma's own quotes.
     Gemma,
     /// Each argument is an element. A string stands there as it is, and any other value as JSON.
-    Xml,
+    Elements(Elements),
+}
+
+/// The text around the key and the value of an argument that is an element.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Elements {
+    pub before_key: &'static str,
+    pub after_key: &'static str,
+    pub before_end: &'static str,
+    /// The tag that ends a value, and so cannot be in one.
+    pub end: &'static str,
+    pub after_end: &'static str,
+    /// What follows the last argument.
+    pub closer: &'static str,
 }
 
 /// Adds the rules for a whole schema, and returns the expression for its values.
-pub(super) fn write_rules(rules: &mut Rules, graph: &Graph, notation: Notation) -> Enforced<String> {
-    let mut writer = RuleWriter { rules, graph, notation, names: HashMap::new(), pending: Vec::new() };
-    let root = if notation == Notation::Xml { writer.xml_arguments()? } else { writer.value(ROOT)? };
+pub(super) fn write_rules(
+    rules: &mut Rules,
+    graph: &Graph,
+    notation: Notation,
+    omissions: &mut Omissions,
+) -> Enforced<String> {
+    let mut writer = RuleWriter { rules, graph, notation, omissions, names: HashMap::new(), pending: Vec::new() };
+    let root = match notation {
+        Notation::Elements(elements) => writer.elements(elements)?,
+        _ => writer.value(ROOT)?,
+    };
     while let Some(node) = writer.pending.pop() {
         let expression = writer.any_of(graph.shapes(node).iter())?;
         writer.rules.define(&writer.names[&node], &expression);
@@ -49,6 +63,7 @@ struct RuleWriter<'s, 'a> {
     rules: &'s mut Rules<'a>,
     graph: &'s Graph<'s>,
     notation: Notation,
+    omissions: &'s mut Omissions,
     names: HashMap<Node, String>,
     /// Nodes that have a name, but no rule yet.
     pending: Vec<Node>,
@@ -113,15 +128,17 @@ impl<'s> RuleWriter<'s, '_> {
                     _ => gemma_strings.push(raw_literal(text, GEMMA_QUOTE)?),
                 },
                 Shape::Constant(value) => plain.push(literal(&value.to_string())),
-                Shape::Number(numbers) => match numbers.grammar()? {
+                Shape::Number(numbers) => match numbers.grammar(self.omissions) {
                     NumberGrammar::Regex(regex) => plain.push(self.rules.terminal(&format!("/{regex}/"))),
                     NumberGrammar::Schema(schema) => alternatives.push(self.json(schema)),
                 },
                 Shape::String(strings) if self.notation == Notation::Gemma => {
-                    check_raw(strings)?;
-                    alternatives.push(format!("{quote} {}", self.rules.until(GEMMA_QUOTE)));
+                    alternatives.push(format!("{quote} {}", self.raw_string(strings, "", GEMMA_QUOTE)));
                 }
-                Shape::String(strings) => alternatives.push(self.json(string_schema(strings))),
+                Shape::String(strings) => alternatives.push(match strings::json_schema(strings) {
+                    Some(schema) => self.json(schema),
+                    None => self.rules.terminal(&format!(r#""\"" {} "\"""#, strings::unescaped(strings, UNESCAPED))),
+                }),
                 Shape::Array(array) => alternatives.push(self.array(array)?),
                 Shape::Object(object) => alternatives.push(self.object(object)?),
             }
@@ -141,6 +158,28 @@ impl<'s> RuleWriter<'s, '_> {
     fn json(&mut self, mut schema: Value) -> String {
         schema["x-guidance"] = json!({"whitespace_flexible": false});
         self.rules.rule(&format!("%json {schema}"))
+    }
+
+    /// An expression for a string without escapes, then `padding`, and then the marker that ends it.
+    fn raw_string(&mut self, strings: &Strings, padding: &str, end: &str) -> String {
+        if !strings::is_constrained(strings) {
+            return self.rules.until(end);
+        }
+        let ending = self.rules.marker(&format!("{padding}{end}"));
+        let mut alternatives = Vec::from_iter(strings.admits_empty.then(|| ending.clone()));
+        if strings.length.max != Some(0) {
+            let content = format!("({} & {})", strings::unescaped(strings, ANY_CHARACTER), strings::without(end));
+            // The lexer never backtracks, so a marker that is text has to be part of the same lexeme.
+            alternatives.push(match self.rules.is_control(end) {
+                true => format!(
+                    "{} {}",
+                    self.rules.terminal(&format!("{content} {}", literal(padding))),
+                    self.rules.marker(end)
+                ),
+                false => self.rules.terminal(&format!("{content} {ending}")),
+            });
+        }
+        self.rules.rule(&alternatives.join(" | "))
     }
 
     /// Items of the prefix get a rule each, built from the last to the first. The items after them share a repetition.
@@ -175,7 +214,7 @@ impl<'s> RuleWriter<'s, '_> {
         let mut listed = Vec::new();
         for property in &object.properties {
             if self.has_value(property.value) {
-                let key = if is_gemma { bare_key(property.name)? } else { literal(&literal(property.name)) };
+                let key = if is_gemma { bare_key(&property.name)? } else { literal(&literal(&property.name)) };
                 let expression = format!("{key} {colon} {}", self.value(property.value)?);
                 listed.push(Member { expression, required: property.required });
             }
@@ -189,7 +228,7 @@ impl<'s> RuleWriter<'s, '_> {
         }
         let unlisted = (!unlisted.is_empty()).then(|| self.rules.rule(&unlisted.join(" | ")));
         let members = Members { listed, unlisted, size: object.size, separator: self.separator(), closer: r#""}""# };
-        Ok(format!(r#""{{" {}"#, self.members(&members)?))
+        Ok(format!(r#""{{" {}"#, self.members(members, object)?))
     }
 
     /// A key that is not listed, and that matches `pattern` alone among the object's patterns.
@@ -204,6 +243,7 @@ impl<'s> RuleWriter<'s, '_> {
             UNESCAPED_KEY
         };
         let mut conditions = vec![any_key.to_owned()];
+        conditions.extend(object.keys.iter().map(|keys| strings::unescaped(keys, UNESCAPED)));
         for &candidate in &object.patterns {
             let negation = if pattern == Some(candidate) { "" } else { "~" };
             conditions.push(format!("{negation}/{}/", search_regex(candidate)));
@@ -213,7 +253,7 @@ impl<'s> RuleWriter<'s, '_> {
                 let quoted = literal(name);
                 literal(&quoted[1..quoted.len() - 1])
             };
-            let taken = Vec::from_iter(object.properties.iter().map(|property| escaped(property.name)));
+            let taken = Vec::from_iter(object.properties.iter().map(|property| escaped(&property.name)));
             conditions.push(format!("~({})", taken.join(" | ")));
         }
         let key = conditions.join(" & ");
@@ -221,10 +261,20 @@ impl<'s> RuleWriter<'s, '_> {
     }
 
     /// The listed properties in order, then any others, and then the closer.
+    fn members(&mut self, mut members: Members, object: &Object) -> Enforced<String> {
+        if let Some(expression) = self.counted_members(&members)? {
+            return Ok(expression);
+        }
+        self.omissions.add("a minProperties that counts on properties which are not listed", object.origin);
+        members.size.min = 0;
+        self.counted_members(&members)?.ok_or_else(|| "an object that no value fits".into())
+    }
+
+    /// None if the object cannot be made to have as many properties as it must.
     ///
     /// There is one rule for each listed property and each count of the properties before it, and that rule admits the
     /// rest of the object. With no maximum, all counts from the minimum on are alike, and share a rule.
-    fn members(&mut self, members: &Members) -> Enforced<String> {
+    fn counted_members(&mut self, members: &Members) -> Enforced<Option<String>> {
         let Members { listed, separator, size, .. } = members;
         // A bound that every object meets anyway is dropped, so that it needs no counting.
         let max = size.max.filter(|&max| members.unlisted.is_some() || max < listed.len());
@@ -262,7 +312,7 @@ impl<'s> RuleWriter<'s, '_> {
             }
             following = from_here;
         }
-        following.remove(&0).ok_or_else(|| "a minProperties that counts on properties which are not listed".into())
+        Ok(following.remove(&0))
     }
 
     /// The end of an object, with `count` properties that are not listed. None if there cannot be that many.
@@ -283,46 +333,66 @@ impl<'s> RuleWriter<'s, '_> {
         Some(self.rules.rule(&format!("{before} {member} {more} {closer}{or_none}")))
     }
 
-    /// The arguments of a call in XML, and the tag that ends it.
-    fn xml_arguments(&mut self) -> Enforced<String> {
-        let [Shape::Object(object)] = self.graph.shapes(ROOT) else {
-            return Err(unsupported_in_notation("anyOf, oneOf or enum in place of properties"));
-        };
-        let mut listed = Vec::new();
-        for property in &object.properties {
-            if self.has_value(property.value) {
-                // This only checks that the name does not end its own tag.
-                raw_literal(property.name, ">")?;
-                let tag = literal(&format!("<parameter={}>\n", property.name));
-                let expression = format!("{tag} {}", self.xml_argument(self.graph.shapes(property.value))?);
-                listed.push(Member { expression, required: property.required });
+    /// The arguments of a call as elements, and the closer after them.
+    fn elements(&mut self, elements: Elements) -> Enforced<String> {
+        let closer = self.rules.marker(elements.closer);
+        let mut alternatives = Vec::new();
+        for shape in self.graph.shapes(ROOT) {
+            let Shape::Object(object) = shape else { continue };
+            let mut listed = Vec::new();
+            for property in &object.properties {
+                if self.has_value(property.value) {
+                    if property.name.contains(['<', '>', '\n']) || property.name != property.name.trim() {
+                        return Err(unsupported_in_notation(&format!("the key \"{:.60}\"", property.name)));
+                    }
+                    let [before, after] = [elements.before_key, elements.after_key].map(|tag| self.rules.marker(tag));
+                    let value = self.element_value(self.graph.shapes(property.value), elements)?;
+                    let expression = format!("{before} {} {after} {value}", literal(&property.name));
+                    listed.push(Member { expression, required: property.required });
+                }
             }
+            let members = Members { listed, unlisted: None, size: object.size, separator: "", closer: &closer };
+            alternatives.push(self.members(members, object)?);
         }
-        self.members(&Members { listed, unlisted: None, size: object.size, separator: "", closer: r#""</function>""# })
+        Ok(self.rules.rule(&alternatives.join(" | ")))
     }
 
-    /// One argument in XML, and the tag that ends it. `Signatures::argument` parses what this admits.
-    fn xml_argument(&mut self, shapes: &'s [Shape<'s>]) -> Enforced<String> {
-        let end = literal(&format!("\n{PARAMETER_END}\n"));
+    /// An element's value, and all that follows it in the element. `Signatures::argument` parses what this admits.
+    fn element_value(&mut self, shapes: &'s [Shape<'s>], elements: Elements) -> Enforced<String> {
+        let Elements { before_end, end, after_end, .. } = elements;
+        let ending = self.rules.marker(&format!("{before_end}{end}{after_end}"));
+        let takes_any_text = |shape: &Shape| matches!(shape, Shape::String(strings) if strings.declared);
+        let mut alternatives = Vec::new();
         let mut string_constants = Vec::new();
         let mut in_json = Vec::new();
         for shape in shapes {
             match shape {
-                // Any text is read as such a string, so the other shapes add nothing.
                 Shape::String(strings) if strings.declared => {
-                    check_raw(strings)?;
-                    return Ok(format!(r#"{} "\n""#, self.rules.until(PARAMETER_END)));
+                    let string = self.raw_string(strings, before_end, end);
+                    let expression = format!("{string} {}", self.rules.marker(after_end));
+                    // Any text is read as such a string, so the other shapes add nothing.
+                    if !strings::is_constrained(strings) {
+                        return Ok(expression);
+                    }
+                    alternatives.push(expression);
                 }
-                Shape::Constant(Value::String(text)) => string_constants.push(raw_literal(text, PARAMETER_END)?),
-                other => in_json.push(other),
+                Shape::Constant(Value::String(text)) if text.is_empty() => alternatives.push(ending.clone()),
+                Shape::Constant(Value::String(text)) => string_constants.push(raw_literal(text, end)?),
+                // Beside a string, only null is read as JSON.
+                Shape::Constant(Value::Null) => in_json.push(shape),
+                other if !shapes.iter().any(takes_any_text) => in_json.push(other),
+                _ => {}
             }
         }
-        let mut alternatives = Vec::new();
         if !string_constants.is_empty() {
-            alternatives.push(self.rules.terminal(&format!("({}) {end}", string_constants.join(" | "))));
+            let constants = format!("({})", string_constants.join(" | "));
+            alternatives.push(match self.rules.is_control(end) {
+                true => format!("{} {ending}", self.rules.terminal(&constants)),
+                false => self.rules.terminal(&format!("{constants} {ending}")),
+            });
         }
         if !in_json.is_empty() {
-            alternatives.push(format!("({}) {end}", self.any_of(in_json.into_iter())?));
+            alternatives.push(format!("({}) {ending}", self.any_of(in_json.into_iter())?));
         }
         Ok(self.rules.rule(&alternatives.join(" | ")))
     }
@@ -336,35 +406,6 @@ fn repetition(count: Count) -> String {
     }
 }
 
-fn string_schema(strings: &Strings) -> Value {
-    let patterns = strings.patterns.iter().map(|pattern| json!({"type": "string", "pattern": pattern}));
-    let formats = strings.formats.iter().map(|&format| match format {
-        "date" => json!({"type": "string", "pattern": format!("^{DATE}$")}),
-        "time" => json!({"type": "string", "pattern": format!("^{TIME}$")}),
-        "date-time" => json!({"type": "string", "pattern": format!("^{DATE}T{TIME}$")}),
-        other => json!({"type": "string", "format": other}),
-    });
-    let mut schema = json!({"type": "string", "minLength": strings.length.min});
-    if let Some(max) = strings.length.max {
-        schema["maxLength"] = max.into();
-    }
-    if !strings.patterns.is_empty() || !strings.formats.is_empty() {
-        schema["allOf"] = patterns.chain(formats).collect();
-    }
-    schema
-}
-
-/// A string outside JSON is matched as any text up to a marker, so its pattern and length cannot be enforced. Its
-/// `format` is only a hint, and is ignored.
-fn check_raw(strings: &Strings) -> Enforced<()> {
-    match strings.length {
-        _ if !strings.patterns.is_empty() => Err(unsupported_in_notation("pattern")),
-        Count { max: Some(_), .. } => Err(unsupported_in_notation("maxLength")),
-        Count { min: 1.., .. } => Err(unsupported_in_notation("minLength")),
-        _ => Ok(()),
-    }
-}
-
 /// A literal for text that is written without escapes, and so cannot contain `end`, the marker that ends it.
 fn raw_literal(text: &str, end: &str) -> Enforced<String> {
     if text.contains(end) { Err(unsupported_in_notation(&format!("\"{text:.60}\""))) } else { Ok(literal(text)) }
@@ -372,7 +413,7 @@ fn raw_literal(text: &str, end: &str) -> Enforced<String> {
 
 /// A literal for a key in Gemma's notation. It has no quotes, so the parser finds it by the punctuation around it.
 fn bare_key(name: &str) -> Enforced<String> {
-    if name.is_empty() || name != name.trim() || name.contains(['{', '[', ',', ':', '"']) {
+    if !super::loose_json::can_be_bare(name) {
         return Err(unsupported_in_notation(&format!("the key \"{name:.60}\"")));
     }
     Ok(literal(name))

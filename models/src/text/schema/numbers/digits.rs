@@ -1,7 +1,8 @@
 //! A regex for the decimal spellings of the numbers in a range, with no sign and no exponent.
 
-/// The most digits before the point where there is no upper bound. More would overflow a float.
-const MAX_WHOLE_DIGITS: usize = 300;
+/// The most digits before the point where there is no upper bound. They hold any 64-bit integer, and a model that
+/// repeats a digit soon comes to their end.
+const MAX_WHOLE_DIGITS: usize = 20;
 
 /// A number that is not negative. Its fraction counts units of the last decimal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +37,7 @@ impl Magnitude {
 pub(super) fn between(least: Magnitude, greatest: Option<Magnitude>, decimals: u32) -> String {
     let decimals = decimals as usize;
     let shortest = least.whole_digits();
-    let longest = greatest.map_or(MAX_WHOLE_DIGITS + 1, Magnitude::whole_digits);
+    let longest = greatest.map_or(MAX_WHOLE_DIGITS.max(shortest + 1) + 1, Magnitude::whole_digits);
     let low = least.digits(decimals);
     let high = greatest.map(|greatest| greatest.digits(decimals));
     let layout = Layout { whole: shortest, decimals };

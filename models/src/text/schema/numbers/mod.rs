@@ -11,8 +11,8 @@ use std::ops::RangeInclusive;
 use digits::Magnitude;
 use serde_json::{Number, Value, json};
 
-use super::Enforced;
 use super::cases::Part;
+use super::{Enforced, Omissions, Origin};
 
 /// An integer from here on may have been rounded to a float when the schema was parsed.
 const ROUNDED_FROM: f64 = (1u64 << 63) as f64;
@@ -27,10 +27,11 @@ const LARGEST_MULTIPLE: i128 = 999_999_999_999_999;
 /// llguidance holds ten times the remainder of a `multipleOf` in 32 bits.
 const LARGEST_STEP: i128 = 400_000_000;
 
-/// A JSON number whose digits and exponent are limited, so that it does not overflow a float.
+/// A JSON number whose digits are limited, so that a model which repeats a digit still comes to its end. Nor can it
+/// overflow a float.
 const ANY_NUMBER: &str = concat!(
-    r"-?(0|[1-9][0-9]{0,299})(\.[0-9]+)?",
-    r"|-?(0|[1-9][0-9]{0,7})(\.[0-9]+)?[eE](-[0-9]{1,3}|\+?[0-2]?[0-9]{1,2})",
+    r"-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?",
+    r"|-?(0|[1-9][0-9]{0,7})(\.[0-9]{1,20})?[eE](-[0-9]{1,3}|\+?[0-2]?[0-9]{1,2})",
 );
 
 /// A lower bound, as the least integer and the least float that it admits. An upper bound is held as the lower bound of
@@ -140,6 +141,8 @@ pub(in crate::text) struct Numbers {
     negated_upper: Option<Bound>,
     /// The least common multiple of each `multipleOf`.
     step: Option<Decimal>,
+    /// The last subschema that has narrowed them.
+    origin: Origin,
 }
 
 /// How a grammar admits some numbers.
@@ -151,11 +154,14 @@ pub(in crate::text) enum NumberGrammar {
 
 impl Numbers {
     pub(super) fn all(integers_only: bool) -> Numbers {
-        Numbers { integers_only, lower: None, negated_upper: None, step: None }
+        Numbers { integers_only, lower: None, negated_upper: None, step: None, origin: Origin::default() }
     }
 
-    /// Applies the bounds and the `multipleOf` of `part`.
-    pub(super) fn narrow(&mut self, part: Part) -> Enforced<()> {
+    /// Applies the bounds of `part`, and with `keeps_multiples` its `multipleOf`.
+    pub(super) fn narrow(&mut self, part: Part, keeps_multiples: bool) -> Enforced<()> {
+        if self.step.is_none() && !part.is_constant {
+            self.origin = Origin::of(part.value);
+        }
         let sides = [
             (&mut self.lower, 1, "minimum", "exclusiveMinimum"),
             (&mut self.negated_upper, -1, "maximum", "exclusiveMaximum"),
@@ -173,7 +179,7 @@ impl Numbers {
             }
         }
         if let Some(given) = part.keyword("multipleOf") {
-            let step = given.as_number().and_then(Decimal::of).filter(|step| step.units > 0);
+            let step = given.as_number().and_then(Decimal::of).filter(|step| step.units > 0 && keeps_multiples);
             let common = match self.step.or(self.integers_only.then_some(Decimal::ONE)) {
                 Some(earlier) => step.and_then(|step| step.least_common_multiple(earlier)),
                 None => step,
@@ -218,23 +224,26 @@ impl Numbers {
         -negated_factor(self.lower)..=negated_factor(self.negated_upper)
     }
 
-    pub fn grammar(&self) -> Enforced<NumberGrammar> {
+    pub fn grammar(&self, omissions: &mut Omissions) -> NumberGrammar {
         let is_whole = self.step.is_some_and(|step| step.units == 1 && step.decimals == 0);
-        if let Some(step) = self.step.filter(|_| !is_whole) {
-            return self.schema_of_multiples(step).map(NumberGrammar::Schema);
+        match self.step.filter(|_| !is_whole).map(|step| self.schema_of_multiples(step)) {
+            Some(Ok(schema)) => return NumberGrammar::Schema(schema),
+            Some(Err(what)) => omissions.add(what, self.origin),
+            None => {}
         }
         let has_fractions = !self.integers_only && !is_whole;
         if has_fractions && self.lower.is_none() && self.negated_upper.is_none() {
-            return Ok(NumberGrammar::Regex(ANY_NUMBER.into()));
+            return NumberGrammar::Regex(ANY_NUMBER.into());
         }
         let mut regexes = self.spellings(0);
         if has_fractions {
             regexes.extend(self.spellings(DECIMALS));
         }
         if regexes.is_empty() {
-            return Err(format!("a range of numbers that need more than {DECIMALS} decimals"));
+            omissions.add(format!("a range of numbers that need more than {DECIMALS} decimals"), self.origin);
+            regexes.push(ANY_NUMBER.into());
         }
-        Ok(NumberGrammar::Regex(regexes.join("|")))
+        NumberGrammar::Regex(regexes.join("|"))
     }
 
     fn schema_of_multiples(&self, step: Decimal) -> Enforced<Value> {

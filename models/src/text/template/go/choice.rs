@@ -64,6 +64,6 @@ impl GoTemplate {
 
     /// Its formats for tool calls and reasoning.
     pub(in crate::text) fn conventions(&self) -> Conventions {
-        Conventions::by_signs(&self.source, self.lists_and_calls_tools())
+        Conventions::of(&self.source, self.uses("tools"), self.lists_and_calls_tools())
     }
 }
