@@ -69,7 +69,7 @@ impl Metrics {
         let Snapshot { finished, cancelled, failed, refused, loads, reloads, merged_chats, folded_chats, .. } = self.0;
         let outcomes = [("finished", finished), ("cancelled", cancelled), ("failed", failed), ("refused", refused)];
         let loads = [("loaded", loads), ("reloaded", reloads)];
-        let repairs = [("merged", merged_chats), ("folded_system", folded_chats)];
+        let repairs = [("merged", merged_chats), ("folded_system", folded_chats), ("reshaped", self.0.reshaped_chats)];
         for (name, help, label, counts) in [
             ("tallow_requests_total", "Requests, by how they ended.", "outcome", &outcomes[..]),
             ("tallow_model_loads_total", "Loads of a model, and of its plan for another window.", "reason", &loads),

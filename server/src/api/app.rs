@@ -8,6 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::failure::{Failure, Kind};
 use super::memory::Budget;
+use super::openai::ResponseStore;
 
 /// How many requests each lane parses or tokenizes at once. It is more than one so that a huge prompt does not block
 /// the others, and small so that a burst takes neither the engine's cores nor all memory.
@@ -37,6 +38,8 @@ pub struct Policy {
     pub idle_timeout: std::time::Duration,
     /// The size of the budget for all that requests make the server hold.
     pub request_memory: usize,
+    /// The memory for recent responses of `/v1/responses`.
+    pub response_memory: usize,
 }
 
 impl Policy {
@@ -66,12 +69,14 @@ pub struct App {
     slow_workers: Arc<Semaphore>,
     image_workers: Arc<Semaphore>,
     pub(super) memory: Arc<Budget>,
+    pub(super) responses: Arc<ResponseStore>,
 }
 
 impl App {
     pub fn new(policy: Policy) -> App {
         App {
             memory: Budget::new(policy.request_memory),
+            responses: Arc::new(ResponseStore::new(policy.response_memory)),
             policy,
             started: super::unix_time(),
             catalog: OnceLock::new(),

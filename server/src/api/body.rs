@@ -102,7 +102,9 @@ impl Body {
         if len > LARGE_BODY {
             self.charges.lane = Lane::Slow;
         }
-        kept.map(Bytes::from)
+        let mut bytes = kept?;
+        mend_surrogates(&mut bytes);
+        Ok(bytes.into())
     }
 
     /// Charges for the values in a body before any of them is parsed.
@@ -122,6 +124,10 @@ impl Body {
     /// Frees the bytes. Their charges last until the result is dropped, and stand for what was parsed from them.
     pub fn into_charges(self) -> BodyCharges {
         self.charges
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        &self.charges.account
     }
 
     pub fn is_empty(&self) -> bool {
@@ -146,6 +152,27 @@ impl Body {
         } else {
             self.app.compute(self.charges.lane, move || from_json(&bytes, outermost)).await
         }
+    }
+}
+
+/// Replaces the escape of half a surrogate pair with that of U+FFFD. JavaScript clients write one wherever they have cut a
+/// text inside an emoji, and serde refuses it.
+fn mend_surrogates(json: &mut [u8]) {
+    const ESCAPE_LEN: usize = r"\u0000".len();
+    let unit_at = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + ESCAPE_LEN)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(distance) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += distance;
+        match (unit_at(json, at), unit_at(json, at + ESCAPE_LEN)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => at += ESCAPE_LEN,
+            (Some(0xd800..=0xdfff), _) => json[at..at + ESCAPE_LEN].copy_from_slice(br"\ufffd"),
+            _ => {}
+        }
+        // The escaped character is skipped too, since it may be a backslash.
+        at += 2;
     }
 }
 

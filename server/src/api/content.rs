@@ -89,6 +89,12 @@ pub fn message(
     Ok(message)
 }
 
+/// A tool's result stays in the history, so refusing one of its parts would fail every later request too. Such a part
+/// becomes a placeholder instead.
+pub fn or_placeholder(part: Result<ContentPart, Failure>, kind: &str) -> Result<ContentPart, Failure> {
+    Ok(part.unwrap_or_else(|_| ContentPart::Text(format!("[a {kind:.40} block, which cannot be shown]"))))
+}
+
 /// A part of a chat turn, in the dialects that put content, reasoning, tool calls and tool results in one list.
 pub enum TurnPart {
     Content(ContentPart),
@@ -97,7 +103,8 @@ pub enum TurnPart {
     ToolResult(Message),
 }
 
-/// Converts one chat turn to messages. Each tool result becomes a message of its own, ahead of the rest of the turn.
+/// Converts one chat turn to messages. Each tool result becomes a message of its own. It comes after the turn's calls so far,
+/// and otherwise ahead of the rest of the turn.
 pub fn turn(
     role: Role,
     parts: impl IntoIterator<Item = Result<TurnPart, Failure>>,
@@ -112,7 +119,15 @@ pub fn turn(
             TurnPart::Content(part) => content.push(Ok(part)),
             TurnPart::Reasoning(text) => reasoning += &text,
             TurnPart::Call(call) => calls.push(call),
-            TurnPart::ToolResult(result) => messages.push(result),
+            TurnPart::ToolResult(result) => {
+                if !calls.is_empty() {
+                    let mut calling = message(role, std::mem::take(&mut content), separator)?;
+                    calling.reasoning = std::mem::take(&mut reasoning);
+                    calling.calls = std::mem::take(&mut calls);
+                    messages.push(calling);
+                }
+                messages.push(result);
+            }
         }
     }
     if messages.is_empty() || !content.is_empty() || !calls.is_empty() {

@@ -91,6 +91,8 @@ impl From<Error> for Failure {
             Error::UnknownModel(_) => Kind::UnknownModel,
             Error::Download(_) => Kind::Upstream,
             Error::Busy | Error::Overloaded(_) => Kind::Unavailable,
+            // Clients try again after a 500, and another sample may fit.
+            Error::BrokeSchema(_) => Kind::Internal,
             Error::Stalled => Kind::Stalled,
             _ => {
                 tracing::error!("a request failed: {error}");

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, HeaderValue};
 use futures_util::stream::select_all;
 use futures_util::{Stream, StreamExt};
 use tallow::{Event, Model, Prefill, Prompt, Request, Summary, Token, Tokenizer};
@@ -15,6 +15,8 @@ use super::memory::{Account, Hold};
 
 /// The most choices in one request, over all its prompts.
 const MAX_CHOICES: usize = 256;
+/// Proxies refuse a response whose headers have more than a few kilobytes.
+const MAX_HEADER_CHARS: usize = 1024;
 
 /// A lower bound on the size of one logprob in any dialect's JSON: its token, and a number of many digits.
 const LOGPROB_JSON_BYTES: usize = 20;
@@ -88,7 +90,22 @@ impl Generation {
                 headers.insert(name, count.into());
             }
         }
-        Generation { headers, streams, streamed, account, body: text }
+        let unenforced = streams.first().map(|stream| stream.unenforced().to_vec()).unwrap_or_default();
+        let mut generation = Generation { headers, streams, streamed, account, body: text };
+        generation.list_in_header("x-tallow-unenforced", &unenforced);
+        generation
+    }
+
+    /// The items may have a user's text, so all but printable ASCII is escaped.
+    pub fn list_in_header(&mut self, name: &'static str, items: &[String]) {
+        let escape =
+            |c: char| if c == ' ' || c.is_ascii_graphic() { c.to_string() } else { c.escape_unicode().to_string() };
+        let escaped: String = items.join("; ").chars().take(MAX_HEADER_CHARS).map(escape).collect();
+        if let Ok(value) = HeaderValue::try_from(format!("{escaped:.MAX_HEADER_CHARS$}"))
+            && !items.is_empty()
+        {
+            self.headers.insert(name, value);
+        }
     }
 
     pub fn account(&self) -> Arc<Account> {

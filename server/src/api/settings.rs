@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::http::HeaderValue;
 use tallow::{Error, Format, Prompt, Request, ToolChoice};
 
 use super::app::Lane;
@@ -11,12 +10,17 @@ use super::failure::Failure;
 use super::generation::{Generation, count_choices, min_answer_bytes};
 use super::{App, Served};
 
+/// Further parts that are ignored go unnamed.
+const MAX_IGNORED: usize = 16;
+
 pub struct Settings {
     pub served: Arc<Served>,
     /// Each prompt's request is a copy of this one, with the prompt filled in.
     pub request: Request,
     /// The format of a request that has no other. If it cannot be enforced, the answer goes without it.
     pub optional_format: Option<Format>,
+    /// The parts of the request that have no effect. The log and a header name them.
+    pub ignored: Vec<String>,
     /// How many answers each prompt gets: OpenAI's `n`.
     pub choices_per_prompt: usize,
     pub streamed: bool,
@@ -27,7 +31,15 @@ impl Settings {
     /// Starts from the server's defaults, with one choice for each prompt.
     pub fn new(app: &App, charges: BodyCharges, served: Arc<Served>, streamed: bool) -> Settings {
         let request = app.policy.defaults.clone();
-        Settings { served, request, optional_format: None, choices_per_prompt: 1, streamed, charges }
+        Settings {
+            served,
+            request,
+            optional_format: None,
+            ignored: Vec::new(),
+            choices_per_prompt: 1,
+            streamed,
+            charges,
+        }
     }
 
     /// Prepares each prompt once and starts its choices. Whatever is wrong with any of them is an error here, before a
@@ -53,7 +65,15 @@ impl Settings {
     }
 
     fn start_blocking(self, prompts: Vec<Prompt>) -> Result<Generation, Failure> {
-        let Settings { served, request: mut base, mut optional_format, choices_per_prompt, streamed, charges } = self;
+        let Settings {
+            served,
+            request: mut base,
+            mut optional_format,
+            mut ignored,
+            choices_per_prompt,
+            streamed,
+            charges,
+        } = self;
         if !streamed {
             let per_prompt = prompts.iter().map(|prompt| min_answer_bytes(&served.model, &base, prompt));
             let total = per_prompt.fold(0, usize::saturating_add).saturating_mul(choices_per_prompt);
@@ -62,7 +82,10 @@ impl Settings {
         base.buffered = !streamed;
         base.meter = Some(charges.account.clone());
         let mut streams = Vec::new();
-        let mut is_format_ignored = false;
+        if !ignored.is_empty() {
+            ignored.truncate(MAX_IGNORED);
+            tracing::info!(?ignored, "part of the request has no effect");
+        }
         for prompt in prompts {
             let mut request = base.clone();
             request.prompt = prompt;
@@ -72,7 +95,7 @@ impl Settings {
                 match served.model.generate_choices(guided, choices_per_prompt) {
                     Err(Error::Invalid(cause)) => {
                         tracing::warn!(?cause, "answering without the request's guided format");
-                        is_format_ignored = true;
+                        ignored.push("guided format".into());
                     }
                     started => {
                         streams.extend(started?);
@@ -84,9 +107,7 @@ impl Settings {
             streams.extend(served.model.generate_choices(request, choices_per_prompt)?);
         }
         let mut generation = Generation::new(streams, streamed, charges);
-        if is_format_ignored {
-            generation.headers.insert("x-tallow-ignored", HeaderValue::from_static("guided format"));
-        }
+        generation.list_in_header("x-tallow-ignored", &ignored);
         Ok(generation)
     }
 }

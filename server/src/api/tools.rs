@@ -1,5 +1,7 @@
 //! Parses the fields for tools, structured output and reasoning that several dialects share.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use tallow::{Chat, Format, Tool, ToolCall, ToolChoice};
 
@@ -18,6 +20,7 @@ pub fn tool(definition: Value, schema_key: &str) -> Result<Tool, Failure> {
         return Err(Failure::invalid(format!("the {schema_key} of tool \"{name:.60}\" is not a JSON schema.")));
     }
     let mut tool = Tool::new(name, description.as_str().unwrap_or_default(), schema);
+    tool.strict = fields.get("strict").is_some_and(|strict| *strict == true);
     fields.retain(|key, value| !value.is_null() && !SERVER_ONLY_KEYS.contains(&key.as_str()));
     tool.extra = fields;
     Ok(tool)
@@ -36,19 +39,44 @@ pub fn functions(tools: Option<Vec<Value>>) -> Result<Vec<Tool>, Failure> {
 pub fn calls(given: Option<Vec<Value>>) -> Vec<ToolCall> {
     let parse = |call: Value| {
         let id = call["id"].as_str().unwrap_or_default();
+        if let Some(name) = call["custom"]["name"].as_str() {
+            return ToolCall::new(id, name, json!({ "input": call["custom"]["input"] }));
+        }
         let name = call["function"]["name"].as_str().unwrap_or_default();
         ToolCall::new(id, name, call["function"]["arguments"].clone())
     };
     given.into_iter().flatten().map(parse).collect()
 }
 
-/// Parses OpenAI's and Anthropic's `tool_choice`: a mode such as `auto`, or an object with a mode or a function's name.
-pub fn choice(given: Option<&Value>) -> Result<ToolChoice, Failure> {
-    let Some(given) = given else { return Ok(ToolChoice::Auto) };
-    let name = given["name"].as_str().or(given["function"]["name"].as_str());
+/// The name in an object that refers to a tool. Within a `namespace`, it is the one that the model sees.
+fn name_in(reference: &Value) -> Option<String> {
+    let name = reference["name"].as_str().or(reference["function"]["name"].as_str())?;
+    Some(full_name(reference["namespace"].as_str(), name))
+}
+
+pub fn full_name(namespace: Option<&str>, name: &str) -> String {
+    namespace.map_or(name.to_owned(), |namespace| format!("{namespace}__{name}"))
+}
+
+/// Applies OpenAI's and Anthropic's `tool_choice` to a chat that has its tools.
+pub fn choose(chat: &mut Chat, given: Option<&Value>) -> Result<(), Failure> {
+    let Some(mut given) = given else { return Ok(()) };
+    if given["type"] == "allowed_tools" {
+        let allowed = given.get("allowed_tools").unwrap_or(given);
+        let names: HashSet<_> = allowed["tools"].as_array().into_iter().flatten().filter_map(name_in).collect();
+        chat.tools.retain(|tool| names.contains(&tool.name));
+        given = &allowed["mode"];
+    }
+    chat.tool_choice = choice(given)?;
+    Ok(())
+}
+
+/// A mode such as `auto`, or an object with a mode or a function's name.
+fn choice(given: &Value) -> Result<ToolChoice, Failure> {
+    let name = name_in(given);
     let mode = given.as_str().or(given["type"].as_str());
     match (name, mode) {
-        (Some(name), _) => Ok(ToolChoice::Named(vec![name.to_owned()])),
+        (Some(name), _) => Ok(ToolChoice::Named(vec![name])),
         (_, Some("auto")) => Ok(ToolChoice::Auto),
         (_, Some("none")) => Ok(ToolChoice::None),
         (_, Some("required" | "any")) => Ok(ToolChoice::Required),
@@ -71,6 +99,21 @@ pub fn format(given: &Value) -> Result<Option<Format>, Failure> {
         (Some("json_object"), None) => Ok(Some(any_object())),
         _ => Err(Failure::invalid("the format cannot be read. Give text, json_object, or json_schema with a schema.")),
     }
+}
+
+/// Whether such a format has `strict: true`.
+pub fn is_strict(given: &Value) -> bool {
+    given["strict"] == true || given["json_schema"]["strict"] == true
+}
+
+/// How a tool that Tallow cannot offer, such as a web search, is named in the log and a header.
+pub fn describe_ignored(kind: &str) -> String {
+    format!("the tool {kind:.40}")
+}
+
+/// What the model is told where a client makes a tool known.
+pub fn availability(name: &str) -> String {
+    format!("The tool {name} is available.")
 }
 
 /// Tells the template whether and how hard to think. `asked` is true, false, or an effort such as `low` or `none`.

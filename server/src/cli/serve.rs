@@ -54,6 +54,9 @@ pub struct Args {
     /// Memory that waiting requests may hold before the next gets 503 [default: 256M, or 1/64 of memory if that is less]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     max_queue_memory: Option<u64>,
+    /// Memory for the recent responses that /v1/responses can refer to [default: a quarter of --max-queue-memory]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    response_memory: Option<u64>,
     /// How long a client that has stopped reading keeps its slot (also -to)
     #[arg(long, value_name = "SECONDS", default_value_t = Options::default().stall_timeout.as_secs() as u32)]
     timeout: u32,
@@ -135,6 +138,7 @@ impl Args {
             slot_folder: self.slot_save_path.clone(),
             idle_timeout: Duration::from_secs(self.idle_timeout.get().into()),
             request_memory: options.max_queued_bytes,
+            response_memory: self.response_memory.map_or(options.max_queued_bytes / 4, |bytes| bytes as usize),
         })
     }
 

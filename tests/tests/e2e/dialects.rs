@@ -62,11 +62,11 @@ fn a_refused_conversation_is_repaired_alike_on_every_route_and_counted() {
             expected["content"]
         );
         let (path, body) = ask(route, &[("assistant", "a"), ("user", "b")], true);
-        assert!(server.post(&path, &body).json(400).to_string().contains("Take turns"), "{route}");
+        assert_eq!(server.post(&path, &body).status, 200, "{route}");
     }
-    let repairs =
-        ["merged", "folded_system"].map(|kind| server.metric(&format!("tallow_chat_repairs_total{{kind=\"{kind}\"}}")));
-    assert_eq!(repairs, [10.0; 2]);
+    let repairs = ["merged", "folded_system", "reshaped"]
+        .map(|kind| server.metric(&format!("tallow_chat_repairs_total{{kind=\"{kind}\"}}")));
+    assert_eq!(repairs, [10.0, 10.0, 5.0]);
 }
 
 #[test]
@@ -97,9 +97,7 @@ fn anthropics_billing_header_does_not_defeat_the_cache() {
 #[test]
 fn a_field_whose_neglect_would_make_the_answer_wrong_is_refused() {
     let server = start(&["-n", "1"]);
-    for (route, field) in
-        [("/v1/responses", "previous_response_id"), (GEMINI, "cachedContent"), ("/api/generate", "suffix")]
-    {
+    for (route, field) in [("/v1/responses", "conversation"), (GEMINI, "cachedContent"), ("/api/generate", "suffix")] {
         let body = with(&ask(route, &[("user", "Hi")], false).1, json!({"prompt": "Hi", field: "x"}));
         assert!(server.post(route, &body).json(400).to_string().contains(field));
     }

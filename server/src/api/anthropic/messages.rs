@@ -1,14 +1,17 @@
 //! A conversation, as Anthropic's clients send it.
 
-use serde::Deserialize;
+use std::collections::HashSet;
 
+use serde::Deserialize;
 use serde_json::Value;
 use tallow::ollama::lenient;
-use tallow::{Chat, Format, Message, Role, ToolCall};
+use tallow::{Chat, Message, Role, Tool};
 
-use crate::api::content::{self, ContentPart, TextOr, TurnPart, ends_with_prefill};
+use super::blocks::{Block, ToolChange};
+use crate::api::content::{self, TextOr, ends_with_prefill};
 use crate::api::failure::Failure;
-use crate::api::{image, tools};
+use crate::api::settings::Settings;
+use crate::api::tools;
 
 /// Some clients begin the system prompt with a line that starts like this and differs in every request. It is removed,
 /// because at the very start of the prompt it would defeat the prefix cache.
@@ -31,10 +34,14 @@ pub struct Conversation {
 #[derive(Deserialize)]
 struct WireMessage {
     role: WireRole,
-    content: TextOr<Block>,
+    /// A system message may have only settings.
+    content: Option<TextOr<Block>>,
+    /// When a system message no longer holds.
+    clear_at: Option<Value>,
+    output_config: Option<Value>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 enum WireRole {
     System,
@@ -42,97 +49,90 @@ enum WireRole {
     Assistant,
 }
 
-#[derive(Default, Deserialize)]
-struct Block {
-    r#type: String,
-    text: Option<String>,
-    source: Option<Value>,
-    thinking: Option<String>,
-    id: Option<String>,
-    name: Option<String>,
-    input: Option<Value>,
-    tool_use_id: Option<String>,
-    content: Option<TextOr<Block>>,
+fn turn(role: Role, content: TextOr<Block>, changes: &mut Vec<ToolChange>) -> Result<Vec<Message>, Failure> {
+    let mut parts = Vec::new();
+    for block in content.items(Block::of_text) {
+        parts.extend(block.into_turn_parts(changes)?.into_iter().map(Ok));
+    }
+    content::turn(role, parts, "\n")
 }
 
-impl Block {
-    fn of_text(text: String) -> Block {
-        Block { text: Some(text), ..Block::default() }
-    }
+/// A tool without a schema is one of Anthropic's built-in tools, and is left out.
+fn is_function(tool: &Value) -> bool {
+    tool.get("input_schema").is_some()
+}
 
-    fn into_turn_part(self) -> Result<TurnPart, Failure> {
-        Ok(match &*self.r#type {
-            "thinking" | "redacted_thinking" => TurnPart::Reasoning(self.thinking.unwrap_or_default()),
-            "tool_use" => {
-                let id = self.id.unwrap_or_default();
-                let name = self.name.unwrap_or_default();
-                TurnPart::Call(ToolCall::new(id, name, self.input.unwrap_or_default()))
-            }
-            "tool_result" => {
-                // A tool result stays in the history, so refusing one of its blocks would fail every later request
-                // too. An unsupported block becomes a placeholder instead.
-                let readable = |block: Block| {
-                    if block.text.is_some() || block.r#type == "image" {
-                        block.into_content()
-                    } else {
-                        Ok(ContentPart::Text(format!("[a {:.40} block, which cannot be shown]", block.r#type)))
-                    }
-                };
-                let blocks = self.content.unwrap_or_default().items(Block::of_text);
-                let mut result = content::message(Role::Tool, blocks.into_iter().map(readable), "\n")?;
-                result.call_id = self.tool_use_id.unwrap_or_default();
-                TurnPart::ToolResult(result)
-            }
-            _ => TurnPart::Content(self.into_content()?),
-        })
-    }
-
-    fn into_content(self) -> Result<ContentPart, Failure> {
-        if self.r#type == "image" {
-            let data = self.source.as_ref().and_then(|source| source["data"].as_str());
-            return image::decode(data.ok_or_else(image::not_inline)?).map(ContentPart::Image);
+/// The tools that are on offer at the end of the conversation.
+fn offered_tools(declared: Vec<Value>, changes: Vec<ToolChange>) -> Result<Vec<Tool>, Failure> {
+    let mut definitions = declared;
+    let mut removed = HashSet::new();
+    for change in changes {
+        match change {
+            ToolChange::Define(definition) => definitions.push(definition),
+            ToolChange::Restore(name) => drop(removed.remove(&name)),
+            ToolChange::Remove(name) => drop(removed.insert(name)),
         }
-        self.text.map(ContentPart::Text).ok_or_else(|| {
-            Failure::invalid(format!("a block of type \"{:.40}\" has no text. Send text or images.", self.r#type))
-        })
     }
-}
-
-fn turn(role: Role, content: TextOr<Block>) -> Result<Vec<Message>, Failure> {
-    content::turn(role, content.items(Block::of_text).into_iter().map(Block::into_turn_part), "\n")
+    // Of two definitions with one name, the later one counts.
+    let mut offered = Vec::new();
+    let mut seen = HashSet::new();
+    for definition in definitions.into_iter().rev().filter(is_function) {
+        let tool = tools::tool(definition, "input_schema")?;
+        if !removed.contains(&tool.name) && seen.insert(tool.name.clone()) {
+            offered.push(tool);
+        }
+    }
+    offered.reverse();
+    Ok(offered)
 }
 
 impl Conversation {
-    pub fn format(&self) -> Result<Option<Format>, Failure> {
-        let given = self.output_format.as_ref().or(self.output_config.as_ref().map(|config| &config["format"]));
-        given.map_or(Ok(None), tools::format)
+    pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
+        let request = &mut settings.request;
+        let format = self.output_format.as_ref().or(self.output_config.as_ref().map(|config| &config["format"]));
+        request.format = format.map_or(Ok(None), tools::format)?;
+        if let Some(tokens) = self.thinking.as_ref().and_then(|thinking| thinking["budget_tokens"].as_u64()) {
+            request.reasoning_budget = Some(tokens as usize);
+        }
+        let built_in = self.tools.iter().flatten().filter(|tool| !is_function(tool));
+        settings
+            .ignored
+            .extend(built_in.map(|tool| tools::describe_ignored(tool["type"].as_str().unwrap_or_default())));
+        Ok(())
     }
 
     pub fn into_chat(self) -> Result<Chat, Failure> {
         if self.messages.is_empty() {
             return Err(Failure::invalid("messages is empty. Send at least one."));
         }
-        let mut system = turn(Role::System, self.system.unwrap_or_default())?.remove(0);
+        let mut changes = Vec::new();
+        let mut system = turn(Role::System, self.system.unwrap_or_default(), &mut changes)?.remove(0);
         if system.content.starts_with(BILLING_HEADER) {
             let (_header, rest) = system.content.split_once('\n').unwrap_or_default();
             system.content = rest.trim_start_matches('\n').to_owned();
         }
         let mut chat = Chat::new((!system.content.is_empty()).then_some(system));
-        for WireMessage { role, content } in self.messages {
+        tools::think(&mut chat, &self.output_config.unwrap_or_default()["effort"]);
+        let last_user = self.messages.iter().rposition(|message| message.role == WireRole::User);
+        for (index, WireMessage { role, content, clear_at, output_config }) in self.messages.into_iter().enumerate() {
+            tools::think(&mut chat, &output_config.unwrap_or_default()["effort"]);
+            let is_cleared = clear_at.is_some_and(|when| when == "next_user_message") && Some(index) < last_user;
+            let content = match content {
+                Some(content) if !is_cleared => content,
+                _ if role == WireRole::System => continue,
+                content => content.ok_or_else(|| Failure::invalid(format!("messages[{index}] has no content.")))?,
+            };
             let role = match role {
                 WireRole::System => Role::System,
                 WireRole::User => Role::User,
                 WireRole::Assistant => Role::Assistant,
             };
-            chat.messages.extend(turn(role, content)?);
+            chat.messages.extend(turn(role, content, &mut changes)?);
         }
         chat.continue_last = ends_with_prefill(&chat);
-        // A tool without a schema is one of Anthropic's built-in tools, and is left out.
-        let functions = self.tools.into_iter().flatten().filter(|tool| tool.get("input_schema").is_some());
-        chat.tools = functions.map(|tool| tools::tool(tool, "input_schema")).collect::<Result<_, _>>()?;
-        chat.tool_choice = tools::choice(self.tool_choice.as_ref())?;
+        chat.tools = offered_tools(self.tools.unwrap_or_default(), changes)?;
+        tools::choose(&mut chat, self.tool_choice.as_ref())?;
         chat.parallel_calls = self.tool_choice.is_none_or(|choice| choice["disable_parallel_tool_use"] != true);
-        tools::think(&mut chat, &self.output_config.unwrap_or_default()["effort"]);
         tools::think(&mut chat, &self.thinking.map(|thinking| thinking["type"] != "disabled").into());
         chat.variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(chat)

@@ -1,6 +1,7 @@
 //! Anthropic's dialect.
 
 mod answer;
+mod blocks;
 mod messages;
 
 use std::sync::Arc;
@@ -42,7 +43,7 @@ async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, Err
     let mut settings = Settings::new(&app, charges, served, fields.stream == Some(true));
     settings.request.sampling = sampling.to_sampling(Vec::new());
     settings.request.max_tokens = fields.max_tokens;
-    settings.request.format = conversation.format()?;
+    conversation.configure(&mut settings)?;
     settings.request.stop = fields.stop_sequences.unwrap_or_default();
     let name = settings.served.entry.name.clone();
     let chat = app.compute(settings.charges.lane, move || conversation.into_chat()).await?;

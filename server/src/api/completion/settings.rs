@@ -9,8 +9,8 @@ use serde_json::Value;
 use tallow::ollama::{Integer, lenient};
 use tallow::{Format, Request, Tokenizer};
 
-use super::LoraScale;
 use super::guided::GuidedFields;
+use super::{BudgetFields, LoraScale};
 use crate::api::App;
 use crate::api::body::Body;
 use crate::api::content::TextOr;
@@ -56,12 +56,6 @@ struct LenientFields {
     t_max_predict_ms: Option<Integer>,
     #[serde(deserialize_with = "lenient")]
     reasoning_format: Option<String>,
-    #[serde(deserialize_with = "lenient")]
-    reasoning_budget_tokens: Option<usize>,
-    #[serde(deserialize_with = "lenient")]
-    thinking_budget_tokens: Option<usize>,
-    #[serde(deserialize_with = "lenient")]
-    reasoning_budget_message: Option<String>,
 }
 
 impl LenientFields {
@@ -77,11 +71,6 @@ impl LenientFields {
         request.line_time_limit = line_millis.map(|millis| Duration::from_millis(millis as u64));
         if let Some(format) = self.reasoning_format {
             request.inline_reasoning = format == "none";
-        }
-        let budget = self.reasoning_budget_tokens.or(self.thinking_budget_tokens);
-        request.reasoning_budget = budget.or(request.reasoning_budget);
-        if let Some(message) = self.reasoning_budget_message {
-            request.reasoning_budget_message = message;
         }
     }
 }
@@ -167,6 +156,7 @@ impl Settings {
         let mut fields: Fields = body.parse().await?;
         let sampling: SamplingFields = body.parse().await?;
         let lenient: LenientFields = body.parse().await?;
+        let budget: BudgetFields = body.parse().await?;
         let guided: GuidedFields = body.parse().await?;
         let charges = body.into_charges();
         let served = app.resolve(fields.model.as_deref()).await?;
@@ -182,10 +172,12 @@ impl Settings {
         let mut settings = Settings::new(app, charges, served, fields.stream == Some(true));
         let request = &mut settings.request;
         request.sampling = sampling.to_sampling(logit_bias);
+        budget.apply(request);
         lenient.apply(request, settings.streamed);
         request.logprobs_after_sampling = fields.post_sampling_probs == Some(true);
         request.lora_scales = lora_scales;
         request.max_tokens = fields.max_tokens()?;
+        request.strict_format = fields.response_format.as_ref().is_some_and(tools::is_strict);
         request.format = fields.format()?;
         request.stop = fields.stop.unwrap_or_default().items(|text| text);
         request.ignore_eos = fields.ignore_eos.unwrap_or(request.ignore_eos);

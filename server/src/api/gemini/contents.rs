@@ -1,14 +1,15 @@
 //! A request, as Gemini's clients send it.
 
+use base64::Engine;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tallow::{Chat, Message, Role, ToolCall};
 
 use super::config::Config;
 use super::tools::{Declarations, ToolConfig, add_tools};
 
-use crate::api::content::{ContentPart, TurnPart, turn};
+use crate::api::content::{self, ContentPart, TurnPart, turn};
 use crate::api::failure::Failure;
 use crate::api::settings::Settings;
 use crate::api::{image, tools};
@@ -40,6 +41,13 @@ enum OneOrMany<T> {
 }
 
 impl<T> OneOrMany<T> {
+    fn as_slice(&self) -> &[T] {
+        match self {
+            OneOrMany::Many(items) => items,
+            OneOrMany::One(item) => std::slice::from_ref(item),
+        }
+    }
+
     fn items(list: Option<Self>) -> Vec<T> {
         match list {
             Some(OneOrMany::Many(items)) => items,
@@ -67,7 +75,12 @@ struct Part {
     function_call: Option<Function>,
     #[serde(alias = "functionResponse")]
     function_response: Option<Function>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
+
+/// What Google's own tools did. Such a part is shown as its JSON.
+const BUILT_IN_TOOL_PARTS: [&str; 4] = ["executablecode", "codeexecutionresult", "toolcall", "toolresponse"];
 
 /// A call, or its result.
 #[derive(Deserialize)]
@@ -76,6 +89,8 @@ struct Function {
     name: String,
     #[serde(alias = "response")]
     args: Option<Value>,
+    /// The media of a result.
+    parts: Option<Vec<Part>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,24 +106,58 @@ pub struct Thinking {
 #[derive(Deserialize)]
 struct Blob {
     data: String,
+    #[serde(alias = "mimeType")]
+    mime_type: Option<String>,
+}
+
+impl Blob {
+    fn into_content(self) -> Result<ContentPart, Failure> {
+        if !self.mime_type.is_some_and(|kind| kind.starts_with("text/")) {
+            return image::decode(&self.data).map(ContentPart::Image);
+        }
+        // Google's Python client writes the alphabet for URLs.
+        let bytes = base64::prelude::BASE64_STANDARD.decode(self.data.replace('-', "+").replace('_', "/"));
+        let bytes = bytes.map_err(|cause| Failure::invalid(format!("a text in inlineData is not Base64: {cause}.")))?;
+        Ok(ContentPart::Text(String::from_utf8_lossy(&bytes).into_owned()))
+    }
 }
 
 impl Part {
     fn into_turn_part(self) -> Result<TurnPart, Failure> {
         Ok(match self {
-            Part { function_call: Some(Function { id, name, args }), .. } => {
+            Part { function_call: Some(Function { id, name, args, .. }), .. } => {
                 TurnPart::Call(ToolCall::new(id.unwrap_or_default(), name, args.unwrap_or_default()))
             }
-            Part { function_response: Some(Function { id, name, args }), .. } => {
-                let mut result = Message::tool(id.unwrap_or_default(), args.unwrap_or_default().to_string());
+            Part { function_response: Some(Function { id, name, args, parts }), .. } => {
+                let text = Ok(ContentPart::Text(args.unwrap_or_default().to_string()));
+                let media = parts.into_iter().flatten().map(|part| {
+                    content::or_placeholder(
+                        part.inline_data.ok_or_else(image::not_inline).and_then(Blob::into_content),
+                        "media",
+                    )
+                });
+                let mut result = content::message(Role::Tool, std::iter::once(text).chain(media), "\n")?;
+                result.call_id = id.unwrap_or_default();
                 result.tool_name = name;
                 TurnPart::ToolResult(result)
             }
             Part { thought: Some(true), text, .. } => TurnPart::Reasoning(text.unwrap_or_default()),
             Part { text: Some(text), .. } => TurnPart::Content(ContentPart::Text(text)),
-            Part { inline_data: Some(blob), .. } => TurnPart::Content(ContentPart::Image(image::decode(&blob.data)?)),
+            Part { inline_data: Some(blob), .. } => TurnPart::Content(blob.into_content()?),
             Part { file_data: Some(_), .. } => return Err(image::not_inline()),
-            _ => return Err(Failure::invalid("a part has neither text nor inlineData. Send text or images.")),
+            Part { mut others, .. } => {
+                let has_signature = others.contains_key("thoughtSignature") || others.contains_key("thought_signature");
+                others.retain(|key, value| {
+                    !value.is_null() && BUILT_IN_TOOL_PARTS.contains(&&*key.replace('_', "").to_lowercase())
+                });
+                match others.is_empty() {
+                    false => TurnPart::Content(ContentPart::Text(Value::from(others).to_string())),
+                    true if has_signature => TurnPart::Reasoning(String::new()),
+                    true => {
+                        return Err(Failure::invalid("a part has neither text nor inlineData. Send text or images."));
+                    }
+                }
+            }
         })
     }
 }
@@ -144,6 +193,11 @@ impl Ask {
     }
 
     pub fn configure(&self, settings: &mut Settings) -> Result<(), Failure> {
+        settings.ignored.extend(self.tools.iter().flat_map(OneOrMany::as_slice).flat_map(Declarations::ignored));
+        // A budget of -1 leaves the length to the model.
+        if let Some(tokens) = self.thinking().and_then(|thinking| usize::try_from(thinking.thinking_budget?).ok()) {
+            settings.request.reasoning_budget = Some(tokens);
+        }
         match &self.generation_config {
             Some(config) => config.configure(settings),
             None => Ok(()),

@@ -6,13 +6,21 @@ use tallow::{Chat, ToolChoice};
 
 use super::schema::to_json_schema;
 use crate::api::failure::Failure;
-use crate::api::tools::tool;
+use crate::api::tools::{describe_ignored, tool};
 
 /// One item of `tools`. An item without function declarations, such as Google's search, is ignored.
 #[derive(Deserialize)]
 pub struct Declarations {
     #[serde(alias = "functionDeclarations")]
     function_declarations: Option<Vec<serde_json::Map<String, Value>>>,
+    #[serde(flatten)]
+    others: serde_json::Map<String, Value>,
+}
+
+impl Declarations {
+    pub fn ignored(&self) -> impl Iterator<Item = String> {
+        self.others.iter().filter(|(_, settings)| !settings.is_null()).map(|(kind, _)| describe_ignored(kind))
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -32,6 +32,7 @@ struct WireMessage {
     name: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<Value>,
+    refusal: Option<Value>,
     function_call: Option<IgnoredAny>,
 }
 
@@ -52,6 +53,8 @@ pub struct Part {
     refusal: Option<String>,
     /// A URL, or an object with one.
     image_url: Option<Value>,
+    /// The tool that a `tool_reference` names.
+    name: Option<Value>,
 }
 
 impl Part {
@@ -59,6 +62,9 @@ impl Part {
         if matches!(&*self.r#type, "image_url" | "input_image") {
             let url = self.image_url.as_ref().and_then(|url| url.as_str().or(url["url"].as_str()));
             return image::decode(url.ok_or_else(image::not_inline)?).map(ContentPart::Image);
+        }
+        if let ("tool_reference", Some(Value::String(name))) = (&*self.r#type, &self.name) {
+            return Ok(ContentPart::Text(tools::availability(name)));
         }
         self.text.or(self.refusal).map(ContentPart::Text).ok_or_else(|| {
             Failure::invalid(format!(
@@ -77,13 +83,21 @@ pub fn message(role: WireRole, content: Option<TextOr<Part>>) -> Result<Message,
         WireRole::Tool => Role::Tool,
     };
     let parts = content.unwrap_or_default().items(|text| Part { text: Some(text), ..Part::default() });
-    content::message(role, parts.into_iter().map(Part::into_content), "\n")
+    let convert = |part: Part| match role {
+        Role::Tool => {
+            let kind = part.r#type.clone();
+            content::or_placeholder(part.into_content(), &kind)
+        }
+        _ => part.into_content(),
+    };
+    content::message(role, parts.into_iter().map(convert), "\n")
 }
 
 impl WireMessage {
     fn into_message(self) -> Result<Message, Failure> {
         Failure::refuse_any([("the older function_call", self.function_call.is_some())])?;
         let mut message = message(self.role, self.content)?;
+        message.content += self.refusal.as_ref().and_then(Value::as_str).unwrap_or_default();
         message.calls = tools::calls(self.tool_calls);
         let reasoning = self.reasoning.as_ref().and_then(Value::as_str).map(str::to_owned);
         message.reasoning = self.reasoning_content.or(reasoning).unwrap_or_default();
@@ -101,7 +115,7 @@ impl Conversation {
         chat.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
         chat.continue_last = self.continue_final_message.unwrap_or(false);
         chat.tools = tools::functions(self.tools)?;
-        chat.tool_choice = tools::choice(self.tool_choice.as_ref())?;
+        tools::choose(&mut chat, self.tool_choice.as_ref())?;
         chat.parallel_calls = self.parallel_tool_calls != Some(false);
         tools::think(&mut chat, &self.reasoning_effort.unwrap_or_default());
         chat.variables.extend(self.chat_template_kwargs.unwrap_or_default());

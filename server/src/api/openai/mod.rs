@@ -15,6 +15,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::routing::{get, post};
 pub use messages::Conversation;
+pub use responses::Store as ResponseStore;
 use serde_json::{Value, json};
 
 use super::App;

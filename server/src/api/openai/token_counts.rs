@@ -38,9 +38,8 @@ pub async fn of_chat(State(app): State<Arc<App>>, body: Body) -> Result<Json<Val
 
 pub async fn of_response(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, Error> {
     let input: Input = body.parse().await?;
-    let chat = move || {
-        let (tools, _) = input.tools()?;
-        input.into_chat(tools)
-    };
+    let store = Arc::clone(&app.responses);
+    let mut recalled = body.account().hold();
+    let chat = move || Ok(input.read(&store, &mut recalled)?.chat);
     count(&app, body, chat).await
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tallow::{Finish, Summary, Token};
 
 use super::Error;
+use super::store::{Store, StoredItem};
 use super::tools::Origins;
 use crate::api::blocks::{Block, Blocks, Change};
 use crate::api::failure::Failure;
@@ -25,6 +26,7 @@ pub struct Echo {
     temperature: Option<f64>,
     top_p: Option<f64>,
     metadata: Option<Value>,
+    previous_response_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tools: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -35,7 +37,14 @@ pub struct Echo {
     text: Option<Value>,
 }
 
+/// Where a response is kept once it is whole, and the items that came before it.
+pub struct History {
+    pub store: Arc<Store>,
+    pub items: Vec<StoredItem>,
+}
+
 pub struct ResponseObject {
+    history: Option<History>,
     /// The response as it stands.
     response: Value,
     /// Keeps the echoed fields of the request charged.
@@ -76,7 +85,7 @@ fn extended(mut object: Value, more: Value) -> Value {
 }
 
 impl ResponseObject {
-    pub fn new(model: &str, echo: Echo, echoed: Hold, origins: Origins) -> ResponseObject {
+    pub fn new(model: &str, echo: Echo, echoed: Hold, origins: Origins, history: Option<History>) -> ResponseObject {
         let response = json!({
             "id": random_id("resp_"),
             "object": "response",
@@ -87,13 +96,14 @@ impl ResponseObject {
             "error": null,
             "incomplete_details": null,
             "usage": null,
-            "store": false,
+            "store": history.is_some(),
             "parallel_tool_calls": true,
             "tool_choice": "auto",
             "tools": [],
             "text": { "format": { "type": "text" } },
         });
         ResponseObject {
+            history,
             response: extended(response, json!(echo)),
             _echoed: echoed,
             origins,
@@ -220,7 +230,21 @@ impl ResponseObject {
             "output_tokens_details": { "reasoning_tokens": summary.reasoning_tokens },
             "total_tokens": summary.prompt_tokens + summary.generated_tokens,
         });
+        self.response["store"] = self.keep().into();
         status
+    }
+
+    /// Stores each item of the output, and the whole conversation. Returns whether that was wanted, and had room.
+    fn keep(&mut self) -> bool {
+        let Some(History { store, mut items }) = self.history.take() else { return false };
+        let id_of = |object: &Value| object["id"].as_str().unwrap_or_default().to_owned();
+        let output = Vec::from_iter(self.output.iter().map(|item| StoredItem::from(item.to_string())));
+        items.extend_from_slice(&output);
+        let is_kept = store.insert(&id_of(&self.response), items);
+        for (item, json) in self.output.iter().zip(output) {
+            store.insert(&id_of(item), vec![json]);
+        }
+        is_kept
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tallow::{Tool, ToolCall};
 
 use crate::api::failure::Failure;
-use crate::api::tools::tool;
+use crate::api::tools::{describe_ignored, full_name, tool};
 
 /// A namespace's name is copied into each of its tools, so its length is limited.
 const MAX_NAMESPACE_BYTES: usize = 128;
@@ -20,12 +20,12 @@ pub struct Origin {
     pub custom: bool,
 }
 
-/// The origin of each tool, by the name that the model sees.
 #[derive(Clone, Default)]
-pub struct Origins(HashMap<String, Origin>);
-
-pub fn full_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or(name.to_owned(), |namespace| format!("{namespace}__{name}"))
+pub struct Origins {
+    /// The origin of each tool, by the name that the model sees.
+    by_name: HashMap<String, Origin>,
+    /// The tools that were left out.
+    pub ignored: Vec<String>,
 }
 
 impl Origins {
@@ -44,7 +44,10 @@ impl Origins {
                     tools.extend(self.read(inner, definition["name"].as_str())?);
                     continue;
                 }
-                _ => continue,
+                other => {
+                    self.ignored.push(describe_ignored(other.unwrap_or_default()));
+                    continue;
+                }
             };
             let custom = definition["type"] == "custom";
             if custom {
@@ -60,13 +63,15 @@ impl Origins {
             }
             let origin = Origin { name: function.name, namespace: namespace.map(str::to_owned), custom };
             function.name = full_name(namespace, &origin.name);
-            self.0.insert(function.name.clone(), origin);
-            tools.push(function);
+            // A search for tools may find one that is on offer already.
+            if self.by_name.insert(function.name.clone(), origin).is_none() {
+                tools.push(function);
+            }
         }
         Ok(tools)
     }
 
     pub fn of(&self, call: &ToolCall) -> Origin {
-        self.0.get(&call.name).cloned().unwrap_or_else(|| Origin { name: call.name.clone(), ..Origin::default() })
+        self.by_name.get(&call.name).cloned().unwrap_or_else(|| Origin { name: call.name.clone(), ..Origin::default() })
     }
 }
