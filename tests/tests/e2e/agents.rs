@@ -8,21 +8,31 @@ use tallow_tests::server::Server;
 use tallow_tests::{items, joined, with};
 use tempfile::TempDir;
 
-/// The first three end something that would otherwise go on. All but the first are control tokens.
-const MARKERS: [&str; 8] =
-    ["\n</parameter>\n", "<|\"|>", "</think>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
+/// These end something that would otherwise go on. All but the first are control tokens.
+const FIRST_MARKERS: [&str; 4] = ["\n</parameter>\n", "<|\"|>", "</think>", "</arg_value>"];
 
 /// What in a template tells each family's spelling of calls.
-const SIGNS: [&str; 7] = ["", "<tool_call>", "<function=", "ipython", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"];
+fn signs() -> impl Iterator<Item = String> {
+    tallow::CALL_FORMATS.iter().map(|format| format.signs.join(" "))
+}
 
 fn with_markers() -> TempDir {
+    let mut markers = Vec::from(FIRST_MARKERS);
+    for marker in tallow::CALL_FORMATS.iter().flat_map(|format| format.markers()) {
+        // These stay text, as they are in some real vocabularies.
+        if !markers.contains(&marker) && !["<tool_call>", "</tool_call>", "<function="].contains(&marker) {
+            markers.push(marker);
+        }
+    }
+    // With this in the vocabulary, `<|end|>` does not end the turn.
+    markers.push("<|return|>");
     let mut recipe = Recipe::of("llama-1");
     let folder = TempDir::new().unwrap();
-    recipe.resize([(320, 328)]);
-    recipe.config["vocab_size"] = 328.into();
+    recipe.resize([(320, 320 + markers.len())]);
+    recipe.config["vocab_size"] = (320 + markers.len()).into();
     recipe.write(folder.path(), 1);
     let mut tokenizer: Value = fixtures::read("tiny/tokenizer.json");
-    let added = (320..).zip(MARKERS).map(|(id, content)| json!({"id": id, "content": content, "special": id > 320}));
+    let added = (320..).zip(markers).map(|(id, content)| json!({"id": id, "content": content, "special": id > 320}));
     tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     folder
@@ -60,7 +70,7 @@ fn sampled(prompt: Prompt, seed: u64) -> Request {
 #[test]
 fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
     let folder = with_markers();
-    for sign in SIGNS {
+    for sign in &Vec::from_iter(signs()) {
         let model = load(&folder, |options| options.chat_template = Some(template(sign)));
         let mut chat = Chat::new([Message::user("Hi")]);
         let mut schema = schema();
@@ -71,7 +81,8 @@ fn a_forced_call_fits_its_tool_in_every_familys_spelling() {
             chat.parallel_calls = seed % 3 > 0;
             let mut request = sampled(Prompt::Chat(chat.clone()), seed);
             // The end of a turn, a quotation mark, and the other ends of a string.
-            request.sampling.logit_bias = [2, 4, 320, 321].map(|id| (id, 5.0)).into();
+            request.sampling.logit_bias = [2, 4, 320, 321, 323].map(|id| (id, 5.0)).into();
+            request.reasoning_budget = Some(3);
             let (tokens, summary) = answer(&model, request);
             let calls = Vec::from_iter(tokens.iter().flat_map(|token| &token.calls));
             let text = String::from_iter(tokens.iter().map(|token| &*token.text));
@@ -110,7 +121,7 @@ fn a_choice_that_names_a_tool_means_one_call_in_every_dialect_and_spelling() {
         ("/v1/messages", anthropic, "/content", "/name"),
         (GEMINI, gemini, "/candidates/0/content/parts", "/functionCall/name"),
     ];
-    for sign in SIGNS {
+    for sign in &Vec::from_iter(signs()) {
         let file = folder.path().join("template");
         std::fs::write(&file, template(sign)).unwrap();
         // This model ends its turn only where the grammar leaves it nothing else.
@@ -210,14 +221,61 @@ fn a_schema_holds_at_its_edges_or_is_refused() {
     let small = answer_to(json!({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5})).unwrap();
     assert!(small.parse::<f64>().is_ok_and(|number| 0.0 < number && number <= 0.5), "{small}");
     assert_eq!(answer_to(json!({"const": 1234567890123456789u64})).unwrap(), "1234567890123456789");
-    let error = answer_to(json!({"type": "object", "minProperties": 2})).unwrap_err().to_string();
-    assert!(error.contains("minProperties"), "{error}");
+    let error = answer_to(json!({"type": "object", "minProperties": 2, "additionalProperties": false})).unwrap_err();
+    assert!(error.to_string().contains("no value fits"), "{error}");
+}
+
+/// A model that writes this character whenever it may, and otherwise ends its turn if it may.
+fn repeating(model: &Model, character: &str, schema: Value) -> Request {
+    let mut request = sampled(Prompt::Text("Hi".into()), 0);
+    request.format = Some(Format::Json(schema));
+    request.sampling.logit_bias = vec![(2, 100.0), (model.tokenizer().tokenize(character, false, false)[0], 200.0)];
+    request
+}
+
+#[test]
+fn a_model_that_repeats_a_digit_comes_to_the_end_of_its_number() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    for schema in [json!({"type": "integer"}), json!({"type": "number"}), json!({"type": "integer", "minimum": 5})] {
+        assert_eq!(model.generate(repeating(&model, "1", schema)).unwrap().text().unwrap(), "1".repeat(20));
+    }
+}
+
+#[test]
+fn what_no_grammar_can_enforce_is_named_and_checked_in_the_finished_answer() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    let pair = |items| json!({"type": "array", "prefixItems": items, "minItems": 2, "maxItems": 2, "uniqueItems": true, "title": 5});
+    let ask = |schema| repeating(&model, "1", json!({"$ref": "#/$defs/a~1b", "$defs": {"a/b": schema}}));
+    let fitting = model.generate(ask(pair(json!([{"const": 1}, {"const": 2}])))).unwrap();
+    assert_eq!(fitting.unenforced(), ["the keyword uniqueItems at #/$defs/a~1b"]);
+    assert_eq!(fitting.text().unwrap().replace(' ', ""), "[1,2]");
+
+    let mut twice = ask(pair(json!([{"const": 1}, {"const": 1}])));
+    assert!(matches!(model.generate(twice.clone()).unwrap().text(), Err(tallow::Error::BrokeSchema(_))));
+    twice.strict_format = true;
+    assert!(model.generate(twice).unwrap_err().to_string().contains("uniqueItems at #/$defs/a~1b"));
+
+    let repeated = ask(json!({"type": "string", "enum": ["ab"], "pattern": r"^(.)\1$"}));
+    assert!(matches!(model.generate(repeated).unwrap().text(), Err(tallow::Error::BrokeSchema(_))));
+}
+
+#[test]
+fn a_schema_whose_references_double_at_each_level_is_checked_in_no_time() {
+    let model = load(fixtures::model("llama-1"), |_| ());
+    let mut schema = json!({"const": 1, "if": true, "then": {"$ref": "#/$defs/0"}, "$defs": {"60": {"const": 2}}});
+    for level in 0..60 {
+        let next = json!({"$ref": format!("#/$defs/{}", level + 1)});
+        schema["$defs"][level.to_string()] =
+            json!({"anyOf": [with(&next, json!({"minimum": 0})), with(&next, json!({"maximum": 9}))]});
+    }
+    let error = model.generate(repeating(&model, "1", schema)).unwrap().text().unwrap_err().to_string();
+    assert!(error.contains("breaks the keyword if at #"), "{error}");
 }
 
 const GEMINI: &str = "/v1beta/models/m:generateContent";
 
 #[test]
-fn every_dialects_format_holds_or_is_refused() {
+fn every_dialects_format_holds_or_names_what_it_leaves_out() {
     let server = Server::start(fixtures::model("llama-1"), &["--alias", "m"]);
     let chat = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": false});
     let gemini = |key: &str, schema| json!({"contents": {"parts": {"text": "Hi"}}, "generationConfig": {"responseMimeType": "application/json", key: schema}});
@@ -243,8 +301,108 @@ fn every_dialects_format_holds_or_is_refused() {
     for (path, body, pointer) in requests(schema()).into_iter().chain([googles]) {
         assert_fits(&serde_json::from_str(&joined(&[server.ok(path, &body)], pointer)).unwrap());
     }
-    for (path, body, _) in requests(json!({"type": "array", "uniqueItems": true})) {
-        assert!(server.post(path, &body).json(400).to_string().contains("uniqueItems"), "{path}");
+    let set = json!({"type": "array", "maxItems": 1, "items": {"const": 1}, "uniqueItems": true});
+    for (path, body, _) in requests(set.clone()) {
+        let reply = server.post(path, &body);
+        reply.json(200);
+        assert_eq!(reply.headers["x-tallow-unenforced"], "the keyword uniqueItems at #", "{path}");
+    }
+    let strict = json!({"type": "json_schema", "schema": set, "strict": true});
+    let tool = json!({"name": "f", "parameters": {"properties": {"x": set}}, "strict": true});
+    for (path, body) in [
+        (
+            "/v1/chat/completions",
+            with(&chat, json!({"response_format": {"type": "json_schema", "json_schema": strict}})),
+        ),
+        ("/v1/chat/completions", with(&chat, json!({"tools": [{"function": tool}], "tool_choice": "required"}))),
+        ("/v1/responses", json!({"input": "Hi", "text": {"format": strict}})),
+    ] {
+        assert!(server.post(path, &body).json(400).to_string().contains("uniqueItems at #"), "{body}");
+    }
+}
+
+/// The answer of a model that is made to say exactly `text`, which it may reason in.
+fn recite(model: &Model, text: &str, change: impl FnOnce(&mut Request)) -> (String, String, Finish) {
+    let mut request = sampled(Prompt::Chat(Chat::new([Message::user("Hi")])), 0);
+    request.format = Some(Format::Grammar(format!("root ::= {}", json!(text))));
+    change(&mut request);
+    let (tokens, summary) = answer(model, request);
+    let all = |part: fn(&tallow::Token) -> &str| String::from_iter(tokens.iter().map(part));
+    (all(|token| &token.reasoning), all(|token| &token.text), summary.finish)
+}
+
+#[test]
+fn a_stop_string_does_not_fire_inside_reasoning() {
+    let folder = with_markers();
+    let model = load(&folder, |options| options.chat_template = Some(format!("{TEMPLATE}<think>")));
+    let outcome = recite(&model, "Seven. Task: next", |request| {
+        request.stop = vec!["Task:".into()];
+        // A spent budget is what makes the model think this, and the format has to allow for that.
+        request.reasoning_budget = Some(0);
+        request.reasoning_budget_message = "The Task: is a sum.".into();
+        request.sampling.logit_bias = vec![(model.tokenizer().tokenize("\n", false, false)[0], -100.0)];
+    });
+    assert_eq!(outcome, ("The Task: is a sum.".into(), "Seven. ".into(), Finish::Stop("Task:".into())));
+}
+
+#[test]
+fn a_budget_that_runs_out_inside_a_character_still_closes_the_reasoning() {
+    let model = load(fixtures::model("llama-1"), |options| options.chat_template = Some(format!("{TEMPLATE}<think>")));
+    let first_byte = model.tokenizer().tokenize("中", false, false)[0];
+    let (_, text, finish) = recite(&model, "Seven.", |request| {
+        request.reasoning_budget = Some(1);
+        request.max_tokens = Some(40);
+        request.sampling.logit_bias = vec![(first_byte, 100.0)];
+    });
+    assert_eq!((&*text, finish), ("Seven.", Finish::EndOfTurn));
+}
+
+#[test]
+fn harmony_reasons_in_one_channel_and_answers_in_another() {
+    let folder = with_markers();
+    let model = load(&folder, |options| options.chat_template = Some(template("<|channel|> <|message|>")));
+    let outcomes = Vec::from_iter((0..8).map(|seed| {
+        recite(&model, "Seven.", |request| {
+            request.sampling.seed = Some(seed);
+            request.reasoning_budget = Some(0);
+            request.reasoning_budget_message = "Hm.".into();
+        })
+    }));
+    assert!(
+        outcomes.iter().all(|(reasoning, text, _)| ["", "Hm."].contains(&&**reasoning) && text == "Seven."),
+        "{outcomes:?}"
+    );
+    assert!(outcomes.iter().any(|(reasoning, ..)| reasoning == "Hm."), "{outcomes:?}");
+}
+
+#[test]
+fn each_dialects_thinking_budget_closes_the_reasoning() {
+    let folder = with_markers();
+    let letter = load(&folder, |_| ()).tokenizer().tokenize("a", false, false)[0];
+    let template = format!("{TEMPLATE}<think>");
+    let flags = ["--alias", "m", "-n", "20", "--chat-template", &template, "-l", &format!("{letter}+100")];
+    let server = Server::start(folder.path(), &flags);
+    let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    let thinking = json!({"thinkingConfig": {"thinkingBudget": 3, "includeThoughts": true}});
+    for (path, body, pointer) in [
+        (
+            "/v1/messages",
+            with(&chat, json!({"thinking": {"type": "enabled", "budget_tokens": 3}})),
+            "/content/0/thinking",
+        ),
+        (
+            GEMINI,
+            json!({"contents": {"parts": {"text": "Hi"}}, "generationConfig": thinking}),
+            "/candidates/0/content/parts/0/text",
+        ),
+        (
+            "/v1/chat/completions",
+            with(&chat, json!({"thinking_token_budget": 3})),
+            "/choices/0/message/reasoning_content",
+        ),
+        ("/v1/responses", json!({"input": "Hi", "reasoning": {"max_tokens": 3}}), "/output/0/content/0/text"),
+    ] {
+        assert_eq!(joined(&[server.ok(path, &body)], pointer), "aaa", "{path}");
     }
 }
 
@@ -353,9 +511,9 @@ fn responses_round_trips_a_custom_tool_inside_a_namespace() {
 }
 
 #[test]
-fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stands() {
+fn the_length_of_a_string_without_quotes_is_enforced_wherever_it_is_declared() {
     let folder = with_markers();
-    for sign in ["<function=", "<|tool_call>"] {
+    for sign in ["<function=", "<|tool_call>", "<arg_key>"] {
         let model = load(&folder, |options| options.chat_template = Some(template(sign)));
         for beside in
             [json!({"type": "string"}), json!({"anyOf": [{"type": "string"}]}), json!({"$ref": "#/$defs/text"})]
@@ -363,10 +521,18 @@ fn a_keyword_that_a_familys_spelling_cannot_enforce_is_refused_wherever_it_stand
             let mut chat = Chat::new([Message::user("Hi")]);
             let mut schema = schema();
             schema["$defs"]["text"] = json!({"type": "string"});
-            schema["properties"]["note"] = with(&beside, json!({"maxLength": 2}));
-            (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
-            let error = model.generate(Request::new(Prompt::Chat(chat))).err();
-            assert!(error.is_some_and(|error| error.to_string().contains("maxLength")), "{sign} {beside}");
+            schema["properties"]["note"] = with(&beside, json!({"minLength": 2, "maxLength": 3}));
+            schema["required"] = json!(["note"]);
+            (chat.tools, chat.parallel_calls) = (vec![Tool::new("a", "", schema)], false);
+            // Beside a format, the model may call or answer.
+            let calls = Vec::from_iter((0..10).flat_map(|seed| {
+                let mut request = sampled(Prompt::Chat(chat.clone()), seed);
+                request.format = Some(Format::Json(json!({"const": 0})));
+                answer(&model, request).0.into_iter().flat_map(|token| token.calls)
+            }));
+            let fits =
+                |call: &tallow::ToolCall| (2..=3).contains(&call.arguments["note"].as_str().unwrap().chars().count());
+            assert!(!calls.is_empty() && calls.iter().all(fits), "{sign} {beside}: {calls:?}");
         }
     }
 }
@@ -419,7 +585,7 @@ fn ollama_round_trips_a_call() {
 }
 
 #[test]
-fn a_tool_whose_references_circle_or_whose_choices_multiply_is_refused() {
+fn a_tool_whose_references_circle_or_whose_choices_multiply_takes_any_arguments_unless_it_is_strict() {
     // It lists only the tools' descriptions, so that the prompt is short.
     let folder = with_markers();
     let listing =
@@ -433,6 +599,9 @@ fn a_tool_whose_references_circle_or_whose_choices_multiply_is_refused() {
         let mut chat = Chat::new([Message::user("Hi")]);
         let schema = json!({"properties": {"x": own}, "$defs": {"x": definition}});
         (chat.tools, chat.tool_choice) = (vec![Tool::new("a", "", schema)], ToolChoice::Required);
+        let stream = model.generate(Request::new(Prompt::Chat(chat.clone()))).unwrap();
+        assert!(stream.unenforced()[0].contains(words), "{:?}", stream.unenforced());
+        chat.tools[0].strict = true;
         let error = model.generate(Request::new(Prompt::Chat(chat))).err().unwrap().to_string();
         assert!(error.contains(words), "{error}");
     }
