@@ -9,6 +9,7 @@ mod cache_types;
 mod catalog;
 mod catalog_changes;
 mod cli;
+mod conversations;
 mod convert;
 mod cuda;
 mod dialects;
