@@ -11,12 +11,13 @@ import os
 import random
 import uuid
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy
 import openai
 import pydantic
 import pytest
+import vercel_sdk
 from conftest import serving
 from jsonschema import Draft202012Validator
 from safetensors.numpy import save_file
@@ -25,17 +26,27 @@ TINY = Path(__file__).parents[1] / "fixtures" / "tiny"
 ROUNDS = 200 * int(os.environ.get("TALLOW_TEST_FUZZ", "1"))
 
 # What in a template tells its family's spelling of calls. "format" asks for a response format, and not for a call.
-SPELLINGS = {"format": "", "hermes": "<tool_call>", "xml": "<function=", "gemma": "<|tool_call>"}
-END_OF_XML, GEMMA_QUOTE = "\n</parameter>\n", '<|"|>'
+SPELLINGS = {"format": "", "hermes": "<tool_call>", "xml": "<function=", "gemma": "<|tool_call>", "glm": "<arg_key>"}
+END_OF_XML, GEMMA_QUOTE, END_OF_GLM = "\n</parameter>\n", '<|"|>', "</arg_value>"
 # Without these, a string or a number would seldom end.
-BIASES = [['"', 6], [END_OF_XML, 5], [GEMMA_QUOTE, 5], ["<|im_end|>", 2], [",", 2], ["]", 2], ["}", 2], ["0", 1]]
+BIASES = [
+    ['"', 6],
+    [END_OF_XML, 5],
+    [GEMMA_QUOTE, 5],
+    [END_OF_GLM, 5],
+    ["<|im_end|>", 2],
+    [",", 2],
+    ["]", 2],
+    ["}", 2],
+    ["0", 1],
+]
 
 
 def write_random_model(folder):
     recipe = json.loads((TINY / "llama-1.json").read_text())
     tokenizer = json.loads((TINY / "tokenizer.json").read_text())
     config, shapes = recipe["config"], recipe["shapes"]
-    for content in [END_OF_XML, GEMMA_QUOTE]:
+    for content in [END_OF_XML, GEMMA_QUOTE, END_OF_GLM]:
         added = {"id": config["vocab_size"], "content": content, "special": content == GEMMA_QUOTE}
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
         config["vocab_size"] += 1
@@ -53,13 +64,18 @@ class Model:
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         self.spelling = spelling
 
-    def answers(self, schema, count, seed=0):
+    def answers(self, schema, count, seed=0, strict=True):
         """Those of `count` answers that ended within their tokens."""
         if self.spelling == "format":
-            asked = {"response_format": {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}}
+            asked = {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "f", "schema": schema, "strict": strict},
+                }
+            }
         else:
             asked = {
-                "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+                "tools": [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}],
                 "tool_choice": {"type": "function", "function": {"name": "f"}},
             }
         body = asked | {"logit_bias": BIASES, "top_k": 0, "top_p": 1, "temperature": 1, "max_tokens": 480}
@@ -78,10 +94,11 @@ class Model:
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("random")
     write_random_model(folder)
-    # It shows only the tools' names, so that a long schema leaves room for the answer.
-    names = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    # It shows only the tools' descriptions, so that a long schema leaves room for the answer. A template that does not
+    # show those would get the generic format.
+    listing = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
     template = folder / "chat_template.jinja"
-    template.write_text("{# tool_calls " + SPELLINGS[request.param] + " #}" + names + "{{ messages[-1].content }}")
+    template.write_text("{# tool_calls " + SPELLINGS[request.param] + " #}" + listing + "{{ messages[-1].content }}")
     with serving(folder, "--threads", "1") as server:
         yield Model(server.url, request.param)
 
@@ -198,6 +215,9 @@ def test_a_random_schema_is_kept_or_refused(model):
         {"const": 1234567890123456789},
         {"type": "object", "properties": {"a": {"const": 1}}, "additionalProperties": False, "minProperties": 1},
         {"enum": ["1", 2, "null", {"a": "3"}]},
+        {"type": "integer", "format": "int64", "minimum": -9223372036854776000, "maximum": 9223372036854776000},
+        {"type": "string", "format": "ipv4", "pattern": "^(?!0)"},
+        {"type": "string", "pattern": "^(?=.*1)(?!0|2)[0-3]{2}$"},
         {"allOf": [{"type": "string"}, {"const": "12"}]},
     ],
     ids=json.dumps,
@@ -271,6 +291,43 @@ class Booking(pydantic.BaseModel):
     pet: Cat | Dog = pydantic.Field(discriminator="kind")
     place: tuple[float, float]
     prices: dict[str, int]
+
+
+class Account(pydantic.BaseModel):
+    id: pydantic.UUID4
+    home: Path
+    password: pydantic.SecretStr
+    limits: dict[Unit, bool]
+    serial: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+
+
+class Tagged(pydantic.BaseModel):
+    tags: set[Annotated[str, pydantic.Field(pattern="^[ab]$")]] = pydantic.Field(min_length=2, max_length=2)
+
+
+def test_pydantic_reads_the_answers_to_its_own_types(model):
+    answers = model.answers(Account.model_json_schema(), 20)
+    assert len([Account.model_validate(answer) for answer in answers]) > 10
+
+
+def test_a_set_needs_no_strictness_and_never_comes_back_with_a_repeat_as_a_format(model):
+    outcomes = set()
+    for seed in range(40):
+        try:
+            answers = model.answers(Tagged.model_json_schema(), 1, seed, strict=False)
+            outcomes |= {len(set(answer["tags"])) for answer in answers}
+        except openai.InternalServerError as error:
+            outcomes.add("does not fit its schema" in error.message and "failed")
+    # A tool's arguments are the client's to judge.
+    assert outcomes == ({2, "failed"} if model.spelling == "format" else {1, 2})
+
+
+@vercel_sdk.needs_vercel_sdk
+def test_what_zod_writes_is_enforced(model):
+    for name, schema in vercel_sdk.run("schemas.js").items():
+        answers = model.answers(schema, 20)
+        assert len(answers) > 5, name
+        assert_fit(answers, schema)
 
 
 SAFE_INTEGER = {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}
