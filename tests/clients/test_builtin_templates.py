@@ -144,6 +144,10 @@ def applied(server, messages, **fields):
     return server.timed("/apply-template", {"messages": messages, **fields})[1]["prompt"]
 
 
+def has_all(prompt, messages):
+    return all(message["content"].strip() in prompt for message in messages)
+
+
 @needs_llama_server
 @pytest.mark.parametrize("name", LLAMA_SERVER_NAMES)
 def test_a_template_gives_the_prompt_of_llama_server(name):
@@ -152,7 +156,12 @@ def test_a_template_gives_the_prompt_of_llama_server(name):
         for case, messages in PLAIN.items():
             for cue in [True, False]:
                 expected = applied(peer, messages, add_generation_prompt=cue)
-                assert applied(tallow, messages, add_generation_prompt=cue) == expected, (case, cue)
+                prompt = applied(tallow, messages, add_generation_prompt=cue)
+                # Where llama-server leaves out a message, Tallow repairs the conversation instead.
+                assert prompt == expected or (has_all(prompt, messages) and not has_all(expected, messages)), (
+                    case,
+                    cue,
+                )
 
 
 @pytest.fixture(scope="module")
@@ -198,8 +207,13 @@ def compare(ollama, tallow, renderer, case, think):
     if renderer == "functiongemma":
         # Given `tools`, Tallow would explain its generic format instead.
         fields = {"chat_template_kwargs": {"tools": tools}}
+    elif renderer.startswith("gemma4") and tools:
+        # Given `tools`, Tallow would inline their references and nullable choices.
+        fields = thinking(think)
+        fields["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | {"tools": tools}
     expected = rendered(ollama, renderer, CASES[case], tools, think)
-    assert applied(tallow, CASES[case], **fields) == expected, (case, think)
+    prompt = applied(tallow, CASES[case], **fields)
+    assert prompt == expected or (has_all(prompt, CASES[case]) and not has_all(expected, CASES[case])), (case, think)
 
 
 def can_think(server, model):
