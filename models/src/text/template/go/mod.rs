@@ -30,7 +30,6 @@ use values::Values;
 
 use super::{RenderError, Variables, fuel};
 use crate::error::Error;
-use crate::text::chat::ContentPart;
 use crate::text::{Message, Role};
 
 /// The parser limits how deep blocks nest, but recurses for each `else if` of a chain too, and does not count those.
@@ -154,15 +153,15 @@ fn context(fields: impl IntoIterator<Item = (&'static str, Value)>, variables: &
 fn collate(messages: &[Message], image_marker: &str) -> Vec<Message> {
     let mut collated: Vec<Message> = Vec::new();
     for message in messages {
-        let text_of = |part| if let ContentPart::Text(text) = part { text } else { image_marker };
-        let content = String::from_iter(message.parts().into_iter().map(text_of));
+        let mut message = message.clone();
+        message.replace_images(image_marker);
         match collated.last_mut() {
             Some(last) if last.role == message.role && last.role != Role::Tool => {
                 last.content += "\n\n";
-                last.content += &content;
-                last.calls.extend_from_slice(&message.calls);
+                last.content += &message.content;
+                last.calls.extend(message.calls);
             }
-            _ => collated.push(Message { content, images: Vec::new(), ..message.clone() }),
+            _ => collated.push(message),
         }
     }
     collated
