@@ -159,6 +159,10 @@ impl Text {
     /// Like [`Text::conventions`], for a chat that may have a template of its own.
     pub fn conventions_in(&self, chat: &Chat) -> Conventions {
         let Some(Ok(template)) = chat.go_template.as_deref().map(GoTemplate::parse) else { return self.conventions() };
+        self.conventions_with(&template)
+    }
+
+    fn conventions_with(&self, template: &GoTemplate) -> Conventions {
         let own = template.conventions();
         // A model reasons in its own way, whether or not this template knows of it.
         Conventions { thought: own.thought.or(self.conventions().thought), ..own }

@@ -178,7 +178,10 @@ impl Text {
         };
         self.check_chat(chat)?;
 
-        let conventions = self.conventions_in(chat);
+        let conventions = match &template {
+            ChatTemplate::Go(go) => self.conventions_with(go),
+            ChatTemplate::Jinja(_) => self.conventions(),
+        };
         let format = conventions.format;
         let mut variables = Variables::new();
         for (name, value) in &chat.variables {
