@@ -108,6 +108,15 @@ impl AnswerGrammar<'_> {
         if parallel { format!("{call} ({} {call})*", self.markup(separator)) } else { call.to_owned() }
     }
 
+    /// Calls that each stand between the markers of `call`, and together between those of `section`.
+    pub(super) fn section(&self, section: [&str; 2], call: [&str; 2], body: &str, parallel: bool) -> String {
+        let enclosed = |[opener, closer]: [&str; 2], inner: &str| {
+            format!("{} {inner} {}", self.markup(opener), self.markup(closer))
+        };
+        let calls = self.repeated(&enclosed(call, body), "", parallel);
+        enclosed(section, &calls)
+    }
+
     /// The arguments are the client's to judge. So unless the tool is strict, a schema that is of no use admits any.
     pub(super) fn arguments(&mut self, tool: &Tool, notation: Notation) -> Enforced<String> {
         let place = format!(" in {:.60}", tool.name);

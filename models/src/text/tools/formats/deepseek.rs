@@ -81,8 +81,7 @@ fn section(
     body: fn(&mut AnswerGrammar, &Tool) -> Enforced<String>,
 ) -> Enforced<String> {
     let body = grammar.any_tool(tools, body)?;
-    let call = format!("{} {body} {}", grammar.markup(CALL), grammar.markup(CALL_END));
-    Ok(format!("{} {} {}", grammar.markup(SECTION), grammar.repeated(&call, "", parallel), grammar.markup(SECTION_END)))
+    Ok(grammar.section([SECTION, SECTION_END], [CALL, CALL_END], &body, parallel))
 }
 
 /// V3.1's template lists no tools. The headings are those that its model card has callers write.

@@ -42,6 +42,5 @@ fn grammar(grammar: &mut AnswerGrammar, tools: &[&Tool], parallel: bool) -> Enfo
         let name = literal(&format!("{NAMESPACE}{}:", tool.name));
         Ok(format!("{name} /[0-9]{{1,5}}/ {} {}", grammar.markup(ARGUMENTS), grammar.json_arguments(tool)?))
     })?;
-    let call = format!("{} {body} {}", grammar.markup(CALL), grammar.markup(CALL_END));
-    Ok(format!("{} {} {}", grammar.markup(SECTION), grammar.repeated(&call, "", parallel), grammar.markup(SECTION_END)))
+    Ok(grammar.section([SECTION, SECTION_END], [CALL, CALL_END], &body, parallel))
 }
