@@ -35,6 +35,11 @@ struct Steps {
     fill: bool,
 }
 
+/// The index from which system messages become user turns.
+const FOLD_NONE: usize = usize::MAX;
+const FOLD_AFTER_FIRST: usize = 1;
+const FOLD_ALL: usize = 0;
+
 const LADDER: [Steps; 5] = [
     Steps { as_text: false, split: false, fill: false },
     Steps { as_text: false, split: false, fill: true },
@@ -52,7 +57,9 @@ const LADDER: [Steps; 5] = [
 /// A version that equals the one before it, or the original, is skipped. Each is made only when it is asked for.
 pub fn candidates(messages: &[Message], continue_last: bool) -> impl Iterator<Item = Repaired> {
     let mut previous = Vec::new();
-    let all = LADDER.into_iter().flat_map(|steps| [usize::MAX, 1, 0].map(|fold_from| (steps, fold_from)));
+    let all = LADDER
+        .into_iter()
+        .flat_map(|steps| [FOLD_NONE, FOLD_AFTER_FIRST, FOLD_ALL].map(|fold_from| (steps, fold_from)));
     all.filter_map(move |(steps, fold_from)| {
         let repaired = repair(messages, steps, fold_from, continue_last);
         if repaired.messages == previous || repaired.messages == messages {
