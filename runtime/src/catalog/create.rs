@@ -82,7 +82,9 @@ fn import(blobs: &Blobs, path: &Path, files: &mut Files) -> Result<()> {
         let name = source.strip_prefix(root).unwrap_or(&source).to_string_lossy().replace('\\', "/");
         let digest = blobs.import(&source)?;
         if files.get(&name).is_some_and(|earlier| *earlier != digest) {
-            blobs.find(&digest).inspect(|path| blobs.discard_incoming(path));
+            if let Some(path) = blobs.find(&digest) {
+                blobs.discard_incoming(&path);
+            }
             return Err(Error::Invalid(format!(
                 "two of the Modelfile's files are called {name}. Rename one, or use GGUF."
             )));

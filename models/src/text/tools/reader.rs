@@ -178,7 +178,9 @@ impl Reader {
             }
             (Mode::CallInReasoning, Some([_, closer])) => {
                 if self.find_from_searched(closer).is_none() {
-                    last.then(|| self.end_in_reasoning(ending, read));
+                    if last {
+                        self.end_in_reasoning(ending, read);
+                    }
                     return None;
                 }
                 self.release_until(&[closer], last, &mut read.reasoning)?;
