@@ -54,6 +54,14 @@ impl Directives {
         self.parameters_as()
     }
 
+    /// Its parameters as a Modelfile lists them, with a pair for each item of a list such as `stop`.
+    pub fn parameter_lines(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.parameters.iter().flat_map(|(name, value)| {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            items.iter().map(move |item| (name, item))
+        })
+    }
+
     fn parameters_as<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
         let invalid = |cause| Error::Invalid(format!("the model's parameters cannot be read: {cause}."));
         serde_json::from_value(self.parameters.clone().into()).map_err(invalid)

@@ -140,7 +140,7 @@ fn write_line(f: &mut fmt::Formatter, start: &str, value: &str) -> fmt::Result {
 
 impl fmt::Display for Modelfile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Directives { template, system, parameters, messages, licenses, renderer, parser } = &self.directives;
+        let Directives { template, system, parameters: _, messages, licenses, renderer, parser } = &self.directives;
         let texts = [
             ("FROM", &self.from[..]),
             ("ADAPTER", &self.adapters),
@@ -152,10 +152,9 @@ impl fmt::Display for Modelfile {
         for (keyword, values) in texts {
             values.iter().try_for_each(|value| write_line(f, keyword, value))?;
         }
-        for (name, value) in parameters {
-            for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
-                write_line(f, &format!("PARAMETER {name}"), &item.as_str().map_or(item.to_string(), str::to_owned))?;
-            }
+        for (name, value) in self.directives.parameter_lines() {
+            let text = value.as_str().map_or(value.to_string(), str::to_owned);
+            write_line(f, &format!("PARAMETER {name}"), &text)?;
         }
         licenses.iter().try_for_each(|license| write_line(f, "LICENSE", license))?;
         messages.iter().try_for_each(|message| write_line(f, &format!("MESSAGE {}", message.role), &message.content))

@@ -18,12 +18,7 @@ const INFILL_COMMENT: &str = "{# This model also fills in the middle, between a 
 
 /// One line for each parameter, and for each stop string, as in a Modelfile.
 fn parameters(directives: &Directives) -> String {
-    let mut lines = Vec::new();
-    for (name, value) in &directives.parameters {
-        for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
-            lines.push(format!("{name:<30} {item}"));
-        }
-    }
+    let lines = Vec::from_iter(directives.parameter_lines().map(|(name, value)| format!("{name:<30} {value}")));
     lines.join("\n")
 }
 
