@@ -96,9 +96,9 @@ impl Block {
                 parts.push(Ok(ContentPart::Text(content.to_string())));
             }
         }
-        let says_error = |part: &Result<ContentPart, Failure>| matches!(part, Ok(ContentPart::Text(text)) if format!("{text:.ERROR_PREFIX_CHARS$}").to_lowercase().contains("error"));
-        if (self.take("is_error") == true || self.take("status") == "failed") && !parts.first().is_some_and(says_error)
-        {
+        let has_failed = self.take("is_error") == true || self.take("status") == "failed";
+        let says_so = matches!(parts.first(), Some(Ok(ContentPart::Text(text))) if mentions_error(text));
+        if has_failed && !says_so {
             parts.insert(0, Ok(ContentPart::Text("Error:".into())));
         }
         let mut result = content::message(Role::Tool, parts, "\n")?;
@@ -143,6 +143,11 @@ impl Block {
         }
         Ok(parts)
     }
+}
+
+fn mentions_error(text: &str) -> bool {
+    let start = format!("{text:.ERROR_PREFIX_CHARS$}");
+    start.to_lowercase().contains("error")
 }
 
 /// Only Anthropic can read these fields, and they are long.
