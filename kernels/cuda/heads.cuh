@@ -26,6 +26,21 @@ struct Heads {
     }
 };
 
+// `RopePosition` in `kernels/src/grid.rs`.
+struct RopePosition {
+    int time, row, column;
+
+    DEVICE static RopePosition on_all_axes(int position) { return {position, position, position}; }
+    DEVICE int on(int axis) const { return axis == 0 ? time : axis == 1 ? row : column; }
+};
+
+// What RoPE does to one pair of a head.
+struct Rotary {
+    // Radians per position.
+    float frequency;
+    int axis;
+};
+
 // A step's description has one of these for each token of the batch.
 struct Token {
     int position;
@@ -33,6 +48,7 @@ struct Token {
     int horizon;
     // Where its stream's page table starts.
     int table;
+    RopePosition rope;
 };
 
 struct Rope {
@@ -45,12 +61,12 @@ struct Rope {
 
     // One element of a head, after RoPE for `position`.
     template <typename Head>
-    __device__ float turned(Head head, int element, const float* frequencies, int position) const {
+    __device__ float turned(Head head, int element, const Rotary* rotaries, RopePosition position) const {
         if (element >= 2 * pairs) return widen(head[element]);
         const int pair = adjacent ? element / 2 : element % pairs;
         const float x = widen(head[first(pair)]), y = widen(head[second(pair)]);
         float sine, cosine;
-        sincosf(frequencies[pair] * position, &sine, &cosine);
+        sincosf(rotaries[pair].frequency * position.on(rotaries[pair].axis), &sine, &cosine);
         return element == first(pair) ? x * cosine - y * sine : y * cosine + x * sine;
     }
 };

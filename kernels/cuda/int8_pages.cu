@@ -41,9 +41,9 @@ DEVICE void write_record(const float* head, int width, u8* record) {
 
 // Writes a key or a query after RoPE, and then zeros up to its padded width.
 template <typename Head>
-DEVICE void rotate_into(float* head, Head source, int width, const Rope& rope, const float* frequencies, int position) {
+DEVICE void rotate_into(float* head, Head source, int width, const Rope& rope, const Rotary* rotaries, RopePosition position) {
     for (int element = lane(); element < padded(width); element += WARP) {
-        head[element] = element < width ? within_f16(rope.turned(source, element, frequencies, position)) : 0;
+        head[element] = element < width ? within_f16(rope.turned(source, element, rotaries, position)) : 0;
     }
 }
 
@@ -65,7 +65,7 @@ KERNEL(int8_pages_write, WriteArgs) {
         write_record(head, a.heads.value_width, row + records.value(own.head));
         return;
     }
-    rotate_into(head, source, a.heads.key_width, a.rope, a.frequencies, token.position);
+    rotate_into(head, source, a.heads.key_width, a.rope, a.rotaries, token.rope);
     hadamard(head, width);
     if (own.kind == KEY) {
         write_record(head, width, row + records.key(own.head));
@@ -79,7 +79,7 @@ KERNEL(int8_pages_write, WriteArgs) {
 struct ShiftArgs {
     // The rows of the tokens.
     u8* rows;
-    const float* frequencies;
+    const Rotary* rotaries;
     Heads heads;
     Rope rope;
     int shift;
@@ -95,7 +95,7 @@ KERNEL(int8_pages_shift, ShiftArgs) {
     for (int element = lane(); element < width; element += WARP) stored[element] = (signed char)record[element] * scale;
     hadamard(stored, width);
     float* shifted = stored + width;
-    rotate_into(shifted, stored, a.heads.key_width, a.rope, a.frequencies, a.shift);
+    rotate_into(shifted, stored, a.heads.key_width, a.rope, a.rotaries, RopePosition::on_all_axes(a.shift));
     hadamard(shifted, width);
     write_record(shifted, width, record);
 }

@@ -18,13 +18,13 @@ KERNEL(pages_write, WriteArgs) {
     const int width = a.heads.key_width;
     f16* out = own.kind == KEY ? row + a.heads.key(own.head) : a.queries + own.index * width;
     for (int element = lane(); element < width; element += WARP) {
-        out[element] = narrow(a.rope.turned(source, element, a.frequencies, token.position));
+        out[element] = narrow(a.rope.turned(source, element, a.rotaries, token.rope));
     }
 }
 
 struct CopyArgs {
     f16* pool;
-    const float* frequencies;
+    const Rotary* rotaries;
     Heads heads;
     Rope rope;
     // Rows of the pool, in different pages.
@@ -39,7 +39,7 @@ KERNEL(pages_copy, CopyArgs) {
     const f16* from = a.pool + (long long)(a.from + blockIdx.x) * a.heads.row_len();
     f16* to = a.pool + (long long)(a.to + blockIdx.x) * a.heads.row_len();
     if (a.shift != 0 && at < a.heads.value(0) && element < 2 * a.rope.pairs) {
-        to[at] = narrow(a.rope.turned(from + at - element, element, a.frequencies, a.shift));
+        to[at] = narrow(a.rope.turned(from + at - element, element, a.rotaries, RopePosition::on_all_axes(a.shift)));
     } else if (WITHIN(at < a.heads.row_len())) {
         to[at] = from[at];
     }

@@ -18,7 +18,7 @@ struct WriteArgs {
     u8* pool;
     const Token* tokens;
     const u32* tables;
-    const float* frequencies;
+    const Rotary* rotaries;
     Projection q, k, v;
     Heads heads;
     Rope rope;

@@ -8,4 +8,5 @@
 pub mod cpu;
 pub mod cuda;
 pub mod formats;
+pub mod grid;
 pub mod ops;

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::grid::Grid;
+
 /// Tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 32;
 
@@ -54,6 +56,8 @@ pub struct AttentionSequence<'a> {
     pub pages: &'a [u32],
     /// Whether its tokens see all of each other, and not only those before.
     pub bidirectional: bool,
+    /// The stream's images, if RoPE places their tokens on a grid.
+    pub grids: &'a [Grid],
 }
 
 /// The consecutive tokens that one stream adds to a batch, as a recurrent layer sees them.

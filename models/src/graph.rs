@@ -79,6 +79,8 @@ pub struct Rope {
     pub pairing: Pairing,
     /// Radians per position of each pair, with any scaling applied.
     pub frequencies: Vec<f32>,
+    /// With M-RoPE, the axis of a [`RopePosition`](tallow_kernels::grid::RopePosition) that each pair follows.
+    pub axes: Vec<u8>,
 }
 
 /// Where an attention layer keeps its keys and values.

@@ -13,7 +13,7 @@ struct AttentionArgs {
     const float* q;
     const f16* pool;
     const u32* step;
-    const float* frequencies;
+    const Rotary* rotaries;
     Heads heads;
     Rope rope;
     // Query heads for each KV head.

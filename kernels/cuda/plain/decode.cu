@@ -29,7 +29,7 @@ __device__ void decode(const AttentionArgs& a) {
 
     for (int at = thread; at < G * key_width; at += THREADS) {
         const float* query = a.q + a.query_head(index, head, member + at / key_width) * key_width;
-        queries[at] = exists(at / key_width) ? a.rope.turned(query, at % key_width, a.frequencies, token.position) : 0;
+        queries[at] = exists(at / key_width) ? a.rope.turned(query, at % key_width, a.rotaries, token.rope) : 0;
     }
     __syncthreads();
 

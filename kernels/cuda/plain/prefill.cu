@@ -32,7 +32,7 @@ __device__ void prefill(const AttentionArgs& a) {
         const int row = first_row + at / depth, element = at % depth;
         float query = 0;
         if (WITHIN(row < end_row && element < key_width)) {
-            query = a.rope.turned(a.q + query_head(row) * key_width, element, a.frequencies, a.token(row / a.group).position);
+            query = a.rope.turned(a.q + query_head(row) * key_width, element, a.rotaries, a.token(row / a.group).rope);
         }
         queries[at / depth * line + element] = narrow(query);
     }

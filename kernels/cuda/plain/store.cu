@@ -6,7 +6,7 @@ struct StoreArgs {
     const float* k;
     const float* v;
     const u32* step;
-    const float* frequencies;
+    const Rotary* rotaries;
     Heads heads;
     Rope rope;
 };
@@ -17,7 +17,7 @@ KERNEL(store, StoreArgs) {
     const long long index = blockIdx.x;
     const Token token = reinterpret_cast<const Token*>(a.step)[index];
     if (WITHIN(at < a.heads.row_len())) {
-        const float value = at < keys ? a.rope.turned(a.k + index * keys + at / width * width, at % width, a.frequencies, token.position)
+        const float value = at < keys ? a.rope.turned(a.k + index * keys + at / width * width, at % width, a.rotaries, token.rope)
                                       : a.v[index * (a.heads.row_len() - keys) + at - keys];
         a.pool[a.heads.row(a.step + token.table, token.position) + at] = narrow(value);
     }

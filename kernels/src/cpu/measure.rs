@@ -191,7 +191,7 @@ impl Kernels {
         let Shape { heads, key_width: width, .. } = layer;
         let table: Vec<u32> = (0..(depth + tokens).div_ceil(PAGE_TOKENS) as u32).collect();
         let shape = Shape { layers: COLD_BYTES.div_ceil(table.len() * layer.page_bytes()), ..layer };
-        let mut pages = PagePool::new(shape, Rotation { adjacent: false, frequencies: vec![0.01; width / 2] });
+        let mut pages = PagePool::new(shape, Rotation { frequencies: vec![0.01; width / 2], ..Rotation::default() });
         pages.grow(table.len())?;
         let halves = noise(PAGE_TOKENS * shape.layers * heads * 2 * width).into_iter().map(half::f16::from_f32);
         let halves = Vec::from_iter(halves.flat_map(half::f16::to_le_bytes));
@@ -201,7 +201,14 @@ impl Kernels {
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
         let mut slabs = Slabs::default();
         slabs.resize(0, slab_len(&shape, group, depth + tokens));
-        let sequence = AttentionSequence { slot: 0, position: depth, len: tokens, pages: &table, bidirectional: false };
+        let sequence = AttentionSequence {
+            slot: 0,
+            position: depth,
+            len: tokens,
+            pages: &table,
+            bidirectional: false,
+            grids: &[],
+        };
         let mut schedule = Schedule::default();
         schedule.plan(&pages, group, None, [sequence]);
         let q = noise(tokens * heads * group * width);

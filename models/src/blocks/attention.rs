@@ -83,7 +83,7 @@ impl Attention {
             let what = format_args!("heads of {} elements", key_width.max(value_width));
             return Err(config.unsupported(what, format_args!("The most is {MAX_HEAD_WIDTH}.")));
         }
-        let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new() };
+        let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new(), axes: Vec::new() };
         Ok(Attention {
             layers: Layers {
                 count: 0,

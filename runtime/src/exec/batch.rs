@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use tallow_kernels::grid::{Grid, RopePosition, rope_position};
 use tallow_kernels::ops::{AttentionSequence, RecurrentSequence};
 use tallow_models::graph::Index;
 
@@ -19,8 +20,10 @@ pub(crate) struct Sequence<'a> {
     pub pages: [&'a [PageId]; 2],
     /// The index of the stream's recurrent state.
     pub state: usize,
-    /// Whether its tokens see all of each other, as those of a BERT input or of some models' images do.
-    pub bidirectional: bool,
+    /// For each [`Pool`], whether its tokens see all of each other, as those of a BERT input or of some models' images do.
+    pub bidirectional: [bool; 2],
+    /// The stream's images, if RoPE places their tokens on a grid.
+    pub grids: &'a [Grid],
     /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
     pub second_segment: Option<usize>,
     /// The stream's gain for each of the model's LoRA adapters. One that is missing is 1.
@@ -30,22 +33,43 @@ pub(crate) struct Sequence<'a> {
 impl<'a> Sequence<'a> {
     /// A causal sequence of one segment.
     pub fn new(slot: usize, position: usize, len: usize, pages: [&'a [PageId]; 2], state: usize) -> Sequence<'a> {
-        Sequence { slot, position, len, pages, state, bidirectional: false, second_segment: None, adapter_gains: &[] }
+        Sequence {
+            slot,
+            position,
+            len,
+            pages,
+            state,
+            bidirectional: [false; 2],
+            grids: &[],
+            second_segment: None,
+            adapter_gains: &[],
+        }
     }
 
     /// The patches of an image's tile, which is all of a vision encoder's batch.
     pub(super) fn of_patches(patches: usize, pages: &'a [PageId]) -> Sequence<'a> {
-        Sequence { bidirectional: true, ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
+        Sequence { bidirectional: [true; 2], ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
     }
 
     pub(super) fn positions(&self) -> std::ops::Range<usize> {
         self.position..self.position + self.len
     }
 
+    pub(super) fn rope_positions(&self) -> impl Iterator<Item = RopePosition> + Clone {
+        self.positions().map(|index| rope_position(self.grids, index))
+    }
+
     /// What the attention layers of one pool see of it.
     pub(super) fn in_pool(self, pool: Pool) -> AttentionSequence<'a> {
-        let Sequence { slot, position, len, pages, bidirectional, .. } = self;
-        AttentionSequence { slot, position, len, pages: pages[pool as usize], bidirectional }
+        let Sequence { slot, position, len, pages, bidirectional, grids, .. } = self;
+        AttentionSequence {
+            slot,
+            position,
+            len,
+            pages: pages[pool as usize],
+            bidirectional: bidirectional[pool as usize],
+            grids,
+        }
     }
 }
 

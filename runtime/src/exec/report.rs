@@ -104,7 +104,8 @@ fn attention_work(layer: AttentionLayer, batch: &Batch, only_wanted: bool) -> Wo
     let mut total = Work::default();
     for (first_token, sequence) in batch.indexed_sequences() {
         let is_computed = |index: &usize| !only_wanted || batch.wanted.binary_search(&(first_token + index)).is_ok();
-        let last_key = |index: usize| sequence.position + if sequence.bidirectional { sequence.len - 1 } else { index };
+        let is_bidirectional = sequence.bidirectional.contains(&true);
+        let last_key = |index: usize| sequence.position + if is_bidirectional { sequence.len - 1 } else { index };
         total = total + layer.work(sequence.positions(), (0..sequence.len).filter(is_computed).map(last_key));
     }
     total

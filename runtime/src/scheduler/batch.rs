@@ -72,12 +72,12 @@ impl<'a> BatchBuilder<'a> {
         self.add_images(&chunk, tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
         sequence.adapter_gains = &adapters.gains;
-        sequence.bidirectional = tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start));
+        sequence.bidirectional = [tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start)); 2];
 
         // A stream that was preempted computes some tokens again, but has used their outputs already.
         let next_output = job.next_output;
         if let Some(pooled) = pooled {
-            sequence.bidirectional = pooled.kind.bidirectional;
+            sequence.bidirectional = [pooled.kind.bidirectional; 2];
             sequence.second_segment = pooled.second_segment;
             self.want_pooled(&chunk, next_output, job.prompt_len, pooled);
         } else {

@@ -1,12 +1,14 @@
 //! RoPE: the rotation of queries and keys by their position.
 
 /// Rotary position embedding over the first `2 × frequencies.len()` elements of a head.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Rotation {
     /// Whether element `2i` is paired with `2i + 1`, rather than `i` with `i + pairs`.
     pub adjacent: bool,
     /// Radians per position of each pair.
     pub frequencies: Vec<f32>,
+    /// With M-RoPE, the axis of each pair.
+    pub axes: Vec<u8>,
 }
 
 impl Rotation {

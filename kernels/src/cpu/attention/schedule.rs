@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{PAGE_TOKENS, PagePool, Rotation, SEGMENT, task_rows};
+use crate::grid::{axis_of, rope_position};
 use crate::ops::AttentionSequence;
 
 /// A sequence, with its places in the batch and in the schedule's table.
@@ -110,7 +111,7 @@ impl Schedule {
 
     /// Appends a sequence, the pages that it sees, and its tokens' cosines and sines.
     fn add_sequence(&mut self, sequence: AttentionSequence, rotation: &Rotation) {
-        let AttentionSequence { slot, position, len, pages, bidirectional } = sequence;
+        let AttentionSequence { slot, position, len, pages, bidirectional, grids } = sequence;
         let end = position + len;
         let first_page = self.oldest_key(position) / PAGE_TOKENS;
         let token = self.tokens;
@@ -118,9 +119,11 @@ impl Schedule {
         self.sequences.push(ScheduledSequence { slot, position, len, token, table, first_page, bidirectional });
         self.table.extend(&pages[first_page..end.div_ceil(PAGE_TOKENS)]);
         self.tokens += len;
-        for position in position..end {
+        for index in position..end {
+            let position = rope_position(grids, index);
             // The angle is rounded to f32 first, as it is in training.
-            let angles = rotation.frequencies.iter().map(|frequency| frequency * position as f32);
+            let angle = |(pair, frequency)| frequency * position[axis_of(&rotation.axes, pair)] as f32;
+            let angles = rotation.frequencies.iter().enumerate().map(angle);
             self.cos_sin.extend(angles.clone().map(libm::cosf).chain(angles.map(libm::sinf)));
         }
     }

@@ -33,7 +33,7 @@ impl Case {
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
         Case {
             shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1, format: CacheFormat::F16 },
-            rotation: Rotation { adjacent: group % 2 == 1, frequencies },
+            rotation: Rotation { adjacent: group % 2 == 1, frequencies, axes: Vec::new() },
             q: values(1, tokens * heads * group * widths.0, if widths.0 > 64 { 0.3 } else { 2.0 }),
             k: values(2, tokens * heads * widths.0, 2.0),
             v: values(3, tokens * heads * widths.1, 1.0),
@@ -96,6 +96,7 @@ impl Case {
                 self.group,
                 self.sliding_window,
                 (0..2).map(|slot| AttentionSequence {
+                    grids: &[],
                     slot,
                     position,
                     len,
@@ -222,7 +223,7 @@ fn an_8_bit_record_is_the_codes_and_then_their_scale() {
 #[test]
 fn a_scale_that_no_block_can_hold_is_imported_as_zero() {
     let shape = Shape { layers: 1, heads: 1, key_width: 16, value_width: 16, format: CacheFormat::Int8 };
-    let mut pages = PagePool::new(shape, Rotation { adjacent: false, frequencies: Vec::new() });
+    let mut pages = PagePool::new(shape, Rotation::default());
     pages.grow(1).unwrap();
     let token = |scale: f32| [&[7; 16][..], &scale.to_le_bytes()].concat().repeat(2);
     for scale in [f32::NAN, f32::INFINITY, f32::MAX, -1.0] {
@@ -288,8 +289,8 @@ fn copied_tokens_export_with_their_keys_turned() {
 #[should_panic(expected = "a page that one of them writes")]
 fn a_batch_may_not_read_a_page_that_another_run_writes() {
     let runs = [
-        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], bidirectional: false },
-        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], bidirectional: false },
+        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], bidirectional: false, grids: &[] },
+        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], bidirectional: false, grids: &[] },
     ];
     Schedule::default().plan(&Case::in_f16()[0].pool(), 3, None, runs);
 }

@@ -4,11 +4,13 @@ mod pages;
 mod work;
 
 pub use pages::{TokenCopy, copy_tokens, shift_int8_keys};
-use work::ENTRY_WORDS;
+use work::TILE_WORDS;
 pub use work::Work;
+pub(super) use work::{TOKEN_WORDS, token_entry};
 
 use super::rows::{self, Norm};
 use super::{Launch, Section, Span, Value, WARP, WORD};
+use crate::grid::axis_of;
 use crate::ops::CacheFormat;
 
 /// The most elements in a head.
@@ -56,15 +58,21 @@ impl Heads {
 /// A layer's RoPE.
 #[derive(Clone)]
 pub struct Rope {
-    /// Radians per position of each pair, as floats.
-    pub frequencies: Span,
+    /// What [`Rope::table`] gives.
+    pub rotaries: Span,
     /// Whether element `2i` is paired with `2i + 1`, and not `i` with `i + pairs`.
     pub adjacent: bool,
 }
 
 impl Rope {
+    /// The struct `Rotary` of each pair, from its radians per position and, with M-RoPE, its axis.
+    pub fn table(frequencies: &[f32], axes: &[u8]) -> Vec<[u32; 2]> {
+        let rotary = |(pair, frequency): (usize, &f32)| [frequency.to_bits(), axis_of(axes, pair) as u32];
+        frequencies.iter().enumerate().map(rotary).collect()
+    }
+
     pub(super) fn append_to(&self, launch: Launch, heads: Heads) -> Launch {
-        let pairs = self.frequencies.size() / WORD;
+        let pairs = self.rotaries.size() / size_of::<[u32; 2]>();
         assert!(2 * pairs <= heads.key_width);
         launch.ints([pairs, self.adjacent.into()])
     }
@@ -132,7 +140,7 @@ impl Attention<'_> {
             CacheFormat::F16 => ["attention_whole", "attention_split"],
             CacheFormat::Int8 => ["attention_whole_int8", "attention_split_int8"],
         };
-        let whole_tiles = self.work.whole_tiles.len / ENTRY_WORDS;
+        let whole_tiles = self.work.whole_tiles.len / TILE_WORDS;
         if whole_tiles > 0 {
             let grid = [whole_tiles.div_ceil(WARPS), count, value_width.div_ceil(WHOLE_COLUMNS)];
             let launch = Launch::new(whole_kernel, grid, WARP * WARPS);
@@ -140,7 +148,7 @@ impl Attention<'_> {
             let launch = self.with_inputs(launch, self.work.whole_tiles, floats_only);
             launches.push(self.with_numbers(launch.writes(None).writes(None), whole_tiles));
         }
-        let split_tiles = self.work.split_tiles.len / ENTRY_WORDS;
+        let split_tiles = self.work.split_tiles.len / TILE_WORDS;
         if split_tiles > 0 {
             let most_shares = self.partials.size() / (WARPS * self.shape.query_heads() * self.shape.partial_bytes());
             let shares = (SPLIT_BLOCKS / (split_tiles * count)).min(most_shares).max(1);
@@ -179,9 +187,9 @@ impl Attention<'_> {
         launch
             .writes(self.queries(tokens))
             .writes(self.pool.clone())
-            .reads(self.work.tokens.of(self.description).words(0..ENTRY_WORDS * tokens))
+            .reads(self.work.tokens.of(self.description).words(0..TOKEN_WORDS * tokens))
             .reads(self.tables.onwards(self.description))
-            .reads(self.rope.frequencies.clone())
+            .reads(self.rope.rotaries.clone())
             .with(|launch| append_projection(launch, Some(&self.q), tokens * count * group * key_width, key_width))
             .with(|launch| append_projection(launch, k, tokens * count * key_width, key_width))
             .with(|launch| append_projection(launch, v, tokens * count * value_width, value_width))

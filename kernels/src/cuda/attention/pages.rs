@@ -56,7 +56,7 @@ pub fn copy_tokens(pool: &Span, heads: Heads, rope: &Rope, copy: TokenCopy) -> L
     let threads = WARP * WARPS;
     Launch::new("pages_copy", [len, heads.row_len().div_ceil(threads), 1], threads)
         .writes(pool.first((from.max(to) + len) * heads.row_len() * HALF))
-        .reads(rope.frequencies.clone())
+        .reads(rope.rotaries.clone())
         .with(|launch| rope.append_to(heads.append_to(launch), heads))
         .ints([from, to, shift as usize])
 }
@@ -67,7 +67,7 @@ pub fn shift_int8_keys(rows: &Span, heads: Heads, rope: &Rope, shift: isize) -> 
     Launch::new("int8_pages_shift", [tokens, heads.count, 1], WARP)
         .with_shared_bytes(2 * heads.as_stored(CacheFormat::Int8).key_width * WORD)
         .writes(rows.clone())
-        .reads(rope.frequencies.clone())
+        .reads(rope.rotaries.clone())
         .with(|launch| rope.append_to(heads.append_to(launch), heads))
         .ints([shift as usize])
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::super::{Description, Section, WORD};
 use super::{HALF, Shape};
+use crate::grid::rope_position;
 use crate::ops::{AttentionSequence, CacheFormat, PAGE_TOKENS};
 
 /// Keys in a segment.
@@ -13,7 +14,8 @@ const TILE_ROWS: usize = 16;
 /// Floats in a partial after its values.
 const PARTIAL_TRAILER: usize = 4;
 /// Words in a `Token`, and in a `Tile`.
-pub(super) const ENTRY_WORDS: usize = 3;
+pub(in crate::cuda) const TOKEN_WORDS: usize = 6;
+pub(super) const TILE_WORDS: usize = 3;
 /// The most tokens in a sequence whose keys are split among blocks. That takes in a token and its drafts.
 const MAX_SPLIT_TOKENS: usize = 16;
 
@@ -65,7 +67,7 @@ impl Shape {
 
     /// The most words that [`Shape::describe`] adds for so many tokens, without their page tables.
     pub fn description_words(&self, tokens: usize) -> usize {
-        ENTRY_WORDS * (tokens + 2 * self.max_tiles(tokens))
+        TOKEN_WORDS * tokens + 2 * TILE_WORDS * self.max_tiles(tokens)
     }
 
     /// The bytes of workspace that so many tokens need for their queries, with either type of cache.
@@ -87,11 +89,11 @@ impl Shape {
         let mut tokens = Vec::new();
         let mut by_len = Vec::new();
         for sequence in sequences {
-            by_len.push((tokens.len() / ENTRY_WORDS, sequence));
+            by_len.push((tokens.len() / TOKEN_WORDS, sequence));
             let end = sequence.position + sequence.len;
             let table = description.table(&sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
             for position in sequence.position..end {
-                tokens.extend([position, horizon(sequence, position), table]);
+                tokens.extend(token_entry(sequence, position, table));
             }
         }
         by_len.sort_by_key(|(_, sequence)| sequence.len);
@@ -116,8 +118,8 @@ impl Shape {
         let padded_tokens = padded_tokens.unwrap_or(0);
         let padded_tiles = if whole_tiles.is_empty() { self.max_tiles(padded_tokens) } else { 0 };
         Work {
-            tokens: description.section(tokens, ENTRY_WORDS * padded_tokens),
-            split_tiles: description.section(split_tiles, ENTRY_WORDS * padded_tiles),
+            tokens: description.section(tokens, TOKEN_WORDS * padded_tokens),
+            split_tiles: description.section(split_tiles, TILE_WORDS * padded_tiles),
             whole_tiles: description.section(whole_tiles, 0),
         }
     }
@@ -134,6 +136,16 @@ impl Shape {
         let last_position = sequence.position + (rows.end - 1) / self.group;
         self.heads.count * rows.len() * self.segments(first_position, horizon(sequence, last_position))
     }
+}
+
+/// The struct `Token`. `table` is where the sequence's page table starts.
+pub(in crate::cuda) fn token_entry(
+    sequence: &AttentionSequence,
+    position: usize,
+    table: usize,
+) -> [usize; TOKEN_WORDS] {
+    let [time, row, column] = rope_position(sequence.grids, position);
+    [position, horizon(sequence, position), table, time, row, column]
 }
 
 /// The position after the last key that a token sees.

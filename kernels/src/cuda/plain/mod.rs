@@ -25,11 +25,12 @@ fn tile_rows(heads: Heads) -> usize {
     if heads.key_width > 256 { 32 } else { 64 }
 }
 
-/// A layer's RoPE on `device`. `frequencies` are radians per position.
-pub fn rope(frequencies: &[f32], adjacent: bool, device: &Device) -> Result<attention::Rope> {
+/// A layer's RoPE on `device`. [`attention::Rope::table`] explains `frequencies` and `axes`.
+pub fn rope(frequencies: &[f32], axes: &[u8], adjacent: bool, device: &Device) -> Result<attention::Rope> {
+    let table = attention::Rope::table(frequencies, axes).into_flattened();
     // A device cannot allocate an empty buffer.
-    let held = Tensor::new(if frequencies.is_empty() { &[0.0] } else { frequencies }, device)?;
-    Ok(attention::Rope { frequencies: Span::of(&held)?.words(0..frequencies.len()), adjacent })
+    let held = Tensor::new(if table.is_empty() { &[0] } else { &table[..] }, device)?;
+    Ok(attention::Rope { rotaries: Span::of(&held)?.words(0..table.len()), adjacent })
 }
 
 /// Which keys a query sees, and how its scores are scaled.
@@ -77,9 +78,9 @@ impl Pages<'_> {
         checked(self.pool, DType::F16, rows * self.heads.row_len())
     }
 
-    /// Appends the fields that follow the page tables in each kernel's struct: the frequencies, `Heads` and `Rope`.
+    /// Appends the fields that follow the page tables in each kernel's struct: the rotaries, `Heads` and `Rope`.
     fn append_to(&self, launch: Launch) -> Launch {
-        self.rope.append_to(self.heads.append_to(launch.reads(self.rope.frequencies.clone())), self.heads)
+        self.rope.append_to(self.heads.append_to(launch.reads(self.rope.rotaries.clone())), self.heads)
     }
 }
 

@@ -1,7 +1,7 @@
 //! One step's description, which goes to the device once and serves every layer. In 32-bit words:
 //!
 //! ```text
-//! tokens          [position, horizon, where its page table starts] of each token
+//! tokens          [position, horizon, where its page table starts, its RoPE position] of each token
 //! page tables     of each sequence
 //! decode tokens   the index of the token of each sequence that has only one
 //! prefill tiles   [first row, end of its sequence's rows] of each tile of the other sequences
@@ -14,6 +14,7 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 
 use super::{Heads, tile_rows};
+use crate::cuda::attention::{TOKEN_WORDS, token_entry};
 use crate::ops::{AttentionSequence, PAGE_TOKENS};
 
 /// A batch, as the kernels read it.
@@ -31,9 +32,6 @@ pub struct Step {
     /// Where the prefill tiles are in `words`.
     pub(super) prefill_tiles: Range<usize>,
 }
-
-/// Words in a token's entry.
-const TOKEN_WORDS: usize = 3;
 
 /// Appends `section` to `words`, and returns where it is.
 fn append(words: &mut Vec<u32>, section: &[usize]) -> Range<usize> {
@@ -56,8 +54,7 @@ impl Step {
             let end = sequence.position + sequence.len;
             let table = TOKEN_WORDS * tokens + tables.len();
             for position in sequence.position..end {
-                let horizon = if sequence.bidirectional { end } else { position + 1 };
-                append(&mut words, &[position, horizon, table]);
+                append(&mut words, &token_entry(sequence, position, table));
             }
             tables.extend(&sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
             if sequence.len == 1 {

@@ -121,7 +121,15 @@ impl Case {
         }
         let tokens = runs.iter().map(|run| run.1).sum::<usize>() * heads.count;
         let qkv = [group * key_width, key_width, value_width].map(|width| noise(random, tokens * width));
-        Case { heads, group, rotation: Rotation { adjacent: random.random(), frequencies }, mask, runs, pool, qkv }
+        Case {
+            heads,
+            group,
+            rotation: Rotation { adjacent: random.random(), frequencies, axes: Vec::new() },
+            mask,
+            runs,
+            pool,
+            qkv,
+        }
     }
 
     fn row(pages: &[u32], position: usize) -> usize {
@@ -131,6 +139,7 @@ impl Case {
     fn runs(&self) -> Vec<AttentionSequence<'_>> {
         let runs = self.runs.iter().enumerate();
         runs.map(|(slot, (position, len, pages, bidirectional))| AttentionSequence {
+            grids: &[],
             slot,
             position: *position,
             len: *len,
@@ -216,7 +225,7 @@ impl Case {
         let len = self.heads.row_len();
         let [q, k, v] = self.qkv.each_ref().map(|all| rig.tensor(all, all.len() / tokens).unwrap());
         let pool = rig.tensor(&self.pool, len)?.to_dtype(DType::F16)?;
-        let rope = rope(&self.rotation.frequencies, self.rotation.adjacent, &rig.device)?;
+        let rope = rope(&self.rotation.frequencies, &[], self.rotation.adjacent, &rig.device)?;
         let layer = Pages { pool: &pool, heads, rope: &rope };
         let step = Step::new(&self.runs(), heads, self.group, &rig.device)?;
         rig.gpu.store(layer, &step, &k, &v)?;

@@ -1,6 +1,7 @@
 //! RoPE and causal attention, from Candle's general ops.
 
 use candle_core::{D, Device, Result, Tensor};
+use tallow_kernels::grid::axis_of;
 use tallow_kernels::ops::AttentionSequence;
 use tallow_models::graph::{Pairing, Rope};
 
@@ -17,13 +18,13 @@ pub(super) struct Rotation {
 }
 
 impl Rotation {
-    pub fn new(rope: &Rope, positions: impl Iterator<Item = f64> + Clone, device: &Device) -> Result<Rotation> {
+    pub fn new(rope: &Rope, positions: impl Iterator<Item = [f64; 3]> + Clone, device: &Device) -> Result<Rotation> {
         let count = positions.clone().count();
         let mut cos = Vec::new();
         let mut sin = Vec::new();
         for position in positions {
-            for &frequency in rope.frequencies.iter() {
-                let (sine, cosine) = libm::sincos(position * f64::from(frequency));
+            for (pair, &frequency) in rope.frequencies.iter().enumerate() {
+                let (sine, cosine) = libm::sincos(position[axis_of(&rope.axes, pair)] * f64::from(frequency));
                 cos.push(cosine as f32);
                 sin.push(sine as f32);
             }

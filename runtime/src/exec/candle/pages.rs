@@ -29,7 +29,8 @@ impl TensorPool {
     /// On a GPU, the planned pages are allocated at once, so that no other process can have their memory.
     pub fn new(kind: &Layers, planned_pages: usize, device: &Device) -> Result<TensorPool> {
         let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
-        let rope = plain::rope(&kind.rope.frequencies, kind.rope.pairing == Pairing::Adjacent, device)?;
+        let rope =
+            plain::rope(&kind.rope.frequencies, &kind.rope.axes, kind.rope.pairing == Pairing::Adjacent, device)?;
         let initial_pages = if device.is_cpu() { 1 } else { planned_pages };
         let shape = (initial_pages * PAGE_TOKENS, heads.row_len());
         let layers = (0..kind.count).map(|_| Tensor::zeros(shape, DType::F16, device)).collect::<Result<_>>()?;
@@ -88,7 +89,7 @@ impl TensorPool {
                 continue;
             }
             let (keys, values) = self.split(&layer.narrow(0, from, len)?)?;
-            let rotation = Rotation::new(&self.kind.rope, [shift as f64].into_iter(), layer.device())?;
+            let rotation = Rotation::new(&self.kind.rope, [[shift as f64; 3]].into_iter(), layer.device())?;
             let keys = if shift == 0 { keys } else { rotation.apply(&keys, self.heads.key_width)? };
             layer.slice_set(&join(&keys, &values)?, 0, to)?;
         }

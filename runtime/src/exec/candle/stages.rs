@@ -8,6 +8,7 @@ use tallow_models::graph::{Gates, Op, Pool, WeightId};
 use super::attention::{Rotation, attend};
 use super::experts::{Experts, activate, mixture_of_experts};
 use super::{CandleExecutor, Pass, recurrent};
+use crate::exec::Sequence;
 use crate::exec::program::{FusedMatMul, Stage};
 
 impl CandleExecutor {
@@ -197,8 +198,8 @@ impl CandleExecutor {
             return gpu.attend(pages.layer(layer), step, q, Mask { scale, sliding_window, cap: None });
         }
         let sequences = Vec::from_iter(pass.sequences.iter().map(|sequence| sequence.in_pool(pool)));
-        let positions = pass.sequences.iter().flat_map(|sequence| sequence.positions());
-        let rotation = Rotation::new(&pages.kind.rope, positions.map(|at| at as f64), q.device())?;
+        let positions = pass.sequences.iter().flat_map(Sequence::rope_positions);
+        let rotation = Rotation::new(&pages.kind.rope, positions.map(|axes| axes.map(|at| at as f64)), q.device())?;
         if let Some([k, v]) = kv {
             pages.store(layer, &sequences, &rotation.apply(k, heads.key_width)?, v)?;
         }

@@ -5,7 +5,7 @@ use tallow_kernels::cpu::attention::{self, Layer, PagePool, Rotation, Schedule, 
 use tallow_kernels::cpu::recurrent::States;
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
 use tallow_kernels::ops::RecurrentSequence;
-use tallow_models::graph::{Cache, Layers, Pairing};
+use tallow_models::graph::{Cache, Layers, Pairing, Rope};
 
 use super::unmappable;
 use crate::exec::cache_shape::shape;
@@ -43,8 +43,8 @@ impl Memory {
         }
         let pages = |layers: &Layers| {
             let adjacent = layers.rope.pairing == Pairing::Adjacent;
-            let frequencies = layers.rope.frequencies.clone();
-            PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies })
+            let Rope { frequencies, axes, .. } = layers.rope.clone();
+            PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies, axes })
         };
         Ok(Memory {
             cache: cache.clone(),

@@ -24,14 +24,15 @@ pub(super) struct Pages {
 
 impl Pages {
     fn new(gpu: &Gpu, layers: &Layers, format: CacheFormat, pages: usize) -> Result<Pages> {
-        let frequencies = gpu.allocate(size_of_val(&layers.rope.frequencies[..]))?;
-        gpu.upload(bytemuck::cast_slice(&layers.rope.frequencies), &frequencies)?;
+        let table = Rope::table(&layers.rope.frequencies, &layers.rope.axes);
+        let rotaries = gpu.allocate(size_of_val(&table[..]))?;
+        gpu.upload(bytemuck::cast_slice(&table), &rotaries)?;
         let shape = attention_shape(layers);
         let layer_bytes = pages * PAGE_TOKENS * shape.heads.row_bytes(format);
         Ok(Pages {
             shape,
             format,
-            rope: Rope { frequencies, adjacent: layers.rope.pairing == Pairing::Adjacent },
+            rope: Rope { rotaries, adjacent: layers.rope.pairing == Pairing::Adjacent },
             layers: (0..layers.count).map(|_| gpu.allocate(layer_bytes)).collect::<Result<_>>()?,
         })
     }

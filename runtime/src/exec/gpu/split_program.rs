@@ -1,7 +1,8 @@
 //! A model's program under a split, and the memory that it takes on each side.
 
 use tallow_kernels::cpu::Kernels;
-use tallow_models::graph::Graph;
+use tallow_kernels::cuda::attention::Rope;
+use tallow_models::graph::{Graph, Layers};
 
 use super::forms::Forms;
 use super::scratch::Scratch;
@@ -38,10 +39,11 @@ impl SplitProgram {
     /// The memory that it takes with `streams` of `window` tokens.
     pub fn footprints(&self, kernels: Kernels, options: &Options, streams: usize, window: usize) -> Footprints {
         let graph = &self.program.graph;
-        let frequencies: usize = graph.cache.pools.iter().flatten().map(|layers| layers.rope.frequencies.len()).sum();
+        let rope_bytes = |layers: &Layers| size_of_val(&Rope::table(&layers.rope.frequencies, &layers.rope.axes)[..]);
+        let rope_bytes: usize = graph.cache.pools.iter().flatten().map(rope_bytes).sum();
         let device = Footprint {
             weights: weights::total_bytes(&weights::places(graph)),
-            shared: Scratch::sizes(&self.program, streams, window).total() + size_of::<f32>() * frequencies,
+            shared: Scratch::sizes(&self.program, streams, window).total() + rope_bytes,
             per_stream: 0,
             pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, options.cache_type)),
             state: graph.cache.state_bytes(),

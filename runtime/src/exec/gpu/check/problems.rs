@@ -45,7 +45,7 @@ pub(super) fn all() -> Vec<Problem> {
 pub(super) fn layers(group: usize, key_width: usize, value_width: usize, sliding_window: Option<usize>) -> Layers {
     let pairs = key_width / 2;
     let frequencies = (0..pairs).map(|pair| libm::powf(1e4, -(pair as f32) / pairs as f32)).collect();
-    let rope = Rope { pairing: Pairing::Halves, frequencies };
+    let rope = Rope { pairing: Pairing::Halves, frequencies, axes: Vec::new() };
     Layers { count: 1, heads: 2, group, key_width, value_width, rope, sliding_window }
 }
 

@@ -1,6 +1,7 @@
 //! Running a problem's steps on either executor, and collecting its outputs.
 
 use tallow_kernels::cpu::Team;
+use tallow_kernels::grid::Grid;
 use tallow_kernels::ops::{Candidates, PAGE_TOKENS};
 use tallow_models::graph::Graph;
 
@@ -11,6 +12,9 @@ use crate::exec::{Batch, Capacity, Executor, LogitsSink, Need, PageId, Place, Po
 
 /// The rows that go through a problem's tail at once.
 const TAIL_ROWS: usize = 16;
+
+/// Each stream has this image, which moves the positions of the tokens in and after it.
+const GRIDS: &[Grid] = &[Grid { start: 1, origin: 1, rows: 3, columns: 5, square: 2 }];
 
 /// The room that some steps need.
 pub(super) struct Sizes {
@@ -63,7 +67,7 @@ impl Sizes {
                 let sequence = Sequence::new(stream, positions[stream], len, [&tables[stream]; 2], stream);
                 tokens.extend(sequence.positions().map(|position| builder::token(stream, position)));
                 wanted.extend(tokens.len() - len.min(step.wanted)..tokens.len());
-                sequences.push(Sequence { bidirectional: step.bidirectional, ..sequence });
+                sequences.push(Sequence { bidirectional: [step.bidirectional; 2], grids: GRIDS, ..sequence });
                 positions[stream] += len;
             }
             outputs.step_start = outputs.candidates.len();
