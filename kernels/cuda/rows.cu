@@ -80,6 +80,31 @@ KERNEL(rows_cap, MapArgs) {
     write_each(a.out, [&](long long row, int column) { return a.factor * tanhf(a.x_at(row, column) / a.factor); });
 }
 
+struct ClampArgs {
+    Output out;
+    const float* x;
+    float min, max;
+};
+
+// A NaN stays one, which `fminf` would not let it.
+KERNEL(rows_clamp, ClampArgs) {
+    write_each(a.out, [&](long long row, int column) {
+        const float x = a.x[row * a.out.width + column];
+        return x < a.min ? a.min : x > a.max ? a.max : x;
+    });
+}
+
+struct StandardizeArgs {
+    Output out;
+    const float* x;
+    const float* bias;
+    const float* scale;
+};
+
+KERNEL(rows_standardize, StandardizeArgs) {
+    write_each(a.out, [&](long long row, int column) { return (a.x[row * a.out.width + column] - a.bias[column]) * a.scale[column]; });
+}
+
 struct SelectArgs {
     Output out;
     const float* x;

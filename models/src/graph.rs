@@ -202,6 +202,10 @@ pub enum Op {
     AdapterGain { x: ValueId, adapter: usize },
     /// `cap × tanh(x / cap)`.
     Cap { x: ValueId, cap: f32 },
+    /// `x`, but no less than `min` and no more than `max`.
+    Clamp { x: ValueId, min: f32, max: f32 },
+    /// `(x − bias) × scale`, where both are vectors with a value for each column.
+    Standardize { x: ValueId, bias: WeightId, scale: WeightId },
     /// Cuts a row into groups of `each` columns, and keeps `len` columns of each group, from `first` on.
     Slice { x: ValueId, each: usize, first: usize, len: usize },
     /// Cuts the rows of `a` and `b` into `parts` equal parts, and puts each part of `b` after that of `a`.
@@ -230,6 +234,7 @@ impl Op {
             Op::Convolve { .. } => "convolve",
             Op::Delta { .. } => "delta_rule",
             Op::Scale { .. } | Op::Weigh { .. } | Op::AdapterGain { .. } | Op::Cap { .. } => "scale",
+            Op::Clamp { .. } | Op::Standardize { .. } => "scale",
             Op::Slice { .. } | Op::Join { .. } => "copy",
             Op::Attention { .. } => "attention",
             Op::Activate { .. } => "activate",
@@ -260,12 +265,13 @@ impl Op {
             Op::MatMul { weight, bias, .. } => std::iter::once(weight).chain(bias).collect(),
             Op::ByHead { weight, .. } | Op::Convolve { weight, .. } => vec![weight],
             Op::Delta { rate, bias, .. } => vec![rate, bias],
+            Op::Standardize { bias, scale, .. } => vec![bias, scale],
             Op::Experts { gate, up, down, biases, gains, .. } => {
                 [gate, up, down].into_iter().chain(biases).chain(gains).collect()
             }
             Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
-            Op::AdapterGain { .. } => Vec::new(),
+            Op::AdapterGain { .. } | Op::Clamp { .. } => Vec::new(),
         }
     }
 
@@ -279,6 +285,7 @@ impl Op {
             Op::Add { a, b } | Op::Experts { x: a, scores: b, .. } => vec![a, b],
             Op::ByHead { x, .. } | Op::Convolve { x, .. } | Op::Scale { x, .. } => vec![x],
             Op::AdapterGain { x, .. } | Op::Cap { x, .. } | Op::Slice { x, .. } => vec![x],
+            Op::Clamp { x, .. } | Op::Standardize { x, .. } => vec![x],
             Op::Weigh { x: a, gate: b } | Op::Join { a, b, .. } => vec![a, b],
             Op::Delta { x, forget, strength, .. } => vec![x, forget, strength],
             Op::Attention { q, kv, .. } => std::iter::once(q).chain(kv.into_iter().flatten()).collect(),

@@ -11,11 +11,11 @@ use crate::ops::Activation;
 pub(crate) const TASK_ELEMENTS: usize = 16 << 10;
 
 impl Kernels {
-    /// `out = x / sqrt(mean(x²) + epsilon) × weight`, for rows as long as `weight`.
-    pub fn rms_norm(&self, team: &Team, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-        assert!(x.len() == out.len() && x.len().is_multiple_of(weight.len()));
-        by_rows(team, weight.len(), out, |row, out| {
-            let x = &x[row * weight.len()..][..weight.len()];
+    /// `out = x / sqrt(mean(x²) + epsilon)`, times `weight` if there is one, for rows of `len`.
+    pub fn rms_norm(&self, team: &Team, x: &[f32], len: usize, weight: Option<&[f32]>, epsilon: f32, out: &mut [f32]) {
+        assert!(x.len() == out.len() && x.len().is_multiple_of(len) && weight.is_none_or(|weight| weight.len() == len));
+        by_rows(team, len, out, |row, out| {
+            let x = &x[row * len..][..len];
             vectorized!(self.isa, |simd| rms_norm(simd, x, weight, epsilon, out));
         });
     }
@@ -39,6 +39,20 @@ impl Kernels {
                     store_some(simd, simd.fma(sigmoid, simd.splat(2.0 * cap), simd.splat(-cap)), out);
                 }
             })
+        });
+    }
+
+    /// `out = x`, but no less than `min` and no more than `max`. A NaN stays one.
+    pub fn clamp(&self, team: &Team, x: &[f32], min: f32, max: f32, out: &mut [f32]) {
+        pairwise(team, x, x, out, |x, _, out| out.iter_mut().zip(x).for_each(|(out, x)| *out = x.clamp(min, max)));
+    }
+
+    /// `out = (x − bias) × scale`, for rows as long as `bias`.
+    pub fn standardize(&self, team: &Team, x: &[f32], bias: &[f32], scale: &[f32], out: &mut [f32]) {
+        by_rows(team, bias.len(), out, |row, out| {
+            for (((out, x), bias), scale) in out.iter_mut().zip(&x[row * bias.len()..]).zip(bias).zip(scale) {
+                *out = (x - bias) * scale;
+            }
         });
     }
 
@@ -137,15 +151,16 @@ fn pairwise(team: &Team, a: &[f32], b: &[f32], out: &mut [f32], op: impl Fn(&[f3
 }
 
 #[inline(always)]
-fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: Option<&[f32]>, epsilon: f32, out: &mut [f32]) {
     let mut squares = simd.splat(0.0);
     for lanes in x.chunks(LANES) {
         let lanes = load_some(simd, lanes, 0.0);
         squares = simd.fma(lanes, lanes, squares);
     }
     let scale = 1.0 / (simd.sum(squares) / x.len() as f32 + epsilon).sqrt();
-    for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-        *out = x * scale * weight;
+    match weight {
+        Some(weight) => out.iter_mut().zip(x).zip(weight).for_each(|((out, x), weight)| *out = x * scale * weight),
+        None => out.iter_mut().zip(x).for_each(|(out, x)| *out = x * scale),
     }
 }
 
@@ -163,7 +178,8 @@ mod tests {
                 let mean = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / width as f64;
                 row.iter().zip(&weight).map(move |(&x, &weight)| f64::from(x * weight) / (mean + 0.25).sqrt())
             });
-            let out = on_every_isa(x.len(), |kernels, team, out| kernels.rms_norm(team, &x, &weight, 0.25, out));
+            let out =
+                on_every_isa(x.len(), |kernels, team, out| kernels.rms_norm(team, &x, width, Some(&weight), 0.25, out));
             assert_close(&out, expected, 2e-6);
         }
     }

@@ -93,6 +93,17 @@ pub fn cap(x: &Value, cap: f32, out: &Value) -> Launch {
     with_operands(out.written_by("rows_cap"), like(out, &x.floats), None, None, cap)
 }
 
+/// `x`, but no less than `min` and no more than `max`.
+pub fn clamp(x: &Value, min: f32, max: f32, out: &Value) -> Launch {
+    out.written_by("rows_clamp").reads(like(out, &x.floats)).float(min).float(max)
+}
+
+/// `(x − bias) × scale`, where both have a float for each column.
+pub fn standardize(x: &Value, bias: &Span, scale: &Span, out: &Value) -> Launch {
+    let [bias, scale] = [bias, scale].map(|vector| vector.words(0..out.width));
+    out.written_by("rows_standardize").reads(like(out, &x.floats)).reads(bias).reads(scale)
+}
+
 /// The rows of `x` whose indices are in `rows`.
 pub fn select(x: &Value, rows: &Span, out: &Value) -> Launch {
     assert_eq!(x.width, out.width);

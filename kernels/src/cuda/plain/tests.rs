@@ -269,7 +269,7 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     let mut merged = vec![0.0; 4 * inputs];
     kernels.merge(&team, &x, side, factor, pools, &mut merged);
     if pools {
-        kernels.rms_norm(&team, &merged.clone(), &norm, 0.01, &mut merged);
+        kernels.rms_norm(&team, &merged.clone(), norm.len(), Some(&norm), 0.01, &mut merged);
     }
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
     let expected =

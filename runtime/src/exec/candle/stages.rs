@@ -140,6 +140,10 @@ impl CandleExecutor {
                 value(x).broadcast_mul(&Tensor::from_iter(gains, device)?.unsqueeze(1)?)
             }
             Op::Cap { x, cap } => (value(x) / f64::from(cap))?.tanh()? * f64::from(cap),
+            Op::Clamp { x, min, max } => value(x).clamp(min, max),
+            Op::Standardize { x, bias, scale } => {
+                value(x).broadcast_sub(self.floats(bias)?)?.broadcast_mul(self.floats(scale)?)
+            }
             Op::Slice { x, each, first, len } => {
                 let rows = value(x).dim(0)?;
                 let parts = value(x).reshape(((), each))?;

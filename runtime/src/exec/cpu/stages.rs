@@ -1,6 +1,6 @@
 //! Each kind of stage, on the CPU's kernels and in the arena.
 
-use tallow_kernels::cpu::attention::{Layer, MAX_WIDTH};
+use tallow_kernels::cpu::attention::Layer;
 use tallow_kernels::cpu::matmul::{Experts, Product};
 use tallow_kernels::cpu::{Kernels, Team};
 use tallow_kernels::ops::MAX_FUSED_MATMULS;
@@ -11,9 +11,6 @@ use super::memory::Memory;
 use super::weights::Weights;
 use crate::exec::Batch;
 use crate::exec::program::{FusedMatMul, Program, Stage};
-
-/// The weight of a norm that has none, for any head.
-static ONES: [f32; MAX_WIDTH] = [1.0; MAX_WIDTH];
 
 /// One stage, about to run.
 pub(super) struct StageCall<'a> {
@@ -85,7 +82,7 @@ impl StageCall<'_> {
             Op::AddRows { x, table } => kernels.add(team, read(x), vector(table), out),
             Op::Merge { x, side, factor, mean } => kernels.merge(team, read_whole_batch(x), side, factor, mean, out),
             Op::RmsNorm { x, len, weight, epsilon } => {
-                kernels.rms_norm(team, read(x), weight.map_or_else(|| &ONES[..len], vector), epsilon, out)
+                kernels.rms_norm(team, read(x), len, weight.map(vector), epsilon, out)
             }
             Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
             Op::ByHead { x, weight, .. } => kernels.by_head(team, read(x), matrix(weight), workspace, out),
@@ -116,6 +113,8 @@ impl StageCall<'_> {
                 kernels.scale(team, read(x), out_width, |row| batch.adapter_gain(adapter, token(row)), out);
             }
             Op::Cap { x, cap } => kernels.cap(team, read(x), cap, out),
+            Op::Clamp { x, min, max } => kernels.clamp(team, read(x), min, max, out),
+            Op::Standardize { x, bias, scale } => kernels.standardize(team, read(x), vector(bias), vector(scale), out),
             Op::Slice { x, each, first, len } => kernels.slice(team, read(x), each, first..first + len, out),
             Op::Join { a, b, parts } => {
                 kernels.join(team, [a, b].map(read), [a, b].map(|value| program.width(value) / parts), out)

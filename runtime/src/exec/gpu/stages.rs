@@ -120,6 +120,8 @@ impl Runner {
                 rows::weigh(&value(x), &Value { floats, prepared: None, rows: out.rows, width: 1 }, out)
             }
             Op::Cap { x, cap } => rows::cap(&value(x), cap, out),
+            Op::Clamp { x, min, max } => rows::clamp(&value(x), min, max, out),
+            Op::Standardize { x, bias, scale } => rows::standardize(&value(x), &vector(bias), &vector(scale), out),
             Op::Slice { x, each, first, len } => rows::slice(&value(x), each, first..first + len, out),
             Op::Join { a, b, parts } => rows::join(&value(a), &value(b), parts, out),
             Op::Add { a, b } => rows::add(&value(a), &value(b).floats, out),

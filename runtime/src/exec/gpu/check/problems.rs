@@ -177,6 +177,8 @@ pub(super) fn rows(width: usize, part: usize) -> Problem {
         Op::Scale { x, by: 2.0, weight: factor },
         Op::Weigh { x, gate },
         Op::Cap { x, cap: 0.7 },
+        Op::Clamp { x, min: -0.3, max: 0.6 },
+        Op::Standardize { x, bias, scale: weight },
         Op::Activate { x, activation: Activation::Silu, up: Some(y) },
         Op::Activate { x, activation: Activation::Gelu, up: None },
         Op::Activate { x, activation: Activation::ExactGelu, up: None },
