@@ -80,6 +80,10 @@ KERNEL(rows_cap, MapArgs) {
     write_each(a.out, [&](long long row, int column) { return a.factor * tanhf(a.x_at(row, column) / a.factor); });
 }
 
+KERNEL(rows_zeros, Output) {
+    write_each(a, [](long long, int) { return 0.0f; });
+}
+
 struct ClampArgs {
     Output out;
     const float* x;

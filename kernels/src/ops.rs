@@ -73,6 +73,17 @@ pub struct RecurrentSequence {
     pub fresh: bool,
 }
 
+/// How a vision encoder's patches become tokens: each square of `factor` × `factor` gives one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Merge {
+    /// The columns of the patches' grid. If it equals `factor`, the patches of each square are consecutive.
+    pub side: usize,
+    /// Patches on a side of a square.
+    pub factor: usize,
+    /// Whether a token is the mean of its patches, and not all of them end to end (a pixel shuffle).
+    pub mean: bool,
+}
+
 /// How tokens choose among the experts of a mixture.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routing {

@@ -153,7 +153,12 @@ pub enum Index {
     Position,
     /// Its token type, which is 1 in the second text of a pair and 0 otherwise.
     Segment,
+    /// In a vision encoder, one of the [`PATCH_LOOKUPS`] rows that the image processor names for each patch.
+    Patch(usize),
 }
+
+/// How many rows of a table of positions a patch can take.
+pub const PATCH_LOOKUPS: usize = 4;
 
 /// One coarse operation.
 #[derive(Clone, Debug, PartialEq)]
@@ -161,6 +166,9 @@ pub enum Index {
 pub enum Op {
     /// Each token's row of `table`, times `scale`. In the first node, an image's rows come from the batch instead.
     Embed { table: WeightId, scale: f32, by: Index },
+    /// Zeros for text, and for an image's tokens this part of what the encoder gave. Part 0 is their embeddings, and
+    /// the others are added to later layers (DeepStack).
+    ImagePart { part: usize },
     /// An encoder's input: a row for each patch.
     Input,
     /// `x / sqrt(mean(x²) + epsilon) × weight`, over each `len` columns.
@@ -214,8 +222,8 @@ pub enum Op {
     Add { a: ValueId, b: ValueId },
     /// `x + table`, where `table` is a vector of all of an encoder's rows.
     AddRows { x: ValueId, table: WeightId },
-    /// Makes one row of each `factor` × `factor` square of an encoder's grid of rows: their mean, or else all of them
-    /// end to end. It selects, in the sense of [`Op::Select`].
+    /// Makes one row of each `factor` × `factor` square of an encoder's rows, which are a grid with `side` columns:
+    /// their mean, or else all of them end to end. It selects, in the sense of [`Op::Select`].
     Merge { x: ValueId, side: usize, factor: usize, mean: bool },
     /// Keeps the rows whose logits are wanted. From the first `Select` on, every node works on those rows alone,
     /// and reads earlier values only through a `Select`.
@@ -226,7 +234,7 @@ impl Op {
     /// What profiles call it.
     pub fn name(&self) -> &'static str {
         match self {
-            Op::Embed { .. } => "embed",
+            Op::Embed { .. } | Op::ImagePart { .. } => "embed",
             Op::Input => "input",
             Op::RmsNorm { .. } => "rms_norm",
             Op::LayerNorm { .. } => "layer_norm",
@@ -271,14 +279,14 @@ impl Op {
             }
             Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
-            Op::AdapterGain { .. } | Op::Clamp { .. } => Vec::new(),
+            Op::AdapterGain { .. } | Op::Clamp { .. } | Op::ImagePart { .. } => Vec::new(),
         }
     }
 
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<ValueId> {
         match *self {
-            Op::Embed { .. } | Op::Input => vec![],
+            Op::Embed { .. } | Op::ImagePart { .. } | Op::Input => vec![],
             Op::RmsNorm { x, .. } | Op::LayerNorm { x, .. } | Op::MatMul { x, .. } => vec![x],
             Op::AddRows { x, .. } | Op::Merge { x, .. } | Op::Select { x } => vec![x],
             Op::Activate { x, up, .. } => std::iter::once(x).chain(up).collect(),
@@ -330,6 +338,26 @@ impl Graph {
     /// length, and its cached keys and values cannot be moved to another.
     pub fn learns_positions(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.op, Op::Embed { by: Index::Position, .. }))
+    }
+
+    /// The part of an image's rows that replaces a value's own, if any does.
+    pub fn image_part(&self, value: ValueId) -> Option<usize> {
+        match self.nodes[value.0].op {
+            Op::Embed { .. } if value.0 == 0 => Some(0),
+            Op::ImagePart { part } => Some(part),
+            _ => None,
+        }
+    }
+
+    /// How many values it takes for each token of an image.
+    pub fn image_width(&self) -> usize {
+        let takes_image = |&index: &usize| self.image_part(ValueId(index)).is_some();
+        (0..self.nodes.len()).filter(takes_image).map(|index| self.nodes[index].width).sum()
+    }
+
+    /// Whether RoPE places an image's tokens on a grid (M-RoPE).
+    pub fn has_rope_axes(&self) -> bool {
+        self.cache.pools.iter().flatten().any(|layers| !layers.rope.axes.is_empty())
     }
 
     /// How many values it gives for a token: its logits, or the elements of its embedding.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::isa::{LANES, Simd, vectorized};
 use super::math::{load_some, store_some};
 use super::{Kernels, Team};
-use crate::ops::Activation;
+use crate::ops::{Activation, Merge};
 
 /// Elements in a task. Fewer are not worth another thread's cache misses.
 pub(crate) const TASK_ELEMENTS: usize = 16 << 10;
@@ -98,10 +98,8 @@ impl Kernels {
         });
     }
 
-    /// Merges image patches. The rows of `x` are a grid of `side` × `side` patches, and each square of `factor` ×
-    /// `factor` becomes one row: their average if `mean`, and else their concatenation (a pixel shuffle).
-    pub fn merge(&self, team: &Team, x: &[f32], side: usize, factor: usize, mean: bool, out: &mut [f32]) {
-        let width = x.len() / (side * side);
+    /// Merges image patches, each of which is a row of `width`.
+    pub fn merge(&self, team: &Team, x: &[f32], width: usize, Merge { side, factor, mean }: Merge, out: &mut [f32]) {
         let across = side / factor;
         let count = factor * factor;
         team.for_chunks(out, if mean { width } else { count * width }, |square, out| {
@@ -203,7 +201,9 @@ mod tests {
     #[test]
     fn squares_merge_in_reading_order() {
         let x = Vec::from_iter((0..16u8).map(f32::from));
-        let merged = |mean, len| on_every_isa(len, |kernels, team, out| kernels.merge(team, &x, 4, 2, mean, out));
+        let merged = |mean, len| {
+            on_every_isa(len, |kernels, team, out| kernels.merge(team, &x, 1, Merge { side: 4, factor: 2, mean }, out))
+        };
         assert_eq!(merged(true, 4), [2.5, 4.5, 10.5, 12.5]);
         assert_eq!(merged(false, 16), [0u8, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15].map(f32::from));
     }

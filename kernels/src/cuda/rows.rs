@@ -1,7 +1,7 @@
 //! The launches of `rows.cu`. Each writes both forms of `out`, and its inputs are floats with a row for each of `out`'s.
 
 use super::{Launch, Span, Value, WARP, WORD};
-use crate::ops::Activation;
+use crate::ops::{Activation, Merge};
 
 /// The most threads in a block of a norm.
 const NORM_THREADS: usize = 256;
@@ -66,6 +66,11 @@ pub fn prepare(value: &Value) -> Launch {
     with_operands(launch, value.all_floats(), None, None, 1.0)
 }
 
+/// Fills `out` with zeros.
+pub fn zeros(out: &Value) -> Launch {
+    out.written_by("rows_zeros")
+}
+
 /// `x + y`.
 pub fn add(x: &Value, y: &Span, out: &Value) -> Launch {
     with_operands(out.written_by("rows_add"), like(out, &x.floats), Some(like(out, y)), None, 1.0)
@@ -123,8 +128,8 @@ pub fn join(x: &Value, y: &Value, parts: usize, out: &Value) -> Launch {
     out.written_by("rows_join").reads(x.all_floats()).reads(y.all_floats()).ints([x.width / parts, y.width / parts])
 }
 
-/// Makes one row of each `factor` × `factor` square of a grid of `side` × `side` rows: their mean, or all end to end.
-pub fn merge(x: &Value, side: usize, factor: usize, mean: bool, out: &Value) -> Launch {
-    assert!(x.rows == side * side && out.rows == (side / factor).pow(2));
-    out.written_by("rows_merge").reads(x.all_floats()).ints([side, factor, mean.into()])
+/// Merges image patches. If `out` has rows that only pad it, so does `x` have enough for them.
+pub fn merge(x: &Value, Merge { side, factor, mean }: Merge, out: &Value) -> Launch {
+    let patches = x.floats.words(0..out.rows * factor * factor * x.width);
+    out.written_by("rows_merge").reads(patches).ints([side, factor, mean.into()])
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use crate::blocks::{Attention, Bias, Builder, Config, Name, check_activation};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Op, ValueId};
-use crate::image::Processor;
-use crate::image::settings::{self, LONGEST_SIDE, Projector, TileShape};
+use crate::image::settings::{self, EncoderShape, LONGEST_SIDE};
+use crate::image::{Bidirectional, Layout, Processor};
 use crate::quant::Role;
 use crate::source::Value;
 
@@ -30,6 +30,33 @@ const DOWN: Name = Name("ffn_down", "mlp.fc2");
 const SHUFFLE_PROJECTION: Name = Name("mm.model.fc", "projector.modality_projection.proj");
 const POOL_NORM: Name = Name("mm.soft_emb_norm", "projector.mm_soft_emb_norm");
 const POOL_PROJECTION: Name = Name("mm.input_projection", "projector.mm_input_projection");
+
+/// How a model turns the encoder's patches into tokens. Each kind has its own image processor too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Projector {
+    /// Average pooling.
+    Gemma3,
+    /// Pixel shuffle.
+    Idefics3,
+}
+
+impl Projector {
+    /// The value of `clip.projector_type`.
+    fn gguf_name(self) -> &'static str {
+        match self {
+            Projector::Gemma3 => "gemma3",
+            Projector::Idefics3 => "idefics3",
+        }
+    }
+
+    fn shape(self, tile: u32, patch: usize, factor: usize) -> EncoderShape {
+        let (layout, bidirectional) = match self {
+            Projector::Gemma3 => (Layout::Gemma3 { tile }, Bidirectional::Everywhere),
+            Projector::Idefics3 => (Layout::Idefics3 { tile, longest_edge: tile }, Bidirectional::Nowhere),
+        };
+        EncoderShape { layout, patch, factor, bidirectional }
+    }
+}
 
 /// What transformers takes a missing setting to be.
 struct Defaults {
@@ -103,7 +130,7 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
         }
     }
 
-    let processor = settings::read(config, path, projector, TileShape { tile, patch, factor })?;
+    let processor = settings::read(config, path, projector.shape(tile as u32, patch, factor))?;
     settings::record(&processor, b);
     b.record_sizes([
         (LAYERS, layers),

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Network, Vision};
 use crate::error::Result;
-use crate::graph::{Delta, Graph, Layers, Map, Op, Routing, Transform, WeightId};
+use crate::graph::{Delta, Graph, Index, Layers, Map, Op, Routing, Transform, WeightId};
 
 const CHUNK_VALUES: usize = 1 << 20;
 
@@ -71,7 +71,16 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
 fn describe(op: &Op) -> Vec<usize> {
     let id = |weight: Option<WeightId>| weight.map_or(0, |weight| weight.0 + 1);
     match *op {
-        Op::Embed { table, scale, by } => vec![by as usize * 100, table.0, bits(scale)],
+        Op::Embed { table, scale, by } => {
+            let tag = match by {
+                Index::Token => 0,
+                Index::Position => 100,
+                Index::Segment => 200,
+                Index::Patch(lookup) => 300 + lookup,
+            };
+            vec![tag, table.0, bits(scale)]
+        }
+        Op::ImagePart { part } => vec![23, part],
         Op::RmsNorm { len, weight, epsilon, x: _ } => vec![1, len, id(weight), bits(epsilon)],
         Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, id(bias)],
         Op::Attention { pool, layer, scale, q: _, kv: _ } => vec![3, pool as usize, layer, bits(scale)],

@@ -1,56 +1,106 @@
-//! The image processor. It cuts an image into square tiles, and gives the text that surrounds them in the prompt.
-//!
-//! The sizes are rounded step by step as transformers rounds them, since they decide the number of tiles.
+//! The image processor. It scales an image, cuts it into tiles, and gives the text that surrounds them in the prompt.
 
 use fast_image_resize::images::{Image as Canvas, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use sha2::{Digest, Sha256};
 
 use super::Image;
+use super::sizes::{self, Size, TokenRange};
 use crate::error::{Error, Result};
+use crate::graph::Pool;
 
 /// Stands in a prompt for each of a tile's tokens.
 pub const TILE_TOKEN: u32 = u32::MAX;
 
+/// The most tokens that an image of any size becomes, whatever is asked for. It is the most that Qwen was trained on.
+const MAX_TOKENS: usize = 16_384;
+
 pub(crate) type Filter = FilterType;
 
+/// How an image becomes tiles. `tile` is the pixels on a side of a square one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Layout {
-    /// A grid of tiles whose longer side has this many pixels, and then the whole image as one more.
-    Idefics3 { longest_edge: u32 },
-    /// The whole image as one tile.
-    Gemma3,
+    /// A grid of tiles whose longer side has `longest_edge` pixels, and then the whole image as one more.
+    Idefics3 { tile: u32, longest_edge: u32 },
+    /// The whole image as one square tile.
+    Gemma3 { tile: u32 },
+    /// One tile of about the image's own size. The encoder has a square table of positions.
+    Qwen { table_side: usize },
+    /// One tile with the image's aspect ratio. The encoder has a table of so many positions for each axis.
+    Gemma4 { table_len: usize },
+}
+
+impl Layout {
+    pub fn takes_any_size(self) -> bool {
+        matches!(self, Layout::Qwen { .. } | Layout::Gemma4 { .. })
+    }
+}
+
+/// In which layers of the language model a tile's tokens attend to each other in both directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Bidirectional {
+    Nowhere,
+    InSlidingLayers,
+    Everywhere,
+}
+
+impl Bidirectional {
+    /// Whether they do in the layers of this pool.
+    pub fn is_in(self, pool: Pool) -> bool {
+        match self {
+            Bidirectional::Nowhere => false,
+            Bidirectional::InSlidingLayers => pool == Pool::Sliding,
+            Bidirectional::Everywhere => true,
+        }
+    }
 }
 
 /// How a model's images are scaled, cut into tiles and normalized.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Processor {
     pub(crate) layout: Layout,
-    /// Pixels on a side of a tile.
-    pub(crate) tile: u32,
     /// Pixels on a side of a patch, which is a row of the encoder's input.
-    pub(crate) patch: u32,
+    pub(crate) patch: usize,
+    /// Patches on a side of the square that becomes one token.
+    pub(crate) factor: usize,
     pub(crate) filter: Filter,
     pub(crate) mean: [f32; 3],
     pub(crate) deviation: [f32; 3],
-    /// Patches in a tile.
-    pub patches: usize,
-    /// Tokens that a tile becomes.
-    pub tile_tokens: usize,
-    /// The most tokens for one image. An image is scaled down to fewer tiles to stay within it, but always gets one.
-    pub most_tokens: usize,
+    /// The fewest tokens for one image, where a tile has any size.
+    pub(crate) min_tokens: usize,
+    /// The most tokens for one image. It is scaled down to stay within them, but always gets one tile.
+    pub(crate) max_tokens: usize,
+    /// Where a tile's tokens see all of each other.
+    pub bidirectional: Bidirectional,
 }
 
 /// One input of the encoder.
 pub struct Tile {
-    /// The SHA-256 of its pixels.
+    /// The SHA-256 of its pixels, after its shape if tiles have any size.
     pub key: [u8; 32],
-    /// Red, green and blue, row by row.
+    /// Red, green and blue, line by line.
     pub pixels: Vec<u8>,
+    /// Its height in tokens.
+    pub rows: usize,
+    /// Its width in tokens.
+    pub columns: usize,
 }
 
-/// A width and a height, in pixels.
-type Size = (u32, u32);
+impl Tile {
+    /// How many tokens it becomes.
+    pub fn tokens(&self) -> usize {
+        self.rows * self.columns
+    }
+}
+
+/// What stands in a prompt for one image.
+pub(crate) struct Markup {
+    /// The text before each of its tiles, and after the last.
+    pub texts: Vec<String>,
+    /// The tokens of each tile.
+    pub tile_tokens: usize,
+}
 
 /// A tile's place in the grid.
 #[derive(Clone, Copy)]
@@ -59,71 +109,95 @@ struct Cell {
     column: usize,
 }
 
-/// A size with the same aspect ratio whose longer side is `longer`. The shorter side is rounded down to whole pixels,
-/// and then passed through `adjust`.
-fn with_longer_side((width, height): Size, longer: u32, adjust: impl Fn(u32) -> u32) -> Size {
-    let aspect = f64::from(width) / f64::from(height);
-    if width >= height {
-        (longer, adjust((f64::from(longer) / aspect) as u32))
-    } else {
-        (adjust((f64::from(longer) * aspect) as u32), longer)
-    }
-}
-
 impl Processor {
-    /// The control token by which a chat template marks an image's place.
+    /// The control tokens by which a chat template marks an image's place.
     pub fn marker(&self) -> &'static str {
         match self.layout {
             Layout::Idefics3 { .. } => "<image>",
-            Layout::Gemma3 => "<start_of_image>",
+            Layout::Gemma3 { .. } => "<start_of_image>",
+            Layout::Qwen { .. } => "<|vision_start|><|image_pad|><|vision_end|>",
+            Layout::Gemma4 { .. } => "<|image|>",
         }
     }
 
-    /// Whether a tile's tokens attend to each other in both directions.
-    pub fn is_bidirectional(&self) -> bool {
-        matches!(self.layout, Layout::Gemma3)
+    /// Whether the language model gives a tile's tokens their rows and columns as positions (M-RoPE).
+    pub fn places_tokens_on_a_grid(&self) -> bool {
+        matches!(self.layout, Layout::Qwen { .. })
+    }
+
+    /// Replaces the model's own limits on the tokens of an image. Where the two conflict, one that is given wins over
+    /// the model's own, and `max` over `min`.
+    pub fn limit_tokens(&mut self, min: Option<usize>, max: Option<usize>) {
+        self.max_tokens = max.unwrap_or(self.max_tokens.max(min.unwrap_or(0)));
+        if self.layout.takes_any_size() {
+            self.max_tokens = self.max_tokens.clamp(1, MAX_TOKENS);
+            self.min_tokens = min.unwrap_or(self.min_tokens).clamp(1, self.max_tokens);
+        }
+    }
+
+    /// The most tokens that a tile becomes.
+    pub fn max_tile_tokens(&self) -> usize {
+        match self.layout {
+            Layout::Idefics3 { tile, .. } | Layout::Gemma3 { tile } => self.tokens_in((tile, tile)),
+            Layout::Qwen { .. } | Layout::Gemma4 { .. } => self.max_tokens,
+        }
+    }
+
+    /// The most patches in a tile.
+    pub fn max_patches(&self) -> usize {
+        self.max_tile_tokens() * self.factor * self.factor
+    }
+
+    /// Pixels on a side of the square that becomes one token.
+    pub(super) fn token_side(&self) -> usize {
+        self.patch * self.factor
+    }
+
+    fn tokens_in(&self, (width, height): Size) -> usize {
+        (width as usize / self.token_side()) * (height as usize / self.token_side())
+    }
+
+    /// The size of each of an image's tiles.
+    fn tile_size(&self, image: &Image) -> Size {
+        let range = TokenRange { min: self.min_tokens, max: self.max_tokens, side: self.token_side() as u32 };
+        match self.layout {
+            Layout::Idefics3 { tile, .. } | Layout::Gemma3 { tile } => (tile, tile),
+            Layout::Qwen { .. } => range.qwen(image.size),
+            Layout::Gemma4 { .. } => range.gemma4(image.size),
+        }
     }
 
     /// The sizes that an image is scaled to in turn. The last is a whole number of tiles on each side.
     fn resize_steps(&self, image: &Image) -> Vec<Size> {
-        let Layout::Idefics3 { longest_edge } = self.layout else { return vec![(self.tile, self.tile)] };
+        let Layout::Idefics3 { tile, longest_edge } = self.layout else { return vec![self.tile_size(image)] };
         // The longer side loses one tile at a time, until the image's tokens are few enough.
-        let shorter_edges = (1..longest_edge.div_ceil(self.tile)).rev().map(|tiles| tiles * self.tile);
+        let shorter_edges = (1..longest_edge.div_ceil(tile)).rev().map(|tiles| tiles * tile);
         for edge in std::iter::once(longest_edge).chain(shorter_edges) {
-            let steps = self.idefics3_steps(image, edge);
-            let tiles = self.grid(&steps).count() + 1;
-            if tiles * self.tile_tokens <= self.most_tokens {
+            let steps = sizes::idefics3_steps(image.size, edge, tile);
+            let tiles = grid(&steps, (tile, tile)).count() + 1;
+            if tiles * self.max_tile_tokens() <= self.max_tokens {
                 return steps;
             }
         }
-        self.idefics3_steps(image, longest_edge.min(self.tile))
+        sizes::idefics3_steps(image.size, longest_edge.min(tile), tile)
     }
 
-    /// Idefics3 first scales the longer side to `edge`, and then stretches both sides to whole tiles.
-    fn idefics3_steps(&self, image: &Image, edge: u32) -> Vec<Size> {
-        let scaled = with_longer_side(image.size, edge, |shorter| shorter.next_multiple_of(2).max(1));
-        let tiled_edge = scaled.0.max(scaled.1).next_multiple_of(self.tile);
-        let tiled = with_longer_side(scaled, tiled_edge, |shorter| shorter.max(1).next_multiple_of(self.tile));
-        vec![scaled, tiled]
+    /// It needs only the image's header.
+    pub(crate) fn markup(&self, image: &Image) -> Markup {
+        let around = |before: &str, after: &str| vec![before.to_owned(), after.to_owned()];
+        let texts = match self.layout {
+            Layout::Idefics3 { .. } => self.idefics3_texts(image),
+            Layout::Gemma3 { .. } => around("\n\n<start_of_image>", "<end_of_image>\n\n"),
+            Layout::Qwen { .. } => around("<|vision_start|>", "<|vision_end|>"),
+            Layout::Gemma4 { .. } => around("<|image>", "<image|>"),
+        };
+        Markup { texts, tile_tokens: self.tokens_in(self.tile_size(image)) }
     }
 
-    /// The tiles that come before the one of the whole image, row by row. An image that is only one tile has none.
-    fn grid(&self, steps: &[Size]) -> impl Iterator<Item = Cell> + use<> {
-        let (width, height) = steps.last().copied().unwrap_or_default();
-        let columns = (width / self.tile) as usize;
-        let rows = (height / self.tile) as usize;
-        let cells = if rows * columns > 1 { rows * columns } else { 0 };
-        (0..cells).map(move |index| Cell { row: index / columns, column: index % columns })
-    }
-
-    /// The text before each of an image's tiles, and after the last. It needs only the image's header.
-    pub(crate) fn markup(&self, image: &Image) -> Vec<String> {
+    fn idefics3_texts(&self, image: &Image) -> Vec<String> {
         const EDGE: &str = "<fake_token_around_image>";
-        if let Layout::Gemma3 = self.layout {
-            return vec!["\n\n<start_of_image>".into(), "<end_of_image>\n\n".into()];
-        }
         let mut texts = Vec::new();
-        for Cell { row, column } in self.grid(&self.resize_steps(image)) {
+        for Cell { row, column } in grid(&self.resize_steps(image), self.tile_size(image)) {
             let line_break = if row > 0 && column == 0 { "\n" } else { "" };
             texts.push(format!("{line_break}{EDGE}<row_{}_col_{}>", row + 1, column + 1));
         }
@@ -137,29 +211,42 @@ impl Processor {
     pub fn tiles(&self, image: &Image) -> Result<Vec<Tile>> {
         let decoded = image.pixels()?;
         let steps = self.resize_steps(image);
+        let tile_size = self.tile_size(image);
         let mut size = decoded.dimensions();
         let mut pixels = decoded.into_raw();
         for &next_size in &steps {
             pixels = self.scale(&pixels, size, next_size)?;
             size = next_size;
         }
-        let mut tiles = Vec::from_iter(self.grid(&steps).map(|cell| self.cut_tile(&pixels, size.0, cell)));
-        let whole_image = self.scale(&pixels, size, (self.tile, self.tile))?;
-        tiles.push(self.cut_tile(&whole_image, self.tile, Cell { row: 0, column: 0 }));
+        let mut tiles =
+            Vec::from_iter(grid(&steps, tile_size).map(|cell| self.cut_tile(&pixels, size.0, tile_size, cell)));
+        let whole_image = self.scale(&pixels, size, tile_size)?;
+        tiles.push(self.cut_tile(&whole_image, tile_size.0, tile_size, Cell { row: 0, column: 0 }));
         Ok(tiles)
     }
 
-    /// Copies one tile out of RGBA pixels with rows of `width`, and drops the alpha channel.
-    fn cut_tile(&self, pixels: &[u8], width: u32, cell: Cell) -> Tile {
-        let side = self.tile as usize;
-        let mut rgb = vec![[0; 3]; side * side];
-        let image_lines = pixels.as_chunks::<4>().0.chunks(width as usize).skip(cell.row * side);
-        for (tile_line, image_line) in rgb.chunks_mut(side).zip(image_lines) {
-            for (to, [colour @ .., _alpha]) in tile_line.iter_mut().zip(&image_line[cell.column * side..]) {
+    /// Copies one tile out of RGBA pixels with lines of `line_len`, and drops the alpha channel.
+    fn cut_tile(&self, pixels: &[u8], line_len: u32, size: Size, cell: Cell) -> Tile {
+        let width = size.0 as usize;
+        let height = size.1 as usize;
+        let mut rgb = vec![[0; 3]; width * height];
+        let image_lines = pixels.as_chunks::<4>().0.chunks(line_len as usize).skip(cell.row * height);
+        for (tile_line, image_line) in rgb.chunks_mut(width).zip(image_lines) {
+            for (to, [colour @ .., _alpha]) in tile_line.iter_mut().zip(&image_line[cell.column * width..]) {
                 *to = *colour;
             }
         }
-        Tile { key: Sha256::digest(rgb.as_flattened()).into(), pixels: rgb.into_flattened() }
+        let mut hash = Sha256::new();
+        // A blank tile has the same pixels whichever side is the longer.
+        if self.layout.takes_any_size() {
+            hash.update(size.0.to_le_bytes());
+        }
+        Tile {
+            key: hash.chain_update(rgb.as_flattened()).finalize().into(),
+            pixels: rgb.into_flattened(),
+            rows: height / self.token_side(),
+            columns: width / self.token_side(),
+        }
     }
 
     fn scale(&self, pixels: &[u8], from: Size, to: Size) -> Result<Vec<u8>> {
@@ -170,24 +257,13 @@ impl Processor {
         Resizer::new().resize(&source, &mut target, &options).map_err(|cause| failed(&cause))?;
         Ok(target.into_vec())
     }
+}
 
-    /// The encoder's input: for each patch, its normalized red rows, then its green and its blue ones.
-    pub fn input(&self, tile: &Tile) -> Vec<f32> {
-        let side = self.tile as usize;
-        let patch = self.patch as usize;
-        let patches_per_row = side / patch;
-        let mut values = Vec::with_capacity(self.patches * 3 * patch * patch);
-        for index in 0..self.patches {
-            let top = index / patches_per_row * patch;
-            let left = index % patches_per_row * patch;
-            for channel in 0..3 {
-                let normalize = |&value: &u8| (f32::from(value) / 255.0 - self.mean[channel]) / self.deviation[channel];
-                for row in top..top + patch {
-                    let first = 3 * (row * side + left) + channel;
-                    values.extend(tile.pixels[first..].iter().step_by(3).take(patch).map(normalize));
-                }
-            }
-        }
-        values
-    }
+/// The tiles that come before the one of the whole image, row by row. An image that is only one tile has none.
+fn grid(steps: &[Size], tile: Size) -> impl Iterator<Item = Cell> + use<> {
+    let (width, height) = steps.last().copied().unwrap_or_default();
+    let columns = (width / tile.0) as usize;
+    let rows = (height / tile.1) as usize;
+    let cells = if rows * columns > 1 { rows * columns } else { 0 };
+    (0..cells).map(move |index| Cell { row: index / columns, column: index % columns })
 }

@@ -56,22 +56,22 @@ fn too_many_pixels_are_refused_from_the_header() {
 #[test]
 fn the_tiles_are_as_many_as_smolvlms_processor_makes() {
     let mut processor = Processor {
-        layout: Layout::Idefics3 { longest_edge: 2048 },
-        tile: 512,
+        layout: Layout::Idefics3 { tile: 512, longest_edge: 2048 },
+        factor: 4,
         patch: 16,
         filter: Filter::Lanczos3,
         mean: [0.5; 3],
         deviation: [0.5; 3],
-        patches: 1024,
-        tile_tokens: 64,
-        most_tokens: usize::MAX,
+        min_tokens: 0,
+        max_tokens: usize::MAX,
+        bidirectional: Bidirectional::Nowhere,
     };
     let any = usize::MAX;
     for (width, height, most, tiles) in
         [(1, 1, any, 17), (9000, 1, any, 5), (1, 3000, any, 5), (2048, 1025, any, 13), (9, 9, 400, 5), (9, 9, 1, 1)]
     {
-        processor.most_tokens = most;
+        processor.limit_tokens(None, Some(most));
         let image = Image::read(blank(width, height).into()).unwrap();
-        assert_eq!([processor.tiles(&image).unwrap().len(), processor.markup(&image).len() - 1], [tiles; 2]);
+        assert_eq!([processor.tiles(&image).unwrap().len(), processor.markup(&image).texts.len() - 1], [tiles; 2]);
     }
 }

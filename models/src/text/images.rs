@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Text;
 use crate::error::{Error, Result};
-use crate::image::{Image, Processor, TILE_TOKEN};
+use crate::image::{Image, Markup, Processor, TILE_TOKEN};
 
 /// Marks an image's place in a raw prompt.
 const MEDIA_MARKER: &str = "<__media__>";
@@ -13,7 +13,7 @@ impl Text {
     /// Lets prompts hold images, which `processor` prepares. The vocabulary must have the processor's marker.
     pub fn see_with(&mut self, processor: Processor) -> Result<()> {
         let marker = processor.marker();
-        if !matches!(self.encode(marker, false, true)[..], [id] if self.is_control(id)) {
+        if !self.encode(marker, false, true).iter().all(|&id| self.is_control(id)) {
             return Err(Error::Corrupt(format!(
                 "the model has no {marker} token, so the projector is another model's."
             )));
@@ -60,13 +60,13 @@ impl Text {
         // The text since the last tile, which has not been tokenized yet.
         let mut pending = pieces.next().unwrap_or_default().to_owned();
         for (image, after) in images.iter().zip(pieces) {
-            let processor = self.processor()?;
-            for (index, markup) in processor.markup(image).iter().enumerate() {
+            let Markup { texts, tile_tokens } = self.processor()?.markup(image);
+            for (index, markup) in texts.iter().enumerate() {
                 // A tile goes between each two pieces of markup. Control tokens stand on both sides of it, so cutting
                 // the text there does not change its tokens.
                 if index > 0 {
                     self.tokenizer.encode_with_controls(&std::mem::take(&mut pending), &rewrite, &mut ids);
-                    ids.extend(std::iter::repeat_n(TILE_TOKEN, processor.tile_tokens));
+                    ids.extend(std::iter::repeat_n(TILE_TOKEN, tile_tokens));
                 }
                 pending += markup;
             }

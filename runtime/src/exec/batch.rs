@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use tallow_kernels::grid::{Grid, RopePosition, rope_position};
 use tallow_kernels::ops::{AttentionSequence, RecurrentSequence};
-use tallow_models::graph::Index;
+use tallow_models::graph::{Index, PATCH_LOOKUPS};
 
 use super::{PageId, Pool};
 
@@ -24,6 +24,8 @@ pub(crate) struct Sequence<'a> {
     pub bidirectional: [bool; 2],
     /// The stream's images, if RoPE places their tokens on a grid.
     pub grids: &'a [Grid],
+    /// In a vision encoder, each patch's rows of the table of positions.
+    pub patch_lookups: &'a [[u32; PATCH_LOOKUPS]],
     /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
     pub second_segment: Option<usize>,
     /// The stream's gain for each of the model's LoRA adapters. One that is missing is 1.
@@ -41,14 +43,10 @@ impl<'a> Sequence<'a> {
             state,
             bidirectional: [false; 2],
             grids: &[],
+            patch_lookups: &[],
             second_segment: None,
             adapter_gains: &[],
         }
-    }
-
-    /// The patches of an image's tile, which is all of a vision encoder's batch.
-    pub(super) fn of_patches(patches: usize, pages: &'a [PageId]) -> Sequence<'a> {
-        Sequence { bidirectional: [true; 2], ..Sequence::new(0, 0, patches, [pages, &[]], 0) }
     }
 
     pub(super) fn positions(&self) -> std::ops::Range<usize> {
@@ -78,8 +76,17 @@ impl<'a> Sequence<'a> {
 pub(crate) struct ImageRows<'a> {
     /// The index in the batch of the first of those tokens.
     pub first_token: usize,
-    /// A row for each of them, end to end.
+    pub tokens: usize,
+    /// A row for each of them, end to end. With DeepStack, a row has several parts.
     pub embeddings: &'a [f32],
+}
+
+impl ImageRows<'_> {
+    /// One part of each row, end to end. A part has `width` values.
+    pub(super) fn part(&self, part: usize, width: usize) -> Vec<f32> {
+        let rows = self.embeddings.chunks_exact(self.embeddings.len() / self.tokens);
+        rows.flat_map(|row| &row[part * width..][..width]).copied().collect()
+    }
 }
 
 /// One step's work.
@@ -109,6 +116,9 @@ impl<'a> Batch<'a> {
         match by {
             Index::Token => Cow::Borrowed(self.tokens),
             Index::Position => sequences.flat_map(Sequence::positions).map(|position| position as u32).collect(),
+            Index::Patch(lookup) => {
+                sequences.flat_map(|sequence| sequence.patch_lookups).map(|rows| rows[lookup]).collect()
+            }
             Index::Segment => {
                 let segments = |sequence: &Sequence| {
                     let boundary = sequence.second_segment.unwrap_or(usize::MAX);

@@ -3,6 +3,7 @@
 use rayon::ThreadPool;
 use tallow_kernels::cpu::Kernels;
 use tallow_models::graph::Graph;
+use tallow_models::image::Bidirectional;
 use tallow_models::{Definition, Network, Vision};
 
 use super::gpu::connection::Connection;
@@ -24,7 +25,9 @@ const OTHER_TAIL_ROWS: usize = 64;
 fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
     // A bidirectional sequence cannot be split, so a batch has room for one beyond its size.
     let unsplit = match (&definition.vision, definition.embedding) {
-        (Some(vision), _) if vision.processor.is_bidirectional() => vision.processor.tile_tokens,
+        (Some(vision), _) if vision.processor.bidirectional != Bidirectional::Nowhere => {
+            vision.processor.max_tile_tokens()
+        }
         (_, Some(embedding)) if embedding.bidirectional => options.window.unwrap_or(definition.trained_window),
         _ => 0,
     };
@@ -33,7 +36,7 @@ fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
 }
 
 fn encoder_rows(Vision { processor, .. }: &Vision) -> MaxRows {
-    MaxRows { body: processor.patches, tail: processor.tile_tokens }
+    MaxRows { body: processor.max_patches(), tail: processor.max_tile_tokens() }
 }
 
 /// Which executor runs a model.
@@ -134,7 +137,7 @@ pub(crate) fn footprints(
     }
     let mut host_bytes = threads * tallow_kernels::cpu::SCRATCH_BYTES;
     if let Some(vision) = &definition.vision {
-        let patches = vision.processor.patches;
+        let patches = vision.processor.max_patches();
         let options = &encoder_options(options);
         let encoder = of(&vision.encoder.graph, placement.of_helpers(), options, encoder_rows(vision), patches);
         total.device.add_encoder(encoder.device, pages_for(patches));

@@ -18,6 +18,7 @@ mod program;
 mod report;
 mod sink;
 mod state_layout;
+mod tile;
 mod with_draft;
 pub(crate) mod work;
 
@@ -37,6 +38,7 @@ use tallow_kernels::cpu::Team;
 pub(crate) use tallow_kernels::ops::PAGE_TOKENS;
 pub(crate) use tallow_models::graph::Pool;
 use tallow_models::graph::Weight;
+use tallow_models::image::Patches;
 
 use crate::Result;
 
@@ -118,10 +120,10 @@ const ENCODER_TIME_SLICE: Duration = Duration::from_millis(40);
 /// The most that is kept of a vision encoder's outputs for later requests.
 pub(crate) const ENCODER_CACHE_BYTES: usize = 64 << 20;
 
-/// A vision encoder and its projector. It works on one tile at a time: a crop of an image, at the encoder's input size.
+/// A vision encoder and its projector. It works on one tile at a time: an image, or a crop of one, at a size that it takes.
 pub(crate) trait Encoder: Send {
     /// Begins a tile from its patches, and abandons any other tile.
-    fn start(&mut self, input: &[f32]) -> Result<()>;
+    fn start(&mut self, patches: &Patches) -> Result<()>;
 
     /// Runs for about [`ENCODER_TIME_SLICE`]. Once the tile is done, returns its tokens' embeddings.
     fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>>;

@@ -5,7 +5,7 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, KvStorage, LogitsSink, PageId, Place, Pool};
+use super::{Batch, Executor, KvStorage, LogitsSink, PageId, Place, Pool, Sequence};
 use crate::Result;
 
 pub(super) struct WithDraft {
@@ -36,7 +36,9 @@ impl Executor for WithDraft {
         // The larger models of a family have more padding in their vocabulary.
         self.tokens.clear();
         self.tokens.extend(batch.tokens.iter().map(|&token| token.min(self.draft_vocabulary as u32 - 1)));
-        self.draft.step(team, &Batch { tokens: &self.tokens, images: &[], ..*batch }, sink)
+        // It sees no image, so it takes an image's tokens as text, in a line.
+        let sequences = Vec::from_iter(batch.sequences.iter().map(|&sequence| Sequence { grids: &[], ..sequence }));
+        self.draft.step(team, &Batch { tokens: &self.tokens, sequences: &sequences, images: &[], ..*batch }, sink)
     }
 }
 

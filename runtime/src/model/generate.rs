@@ -12,7 +12,7 @@ use crate::constraint::Constraint;
 use crate::output::Output;
 use crate::request::Charge;
 use crate::sample::Breakers;
-use crate::scheduler::{Job, PromptTile, Submission, place_tiles};
+use crate::scheduler::{Job, PromptImages, Submission};
 use crate::{Error, Request, Result, Sampling, Stream};
 
 /// Each stop string looks at every byte of the answer, on the thread that all streams share.
@@ -31,7 +31,7 @@ static LARGE_IMAGE_LOCK: Mutex<()> = Mutex::new(());
 /// A prompt that is ready for any number of choices.
 struct PreparedPrompt {
     shared: SharedPrompt,
-    tiles: Vec<PromptTile>,
+    tiles: PromptImages,
     tile_bytes: usize,
     /// Whether the answer begins a turn.
     new_turn: bool,
@@ -110,7 +110,7 @@ impl Model {
             let stops = if reader.is_some() { &[] } else { &request.stop[..] };
             let output = Output::new(stops, new_turn && text.marks_first_word());
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
-            job.tiles.clone_from(&tiles);
+            job.images.clone_from(&tiles);
             job.adapters = adapters.clone();
             job.sampler.set_breakers(Arc::clone(&breakers));
             job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
@@ -172,9 +172,9 @@ impl Model {
         images: &[Image],
         request: &mut Request,
         charge: &Charge,
-    ) -> Result<(Vec<PromptTile>, usize)> {
+    ) -> Result<(PromptImages, usize)> {
         if images.is_empty() {
-            return Ok((Vec::new(), 0));
+            return Ok((PromptImages::default(), 0));
         }
         if request.score_from.is_some() {
             return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
@@ -195,7 +195,7 @@ impl Model {
             bytes += image_bytes;
             tiles.extend(image_tiles);
         }
-        Ok((place_tiles(tokens, tiles, processor), bytes))
+        Ok((PromptImages::place(tokens, tiles, processor), bytes))
     }
 
     /// Gives what a request leaves unset the options' value, else its catalog entry's, else the model's.

@@ -73,7 +73,7 @@ impl ModelSpec {
             tracing::warn!("the model will take only text: {cause}");
         }
         if let Some(vision) = &mut definition.vision {
-            vision.processor.most_tokens = options.image_max_tokens.unwrap_or(usize::MAX);
+            vision.processor.limit_tokens(None, options.image_max_tokens);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
         options.window = options.window.or(options.default_window.map(|window| window.min(definition.trained_window)));

@@ -9,7 +9,7 @@ use super::outputs::{Consumer, Purpose, Sample};
 use super::reasoning::ChatReader;
 use super::stream::ActiveStream;
 use super::tiles::PromptTile;
-use crate::exec::{Batch, ImageRows, Sequence};
+use crate::exec::{Batch, ImageRows, Pool, Sequence};
 use crate::kv::is_image;
 use crate::sample::Context;
 
@@ -59,7 +59,7 @@ impl<'a> BatchBuilder<'a> {
     /// Adds a stream's scheduled tokens and its drafts.
     pub fn add(&mut self, slot: usize, stream: &'a mut ActiveStream) {
         let ActiveStream { job, table: Some(table), drafts, scheduled, .. } = stream else { return };
-        let Job { tokens, tiles, sampler, constraint, pooled, adapters, .. } = job;
+        let Job { tokens, images, sampler, constraint, pooled, adapters, .. } = job;
         let drafts = &drafts.tokens;
         let start = table.position();
         let end = start + *scheduled;
@@ -69,10 +69,13 @@ impl<'a> BatchBuilder<'a> {
         let ids = tokens[start..end].iter().map(|token| if is_image(token) { 0 } else { *token });
         self.inputs.tokens.extend(ids);
         self.inputs.tokens.extend(drafts);
-        self.add_images(&chunk, tiles);
+        self.add_images(&chunk, &images.tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
         sequence.adapter_gains = &adapters.gains;
-        sequence.bidirectional = [tiles.iter().any(|tile| tile.bidirectional && tile.positions.contains(&start)); 2];
+        sequence.grids = &images.grids;
+        if let Some(tile) = images.tiles.iter().find(|tile| tile.positions.contains(&start)) {
+            sequence.bidirectional = Pool::ALL.map(|pool| tile.bidirectional.is_in(pool));
+        }
 
         // A stream that was preempted computes some tokens again, but has used their outputs already.
         let next_output = job.next_output;
@@ -107,6 +110,7 @@ impl<'a> BatchBuilder<'a> {
             let first_row = positions.start - tile.positions.start;
             self.inputs.images.push(ImageRows {
                 first_token: chunk.index_in_batch(positions.start),
+                tokens: positions.len(),
                 embeddings: &embeddings[first_row * width..][..positions.len() * width],
             });
         }

@@ -89,7 +89,8 @@ impl Candidate {
         let mut end = stream.awaited_tile().map_or(job.tokens.len(), |tile| tile.positions.start);
         let mut is_indivisible = job.is_bidirectional();
         // A tile whose tokens see each other is a sequence of its own. The text before it stops at its start.
-        if let Some(tile) = job.tiles.iter().find(|tile| tile.bidirectional && tile.positions.end > position) {
+        if let Some(tile) = job.images.tiles.iter().find(|tile| tile.is_indivisible() && tile.positions.end > position)
+        {
             let is_at_tile = tile.positions.start == position;
             end = end.min(if is_at_tile { tile.positions.end } else { tile.positions.start });
             is_indivisible |= is_at_tile;

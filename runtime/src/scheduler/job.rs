@@ -8,7 +8,7 @@ use tallow_models::{Embedding, Pooling};
 
 use super::admission::Ticket;
 use super::reasoning::ChatReader;
-use super::tiles::PromptTile;
+use super::tiles::PromptImages;
 use crate::constraint::Constraint;
 use crate::kv::AdapterGains;
 use crate::output::{LineLimits, Output};
@@ -107,8 +107,7 @@ pub(crate) struct Job {
     generated: usize,
     /// The leading tokens that a context shift keeps. None if the answer ends when the window is full.
     kept_by_shift: Option<usize>,
-    /// The tiles of its images, in order.
-    pub tiles: Vec<PromptTile>,
+    pub images: PromptImages,
     /// The first position whose output row is still to be used: to score or sample the token after it, or for pooling.
     /// The tokens before it may come from the cache. It only rises, so recomputing never repeats an event.
     pub(super) next_output: usize,
@@ -159,7 +158,7 @@ impl Job {
             whole_prompt_len: prompt_len,
             generated: 0,
             kept_by_shift: shifts.then_some(request.keep.min(prompt_len).min(window / 2)),
-            tiles: Vec::new(),
+            images: PromptImages::default(),
             next_output: first_reported - 1,
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(room),
             window,
@@ -229,7 +228,7 @@ impl Job {
 
     /// Shortens a prefix of `len` tokens until it ends inside no tile. Only a whole tile's ids are sure to tell it apart.
     pub(super) fn round_down_to_tile(&self, len: usize) -> usize {
-        self.tiles.iter().find(|tile| tile.positions.contains(&len)).map_or(len, |tile| tile.positions.start)
+        self.images.tiles.iter().find(|tile| tile.positions.contains(&len)).map_or(len, |tile| tile.positions.start)
     }
 
     /// Takes the next scored or sampled token, and tells whether the answer ends with it.

@@ -37,7 +37,7 @@ use slots::{Ending, Slots};
 use step::Step;
 use stream::ActiveStream;
 use tallow_kernels::cpu::Team;
-pub(crate) use tiles::{PromptTile, place_tiles};
+pub(crate) use tiles::PromptImages;
 pub(crate) use vision::Vision;
 
 use crate::exec::Executor;

@@ -71,7 +71,7 @@ impl ActiveStream {
     /// The first tile ahead of it that the vision encoder has yet to encode.
     pub fn awaited_tile(&self) -> Option<&PromptTile> {
         let position = self.ready_table()?.position();
-        self.job.tiles.iter().find(|tile| tile.positions.end > position && tile.embeddings.is_none())
+        self.job.images.tiles.iter().find(|tile| tile.positions.end > position && tile.embeddings.is_none())
     }
 
     /// Tells its reader that `done` tokens of the prompt are in place, if the request asked for that.

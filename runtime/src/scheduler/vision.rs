@@ -40,7 +40,7 @@ impl Vision {
     pub(super) fn use_cache(&mut self, slots: &mut Slots, stats: &mut Snapshot) {
         for (_, stream) in slots.running_mut().filter(|(_, stream)| stream.ready_table().is_some()) {
             let position = stream.position();
-            for tile in &mut stream.job.tiles {
+            for tile in &mut stream.job.images.tiles {
                 if tile.positions.end <= position {
                     tile.embeddings = None;
                 } else if stream.job.cache_prompt && tile.embeddings.is_none() {
@@ -68,7 +68,7 @@ impl Vision {
         let is_begun = self.in_progress.take() == Some(key);
         let finished = catch_panic(|| {
             if !is_begun {
-                self.encoder.start(&self.processor.input(&tile.content))?;
+                self.encoder.start(&self.processor.patches(&tile.content))?;
             }
             self.encoder.advance(team)
         })?;
@@ -77,7 +77,7 @@ impl Vision {
             return Ok(());
         };
         for (_, stream) in slots.running_mut() {
-            for tile in stream.job.tiles.iter_mut().filter(|tile| tile.content.key == key) {
+            for tile in stream.job.images.tiles.iter_mut().filter(|tile| tile.content.key == key) {
                 tile.embeddings = Some(Arc::clone(&embeddings));
             }
         }
@@ -96,10 +96,15 @@ impl Vision {
     }
 
     fn insert(&mut self, tile: CachedTile) {
+        if size_of_val(&*tile.embeddings) > ENCODER_CACHE_BYTES {
+            return;
+        }
         self.cache.retain(|cached| cached.key != tile.key);
-        // All of a model's tiles have the same size.
-        let capacity = ENCODER_CACHE_BYTES / size_of_val(&*tile.embeddings);
         self.cache.push_back(tile);
-        self.cache.drain(..self.cache.len().saturating_sub(capacity));
+        let bytes = |cached: &CachedTile| size_of_val(&*cached.embeddings);
+        let mut total: usize = self.cache.iter().map(bytes).sum();
+        while let Some(oldest) = self.cache.pop_front_if(|_| total > ENCODER_CACHE_BYTES) {
+            total -= bytes(&oldest);
+        }
     }
 }

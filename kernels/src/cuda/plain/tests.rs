@@ -267,7 +267,7 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     let kernels = Kernels::new(Isa::best());
     let team = Team::new(1);
     let mut merged = vec![0.0; 4 * inputs];
-    kernels.merge(&team, &x, side, factor, pools, &mut merged);
+    kernels.merge(&team, &x, width, crate::ops::Merge { side, factor, mean: pools }, &mut merged);
     if pools {
         kernels.rms_norm(&team, &merged.clone(), norm.len(), Some(&norm), 0.01, &mut merged);
     }

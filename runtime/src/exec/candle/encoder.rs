@@ -4,32 +4,32 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 use tallow_kernels::cpu::Team;
+use tallow_models::image::Patches;
 
 use super::CandleExecutor;
 use crate::Result;
-use crate::exec::{Batch, ENCODER_TIME_SLICE, Encoder, KvStorage, PageId, Pool, Sequence, pages_for};
+use crate::exec::tile::TileBatch;
+use crate::exec::{ENCODER_TIME_SLICE, Encoder, KvStorage, Pool, pages_for};
 
 pub(crate) struct CandleEncoder {
     executor: CandleExecutor,
-    patches: usize,
-    pages: Vec<PageId>,
+    tile: TileBatch,
     /// The values that are live between two time slices.
     values: Vec<Option<Tensor>>,
     next_stage: usize,
 }
 
 impl CandleEncoder {
-    pub fn new(mut executor: CandleExecutor, patches: usize) -> Result<CandleEncoder> {
-        let pages = Vec::from_iter(0..pages_for(patches) as PageId);
-        executor.grow(Pool::Full, pages.len())?;
-        Ok(CandleEncoder { executor, patches, pages, values: Vec::new(), next_stage: 0 })
+    pub fn new(mut executor: CandleExecutor, max_patches: usize) -> Result<CandleEncoder> {
+        executor.grow(Pool::Full, pages_for(max_patches))?;
+        Ok(CandleEncoder { executor, tile: TileBatch::default(), values: Vec::new(), next_stage: 0 })
     }
 
     fn run_time_slice(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
         let executor = &self.executor;
         let start = Instant::now();
-        let sequences = [Sequence::of_patches(self.patches, &self.pages)];
-        let batch = Batch { tokens: &[], sequences: &sequences, wanted: &[], images: &[] };
+        let sequences = self.tile.sequences();
+        let batch = self.tile.batch(&sequences);
         let mut pass = executor.begin(&batch, std::mem::take(&mut self.values))?;
         while self.next_stage < executor.program.stages.len() {
             if let Some(embeddings) = executor.run_projector(self.next_stage, &pass)? {
@@ -48,9 +48,10 @@ impl CandleEncoder {
 }
 
 impl Encoder for CandleEncoder {
-    fn start(&mut self, input: &[f32]) -> Result<()> {
+    fn start(&mut self, patches: &Patches) -> Result<()> {
+        self.tile = TileBatch::of(patches);
         let backend = &self.executor.backend;
-        let input = Tensor::from_slice(input, (self.patches, ()), &backend.device);
+        let input = Tensor::from_slice(&patches.values, (patches.grid.tokens(), ()), &backend.device);
         // The first stage is the input itself.
         self.values = self.executor.no_values();
         self.values[0] = Some(input.map_err(|cause| backend.explain(cause))?);

@@ -64,15 +64,11 @@ impl CandleExecutor {
             Op::Embed { table, scale, by } => {
                 let rows =
                     self.weights[table.0][0].embedding(&Tensor::new(&*pass.batch.embedding_rows(by), device)?)?;
-                let rows = (rows.to_dtype(DType::F32)? * f64::from(scale))?;
-                // Images replace rows only in the first stage, which looks up the tokens' main embeddings.
-                if index == 0 {
-                    for image in pass.batch.images.iter() {
-                        let embeddings = Tensor::from_slice(image.embeddings, ((), rows.dim(1)?), device)?;
-                        rows.slice_set(&embeddings, 0, image.first_token)?;
-                    }
-                }
-                Ok(rows)
+                self.with_images(index, pass, (rows.to_dtype(DType::F32)? * f64::from(scale))?)
+            }
+            Op::ImagePart { .. } => {
+                let shape = (pass.batch.tokens.len(), self.program.width(self.program.stages[index].last()));
+                self.with_images(index, pass, Tensor::zeros(shape, DType::F32, device)?)
             }
             Op::Input => Err(candle_core::Error::msg("an encoder has no input")),
             Op::RmsNorm { x, len, weight, epsilon } => {
@@ -92,9 +88,9 @@ impl CandleExecutor {
             }
             Op::AddRows { x, table } => value(x) + self.floats(table)?.reshape(value(x).shape())?,
             Op::Merge { x, side, factor, mean } => {
-                // The rows are a `side × side` grid of patches. Each square of `factor × factor` becomes one row.
-                let squares = value(x).reshape((side / factor, factor, side / factor, factor, ()))?.transpose(1, 2)?;
-                let squares = squares.reshape(((side / factor).pow(2), factor * factor, ()))?;
+                let width = value(x).dim(1)?;
+                let squares = value(x).reshape(((), factor, side / factor, factor, width))?.transpose(1, 2)?;
+                let squares = squares.reshape(((), factor * factor, width))?;
                 if mean { squares.mean(1) } else { squares.flatten_from(1) }
             }
             Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
@@ -178,6 +174,17 @@ impl CandleExecutor {
                 value(x).index_select(&rows, 0)
             }
         }
+    }
+
+    /// Writes the images' rows over those that the stage at `index` gave, if its value takes them.
+    fn with_images(&self, index: usize, pass: &Pass, rows: Tensor) -> Result<Tensor> {
+        let Some(part) = self.program.graph.image_part(self.program.stages[index].last()) else { return Ok(rows) };
+        let width = rows.dim(1)?;
+        for image in pass.batch.images {
+            let embeddings = Tensor::from_vec(image.part(part, width), (image.tokens, width), rows.device())?;
+            rows.slice_set(&embeddings, 0, image.first_token)?;
+        }
+        Ok(rows)
     }
 
     /// Stores the batch's keys and values, and attends to the pages. Without `kv`, it reads what another op has stored.

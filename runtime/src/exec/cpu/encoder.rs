@@ -4,51 +4,48 @@ use std::time::Instant;
 
 use tallow_kernels::cpu::Team;
 use tallow_models::graph::ValueId;
+use tallow_models::image::Patches;
 
 use super::CpuExecutor;
 use crate::Result;
-use crate::exec::{Batch, ENCODER_TIME_SLICE, Encoder, Executor, KvStorage, PageId, Pool, Sequence, pages_for};
+use crate::exec::tile::TileBatch;
+use crate::exec::{ENCODER_TIME_SLICE, Encoder, Executor, KvStorage, Pool, pages_for};
 
 pub(crate) struct CpuEncoder {
     executor: CpuExecutor,
-    /// They only give the batch its length.
-    tokens: Vec<u32>,
-    pages: Vec<PageId>,
-    /// One for each row of the output.
-    rows: Vec<usize>,
+    tile: TileBatch,
     next_stage: usize,
 }
 
 impl CpuEncoder {
-    pub fn new(mut executor: CpuExecutor, patches: usize) -> Result<CpuEncoder> {
-        let pages = Vec::from_iter(0..pages_for(patches) as PageId);
-        executor.prepare_slot(0, patches)?;
-        executor.grow(Pool::Full, pages.len())?;
-        let rows = Vec::from_iter(0..executor.program.max_rows.tail);
-        Ok(CpuEncoder { executor, tokens: vec![0; patches], pages, rows, next_stage: 0 })
+    pub fn new(mut executor: CpuExecutor, max_patches: usize) -> Result<CpuEncoder> {
+        executor.prepare_slot(0, max_patches)?;
+        executor.grow(Pool::Full, pages_for(max_patches))?;
+        Ok(CpuEncoder { executor, tile: TileBatch::default(), next_stage: 0 })
     }
 }
 
 impl Encoder for CpuEncoder {
-    fn start(&mut self, input: &[f32]) -> Result<()> {
-        self.executor.value(ValueId(0), self.tokens.len()).copy_from_slice(input);
+    fn start(&mut self, patches: &Patches) -> Result<()> {
+        self.tile = TileBatch::of(patches);
+        self.executor.value(ValueId(0), patches.grid.tokens()).copy_from_slice(&patches.values);
+        self.executor.begin_body(&self.tile.batch(&self.tile.sequences()));
         self.next_stage = 0;
         Ok(())
     }
 
     fn advance(&mut self, team: &Team) -> Result<Option<Vec<f32>>> {
-        let CpuEncoder { executor, tokens, pages, rows, next_stage } = self;
+        let CpuEncoder { executor, tile, next_stage } = self;
         let start = Instant::now();
-        let sequences = [Sequence::of_patches(tokens.len(), pages)];
-        let batch = Batch { tokens, sequences: &sequences, wanted: &[], images: &[] };
-        executor.memory.plan(&batch);
+        let sequences = tile.sequences();
+        let batch = tile.batch(&sequences);
         while *next_stage < executor.program.stages.len() {
             if start.elapsed() > ENCODER_TIME_SLICE {
                 return Ok(None);
             }
-            executor.run_stage(team, *next_stage, &batch, rows);
+            executor.run_stage(team, *next_stage, &batch, &tile.rows);
             *next_stage += 1;
         }
-        Ok(Some(executor.output(rows.len()).to_vec()))
+        Ok(Some(executor.output(tile.rows.len()).to_vec()))
     }
 }

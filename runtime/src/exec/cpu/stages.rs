@@ -3,7 +3,7 @@
 use tallow_kernels::cpu::attention::Layer;
 use tallow_kernels::cpu::matmul::{Experts, Product};
 use tallow_kernels::cpu::{Kernels, Team};
-use tallow_kernels::ops::MAX_FUSED_MATMULS;
+use tallow_kernels::ops::{MAX_FUSED_MATMULS, Merge};
 use tallow_models::graph::{Gates, Op, ValueId};
 
 use super::arena;
@@ -54,10 +54,19 @@ impl StageCall<'_> {
         kernels.matmul(team, read(x), program.width(x), bytemuck::cast_slice_mut(workspace), products);
     }
 
-    fn run_node(&self, op: &Op, out: ValueId, only_wanted: bool, arena: &mut [f32], memory: &mut Memory) {
+    /// Writes the images' rows over those of a value, if it takes them.
+    fn place_images(&self, value: ValueId, out: &mut [f32]) {
+        let Some(part) = self.program.graph.image_part(value) else { return };
+        let width = self.program.width(value);
+        for image in self.batch.images {
+            out[image.first_token * width..][..image.tokens * width].copy_from_slice(&image.part(part, width));
+        }
+    }
+
+    fn run_node(&self, op: &Op, value: ValueId, only_wanted: bool, arena: &mut [f32], memory: &mut Memory) {
         let &StageCall { kernels, team, program, weights, batch, index, rows, selected } = self;
-        let out_width = program.width(out);
-        let writes = [program.value_range(out, rows), program.workspace_range(index)];
+        let out_width = program.width(value);
+        let writes = [program.value_range(value, rows), program.workspace_range(index)];
         let ([out, workspace], readable) = arena::split(arena, writes);
         let read = |value| readable.read(program.value_range(value, rows));
         let read_whole_batch = |value| readable.read(program.value_range(value, batch.tokens.len()));
@@ -69,10 +78,11 @@ impl StageCall<'_> {
                 if scale != 1.0 {
                     out.iter_mut().for_each(|value| *value *= scale);
                 }
-                // An image replaces the tokens' main embeddings, which the first stage looks up, and no others.
-                for image in batch.images.iter().filter(|_| index == 0) {
-                    out[image.first_token * out_width..][..image.embeddings.len()].copy_from_slice(image.embeddings);
-                }
+                self.place_images(value, out);
+            }
+            Op::ImagePart { .. } => {
+                out.fill(0.0);
+                self.place_images(value, out);
             }
             // The encoder has written it.
             Op::Input => {}
@@ -80,7 +90,9 @@ impl StageCall<'_> {
                 kernels.layer_norm(team, read(x), [weight, bias].map(vector), epsilon, out)
             }
             Op::AddRows { x, table } => kernels.add(team, read(x), vector(table), out),
-            Op::Merge { x, side, factor, mean } => kernels.merge(team, read_whole_batch(x), side, factor, mean, out),
+            Op::Merge { x, side, factor, mean } => {
+                kernels.merge(team, read_whole_batch(x), program.width(x), Merge { side, factor, mean }, out)
+            }
             Op::RmsNorm { x, len, weight, epsilon } => {
                 kernels.rms_norm(team, read(x), len, weight.map(vector), epsilon, out)
             }

@@ -4,44 +4,39 @@ use std::time::Instant;
 
 use tallow_kernels::cpu::Team;
 use tallow_models::graph::ValueId;
+use tallow_models::image::Patches;
 
 use super::GpuExecutor;
 use super::runner::Runner;
 use crate::Result;
-use crate::exec::{Batch, ENCODER_TIME_SLICE, Encoder, PageId, Sequence, pages_for};
+use crate::exec::tile::TileBatch;
+use crate::exec::{ENCODER_TIME_SLICE, Encoder};
 
 /// The stages that are queued before the encoder waits for them, and looks at the time. It is about a layer.
 const STAGES_AT_ONCE: usize = 8;
 
 pub(crate) struct GpuEncoder {
     runner: Runner,
-    /// They only give the batch its length.
-    tokens: Vec<u32>,
-    pages: Vec<PageId>,
-    /// One for each row of the output.
-    rows: Vec<usize>,
+    tile: TileBatch,
     next_stage: usize,
 }
 
 impl GpuEncoder {
-    /// All of `executor` is on the GPU, and it has the pages for a tile.
+    /// All of `executor` is on the GPU, and it has the pages for the largest tile.
     pub fn new(executor: GpuExecutor) -> GpuEncoder {
-        let runner = executor.runner;
-        let patches = runner.program.max_rows.body;
-        let pages = Vec::from_iter(0..pages_for(patches) as PageId);
-        let rows = Vec::from_iter(0..runner.program.max_rows.tail);
-        GpuEncoder { runner, tokens: vec![0; patches], pages, rows, next_stage: 0 }
+        GpuEncoder { runner: executor.runner, tile: TileBatch::default(), next_stage: 0 }
     }
 
     fn run_time_slice(&mut self) -> candle_core::Result<Option<Vec<f32>>> {
-        let GpuEncoder { runner, tokens, pages, rows, next_stage } = self;
+        let GpuEncoder { runner, tile, next_stage } = self;
         let start = Instant::now();
-        let sequences = [Sequence::of_patches(tokens.len(), pages)];
-        let batch = Batch { tokens, sequences: &sequences, wanted: &[], images: &[] };
+        let sequences = tile.sequences();
+        let batch = tile.batch(&sequences);
+        let rows = &tile.rows;
         runner.describe(&batch, rows, &[])?;
         while *next_stage < runner.program.tail_start {
             let end = runner.program.tail_start.min(*next_stage + STAGES_AT_ONCE);
-            runner.run(*next_stage..end, &batch, tokens.len())?;
+            runner.run(*next_stage..end, &batch, batch.tokens.len())?;
             runner.gpu().synchronize()?;
             *next_stage = end;
             if start.elapsed() > ENCODER_TIME_SLICE {
@@ -56,9 +51,10 @@ impl GpuEncoder {
 }
 
 impl Encoder for GpuEncoder {
-    fn start(&mut self, input: &[f32]) -> Result<()> {
+    fn start(&mut self, patches: &Patches) -> Result<()> {
+        self.tile = TileBatch::of(patches);
         self.next_stage = 0;
-        self.runner.upload(ValueId(0), 0, input).map_err(|cause| self.runner.connection.explain(cause))
+        self.runner.upload(ValueId(0), 0, &patches.values).map_err(|cause| self.runner.connection.explain(cause))
     }
 
     fn advance(&mut self, _: &Team) -> Result<Option<Vec<f32>>> {

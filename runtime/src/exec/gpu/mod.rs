@@ -35,7 +35,7 @@ pub(super) use split_program::SplitProgram;
 use tallow_kernels::cpu::Team;
 use tallow_kernels::cuda::attention::{Heads, MAX_WIDTH, Shape};
 use tallow_kernels::ops::Candidates;
-use tallow_models::graph::{Layers, ValueId};
+use tallow_models::graph::Layers;
 
 use super::cpu::CpuExecutor;
 use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
@@ -164,15 +164,18 @@ impl GpuExecutor {
             }
         }
         let rows = if selected.is_empty() { batch.tokens.len() } else { selected.len() };
-        if stages.start > 0 || batch.images.is_empty() {
-            return runner.run(stages.clone(), batch, rows);
+        // The queue stops after each stage that takes images, for their rows to be written over the tokens' own.
+        let mut next = stages.start;
+        for index in stages.clone().filter(|_| !batch.images.is_empty()) {
+            let value = runner.program.stages[index].last();
+            let Some(part) = runner.program.graph.image_part(value) else { continue };
+            runner.run(next..index + 1, batch, rows)?;
+            for image in batch.images {
+                runner.upload(value, image.first_token, &image.part(part, runner.program.width(value)))?;
+            }
+            next = index + 1;
         }
-        // An image replaces the tokens' main embeddings, which the first stage looks up.
-        runner.run(0..1, batch, rows)?;
-        for image in batch.images {
-            runner.upload(ValueId(0), image.first_token, image.embeddings)?;
-        }
-        runner.run(1..stages.end, batch, rows)
+        runner.run(next..stages.end, batch, rows)
     }
 
     /// Gives the sink what it needs of the tail's `rows`: first the candidates, and then any rows that it still needs.

@@ -6,11 +6,12 @@ use tallow_kernels::cuda::matmul::{self, Product};
 use tallow_kernels::cuda::recurrent::{self, States};
 use tallow_kernels::cuda::rows::{self, Norm};
 use tallow_kernels::cuda::{Launch, Span, Value, candidates};
+use tallow_kernels::ops::Merge;
 use tallow_models::graph::{Gates, Op, Pool, ValueId, WeightId};
 
 use super::forms::Form;
 use super::runner::Runner;
-use super::step::Rows;
+use super::step::{Rows, lookup_index};
 use crate::exec::program::{FusedMatMul, Stage};
 
 impl Runner {
@@ -76,8 +77,9 @@ impl Runner {
         let matrix = |id| self.weights.matrix(id);
         let launch = match *op {
             Op::Embed { table, scale, by } => {
-                matmul::embed(&matrix(table), &self.layout.lookups[by as usize].of(description), scale, out)
+                matmul::embed(&matrix(table), &self.layout.lookups[lookup_index(by)].of(description), scale, out)
             }
+            Op::ImagePart { .. } => rows::zeros(out),
             // The encoder has uploaded it.
             Op::Input => return Vec::new(),
             Op::RmsNorm { x, len, weight, epsilon } => rows::norm(&value(x), self.rms_norm(len, weight, epsilon), out),
@@ -126,7 +128,7 @@ impl Runner {
             Op::Join { a, b, parts } => rows::join(&value(a), &value(b), parts, out),
             Op::Add { a, b } => rows::add(&value(a), &value(b).floats, out),
             Op::AddRows { x, table } => rows::add(&value(x), &vector(table), out),
-            Op::Merge { x, side, factor, mean } => rows::merge(&value(x), side, factor, mean, out),
+            Op::Merge { x, side, factor, mean } => rows::merge(&value(x), Merge { side, factor, mean }, out),
             Op::Select { x } => rows::select(&value(x), &self.layout.selected.of(description), out),
         };
         vec![launch]

@@ -14,8 +14,13 @@ use crate::exec::{Batch, Need, Pool, Sequence};
 /// A matmul costs the same for up to 8 tokens, but other kernels do not.
 const BUCKETS: [usize; 9] = [1, 2, 4, 8, 16, 24, 32, 48, 64];
 
-/// In the order of `Index as usize`.
-const INDICES: [Index; 3] = [Index::Token, Index::Position, Index::Segment];
+const INDICES: [Index; 7] =
+    [Index::Token, Index::Position, Index::Segment, Index::Patch(0), Index::Patch(1), Index::Patch(2), Index::Patch(3)];
+
+/// Its place in [`StepLayout::lookups`].
+pub(super) fn lookup_index(by: Index) -> usize {
+    INDICES.iter().position(|&index| index == by).expect("all are listed")
+}
 
 /// The rows that the body, or one run of the tail, works on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,7 +47,7 @@ pub(super) struct StepLayout {
     pub body: Rows,
     pub tail: Rows,
     /// The row that each token takes of a table, for each [`Index`] that the model has.
-    pub lookups: [Section; 3],
+    pub lookups: [Section; INDICES.len()],
     /// The sequences, as recurrent layers read them.
     pub sequences: Section,
     /// The index in the batch of each of the tail's rows.
@@ -65,7 +70,7 @@ pub(super) struct Describer {
     /// The room for attention's partial results.
     partials_bytes: usize,
     /// Indexed as [`StepLayout::lookups`].
-    looks_up: [bool; 3],
+    looks_up: [bool; INDICES.len()],
     adapters: usize,
 }
 
@@ -100,10 +105,10 @@ impl Describer {
         tail.adapter_gains = self.adapter_gains(batch, tail.padded, |row| selected.get(row).copied());
 
         let description = &mut self.description;
-        let mut lookups = [Section::default(); 3];
-        for index in INDICES.into_iter().filter(|&index| self.looks_up[index as usize]) {
+        let mut lookups = [Section::default(); INDICES.len()];
+        for index in INDICES.into_iter().filter(|&index| self.looks_up[lookup_index(index)]) {
             let rows = batch.embedding_rows(index);
-            lookups[index as usize] = description.section(rows.iter().map(|&row| row as usize), body.padded);
+            lookups[lookup_index(index)] = description.section(rows.iter().map(|&row| row as usize), body.padded);
         }
         let mut sequences = Section::default();
         if program.graph.cache.state_len > 0 {
