@@ -39,7 +39,7 @@ pub(crate) enum Role {
     Pixels,
     /// The router of a mixture of experts. A small error there changes which experts are chosen.
     Router,
-    /// A decoder's learned positions, which llama-quantize leaves as they are.
+    /// A table of learned positions, which llama-quantize leaves as they are.
     Positions,
     Other,
 }

@@ -1,6 +1,7 @@
 //! The architectures. Each is a function from a model's settings to its graph.
 
 mod bert;
+pub(crate) mod encoders;
 mod gemma3;
 mod gemma4;
 mod gpt2;
@@ -9,7 +10,7 @@ mod llama;
 mod qwen2;
 mod qwen3;
 mod qwen35;
-pub(crate) mod siglip;
+mod qwen3vl;
 
 pub(crate) use bert::CLASSIFIER;
 
@@ -53,6 +54,8 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["qwen2"], qwen2::build),
     Architecture::new(&["qwen3"], qwen3::dense).with_defaults(&[("head_dim", Value::Integer(128))]),
     Architecture::new(&["qwen3moe", "qwen3_moe"], qwen3::experts),
+    Architecture::new(&["qwen3vl", "qwen3_vl", "qwen3_vl_text"], qwen3vl::dense),
+    Architecture::new(&["qwen3vlmoe", "qwen3_vl_moe", "qwen3_vl_moe_text"], qwen3vl::experts),
     Architecture::new(&["qwen35", "qwen3_5", "qwen3_5_text"], qwen35::dense),
     Architecture::new(&["qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text"], qwen35::experts),
     Architecture::new(&["qwen3next", "qwen3_next"], qwen35::next),
@@ -89,7 +92,8 @@ pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
     let has_text_config = whole.value("text_config") == Some(&Value::Other);
     let mut text = if has_text_config { whole.section("text_config") } else { whole.clone() };
     for key in whole.keys() {
-        let applies_to_every_part = key == "tie_word_embeddings" || key.starts_with("quantization_config.");
+        let applies_to_every_part = ["tie_word_embeddings", qwen3vl::DEEPSTACK_LAYERS.transformers()].contains(&key)
+            || key.starts_with("quantization_config.");
         if applies_to_every_part && let Some(value) = whole.value(key) {
             text.set(key, value);
         }

@@ -54,12 +54,10 @@ fn build(mut builder: Builder, variant: Variant) -> Result<Graph> {
 
     let attention = Attention::read(b, &decoder, first_full.unwrap_or(0))?;
     let attention = attention.with_rope(b, rope::Kind::Partial { rotary_factor: 0.25 })?;
-    let attention = Attention { qk_norm: true, gated: true, ..attention };
+    let mut attention = Attention { qk_norm: true, gated: true, ..attention };
     if !is_next {
-        // M-RoPE's sections divide the rotary pairs among an image's axes. They change nothing for text.
-        let pairs = attention.layers.rope.frequencies.len();
-        let sections = [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0];
-        b.record_setting(Name::gguf_only("rope.dimension_sections"), Value::from_iter(sections));
+        let rope = &mut attention.layers.rope;
+        rope.axes = rope::interleaved_axes(b, rope.frequencies.len(), [11, 11, 10]);
     }
     decoder.build(builder, &feed_forward, |b, layer, x| {
         if is_linear[layer] { delta.build(b, &decoder, x) } else { attention.build(b, &decoder, x, KvSource::Own) }

@@ -35,6 +35,8 @@ pub(crate) struct Decoder {
     /// How many leading layers write a KV cache or a state of their own. The layers after them run only for the rows
     /// whose logits are wanted.
     pub caching_layers: usize,
+    /// After each of so many leading layers, a further part of an image's rows is added.
+    pub deepstack_layers: usize,
     pub width: usize,
     pub epsilon: f32,
     pub activation: Activation,
@@ -89,6 +91,7 @@ impl Decoder {
         Ok(Decoder {
             layers,
             caching_layers: layers,
+            deepstack_layers: 0,
             width: config.size(HIDDEN_SIZE, None)?,
             epsilon: config.positive(&config.key(EPSILON), None)?,
             activation,
@@ -128,7 +131,12 @@ impl Decoder {
             let x = self.mixer_block(b, layer, x, |b, x| mixer(b, layer, x))?;
             let normed = self.norm(b, self.feed_forward_norm, x)?;
             let out = feed_forward.build(b, self.activation, normed)?;
-            self.residual(b, AFTER_FEED_FORWARD, x, out)
+            let x = self.residual(b, AFTER_FEED_FORWARD, x, out)?;
+            if layer >= self.deepstack_layers {
+                return Ok(x);
+            }
+            let image = b.push(Op::ImagePart { part: layer + 1 }, self.width);
+            Ok(b.add(x, image))
         })
     }
 

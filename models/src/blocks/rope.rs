@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use super::{Builder, Config, Name};
 use crate::error::{Error, Result, quoted};
+use crate::graph::{Pairing, Rope};
 use crate::source::Value;
 
 /// What transformers and GGUF both take a missing base to be.
@@ -11,6 +12,12 @@ const DEFAULT_BASE: f32 = 10_000.0;
 
 const FULL: &str = "rope_parameters.full_attention";
 const SLIDING: &str = "rope_parameters.sliding_attention";
+
+/// M-RoPE's sections. The later name wins, and the first is Ollama's.
+const SECTIONS: [Name; 2] = [
+    Name("rope.mrope_section", "rope_parameters.mrope_section"),
+    Name("rope.dimension_sections", "rope_scaling.mrope_section"),
+];
 
 /// GGUF stores Llama 3's scaling as one divisor for each pair.
 const DIVISORS: Name = Name::gguf_only("rope_freqs");
@@ -57,6 +64,40 @@ pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<(Ve
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
     Ok((frequencies, (scaled.attention_factor * scaled.attention_factor) as f32))
+}
+
+/// The axes of a position on an image's grid, after time.
+pub(crate) const ROW: u8 = 1;
+pub(crate) const COLUMN: u8 = 2;
+
+/// A vision encoder's RoPE, in which each half of the pairs follows one of `axes`, with the same frequencies.
+pub(crate) fn axial(config: Config, base: f32, head_width: usize, axes: [u8; 2]) -> Result<Rope> {
+    if !head_width.is_multiple_of(4) {
+        return Err(config.corrupt(format_args!("RoPE cannot turn a head of {head_width} along two axes")));
+    }
+    let half = Vec::from_iter(unscaled(config, base, head_width / 2, head_width)?.map(|frequency| frequency as f32));
+    let axes = axes.iter().flat_map(|&axis| std::iter::repeat_n(axis, half.len())).collect();
+    Ok(Rope { pairing: Pairing::Halves, frequencies: half.repeat(2), axes })
+}
+
+/// The axis of each of `pairs` in Qwen's interleaved M-RoPE. The axes take turns, until the row and the column have as
+/// many pairs as their *sections* say. Time has the rest.
+pub(crate) fn interleaved_axes(b: &mut Builder, pairs: usize, default_sections: [i64; 3]) -> Vec<u8> {
+    let mut sections = &default_sections[..];
+    for name in SECTIONS {
+        if let Some(Value::Integers(given)) = b.config.metadata.value(&b.config.key(name)) {
+            sections = given;
+        }
+    }
+    let axis_of = |pair: usize| {
+        let is_in_section = sections.get(pair % 3).is_some_and(|&len| ((pair / 3) as i64) < len);
+        if is_in_section { (pair % 3) as u8 } else { 0 }
+    };
+    let axes = Vec::from_iter((0..pairs).map(axis_of));
+    // GGUF has a fourth section, which no model uses.
+    let counts = [0, ROW, COLUMN, 3].map(|axis| axes.iter().filter(|&&own| own == axis).count());
+    b.record_setting(SECTIONS[1], Value::from_iter(counts));
+    axes
 }
 
 /// The result of RoPE scaling.
@@ -208,7 +249,7 @@ fn from_json(
         None if settings.get::<f32>(&key("factor"))?.is_some() => {
             Err(config.corrupt(format_args!("it has {} but no {}", key("factor"), key("rope_type"))))
         }
-        None | Some("default") => Ok(Scaled::without_factor(frequencies)),
+        None | Some("default" | "mrope") => Ok(Scaled::without_factor(frequencies)),
         Some("linear") => {
             let factor = number("factor")?;
             Ok(Scaled::without_factor(frequencies.map(|frequency| frequency / factor)))

@@ -2,27 +2,44 @@
 //!
 //! Saved slots store it, so the bytes hashed for an existing model must never change: a new op takes a new tag, and a
 //! new field is hashed only where it differs from what older models imply. Where a model's graph has to be
-//! corrected, [`Definition::former_fingerprint`](super::Definition::former_fingerprint) keeps its old hash.
+//! corrected, [`Definition::former_fingerprints`](super::Definition::former_fingerprints) keeps its old hash.
 
 use sha2::{Digest, Sha256};
 
 use super::{Network, Vision};
 use crate::error::Result;
 use crate::graph::{Delta, Graph, Index, Layers, Map, Op, Routing, Transform, WeightId};
+use crate::image::Bidirectional;
 
 const CHUNK_VALUES: usize = 1 << 20;
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fingerprints {
+    /// Of the language model alone.
+    pub text: [u8; 32],
+    /// Of that and its vision encoder, if it has one.
+    pub whole: [u8; 32],
+}
+
 /// `graph` is a graph over the weights of `text`.
-pub(crate) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) -> Result<[u8; 32]> {
+pub(super) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) -> Result<Fingerprints> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
     hash_network(&mut hash, graph, text)?;
+    let text = hash.clone().finalize().into();
     if let Some(Vision { encoder, processor }) = vision {
         hash_network(&mut hash, &encoder.graph, encoder)?;
         // A tile's own hash covers everything that is done to an image before it is normalized.
         hash_list(&mut hash, &processor.mean.map(bits));
         hash_list(&mut hash, &processor.deviation.map(bits));
+        // The axes of M-RoPE change nothing for text, so they count only beside an encoder.
+        for layers in [graph, &encoder.graph].iter().flat_map(|graph| graph.cache.pools.iter().flatten()) {
+            hash.update(&layers.rope.axes);
+        }
+        if processor.bidirectional == Bidirectional::InSlidingLayers {
+            hash.update("bidirectional in sliding layers");
+        }
     }
-    Ok(hash.finalize().into())
+    Ok(Fingerprints { text, whole: hash.finalize().into() })
 }
 
 fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {

@@ -15,9 +15,10 @@ use std::sync::OnceLock;
 use crate::blocks::{BuildRecord, Builder, CONTEXT_LENGTH, Config};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::source::{Adapter, Metadata, Source, quirks};
+use crate::source::{Adapter, Metadata, Source};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
+use fingerprint::Fingerprints;
 pub use generation::Generation;
 pub(crate) use network::CopiedWeight;
 pub use network::Network;
@@ -36,6 +37,8 @@ pub struct Definition {
     pub text: Network,
     /// The vision encoder and its image processor, if the model takes images.
     pub vision: Option<Vision>,
+    /// An encoder that was left out. The fingerprint covers it all the same.
+    unused_vision: Option<Vision>,
     /// How it embeds, if it is an embedding or reranking model. Such a model generates nothing.
     pub embedding: Option<Embedding>,
     /// The context length that the model was trained with.
@@ -48,8 +51,8 @@ pub struct Definition {
     fixed_graph: Option<Graph>,
     /// The graph that release 0.1.0 built of the same weights, if that was wrong.
     former_graph: Option<Graph>,
-    fingerprint: OnceLock<[u8; 32]>,
-    former_fingerprint: OnceLock<[u8; 32]>,
+    fingerprint: OnceLock<Fingerprints>,
+    former_fingerprint: OnceLock<Fingerprints>,
 }
 
 /// What a graph is built for.
@@ -127,28 +130,13 @@ impl Definition {
             former_graph.take_if(|former| former == fixed_graph.as_ref().unwrap_or(&graph));
         }
 
-        let whole_config = json.as_ref().map(|json| Config::new(json, false)).transpose()?;
-        let projector_header = source.gguf().and_then(quirks::gemma3::projector_header);
-        let vision = match whole_config {
-            _ if vision_tensors.names().next().is_none() => None,
-            Some(whole) if arch::siglip::has_encoder(whole) => {
-                Some(Vision::read(whole, source.path(), vision_tensors, quant, graph.nodes[0].width)?)
-            }
-            None if let Some(header) = &projector_header => {
-                let tensors = quirks::gemma3::projector_tensors(vision_tensors);
-                Some(Vision::read(Config::new(header, true)?, source.path(), tensors, quant, graph.nodes[0].width)?)
-            }
-            _ => {
-                tracing::warn!("Tallow cannot run this model's own vision encoder, so that is left out");
-                None
-            }
-        };
-        Ok(Definition {
+        let mut definition = Definition {
             name: source.name(),
             architecture: config.architecture.to_owned(),
             precision: precision::name(quant, config.metadata, &graph),
             text: Network::new(graph, tensors, record),
-            vision,
+            vision: None,
+            unused_vision: None,
             embedding,
             trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
@@ -157,27 +145,39 @@ impl Definition {
             former_graph,
             fingerprint: OnceLock::new(),
             former_fingerprint: OnceLock::new(),
-        })
+        };
+        definition.add_own_encoder(source, json.as_ref(), vision_tensors)?;
+        Ok(definition)
     }
 
     /// Tells apart models that differ in a weight, a format or a setting, whatever their paths.
     ///
     /// The first call reads all the weights again, so keep it off the thread that runs the model.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        self.fingerprint_of(self.fixed_graph.as_ref().unwrap_or(&self.text.graph), &self.fingerprint)
+        Ok(self.present_fingerprints()?.whole)
     }
 
-    /// The fingerprint that an earlier release gave this model, if its graph has been corrected since. State that was
-    /// saved under it has the right layout, but is approximate. The first call reads all the weights again.
-    pub fn former_fingerprint(&self) -> Result<Option<[u8; 32]>> {
-        self.former_graph.as_ref().map(|graph| self.fingerprint_of(graph, &self.former_fingerprint)).transpose()
+    /// The other fingerprints under which this model's state may have been saved: without its vision encoder, and by an
+    /// earlier release whose graph has been corrected since. Such state has the right layout, but counts as approximate.
+    /// The first call may read all the weights again.
+    pub fn former_fingerprints(&self) -> Result<Vec<[u8; 32]>> {
+        let mut all = vec![self.present_fingerprints()?.text];
+        if let Some(graph) = &self.former_graph {
+            let former = self.fingerprints_of(graph, &self.former_fingerprint)?;
+            all.extend([former.whole, former.text]);
+        }
+        Ok(all)
     }
 
-    fn fingerprint_of(&self, graph: &Graph, known: &OnceLock<[u8; 32]>) -> Result<[u8; 32]> {
+    fn present_fingerprints(&self) -> Result<Fingerprints> {
+        self.fingerprints_of(self.fixed_graph.as_ref().unwrap_or(&self.text.graph), &self.fingerprint)
+    }
+
+    fn fingerprints_of(&self, graph: &Graph, known: &OnceLock<Fingerprints>) -> Result<Fingerprints> {
         if let Some(known) = known.get() {
             return Ok(*known);
         }
-        let computed = fingerprint::compute(graph, &self.text, self.vision.as_ref())?;
+        let computed = fingerprint::compute(graph, &self.text, self.vision.as_ref().or(self.unused_vision.as_ref()))?;
         Ok(*known.get_or_init(|| computed))
     }
 

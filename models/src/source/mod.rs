@@ -6,6 +6,7 @@ mod file;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod inner_encoder;
 mod locate;
 mod metadata;
 mod names;
@@ -25,6 +26,7 @@ use std::path::{Component, Path, PathBuf};
 pub(crate) use adapter::Adapter;
 pub use adapter::scale_in_weights;
 pub use file::{read_json, read_text};
+pub(crate) use inner_encoder::InnerEncoder;
 pub use locate::{Download, Location, after_hub, is_hub_name, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};

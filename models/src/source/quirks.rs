@@ -1,9 +1,7 @@
 //! How the GGUF files that Ollama publishes differ from llama.cpp's, by family. Each is put into llama.cpp's form when its
 //! header is read, so that no architecture or tokenizer has to know.
 
-use std::collections::HashMap;
-
-use super::{Metadata, Tensors, Value};
+use super::{Metadata, Value};
 use crate::text::{Kind, built_in_template, spelled_byte};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -29,11 +27,11 @@ pub(super) fn tensor_name(name: &str) -> String {
     name.replace(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale")
 }
 
-fn text<'a>(header: &'a Metadata, key: &str) -> Option<&'a str> {
+pub(super) fn text<'a>(header: &'a Metadata, key: &str) -> Option<&'a str> {
     header.get(key).ok().flatten()
 }
 
-fn size(header: &Metadata, key: &str) -> Option<usize> {
+pub(super) fn size(header: &Metadata, key: &str) -> Option<usize> {
     header.get(key).ok().flatten()
 }
 
@@ -72,19 +70,6 @@ pub(crate) mod gemma3 {
     const LARGE_LAYERS: [usize; 3] = [34, 48, 62];
     const LARGE_CONTEXT: usize = 131_072;
 
-    /// Pieces of the encoder's tensor names, as Ollama and as llama.cpp spell them.
-    const ENCODER_NAMES: [(&str, &str); 9] = [
-        ("v.patch_embedding", "v.patch_embd"),
-        ("v.position_embedding", "v.position_embd"),
-        ("v.post_layernorm", "v.post_ln"),
-        (".layer_norm", ".ln"),
-        (".attn_output", ".attn_out"),
-        (".mlp.fc1", ".ffn_up"),
-        (".mlp.fc2", ".ffn_down"),
-        ("mm.mm_input", "mm.input"),
-        ("mm.mm_soft", "mm.soft"),
-    ];
-
     pub fn is_ollamas(header: &Metadata) -> bool {
         let is_gemma3 = text(header, "general.architecture") == Some("gemma3");
         is_gemma3 && (header.value(EPSILON).is_none() || SIGNS.iter().any(|key| header.value(key).is_some()))
@@ -119,23 +104,6 @@ pub(crate) mod gemma3 {
         for key in [TOKENS, TOKEN_TYPES, "tokenizer.ggml.scores"] {
             header.truncate_list(key, embedding_rows.unwrap_or(usize::MAX));
         }
-    }
-
-    /// The header that a projector's file would have, if the model's own file holds the vision encoder.
-    pub fn projector_header(header: &Metadata) -> Option<Metadata> {
-        size(header, "gemma3.vision.block_count")?;
-        let settings = header.section("gemma3.vision").into_settings().into_iter();
-        let mut settings = HashMap::from_iter(settings.map(|(key, value)| (format!("clip.vision.{key}"), value)));
-        let side = size(header, "gemma3.vision.image_size")?.checked_div(size(header, "gemma3.vision.patch_size")?)?;
-        let factor = side.checked_div(size(header, "gemma3.mm.tokens_per_image").unwrap_or(256).isqrt())?;
-        settings.insert("clip.vision.projector.scale_factor".into(), factor.into());
-        settings.insert("clip.projector_type".into(), Value::Text("gemma3".into()));
-        settings.insert("general.architecture".into(), Value::Text("clip".into()));
-        Some(Metadata::new(header.path(), settings))
-    }
-
-    pub fn projector_tensors(tensors: Tensors) -> Tensors {
-        tensors.renamed(|name| ENCODER_NAMES.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to)))
     }
 }
 

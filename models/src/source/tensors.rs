@@ -20,7 +20,7 @@ pub(crate) struct Piece {
 /// A tensor that lies wholly inside its files.
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
-    /// Its bytes, in pieces of equal length. Only stacked experts have more than one, with a piece for each expert.
+    /// Its bytes, in pieces of equal length. It has several if it was stacked or split, as experts are.
     pub pieces: Vec<Piece>,
     /// The slowest axis first, as PyTorch has it.
     pub shape: Vec<usize>,
@@ -106,6 +106,43 @@ impl Tensors {
 
     pub fn renamed(self, rename: impl Fn(&str) -> String) -> Tensors {
         Tensors(self.0.into_iter().map(|(name, tensor)| (rename(&name), tensor)).collect())
+    }
+
+    pub fn without(mut self, is_unwanted: impl Fn(&str) -> bool) -> Tensors {
+        self.0.retain(|name, _| !is_unwanted(name));
+        self
+    }
+
+    /// Gives a tensor the shape that `new_shape` makes of its own, if that has as many values.
+    pub fn reshape(&mut self, name: &str, new_shape: impl FnOnce(&[usize]) -> Option<Vec<usize>>) {
+        let Some(tensor) = self.0.get_mut(name) else { return };
+        let values: usize = tensor.shape.iter().product();
+        if let Some(shape) = new_shape(&tensor.shape).filter(|shape| shape.iter().product::<usize>() == values) {
+            tensor.shape = shape;
+        }
+    }
+
+    /// If a tensor is a convolution over two frames of three colours, keeps the first frame under its name, and gives
+    /// the second that name with `.1`. No data is read: only the pieces change.
+    pub fn split_frames(&mut self, name: &str) {
+        // Each of these would take a piece.
+        const MAX_PLANES: usize = 1 << 16;
+        let Some(both) = self.0.get(name).filter(|tensor| tensor.format.block_len() == 1).cloned() else { return };
+        let [ref outer @ .., 2, height, width] = both.shape[..] else { return };
+        let planes = outer.iter().fold(1, |product: usize, &axis| product.saturating_mul(axis));
+        if !(1..=MAX_PLANES).contains(&planes) || !planes.is_multiple_of(3) {
+            return;
+        }
+        let Piece { file, offset } = &both.pieces[0];
+        let plane_bytes = both.format.bytes(height * width);
+        for (frame, name) in [name.to_owned(), format!("{name}.1")].into_iter().enumerate() {
+            let piece = |plane: usize| Piece {
+                file: file.clone(),
+                offset: offset + ((2 * plane + frame) * plane_bytes) as u64,
+            };
+            let shape = vec![planes / 3, 3, height, width];
+            self.0.insert(name, Tensor { pieces: (0..planes).map(piece).collect(), shape, format: both.format });
+        }
     }
 
     pub fn extend(&mut self, other: Tensors) {

@@ -146,18 +146,18 @@ impl Saved {
 
     /// Reads and checks a whole file. `admit` sees the number of tokens before anything is allocated for them.
     ///
-    /// `former_model` gives the fingerprint that the model had before its graph was corrected, under which state is
-    /// usable but approximate. That reads all the weights, so it is called only if the file has another than today's.
+    /// `former_models` gives the other fingerprints that the model has had, under which state is usable but
+    /// approximate. That reads all the weights, so it is called only if the file has another than today's.
     pub fn read(
         path: &Path,
         identity: &Identity,
-        former_model: impl FnOnce() -> Result<Option<[u8; 32]>>,
+        former_models: impl FnOnce() -> Result<Vec<[u8; 32]>>,
         admit: impl FnOnce(usize) -> Result<()>,
     ) -> Result<Opened> {
         let mut file = Reader::open(path)?;
         let header = file.header()?;
         let is_current_model = header.model == identity.model;
-        if !is_current_model && former_model()? != Some(header.model) {
+        if !is_current_model && !former_models()?.contains(&header.model) {
             return Err(refusal(path, "was saved from another model, or another quantization of it"));
         }
         let Sizes { token_bytes, layout } = identity.sizes[index_of(header.cache_type)];
@@ -351,7 +351,7 @@ mod tests {
     fn read(bytes: &[u8], identity: &Identity) -> Result<Saved> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        Saved::read(file.path(), identity, || Ok(None), |_| Ok(())).map(|opened| opened.saved)
+        Saved::read(file.path(), identity, || Ok(Vec::new()), |_| Ok(())).map(|opened| opened.saved)
     }
 
     #[test]

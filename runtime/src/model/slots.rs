@@ -42,7 +42,7 @@ impl Model {
     pub fn restore_slot(&self, slot: usize, path: impl AsRef<Path>) -> Result<SlotFile> {
         let _transfer = self.lock_transfer(slot)?;
         let identity = self.identity()?;
-        let former_fingerprint = || Ok(self.inner.definition.former_fingerprint()?);
+        let former_fingerprints = || Ok(self.inner.definition.former_fingerprints()?);
         let window = self.default_window();
         let check_len = |tokens| {
             if tokens > window {
@@ -53,7 +53,7 @@ impl Model {
             Ok(())
         };
         let Opened { mut saved, cache_type, file_bytes } =
-            Saved::read(path.as_ref(), &identity, former_fingerprint, check_len)?;
+            Saved::read(path.as_ref(), &identity, former_fingerprints, check_len)?;
         let Inner { definition, options, .. } = &*self.inner;
         if cache_type != options.cache_type {
             let conversion =

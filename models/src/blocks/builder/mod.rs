@@ -19,6 +19,8 @@ use crate::source::{Adapter, Tensors, Value};
 #[derive(Clone, Copy)]
 struct CurrentLayer {
     index: usize,
+    /// The number in its tensors' names in transformers' files.
+    transformers_index: usize,
     /// The number of layers in the model.
     count: usize,
 }
@@ -81,7 +83,18 @@ impl<'a> Builder<'a> {
 
     /// Runs `build` with tensor names taken as those of layer `index` of `count`.
     pub fn in_layer<T>(&mut self, index: usize, count: usize, build: impl FnOnce(&mut Self) -> T) -> T {
-        self.layer = Some(CurrentLayer { index, count });
+        self.in_renumbered_layer(index, index, count, build)
+    }
+
+    /// Like [`Builder::in_layer`], for a layer that has another number in transformers' files than in GGUF.
+    pub fn in_renumbered_layer<T>(
+        &mut self,
+        index: usize,
+        transformers_index: usize,
+        count: usize,
+        build: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.layer = Some(CurrentLayer { index, transformers_index, count });
         let built = build(self);
         self.layer = None;
         built

@@ -111,15 +111,27 @@ impl<'a> Builder<'a> {
         shape: &[usize],
         input_axes: usize,
     ) -> Result<WeightId> {
+        self.matrix_named(module, "weight", role, shape, input_axes)
+    }
+
+    /// Like [`Builder::matrix`], for a tensor whose name ends in `part`.
+    pub fn matrix_named(
+        &mut self,
+        module: impl Into<Module>,
+        part: &str,
+        role: Role,
+        shape: &[usize],
+        input_axes: usize,
+    ) -> Result<WeightId> {
         let module = module.into();
         let mut weight = match *shape {
             [rows, cols] if module.stored_transposed && !self.config.is_gguf => {
-                transpose(self.checked_weight(&module, "weight", &[cols, rows], 1)?, 1)
+                transpose(self.checked_weight(&module, part, &[cols, rows], 1)?, 1)
             }
-            _ => self.checked_weight(&module, "weight", shape, input_axes)?,
+            _ => self.checked_weight(&module, part, shape, input_axes)?,
         };
         weight.format = self.running_format(weight.format, role, weight.cols);
-        Ok(self.add_model_weight(weight, module.name, "weight", shape))
+        Ok(self.add_model_weight(weight, module.name, part, shape))
     }
 
     /// Multiplies each head of `x` by a matrix of its own. GGUF has the matrices as `[heads, rows, cols]`. transformers
@@ -157,7 +169,7 @@ impl<'a> Builder<'a> {
     /// The format that a matrix runs in: the file's, unless the model is quantized on load.
     fn running_format(&self, stored: Format, role: Role, cols: usize) -> Format {
         let Some(quant) = self.quant else { return stored };
-        let layer = self.layer.unwrap_or(CurrentLayer { index: 0, count: 1 });
+        let layer = self.layer.unwrap_or(CurrentLayer { index: 0, transformers_index: 0, count: 1 });
         quant.format(role, cols, layer.index, layer.count)
     }
 
@@ -185,6 +197,18 @@ impl<'a> Builder<'a> {
     pub fn read_vector(&mut self, module: Name, len: usize) -> Result<Vec<f32>> {
         let name = self.checked_weight(&module.into(), "weight", &[len], 1)?.name;
         self.tensor(&name)?.values(0..len)
+    }
+
+    /// Reads one number that shapes the graph itself, if the files have it, and records it for a conversion.
+    pub fn read_scalar(&mut self, module: Name, part: &str) -> Result<Option<f32>> {
+        if self.shape(module, part).is_none() {
+            return Ok(None);
+        }
+        let name = self.checked_weight(&module.into(), part, &[1], 1)?.name;
+        let values = self.tensor(&name)?.values(0..1)?;
+        let value = values[0];
+        self.record.constants.push((self.name(module, part, true), values));
+        Ok(Some(value))
     }
 
     /// RMSNorm over each `len` columns. With `zero_centered`, transformers stores the weight less one. GGUF never does.
@@ -261,7 +285,10 @@ impl<'a> Builder<'a> {
     pub(super) fn name(&self, module: Name, part: &str, is_gguf: bool) -> String {
         let spelling = |name: Name| if is_gguf { name.gguf() } else { name.transformers() };
         let module = match self.layer {
-            Some(layer) => format!("{}.{}.{}", spelling(self.layer_prefix), layer.index, spelling(module)),
+            Some(layer) => {
+                let index = if is_gguf { layer.index } else { layer.transformers_index };
+                format!("{}.{index}.{}", spelling(self.layer_prefix), spelling(module))
+            }
             None => spelling(module).to_owned(),
         };
         if part.is_empty() { module } else { format!("{module}.{part}") }

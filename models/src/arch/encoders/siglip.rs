@@ -2,20 +2,14 @@
 
 use std::path::Path;
 
-use crate::blocks::{Attention, Bias, Builder, Config, Name, check_activation};
-use crate::error::{Result, quoted};
+use super::{EPSILON, HEADS, HIDDEN_SIZE, INTERMEDIATE_SIZE, LAYERS, PATCH, TILE, name_in, record_projector};
+use crate::blocks::{Attention, Bias, Builder, Name, check_activation};
+use crate::error::Result;
 use crate::graph::{Activation, Graph, Op, ValueId};
 use crate::image::settings::{self, EncoderShape, LONGEST_SIDE};
 use crate::image::{Bidirectional, Layout, Processor};
 use crate::quant::Role;
-use crate::source::Value;
 
-const LAYERS: Name = Name("vision.block_count", "vision_config.num_hidden_layers");
-const HIDDEN_SIZE: Name = Name("vision.embedding_length", "vision_config.hidden_size");
-const HEADS: Name = Name("vision.attention.head_count", "vision_config.num_attention_heads");
-const EPSILON: Name = Name("vision.attention.layer_norm_epsilon", "vision_config.layer_norm_eps");
-const TILE: Name = Name("vision.image_size", "vision_config.image_size");
-const PATCH: Name = Name("vision.patch_size", "vision_config.patch_size");
 const ACTIVATION: Name = Name("vision.hidden_activation", "vision_config.hidden_act");
 const FACTOR: Name = Name("vision.projector.scale_factor", "scale_factor");
 
@@ -75,17 +69,13 @@ impl Defaults {
     }
 }
 
-/// Whether a transformers model has an encoder that [`build`] knows.
-pub(crate) fn has_encoder(config: Config) -> bool {
-    matches!(config.architecture, "idefics3" | "smolvlm" | "gemma3")
-}
-
-/// The graph from a tile's patches to its tokens, each of `text_width`. `path` is the folder or the GGUF file.
-pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Result<(Graph, Processor)> {
+pub(super) fn build(mut builder: Builder, path: &Path, text: &Graph) -> Result<(Graph, Processor)> {
+    let text_width = text.nodes[0].width;
     let config = builder.config;
     let b = &mut builder;
     b.layer_prefix = Name("v.blk", "encoder.layers");
-    let projector = read_projector(config)?;
+    let projector =
+        if name_in(config)? == Projector::Gemma3.gguf_name() { Projector::Gemma3 } else { Projector::Idefics3 };
     check_activation(config, ACTIVATION, Activation::Gelu)?;
     let defaults = Defaults::of(projector);
     let width = config.size(HIDDEN_SIZE, Some(defaults.width))?;
@@ -140,24 +130,8 @@ pub(crate) fn build(mut builder: Builder, path: &Path, text_width: usize) -> Res
         (PATCH, patch),
         (FACTOR, factor),
     ]);
-    b.record_setting(Name::gguf_only("vision.projection_dim"), text_width);
-    b.record_setting(EPSILON, epsilon);
-    b.record_setting(Name::gguf_only("projector_type"), Value::Text(projector.gguf_name().into()));
-    b.record_setting(Name::gguf_only("has_vision_encoder"), Value::Bool(true));
-    b.record_setting(Name::gguf_only("use_gelu"), Value::Bool(true));
+    record_projector(b, projector.gguf_name(), text_width, epsilon);
     Ok((builder.finish()?, processor))
-}
-
-fn read_projector(config: Config) -> Result<Projector> {
-    let name = if config.is_gguf { config.metadata.require("clip.projector_type")? } else { config.architecture };
-    match name {
-        "gemma3" => Ok(Projector::Gemma3),
-        "idefics3" | "smolvlm" => Ok(Projector::Idefics3),
-        other => {
-            let what = format_args!("the projector {}", quoted(other));
-            Err(config.unsupported(what, "It runs those of SmolVLM, Idefics3 and Gemma 3."))
-        }
-    }
 }
 
 fn encoder_layer(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f32) -> Result<ValueId> {
@@ -180,7 +154,7 @@ fn encoder_layer(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f3
         std::mem::swap(&mut up, &mut down);
     }
     let intermediate_size = rows(up);
-    b.record_setting(Name::gguf_only("vision.feed_forward_length"), intermediate_size);
+    b.record_setting(INTERMEDIATE_SIZE, intermediate_size);
     let inner = b.linear_with(up, Role::Other, Bias::Required, normed, intermediate_size)?;
     let inner = b.push(Op::Activate { x: inner, activation: Activation::Gelu, up: None }, intermediate_size);
     let out = b.linear_with(down, Role::Down, Bias::Required, inner, width)?;
