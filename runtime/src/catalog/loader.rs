@@ -94,7 +94,7 @@ impl Loader {
         loaded_count: usize,
         pending: &mut Option<PendingLoad>,
     ) -> Result<Option<LoadedModel>> {
-        let spec = match pending.take().filter(|pending| pending.key == entry.key) {
+        let mut spec = match pending.take().filter(|pending| pending.key == entry.key) {
             Some(pending) => pending.spec,
             None => entry.read_spec(&self.options)?,
         };

@@ -37,11 +37,12 @@ impl Plan {
     /// model's header. With [`Options::gpu_memory`] it plans for a GPU that has that much free, and looks for none.
     pub fn of(model: &str, options: &Options) -> Result<Plan> {
         options.validate()?;
-        let spec = ModelSpec::read(&find(model, options)?, options.clone())?;
+        let mut spec = ModelSpec::read(&find(model, options)?, options.clone())?;
         let room = match options.gpu_memory {
             Some(free) if options.is_for_gpu() => host::room_with(free, options),
             _ => host::room(options)?,
         };
+        spec.shrink_to(room);
         let plan = spec.plan_within(room)?;
         spec.log(&plan);
         Ok(plan)
@@ -72,8 +73,11 @@ impl ModelSpec {
         {
             tracing::warn!("the model will take only text: {cause}");
         }
+        if options.text_only && options.projector.is_none() {
+            definition.leave_out_vision();
+        }
         if let Some(vision) = &mut definition.vision {
-            vision.processor.limit_tokens(None, options.image_max_tokens);
+            vision.processor.limit_tokens(options.image_min_tokens, options.image_max_tokens);
         }
         options.sampling.validate(definition.text.graph.vocabulary()).map_err(Error::Invalid)?;
         options.window = options.window.or(options.default_window.map(|window| window.min(definition.trained_window)));
@@ -125,18 +129,32 @@ impl ModelSpec {
         Plan::within(room, &self.definition, self.draft(), &self.options)
     }
 
-    /// Plans within what the engine's budget has left. Free memory is measured again too, since other processes may
-    /// have taken some since the engine started.
-    fn plan(&self, engine: &Engine) -> Result<Plan> {
+    /// Leaves out a vision encoder that the user did not name, if the model fits only without it.
+    fn shrink_to(&mut self, room: Room) {
+        let is_optional = self.definition.vision.is_some() && self.options.projector.is_none();
+        if is_optional && let Err(Error::OutOfMemory(cause)) = self.plan_within(room) {
+            tracing::warn!("the model will take only text, since its vision encoder does not fit: {cause}");
+            self.definition.leave_out_vision();
+        }
+    }
+
+    /// What the engine's budget has left. Free memory is measured again too, since other processes may have taken some
+    /// since the engine started.
+    fn room(&self, engine: &Engine) -> Result<Room> {
         let room = *engine.budget.room();
         let now = host::room(&self.options)?;
-        self.plan_within(Room { memory: room.memory.min(now.memory), host: now.host, ..room })
+        Ok(Room { memory: room.memory.min(now.memory), host: now.host, ..room })
+    }
+
+    fn plan(&self, engine: &Engine) -> Result<Plan> {
+        self.plan_within(self.room(engine)?)
     }
 
     /// Whether it fits beside the engine's other models with a window of `min_window` tokens, or with the window that
     /// it would have alone if that is shorter, and with as much on a GPU as it would have alone. An error means that it
     /// would not fit even alone.
-    pub fn fits(&self, engine: &Engine, min_window: usize) -> Result<bool> {
+    pub fn fits(&mut self, engine: &Engine, min_window: usize) -> Result<bool> {
+        self.shrink_to(engine.total_room);
         let alone = self.plan_within(engine.total_room)?;
         let needed_window = alone.window.min(min_window);
         Ok(self.plan(engine).is_ok_and(|plan| plan.window >= needed_window && plan.placement == alone.placement))
@@ -173,6 +191,7 @@ impl ModelSpec {
     }
 
     fn load_on(mut self, engine: Arc<Engine>, pool: &ThreadPool) -> Result<Model> {
+        self.shrink_to(self.room(&engine)?);
         let plan = self.checked_plan(&engine, pool)?;
         self.log(&plan);
         let drafter = self.drafter(&plan);
@@ -180,15 +199,21 @@ impl ModelSpec {
         if let Some(folder) = &options.quantized_copies {
             definition.keep_copy(&source, folder, pool);
         }
-        let graph = &definition.text.graph;
-        let info = Info::new(&definition, &options);
         let pages = (plan.kv_bytes / plan.page_bytes) as usize;
         let allowance = reserve_memory(&engine, &plan, pages)?;
 
         let mut tokenizer = Tokenizer::read(&source, &options)?;
-        if let Some(vision) = &definition.vision {
-            tokenizer.text.see_with(vision.processor.clone())?;
+        if let Some(vision) = &definition.vision
+            && let Err(cause) = tokenizer.text.see_with(vision.processor.clone())
+        {
+            if options.projector.is_some() {
+                return Err(cause.into());
+            }
+            tracing::warn!("the model will take only text: {cause}");
+            definition.leave_out_vision();
         }
+        let graph = &definition.text.graph;
+        let info = Info::new(&definition, &options);
         if let Some(draft) = &draft {
             draft.check_vocabulary(&definition, &tokenizer.text)?;
         }

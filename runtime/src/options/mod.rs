@@ -35,7 +35,11 @@ pub struct Options {
     /// A GGUF file with the model's vision encoder and projector. A transformers folder has its own, and a hub
     /// repository's is found.
     pub projector: Option<std::path::PathBuf>,
-    /// An image is cut into fewer tiles rather than take more tokens than this. It always gets one.
+    /// Whether to leave out a vision encoder that [`Options::projector`] does not name, so that the model takes only text.
+    pub text_only: bool,
+    /// An image is scaled up to at least so many tokens, if the model takes images of any size.
+    pub image_min_tokens: Option<usize>,
+    /// An image is scaled down rather than take more tokens than this. It always gets one tile.
     pub image_max_tokens: Option<usize>,
     /// LoRA adapters, with the scales of a request that has no [`Request::lora_scales`](crate::Request::lora_scales).
     pub loras: Vec<Lora>,
@@ -108,6 +112,8 @@ impl Default for Options {
             quant: None,
             quantized_copies: crate::files::home().map(|home| home.join("quantized")),
             projector: None,
+            text_only: false,
+            image_min_tokens: None,
             image_max_tokens: None,
             loras: Vec::new(),
             speculation: Speculation::Off,

@@ -25,6 +25,9 @@ pub struct LoadFlags {
     /// The GGUF file of the model's vision encoder and projector (also -mm)
     #[arg(long, value_name = "FILE")]
     pub mmproj: Vec<PathBuf>,
+    /// Leave out the model's own vision encoder, and take only text
+    #[arg(long, alias = "no-mmproj-auto", overrides_with = "no_mmproj")]
+    no_mmproj: bool,
     /// A LoRA adapter: a PEFT folder or a GGUF file; may be repeated
     #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = unscaled)]
     pub lora: Vec<Lora>,
@@ -37,7 +40,10 @@ pub struct LoadFlags {
     /// Download nothing, and use only models that are already here
     #[arg(long)]
     offline: bool,
-    /// Cut an image into fewer tiles rather than give it more tokens than this
+    /// Scale an image up to at least this many tokens, if the model takes any size
+    #[arg(long, value_name = "N")]
+    image_min_tokens: Option<i64>,
+    /// Scale an image down rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
     /// Guess tokens ahead from the context. auto is ngram wherever that changes no answer
@@ -136,6 +142,8 @@ impl LoadFlags {
         if self.spec_type.contains(&SpecType::Lacking) {
             tracing::info!("ignoring a --spec-type that Tallow lacks, which changes no answer");
         }
+        options.text_only = self.no_mmproj;
+        options.image_min_tokens = if_positive(self.image_min_tokens);
         options.image_max_tokens = if_positive(self.image_max_tokens);
         options.speculation = self.model_draft.last().cloned().map_or(self.spec_type(), Speculation::Model);
         options.draft_max = self.draft_max;

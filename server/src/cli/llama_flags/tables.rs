@@ -32,7 +32,7 @@ pub const IGNORED_SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-sl
     --warmup --no-warmup -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified -kvo \
     --kv-offload -nkvo --no-kv-offload --repack -nr --no-repack --op-offload --no-op-offload -dio --direct-io -ndio \
     --no-direct-io --no-host --swa-full --cache-idle-slots --no-cache-idle-slots --webui --no-webui --ui --no-ui \
-    --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload --perf --no-perf --check-tensors \
+    --mmproj-auto --mmproj-offload --no-mmproj-offload --perf --no-perf --check-tensors \
     --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --embedding --embeddings --rerank \
     --reranking -e --escape -bs --backend-sampling --no-cors-credentials --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag \
     --no-agent --models-autoload --no-skip-chat-parsing --no-prefill-assistant --spec-draft-cpu-moe -cmoed \
@@ -48,7 +48,7 @@ pub const IGNORED_WITH_VALUE: &str = "-ub --ubatch-size -tb --threads-batch --th
     -cpent --checkpoint-every-n-tokens \
     -lv --verbosity --log-verbosity --log-prompts-dir --tags --sse-ping-interval --ui-config --webui-config \
     --ui-config-file --webui-config-file \
-    --image-min-tokens --mtmd-batch-max-tokens --video-fps --video-timestamp-interval --video-ffmpeg-dir \
+    --mtmd-batch-max-tokens --video-fps --video-timestamp-interval --video-ffmpeg-dir \
     --mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay \
     -ctkd --spec-draft-type-k --cache-type-k-draft -ctvd --spec-draft-type-v --cache-type-v-draft -td \
     --spec-draft-threads --threads-draft -tbd --spec-draft-threads-batch --threads-batch-draft -Cd \
