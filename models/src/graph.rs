@@ -47,6 +47,8 @@ pub struct Transform {
     pub cols: Option<Arc<[usize]>>,
     /// If set, the rows are this many matrices, one after another, and each is transposed.
     pub transposed: Option<usize>,
+    /// In a transposed matrix, the stored column that gives its first row.
+    pub first_col: usize,
     /// The function that is applied to each value.
     pub map: Map,
 }

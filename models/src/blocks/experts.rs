@@ -12,8 +12,12 @@ const INTERMEDIATE_SIZE: Name = Name("expert_feed_forward_length", "moe_intermed
 const ROUTER: Name = Name("ffn_gate_inp", "mlp.gate");
 const BIASES: Name = Name("exp_probs_b.bias", "mlp.gate.e_score_correction_bias");
 const GATES: Name = Name("ffn_gate_exps", "mlp.experts.gate_proj");
+const FIRST_GATES: Name = Name::gguf_only("blk.0.ffn_gate_exps");
 const UPS: Name = Name("ffn_up_exps", "mlp.experts.up_proj");
 const DOWNS: Name = Name("ffn_down_exps", "mlp.experts.down_proj");
+/// As Qwen3-VL's files have them: both in one tensor, with a row for each input.
+const TRANSPOSED_GATES: Name = Name(GATES.gguf(), "mlp.experts.gate_up_proj");
+const TRANSPOSED_UPS: Name = Name(UPS.gguf(), TRANSPOSED_GATES.transformers());
 const SHARED_GATE: Name = Name("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
 const SHARED: [Name; 3] = [
     Name("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
@@ -45,7 +49,9 @@ impl Moe {
         if used > count {
             return Err(config.corrupt(format_args!("a token cannot use {used} of {count} experts")));
         }
-        let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, None)?;
+        // Ollama's files of Qwen3-VL leave the size out.
+        let stored_size = b.shape(FIRST_GATES, "weight").and_then(|shape| shape.get(1).copied());
+        let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, stored_size)?;
         b.record_sizes([(COUNT, count), (USED, used), (INTERMEDIATE_SIZE, intermediate_size)]);
         Ok(Moe {
             routing: Routing { count, used, normalize, sigmoid: false, scale: 1.0 },
@@ -91,9 +97,21 @@ impl Moe {
         let Moe { routing, intermediate_size, .. } = *self;
         let width = b.width(x);
         let biases = if routing.sigmoid { Some(b.f32_weight(BIASES, "", &[routing.count])?) } else { None };
-        let gate = b.matrix(GATES, Role::Other, &[routing.count, intermediate_size, width], 1)?;
-        let up = b.matrix(UPS, Role::Other, &[routing.count, intermediate_size, width], 1)?;
-        let down = b.matrix(DOWNS, Role::Down, &[routing.count, width, intermediate_size], 1)?;
+        let inward = [routing.count, intermediate_size, width];
+        let outward = [routing.count, width, intermediate_size];
+        let [gate, up, down] = if !b.config.is_gguf && b.shape(TRANSPOSED_GATES, "weight").is_some() {
+            [
+                b.transposed_experts(TRANSPOSED_GATES, Role::Other, inward, 0)?,
+                b.transposed_experts(TRANSPOSED_UPS, Role::Other, inward, intermediate_size)?,
+                b.transposed_experts(DOWNS, Role::Down, outward, 0)?,
+            ]
+        } else {
+            [
+                b.matrix(GATES, Role::Other, &inward, 1)?,
+                b.matrix(UPS, Role::Other, &inward, 1)?,
+                b.matrix(DOWNS, Role::Down, &outward, 1)?,
+            ]
+        };
         Ok(b.push(Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains }, width))
     }
 }

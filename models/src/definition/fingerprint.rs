@@ -60,7 +60,7 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
         let values = tensor.shape.iter().product();
         let stored_format = tensor.format.gguf_id() as usize;
         let format = weight.format.gguf_id() as usize;
-        let Transform { rows, cols, transposed, map } = &weight.transform;
+        let Transform { rows, cols, transposed, first_col, map } = &weight.transform;
         let map = match *map {
             Map::Same => [0, 0],
             Map::PlusOne => [1, 0],
@@ -70,6 +70,9 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
         hash_list(hash, &[weight.rows, weight.cols, stored_format, format, transposed.unwrap_or(0), map[0], map[1]]);
         hash_list(hash, rows.as_deref().unwrap_or_default());
         hash_list(hash, cols.as_deref().unwrap_or_default());
+        if *first_col > 0 {
+            hash_list(hash, &[*first_col]);
+        }
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();
             tensor.read(start..values.min(start + CHUNK_VALUES), &mut bytes)?;

@@ -52,7 +52,7 @@ impl Network {
             return copy.read(rows.start * cols..rows.end * cols, out);
         }
         // If rows are at most picked and reordered, their bytes need no decoding.
-        if let Transform { rows: picked, cols: None, transposed: None, map: Map::Same } = &weight.transform
+        if let Transform { rows: picked, cols: None, transposed: None, map: Map::Same, .. } = &weight.transform
             && tensor.format == weight.format
         {
             for run in stored_runs(picked.as_deref(), rows) {
@@ -104,11 +104,14 @@ fn read_transposed(
     rows: Range<usize>,
     out: &mut Vec<f32>,
 ) -> Result<()> {
-    let stored_cols = weight.rows / parts;
+    let part_rows = weight.rows / parts;
+    let stored_cols = tensor.cols();
+    let first_col = weight.transform.first_col;
     let block = tensor.format.block_len();
-    for part in rows.start / stored_cols..rows.end.div_ceil(stored_cols) {
-        let first_row = part * stored_cols;
-        let wanted_cols = rows.start.saturating_sub(first_row)..stored_cols.min(rows.end - first_row);
+    for part in rows.start / part_rows..rows.end.div_ceil(part_rows) {
+        let first_row = part * part_rows;
+        let wanted_cols =
+            first_col + rows.start.saturating_sub(first_row)..first_col + part_rows.min(rows.end - first_row);
         // Only whole blocks can be decoded.
         let start = wanted_cols.start / block * block;
         let end = wanted_cols.end.next_multiple_of(block);
@@ -127,7 +130,7 @@ fn read_transposed(
 
 /// Decodes `rows` of a weight, with its whole transform applied.
 fn transformed_rows(tensor: &Tensor, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
-    let Transform { rows: picked, cols: order, transposed, map } = &weight.transform;
+    let Transform { rows: picked, cols: order, transposed, map, .. } = &weight.transform;
     let cols = weight.cols;
     let mut values = Vec::with_capacity(rows.len() * cols);
     if let Some(parts) = *transposed {

@@ -16,6 +16,7 @@ pub(super) fn stack(tensors: BTreeMap<String, Tensor>) -> Result<BTreeMap<String
     let mut stacked = BTreeMap::new();
     // The tensors of single experts, by the name of their stack and then by the expert's index.
     let mut singles = BTreeMap::<String, BTreeMap<usize, Tensor>>::new();
+    let is_transposed = are_transposed(&tensors);
     for (name, tensor) in tensors {
         let (layer, rest) = name.split_once(EXPERTS).unwrap_or_default();
         let weight_name = |projection: &str| format!("{layer}{EXPERTS}{projection}.weight");
@@ -28,6 +29,8 @@ pub(super) fn stack(tensors: BTreeMap<String, Tensor>) -> Result<BTreeMap<String
         {
             stacked.insert(format!("{prefix}gate_exps.weight"), gate);
             stacked.insert(format!("{prefix}up_exps.weight"), up);
+        } else if rest == "gate_up_proj" && is_transposed {
+            stacked.insert(weight_name(rest), tensor);
         } else if rest == "gate_up_proj"
             && let Some([gate, up]) = split_gate_up(&tensor)
         {
@@ -44,6 +47,16 @@ pub(super) fn stack(tensors: BTreeMap<String, Tensor>) -> Result<BTreeMap<String
         stacked.insert(name, tensor);
     }
     Ok(stacked)
+}
+
+/// Whether fused experts have a row for each input, as in Qwen3-VL's files. Their columns cannot be split into pieces.
+fn are_transposed(tensors: &BTreeMap<String, Tensor>) -> bool {
+    let shape_of =
+        |end: &str| tensors.iter().find(|(name, _)| name.ends_with(end)).map(|(_, tensor)| &tensor.shape[..]);
+    match (shape_of(".experts.gate_up_proj"), shape_of(".experts.down_proj")) {
+        (Some(&[_, _, gate_up_cols]), Some(&[_, down_rows, _])) => gate_up_cols == down_rows.saturating_mul(2),
+        _ => false,
+    }
 }
 
 /// Splits a tensor in which each expert has its gate rows and then its up rows. It returns None for any other shape.

@@ -88,7 +88,7 @@ impl Module {
         }
         let stored_rows = self.outputs.as_ref().map_or(rows, |order| order.stored_rows);
         let rows = self.outputs.as_ref().map(|order| order.rows.clone());
-        (stored_rows, Transform { rows, cols: self.inputs.clone(), transposed: None, map: self.map })
+        (stored_rows, Transform { rows, cols: self.inputs.clone(), map: self.map, ..Transform::default() })
     }
 }
 
@@ -155,6 +155,25 @@ impl<'a> Builder<'a> {
         weight.format = self.running_format(weight.format, Role::Other, cols);
         let weight = self.add_model_weight(weight, module.name, "weight", &shape);
         Ok(self.push(Op::ByHead { x, weight, heads }, heads * rows))
+    }
+
+    /// A stack of experts, of `shape` in GGUF, that transformers has with a row for each input. The stored tensor may
+    /// have several projections side by side, and then this one starts at `first_col`.
+    pub fn transposed_experts(
+        &mut self,
+        module: Name,
+        role: Role,
+        shape: [usize; 3],
+        first_col: usize,
+    ) -> Result<WeightId> {
+        let [count, rows, cols] = shape;
+        let stored_cols =
+            self.shape(module, "weight").and_then(<[usize]>::last).map_or(0, |&last| last.max(first_col + rows));
+        let stored = self.checked_weight(&module.into(), "weight", &[count, cols, stored_cols], 1)?;
+        let mut weight = transpose(Weight { cols: rows, ..stored }, count);
+        weight.transform.first_col = first_col;
+        weight.format = self.running_format(weight.format, role, cols);
+        Ok(self.add_model_weight(weight, module, "weight", &shape))
     }
 
     /// A matrix that both kinds of file have with a row for each input.
