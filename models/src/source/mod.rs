@@ -116,7 +116,7 @@ impl Source {
     /// Reads the header of every shard, and checks that each tensor is whole.
     pub(crate) fn tensors(&self) -> Result<Tensors> {
         match &self.header {
-            Some(header) => Ok(header.tensors()?.renamed(quirks::tensor_name)),
+            Some(header) => Ok(header.tensors()?.renamed(quirks::tensor_name).unfused(&header.metadata)),
             None => safetensors::tensors(&self.path),
         }
     }

@@ -1,6 +1,6 @@
 //! The ways in which publishers name tensors, brought to the one that the blocks use.
 
-use super::Tensors;
+use super::{Metadata, Tensors, quirks};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -73,6 +73,16 @@ impl Tensors {
             };
         }
         (text, vision)
+    }
+
+    /// llama.cpp's converter may put two projections of Qwen3.5's linear attention into one tensor.
+    pub fn unfused(mut self, header: &Metadata) -> Tensors {
+        let architecture = quirks::text(header, "general.architecture").unwrap_or_default();
+        if let Some(gate_rows) = quirks::size(header, &format!("{architecture}.ssm.inner_size")) {
+            self.split_rows(".attn_qkv_gate.weight", [".attn_qkv.weight", ".attn_gate.weight"], |_| gate_rows);
+            self.split_rows(".ssm_beta_alpha.weight", [".ssm_beta.weight", ".ssm_alpha.weight"], |rows| rows / 2);
+        }
+        self
     }
 
     /// Gives each tensor its usual name, and each layer's experts one tensor for each projection.

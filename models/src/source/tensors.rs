@@ -145,6 +145,23 @@ impl Tensors {
         }
     }
 
+    /// Cuts each matrix whose name ends in `fused` in two, whose names end in `parts` instead. `second_rows` gives the
+    /// rows of the second from those of both.
+    pub fn split_rows(&mut self, fused: &str, parts: [&str; 2], second_rows: impl Fn(usize) -> usize) {
+        for (name, both) in
+            Vec::from_iter(self.0.extract_if(.., |name, tensor| name.ends_with(fused) && tensor.shape.len() == 2))
+        {
+            let [rows, cols] = [both.shape[0], both.shape[1]];
+            let first_rows = rows.saturating_sub(second_rows(rows));
+            let Piece { file, offset } = &both.pieces[0];
+            for (part, rows) in parts.into_iter().zip([0..first_rows, first_rows..rows]) {
+                let piece = Piece { file: file.clone(), offset: offset + both.format.bytes(rows.start * cols) as u64 };
+                let tensor = Tensor { pieces: vec![piece], shape: vec![rows.len(), cols], format: both.format };
+                self.0.insert(name.replace(fused, part), tensor);
+            }
+        }
+    }
+
     pub fn extend(&mut self, other: Tensors) {
         self.0.extend(other.0);
     }

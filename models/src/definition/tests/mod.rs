@@ -216,3 +216,18 @@ fn headers_read_as_gguf_rs_reads_them() {
         }
     }
 }
+
+/// The order is that in which llama.cpp's converter joins them.
+#[test]
+fn fused_projections_of_linear_attention_are_read_as_their_parts() {
+    let sample = Sample::gguf().with(json!({"llama.ssm.inner_size": 2}));
+    let sample = sample.with_tensor("blk.0.attn_qkv_gate.weight", &[7, 32], 0);
+    let written = sample.with_tensor("blk.0.ssm_beta_alpha.weight", &[6, 32], 0).write();
+    let tensors = Source::open(&written.model).unwrap().tensors().unwrap();
+    for (name, rows) in [("attn_qkv", 0..5), ("attn_gate", 5..7), ("ssm_beta", 0..3), ("ssm_alpha", 3..6)] {
+        let part = tensors.get(&format!("blk.0.{name}.weight")).unwrap();
+        assert_eq!(part.shape, [rows.len(), 32]);
+        let expected = Vec::from_iter((rows.start * 32..rows.end * 32).map(value_at));
+        assert_eq!(part.values(0..expected.len()).unwrap(), expected, "{name}");
+    }
+}
