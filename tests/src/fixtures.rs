@@ -15,6 +15,8 @@
 //! | `qwen35`, `qwen35-moe`, `qwen3-next` | The delta rule, gated attention, and in the last two a gated shared expert |
 //! | `kimi` | A finely gated delta rule, latent attention, and experts chosen by a sigmoid |
 //! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
+//! | `qwen3-vl`, `qwen3-vl-moe`, `qwen35-vision` | Images of any size with M-RoPE, and in the first two DeepStack, from `tests/oracles/vision_any_size.py` |
+//! | `gemma4-vision`, `gemma4-vision-large` | Likewise. The first has clamped projections, and the second a standardized output and images that see both ways |
 //! | `llama-1` | One layer |
 //! | `gpt2` | Learned positions, and so a window of 256 |
 //! | `gpt2-unusual` | The same with exact GELU, scores scaled by layer, and an untied output |
@@ -54,6 +56,18 @@ pub const NAMES: [&str; 16] = [
     "llama-1",
     "gpt2",
 ];
+
+/// The tiny models whose encoder takes square tiles.
+pub const SQUARE_TILE_NAMES: [&str; 2] = ["gemma3-vision", "idefics3"];
+
+/// Those whose encoder takes an image of any size.
+pub const ANY_SIZE_NAMES: [&str; 5] =
+    ["qwen3-vl", "qwen3-vl-moe", "qwen35-vision", "gemma4-vision", "gemma4-vision-large"];
+
+/// Every tiny model with an encoder.
+pub fn vision_names() -> impl Iterator<Item = &'static str> {
+    SQUARE_TILE_NAMES.into_iter().chain(ANY_SIZE_NAMES)
+}
 
 /// A GIF of one pixel, in base64.
 pub const PIXEL: &str = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7";
@@ -100,6 +114,9 @@ pub struct Recipe {
     /// Whether to write a tensor for each expert.
     #[serde(skip)]
     pub experts_apart: bool,
+    /// Whether to write stacks of experts with a row for each input, as Qwen3-VL's published files have them.
+    #[serde(skip)]
+    pub experts_transposed: bool,
 }
 
 /// What a model with an encoder has besides.
@@ -148,6 +165,10 @@ impl Recipe {
     fn published(&self) -> BTreeMap<String, Tensor> {
         let mut tensors = BTreeMap::new();
         for (name, (shape, values)) in self.tensors() {
+            if self.experts_transposed && name.contains("experts.") {
+                tensors.insert(name, transposed_stack(&shape, &values));
+                continue;
+            }
             let Some((layer, projections)) = name.split_once("experts.").filter(|_| self.experts_apart) else {
                 tensors.insert(name, (shape, values));
                 continue;
@@ -222,6 +243,12 @@ impl Recipe {
             write("model.safetensors.index.json", &json!({"weight_map": index}));
         }
     }
+}
+
+fn transposed_stack(shape: &[usize], values: &[f32]) -> Tensor {
+    let &[count, rows, cols] = shape else { panic!("a stack has three axes") };
+    let transposed = |matrix: &[f32]| Vec::from_iter((0..rows * cols).map(|at| matrix[at % rows * cols + at / rows]));
+    (vec![count, cols, rows], values.chunks(rows * cols).flat_map(transposed).collect())
 }
 
 /// The folder of a tiny model, which is called `name`. Tests share it, so none may change it.

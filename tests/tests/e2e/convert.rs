@@ -19,7 +19,12 @@ fn each_converted_model_matches_transformers() {
     let scratch = tempfile::tempdir().unwrap();
     let kept = std::env::var_os("TALLOW_TEST_CONVERTED");
     let folder = kept.as_ref().map_or(scratch.path(), Path::new);
-    for name in fixtures::NAMES.into_iter().filter(|name| *name != "qwen2-sliding").chain(["idefics3"]) {
+    for name in fixtures::NAMES
+        .into_iter()
+        .filter(|name| *name != "qwen2-sliding")
+        .chain(["idefics3"])
+        .chain(fixtures::ANY_SIZE_NAMES)
+    {
         let out = folder.join(format!("{name}.gguf"));
         let projector = convert(fixtures::model(name), &out, "f32")
             .success()
@@ -27,7 +32,9 @@ fn each_converted_model_matches_transformers() {
             .find(|file| file.contains("mmproj-"))
             .map(Into::into);
         let distance = Recipe::of(name).distance(&load(&out, |options| options.projector = projector)).0;
-        assert!(distance < 0.005, "{name} is {distance} away");
+        // Scaling a picture rounds a few pixels otherwise than in transformers.
+        let tolerance = if fixtures::ANY_SIZE_NAMES.contains(&name) { 0.02 } else { 0.005 };
+        assert!(distance < tolerance, "{name} is {distance} away");
     }
 }
 

@@ -37,3 +37,4 @@ mod speculation;
 mod stateful;
 mod streams;
 mod vision;
+mod vision_any_size;

@@ -9,7 +9,6 @@ use tallow_tests::library::{answer, finish, load, prompt, request};
 use tallow_tests::server::{Server, wait_until};
 use tallow_tests::{items, with};
 
-const MODELS: [&str; 2] = ["gemma3-vision", "idefics3"];
 const RED: [u8; 3] = [255, 0, 0];
 const GREEN: [u8; 3] = [0, 255, 0];
 const BLUE: [u8; 3] = [0, 0, 255];
@@ -31,7 +30,7 @@ fn about(colours: &[[u8; 3]], before: &str) -> Request {
 
 #[test]
 fn tiny_vision_models_match_transformers_at_any_batch_size() {
-    for name in MODELS {
+    for name in fixtures::vision_names() {
         let mut recipe = Recipe::of(name);
         let published = tempfile::tempdir().unwrap();
         // Gemma's published files have older names than transformers' own modules.
@@ -40,6 +39,7 @@ fn tiny_vision_models_match_transformers_at_any_batch_size() {
             ("model.vision_tower", "vision_tower.vision_model"),
             ("model.multi", "multi"),
         ];
+        recipe.experts_transposed = true;
         recipe.write(published.path(), 2);
         for (device, batch_size, folder) in [
             (Device::Cpu, 512, fixtures::model(name)),
@@ -58,16 +58,17 @@ fn tiny_vision_models_match_transformers_at_any_batch_size() {
 
 #[test]
 fn each_image_equals_its_cold_run_alone_and_among_other_streams() {
-    for name in MODELS {
+    for name in fixtures::vision_names() {
         let asked = [about(&[RED], ""), about(&[BLUE], ""), about(&[BLUE, GREEN], ""), about(&[BLUE], "Other text. ")];
         let cold = asked.clone().map(|request| answer(&load(fixtures::model(name), |_| {}), request).0);
         assert!(cold[0] != cold[1] && cold[1] != cold[2]);
         let model = load(fixtures::model(name), |options| options.batch_size = 11);
         assert!(asked.clone().map(|request| answer(&model, request).0) == cold, "{name}, in turn");
         // The pool is starved, so streams are preempted too.
+        let pool_bytes = 12 * model.plan().page_bytes;
         let model = load(fixtures::model(name), |options| {
             (options.batch_size, options.parallel, options.window, options.kv_memory) =
-                (6, 8, Some(320), Some(200 << 10));
+                (6, 8, Some(320), Some(pool_bytes));
         });
         let others = [1, 2, 3].map(|seed| model.generate(request(&prompt(seed, 70), 60)).unwrap());
         assert!(
@@ -80,7 +81,7 @@ fn each_image_equals_its_cold_run_alone_and_among_other_streams() {
 
 #[test]
 fn an_image_is_encoded_once_whatever_text_surrounds_it_and_is_saved_with_its_slot() {
-    for name in MODELS {
+    for name in fixtures::vision_names() {
         let model = load(fixtures::model(name), |options| options.parallel = 1);
         let folder = tempfile::tempdir().unwrap();
         let (first, summary) = answer(&model, about(&[RED], ""));

@@ -5,10 +5,10 @@ use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::{answer, finish, prompt, request};
 use tallow_tests::shapes::{TINY_QWEN3, TINY_QWEN3_MOE};
 
-use super::{KINDS, VISION_KINDS, cold, file_of, load_on_cpu, load_on_gpu, mean_distance};
+use super::{cold, file_of, kinds, load_on_cpu, load_on_gpu, mean_distance};
 
 fn assert_match_transformers(set: impl Fn(&mut Options)) {
-    for name in KINDS.into_iter().chain(VISION_KINDS) {
+    for name in kinds() {
         let recipe = Recipe::of(name);
         let model = load_on_gpu(fixtures::model(name), |options| {
             options.quant = Some(Quant::F32);
@@ -100,9 +100,9 @@ fn assert_agrees_whole_and_split(name: &str, path: &std::path::Path, quant: Opti
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn each_kind_agrees_with_the_cpu_whole_and_split_as_floats_and_quantized() {
     let quants = [Quant::Q8_0, Quant::Q4_0, Quant::Q4_K_M].into_iter().cycle();
-    for (name, quant) in KINDS.into_iter().chain(VISION_KINDS).zip(quants) {
+    for (name, quant) in kinds().zip(quants) {
         let recipe = Recipe::of(name);
-        let request = if VISION_KINDS.contains(&name) {
+        let request = if fixtures::vision_names().any(|seeing| seeing == name) {
             let mut request = recipe.request();
             request.max_tokens = Some(1);
             request

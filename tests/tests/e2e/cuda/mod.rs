@@ -11,25 +11,17 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use tallow::{Device, Model, Options, Request, Token};
+use tallow_tests::fixtures;
 use tallow_tests::library::{answer, load};
 use tallow_tests::shapes::Qwen3;
 
-/// A model of each kind, without those that have an encoder.
-const KINDS: [&str; 11] = [
-    "llama-biased",
-    "qwen2-sliding",
-    "qwen3",
-    "qwen3-moe",
-    "gemma3",
-    "gemma4",
-    "gemma4-moe",
-    "qwen35",
-    "qwen3-next",
-    "kimi",
-    "gpt2",
-];
+/// The tiny models that have no op or shape which another lacks. The emulator is too slow to run those too.
+const ALIKE: [&str; 6] = ["qwen2-48", "llama3", "mistral", "qwen35-moe", "llama-1", "qwen3-vl-moe"];
 
-const VISION_KINDS: [&str; 2] = ["gemma3-vision", "idefics3"];
+/// A model of each kind, with and without an encoder.
+fn kinds() -> impl Iterator<Item = &'static str> {
+    fixtures::NAMES.into_iter().chain(fixtures::vision_names()).filter(|name| !ALIKE.contains(name))
+}
 
 /// None on a real GPU.
 fn emulator() -> Option<PathBuf> {
