@@ -1,0 +1,137 @@
+#!/usr/bin/env python3
+"""Check that Tallow gives transformers' logprobs on what other converters write of the tiny vision models.
+
+    pip install torch transformers sentencepiece pytest
+    TALLOW_TEST_OLLAMA=PROGRAM tests/oracles/published_files.py LLAMA_CPP_SOURCE [NAME…]
+
+`ollama create` writes one file, with the encoder inside it. llama.cpp's converter writes a model and its projector.
+"""
+
+import base64
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import tokenizers
+import torch
+from tiny_models import OUT, weight
+
+sys.path += [str(OUT.parents[1] / "bench"), str(OUT.parents[1] / "clients")]
+import real_ollama
+from harness import serve
+
+NAMES = ["qwen3-vl", "qwen3-vl-moe", "qwen35-vision", "gemma4-vision", "gemma4-vision-large"]
+# Ollama does not write M-RoPE's sections, and this model's are not the usual ones.
+NOT_FOR_OLLAMA = {"qwen3-vl"}
+TOLERANCE = 0.02
+# The converter knows a vocabulary by its hash, and takes Gemma's to be SentencePiece's. This one is made up.
+CONVERTER = """
+import runpy, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+from conversion import base, gemma
+base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+gemma.Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
+sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+CLASSES = {"qwen3_vl": "Qwen3VL", "qwen3_vl_moe": "Qwen3VLMoe", "qwen3_5": "Qwen3_5", "gemma4": "Gemma4"}
+
+
+def write_folder(recipe: dict[str, Any], folder: Path) -> None:
+    """Writes a model as its family is published."""
+    tensors = {}
+    for name, shape in recipe["shapes"].items():
+        factor, offset = next((change[1:] for change in recipe["changes"] if name.endswith(change[0])), (1, 0))
+        tensor = torch.as_tensor(weight(name, shape)) * factor + offset
+        tensors[name] = tensor.transpose(1, 2).contiguous() if ".experts." in name else tensor
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    config = copy.deepcopy(recipe["config"])
+    config["architectures"] = [CLASSES[config["model_type"]] + "ForConditionalGeneration"]
+    # Ollama knows these settings only by the names that the published models have for them.
+    text = config["text_config"]
+    if config["model_type"].startswith("qwen3_vl"):
+        text["rope_scaling"] = text.pop("rope_parameters")
+        text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
+    if "num_local_experts" in text:
+        text["num_experts"] = text.pop("num_local_experts")
+    if "per_layer_config" in text:
+        text["global_head_dim"] = text.pop("per_layer_config")["1"]["head_dim"]
+    tokenizer = tokenizers.Tokenizer.from_file(str(OUT / "tokenizer.json"))
+    tokenizer.add_special_tokens(recipe["seeing"]["controls"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    files = {
+        "config.json": config,
+        "preprocessor_config.json": recipe["seeing"]["processor"],
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"},
+    }
+    for name, settings in files.items():
+        (folder / name).write_text(json.dumps(settings))
+
+
+def distance(recipe: dict[str, Any], model: Path, *flags: object) -> float:
+    seeing, case = recipe["seeing"], recipe["case"]
+    # llama.cpp's converter writes no limits on an image's tokens.
+    processor = seeing["processor"]
+    if "max_soft_tokens" in processor:
+        limits = [1, processor["max_soft_tokens"]]
+    else:
+        limits = [processor["size"][key] // (2 * processor["patch_size"]) ** 2 for key in ["shortest_edge", "longest_edge"]]
+    pictures = [(OUT.parent / "pictures" / f"{name}.png").read_bytes() for name in seeing["pictures"]]
+    prompt = {"prompt_string": seeing["text"], "multimodal_data": [base64.b64encode(file).decode() for file in pictures]}
+    with serve(model, "--image-min-tokens", limits[0], "--image-max-tokens", limits[1], *flags) as server:
+        answer = server.complete(prompt, len(case["generated"]), n_probs=20, ignore_eos=False)[1]
+    if answer["tokens_evaluated"] != len(case["prompt"]):
+        raise SystemExit(f"{model} has {answer['tokens_evaluated']} tokens in its prompt, not {len(case['prompt'])}")
+    worst = 0.0
+    for step, expected in zip(answer["completion_probabilities"], case["generated"], strict=True):
+        top = {entry["id"]: entry["logprob"] for entry in step["top_logprobs"]}
+        worst = max(worst, *(abs(top.get(token, -99) - logprob) for token, logprob in expected))
+    return worst
+
+
+def from_llama_cpp(source: str, recipe: dict[str, Any], folder: Path) -> float:
+    model, projector = folder / "model.gguf", folder / "mmproj.gguf"
+    command = [sys.executable, "-c", CONVERTER, source, str(folder), "--outtype", "f32"]
+    head = ["--no-mtp"] if recipe["config"]["model_type"] == "qwen3_5" else []
+    for flags in [["--outfile", str(model), *head], ["--outfile", str(projector), "--mmproj"]]:
+        done = subprocess.run(command + flags, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise SystemExit(done.stderr[-2000:])
+    return distance(recipe, model, "--mmproj", projector)
+
+
+def from_ollama(recipe: dict[str, Any], folder: Path) -> float:
+    home = folder / "home"
+    home.mkdir()
+    (home / "Modelfile").write_text(f"FROM {folder}\n")
+    with real_ollama.serve(home) as server:
+        real_ollama.command(server, home, "create", "model")
+    blobs = sorted((home / "models" / "blobs").iterdir(), key=lambda blob: blob.stat().st_size)
+    model = next(blob for blob in reversed(blobs) if blob.read_bytes().startswith(b"GGUF"))
+    # Ollama too takes Gemma's vocabulary to be SentencePiece's.
+    vocabulary = ["--override-kv", "tokenizer.ggml.model=str:gpt2", "--override-kv", "tokenizer.ggml.pre=str:gpt-2"]
+    return distance(recipe, model, *vocabulary)
+
+
+def main(source: str, *names: str) -> None:
+    distances = {}
+    for name in names or NAMES:
+        recipe = json.loads((OUT / f"{name}.json").read_text())
+        with tempfile.TemporaryDirectory() as folder:
+            write_folder(recipe, Path(folder))
+            distances[name] = [from_llama_cpp(source, recipe, Path(folder))]
+            if name not in NOT_FOR_OLLAMA:
+                distances[name].append(from_ollama(recipe, Path(folder)))
+        print(name, distances[name], flush=True)
+    if not all(max(both) < TOLERANCE for both in distances.values()):
+        raise SystemExit("Tallow reads another model from one of the files")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
