@@ -64,6 +64,10 @@ def write_folder(recipe: dict[str, Any], folder: Path) -> None:
         text["global_head_dim"] = text.pop("per_layer_config")["1"]["head_dim"]
     tokenizer = tokenizers.Tokenizer.from_file(str(OUT / "tokenizer.json"))
     tokenizer.add_special_tokens(recipe["seeing"]["controls"])
+    if config["model_type"] == "gemma4":
+        # llama.cpp's converter drops those of Gemma's embeddings that have no token.
+        missing = text["vocab_size"] - tokenizer.get_vocab_size()
+        tokenizer.add_special_tokens([f"<unused{index}>" for index in range(missing)])
     tokenizer.save(str(folder / "tokenizer.json"))
     files = {
         "config.json": config,
