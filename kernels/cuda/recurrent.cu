@@ -5,13 +5,46 @@
 
 constexpr int THREADS = 128;
 
+constexpr int MAX_SNAPSHOTS = 3;
+
+// Where a state starts among all of them, in floats.
+struct StateStart {
+    u32 low, high;
+
+    __device__ long long get() const { return (long long)high << 32 | low; }
+};
+
 // One sequence of the batch: `RecurrentSequence` in `kernels/src/ops.rs`. One of no tokens only pads the batch.
 struct Run {
-    u32 state_low, state_high;
-    int token, len, fresh;
-
-    __device__ long long state() const { return (long long)state_high << 32 | state_low; }
+    StateStart state, snapshots[MAX_SNAPSHOTS];
+    int token, len, fresh, snapshot_count;
 };
+
+struct DelayArgs {
+    float* out;
+    float* states;
+    const Run* runs;
+    const float* x;
+    int offset, width;
+};
+
+// Grid: [columns][run].
+KERNEL(recurrent_delay, DelayArgs) {
+    const int column = blockIdx.x * THREADS + threadIdx.x;
+    const Run run = a.runs[blockIdx.y];
+    if (run.len == 0) return;
+    const auto in = [&](StateStart state) -> float& { return a.states[state.get() + a.offset + column]; };
+    if (WITHIN(column < a.width)) {
+        float last = run.fresh ? 0 : in(run.state);
+        for (int token = 0; token < run.len; token++) {
+            const long long place = (long long)(run.token + token) * a.width + column;
+            a.out[place] = last;
+            last = a.x[place];
+            if (token < run.snapshot_count) in(a.runs[blockIdx.y].snapshots[token]) = last;
+        }
+        in(run.state) = last;
+    }
+}
 
 struct ConvolveArgs {
     float* out;
@@ -27,7 +60,7 @@ KERNEL(recurrent_convolve, ConvolveArgs) {
     const int channel = blockIdx.x * THREADS + threadIdx.x, kept = a.taps - 1;
     const Run run = a.runs[blockIdx.y];
     if (run.len == 0) return;
-    float* state = a.states + run.state() + a.offset + channel;
+    float* state = a.states + run.state.get() + a.offset + channel;
     const auto place = [&](int token) { return (long long)(run.token + token) * a.channels + channel; };
     const auto input = [&](int token) { return token >= 0 ? a.x[place(token)] : run.fresh ? 0 : state[(kept + token) * a.channels]; };
     if (WITHIN(channel < a.channels)) {
@@ -35,6 +68,10 @@ KERNEL(recurrent_convolve, ConvolveArgs) {
             float sum = 0;
             for (int tap = 0; tap < a.taps; tap++) sum += a.weights[channel * a.taps + tap] * input(token - kept + tap);
             a.out[place(token)] = sum * sigmoid(sum);
+            if (token < run.snapshot_count) {
+                float* snapshot = a.states + a.runs[blockIdx.y].snapshots[token].get() + a.offset + channel;
+                for (int tap = 0; tap < kept; tap++) snapshot[tap * a.channels] = input(token + 1 - kept + tap);
+            }
         }
         for (int tap = 0; tap < kept; tap++) state[tap * a.channels] = input(run.len - kept + tap);
     }
@@ -68,7 +105,8 @@ KERNEL(recurrent_delta, DeltaArgs) {
     const int key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads);
     const Run run = a.runs[blockIdx.z];
     if (run.len == 0) return;
-    float* state = a.states + run.state() + a.offset + (head * gridDim.x + blockIdx.x) * width * COLUMNS + column;
+    const int own_start = a.offset + (head * gridDim.x + blockIdx.x) * width * COLUMNS + column;
+    float* state = a.states + run.state.get() + own_start;
     const auto own = [&](int row) -> float& { return held[row / PARTS * THREADS + threadIdx.x]; };
 
     for (int row = part; row < width; row += PARTS) own(row) = run.fresh ? 0 : state[row * COLUMNS];
@@ -99,6 +137,10 @@ KERNEL(recurrent_delta, DeltaArgs) {
         const float result = (lanes_sum(found, PARTS) + lanes_sum(both, PARTS) * change) * query_scale;
         if (part == 0) a.out[(token * heads + head) * value_width + element] = result;
         for (int row = part; row < width; row += PARTS) own(row) += key[row] * change;
+        if (token - run.token < run.snapshot_count) {
+            float* snapshot = a.states + a.runs[blockIdx.z].snapshots[token - run.token].get() + own_start;
+            for (int row = part; row < width; row += PARTS) snapshot[row * COLUMNS] = own(row);
+        }
     }
     for (int row = part; row < width; row += PARTS) state[row * COLUMNS] = own(row);
 }

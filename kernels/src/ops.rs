@@ -71,6 +71,24 @@ pub struct RecurrentSequence {
     pub len: usize,
     /// Whether it begins its stream, so that the state counts as zeros.
     pub fresh: bool,
+    /// Other states, which are to get what the stream's is after its first token, after its second, and so on. With
+    /// them, speculative decoding can go back to any of those tokens.
+    pub snapshots: [Option<usize>; MAX_SNAPSHOTS],
+}
+
+/// After how many of a sequence's first tokens its state can be saved.
+pub const MAX_SNAPSHOTS: usize = 3;
+
+impl RecurrentSequence {
+    /// The state, if any, that gets a copy of the stream's after the sequence's token with this index.
+    pub fn snapshot_after(&self, token: usize) -> Option<usize> {
+        self.snapshots.get(token).copied().flatten()
+    }
+
+    /// Every state that it writes.
+    pub fn written_states(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        self.snapshots.into_iter().flatten().chain([self.state])
+    }
 }
 
 /// How a vision encoder's patches become tokens: each square of `factor` × `factor` gives one.

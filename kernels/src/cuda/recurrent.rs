@@ -1,12 +1,12 @@
 //! The launches of `recurrent.cu`. They write only the floats of their outputs.
 
 use super::{Description, Launch, Section, Span, Value, WORD};
-use crate::ops::{Delta, Gates, RecurrentSequence};
+use crate::ops::{Delta, Gates, MAX_SNAPSHOTS, RecurrentSequence};
 
 const THREADS: usize = 128;
 
 /// Words in the description of a sequence: the struct `Run`.
-pub const SEQUENCE_WORDS: usize = 5;
+pub const SEQUENCE_WORDS: usize = 6 + 2 * MAX_SNAPSHOTS;
 
 /// Adds a batch to a description, padded to `padded_sequences`.
 pub fn describe(
@@ -14,8 +14,11 @@ pub fn describe(
     padded_sequences: usize,
     description: &mut Description,
 ) -> Section {
-    let words = sequences.flat_map(|RecurrentSequence { state, token, len, fresh }| {
-        [state, (state as u64 >> 32) as usize, token, len, fresh.into()]
+    let words = sequences.flat_map(|RecurrentSequence { state, token, len, fresh, snapshots }| {
+        let states = [state].into_iter().chain(snapshots.map(Option::unwrap_or_default));
+        let halves = states.flat_map(|state| [state, (state as u64 >> 32) as usize]);
+        let snapshot_count = snapshots.iter().take_while(|snapshot| snapshot.is_some()).count();
+        halves.chain([token, len, fresh.into(), snapshot_count])
     });
     description.section(words, SEQUENCE_WORDS * padded_sequences)
 }
@@ -35,7 +38,7 @@ impl States {
         self.sequences.size() / (WORD * SEQUENCE_WORDS)
     }
 
-    /// Appends the fields that both kernels begin with.
+    /// Appends the fields that all the kernels begin with.
     fn append_to(&self, launch: Launch, x: &Value, out: &Value) -> Launch {
         assert_eq!(x.rows, out.rows);
         launch.writes(out.all_floats()).writes(self.all.clone()).reads(self.sequences.clone()).reads(x.all_floats())
@@ -48,6 +51,12 @@ pub fn convolve(x: &Value, weights: &Span, states: States, out: &Value) -> Launc
     let taps = weights.size() / (WORD * channels);
     let launch = Launch::new("recurrent_convolve", [channels.div_ceil(THREADS), states.sequence_count(), 1], THREADS);
     states.append_to(launch, x, out).reads(weights.clone()).ints([states.offset, channels, taps])
+}
+
+/// Gives each token the row of the token before it.
+pub fn delay(x: &Value, states: States, out: &Value) -> Launch {
+    let launch = Launch::new("recurrent_delay", [x.width.div_ceil(THREADS), states.sequence_count(), 1], THREADS);
+    states.append_to(launch, x, out).ints([states.offset, x.width])
 }
 
 /// The gated delta rule: see [`Delta`].

@@ -20,6 +20,8 @@ pub(crate) struct Sequence<'a> {
     pub pages: [&'a [PageId]; 2],
     /// The index of the stream's recurrent state.
     pub state: usize,
+    /// The states that get a copy of that one after its first token, its second, and so on.
+    pub snapshots: &'a [usize],
     /// For each [`Pool`], whether its tokens see all of each other, as those of a BERT input or of some models' images do.
     pub bidirectional: [bool; 2],
     /// The stream's images, if RoPE places their tokens on a grid.
@@ -41,6 +43,7 @@ impl<'a> Sequence<'a> {
             len,
             pages,
             state,
+            snapshots: &[],
             bidirectional: [false; 2],
             grids: &[],
             patch_lookups: &[],
@@ -142,6 +145,7 @@ impl<'a> Batch<'a> {
             token: first_token,
             len: sequence.len,
             fresh: sequence.position == 0,
+            snapshots: std::array::from_fn(|token| Some(sequence.snapshots.get(token)? * state_len)),
         })
     }
 

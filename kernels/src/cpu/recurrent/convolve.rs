@@ -32,10 +32,19 @@ impl Kernels {
             for (channel, weights) in weights.chunks_exact(taps).skip(first).take(len).enumerate() {
                 by_tap.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
             }
-            // SAFETY: only this task has these channels of this sequence's state and tokens.
-            let state_row = |tap: usize| unsafe { states.part(sequence.state + tap * channels + first, len) };
+            // SAFETY: only this task has these channels of this sequence's states and tokens.
+            let row_of = |state: usize, tap: usize| unsafe { states.part(state + tap * channels + first, len) };
+            let save = |state: usize, recent: &[[f32; TASK_CHANNELS]], tokens: usize| {
+                for tap in 0..taps - 1 {
+                    row_of(state, tap).copy_from_slice(&recent[(tokens + tap) % taps][..len]);
+                }
+            };
             for (tap, recent) in recent[..taps - 1].iter_mut().enumerate() {
-                if sequence.fresh { recent.fill(0.0) } else { recent[..len].copy_from_slice(state_row(tap)) }
+                if sequence.fresh {
+                    recent.fill(0.0)
+                } else {
+                    recent[..len].copy_from_slice(row_of(sequence.state, tap))
+                }
             }
             for token in 0..sequence.len {
                 let place = (sequence.token + token) * channels + first;
@@ -53,10 +62,11 @@ impl Kernels {
                         store_some(simd, Activation::Silu.apply(simd, sum), out);
                     }
                 });
+                if let Some(snapshot) = sequence.snapshot_after(token) {
+                    save(snapshot, recent, token + 1);
+                }
             }
-            for tap in 0..taps - 1 {
-                state_row(tap).copy_from_slice(&recent[(sequence.len + tap) % taps][..len]);
-            }
+            save(sequence.state, recent, sequence.len);
         });
     }
 }

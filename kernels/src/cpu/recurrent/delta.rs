@@ -117,7 +117,7 @@ impl Kernels {
             let sequence = sequences[task / heads];
             let head = task % heads;
             let len = key_width * value_width;
-            // SAFETY: only this task has this head of this sequence's state and tokens.
+            // SAFETY: only this task has this head of this sequence's states and tokens.
             let state = unsafe { states.part(sequence.state + head * len, len) };
             if sequence.fresh {
                 state.fill(0.0);
@@ -135,6 +135,12 @@ impl Kernels {
                             // SAFETY: as above.
                             let out = unsafe { out.part(token * heads * value_width + column, COLUMNS) };
                             advance(simd, block, prepared, value, out);
+                            if let Some(snapshot) = sequence.snapshot_after(token - sequence.token) {
+                                let start = snapshot + head * len + index * key_width * COLUMNS;
+                                // SAFETY: as above.
+                                let copy = unsafe { states.part(start, key_width * COLUMNS) };
+                                copy.copy_from_slice(block.as_flattened());
+                            }
                         }
                     }
                 });

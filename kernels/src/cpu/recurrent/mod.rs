@@ -1,8 +1,9 @@
-//! The layers that carry a state from token to token: a short convolution, and the gated delta rule.
+//! The layers that carry a state from token to token: a short convolution, the gated delta rule, and a delay.
 //!
-//! Both take one token at a time, in prefill too, so a token's bits do not depend on its chunk.
+//! All take one token at a time, in prefill too, so a token's bits do not depend on its chunk.
 
 mod convolve;
+mod delay;
 mod delta;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -25,10 +26,11 @@ impl<'a> States<'a> {
     /// overlap, in their states or in their tokens.
     fn share(self, len: usize) -> Disjoint<'a, f32> {
         let States { all, offset, sequences } = self;
-        let apart = |a: &RecurrentSequence, b: &RecurrentSequence| {
-            a.state.abs_diff(b.state) >= len && a.token + a.len <= b.token
-        };
-        assert!(sequences.iter().enumerate().all(|(index, a)| sequences[index + 1..].iter().all(|b| apart(a, b))));
+        assert!(sequences.windows(2).all(|pair| pair[0].token + pair[0].len <= pair[1].token));
+        let mut written = sequences.iter().flat_map(RecurrentSequence::written_states);
+        while let Some(state) = written.next() {
+            assert!(written.clone().all(|other| state.abs_diff(other) >= len));
+        }
         Disjoint::new(&mut all[offset..])
     }
 }

@@ -1,9 +1,9 @@
-//! Both kernels, on every instruction set and in any chunks, against their formulas in `f64`.
+//! Each kernel, on every instruction set and in any chunks, against its formula in `f64`.
 
 use super::super::testing::{assert_close, bits, on_every_isa, values};
 use super::super::{Kernels, Team};
 use super::*;
-use crate::ops::{Delta, Gates};
+use crate::ops::{Delta, Gates, MAX_SNAPSHOTS};
 
 const TOKENS: usize = 40;
 
@@ -24,19 +24,39 @@ pub fn operands(shape: Delta, tokens: usize) -> (Vec<f32>, Gates<Vec<f32>>) {
     (values(1, tokens * shape.input_len(), 1.0), Gates { forget, strength, rate, bias })
 }
 
-/// What `op` gives one stream, having checked that chunks change no bit. Its state starts as NaN, which must not count.
+/// What `op` gives one stream, having checked that chunks and snapshots change no bit. Its state starts as NaN, which must not count.
 fn in_chunks(width: usize, state_len: usize, op: impl Fn(Kernels, &Team, States, &mut [f32])) -> Vec<f32> {
     let run = |chunk: usize| {
         on_every_isa(TOKENS * width, |kernels, team, out| {
             let all = &mut vec![f32::NAN; state_len + 12];
             for token in (0..TOKENS).step_by(chunk) {
-                let runs = &[RecurrentSequence { state: 5, token, len: chunk.min(TOKENS - token), fresh: token == 0 }];
+                let len = chunk.min(TOKENS - token);
+                let runs = &[RecurrentSequence { state: 5, token, len, fresh: token == 0, snapshots: [None; _] }];
                 op(kernels, team, States { all, offset: 7, sequences: runs }, out);
             }
         })
     };
     let whole = run(TOKENS);
     assert!([1, 2, 7].iter().all(|&chunk| bits(&run(chunk)) == bits(&whole)));
+
+    for kept in 1..=MAX_SNAPSHOTS {
+        let resumed = on_every_isa(TOKENS * width, |kernels, team, out| {
+            let all = &mut vec![f32::NAN; (1 + MAX_SNAPSHOTS) * state_len + 7];
+            let snapshots = std::array::from_fn(|index| Some((1 + index) * state_len));
+            let first = RecurrentSequence { state: 0, token: 0, len: 6, fresh: true, snapshots };
+            let rest = RecurrentSequence {
+                state: kept * state_len,
+                token: kept,
+                len: TOKENS - kept,
+                fresh: false,
+                snapshots: [None; _],
+            };
+            for sequence in [first, rest] {
+                op(kernels, team, States { all, offset: 7, sequences: &[sequence] }, out);
+            }
+        });
+        assert!(bits(&resumed) == bits(&whole), "from the snapshot after {kept} tokens");
+    }
     whole
 }
 
@@ -56,6 +76,13 @@ fn the_convolution_matches_its_formula() {
         });
         assert_close(&out, expected, 2e-6);
     }
+}
+
+#[test]
+fn a_delay_gives_zeros_and_then_each_earlier_row() {
+    let x = values(1, TOKENS * 5, 2.0);
+    let out = in_chunks(5, 5, |kernels, _, states, out| kernels.delay(&x, 5, states, out));
+    assert_eq!(out, [&[0.0; 5], &x[..x.len() - 5]].concat());
 }
 
 #[test]

@@ -282,7 +282,8 @@ fn check_projector(rig: &Rig, seed: u64) -> Result<()> {
     close("projector", &values(&out.unwrap())?, &expected, 1e-4)
 }
 
-/// A convolution and then the delta rule, on three streams, of which one begins. The CPU's kernels are the reference.
+/// A convolution and then the delta rule, on three streams, of which one begins and one takes snapshots. The CPU's
+/// kernels are the reference.
 fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
     let random = &mut StdRng::seed_from_u64(seed);
     let shape = recurrent::tests::SHAPES[seed as usize % 3];
@@ -296,8 +297,9 @@ fn check_recurrent(rig: &Rig, seed: u64) -> Result<()> {
         token,
         len: tokens,
         fresh: state == 1,
+        snapshots: if tokens == 6 { [3, 5, 4].map(|snapshot| Some(snapshot * len)) } else { [None; _] },
     });
-    let mut all = noise(random, 3 * len);
+    let mut all = noise(random, 6 * len);
     let weights = noise(random, channels * taps);
     let Gates { forget, strength, rate, bias } = &gates;
 

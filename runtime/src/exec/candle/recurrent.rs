@@ -16,14 +16,25 @@ fn for_each_sequence(
 ) -> Result<Tensor> {
     let mut outputs = Vec::new();
     for sequence in sequences {
-        let start = sequence.state + offset;
-        let mut state = states.narrow(0, start, len)?;
+        let mut state = states.narrow(0, sequence.state + offset, len)?;
         if sequence.fresh {
             state = state.zeros_like()?;
         }
-        let (out, next_state) = advance(sequence, state)?;
-        states.slice_set(&next_state.flatten_all()?.contiguous()?, 0, start)?;
-        outputs.push(out);
+        let mut done = 0;
+        while done < sequence.len {
+            // A token that has a snapshot goes alone.
+            let snapshot = sequence.snapshot_after(done);
+            let tokens = if snapshot.is_some() { 1 } else { sequence.len - done };
+            let part = RecurrentSequence { token: sequence.token + done, len: tokens, ..*sequence };
+            let (out, next_state) = advance(&part, state)?;
+            state = next_state.flatten_all()?.contiguous()?;
+            if let Some(snapshot) = snapshot {
+                states.slice_set(&state, 0, snapshot + offset)?;
+            }
+            outputs.push(out);
+            done += tokens;
+        }
+        states.slice_set(&state, 0, sequence.state + offset)?;
     }
     Tensor::cat(&outputs, 0)
 }
