@@ -1,16 +1,22 @@
 //! The KV cache's part in speculative decoding: computing draft tokens that may be rejected.
 //!
 //! The keys and values of rejected drafts lie past the table's end, and are simply written over. A recurrent state
-//! cannot be cut back, so it is copied before the step. If any draft is rejected, the copy is restored, and the next
-//! step computes the accepted tokens again.
+//! cannot be cut back, so the step saves a *snapshot* of it after each of its first few tokens. If a draft is rejected,
+//! the stream goes on from the snapshot of the last token that it keeps. Only a draft that is longer than its snapshots
+//! can leave accepted tokens to be computed again.
 
 use super::{KvCache, PageTable};
 use crate::Result;
-use crate::exec::KvStorage;
+use crate::exec::{KvStorage, MAX_SNAPSHOTS};
 
 impl KvCache {
+    /// The longest draft that can be taken back with nothing to compute again.
+    pub fn longest_cheap_draft(&self) -> usize {
+        if self.states.layout.is_recurrent() { MAX_SNAPSHOTS } else { usize::MAX }
+    }
+
     /// Makes room for up to `wanted` drafts after the stream's next token, and returns how many fit. It may evict cached
-    /// pages, but takes none from another stream.
+    /// pages and checkpoints, but takes none from another stream.
     ///
     /// An error only means no drafts. If its cause matters, the step itself fails with it.
     pub fn reserve_draft(&mut self, storage: &mut dyn KvStorage, table: &mut PageTable, wanted: usize) -> usize {
@@ -19,29 +25,14 @@ impl KvCache {
             return 0;
         }
         let len = wanted.min(table.capacity() - first_draft);
-        if len > 0 && self.states.layout.is_recurrent() && !self.save_rollback_state(storage, table) {
-            return 0;
+        if !self.states.layout.is_recurrent() {
+            return len;
+        }
+        while table.snapshots.len() < len.min(MAX_SNAPSHOTS) {
+            let Ok(Some(snapshot)) = self.states.allocate(storage) else { return table.snapshots.len() };
+            table.snapshots.push(snapshot.id);
         }
         len
-    }
-
-    /// It returns false if there is no state to copy into, or the copy fails.
-    fn save_rollback_state(&mut self, storage: &mut dyn KvStorage, table: &mut PageTable) -> bool {
-        let Ok(Some(copy)) = self.states.allocate(storage) else { return false };
-        if storage.copy_state(table.state_id(), copy.id).is_err() {
-            self.states.release(copy);
-            return false;
-        }
-        table.rollback_state = Some(copy);
-        true
-    }
-
-    /// Gives a table the recurrent state that it had at [`KvCache::reserve_draft`].
-    pub fn roll_back(&self, storage: &mut dyn KvStorage, table: &PageTable) -> Result<()> {
-        match table.rollback_state {
-            Some(saved) => storage.copy_state(saved.id, table.state_id()),
-            None => Ok(()),
-        }
     }
 
     /// Like [`KvCache::commit`], after a step that has `written` tokens, of which only the first `kept` were accepted.
@@ -50,19 +41,28 @@ impl KvCache {
         storage: &mut dyn KvStorage,
         table: &mut PageTable,
         tokens: &[u32],
-        kept: usize,
+        mut kept: usize,
         written: usize,
     ) -> Result<()> {
         // Rejected drafts, too, have overwritten the oldest pages of a sliding window.
         table.state = table.state.map(|state| self.states.after_writing(state, table.len + written));
-        let must_recompute = kept < written && table.rollback_state.is_some();
-        if must_recompute {
-            self.roll_back(storage, table)?;
+        if kept < written
+            && !table.snapshots.is_empty()
+            && let Some(state) = &mut table.state
+        {
+            kept = kept.min(table.snapshots.len());
+            let snapshot = &mut table.snapshots[kept - 1];
+            // A snapshot can take the state's place, unless the state has a ring too.
+            if table.ring.is_empty() {
+                std::mem::swap(&mut state.id, snapshot);
+            } else {
+                storage.copy_state(*snapshot, state.id)?;
+            }
         }
-        if let Some(saved) = table.rollback_state.take() {
-            self.states.release(saved);
+        for snapshot in table.snapshots.drain(..) {
+            self.states.release_id(snapshot);
         }
-        self.commit(storage, table, tokens, if must_recompute { 0 } else { kept });
+        self.commit(storage, table, tokens, kept);
         Ok(())
     }
 }

@@ -189,8 +189,8 @@ impl KvCache {
     /// Ends a table, and keeps nothing that its stream computed or that only its slot could use.
     pub fn abandon(&mut self, table: PageTable) {
         self.release(&table);
-        for state in [table.state, table.rollback_state].into_iter().flatten() {
-            self.states.release(state);
+        for id in table.state.iter().map(|state| state.id).chain(table.snapshots.iter().copied()) {
+            self.states.release_id(id);
         }
         self.states.drop_unconfirmed_checkpoints(table.slot);
         let exact_pages = table.shifted_at.map_or(usize::MAX, |at| at / PAGE_TOKENS);

@@ -87,8 +87,12 @@ impl StatePool {
     }
 
     pub fn release(&mut self, state: State) {
-        let place = self.free.partition_point(|&id| id > state.id);
-        self.free.insert(place, state.id);
+        self.release_id(state.id);
+    }
+
+    pub fn release_id(&mut self, id: usize) {
+        let place = self.free.partition_point(|&free| free > id);
+        self.free.insert(place, id);
     }
 
     /// The page of a state's ring that stands at `index` in its stream's page table.

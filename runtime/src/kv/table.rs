@@ -30,8 +30,9 @@ pub(crate) struct PageTable {
     pub(super) sharing: Sharing,
     /// What it has in sliding-window and recurrent layers, if the model has any.
     pub(super) state: Option<State>,
-    /// While drafts are being checked, a copy of the recurrent state from before them.
-    pub(super) rollback_state: Option<State>,
+    /// While drafts are being checked, the ids of the states that get the recurrent state after each of the step's first
+    /// tokens.
+    pub(super) snapshots: Vec<usize>,
     /// The ascending positions at which it is still to save a checkpoint.
     pub(super) checkpoints_due: VecDeque<usize>,
     /// Whether a step must end exactly at each of those, as a recurrent state cannot be cut back afterwards.
@@ -56,6 +57,10 @@ impl PageTable {
     /// The index of its recurrent state. A model without states never looks at it.
     pub fn state_id(&self) -> usize {
         self.state.map_or(0, |state| state.id)
+    }
+
+    pub fn snapshots(&self) -> &[usize] {
+        &self.snapshots
     }
 
     /// The tokens that its pages have room for.

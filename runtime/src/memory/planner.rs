@@ -1,8 +1,8 @@
 //! Sharing out memory between a model's parts, once it is known where they run.
 
 use super::{Bytes, Plan, Room};
-use crate::exec::{Footprint, Footprints, PAGE_TOKENS, Placement, StateLayout, pages_for};
-use crate::{Error, Options, Result};
+use crate::exec::{Footprint, Footprints, MAX_SNAPSHOTS, PAGE_TOKENS, Placement, StateLayout, pages_for};
+use crate::{Error, Options, Result, Speculation};
 
 /// The bytes of each part of a model in one memory, at one context length.
 struct Sizes {
@@ -165,9 +165,11 @@ impl Planner<'_> {
         let Options { parallel, checkpoints, .. } = *self.options;
         let spare_bytes = available.saturating_sub(sizes.without_kv(parallel, 0) + sizes.kv_per_stream);
         let fitting = spare_bytes.checked_div(sizes.state)? as usize;
-        // Running streams may take all of the spare memory. Checkpoints are added only up to half of it.
+        // Running streams may take all of the spare memory. Checkpoints and snapshots are added only up to half of it.
         let affordable = fitting.min(parallel).max(fitting / 2);
-        let wanted = parallel.saturating_mul(checkpoints.saturating_add(1));
+        let takes_snapshots = self.layout.is_recurrent() && self.options.speculation != Speculation::Off;
+        let per_stream = checkpoints.saturating_add(1 + if takes_snapshots { MAX_SNAPSHOTS } else { 0 });
+        let wanted = parallel.saturating_mul(per_stream);
         Some(affordable.clamp(1, wanted))
     }
 

@@ -72,6 +72,7 @@ impl<'a> BatchBuilder<'a> {
         self.add_images(&chunk, &images.tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
         sequence.adapter_gains = &adapters.gains;
+        sequence.snapshots = table.snapshots();
         sequence.grids = &images.grids;
         if let Some(tile) = images.tiles.iter().find(|tile| tile.positions.contains(&start)) {
             sequence.bidirectional = Pool::ALL.map(|pool| tile.bidirectional.is_in(pool));
