@@ -130,6 +130,7 @@ impl Kernels {
         let heads = schedule.tokens * shape.heads;
         assert!(layer.index < shape.layers && schedule.tasks.iter().all(|task| task.head < shape.heads));
         assert!(layer.q.len() == heads * group * shape.key_width && out.len() == heads * group * shape.value_width);
+        assert!(layer.kv.is_none() || !schedule.only_reads);
         slabs.pages.clear();
         slabs.pages.extend(schedule.table.iter().map(|&page| Address(pages.address(page))));
         slabs.partials.clear();

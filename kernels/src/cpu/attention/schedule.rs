@@ -62,11 +62,18 @@ pub struct Schedule {
     pub(super) tasks: Vec<Task>,
     /// The sequences whose tasks leave partials in their slabs.
     pub(super) merges: Vec<usize>,
+    /// Whether it serves only layers that store nothing, so that its sequences may end in the same page.
+    pub(super) only_reads: bool,
     /// Scratch for finding a page or slab that two sequences claim.
     claimed: Vec<usize>,
 }
 
 impl Schedule {
+    /// A schedule for layers that attend to stored keys and have none of their own.
+    pub fn for_reading() -> Schedule {
+        Schedule { only_reads: true, ..Schedule::default() }
+    }
+
     /// Plans a batch of `sequences`, with `group` query heads for each KV head. With a `sliding_window`, a token
     /// sees only that many keys, its own included.
     ///
@@ -99,7 +106,7 @@ impl Schedule {
             }
         }
         if !self.is_disjoint() {
-            *self = Schedule::default();
+            *self = Schedule { only_reads: self.only_reads, ..Schedule::default() };
             panic!("two sequences of a batch share a slab, or a page that one of them writes");
         }
     }
@@ -176,13 +183,13 @@ impl Schedule {
     /// Whether no two sequences share a slab, and each page that is written is in the table only once. The tasks write
     /// pages and slabs in parallel through raw pointers, which is sound only if this holds.
     fn is_disjoint(&mut self) -> bool {
-        let Schedule { sequences, table, claimed, .. } = self;
+        let Schedule { sequences, table, claimed, only_reads, .. } = self;
         claimed.clear();
         claimed.extend(sequences.iter().map(|sequence| sequence.slot));
         claimed.sort_unstable();
         let slabs_differ = claimed.windows(2).all(|pair| pair[0] != pair[1]);
         claimed.clear();
-        for sequence in sequences.iter().filter(|sequence| sequence.len > 0) {
+        for sequence in sequences.iter().filter(|sequence| sequence.len > 0 && !*only_reads) {
             let first = sequence.position / PAGE_TOKENS - sequence.first_page;
             let end = (sequence.position + sequence.len).div_ceil(PAGE_TOKENS) - sequence.first_page;
             claimed.extend(table[sequence.table..][first..end].iter().map(|&page| page as usize));
