@@ -119,6 +119,11 @@ pub struct Layers {
 }
 
 impl Layers {
+    /// The pool that they belong in.
+    pub fn pool(&self) -> Pool {
+        if self.sliding_window.is_some() { Pool::Sliding } else { Pool::Full }
+    }
+
     /// Elements that one layer keeps of a token.
     pub fn row_len(&self) -> usize {
         self.heads * (self.key_width + self.value_width)
@@ -171,7 +176,7 @@ pub enum Op {
     /// Zeros for text, and for an image's tokens this part of what the encoder gave. Part 0 is their embeddings, and
     /// the others are added to later layers (DeepStack).
     ImagePart { part: usize },
-    /// An encoder's input: a row for each patch.
+    /// Rows that the executor is given: an encoder's patches, or the hidden states that a [`Head`] takes.
     Input,
     /// `x / sqrt(mean(x²) + epsilon) × weight`, over each `len` columns.
     RmsNorm { x: ValueId, len: usize, weight: Option<WeightId>, epsilon: f32 },
@@ -189,6 +194,8 @@ pub enum Op {
     Convolve { x: ValueId, weight: WeightId, state: usize },
     /// The gated delta rule: see [`Delta`].
     Delta { x: ValueId, forget: ValueId, strength: ValueId, rate: WeightId, bias: WeightId, shape: Delta, state: usize },
+    /// The row of the token before, which `state` holds between steps. A stream's first token gets zeros.
+    Delay { x: ValueId, state: usize },
     /// `activation(x)`, times `up` if there is one.
     Activate { x: ValueId, activation: Activation, up: Option<ValueId> },
     /// Each token's mixture of `down(activation(gate(x)) × up(x))` over the experts with its best `scores`. Each weight
@@ -245,7 +252,7 @@ impl Op {
             Op::Delta { .. } => "delta_rule",
             Op::Scale { .. } | Op::Weigh { .. } | Op::AdapterGain { .. } | Op::Cap { .. } => "scale",
             Op::Clamp { .. } | Op::Standardize { .. } => "scale",
-            Op::Slice { .. } | Op::Join { .. } => "copy",
+            Op::Slice { .. } | Op::Join { .. } | Op::Delay { .. } => "copy",
             Op::Attention { .. } => "attention",
             Op::Activate { .. } => "activate",
             Op::Add { .. } | Op::AddRows { .. } => "add",
@@ -281,13 +288,17 @@ impl Op {
             }
             Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
-            Op::AdapterGain { .. } | Op::Clamp { .. } | Op::ImagePart { .. } => Vec::new(),
+            Op::AdapterGain { .. } | Op::Clamp { .. } | Op::ImagePart { .. } | Op::Delay { .. } => Vec::new(),
         }
     }
 
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<ValueId> {
-        match *self {
+        self.clone().inputs_mut().into_iter().map(|input| *input).collect()
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut ValueId> {
+        match self {
             Op::Embed { .. } | Op::ImagePart { .. } | Op::Input => vec![],
             Op::RmsNorm { x, .. } | Op::LayerNorm { x, .. } | Op::MatMul { x, .. } => vec![x],
             Op::AddRows { x, .. } | Op::Merge { x, .. } | Op::Select { x } => vec![x],
@@ -295,10 +306,10 @@ impl Op {
             Op::Add { a, b } | Op::Experts { x: a, scores: b, .. } => vec![a, b],
             Op::ByHead { x, .. } | Op::Convolve { x, .. } | Op::Scale { x, .. } => vec![x],
             Op::AdapterGain { x, .. } | Op::Cap { x, .. } | Op::Slice { x, .. } => vec![x],
-            Op::Clamp { x, .. } | Op::Standardize { x, .. } => vec![x],
+            Op::Clamp { x, .. } | Op::Standardize { x, .. } | Op::Delay { x, .. } => vec![x],
             Op::Weigh { x: a, gate: b } | Op::Join { a, b, .. } => vec![a, b],
             Op::Delta { x, forget, strength, .. } => vec![x, forget, strength],
-            Op::Attention { q, kv, .. } => std::iter::once(q).chain(kv.into_iter().flatten()).collect(),
+            Op::Attention { q, kv, .. } => std::iter::once(q).chain(kv.iter_mut().flatten()).collect(),
         }
     }
 }
@@ -314,15 +325,31 @@ pub struct Node {
     pub layer: Option<usize>,
 }
 
+/// The nodes at a graph's end that guess a later token, for multi-token prediction (MTP). They run apart from the rest,
+/// with one row for each stream that drafts, and the graph's last node gives their logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    /// Its first node, an [`Op::Input`]. It takes the hidden state from which the stream's last token was picked.
+    pub input: ValueId,
+    /// The model's own hidden state, in the rows whose logits are wanted. It is the input for a first guess.
+    pub model_hidden: ValueId,
+    /// The head's own hidden state, which is the input for the guess after.
+    pub next_hidden: ValueId,
+    /// Whether it has a layer of the KV cache, the last of the full pool. If not, it reads the model's keys.
+    pub stores_keys: bool,
+}
+
 /// A model's computation, from token ids to logits; or an encoder's, from patches to embeddings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
-    /// The nodes in running order. The last one gives the logits.
+    /// The nodes in running order. The last one before any head gives the logits.
     pub nodes: Vec<Node>,
     /// The weights. Each is listed once, however many nodes use it.
     pub weights: Vec<Weight>,
     /// The shape of the KV cache.
     pub cache: Cache,
+    /// Its MTP head, if it runs with one.
+    pub head: Option<Head>,
 }
 
 impl Graph {
@@ -364,7 +391,26 @@ impl Graph {
 
     /// How many values it gives for a token: its logits, or the elements of its embedding.
     pub fn outputs(&self) -> usize {
-        self.nodes.last().map_or(0, |node| node.width)
+        self.model_nodes().last().map_or(0, |node| node.width)
+    }
+
+    /// The nodes that run in a step, which are all but the head's.
+    pub fn model_nodes(&self) -> &[Node] {
+        &self.nodes[..self.head.map_or(self.nodes.len(), |head| head.input.0)]
+    }
+
+    /// The nodes of its head, if it has one.
+    pub fn head_nodes(&self) -> &[Node] {
+        &self.nodes[self.model_nodes().len()..]
+    }
+
+    /// The bytes of the matrices that one token takes in these nodes. A step of one token waits for just those.
+    pub fn bytes_read(&self, nodes: &[Node]) -> f64 {
+        let mut bytes = 0.0;
+        for (matrices, share) in nodes.iter().map(|node| node.op.matrices()) {
+            bytes += share * matrices.iter().map(|id| self.weights[id.0].bytes()).sum::<usize>() as f64;
+        }
+        bytes
     }
 
     /// For each weight that is a matrix, how many equal parts its rows make: one for each expert or head that has its
@@ -388,7 +434,7 @@ impl Graph {
 
     /// Whether a node that works on selected rows reads the cache.
     pub fn attends_after_selecting(&self) -> bool {
-        self.nodes[self.first_selected()..].iter().any(|node| matches!(node.op, Op::Attention { .. }))
+        self.model_nodes()[self.first_selected()..].iter().any(|node| matches!(node.op, Op::Attention { .. }))
     }
 
     /// The index of the first node that works on selected rows.

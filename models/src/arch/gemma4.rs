@@ -17,7 +17,7 @@ use crate::source::Value::{self, Bool, Integer};
 pub(super) const DEFAULTS: &[(&str, Value)] =
     &[("head_dim", Integer(256)), ("hidden_size_per_layer_input", Integer(256)), ("tie_word_embeddings", Bool(true))];
 
-const KV_SHARED_LAYERS: Name = Name("attention.shared_kv_layers", "num_kv_shared_layers");
+pub(super) const KV_SHARED_LAYERS: Name = Name("attention.shared_kv_layers", "num_kv_shared_layers");
 const SLIDING_KEY_WIDTH: Name = Name("attention.key_length_swa", "head_dim");
 const SLIDING_VALUE_WIDTH: Name = Name::gguf_only("attention.value_length_swa");
 
@@ -31,30 +31,20 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let layers = decoder.layers;
     let kv_shared_layers = config.get(KV_SHARED_LAYERS)?.unwrap_or(0);
     decoder.caching_layers = layers.saturating_sub(kv_shared_layers);
-    let is_sliding = match config.get::<&[i64]>(Name::gguf_only(SLIDING_PATTERN.gguf()))? {
-        Some(flags) => Vec::from_iter((0..layers).map(|layer| flags.get(layer).is_some_and(|&flag| flag != 0))),
-        None => {
-            config.layers_of_type("sliding_attention", layers, |layer| (layer + 1) % 6 != 0 && layer + 1 < layers)?
-        }
-    };
-    let full = read_attention(b, &is_sliding, false)?;
-    let sliding = read_attention(b, &is_sliding, true)?;
-    let attention_of = |layer: usize| if is_sliding[layer] { &sliding } else { &full };
+    let attention = Attentions::read(b, layers)?;
     let intermediate_sizes = read_intermediate_sizes(config, &decoder)?;
     let enable_moe_block = config.get(Name::transformers_only("enable_moe_block"))?;
     let expert_count = config.get::<usize>(Name::gguf_only("expert_count"))?.unwrap_or(0);
     let has_experts = enable_moe_block.unwrap_or(expert_count > 0);
     let moe = if has_experts { Some(Moe::read(b, true)?) } else { None };
     b.record_setting(KV_SHARED_LAYERS, kv_shared_layers);
-    b.record_setting(SLIDING_PATTERN, Value::Bools(is_sliding.clone()));
     b.record_setting(INTERMEDIATE_SIZE, Value::from_iter(intermediate_sizes.iter().copied()));
-    b.record_setting(KV_HEADS, Value::from_iter((0..layers).map(|layer| attention_of(layer).layers.heads)));
 
     let embeddings = decoder.embed_tokens(b)?;
     let per_layer_input = PerLayerInput::build(b, &decoder, embeddings)?;
     decoder.build_layers(builder, embeddings, |b, layer, x| {
         let kv_source = if layer < decoder.caching_layers { KvSource::Own } else { KvSource::Shared };
-        let x = decoder.mixer_block(b, layer, x, |b, x| attention_of(layer).build(b, &decoder, x, kv_source))?;
+        let x = decoder.mixer_block(b, layer, x, |b, x| attention.of(layer).build(b, &decoder, x, kv_source))?;
 
         let normed = decoder.norm(b, BEFORE_FEED_FORWARD, x)?;
         let dense = FeedForward { intermediate_size: intermediate_sizes[layer], bias: Bias::Optional, moe: None };
@@ -67,9 +57,41 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
         if let Some(per_layer_input) = per_layer_input {
             x = per_layer_input.add(b, &decoder, layer, x)?;
         }
-        let weight = Some(b.f32_weight(Name("layer_output_scale.weight", "layer_scalar"), "", &[1])?);
-        Ok(b.push(Op::Scale { x, by: 1.0, weight }, decoder.width))
+        scale_layer_output(b, x)
     })
+}
+
+pub(super) fn scale_layer_output(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let weight = Some(b.f32_weight(Name("layer_output_scale.weight", "layer_scalar"), "", &[1])?);
+    Ok(b.push(Op::Scale { x, by: 1.0, weight }, b.width(x)))
+}
+
+/// The two kinds of attention, and which layers have each.
+pub(super) struct Attentions {
+    full: Attention,
+    sliding: Attention,
+    is_sliding: Vec<bool>,
+}
+
+impl Attentions {
+    pub fn read(b: &mut Builder, layers: usize) -> Result<Attentions> {
+        let config = b.config;
+        let is_sliding = match config.get::<&[i64]>(Name::gguf_only(SLIDING_PATTERN.gguf()))? {
+            Some(flags) => Vec::from_iter((0..layers).map(|layer| flags.get(layer).is_some_and(|&flag| flag != 0))),
+            None => config
+                .layers_of_type("sliding_attention", layers, |layer| (layer + 1) % 6 != 0 && layer + 1 < layers)?,
+        };
+        let full = read_attention(b, &is_sliding, false)?;
+        let sliding = read_attention(b, &is_sliding, true)?;
+        b.record_setting(SLIDING_PATTERN, Value::Bools(is_sliding.clone()));
+        let both = Attentions { full, sliding, is_sliding };
+        b.record_setting(KV_HEADS, Value::from_iter((0..layers).map(|layer| both.of(layer).layers.heads)));
+        Ok(both)
+    }
+
+    pub fn of(&self, layer: usize) -> &Attention {
+        if self.is_sliding[layer] { &self.sliding } else { &self.full }
+    }
 }
 
 /// Each layer's feed-forward width. `use_double_wide_mlp` doubles it in the layers that share a KV cache.

@@ -5,6 +5,7 @@ pub(crate) mod encoders;
 mod gemma3;
 mod gemma4;
 mod gpt2;
+pub(crate) mod heads;
 mod kimi;
 mod llama;
 mod qwen2;
@@ -91,9 +92,10 @@ const SYNONYMS: [(&str, &str); 15] = [
 pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
     let has_text_config = whole.value("text_config") == Some(&Value::Other);
     let mut text = if has_text_config { whole.section("text_config") } else { whole.clone() };
+    let shared_keys =
+        ["tie_word_embeddings", qwen3vl::DEEPSTACK_LAYERS.transformers(), heads::MODEL_WIDTH.transformers()];
     for key in whole.keys() {
-        let applies_to_every_part = ["tie_word_embeddings", qwen3vl::DEEPSTACK_LAYERS.transformers()].contains(&key)
-            || key.starts_with("quantization_config.");
+        let applies_to_every_part = shared_keys.contains(&key) || key.starts_with("quantization_config.");
         if applies_to_every_part && let Some(value) = whole.value(key) {
             text.set(key, value);
         }
@@ -132,6 +134,9 @@ pub(crate) fn find(config: Config) -> Result<Build> {
     }
     if let Some(architecture) = Architecture::named(config.architecture) {
         return Ok(architecture.build);
+    }
+    if config.architecture == heads::GEMMA4_GGUF_NAME {
+        return Err(heads::is_no_model(config.metadata.path()));
     }
     if config.architecture == "clip" {
         let path = config.metadata.path().display();

@@ -11,7 +11,7 @@ const FULL_ATTENTION_INTERVAL: Name = Name("full_attention_interval", "full_atte
 const SHARED_EXPERT_SIZE: Name = Name("expert_shared_feed_forward_length", "shared_expert_intermediate_size");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Variant {
+pub(super) enum Variant {
     Dense,
     Moe,
     /// Qwen3-Next, a mixture of experts whose linear attention has fused projections.
@@ -31,8 +31,24 @@ pub(super) fn next(builder: Builder) -> Result<Graph> {
 }
 
 fn build(mut builder: Builder, variant: Variant) -> Result<Graph> {
-    let config = builder.config;
-    let b = &mut builder;
+    let Parts { decoder, feed_forward, delta, attention, is_linear } = read_parts(&mut builder, variant)?;
+    decoder.build(builder, &feed_forward, |b, layer, x| {
+        if is_linear[layer] { delta.build(b, &decoder, x) } else { attention.build(b, &decoder, x, KvSource::Own) }
+    })
+}
+
+/// The blocks of the model's layers. Its MTP head has the same.
+pub(super) struct Parts {
+    pub decoder: Decoder,
+    pub feed_forward: FeedForward,
+    pub attention: Attention,
+    delta: GatedDelta,
+    /// For each layer.
+    is_linear: Vec<bool>,
+}
+
+pub(super) fn read_parts(b: &mut Builder, variant: Variant) -> Result<Parts> {
+    let config = b.config;
     let is_next = variant == Variant::Next;
     let mut decoder = Decoder::read(config, Activation::Silu)?;
     decoder.zero_centered_norms = true;
@@ -59,9 +75,7 @@ fn build(mut builder: Builder, variant: Variant) -> Result<Graph> {
         let rope = &mut attention.layers.rope;
         rope.axes = rope::interleaved_axes(b, rope.frequencies.len(), [11, 11, 10]);
     }
-    decoder.build(builder, &feed_forward, |b, layer, x| {
-        if is_linear[layer] { delta.build(b, &decoder, x) } else { attention.build(b, &decoder, x, KvSource::Own) }
-    })
+    Ok(Parts { decoder, feed_forward, attention, delta, is_linear })
 }
 
 fn read_experts(b: &mut Builder, is_next: bool) -> Result<Moe> {

@@ -190,6 +190,26 @@ impl Attention {
         Ok(MixerOutput { value, output: OUTPUT.into(), bias: self.output_bias })
     }
 
+    /// Like [`Attention::build`], in a head that reads the keys and values of a model's layers, `of_model`. Those may
+    /// have more query heads for each key head, and then the queries are repeated to fill their places.
+    pub fn build_over(&self, b: &mut Builder, decoder: &Decoder, x: ValueId, of_model: &Layers) -> Result<MixerOutput> {
+        let Layers { heads: kv_heads, group, key_width, value_width, .. } = self.layers;
+        let q = b.linear(QUERY, x, kv_heads * group * key_width)?;
+        let mut q = self.head_norm(b, decoder, QUERY_NORM, q)?;
+        let full_width = kv_heads * of_model.group * key_width;
+        while b.width(q) < full_width {
+            q = b.join(q, q, kv_heads);
+        }
+        if b.width(q) > full_width {
+            q = b.slice(q, kv_heads, 0..of_model.group * key_width);
+        }
+        let mut value = b.attend(of_model, q, None, self.scale)?;
+        if group < of_model.group {
+            value = b.slice(value, kv_heads, 0..group * value_width);
+        }
+        Ok(MixerOutput { value, output: OUTPUT.into(), bias: self.output_bias })
+    }
+
     fn keys_and_values(&self, b: &mut Builder, decoder: &Decoder, x: ValueId) -> Result<[ValueId; 2]> {
         let Layers { heads: kv_heads, key_width, value_width, .. } = self.layers;
         let k =

@@ -10,17 +10,17 @@ use crate::quant::Role;
 
 pub(crate) const CONTEXT_LENGTH: Name = Name("context_length", "max_position_embeddings");
 pub(crate) const LAYERS: Name = Name("block_count", "num_hidden_layers");
-/// The multi-token prediction (MTP) layers, which GGUF counts in `block_count`. Tallow does not run them.
-const MTP_LAYERS: Name = Name::gguf_only("nextn_predict_layers");
+/// The multi-token prediction (MTP) layers, which GGUF counts in `block_count`.
+pub(crate) const MTP_LAYERS: Name = Name::gguf_only("nextn_predict_layers");
 pub(crate) const HIDDEN_SIZE: Name = Name("embedding_length", "hidden_size");
-const EPSILON: Name = Name("attention.layer_norm_rms_epsilon", "rms_norm_eps");
+pub(crate) const EPSILON: Name = Name("attention.layer_norm_rms_epsilon", "rms_norm_eps");
 const VOCABULARY: Name = Name("vocab_size", "vocab_size");
 const SOFT_CAP: Name = Name("final_logit_softcapping", "final_logit_softcapping");
 const ACTIVATIONS: [Name; 2] = [Name("hidden_activation", "hidden_act"), Name::transformers_only("hidden_activation")];
 
-const EMBEDDING: Name = Name("token_embd", "model.embed_tokens");
-const MIXER_NORM: Name = Name("attn_norm", "input_layernorm");
-const OUTPUT_NORM: Name = Name("output_norm", "model.norm");
+pub(crate) const EMBEDDING: Name = Name("token_embd", "model.embed_tokens");
+pub(crate) const MIXER_NORM: Name = Name("attn_norm", "input_layernorm");
+pub(crate) const OUTPUT_NORM: Name = Name("output_norm", "model.norm");
 const OUTPUT: Name = Name("output", "lm_head");
 // In a model with norms on both sides of a block.
 const AFTER_MIXER: Name = Name("post_attention_norm", "post_attention_layernorm");
@@ -79,12 +79,16 @@ pub(crate) fn check_activation(config: Config, setting: Name, expected: Activati
 
 impl Decoder {
     pub fn read(config: Config, activation: Activation) -> Result<Decoder> {
+        let stored_layers = config.size(LAYERS, None)?;
+        let mtp_layers = config.get(MTP_LAYERS)?.unwrap_or(0);
+        Decoder::with_layers(config, activation, stored_layers.saturating_sub(mtp_layers))
+    }
+
+    /// Like [`Decoder::read`], for a given number of layers.
+    pub fn with_layers(config: Config, activation: Activation, layers: usize) -> Result<Decoder> {
         for setting in ACTIVATIONS {
             check_activation(config, setting, activation)?;
         }
-        let stored_layers = config.size(LAYERS, None)?;
-        let mtp_layers = config.get(MTP_LAYERS)?.unwrap_or(0);
-        let layers = stored_layers.saturating_sub(mtp_layers);
         if !(1..=MAX_LAYERS).contains(&layers) {
             return Err(config.corrupt(format_args!("it cannot have {layers} layers")));
         }
@@ -129,9 +133,7 @@ impl Decoder {
         let embeddings = self.embed_tokens(&mut builder)?;
         self.build_layers(builder, embeddings, |b, layer, x| {
             let x = self.mixer_block(b, layer, x, |b, x| mixer(b, layer, x))?;
-            let normed = self.norm(b, self.feed_forward_norm, x)?;
-            let out = feed_forward.build(b, self.activation, normed)?;
-            let x = self.residual(b, AFTER_FEED_FORWARD, x, out)?;
+            let x = self.feed_forward_block(b, feed_forward, x)?;
             if layer >= self.deepstack_layers {
                 return Ok(x);
             }
@@ -180,6 +182,7 @@ impl Decoder {
         if b.is_embedder {
             return builder.finish();
         }
+        b.record.hidden = Some(x);
         let x = b.linear_using(OUTPUT, embeddings.output, Bias::Optional, x, embeddings.vocabulary)?;
         if let Some(cap) = self.soft_cap {
             b.record_setting(SOFT_CAP, cap);
@@ -203,6 +206,13 @@ impl Decoder {
         let x = b.select_if_needed(x);
         let out = b.linear_with(output, Role::Other, bias, value, self.width)?;
         self.residual(b, AFTER_MIXER, x, out)
+    }
+
+    /// The second half of a layer: a norm, the feed-forward block and the residual sum.
+    pub fn feed_forward_block(&self, b: &mut Builder, feed_forward: &FeedForward, x: ValueId) -> Result<ValueId> {
+        let normed = self.norm(b, self.feed_forward_norm, x)?;
+        let out = feed_forward.build(b, self.activation, normed)?;
+        self.residual(b, AFTER_FEED_FORWARD, x, out)
     }
 
     /// `x + out`. In a model with a norm after each block, `out` first passes the one called `norm`.

@@ -16,11 +16,11 @@ mod per_layer;
 pub(crate) mod rope;
 
 pub(crate) use attention::{Attention, HEADS, KEY_WIDTH, KV_HEADS, KvSource, SLIDING_WINDOW, VALUE_WIDTH};
-pub(crate) use builder::{Bias, BuildRecord, Builder, GgufTensor, Module};
+pub(crate) use builder::{Bias, BuildRecord, Builder, GgufTensor, HEAD_PREFIX, Module, Target};
 pub(crate) use config::{Config, Name};
 pub(crate) use decoder::{
-    AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, CONTEXT_LENGTH, Decoder, HIDDEN_SIZE, LAYERS, MAX_LAYERS, MixerOutput,
-    check_activation,
+    AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, CONTEXT_LENGTH, Decoder, EMBEDDING, EPSILON, HIDDEN_SIZE, LAYERS,
+    MAX_LAYERS, MIXER_NORM, MTP_LAYERS, MixerOutput, OUTPUT_NORM, check_activation,
 };
 pub(crate) use delta::{GatedDelta, KimiDelta};
 pub(crate) use experts::{Moe, SharedExpert};

@@ -13,7 +13,9 @@ use rayon::ThreadPool;
 use tallow_kernels::formats::Format;
 use writer::Item;
 
-use crate::blocks::GgufTensor;
+use crate::arch::heads::GEMMA4_GGUF_NAME;
+use crate::blocks::{BuildRecord, GgufTensor};
+use crate::definition::HeadFiles;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Transform, Weight};
 use crate::pending::PendingFile;
@@ -34,17 +36,22 @@ fn file_type(quant: Quant) -> i128 {
 
 /// The tensors of a network's GGUF file, in their order there.
 fn items(network: &Network) -> Vec<Item<'_>> {
+    recorded_items(network, &network.graph, &network.record)
+}
+
+/// The tensors that were recorded while `graph` was built over the weights of `network`.
+fn recorded_items<'a>(network: &'a Network, graph: &Graph, record: &'a BuildRecord) -> Vec<Item<'a>> {
     let mut items = Vec::new();
-    for GgufTensor { weight: id, name, shape } in &network.record.tensors {
-        let mut weight = network.graph.weights[id.0].clone();
-        if network.record.transposed_in_gguf.contains(id) {
+    for GgufTensor { weight: id, name, shape } in &record.tensors {
+        let mut weight = graph.weights[id.0].clone();
+        if record.transposed_in_gguf.contains(id) {
             // llama.cpp transposes this matrix as it runs, which it cannot do to quantized blocks.
             let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
             weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
         }
         items.push(Item::Weight { name, shape, network, weight });
     }
-    for (name, values) in &network.record.constants {
+    for (name, values) in &record.constants {
         items.push(Item::Constant { name, values });
     }
     items
@@ -108,15 +115,32 @@ pub fn convert(
             "{path} is GGUF already. Convert its transformers folder, or use llama-quantize."
         )));
     };
-    let definition = Definition::read(source, Some(quant))?;
+    let head_files = HeadFiles::read(source)?;
+    if head_files.is_head_alone()? {
+        let drafter = head_files.build_alone(quant)?;
+        let mut header = settings(GEMMA4_GGUF_NAME, &drafter, quant);
+        header.extend(tokenizer::settings(source, GEMMA4_GGUF_NAME, drafter.graph.vocabulary())?);
+        return Ok(vec![commit(writer::write(out, &header, &items(&drafter), pool, progress)?)?]);
+    }
+    let mut definition = Definition::read(source, Some(quant))?;
     if definition.embedding.is_some() {
         return Err(Error::unsupported(folder, "pooling, in a conversion", "Run the model from its folder."));
+    }
+    if let Err(cause) = definition.add_head(source, Some(quant)) {
+        tracing::warn!("the MTP head is left out: {cause}");
+    }
+    if let Some(head) = &definition.head {
+        definition.text.record.settings.extend(head.record.settings.clone());
     }
     let mut header = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
     header.push(("general.name".into(), Value::Text(definition.name.clone())));
     header.extend(sampling_settings(&definition.generation));
-    header.extend(tokenizer::settings(source, &definition)?);
-    let model_file = writer::write(out, &header, &items(&definition.text), pool, progress)?;
+    header.extend(tokenizer::settings(source, &definition.architecture, definition.text.graph.vocabulary())?);
+    let mut model_items = items(&definition.text);
+    if let Some(head) = &definition.head {
+        model_items.extend(recorded_items(&definition.text, &head.graph, &head.record));
+    }
+    let model_file = writer::write(out, &header, &model_items, pool, progress)?;
     let mut read_back = Definition::read(&Source::open(model_file.path())?, None)?;
 
     let mut projector_file = None;

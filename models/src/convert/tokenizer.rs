@@ -5,7 +5,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::Definition;
 use crate::error::{Error, Result};
 use crate::source::{Metadata, Source, Value, read_text};
 use crate::text::{BpeModel, Kind, Text, TokenizerFile, pre_names, spelled_byte};
@@ -20,12 +19,11 @@ const LIKELIEST_PRE_TOKENIZERS: [&str; 6] = ["llama-bpe", "qwen2", "qwen35", "sm
 /// The score of a token that no merge makes.
 const UNMERGED_SCORE: f32 = -1e9;
 
-pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(String, Value)>> {
+pub(super) fn settings(source: &Source, architecture: &str, vocabulary_size: usize) -> Result<Vec<(String, Value)>> {
     let path = source.path().join("tokenizer.json");
     let text = Text::load(source, None)?;
     let template =
         text.template_source().map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
-    let vocabulary_size = definition.text.graph.vocabulary();
     if let Some(header) = Text::tiktoken(source.path(), vocabulary_size)? {
         return Ok(header.into_settings().into_iter().chain(template).collect());
     }
@@ -50,7 +48,7 @@ pub(super) fn settings(source: &Source, definition: &Definition) -> Result<Vec<(
         unknown_key = "tokenizer.ggml.pre";
         let names = LIKELIEST_PRE_TOKENIZERS.into_iter().chain(pre_names());
         candidates = names.map(|name| Value::Text(name.into())).collect();
-    } else if definition.architecture.starts_with("gemma4") {
+    } else if architecture.starts_with("gemma4") {
         set("model", Value::Text("gemma4".into()));
         set("merges", joined_merges());
         unknown_key = "tokenizer.ggml.add_space_prefix";

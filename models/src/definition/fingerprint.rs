@@ -126,6 +126,7 @@ fn describe(op: &Op) -> Vec<usize> {
         Op::AdapterGain { adapter, x: _ } => vec![20, adapter],
         Op::Clamp { min, max, x: _ } => vec![21, bits(min), bits(max)],
         Op::Standardize { bias, scale, x: _ } => vec![22, bias.0, scale.0],
+        Op::Delay { state, x: _ } => vec![24, state],
         Op::Input => vec![7],
         Op::LayerNorm { weight, bias, epsilon, x: _ } => vec![8, weight.0, bias.0, bits(epsilon)],
         Op::AddRows { table, x: _ } => vec![9, table.0],

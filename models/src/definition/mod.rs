@@ -3,6 +3,7 @@
 mod embedding;
 mod fingerprint;
 mod generation;
+mod head;
 mod network;
 mod precision;
 #[cfg(test)]
@@ -20,6 +21,8 @@ use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
 use fingerprint::Fingerprints;
 pub use generation::Generation;
+pub(crate) use head::HeadFiles;
+pub use head::HeadNetwork;
 pub(crate) use network::CopiedWeight;
 pub use network::Network;
 pub use vision::Vision;
@@ -39,6 +42,8 @@ pub struct Definition {
     pub vision: Option<Vision>,
     /// An encoder that was left out. The fingerprint covers it all the same.
     unused_vision: Option<Vision>,
+    /// The MTP head that it runs with, if one has been added.
+    pub(crate) head: Option<HeadNetwork>,
     /// How it embeds, if it is an embedding or reranking model. Such a model generates nothing.
     pub embedding: Option<Embedding>,
     /// The context length that the model was trained with.
@@ -53,6 +58,33 @@ pub struct Definition {
     former_graph: Option<Graph>,
     fingerprint: OnceLock<Fingerprints>,
     former_fingerprint: OnceLock<Fingerprints>,
+}
+
+/// A model's settings, from either kind of file.
+struct Settings<'a> {
+    source: &'a Source,
+    /// A folder's `config.json`.
+    json: Option<Metadata>,
+    /// The language model's part of that.
+    text: Option<Metadata>,
+}
+
+impl Settings<'_> {
+    fn read(source: &Source) -> Result<Settings<'_>> {
+        let json = source.folder().map(|folder| Metadata::read_json(&folder.join("config.json"))).transpose()?;
+        let mut text = json.as_ref().map(arch::text_settings).transpose()?;
+        if let Some(text) = &mut text {
+            source.overrides.apply_to_config(text);
+        }
+        Ok(Settings { source, json, text })
+    }
+
+    fn config(&self) -> Result<Config<'_>> {
+        match &self.text {
+            Some(text) => Config::new(text, false),
+            None => Config::new(self.source.gguf().expect("it is a file or a folder"), true),
+        }
+    }
 }
 
 /// What a graph is built for.
@@ -73,19 +105,15 @@ impl Definition {
 
     /// Like [`Definition::read`], with LoRA adapters, each at a strength.
     pub fn adapted(source: &Source, quant: Option<Quant>, loras: &[(&Path, f32)]) -> Result<Definition> {
-        let json = source.folder().map(|folder| Metadata::read_json(&folder.join("config.json"))).transpose()?;
-        let mut text_settings = json.as_ref().map(arch::text_settings).transpose()?;
-        if let Some(settings) = &mut text_settings {
-            source.overrides.apply_to_config(settings);
-        }
-        let config = match &text_settings {
-            Some(settings) => Config::new(settings, false)?,
-            None => Config::new(source.gguf().expect("it is a file or a folder"), true)?,
-        };
+        let settings = Settings::read(source)?;
+        let config = settings.config()?;
         let build = arch::find(config)?;
         let (mut tensors, vision_tensors) = source.tensors()?.normalized()?.split_text_and_vision();
+        let path = source.path().display();
+        if arch::heads::is_head_alone(config, &tensors) {
+            return Err(arch::heads::is_no_model(source.path()));
+        }
         if tensors.names().next().is_none() {
-            let path = source.path().display();
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));
         }
         let embedding = Embedding::read(source, config, &mut tensors)?;
@@ -137,6 +165,7 @@ impl Definition {
             text: Network::new(graph, tensors, record),
             vision: None,
             unused_vision: None,
+            head: None,
             embedding,
             trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
@@ -146,7 +175,7 @@ impl Definition {
             fingerprint: OnceLock::new(),
             former_fingerprint: OnceLock::new(),
         };
-        definition.add_own_encoder(source, json.as_ref(), vision_tensors)?;
+        definition.add_own_encoder(source, settings.json.as_ref(), vision_tensors)?;
         Ok(definition)
     }
 

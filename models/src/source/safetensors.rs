@@ -87,6 +87,8 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
             Dtype::BF16 => Format::BF16,
             // Older checkpoints of BERT store a list of the positions.
             Dtype::I64 if name.ends_with("position_ids") => continue,
+            // Gemma 4's drafter can group its tokens, so as to skip most logits. Tallow computes them all.
+            Dtype::I64 if name.ends_with("token_ordering") => continue,
             other => {
                 let what = format_args!("tensor type {other} (in {})", quoted(&name));
                 return Err(Error::unsupported(path, what, "Use F32, F16 or BF16 weights, or a GGUF file."));

@@ -1,5 +1,6 @@
 //! Collects a graph's nodes and weights, and the shape of its KV cache and recurrent state.
 
+mod head;
 mod lora;
 mod record;
 mod weights;
@@ -7,12 +8,13 @@ mod weights;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+pub(crate) use head::{HEAD_PREFIX, Target};
 pub(crate) use record::{BuildRecord, GgufTensor};
 pub(crate) use weights::{Bias, Module};
 
 use super::{Config, Name};
 use crate::error::{Error, Result, quoted};
-use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, Pool, ValueId, Weight};
+use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, ValueId, Weight};
 use crate::quant::Quant;
 use crate::source::{Adapter, Tensors, Value};
 
@@ -51,6 +53,8 @@ pub(crate) struct Builder<'a> {
     cache: Cache,
     /// The `Select` of each value that has one.
     selected: HashMap<ValueId, ValueId>,
+    /// While a head is added to a model's graph, the number of weights that are the model's.
+    model_weights: Option<usize>,
 }
 
 impl<'a> Builder<'a> {
@@ -78,6 +82,7 @@ impl<'a> Builder<'a> {
             weights: vec![],
             cache: Cache::default(),
             selected: HashMap::new(),
+            model_weights: None,
         }
     }
 
@@ -164,7 +169,7 @@ impl<'a> Builder<'a> {
     /// Attention in a layer with the shape of `kind`. With `kv`, the layer is added to its pool of the KV cache.
     /// Without, it shares the keys and values of the pool's last layer.
     pub fn attend(&mut self, kind: &Layers, q: ValueId, kv: Option<[ValueId; 2]>, scale: f32) -> Result<ValueId> {
-        let pool = if kind.sliding_window.is_some() { Pool::Sliding } else { Pool::Full };
+        let pool = kind.pool();
         let layers = self.cache.pools[pool as usize].get_or_insert(Layers { count: 0, ..kind.clone() });
         if kv.is_some() {
             layers.count += 1;
@@ -202,12 +207,12 @@ impl<'a> Builder<'a> {
             let what = format_args!("tensor {} in a {} model of its size", quoted(name), self.config.architecture);
             return Err(Error::unsupported(self.path, what, "Check that its settings and weights belong together."));
         }
-        Ok(Graph { nodes: self.nodes, weights: self.weights, cache: self.cache })
+        Ok(Graph { nodes: self.nodes, weights: self.weights, cache: self.cache, head: None })
     }
 }
 
-/// Some checkpoints store RoPE's frequencies, SigLIP's own head or multi-token prediction layers. transformers ignores
-/// those tensors too.
+/// Some checkpoints store RoPE's frequencies or SigLIP's own head, which transformers ignores too. An MTP head is built
+/// apart from its model.
 fn is_ignorable(tensor: &str) -> bool {
     tensor.ends_with(".rotary_emb.inv_freq") || tensor.starts_with("head.") || tensor.starts_with("mtp.")
 }

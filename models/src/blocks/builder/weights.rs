@@ -355,6 +355,9 @@ impl<'a> Builder<'a> {
 
     /// Adds one of the model's own weights to the graph, and records its name and shape in GGUF.
     fn add_model_weight(&mut self, weight: Weight, module: Name, part: &str, shape: &[usize]) -> WeightId {
+        if let Some(known) = self.known_head_weight(&weight) {
+            return known;
+        }
         let id = self.add_weight(weight);
         let name = self.name(module, part, true);
         self.record.tensors.push(GgufTensor { weight: id, name, shape: shape.to_vec() });
