@@ -10,6 +10,7 @@ use super::gpu::connection::Connection;
 use super::gpu::{GpuEncoder, GpuExecutor, Split, SplitProgram};
 use super::program::MaxRows;
 use super::with_draft::WithDraft;
+use super::with_head::{ExportedBytes, WithHead};
 use super::{
     ENCODER_CACHE_BYTES, Encoder, Executor, Footprint, Footprints, Pool, ReadRows, StateLayout, cache_shape, candle,
     cpu, pages_for,
@@ -21,6 +22,8 @@ use crate::{CacheType, Device, Options, Result};
 const CPU_TAIL_ROWS: usize = 32;
 /// The same on the other devices, where each pass also waits for its logits to reach the host.
 const OTHER_TAIL_ROWS: usize = 64;
+/// The most streams that an MTP head drafts for in a step. Its values have as many rows as the tail's.
+pub(crate) const MAX_HEAD_STREAMS: usize = CPU_TAIL_ROWS;
 
 fn model_rows(definition: &Definition, options: &Options) -> MaxRows {
     // A bidirectional sequence cannot be split, so a batch has room for one beyond its size.
@@ -129,7 +132,7 @@ pub(crate) fn footprints(
         }
     };
     let rows = model_rows(definition, options);
-    let mut total = of(&definition.text.graph, placement, options, rows, window);
+    let mut total = of(definition.running_graph(), placement, options, rows, window);
     if let Some(draft) = draft {
         let draft = of(&draft.text.graph, placement.of_helpers(), options, rows, window);
         total.device.add_draft(draft.device);
@@ -165,9 +168,9 @@ pub(crate) fn load(
         cpu::log_kernels(options.chosen_kernels()?);
     }
     let rows = model_rows(definition, options);
-    let load = |network: &Network, placement| -> Result<Box<dyn Executor>> {
-        let graph = &network.graph;
-        let read = &*weight_reader(network);
+    let load = |definition: &Definition, placement| -> Result<Box<dyn Executor>> {
+        let graph = definition.running_graph();
+        let read = &*weight_reader(&definition.text);
         Ok(match placement {
             Placement::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
             Placement::Candle => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
@@ -179,10 +182,22 @@ pub(crate) fn load(
             }
         })
     };
-    let main = load(&definition.text, placement)?;
-    let Some(Definition { text, .. }) = draft else { return Ok(main) };
-    let draft = load(text, placement.of_helpers())?;
-    Ok(Box::new(WithDraft { main, draft, draft_vocabulary: text.graph.vocabulary(), tokens: Vec::new() }))
+    let main = load(definition, placement)?;
+    if let Some(draft) = draft {
+        let draft_vocabulary = draft.text.graph.vocabulary();
+        let draft = load(draft, placement.of_helpers())?;
+        return Ok(Box::new(WithDraft { main, draft, draft_vocabulary, tokens: Vec::new() }));
+    }
+    let [plain, running] = [&definition.text.graph, definition.running_graph()].map(|graph| &graph.cache);
+    if plain == running {
+        return Ok(main);
+    }
+    let token_bytes = |cache| cache_shape::token_bytes(cache, Pool::Full, options.cache_type);
+    Ok(Box::new(WithHead {
+        inner: main,
+        token: ExportedBytes { without_head: token_bytes(plain), with_head: token_bytes(running) },
+        state: ExportedBytes { without_head: plain.state_bytes(), with_head: running.state_bytes() },
+    }))
 }
 
 /// `placement` is that of the encoder's model.

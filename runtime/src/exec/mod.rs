@@ -20,6 +20,7 @@ mod sink;
 mod state_layout;
 mod tile;
 mod with_draft;
+mod with_head;
 pub(crate) mod work;
 
 use std::ops::Range;
@@ -27,7 +28,9 @@ use std::time::Duration;
 
 pub(crate) use batch::{Batch, ImageRows, Sequence};
 pub(crate) use candle::Backend;
-pub(crate) use device::{Capacity, Placement, footprints, load, load_encoder, state_layout, usable_cache_type};
+pub(crate) use device::{
+    Capacity, MAX_HEAD_STREAMS, Placement, footprints, load, load_encoder, state_layout, usable_cache_type,
+};
 pub(crate) use footprint::{Footprint, Footprints};
 pub(crate) use gpu::Split;
 pub(crate) use gpu::check::{check_all_kernels, check_kernels};
@@ -35,7 +38,7 @@ pub(crate) use gpu::connection::free_memory;
 pub(crate) use sink::{LogitsSink, Need};
 pub(crate) use state_layout::StateLayout;
 use tallow_kernels::cpu::Team;
-pub(crate) use tallow_kernels::ops::PAGE_TOKENS;
+pub(crate) use tallow_kernels::ops::{MAX_SNAPSHOTS, PAGE_TOKENS};
 pub(crate) use tallow_models::graph::Pool;
 use tallow_models::graph::Weight;
 use tallow_models::image::Patches;
@@ -111,6 +114,12 @@ pub(crate) trait Executor: KvStorage + Send {
     /// Like [`Executor::step`], but runs only the draft model of speculative decoding.
     fn draft(&mut self, _team: &Team, _batch: &Batch, _sink: &mut dyn LogitsSink) -> Result<()> {
         Err(crate::Error::Engine("there is no draft model.".into()))
+    }
+
+    /// Runs only the model's MTP head. The batch has at most [`MAX_HEAD_STREAMS`] sequences, each of one wanted token,
+    /// and `hidden` has a row for each.
+    fn run_head(&mut self, _team: &Team, _batch: &Batch, _hidden: &[f32], _sink: &mut dyn LogitsSink) -> Result<()> {
+        Err(crate::Error::Engine("there is no MTP head.".into()))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Where a step's logits go.
 
+use std::ops::Range;
+
 use tallow_kernels::ops::Candidates;
 
 /// What a [`LogitsSink`] still needs of one row.
@@ -29,6 +31,9 @@ pub(crate) trait LogitsSink {
 
     /// There are candidates for each row from `first_row` on, whatever its need.
     fn take_candidates(&mut self, _first_row: usize, _candidates: &[Candidates]) {}
+
+    /// In a model with an MTP head, it also gets the hidden states behind `rows`, end to end.
+    fn take_hidden(&mut self, _rows: Range<usize>, _hidden: &[f32]) {}
 }
 
 impl<F: FnMut(usize, &mut [f32])> LogitsSink for F {

@@ -122,6 +122,7 @@ impl CandleExecutor {
                     None => recurrent::delta(shape, value(x), gates, &self.states, state, &pass.recurrent),
                 }
             }
+            Op::Delay { .. } => unreachable!("only an MTP head has it, and Candle runs none"),
             Op::Scale { x, by, weight } => {
                 let scaled = if by == 1.0 { value(x).clone() } else { (value(x) * f64::from(by))? };
                 match weight {

@@ -24,6 +24,10 @@ pub(super) struct Memory {
     pub pages: [Option<PagePool>; 2],
     /// The current batch's attention work in each pool.
     schedules: [Schedule; 2],
+    /// The same for a head that only reads the model's keys.
+    reading_schedules: [Schedule; 2],
+    /// Whether those are the current ones.
+    only_reads: bool,
     pub slabs: Slabs,
     /// All recurrent states, one after another, each of `cache.state_len` floats.
     states: Buffer,
@@ -50,6 +54,8 @@ impl Memory {
             cache: cache.clone(),
             pages: cache.pools.each_ref().map(|layers| layers.as_ref().map(pages)),
             schedules: Default::default(),
+            reading_schedules: Pool::ALL.map(|_| Schedule::for_reading()),
+            only_reads: false,
             slabs: Slabs::default(),
             states: Buffer::new(states * cache.state_bytes()).map_err(unmappable("the streams' states"))?,
             sequences: Vec::new(),
@@ -64,17 +70,30 @@ impl Memory {
     }
 
     pub fn plan_attention<'a, I: Iterator<Item = Sequence<'a>>>(&mut self, sequences: impl Fn() -> I) {
+        self.only_reads = false;
+        self.plan_schedules(sequences);
+    }
+
+    /// Prepares for layers that store nothing, and whose sequences may therefore end in pages that they share.
+    pub fn plan_reading(&mut self, batch: &Batch) {
+        self.only_reads = true;
+        self.plan_schedules(|| batch.sequences.iter().copied());
+    }
+
+    fn plan_schedules<'a, I: Iterator<Item = Sequence<'a>>>(&mut self, sequences: impl Fn() -> I) {
+        let schedules = if self.only_reads { &mut self.reading_schedules } else { &mut self.schedules };
         for pool in Pool::ALL {
             let Some(pages) = &self.pages[pool as usize] else { continue };
             let Layers { group, sliding_window, .. } = *self.cache.layers(pool);
             let in_pool = sequences().map(|sequence| sequence.in_pool(pool));
-            self.schedules[pool as usize].plan(pages, group, sliding_window, in_pool);
+            schedules[pool as usize].plan(pages, group, sliding_window, in_pool);
         }
     }
 
     pub fn attend(&mut self, kernels: &Kernels, team: &Team, pool: Pool, layer: Layer, out: &mut [f32]) {
         let pages = self.pages[pool as usize].as_mut().expect("an op names only a pool that has layers");
-        kernels.attention(team, pages, &mut self.slabs, &self.schedules[pool as usize], layer, out);
+        let schedules = if self.only_reads { &self.reading_schedules } else { &self.schedules };
+        kernels.attention(team, pages, &mut self.slabs, &schedules[pool as usize], layer, out);
     }
 
     /// The states as one recurrent layer sees them. Its part of each state begins at `offset`.

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use rayon::ThreadPool;
 use tallow_kernels::cpu::{Buffer, Kernels, Team};
-use tallow_models::graph::{Cache, Graph, ValueId};
+use tallow_models::graph::{Cache, Graph, Head, ValueId};
 
 use super::cache_shape::shape;
 use super::program::{MaxRows, Program, Stage};
@@ -108,6 +108,11 @@ impl CpuExecutor {
         }
     }
 
+    /// Prepares for the head's stages.
+    pub(super) fn begin_head(&mut self, batch: &Batch, head: Head) {
+        if head.stores_keys { self.memory.plan(batch) } else { self.memory.plan_reading(batch) }
+    }
+
     /// Runs a stage of the body on the whole batch, or one of the tail on the tokens `selected`.
     pub(super) fn run_stage(&mut self, team: &Team, index: usize, batch: &Batch, selected: &[usize]) {
         let CpuExecutor { kernels, program, weights, arena, memory, reporter } = self;
@@ -151,8 +156,25 @@ impl Executor for CpuExecutor {
             for index in self.program.tail() {
                 self.run_stage(team, index, batch, selected);
             }
-            sink.take_rows(pass * tail_rows, self.output(selected.len()));
+            let first_row = pass * tail_rows;
+            if let Some(head) = self.program.graph.head {
+                sink.take_hidden(first_row..first_row + selected.len(), self.value(head.model_hidden, selected.len()));
+            }
+            sink.take_rows(first_row, self.output(selected.len()));
         }
+        Ok(())
+    }
+
+    fn run_head(&mut self, team: &Team, batch: &Batch, hidden: &[f32], sink: &mut dyn LogitsSink) -> Result<()> {
+        let head = self.program.graph.head.expect("only a model with a head drafts with one");
+        let rows = batch.tokens.len();
+        self.begin_head(batch, head);
+        self.value(head.input, rows).copy_from_slice(hidden);
+        for index in self.program.head() {
+            self.run_stage(team, index, batch, batch.wanted);
+        }
+        sink.take_hidden(0..rows, self.value(head.next_hidden, rows));
+        sink.take_rows(0, self.value(self.program.head_output(), rows));
         Ok(())
     }
 }

@@ -84,7 +84,7 @@ impl StageCall<'_> {
                 out.fill(0.0);
                 self.place_images(value, out);
             }
-            // The encoder has written it.
+            // It has been written already.
             Op::Input => {}
             Op::LayerNorm { x, weight, bias, epsilon } => {
                 kernels.layer_norm(team, read(x), [weight, bias].map(vector), epsilon, out)
@@ -112,6 +112,7 @@ impl StageCall<'_> {
                     Gates { forget: read(forget), strength: read(strength), rate: vector(rate), bias: vector(bias) };
                 kernels.delta(team, shape, read(x), gates, memory.layer(state), out);
             }
+            Op::Delay { x, state } => kernels.delay(read(x), out_width, memory.layer(state), out),
             Op::Scale { x, by, weight } => {
                 let factor = by * weight.map_or(1.0, |weight| vector(weight)[0]);
                 kernels.scale(team, read(x), out_width, |_| factor, out);

@@ -8,6 +8,7 @@ use tallow_models::image::Patches;
 
 use super::GpuExecutor;
 use super::runner::Runner;
+use super::step::SelectedRun;
 use crate::Result;
 use crate::exec::tile::TileBatch;
 use crate::exec::{ENCODER_TIME_SLICE, Encoder};
@@ -33,7 +34,7 @@ impl GpuEncoder {
         let sequences = tile.sequences();
         let batch = tile.batch(&sequences);
         let rows = &tile.rows;
-        runner.describe(&batch, rows, &[])?;
+        runner.describe(&batch, SelectedRun { selected: rows, needs: &[], attends: false })?;
         while *next_stage < runner.program.tail_start {
             let end = runner.program.tail_start.min(*next_stage + STAGES_AT_ONCE);
             runner.run(*next_stage..end, &batch, batch.tokens.len())?;

@@ -93,6 +93,7 @@ impl Forms {
             && match node.op {
                 Op::RmsNorm { len, .. } => Value::can_be_prepared_in_parts(node.width, len),
                 Op::Embed { .. } | Op::Input | Op::ByHead { .. } | Op::Convolve { .. } | Op::Delta { .. } => false,
+                Op::Delay { .. } => false,
                 // An image's rows are uploaded over what it writes.
                 Op::ImagePart { .. } => false,
                 _ => true,

@@ -24,6 +24,8 @@ mod step;
 mod storage;
 mod weights;
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use connection::Connection;
 pub(super) use encoder::GpuEncoder;
@@ -32,10 +34,11 @@ use runner::Runner;
 pub(crate) use split::Split;
 use split::{Segment, Side};
 pub(super) use split_program::SplitProgram;
+use step::SelectedRun;
 use tallow_kernels::cpu::Team;
 use tallow_kernels::cuda::attention::{Heads, MAX_WIDTH, Shape};
 use tallow_kernels::ops::Candidates;
-use tallow_models::graph::Layers;
+use tallow_models::graph::{Layers, ValueId};
 
 use super::cpu::CpuExecutor;
 use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
@@ -67,7 +70,7 @@ pub(crate) struct GpuExecutor {
     needs: Vec<Need>,
     /// Buffers for what comes down.
     candidates: Vec<Candidates>,
-    logits: Vec<f32>,
+    floats: Vec<f32>,
 }
 
 impl GpuExecutor {
@@ -92,7 +95,7 @@ impl GpuExecutor {
             cache_type: options.cache_type,
             needs: Vec::new(),
             candidates: Vec::new(),
-            logits: Vec::new(),
+            floats: Vec::new(),
         })
     }
 
@@ -100,13 +103,19 @@ impl GpuExecutor {
         self.runner.connection.explain(cause)
     }
 
+    /// The index of the first segment that starts at this stage or after it.
+    fn segment_at(&self, stage: usize) -> usize {
+        self.segments.partition_point(|segment| segment.stages.start < stage)
+    }
+
     fn output_side(&self) -> Side {
-        self.segments.last().map_or(Side::Gpu, |last| last.side)
+        self.segments[..self.segment_at(self.runner.program.head_start)].last().map_or(Side::Gpu, |last| last.side)
     }
 
     fn forward(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> candle_core::Result<()> {
         let tail_rows = self.runner.program.max_rows.tail;
-        let tail_start = self.segments.partition_point(|segment| segment.stages.start < self.runner.program.tail_start);
+        let tail_start = self.segment_at(self.runner.program.tail_start);
+        let head_start = self.segment_at(self.runner.program.head_start);
         // The body's description has the tail's first run in it, which is usually its only one.
         self.describe(batch, 0, batch.wanted.chunks(tail_rows).next().unwrap_or_default(), sink)?;
         self.cpu.iter_mut().for_each(|cpu| cpu.begin_body(batch));
@@ -118,13 +127,46 @@ impl GpuExecutor {
                 self.describe(batch, pass * tail_rows, selected, sink)?;
             }
             self.cpu.iter_mut().for_each(|cpu| cpu.begin_tail(batch, selected));
-            for segment in tail_start..self.segments.len() {
+            for segment in tail_start..head_start {
                 self.run_segment(segment, team, batch, selected)?;
             }
-            self.deliver(pass * tail_rows, selected.len(), sink)?;
+            let first_row = pass * tail_rows;
+            if let Some(head) = self.runner.program.graph.head {
+                let rows = first_row..first_row + selected.len();
+                sink.take_hidden(rows, self.download(head.model_hidden, 0..selected.len())?);
+            }
+            self.deliver(first_row, selected.len(), sink)?;
         }
         // A launch that fails must fail its own step, and not the next.
         self.runner.gpu().synchronize()
+    }
+
+    /// A head's input and results are on the GPU under any split, as the model's output is.
+    fn forward_head(
+        &mut self,
+        team: &Team,
+        batch: &Batch,
+        hidden: &[f32],
+        sink: &mut dyn LogitsSink,
+    ) -> candle_core::Result<()> {
+        let head = self.runner.program.graph.head.expect("only a model with a head drafts with one");
+        self.runner.describe(batch, SelectedRun { selected: batch.wanted, needs: &[], attends: true })?;
+        self.cpu.iter_mut().for_each(|cpu| cpu.begin_head(batch, head));
+        self.runner.upload(head.input, 0, hidden)?;
+        for segment in self.segment_at(self.runner.program.head_start)..self.segments.len() {
+            self.run_segment(segment, team, batch, batch.wanted)?;
+        }
+        let rows = 0..batch.tokens.len();
+        sink.take_hidden(rows.clone(), self.download(head.next_hidden, rows.clone())?);
+        sink.take_rows(0, self.download(self.runner.program.head_output(), rows)?);
+        Ok(())
+    }
+
+    fn download(&mut self, value: ValueId, rows: Range<usize>) -> candle_core::Result<&mut [f32]> {
+        let len = rows.len() * self.runner.program.width(value);
+        self.floats.resize(len.max(self.floats.len()), 0.0);
+        self.runner.download(value, rows.start, &mut self.floats[..len])?;
+        Ok(&mut self.floats[..len])
     }
 
     /// `selected` are the wanted tokens from index `first_row` on.
@@ -137,7 +179,8 @@ impl GpuExecutor {
     ) -> candle_core::Result<()> {
         self.needs.clear();
         self.needs.extend((first_row..first_row + selected.len()).map(|row| sink.need(row)));
-        self.runner.describe(batch, selected, &self.needs)
+        let attends = self.runner.program.tail_attends;
+        self.runner.describe(batch, SelectedRun { selected, needs: &self.needs, attends })
     }
 
     /// Copies a segment's inputs to its side, and runs it. `selected` is empty in the body.
@@ -195,9 +238,7 @@ impl GpuExecutor {
         // They come down in one piece, together with any rows between them.
         let is_needed = |row: &usize| sink.need(first_row + row) != Need::Nothing;
         let (Some(first), Some(last)) = ((0..rows).find(is_needed), (0..rows).rfind(is_needed)) else { return Ok(()) };
-        self.logits.resize((last + 1 - first) * self.runner.program.width(output), 0.0);
-        self.runner.download(output, first, &mut self.logits)?;
-        sink.take_rows(first_row + first, &mut self.logits);
+        sink.take_rows(first_row + first, self.download(output, first..last + 1)?);
         Ok(())
     }
 }
@@ -209,5 +250,9 @@ impl Executor for GpuExecutor {
 
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         self.forward(team, batch, sink).map_err(|cause| self.explain(cause))
+    }
+
+    fn run_head(&mut self, team: &Team, batch: &Batch, hidden: &[f32], sink: &mut dyn LogitsSink) -> Result<()> {
+        self.forward_head(team, batch, hidden, sink).map_err(|cause| self.explain(cause))
     }
 }

@@ -14,12 +14,12 @@ use super::connection::Connection;
 use super::forms::{Form, Forms};
 use super::memory::Memory;
 use super::scratch::Scratch;
-use super::step::{Describer, StepLayout};
+use super::step::{Describer, SelectedRun, StepLayout};
 use super::weights::Weights;
 use crate::Options;
 use crate::exec::program::Program;
 use crate::exec::report::{Reporter, StageRun};
-use crate::exec::{Batch, Capacity, Need, Pool, ReadRows, cache_shape};
+use crate::exec::{Batch, Capacity, Pool, ReadRows, cache_shape};
 
 /// The most kernels in all of a model's graphs together. Past that, the graphs are dropped and captured anew.
 const MAX_GRAPH_KERNELS: usize = 16 << 10;
@@ -98,9 +98,9 @@ impl Runner {
         self.memory.pools[pool as usize].iter_mut().try_for_each(|own| own.grow(&self.connection.gpu, pages))
     }
 
-    /// Uploads all that the stages need to know of a batch, and of one run of its tail.
-    pub fn describe(&mut self, batch: &Batch, selected: &[usize], needs: &[Need]) -> Result<()> {
-        self.layout = self.describer.describe(&self.program, batch, selected, needs);
+    /// Uploads all that the stages need to know of a batch, and of one run of its tail or of the head.
+    pub fn describe(&mut self, batch: &Batch, run: SelectedRun) -> Result<()> {
+        self.layout = self.describer.describe(&self.program, batch, run);
         let len = self.describer.description.bytes().len();
         // Only a window that has grown past the plan's makes the page tables this long.
         if len > self.scratch.description.size() {

@@ -43,7 +43,8 @@ impl Split {
             let mut on_cpu = layer < self.cpu_layers;
             match node.op {
                 Op::Experts { .. } => on_cpu |= layer < self.cpu_moe_layers,
-                Op::Embed { table, .. } => on_cpu |= self.cpu_tables && !is_multiplied(table),
+                // A head looks up the same table as the first layer does.
+                Op::Embed { table, .. } => on_cpu |= (self.cpu_tables || self.cpu_layers > 0) && !is_multiplied(table),
                 Op::Attention { kv: Some(_), pool, .. } => keys_on_cpu[pool as usize] = on_cpu,
                 // Attention that shares an earlier layer's keys runs where those are.
                 Op::Attention { kv: None, pool, .. } => on_cpu = keys_on_cpu[pool as usize],
@@ -117,7 +118,10 @@ impl Part {
     /// The CPU has the start of each recurrent state, and the GPU has the rest.
     fn keep_own_states(&mut self, side: Side) {
         fn state_of(op: &mut Op) -> Option<&mut usize> {
-            if let Op::Convolve { state, .. } | Op::Delta { state, .. } = op { Some(state) } else { None }
+            match op {
+                Op::Convolve { state, .. } | Op::Delta { state, .. } | Op::Delay { state, .. } => Some(state),
+                _ => None,
+            }
         }
         let whole_len = self.graph.cache.state_len;
         let nodes = self.graph.nodes.iter_mut().zip(&self.writes);
@@ -134,7 +138,7 @@ impl Part {
     }
 }
 
-/// Consecutive stages on one side, all in the body or all in the tail.
+/// Consecutive stages on one side, all in the body, in the tail or in the head.
 pub(super) struct Segment {
     pub side: Side,
     pub stages: Range<usize>,
@@ -142,13 +146,13 @@ pub(super) struct Segment {
     pub imports: Vec<ValueId>,
 }
 
-pub(super) fn segments(stages: &[Stage], sides: &[Side], tail_start: usize) -> Vec<Segment> {
+pub(super) fn segments(stages: &[Stage], sides: &[Side], tail: Range<usize>) -> Vec<Segment> {
     let values = stages.last().map_or(0, |stage| stage.last().0 + 1);
     // For each side and value, whether the side has it by now.
     let mut held = [vec![false; values], vec![false; values]];
     let mut segments: Vec<Segment> = Vec::new();
     for (index, (stage, &side)) in stages.iter().zip(sides).enumerate() {
-        if index == tail_start || segments.last().is_none_or(|last| last.side != side) {
+        if index == tail.start || index == tail.end || segments.last().is_none_or(|last| last.side != side) {
             segments.push(Segment { side, stages: index..index, imports: Vec::new() });
         }
         let segment = segments.last_mut().expect("one has been pushed");

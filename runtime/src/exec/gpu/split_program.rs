@@ -30,7 +30,7 @@ impl SplitProgram {
         let program = Program::new(&forms.part.graph, options, rows, &forms);
         SplitProgram {
             cpu_graph: sides.contains(&Side::Cpu).then(|| Part::of(graph, &stages, &sides, Side::Cpu).graph),
-            segments: split::segments(&stages, &sides, program.tail_start),
+            segments: split::segments(&stages, &sides, program.tail()),
             program,
             forms,
         }

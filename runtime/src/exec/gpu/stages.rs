@@ -40,7 +40,7 @@ impl Runner {
         self.scratch.arena.words(self.program.workspace_range(index))
     }
 
-    /// Appends the launches of the stage at `index`. The last stage also finds the candidates, if any are wanted.
+    /// Appends the launches of the stage at `index`. The tail's last stage also finds the candidates, if any are wanted.
     pub(super) fn append_launches(&self, index: usize, launches: &mut Vec<Launch>) {
         let stage = &self.program.stages[index];
         if let Some(x) = self.forms.prepared_input(stage).filter(|&x| self.forms.of(x) == Form::PreparedByReader) {
@@ -51,7 +51,7 @@ impl Runner {
             Stage::Node { out, .. } if matches!(self.forms.of(out), Form::Folded(_)) => {}
             Stage::Node { ref op, out, .. } => launches.extend(self.node(op, out, index)),
         }
-        if let Some(wants_mass) = self.layout.wants_mass.filter(|_| index + 1 == self.program.stages.len()) {
+        if let Some(wants_mass) = self.layout.wants_mass.filter(|_| index + 1 == self.program.head_start) {
             let wants_mass = wants_mass.of(&self.scratch.description);
             launches.extend(candidates::find(&self.value(stage.last()), &wants_mass, &self.scratch.candidates));
         }
@@ -80,7 +80,7 @@ impl Runner {
                 matmul::embed(&matrix(table), &self.layout.lookups[lookup_index(by)].of(description), scale, out)
             }
             Op::ImagePart { .. } => rows::zeros(out),
-            // The encoder has uploaded it.
+            // It has been uploaded already.
             Op::Input => return Vec::new(),
             Op::RmsNorm { x, len, weight, epsilon } => rows::norm(&value(x), self.rms_norm(len, weight, epsilon), out),
             Op::LayerNorm { x, weight, bias, epsilon } => {
@@ -100,6 +100,7 @@ impl Runner {
                 let gates = Gates { forget, strength, rate: vector(rate), bias: vector(bias) };
                 recurrent::delta(shape, &value(x), gates, self.states(state), out)
             }
+            Op::Delay { x, state } => recurrent::delay(&value(x), self.states(state), out),
             Op::Activate { x, activation, up } => rows::activate(&value(x), activation, up.map(value).as_ref(), out),
             Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
                 let [gate, up, down] = [gate, up, down].map(matrix);

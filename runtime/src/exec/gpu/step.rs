@@ -64,6 +64,16 @@ impl StepLayout {
     }
 }
 
+/// One run of the tail or of the head.
+pub(super) struct SelectedRun<'a> {
+    /// The indices in the batch of its tokens.
+    pub selected: &'a [usize],
+    /// What the sink needs of each.
+    pub needs: &'a [Need],
+    /// Whether it has attention.
+    pub attends: bool,
+}
+
 /// Writes one step's description after another.
 pub(super) struct Describer {
     pub description: Description,
@@ -95,12 +105,13 @@ impl Describer {
         2 + attention + rows * (INDICES.len() + recurrent::SEQUENCE_WORDS + adapter_count(program))
     }
 
-    /// Describes the body of a batch, and one run of its tail on the tokens `selected`. Each of those has a need.
-    pub fn describe(&mut self, program: &Program, batch: &Batch, selected: &[usize], needs: &[Need]) -> StepLayout {
+    /// Describes the body of a batch, and one run of its tail or of the head.
+    pub fn describe(&mut self, program: &Program, batch: &Batch, run: SelectedRun) -> StepLayout {
+        let SelectedRun { selected, needs, attends } = run;
         self.description.clear();
         let mut body = self.rows(program, batch.tokens.len(), program.max_rows.body, batch.sequences);
         body.adapter_gains = self.adapter_gains(batch, body.padded, Some);
-        let attending = Vec::from_iter(batch.selected_sequences(if program.tail_attends { selected } else { &[] }));
+        let attending = Vec::from_iter(batch.selected_sequences(if attends { selected } else { &[] }));
         let mut tail = self.rows(program, selected.len(), program.max_rows.tail, &attending);
         tail.adapter_gains = self.adapter_gains(batch, tail.padded, |row| selected.get(row).copied());
 

@@ -6,7 +6,7 @@
 //!
 //! The stages fall into two parts. The *body* runs once, on every token of a batch. The *tail* starts where the graph
 //! selects the tokens whose logits are wanted, and runs on a few of those at a time, since a row of logits is as long
-//! as the vocabulary.
+//! as the vocabulary. An MTP *head* has stages after those, which run apart from a step, on as few rows as the tail.
 
 mod liveness;
 mod placement;
@@ -48,6 +48,8 @@ pub(super) struct Program {
     pub stages: Vec<Stage>,
     /// The index of the tail's first stage.
     pub tail_start: usize,
+    /// The index of the head's first stage, or the number of stages if there is no head.
+    pub head_start: usize,
     pub max_rows: MaxRows,
     /// Whether the tail has attention of its own, as in Gemma 4, whose last layers only read earlier layers' keys.
     pub tail_attends: bool,
@@ -61,9 +63,10 @@ impl Program {
         let stages = lower(graph, options);
         let first_selected = graph.first_selected();
         let tail_start = stages.partition_point(|stage| stage.last().0 < first_selected);
+        let head_start = stages.partition_point(|stage| stage.last().0 < graph.model_nodes().len());
         let rows_of = |index: usize| if index < tail_start { max_rows.body } else { max_rows.tail };
 
-        let mut buffers = liveness::lifetimes(graph, &stages, tail_start, needs, rows_of);
+        let mut buffers = liveness::lifetimes(graph, &stages, tail_start..head_start, needs, rows_of);
         for (index, stage) in stages.iter().enumerate() {
             buffers.push(Lifetime { len: needs.workspace_len(stage, rows_of(index)), stages: index..=index });
         }
@@ -73,6 +76,7 @@ impl Program {
             placement: placement::place(&buffers),
             stages,
             tail_start,
+            head_start,
             max_rows,
             buffers,
         }
@@ -85,11 +89,21 @@ impl Program {
 
     /// The indices of the tail's stages.
     pub fn tail(&self) -> Range<usize> {
-        self.tail_start..self.stages.len()
+        self.tail_start..self.head_start
+    }
+
+    /// The indices of the head's stages.
+    pub fn head(&self) -> Range<usize> {
+        self.head_start..self.stages.len()
     }
 
     /// The logits, or an encoder's embeddings.
     pub fn output(&self) -> ValueId {
+        ValueId(self.graph.model_nodes().len() - 1)
+    }
+
+    /// The head's logits.
+    pub fn head_output(&self) -> ValueId {
         ValueId(self.graph.nodes.len() - 1)
     }
 

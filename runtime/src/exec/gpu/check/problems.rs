@@ -121,7 +121,7 @@ pub(super) fn experts(format: Format, kind: Routing, inner_width: usize) -> Prob
     b.finish(format!("mixture of {} {format} experts", routing.count), &[out, prepared], Step::usual())
 }
 
-/// A convolution and the delta rule, with heads like those of `kind`.
+/// A convolution, a delay and the delta rule, with heads like those of `kind`.
 pub(super) fn recurrent(kind: Delta) -> Problem {
     const TAPS: usize = 4;
     let shape = Delta { key_heads: 1, heads: 2, ..kind };
@@ -129,7 +129,8 @@ pub(super) fn recurrent(kind: Delta) -> Problem {
     let decays = shape.heads * shape.decays();
     let mut b = Builder::new();
     let delta_state = (TAPS - 1) * channels;
-    b.graph.cache.state_len = delta_state + shape.state_len();
+    let delay_state = delta_state + shape.state_len();
+    b.graph.cache.state_len = delay_state + channels;
     let [x, forget, strength] = [channels, decays, shape.heads].map(|width| b.input(width));
     let weight = b.vector(channels * TAPS, -1.0..1.0);
     let x = b.push(Op::Convolve { x, weight, state: 0 }, channels);
@@ -137,7 +138,8 @@ pub(super) fn recurrent(kind: Delta) -> Problem {
     let bias = b.vector(decays, -1.0..1.0);
     let op = Op::Delta { x, forget, strength, rate, bias, shape, state: delta_state };
     let out = b.push(op, shape.heads * shape.value_width);
-    b.finish(format!("delta rule on keys of {}", shape.key_width), &[out], Step::usual())
+    let delayed = b.push(Op::Delay { x, state: delay_state }, channels);
+    b.finish(format!("delta rule on keys of {}", shape.key_width), &[out, delayed], Step::usual())
 }
 
 pub(super) fn by_head(format: Format, cols: usize) -> Problem {
