@@ -5,7 +5,7 @@ use tallow_models::graph::Pool;
 use tallow_models::source::Source;
 use tallow_models::text::Text;
 
-use crate::{Error, Options, Result, Speculation};
+use crate::{Error, Options, Quant, Result};
 
 pub(crate) struct DraftModel {
     pub source: Source,
@@ -13,15 +13,8 @@ pub(crate) struct DraftModel {
 }
 
 impl DraftModel {
-    /// None if the options name no draft model, or if the main model only embeds.
-    pub fn read(main: &Definition, options: &Options) -> Result<Option<DraftModel>> {
-        let Speculation::Model(name) = &options.speculation else { return Ok(None) };
-        if main.embedding.is_some() {
-            return Ok(None);
-        }
-        let location = super::find(name, options)?;
-        let source = Source::open(&location.path)?;
-        let definition = Definition::read(&source, location.quant)?;
+    pub fn read(main: &Definition, source: Source, quant: Option<Quant>, options: &Options) -> Result<DraftModel> {
+        let definition = Definition::read(&source, quant)?;
         let draft = DraftModel { source, definition };
 
         // It shares the main model's rings and states, so it may need no more of those than the main model has.
@@ -36,7 +29,7 @@ impl DraftModel {
             let positions = format!("only {} positions, and {longest} are needed", draft.definition.trained_window);
             return Err(draft.incompatible(main, &positions));
         }
-        Ok(Some(draft))
+        Ok(draft)
     }
 
     /// Requires 99% of the main model's tokens to be the same in the draft model. That lets through the models of one

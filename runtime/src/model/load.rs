@@ -5,27 +5,21 @@ use std::sync::{Arc, Mutex, Once};
 
 use rayon::ThreadPool;
 use tallow_models::Definition;
-use tallow_models::graph::Weight;
 use tallow_models::source::{Location, Source, locate};
 
 use super::draft::DraftModel;
-use super::{Info, Inner, Model, ModelVocabulary, window};
+use super::{Info, Inner, Model, ModelVocabulary, speculation, window};
 use crate::engine::Engine;
 use crate::exec::{Capacity, Placement, Split};
 use crate::kv::KvCache;
 use crate::memory::host;
 use crate::memory::{Allowance, Room};
 use crate::options::CANDLE_MATMUL;
-use crate::scheduler::{AdmissionControl, DraftSource, Drafter, ModelParts, PrefillCost, Scheduler, Vision};
-use crate::{CacheType, Device, Error, Options, Plan, Result, Speculation, Tokenizer, exec};
+use crate::scheduler::{AdmissionControl, ModelParts, PrefillCost, Scheduler, Vision};
+use crate::{CacheType, Device, Error, Options, Plan, Result, Tokenizer, exec};
 
 /// The fewest slots that an encoder gets. Its inputs are short and keep no KV cache, so it takes many to fill a step.
 const ENCODER_SLOTS: usize = 16;
-
-/// What verifying one more draft token costs, as a share of a step of one token. Such a step waits for memory, and in
-/// that time a CPU can do the arithmetic of about five more tokens, and a GPU of twenty.
-const CPU_DRAFT_TOKEN_COST: f32 = 0.2;
-const GPU_DRAFT_TOKEN_COST: f32 = 0.05;
 
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
@@ -89,33 +83,12 @@ impl ModelSpec {
             options.parallel = options.parallel.max(ENCODER_SLOTS);
         }
         options.cache_type = exec::usable_cache_type(&definition, &options);
-        let draft = DraftModel::read(&definition, &options)?;
+        let draft = speculation::read_drafter(&mut definition, &source, quant, &options)?;
         Ok(ModelSpec { source, definition, draft, options, quant_asked: quant.is_some() })
     }
 
     pub fn draft(&self) -> Option<&Definition> {
         self.draft.as_ref().map(|draft| &draft.definition)
-    }
-
-    fn drafter(&self, plan: &Plan) -> Option<Drafter> {
-        let is_invariant =
-            plan.placement != Placement::Candle && self.options.chosen_kernels().is_ok_and(|kernels| kernels.exact());
-        match self.options.speculation {
-            Speculation::Off => return None,
-            Speculation::Auto if !is_invariant => return None,
-            _ => {}
-        }
-        let source = match self.draft() {
-            None => DraftSource::Ngram,
-            Some(draft) => DraftSource::Model {
-                // A step of one token waits for memory, so its time follows the size of the weights.
-                step_cost: weight_bytes(draft) as f32 / weight_bytes(&self.definition) as f32,
-                output_width: draft.text.graph.outputs(),
-            },
-        };
-        let on_gpu = plan.gpu_layers == plan.layers && plan.cpu_moe_layers == 0;
-        let token_cost = if on_gpu { GPU_DRAFT_TOKEN_COST } else { CPU_DRAFT_TOKEN_COST };
-        Some(Drafter { source, max_len: self.options.draft_max, token_cost })
     }
 
     /// Logs how its weights would be converted, where they would run, and whether the context length is the trained one.
@@ -129,12 +102,21 @@ impl ModelSpec {
         Plan::within(room, &self.definition, self.draft(), &self.options)
     }
 
-    /// Leaves out a vision encoder that the user did not name, if the model fits only without it.
+    /// Leaves out a vision encoder that the user did not name, if the model fits only without it. An MTP head gets only
+    /// the room that is left after that.
     fn shrink_to(&mut self, room: Room) {
+        let head = self.definition.take_head();
         let is_optional = self.definition.vision.is_some() && self.options.projector.is_none();
         if is_optional && let Err(Error::OutOfMemory(cause)) = self.plan_within(room) {
             tracing::warn!("the model will take only text, since its vision encoder does not fit: {cause}");
             self.definition.leave_out_vision();
+        }
+        let Some(head) = head else { return };
+        let Ok(without_head) = self.plan_within(room) else { return };
+        self.definition.put_back_head(head);
+        if let Some(reason) = speculation::reason_against_head(&self.plan_within(room), &without_head, &self.options) {
+            tracing::info!("the model runs without its MTP head, since {reason}");
+            self.definition.take_head();
         }
     }
 
@@ -165,7 +147,7 @@ impl ModelSpec {
     fn checked_plan(&mut self, engine: &Engine, pool: &ThreadPool) -> Result<Plan> {
         let plan = self.plan(engine)?;
         let Placement::Gpu(split) = plan.placement else { return Ok(plan) };
-        let mut graphs = vec![(&self.definition.text.graph, self.options.cache_type)];
+        let mut graphs = vec![(self.definition.running_graph(), self.options.cache_type)];
         graphs.extend(self.definition.vision.as_ref().map(|vision| (&vision.encoder.graph, CacheType::F16)));
         graphs.extend(self.draft().map(|draft| (&draft.text.graph, self.options.cache_type)));
         let Some(fault) = exec::check_kernels(&graphs, &self.options, pool)? else { return Ok(plan) };
@@ -173,6 +155,7 @@ impl ModelSpec {
         let asked = self.options.clone();
         self.options.kernels.push(CANDLE_MATMUL.to_owned());
         self.options.cache_type = exec::usable_cache_type(&self.definition, &self.options);
+        self.definition.take_head();
         if split == Split::NONE
             && let Ok(plain) = self.plan(engine)
         {
@@ -194,7 +177,7 @@ impl ModelSpec {
         self.shrink_to(self.room(&engine)?);
         let plan = self.checked_plan(&engine, pool)?;
         self.log(&plan);
-        let drafter = self.drafter(&plan);
+        let drafter = speculation::drafter(&self.definition, self.draft(), &plan, &self.options);
         let ModelSpec { source, mut definition, draft, options, .. } = self;
         if let Some(folder) = &options.quantized_copies {
             definition.keep_copy(&source, folder, pool);
@@ -237,7 +220,7 @@ impl ModelSpec {
             executor,
             kv: KvCache::new(allowance.clone(), plan.parallel, layout, plan.states),
             vocabulary: vocabulary.clone(),
-            prefill_cost: PrefillCost::of(graph, options.cache_type),
+            prefill_cost: PrefillCost::of(definition.running_graph(), options.cache_type),
             vision,
             drafter,
         };
@@ -262,10 +245,6 @@ impl ModelSpec {
         };
         Ok(Model { inner: Arc::new(inner), lease: None })
     }
-}
-
-fn weight_bytes(definition: &Definition) -> usize {
-    definition.text.graph.weights.iter().map(Weight::bytes).sum()
 }
 
 /// Takes a model's share of the engine's budget: all but its KV pages, and the first of its pool's `pages`.

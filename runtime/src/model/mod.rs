@@ -10,6 +10,7 @@ mod load;
 mod loras;
 mod prompt;
 mod slots;
+mod speculation;
 mod stream;
 mod tokenizer;
 mod window;

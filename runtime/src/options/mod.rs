@@ -184,11 +184,14 @@ pub enum Speculation {
     /// Prompt lookup: from what followed an earlier occurrence of the last tokens. It pays where an answer repeats its
     /// prompt.
     Ngram,
-    /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load).
+    /// From a smaller model of the same family, named as for [`Model::load`](crate::Model::load). It may also name an MTP
+    /// head that is published apart from its model, such as Gemma 4's assistant.
     Model(String),
-    /// [`Speculation::Ngram`] where there is batch invariance, so that it changes no bit, and otherwise none. The `tallow`
-    /// command has this by default.
+    /// Where there is batch invariance, so that it changes no bit: in each step, the more promising of
+    /// [`Speculation::Ngram`] and [`Speculation::Mtp`]. Otherwise none. The `tallow` command has this by default.
     Auto,
+    /// From the head for multi-token prediction that the model's own files have. Without one it is [`Speculation::Auto`].
+    Mtp,
 }
 
 /// How the KV cache stores keys and values.
@@ -198,7 +201,7 @@ pub enum CacheType {
     /// Half-precision floats: `f16`.
     F16,
     /// 8-bit integers, with a scale for each token and head: `q8_0`. It takes little more than half the memory, and
-    /// attention runs on integer dot products. Only [`Device::Cpu`] has it; other devices keep f16, and log that.
+    /// attention runs on integer dot products. Candle's kernels lack it, so with those the cache stays f16.
     Q8_0,
 }
 

@@ -68,6 +68,7 @@ pub(super) struct Consumer<'a> {
     /// Whether to try a row's candidates before asking for the row.
     tries_candidates: bool,
     tokens: Vec<Token>,
+    hidden: Vec<Vec<f32>>,
     failure: Option<Error>,
 }
 
@@ -75,6 +76,8 @@ pub(super) struct Consumer<'a> {
 pub(super) struct Outcome {
     pub slot: usize,
     pub tokens: Result<Vec<Token>>,
+    /// In a model with an MTP head, the hidden state of each row that was there to be sampled.
+    pub hidden: Vec<Vec<f32>>,
 }
 
 impl<'a> Consumer<'a> {
@@ -93,12 +96,13 @@ impl<'a> Consumer<'a> {
             top_logprobs,
             tries_candidates,
             tokens: Vec::new(),
+            hidden: Vec::new(),
             failure: None,
         }
     }
 
     pub fn into_outcome(self) -> Outcome {
-        Outcome { slot: self.slot, tokens: self.failure.map_or(Ok(self.tokens), Err) }
+        Outcome { slot: self.slot, tokens: self.failure.map_or(Ok(self.tokens), Err), hidden: self.hidden }
     }
 
     /// After a failure or a rejected draft, the remaining rows are of no use.
@@ -192,6 +196,14 @@ impl LogitsSink for Consumers<'_> {
                 }
             }
         });
+    }
+
+    fn take_hidden(&mut self, rows: Range<usize>, hidden: &[f32]) {
+        for (row, hidden) in rows.clone().zip(hidden.chunks_exact(hidden.len() / rows.len())) {
+            if let [consumer @ Consumer { purpose: Purpose::Sample(_), .. }] = having(&mut self.all, row..row + 1) {
+                consumer.hidden.push(hidden.to_vec());
+            }
+        }
     }
 
     fn need(&self, row: usize) -> Need {

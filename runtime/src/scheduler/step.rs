@@ -102,9 +102,11 @@ impl Step<'_> {
 
         let mut finish = None;
         for outcome in outcomes {
+            let mut hidden = outcome.hidden.into_iter();
             for token in outcome.tokens? {
                 if finish.is_none() {
                     finish = job.accept(token, self.vocabulary)?;
+                    stream.drafts.hidden = hidden.next().unwrap_or_default();
                 }
             }
         }

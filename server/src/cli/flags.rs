@@ -46,10 +46,10 @@ pub struct LoadFlags {
     /// Scale an image down rather than give it more tokens than this
     #[arg(long, value_name = "N")]
     image_max_tokens: Option<i64>,
-    /// Guess tokens ahead from the context. auto is ngram wherever that changes no answer
+    /// Guess tokens ahead from the context, or with the model's MTP head. auto does both wherever that changes no answer
     #[arg(long, value_name = "TYPE", value_enum, value_delimiter = ',', default_value = "auto")]
     spec_type: Vec<SpecType>,
-    /// Guess tokens ahead with this smaller model of the same family (also -md)
+    /// Guess tokens ahead with this smaller model of the same family, or this MTP head (also -md)
     #[arg(long, alias = "spec-draft-model", value_name = "MODEL")]
     pub model_draft: Vec<String>,
     /// The most tokens to guess at once
@@ -73,11 +73,12 @@ enum SpecType {
     None,
     #[value(aliases = ["ngram-simple", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
     Ngram,
+    DraftMtp,
     /// Speculation changes no answer, so a kind that Tallow lacks is no error.
     #[value(
         hide = true,
-        name = "draft-mtp",
-        aliases = ["draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"]
+        name = "draft-eagle3",
+        aliases = ["draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"]
     )]
     Lacking,
 }
@@ -166,6 +167,7 @@ impl LoadFlags {
         match self.spec_type.iter().rfind(|&kind| *kind != SpecType::Lacking) {
             Some(SpecType::None) => Speculation::Off,
             Some(SpecType::Ngram) => Speculation::Ngram,
+            Some(SpecType::DraftMtp) => Speculation::Mtp,
             _ => Speculation::Auto,
         }
     }

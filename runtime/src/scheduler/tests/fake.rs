@@ -42,6 +42,11 @@ fn logits(cells: &[Cell]) -> Vec<f32> {
         .collect()
 }
 
+/// A hidden state of one element, which tells which cells it came after.
+fn hidden_state(cells: &[Cell]) -> f32 {
+    (hash(cells) % (1 << 24)) as f32
+}
+
 /// What a test sees of the executor, and does to it.
 #[derive(Default)]
 pub struct Probe {
@@ -52,6 +57,8 @@ pub struct Probe {
     pub fault: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
     /// Makes one call that grows a pool or fills a page fail with [`no_memory`], after this many have succeeded.
     pub refuse_after: Option<usize>,
+    /// Whether steps give hidden states too.
+    pub has_head: bool,
 }
 
 /// The error of a system that refuses memory which the plan counted on.
@@ -91,6 +98,7 @@ impl Executor for Fake {
         let fault = self.probe.lock().unwrap().fault.take();
         let mut tokens = batch.tokens.iter().enumerate();
         let mut rows = Vec::new();
+        let mut hidden = Vec::new();
         for run in batch.sequences {
             assert!(run.position + run.len <= self.windows[run.slot]);
             let (page, sliding_window) =
@@ -103,6 +111,7 @@ impl Executor for Fake {
                     .for_each(|pool| self.pages[pool][page(pool, at)][at % PAGE_TOKENS] = cells[at]);
                 if batch.wanted.contains(&index) {
                     rows.extend(logits(&cells));
+                    hidden.push(hidden_state(&cells));
                 }
             }
             let mut window =
@@ -114,7 +123,13 @@ impl Executor for Fake {
                     "the state is another's"
                 );
                 self.states[run.state] = cells[cells.len() - 1];
+                for (&snapshot, &cell) in run.snapshots.iter().zip(&cells[run.position..]) {
+                    self.states[snapshot] = cell;
+                }
             }
+        }
+        if self.probe.lock().unwrap().has_head && !hidden.is_empty() {
+            sink.take_hidden(0..hidden.len(), &hidden);
         }
         for (tile, rows) in rows.chunks_mut(3 * VOCABULARY as usize).enumerate() {
             sink.take_rows(3 * tile, rows);
@@ -128,6 +143,26 @@ impl Executor for Fake {
             rows.chunks_mut(VOCABULARY as usize).filter(|row| row[0] < 1.0).for_each(|row| row[1] = 99.0);
             sink.take_rows(first, rows);
         })
+    }
+
+    /// A head that stores keys, and is wrong as often. It checks its hidden states only in a shallow model, since in a
+    /// deep one a preempted stream may get other cells from a shift.
+    fn run_head(&mut self, _: &Team, batch: &Batch, hidden: &[f32], sink: &mut dyn LogitsSink) -> Result<()> {
+        for (row, run) in batch.sequences.iter().enumerate() {
+            let page = |at: usize| run.pages[0][at / PAGE_TOKENS] as usize;
+            let mut cells = Vec::from_iter((0..run.position).map(|at| self.pages[0][page(at)][at % PAGE_TOKENS]));
+            assert!(self.deep || hidden[row] == hidden_state(&cells), "the hidden state is another token's");
+            let own = cell(&cells, batch.tokens[row], &[], self.deep);
+            self.pages[0][page(run.position)][run.position % PAGE_TOKENS] = own;
+            cells.push(own);
+            let mut logits = logits(&cells);
+            if logits[0] < 1.0 {
+                logits[1] = 99.0;
+            }
+            sink.take_hidden(row..row + 1, &[hidden_state(&cells)]);
+            sink.take_rows(row, &mut logits);
+        }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use super::fake::{END, Reader, Rig, SAVE, VOCABULARY, no_memory, request, words};
 use crate::exec::PAGE_TOKENS;
-use crate::scheduler::{DraftSource, Drafter, SlotAction};
+use crate::scheduler::{DraftNetwork, Drafter, NetworkKind, SlotAction};
 use crate::{Options, Request, Snapshot};
 
 /// Often an earlier sequence, cut short, carried on, or with a piece removed.
@@ -60,11 +60,12 @@ fn simulate(seed: u64) -> Snapshot {
     let states = if kinds == (0, false) { 0 } else { *[1, 2, slots, 5 * slots].choose(rng).unwrap() };
     let options = Options { parallel: slots, batch_size, window: Some(window), ..Options::default() };
     let mut rig = Rig::with_states(options, pages, deep, kinds, states);
-    let draft_model = DraftSource::Model { step_cost: 0.0, output_width: VOCABULARY as usize };
-    let sources = [None, Some(DraftSource::Ngram), Some(draft_model)];
+    let kind = *[None, None, Some(NetworkKind::Model), Some(NetworkKind::StoringHead)].choose(rng).unwrap();
+    let network = kind.map(|kind| DraftNetwork { kind, step_cost: 0.0, output_width: VOCABULARY as usize });
+    rig.probe.lock().unwrap().has_head = kind == Some(NetworkKind::StoringHead);
     let max_len = *[6, 3 * PAGE_TOKENS].choose(rng).unwrap();
     let token_cost = *[0.0, 0.01].choose(rng).unwrap();
-    rig.scheduler.drafter = sources.choose(rng).unwrap().map(|source| Drafter { source, max_len, token_cost });
+    rig.scheduler.drafter = Some(Drafter { uses_ngrams: rng.random(), network, max_len, token_cost });
     let memory_is_scarce = rng.random_bool(0.2);
     let mut refusals = 0;
     let mut readers = Vec::<Reader>::new();
