@@ -106,11 +106,14 @@ pub struct Recipe {
     damping: f32,
     /// The end of a tensor's name, and a factor and an offset for its values. The first match counts.
     #[serde(default)]
-    changes: Vec<(String, f32, f32)>,
+    pub changes: Vec<(String, f32, f32)>,
     seeing: Option<Seeing>,
     /// Parts of its tensors' names, and what to write instead.
     #[serde(skip)]
     pub renamed: Vec<(&'static str, &'static str)>,
+    /// Tensors to have in place of the random ones.
+    #[serde(skip)]
+    pub replaced: BTreeMap<String, Tensor>,
     /// Whether to write a tensor for each expert.
     #[serde(skip)]
     pub experts_apart: bool,
@@ -158,7 +161,7 @@ impl Recipe {
             let values = weight(&name, shape).iter().map(|value| value * scale - offset).collect();
             (self.renamed.iter().fold(name, |name, (from, to)| name.replace(from, to)), (shape.clone(), values))
         };
-        names.map(tensor).collect()
+        names.map(tensor).chain(self.replaced.clone()).collect()
     }
 
     /// Its tensors as published models have them, with one for each expert and projection.

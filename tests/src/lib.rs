@@ -3,6 +3,7 @@
 pub mod command;
 pub mod fixtures;
 pub mod gguf;
+pub mod heads;
 pub mod hub;
 pub mod library;
 pub mod server;

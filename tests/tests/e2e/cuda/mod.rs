@@ -4,6 +4,7 @@ mod accuracy;
 #[cfg(unix)]
 mod faults;
 mod lean;
+mod mtp;
 mod same_bits;
 mod split;
 
