@@ -83,7 +83,7 @@ impl ModelSpec {
             options.parallel = options.parallel.max(ENCODER_SLOTS);
         }
         options.cache_type = exec::usable_cache_type(&definition, &options);
-        let draft = speculation::read_drafter(&mut definition, &source, quant, &options)?;
+        let draft = speculation::add_head_or_read_model(&mut definition, &source, quant, &options)?;
         Ok(ModelSpec { source, definition, draft, options, quant_asked: quant.is_some() })
     }
 
@@ -102,22 +102,48 @@ impl ModelSpec {
         Plan::within(room, &self.definition, self.draft(), &self.options)
     }
 
-    /// Leaves out a vision encoder that the user did not name, if the model fits only without it. An MTP head gets only
-    /// the room that is left after that.
+    /// Leaves out the parts that the user did not ask for, where they do not fit. The vision encoder comes first, and an
+    /// MTP head gets only the room that is left.
     fn shrink_to(&mut self, room: Room) {
         let head = self.definition.take_head();
-        let is_optional = self.definition.vision.is_some() && self.options.projector.is_none();
-        if is_optional && let Err(Error::OutOfMemory(cause)) = self.plan_within(room) {
-            tracing::warn!("the model will take only text, since its vision encoder does not fit: {cause}");
-            self.definition.leave_out_vision();
+        if self.definition.vision.is_some() && self.options.projector.is_none() {
+            self.weigh_encoder(room);
         }
         let Some(head) = head else { return };
         let Ok(without_head) = self.plan_within(room) else { return };
         self.definition.put_back_head(head);
         if let Some(reason) = speculation::reason_against_head(&self.plan_within(room), &without_head, &self.options) {
-            tracing::info!("the model runs without its MTP head, since {reason}");
-            self.definition.take_head();
+            self.leave_out_head(&reason);
         }
+    }
+
+    fn leave_out_head(&mut self, reason: &str) {
+        if self.definition.take_head().is_some() {
+            tracing::info!("the model runs without its MTP head, since {reason}");
+        }
+    }
+
+    /// Leaves out the vision encoder if the model fits only without it. At any smaller cost it stays, since a folder's
+    /// encoder cannot be asked for.
+    fn weigh_encoder(&mut self, room: Room) {
+        let with_encoder = self.plan_within(room);
+        let vision = self.definition.vision.take();
+        let without = self.plan_within(room);
+        self.definition.vision = vision;
+        let Ok(without) = without else { return };
+        let cause = match with_encoder {
+            Err(Error::OutOfMemory(cause)) => cause,
+            Ok(plan) if plan.gpu_layers == 0 && without.gpu_layers > 0 => {
+                "it would leave no room on the GPU. A lower --image-max-tokens makes it smaller.".into()
+            }
+            Ok(plan) if plan.placement != without.placement || plan.window < without.window => {
+                tracing::info!("the vision encoder takes memory from the model, which --no-mmproj would give back");
+                return;
+            }
+            _ => return,
+        };
+        tracing::warn!("the model will take only text, since its vision encoder does not fit: {cause}");
+        self.definition.leave_out_vision();
     }
 
     /// What the engine's budget has left. Free memory is measured again too, since other processes may have taken some
@@ -155,7 +181,7 @@ impl ModelSpec {
         let asked = self.options.clone();
         self.options.kernels.push(CANDLE_MATMUL.to_owned());
         self.options.cache_type = exec::usable_cache_type(&self.definition, &self.options);
-        self.definition.take_head();
+        self.leave_out_head("the GPU's kernels are faulty");
         if split == Split::NONE
             && let Ok(plain) = self.plan(engine)
         {

@@ -14,9 +14,12 @@ use crate::{Options, Plan, Quant, Result, Speculation};
 const CPU_DRAFT_TOKEN_COST: f32 = 0.2;
 const GPU_DRAFT_TOKEN_COST: f32 = 0.05;
 
+/// Where memory limits the window, a file's own head may shorten it to this, but no further.
+const AMPLE_WINDOW: usize = 32_768;
+
 /// Reads what the options want to draft with. An MTP head is added to `main`, and a draft model is returned. `source` and
 /// `quant` are those that `main` was read with.
-pub(super) fn read_drafter(
+pub(super) fn add_head_or_read_model(
     main: &mut Definition,
     source: &Source,
     quant: Option<Quant>,
@@ -28,7 +31,7 @@ pub(super) fn read_drafter(
     match &options.speculation {
         Speculation::Off | Speculation::Ngram => {}
         Speculation::Auto | Speculation::Mtp => {
-            // The model works without its head, so a faulty one does not stop it.
+            // The model works without its head, so one that cannot be built does not stop it.
             if let Err(cause) = main.add_head(source, quant) {
                 tracing::warn!("the model's MTP head is left out: {cause}");
             } else if options.speculation == Speculation::Mtp && main.running_graph().head.is_none() {
@@ -65,6 +68,7 @@ pub(super) fn reason_against_head(with_head: &Result<Plan>, without_head: &Plan,
         _ if matches!(options.speculation, Speculation::Model(_)) => None,
         Err(cause) => Some(format!("it does not fit: {cause}")),
         Ok(plan) if plan.placement != without_head.placement => Some("the GPU has no room for it".into()),
+        Ok(plan) if plan.window < without_head.window.min(AMPLE_WINDOW) => Some("it would shorten the window".into()),
         Ok(_) => None,
     }
 }

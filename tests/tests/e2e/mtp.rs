@@ -212,6 +212,12 @@ fn a_files_own_head_is_used_by_default_and_left_out_where_it_cannot_be() {
     };
     assert_eq!(weights_bytes(&written.model, tight), plain);
 
+    let shortened = |options: &mut Options| {
+        auto(options);
+        options.kv_memory = Some(4 * kv_bytes);
+    };
+    assert_eq!(weights_bytes(&written.model, shortened), plain);
+
     let on_candle = load(&written.model, |options| {
         written.apply(options);
         options.device = Device::CandleCpu;

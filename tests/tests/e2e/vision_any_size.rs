@@ -114,6 +114,11 @@ fn an_encoder_that_does_not_fit_is_left_out() {
     let text_only = plan(&|options| options.text_only = true);
     assert!(plan(&|_| ()).weights_bytes > text_only.weights_bytes);
     assert_eq!(plan(&|options| options.gpu_memory = Some(1 << 30)).weights_bytes, text_only.weights_bytes);
+    let unsplit = plan(&|options| {
+        options.gpu_memory = Some(1 << 30);
+        options.gpu_layers = None;
+    });
+    assert_eq!(unsplit.gpu_layers, unsplit.layers);
 }
 
 #[test]
