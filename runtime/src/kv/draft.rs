@@ -29,6 +29,10 @@ impl KvCache {
             return len;
         }
         while table.snapshots.len() < len.min(MAX_SNAPSHOTS) {
+            // Only the first snapshot is worth a checkpoint that may be a slot's last.
+            if !table.snapshots.is_empty() && self.states.unheld() <= self.histories.len() && !self.states.has_free() {
+                return table.snapshots.len();
+            }
             let Ok(Some(snapshot)) = self.states.allocate(storage) else { return table.snapshots.len() };
             table.snapshots.push(snapshot.id);
         }

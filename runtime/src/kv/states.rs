@@ -70,6 +70,15 @@ impl StatePool {
         self.capacity - self.free.len() - self.checkpoints.len()
     }
 
+    /// The states that are free or are checkpoints.
+    pub fn unheld(&self) -> usize {
+        self.capacity - self.held()
+    }
+
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
     /// Whether [`StatePool::allocate`] would find a state.
     pub fn has_unheld(&self) -> bool {
         self.held() < self.capacity
