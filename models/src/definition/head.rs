@@ -51,6 +51,14 @@ impl HeadFiles<'_> {
     /// Gemma 4's drafter with no model to draft for. It can be converted, but not run.
     pub fn build_alone(self, quant: Quant) -> Result<Network> {
         let config = self.settings.config()?;
+        if !heads::is_gemma4_drafter(config) {
+            let path = self.settings.source.path();
+            return Err(Error::unsupported(
+                path,
+                "a head with no model, in a conversion",
+                "Convert it with its model.",
+            ));
+        }
         let unused = &mut BuildRecord::default();
         let graph =
             &heads::stand_in_model(Builder::new(config, self.settings.source.path(), &self.tensors, None, unused))?;

@@ -73,6 +73,7 @@ impl DraftNetwork {
             hidden.extend(&drafts.hidden);
             let (position, grids) = match self.kind {
                 NetworkKind::Model | NetworkKind::StoringHead => (table.position() + round, &job.images.grids[..]),
+                // It stands one place back, so as to see only keys that are stored. RoPE is moved forward again.
                 NetworkKind::ReadingHead => (table.position() - 1, ONE_POSITION_ON),
             };
             sequences.push(Sequence { grids, ..Sequence::new(slot, position, 1, table.pages(), table.state_id()) });

@@ -19,7 +19,7 @@ pub(crate) const MODEL_WIDTH: Name = Name("embedding_length_out", "backbone_hidd
 const INWARD: Name = Name("nextn.pre_projection", "pre_projection");
 const OUTWARD: Name = Name("nextn.post_projection", "post_projection");
 
-pub(super) fn is_drafter(config: Config) -> bool {
+pub(crate) fn is_drafter(config: Config) -> bool {
     config.architecture == GGUF_NAME || config.metadata.value(MODEL_WIDTH.transformers()).is_some()
 }
 

@@ -7,7 +7,7 @@ mod qwen35;
 use std::path::Path;
 
 pub(super) use gemma4::MODEL_WIDTH;
-pub(crate) use gemma4::{GGUF_NAME as GEMMA4_GGUF_NAME, stand_in_model};
+pub(crate) use gemma4::{GGUF_NAME as GEMMA4_GGUF_NAME, is_drafter as is_gemma4_drafter, stand_in_model};
 
 use super::qwen35::Variant;
 use crate::blocks::{Builder, Config, Target};

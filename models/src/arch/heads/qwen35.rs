@@ -2,6 +2,12 @@
 //!
 //! At each position it takes that token's embedding and the hidden state of the token before. So it needs keys of its own
 //! for the whole context, and every step of the model stores them. They then follow the model's through the prefix cache.
+//!
+//! ```text
+//! body:  the model's layers → hidden → Delay → combine with the embedding → store the head's keys
+//! tail:  Select(hidden) → the model's logits
+//! head:  Input → combine with the embedding → the whole layer, on the same keys → norm → the head's logits
+//! ```
 
 use crate::arch::qwen35::{Parts, Variant, read_parts};
 use crate::blocks::{Builder, Decoder, EMBEDDING, KvSource, LAYERS, MIXER_NORM, MTP_LAYERS, Name, Target};
@@ -21,13 +27,13 @@ pub(super) fn is_in(tensors: &Tensors) -> bool {
 pub(super) fn build(mut builder: Builder, target: Target, variant: Variant) -> Result<Graph> {
     let b = &mut builder;
     let Parts { decoder, feed_forward, mut attention, .. } = read_parts(b, variant)?;
+    if target.graph.cache.state_len == 0 {
+        return Err(b.mismatch(target, "the layers of another family"));
+    }
     b.check_sizes(target, decoder.width, EMBEDDING)?;
     let layer = decoder.layers;
     if layer != target.graph.layers() {
         return Err(b.mismatch(target, format_args!("its place after {layer} layers, not {}", target.graph.layers())));
-    }
-    if target.graph.cache.state_len == 0 {
-        return Err(b.mismatch(target, "a recurrent state, and the model has none"));
     }
     // RoPE follows the model's settings, which the user may have overridden.
     attention.layers = Layers { count: 0, ..b.layers_like(target, &attention.layers)?.clone() };
