@@ -55,6 +55,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "Qwen3.5-2B": {"model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 24, "head_dim": 256}
     | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, **WIDE},
 }
+ARCHITECTURES["Qwen3.5-2B-MTP"] = ARCHITECTURES["Qwen3.5-2B"] | {"mtp_num_hidden_layers": 1}
 # Where a block has its 16-bit factors, and values that centre its weights on zero.
 FACTORS = {"Q4_K": {0: 8e-5, 2: 6e-4}, "Q6_K": {208: 1.5e-5}, "Q5_0": {0: 2e-3}, "Q8_0": {0: 3e-4}}
 
@@ -133,9 +134,19 @@ def write_folder(settings: dict[str, Any], folder: Path) -> None:
         **settings, tie_word_embeddings=True, eos_token_id=random_tokenizer.END_OF_TURN
     )
     config.save_pretrained(folder)
+    kind = (
+        transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+        tensors = kind.from_config(config).state_dict()
     del tensors["lm_head.weight"]
+    if "mtp_num_hidden_layers" in settings:
+        # transformers has no head. It is a layer like the last, after a projection of two normed inputs.
+        last = f"model.layers.{config.num_hidden_layers - 1}."
+        tensors |= {name.replace(last, "mtp.layers.0."): tensor for name, tensor in tensors.items() if last in name}
+        for norm in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]:
+            tensors[f"mtp.{norm}.weight"] = tensors["model.norm.weight"]
+        tensors["mtp.fc.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size, device="meta")
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 2 * tensor.numel()

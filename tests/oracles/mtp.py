@@ -64,7 +64,9 @@ def qwen(name: str, source: str, program: Path) -> dict[str, Any]:
         write_model(recipe, recipe["shapes"] | shapes, Path(folder))
         convert = [sys.executable, "-c", CONVERTER, source, folder, "--outtype", "f32", "--outfile", str(file)]
         subprocess.run(convert, check=True)
-        lines = subprocess.check_output([str(part) for part in [program, file, len(prompt), GUESSES, *tokens]], text=True)
+        lines = subprocess.check_output(
+            [str(part) for part in [program, file, len(prompt), GUESSES, *tokens]], text=True
+        )
     rows = [[float(logit) for logit in line.split()] for line in lines.splitlines()]
     return {"shapes": shapes, "logits": kept(rows)}
 

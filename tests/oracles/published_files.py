@@ -85,9 +85,14 @@ def distance(recipe: dict[str, Any], model: Path, *flags: object) -> float:
     if "max_soft_tokens" in processor:
         limits = [1, processor["max_soft_tokens"]]
     else:
-        limits = [processor["size"][key] // (2 * processor["patch_size"]) ** 2 for key in ["shortest_edge", "longest_edge"]]
+        limits = [
+            processor["size"][key] // (2 * processor["patch_size"]) ** 2 for key in ["shortest_edge", "longest_edge"]
+        ]
     pictures = [(OUT.parent / "pictures" / f"{name}.png").read_bytes() for name in seeing["pictures"]]
-    prompt = {"prompt_string": seeing["text"], "multimodal_data": [base64.b64encode(file).decode() for file in pictures]}
+    prompt = {
+        "prompt_string": seeing["text"],
+        "multimodal_data": [base64.b64encode(file).decode() for file in pictures],
+    }
     with serve(model, "--image-min-tokens", limits[0], "--image-max-tokens", limits[1], *flags) as server:
         answer = server.complete(prompt, len(case["generated"]), n_probs=20, ignore_eos=False)[1]
     if answer["tokens_evaluated"] != len(case["prompt"]):

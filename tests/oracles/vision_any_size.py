@@ -37,7 +37,7 @@ class Model(NamedTuple):
 
 
 def qwen(kind: Any, text: dict[str, Any], deepstack: list[int], changes: list[tuple[str, float, float]]) -> Model:
-    vision = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "num_heads": 2, "patch_size": 32}
+    vision: dict[str, Any] = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "num_heads": 2, "patch_size": 32}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 49, "deepstack_visual_indexes": deepstack}
     config = kind(
         text_config=TEXT | text,
@@ -63,7 +63,9 @@ def gemma4(text: dict[str, Any], **vision: bool) -> Model:
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "patch_size": 8, "head_dim": 16}
     config = transformers.Gemma4Config(
         text_config=TEXT | GEMMA4 | {"vocab_size_per_layer_input": VOCABULARY + 32, "sliding_window": 12} | text,
-        vision_config=sizes | {"num_attention_heads": 3, "num_key_value_heads": 3, "position_embedding_size": 96} | vision,
+        vision_config=sizes
+        | {"num_attention_heads": 3, "num_key_value_heads": 3, "position_embedding_size": 96}
+        | vision,
         boi_token_id=VOCABULARY,
         image_token_id=VOCABULARY + 1,
         eoi_token_id=VOCABULARY + 2,
