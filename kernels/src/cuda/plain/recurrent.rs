@@ -22,11 +22,10 @@ impl RecurrentBatch {
     pub fn new(sequences: &[RecurrentSequence], device: &Device) -> Result<RecurrentBatch> {
         let mut description = Description::default();
         recurrent::describe(sequences.iter().copied(), 0, &mut description);
-        let most = |end: fn(&RecurrentSequence) -> usize| sequences.iter().map(end).max().unwrap_or(0);
         Ok(RecurrentBatch {
             sequences: Span::of(&Tensor::new(description.bytes(), device)?)?,
-            tokens: most(|sequence| sequence.token + sequence.len),
-            last_state: most(|sequence| sequence.state),
+            tokens: sequences.iter().map(|sequence| sequence.token + sequence.len).max().unwrap_or(0),
+            last_state: sequences.iter().flat_map(RecurrentSequence::written_states).max().unwrap_or(0),
         })
     }
 

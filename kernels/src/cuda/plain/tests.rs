@@ -339,9 +339,8 @@ fn every_kernel_matches_its_reference_in_any_order_of_threads() {
 #[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
 fn leaving_out_any_barrier_or_index_check_fails_that_test() {
     let mut marked = Vec::new();
-    for name in ["decode.cu", "prefill.cu", "store.cu", "projector.cu", "../recurrent.cu"] {
+    for name in ["decode.cu", "prefill.cu", "store.cu", "projector.cu"] {
         let source = std::fs::read_to_string(format!("{}/cuda/plain/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-        let name = name.trim_start_matches("../");
         let lines =
             (1..).zip(source.lines()).filter(|(_, line)| line.contains("__syncthreads") || line.contains("WITHIN"));
         marked.extend(lines.map(|(number, _)| format!("{name}:{number}")));

@@ -26,7 +26,7 @@ fn a_heads_logits_are_its_oracles_whole_and_split() {
 fn answers_are_the_same_to_the_bit_with_and_without_a_head() {
     for name in ["qwen35", "gemma4"] {
         let written = WithHead::of(name).write();
-        let [first, second, _] = requests(16);
+        let [first, second, _] = requests(40);
         let plain = load_on_gpu(&written.model, |options| options.quant = Some(Quant::Q8_0));
         let model = load_on_gpu(&written.model, |options| {
             written.apply(options);

@@ -195,6 +195,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
 fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
     let routing = Routing { count: 37, used: 5, normalize: false, sigmoid: false, scale: 1.0 };
     let matmuls = || vec![problems::matmul(Format::F32, 135, 32 * 21 + 5), problems::matmul(Format::Q4_0, 33, 32 * 75)];
+    let delta = Delta { key_heads: 1, heads: 2, key_width: 24, value_width: 32, tiled: false, fine: false };
     let files: [(&str, Vec<Problem>); _] = [
         ("matmul.cu", matmuls()),
         ("embed.cu", matmuls()),
@@ -206,6 +207,7 @@ fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
         ("pages.cu", attentions()),
         ("int8_pages.cu", attentions_in_8_bits()),
         ("candidates.cu", candidates().into()),
+        ("recurrent.cu", vec![problems::recurrent(delta)]),
     ];
     let mut marked = Vec::new();
     for (name, problems) in &files {
