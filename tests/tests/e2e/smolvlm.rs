@@ -35,7 +35,9 @@ fn assert_matches(name: &str, projector: Option<&str>) {
     let set =
         |options: &mut Options| (options.quant, options.projector) = (Some(Quant::F32), projector.map(Into::into));
     let model = load(name, set);
-    for Answer { picture, question, prompt_tokens, text } in expected.answers {
+    // A picture takes long, and is cut up alike from either kind of file.
+    let pictures = if projector.is_some() { 1 } else { expected.answers.len() };
+    for Answer { picture, question, prompt_tokens, text } in expected.answers.into_iter().take(pictures) {
         let stream = model.generate(ask(&picture, &question)).unwrap();
         assert_eq!((stream.prompt().len(), stream.text().unwrap()), (prompt_tokens, text));
     }

@@ -5,7 +5,7 @@ use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::{answer, finish, prompt, request};
 use tallow_tests::shapes::{TINY_QWEN3, TINY_QWEN3_MOE};
 
-use super::{cold, file_of, kinds, load_on_cpu, load_on_gpu, mean_distance};
+use super::{cold, emulator, file_of, kinds, load_on_cpu, load_on_gpu, mean_distance};
 
 fn assert_match_transformers(set: impl Fn(&mut Options)) {
     for name in kinds() {
@@ -109,7 +109,8 @@ fn each_kind_agrees_with_the_cpu_whole_and_split_as_floats_and_quantized() {
         } else {
             scoring(request(&prompt(1, 50), 1), 50)
         };
-        for quant in [Quant::F32, quant] {
+        // On the emulator, floats are left to the comparison with transformers.
+        for quant in emulator().is_none().then_some(Quant::F32).into_iter().chain([quant]) {
             assert_agrees_whole_and_split(name, &fixtures::model(name), Some(quant), request.clone());
         }
     }
