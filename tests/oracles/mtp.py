@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 import transformers
 from published_files import CONVERTER
-from tiny_models import OUT, republish, weight
+from tiny_models import OUT, changed_weights, republish
 
 REPEATED = 70
 ANSWER_TOKENS = 12
@@ -33,10 +33,7 @@ def read_recipe(name: str) -> dict[str, Any]:
 
 
 def write_model(recipe: dict[str, Any], shapes: dict[str, list[int]], folder: Path) -> None:
-    tensors = {}
-    for name, shape in shapes.items():
-        factor, offset = next((change[1:] for change in recipe["changes"] if name.endswith(change[0])), (1, 0))
-        tensors[name] = torch.as_tensor(weight(name, shape)) * factor + offset
+    tensors = changed_weights(shapes, recipe["changes"])
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(recipe["config"]))
     (folder / "tokenizer.json").write_text((OUT / "tokenizer.json").read_text())

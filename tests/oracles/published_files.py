@@ -18,8 +18,7 @@ from typing import Any
 
 import safetensors.torch
 import tokenizers
-import torch
-from tiny_models import OUT, weight
+from tiny_models import OUT, changed_weights
 
 sys.path += [str(OUT.parents[1] / "bench"), str(OUT.parents[1] / "clients")]
 import real_ollama
@@ -44,11 +43,8 @@ CLASSES = {"qwen3_vl": "Qwen3VL", "qwen3_vl_moe": "Qwen3VLMoe", "qwen3_5": "Qwen
 
 def write_folder(recipe: dict[str, Any], folder: Path) -> None:
     """Writes a model as its family is published."""
-    tensors = {}
-    for name, shape in recipe["shapes"].items():
-        factor, offset = next((change[1:] for change in recipe["changes"] if name.endswith(change[0])), (1, 0))
-        tensor = torch.as_tensor(weight(name, shape)) * factor + offset
-        tensors[name] = tensor.transpose(1, 2).contiguous() if ".experts." in name else tensor
+    tensors = changed_weights(recipe["shapes"], recipe["changes"])
+    tensors |= {name: stack.transpose(1, 2).contiguous() for name, stack in tensors.items() if ".experts." in name}
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     config = copy.deepcopy(recipe["config"])

@@ -225,17 +225,21 @@ def randomize(model: Any, damping: float) -> dict[str, list[int]]:
     return shapes
 
 
+def changed_weights(shapes: dict[str, list[int]], changes: list[tuple[str, float, float]]) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, shape in shapes.items():
+        factor, offset = next((change[1:] for change in changes if name.endswith(change[0])), (1, 0))
+        tensors[name] = torch.as_tensor(weight(name, shape)) * factor + offset
+    return tensors
+
+
 def republish(model: Any, changes: list[tuple[str, float, float]]) -> tuple[Any, dict[str, list[int]]]:
     """Like `randomize`, for layers that differ: it sets the tensors of the saved file, and loads that."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         file = Path(folder, "model.safetensors")
         shapes = {name: list(tensor.shape) for name, tensor in safetensors.torch.load_file(file).items()}
-        tensors = {}
-        for name, shape in shapes.items():
-            factor, offset = next((change[1:] for change in changes if name.endswith(change[0])), (1, 0))
-            tensors[name] = torch.from_numpy(weight(name, shape)) * factor + offset
-        safetensors.torch.save_file(tensors, file, {"format": "pt"})
+        safetensors.torch.save_file(changed_weights(shapes, changes), file, {"format": "pt"})
         return type(model).from_pretrained(folder, attn_implementation="eager").eval(), shapes
 
 

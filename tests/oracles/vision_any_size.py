@@ -9,15 +9,12 @@ Each case is a chat of three turns, with three pictures of different shapes.
 
 import json
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 import transformers
-from tiny_models import CHANGES, COMMON, EXPERTS, GEMMA4, HYBRID, OUT, VOCABULARY, margin, weight
+from tiny_models import CHANGES, COMMON, EXPERTS, GEMMA4, HYBRID, OUT, VOCABULARY, margin, republish
 from transformers.models.gemma4 import image_processing_gemma4
 from vision import COLOURS, greedy, picture, tiny_tokenizer
 
@@ -101,21 +98,6 @@ MODELS: dict[str, Callable[[], Model]] = {
 }
 
 
-def instantiate(model: Model) -> tuple[Any, dict[str, list[int]]]:
-    """The model with random weights, and the shapes of the tensors that transformers saves of it."""
-    built = transformers.AutoModelForImageTextToText.from_config(model.config)
-    with tempfile.TemporaryDirectory() as folder:
-        built.save_pretrained(folder)
-        file = Path(folder, "model.safetensors")
-        shapes = {name: list(tensor.shape) for name, tensor in safetensors.torch.load_file(file).items()}
-        tensors = {}
-        for name, shape in shapes.items():
-            factor, offset = next((change[1:] for change in model.changes if name.endswith(change[0])), (1, 0))
-            tensors[name] = torch.as_tensor(weight(name, shape)) * factor + offset
-        safetensors.torch.save_file(tensors, file, {"format": "pt"})
-        return type(built).from_pretrained(folder, attn_implementation="eager").eval(), shapes
-
-
 def inputs_of(model: Model, text: str) -> dict[str, torch.Tensor]:
     """What the model's whole processor gives. That one cannot be made without a processor of video and of audio."""
     inputs = dict(model.images(list(map(picture, PICTURES)), return_tensors="pt"))
@@ -131,7 +113,7 @@ def inputs_of(model: Model, text: str) -> dict[str, torch.Tensor]:
 
 
 def make_recipe(model: Model) -> dict[str, Any]:
-    built, shapes = instantiate(model)
+    built, shapes = republish(transformers.AutoModelForImageTextToText.from_config(model.config), model.changes)
     margins: list[float] = []
     for router in (module for name, module in built.named_modules() if name.endswith("mlp.gate")):
         # A near tie among an image's many tokens is diluted by attention. One in the last token is not.
