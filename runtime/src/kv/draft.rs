@@ -30,7 +30,7 @@ impl KvCache {
         }
         while table.snapshots.len() < len.min(MAX_SNAPSHOTS) {
             // Only the first snapshot is worth a checkpoint that may be a slot's last.
-            if !table.snapshots.is_empty() && self.states.unheld() <= self.histories.len() && !self.states.has_free() {
+            if !table.snapshots.is_empty() && !self.states.has_spare(self.histories.len()) {
                 return table.snapshots.len();
             }
             let Ok(Some(snapshot)) = self.states.allocate(storage) else { return table.snapshots.len() };
@@ -64,7 +64,7 @@ impl KvCache {
             }
         }
         for snapshot in table.snapshots.drain(..) {
-            self.states.release_id(snapshot);
+            self.states.release(snapshot);
         }
         self.commit(storage, table, tokens, kept);
         Ok(())

@@ -75,7 +75,7 @@ impl KvCache {
 
     /// Whether one more stream can get a state, or needs none.
     pub fn can_start_stream(&self) -> bool {
-        !self.has_states() || self.states.has_unheld()
+        !self.has_states() || self.states.has_spare(0)
     }
 
     /// Forgets everything. No page table may be used afterwards.
@@ -190,7 +190,7 @@ impl KvCache {
     pub fn abandon(&mut self, table: PageTable) {
         self.release(&table);
         for id in table.state.iter().map(|state| state.id).chain(table.snapshots.iter().copied()) {
-            self.states.release_id(id);
+            self.states.release(id);
         }
         self.states.drop_unconfirmed_checkpoints(table.slot);
         let exact_pages = table.shifted_at.map_or(usize::MAX, |at| at / PAGE_TOKENS);

@@ -66,22 +66,14 @@ impl StatePool {
     }
 
     /// The states that streams hold.
+    #[cfg(test)]
     pub fn held(&self) -> usize {
         self.capacity - self.free.len() - self.checkpoints.len()
     }
 
-    /// The states that are free or are checkpoints.
-    pub fn unheld(&self) -> usize {
-        self.capacity - self.held()
-    }
-
-    pub fn has_free(&self) -> bool {
-        !self.free.is_empty()
-    }
-
-    /// Whether [`StatePool::allocate`] would find a state.
-    pub fn has_unheld(&self) -> bool {
-        self.held() < self.capacity
+    /// Whether [`StatePool::allocate`] would find a state without leaving fewer than `kept` checkpoints.
+    pub fn has_spare(&self, kept: usize) -> bool {
+        !self.free.is_empty() || self.checkpoints.len() > kept
     }
 
     /// Takes a free state, or else evicts the least recently used checkpoint. The state's contents do not change.
@@ -95,11 +87,7 @@ impl StatePool {
         Ok(Some(State { id, overwritten_pages: 0 }))
     }
 
-    pub fn release(&mut self, state: State) {
-        self.release_id(state.id);
-    }
-
-    pub fn release_id(&mut self, id: usize) {
+    pub fn release(&mut self, id: usize) {
         let place = self.free.partition_point(|&free| free > id);
         self.free.insert(place, id);
     }
@@ -134,7 +122,7 @@ impl StatePool {
         let Some(State { id, .. }) = self.allocate(storage)? else { return Ok(None) };
         let to = State { id, ..from };
         if to.id != from.id {
-            self.copy_contents(storage, from, to, len).inspect_err(|_| self.release(to))?;
+            self.copy_contents(storage, from, to, len).inspect_err(|_| self.release(to.id))?;
         }
         Ok(Some(to))
     }
@@ -205,7 +193,7 @@ impl StatePool {
             one.owner == other.owner && has_tokens && has_ring
         };
         if tokens.is_empty() || self.checkpoints.iter().any(|old| covers(old, &new)) {
-            self.release(state);
+            self.release(state.id);
             return;
         }
         self.drop_checkpoints(|old| covers(&new, old));
@@ -215,7 +203,7 @@ impl StatePool {
     fn drop_checkpoints(&mut self, is_unwanted: impl Fn(&Checkpoint) -> bool) {
         for checkpoint in std::mem::take(&mut self.checkpoints) {
             if is_unwanted(&checkpoint) {
-                self.release(checkpoint.state);
+                self.release(checkpoint.state.id);
             } else {
                 self.checkpoints.push_back(checkpoint);
             }
@@ -269,7 +257,7 @@ impl StatePool {
     ) -> Result<()> {
         let Some(State { id, .. }) = self.allocate(storage)? else { return Ok(()) };
         let state = State { id, overwritten_pages: saved.overwritten_pages };
-        self.import_contents(storage, state, &saved.bytes).inspect_err(|_| self.release(state))?;
+        self.import_contents(storage, state, &saved.bytes).inspect_err(|_| self.release(state.id))?;
         self.add_checkpoint(self.after_writing(state, saved.len), &tokens[..saved.len], owner, None);
         Ok(())
     }
