@@ -136,7 +136,7 @@ pub(crate) fn find(config: Config) -> Result<Build> {
         return Ok(architecture.build);
     }
     if config.architecture == heads::GEMMA4_GGUF_NAME {
-        return Err(heads::is_no_model(config.metadata.path()));
+        return Err(heads::not_a_model_error(config.metadata.path()));
     }
     if config.architecture == "clip" {
         let path = config.metadata.path().display();

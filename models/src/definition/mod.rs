@@ -111,7 +111,7 @@ impl Definition {
         let (mut tensors, vision_tensors) = source.tensors()?.normalized()?.split_text_and_vision();
         let path = source.path().display();
         if arch::heads::is_head_alone(config, &tensors) {
-            return Err(arch::heads::is_no_model(source.path()));
+            return Err(arch::heads::not_a_model_error(source.path()));
         }
         if tensors.names().next().is_none() {
             return Err(Error::Unsupported(format!("{path} has no weights. Give the model's full file.")));

@@ -148,9 +148,9 @@ impl Tensors {
     /// Cuts each matrix whose name ends in `fused` in two, whose names end in `parts` instead. `second_rows` gives the
     /// rows of the second from those of both.
     pub fn split_rows(&mut self, fused: &str, parts: [&str; 2], second_rows: impl Fn(usize) -> usize) {
-        for (name, both) in
-            Vec::from_iter(self.0.extract_if(.., |name, tensor| name.ends_with(fused) && tensor.shape.len() == 2))
-        {
+        let is_fused = |name: &String, tensor: &mut Tensor| name.ends_with(fused) && tensor.shape.len() == 2;
+        let matrices = Vec::from_iter(self.0.extract_if(.., is_fused));
+        for (name, both) in matrices {
             let [rows, cols] = [both.shape[0], both.shape[1]];
             let first_rows = rows.saturating_sub(second_rows(rows));
             let Piece { file, offset } = &both.pieces[0];

@@ -72,8 +72,10 @@ impl Drafts {
     pub fn finish_step(&mut self, accepted: usize) {
         // The drafts after the first wrong one were never checked.
         let checked = self.tokens.len().min(accepted + 1);
-        for index in (0..checked).filter(|_| self.are_from_network) {
-            self.acceptance_rate += LEARNING_RATE * (f32::from(index < accepted) - self.acceptance_rate);
+        if self.are_from_network {
+            for index in 0..checked {
+                self.acceptance_rate += LEARNING_RATE * (f32::from(index < accepted) - self.acceptance_rate);
+            }
         }
         self.acceptance_rate += FORGETTING_RATE * (INITIAL_ACCEPTANCE - self.acceptance_rate);
         self.drafted += self.tokens.len();

@@ -7,6 +7,7 @@
 use std::path::Path;
 
 use super::{HIDDEN_SIZE, INTERMEDIATE_SIZE, PATCH, TILE, record_projector};
+use crate::arch::qwen3vl::DEEPSTACK_LAYERS;
 use crate::blocks::{Attention, Bias, Builder, Config, MAX_LAYERS, Name, check_activation, rope};
 use crate::error::Result;
 use crate::graph::{Activation, Graph, Index, Op, PATCH_LOOKUPS, ValueId};
@@ -22,7 +23,6 @@ const HEADS: Name = Name(super::HEADS.gguf(), "vision_config.num_heads");
 const FACTOR: Name = Name("vision.spatial_merge_size", "vision_config.spatial_merge_size");
 const ACTIVATION: Name = Name("vision.hidden_activation", "vision_config.hidden_act");
 const ROPE_BASE: Name = Name("vision.rope.freq_base", "vision_config.rope_parameters.rope_theta");
-const DEEPSTACK_LAYERS: Name = Name("vision.deepstack_visual_indexes", "vision_config.deepstack_visual_indexes");
 const DEEPSTACK_FLAGS: Name = Name::gguf_only("vision.is_deepstack_layers");
 /// transformers has no setting for it. llama.cpp's converter writes the language model's in its place.
 const EPSILON: f32 = 1e-6;

@@ -22,7 +22,7 @@ pub(crate) fn is_head_alone(config: Config, tensors: &Tensors) -> bool {
 }
 
 /// The error for a head that was given as a model.
-pub(crate) fn is_no_model(path: &Path) -> Error {
+pub(crate) fn not_a_model_error(path: &Path) -> Error {
     Error::Unsupported(format!("{} is a drafter. Give it with -md, beside its model.", path.display()))
 }
 

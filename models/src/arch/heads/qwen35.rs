@@ -20,6 +20,9 @@ const HIDDEN_NORM: Name = Name("nextn.hnorm", "pre_fc_norm_hidden");
 const PROJECTION: Name = Name("nextn.eh_proj", "fc");
 const OUTPUT_NORM: Name = Name("nextn.shared_head_norm", "norm");
 
+/// A model's first value.
+const TOKEN_EMBEDDINGS: ValueId = ValueId(0);
+
 pub(super) fn is_in(tensors: &Tensors) -> bool {
     tensors.names().any(|name| name == "mtp.fc.weight" || name.ends_with(".nextn.eh_proj.weight"))
 }
@@ -44,7 +47,7 @@ pub(super) fn build(mut builder: Builder, target: Target, variant: Variant) -> R
         let state = b.reserve_state(decoder.width);
         let earlier_hidden = b.push(Op::Delay { x: hidden, state }, decoder.width);
         b.in_renumbered_layer(layer, 0, layer + 1, |b| {
-            let x = combine(b, &decoder, ValueId(0), earlier_hidden)?;
+            let x = combine(b, &decoder, TOKEN_EMBEDDINGS, earlier_hidden)?;
             let normed = decoder.norm(b, MIXER_NORM, x)?;
             attention.build(b, &decoder, normed, KvSource::Own).map(drop)
         })
