@@ -1,4 +1,4 @@
-// out = activation(x · weightᵀ + bias) × (x · upᵀ) + residual, for up to three such products of one input.
+// out = activation(x · weightᵀ + bias) × (x · upᵀ + up_bias) + residual, for up to three such products of one input.
 //
 // The order of sums is the same in any batch. A chunk's sum starts at 0 and takes its groups in turn (`formats.cuh`).
 // The total starts at 0 and takes the chunks' sums in turn. So it does not matter which warp computes a chunk:
@@ -11,8 +11,9 @@
 
 struct Product {
     Output out;
-    // Any of `bias`, `residual` and `up.weights` may be null.
+    // Any of the biases, `residual` and `up.weights` may be null. A bias has the values of each part of a stack in turn.
     const float* bias;
+    const float* up_bias;
     const float* residual;
     Matrix weight, up;
     Activation activation;
@@ -75,11 +76,9 @@ struct Task {
         const int column = strip * STRIP + lane();
         const bool is_last_pass = pass + 1 == passes();
         if (WITHIN(column < product.out.width)) {
-            if (pass == 0) {
-                total = activate(product.activation, product.bias ? total + product.bias[column] : total);
-            } else {
-                total *= product.out.at(row, column);
-            }
+            const float* bias = pass == 0 ? product.bias : product.up_bias;
+            if (bias) total += bias[job.part * product.out.width + column];
+            total = pass == 0 ? activate(product.activation, total) : gated(product.activation, total) * product.out.at(row, column);
             if (!is_last_pass) product.out.at(row, column) = total;
             if (is_last_pass && product.residual) total += product.residual[row * product.out.width + column];
         }

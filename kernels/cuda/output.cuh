@@ -52,7 +52,10 @@ struct Output {
 };
 
 // `Activation` in `kernels/src/ops.rs`, or none.
-enum class Activation : int { None, Silu, Gelu, Sigmoid, ExactGelu };
+enum class Activation : int { None, Silu, Gelu, Sigmoid, ExactGelu, ClampedSilu };
+
+// A NaN stays one, which `fminf` would not let it.
+DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
 
 DEVICE float activate(Activation activation, float x) {
     switch (activation) {
@@ -60,9 +63,13 @@ DEVICE float activate(Activation activation, float x) {
         case Activation::Gelu: return x * sigmoid(1.5957692f * x * fmaf(0.044715f * x, x, 1));
         case Activation::Sigmoid: return sigmoid(x);
         case Activation::ExactGelu: return 0.5f * x * (1 + erff(x * 0.70710678f));
+        case Activation::ClampedSilu: return at_most(x, 7) * sigmoid(1.702f * at_most(x, 7));
         default: return x;
     }
 }
+
+// What the activation is multiplied by in a gated block, given the up projection.
+DEVICE float gated(Activation activation, float up) { return activation == Activation::ClampedSilu ? 1 - at_most(-at_most(up, 7), 7) : up; }
 
 // Writes `value_of(row, column)` to every place of `out`. Grid: [row][set of groups], with a warp for each group.
 template <typename Function>

@@ -63,7 +63,7 @@ KERNEL(rows_add, MapArgs) {
 
 // With no activation and no `y` it is a copy, which serves to prepare a value.
 KERNEL(rows_activate, MapArgs) {
-    write_each(a.out, [&](long long row, int column) { return activate(a.activation, a.x_at(row, column)) * (a.y ? a.y_at(row, column) : 1); });
+    write_each(a.out, [&](long long row, int column) { return activate(a.activation, a.x_at(row, column)) * (a.y ? gated(a.activation, a.y_at(row, column)) : 1); });
 }
 
 // `y` is one float, or null.

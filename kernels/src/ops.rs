@@ -41,6 +41,32 @@ pub enum Activation {
     Sigmoid,
     /// `x × Φ(x)`, within 4 × 10⁻⁶.
     ExactGelu,
+    /// gpt-oss's clamped SwiGLU: `y × sigmoid(1.702 y)` for `y = min(x, 7)`. The value that it gates is clamped to ±7,
+    /// and then raised by 1.
+    ClampedSilu,
+}
+
+impl Activation {
+    /// The limit of [`Activation::ClampedSilu`].
+    pub const CLAMP_LIMIT: f32 = 7.0;
+    /// The slope of its sigmoid.
+    pub const CLAMP_SLOPE: f32 = 1.702;
+}
+
+/// A bias for each projection of a mixture's experts. Each has the values of all experts in turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct ExpertBiases<T> {
+    pub gate: T,
+    pub up: T,
+    pub down: T,
+}
+
+impl<T> ExpertBiases<T> {
+    /// The same biases in another form.
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> ExpertBiases<U> {
+        ExpertBiases { gate: convert(self.gate), up: convert(self.up), down: convert(self.down) }
+    }
 }
 
 /// The consecutive tokens that one stream adds to a batch, as attention sees them.

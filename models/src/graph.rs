@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
-pub use tallow_kernels::ops::{Activation, Delta, Gates, Routing};
+pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, Gates, Routing};
 
 /// The output of the node with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -206,6 +206,7 @@ pub enum Op {
         gate: WeightId,
         up: WeightId,
         down: WeightId,
+        projection_biases: Option<ExpertBiases<WeightId>>,
         activation: Activation,
         routing: Routing,
         biases: Option<WeightId>,
@@ -283,8 +284,9 @@ impl Op {
             Op::ByHead { weight, .. } | Op::Convolve { weight, .. } => vec![weight],
             Op::Delta { rate, bias, .. } => vec![rate, bias],
             Op::Standardize { bias, scale, .. } => vec![bias, scale],
-            Op::Experts { gate, up, down, biases, gains, .. } => {
-                [gate, up, down].into_iter().chain(biases).chain(gains).collect()
+            Op::Experts { gate, up, down, projection_biases, biases, gains, .. } => {
+                let projection_biases = projection_biases.into_iter().flat_map(|of| [of.gate, of.up, of.down]);
+                [gate, up, down].into_iter().chain(projection_biases).chain(biases).chain(gains).collect()
             }
             Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),

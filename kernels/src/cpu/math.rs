@@ -48,7 +48,9 @@ impl Activation {
     #[inline(always)]
     pub(crate) fn apply<S: Simd>(self, simd: S, x: S::F) -> S::F {
         const SLOPE: f32 = -1.595_769_2 * LOG2_E;
+        let x = if self == Activation::ClampedSilu { simd.min(simd.splat(Self::CLAMP_LIMIT), x) } else { x };
         let factor = match self {
+            Activation::ClampedSilu => simd.splat(-Self::CLAMP_SLOPE * LOG2_E),
             Activation::Silu | Activation::Sigmoid => simd.splat(-LOG2_E),
             Activation::Gelu => simd.fma(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)),
             Activation::ExactGelu => {
@@ -64,6 +66,16 @@ impl Activation {
         let power = exp2(simd, simd.min(simd.splat(126.0), simd.mul(x, factor)));
         let numerator = if self == Activation::Sigmoid { simd.splat(1.0) } else { x };
         simd.div(numerator, simd.add(power, simd.splat(1.0)))
+    }
+
+    /// What the activation is multiplied by in a gated block, given the up projection.
+    #[inline(always)]
+    pub(crate) fn gated<S: Simd>(self, simd: S, up: S::F) -> S::F {
+        if self != Activation::ClampedSilu {
+            return up;
+        }
+        let clamped = simd.max(simd.splat(-Self::CLAMP_LIMIT), simd.min(simd.splat(Self::CLAMP_LIMIT), up));
+        simd.add(clamped, simd.splat(1.0))
     }
 }
 

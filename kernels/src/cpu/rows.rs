@@ -81,7 +81,7 @@ impl Kernels {
                 for ((out, x), factors) in out.chunks_mut(LANES).zip(x.chunks(LANES)).zip(factors.chunks(LANES)) {
                     let mut value = activation.apply(simd, load_some(simd, x, 0.0));
                     if up.is_some() {
-                        value = simd.mul(value, load_some(simd, factors, 0.0));
+                        value = simd.mul(value, activation.gated(simd, load_some(simd, factors, 0.0)));
                     }
                     store_some(simd, value, out);
                 }

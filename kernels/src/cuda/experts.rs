@@ -2,7 +2,7 @@
 
 use super::matmul::{Matrix, Product, with_products};
 use super::{Launch, Layout, Span, Tiling, Value, WARP, WORD};
-use crate::ops::{Activation, Routing};
+use crate::ops::{Activation, ExpertBiases, Routing};
 
 /// Tokens in a block of the routing kernel.
 const ROUTED_TOKENS: usize = 4;
@@ -16,6 +16,7 @@ pub struct Experts {
     pub gate: Matrix,
     pub up: Matrix,
     pub down: Matrix,
+    pub projection_biases: Option<ExpertBiases<Span>>,
     pub activation: Activation,
     pub routing: Routing,
     pub biases: Option<Span>,
@@ -56,7 +57,7 @@ pub fn workspace_bytes(routing: Routing, down: Layout, tokens: usize) -> usize {
 
 /// Writes each token's mixture to `out`.
 pub fn mix(tiling: Tiling, experts: Experts, operands: Operands, out: &Value) -> [Launch; 4] {
-    let Experts { gate, up, down, activation, routing, biases, gains } = experts;
+    let Experts { gate, up, down, projection_biases, activation, routing, biases, gains } = experts;
     let Operands { x, scores, tokens, arrivals, workspace } = operands;
     let Routing { count, used, normalize, sigmoid, scale } = routing;
     let choices = x.rows * used;
@@ -98,11 +99,17 @@ pub fn mix(tiling: Tiling, experts: Experts, operands: Operands, out: &Value) ->
         let launch = with_products(tile, job_count, 1, x, &[product]);
         launch.reads(jobs.clone()).reads(order.clone()).ints([0, choices / x.rows])
     };
-    let gated = Product { activation: Some(activation), up: Some(up), ..Product::new(gate, inner.clone()) };
+    let mut gated = Product { activation: Some(activation), up: Some(up), ..Product::new(gate, inner.clone()) };
+    let mut outward = Product::new(down, results.clone());
+    if let Some(biases) = projection_biases {
+        gated.bias = Some(biases.gate);
+        gated.up_bias = Some(biases.up);
+        outward.bias = Some(biases.down);
+    }
     [
         route,
         grouped(inner_tile, &x, gated),
-        grouped(down_tile, &inner, Product::new(down, results.clone())),
+        grouped(down_tile, &inner, outward),
         out.written_by("experts_combine").reads(results.all_floats()).reads(weights).ints([used]),
     ]
 }

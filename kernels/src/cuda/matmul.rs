@@ -13,13 +13,15 @@ pub struct Matrix {
     pub bytes: Span,
 }
 
-/// `out = x · weightᵀ + bias`; then its activation; then `× (x · upᵀ)`; then `+ residual`.
+/// `out = x · weightᵀ + bias`; then its activation; then `× (x · upᵀ + up_bias)`; then `+ residual`. With a stack of
+/// matrices, a bias has the values of each part in turn.
 #[allow(missing_docs)]
 pub struct Product {
     pub weight: Matrix,
     pub bias: Option<Span>,
     pub activation: Option<Activation>,
     pub up: Option<Matrix>,
+    pub up_bias: Option<Span>,
     pub residual: Option<Span>,
     pub out: Value,
 }
@@ -27,14 +29,16 @@ pub struct Product {
 impl Product {
     /// A product with nothing fused after it.
     pub fn new(weight: Matrix, out: Value) -> Product {
-        Product { weight, bias: None, activation: None, up: None, residual: None, out }
+        Product { weight, bias: None, activation: None, up: None, up_bias: None, residual: None, out }
     }
 
     fn append_to(&self, launch: Launch, x: &Value, first_block: usize) -> Launch {
-        let Product { weight, bias, activation, up, residual, out } = self;
+        let Product { weight, bias, activation, up, up_bias, residual, out } = self;
+        let of_all_parts = |bias: &Span| bias.words(0..weight.layout.parts * out.width);
         assert!(up.iter().chain([weight]).all(|matrix| matrix.layout.rows == out.width));
         out.append_to(launch)
-            .reads(bias.as_ref().map(|bias| bias.words(0..out.width)))
+            .reads(bias.as_ref().map(of_all_parts))
+            .reads(up_bias.as_ref().map(of_all_parts))
             .reads(residual.as_ref().map(|residual| residual.words(0..out.rows * out.width)))
             .with(|launch| weight.layout.append_to(launch, &weight.bytes, Some(x)))
             .with(|launch| match up {
@@ -46,7 +50,7 @@ impl Product {
 
     /// Appends a `Product` that no block reaches.
     fn append_none(launch: Launch) -> Launch {
-        let without_output = launch.writes(None).writes(None).ints([0; 2]).reads(None).reads(None);
+        let without_output = launch.writes(None).writes(None).ints([0; 2]).reads(None).reads(None).reads(None);
         without_output.with(Layout::append_none).with(Layout::append_none).ints([0, i32::MAX as usize])
     }
 }

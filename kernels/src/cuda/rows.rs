@@ -16,6 +16,7 @@ pub(super) fn activation_index(activation: Option<Activation>) -> usize {
         Some(Activation::Gelu) => 2,
         Some(Activation::Sigmoid) => 3,
         Some(Activation::ExactGelu) => 4,
+        Some(Activation::ClampedSilu) => 5,
     }
 }
 

@@ -112,6 +112,9 @@ impl Moe {
                 b.matrix(DOWNS, Role::Down, &outward, 1)?,
             ]
         };
-        Ok(b.push(Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains }, width))
+        Ok(b.push(
+            Op::Experts { x, scores, gate, up, down, projection_biases: None, activation, routing, biases, gains },
+            width,
+        ))
     }
 }

@@ -107,10 +107,14 @@ fn describe(op: &Op) -> Vec<usize> {
         Op::Activate { activation, x: _, up: _ } => vec![4, activation as usize],
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],
-        Op::Experts { gate, up, down, activation, routing, biases, gains, x: _, scores: _ } => {
+        Op::Experts { gate, up, down, projection_biases, activation, routing, biases, gains, x: _, scores: _ } => {
             let Routing { count, used, normalize, sigmoid, scale } = routing;
             let routing = [count, used, normalize.into(), sigmoid.into(), bits(scale), id(biases), id(gains)];
-            [&[11, gate.0, up.0, down.0, activation as usize], &routing[..]].concat()
+            let mut numbers = [&[11, gate.0, up.0, down.0, activation as usize], &routing[..]].concat();
+            if let Some(biases) = projection_biases {
+                numbers.extend([biases.gate.0, biases.up.0, biases.down.0]);
+            }
+            numbers
         }
         Op::ByHead { weight, heads, x: _ } => vec![12, weight.0, heads],
         Op::Convolve { weight, state, x: _ } => vec![13, weight.0, state],

@@ -7,7 +7,7 @@ use bytemuck::cast_slice_mut;
 
 use super::super::{Kernels, Team};
 use super::{Layout, Matrix, Product, TokenGroup};
-use crate::ops::{Activation, ExpertChoice, Routing};
+use crate::ops::{Activation, ExpertBiases, ExpertChoice, Routing};
 
 /// Gated feed-forward blocks. Each matrix is a [stack](Kernels::stacked_layout) with a part for each expert.
 /// [`Routing::choose`] explains `biases` and `gains`.
@@ -17,6 +17,7 @@ pub struct Experts<'a> {
     pub gate: Matrix<'a>,
     pub up: Matrix<'a>,
     pub down: Matrix<'a>,
+    pub projection_biases: Option<ExpertBiases<&'a [f32]>>,
     pub activation: Activation,
     pub routing: Routing,
     pub biases: Option<&'a [f32]>,
@@ -103,7 +104,7 @@ impl Kernels {
         workspace: &mut [f32],
         out: &mut [f32],
     ) {
-        let Experts { gate, up, down, activation, routing, biases, gains } = experts;
+        let Experts { gate, up, down, projection_biases, activation, routing, biases, gains } = experts;
         let Routing { count, used, .. } = routing;
         let width = gate.layout.cols;
         let lens = Workspace::lens(routing, [gate.layout, up.layout, down.layout], x.len() / width);
@@ -118,9 +119,16 @@ impl Kernels {
             rows[row as usize * width..][..width].copy_from_slice(&x[token * width..][..width]);
         }
 
-        let gated = Product { activation: Some(activation), up: Some(up), ..Product::new(gate, inner) };
+        let gated = Product {
+            bias: projection_biases.map(|biases| biases.gate),
+            activation: Some(activation),
+            up: Some(up),
+            up_bias: projection_biases.map(|biases| biases.up),
+            ..Product::new(gate, inner)
+        };
         self.grouped(team, rows, width, prepared, [gated], chosen);
-        self.grouped(team, inner, down.layout.cols, prepared, [Product::new(down, rows)], chosen);
+        let results = Product { bias: projection_biases.map(|biases| biases.down), ..Product::new(down, rows) };
+        self.grouped(team, inner, down.layout.cols, prepared, [results], chosen);
 
         team.for_chunks(out, width, |token, out| {
             out.fill(0.0);

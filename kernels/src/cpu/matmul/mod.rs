@@ -84,13 +84,15 @@ pub trait Kernel: Send + Sync {
     fn multiply(&self, strip: &Strip, x: Prepared, out: &mut [[f32; STRIP]], scratch: &mut [f32]);
 }
 
-/// `out = x · weightᵀ + bias`; then its activation; then `× (x · upᵀ)`; then `+ residual`.
+/// `out = x · weightᵀ + bias`; then its activation; then `× (x · upᵀ + up_bias)`; then `+ residual`. With a stack of
+/// matrices, a bias has the values of each part in turn.
 #[allow(missing_docs)]
 pub struct Product<'a> {
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
     pub activation: Option<Activation>,
     pub up: Option<Matrix<'a>>,
+    pub up_bias: Option<&'a [f32]>,
     pub residual: Option<&'a [f32]>,
     pub out: &'a mut [f32],
 }
@@ -98,7 +100,7 @@ pub struct Product<'a> {
 impl<'a> Product<'a> {
     /// A product with nothing fused after it.
     pub fn new(weight: Matrix<'a>, out: &'a mut [f32]) -> Product<'a> {
-        Product { weight, bias: None, activation: None, up: None, residual: None, out }
+        Product { weight, bias: None, activation: None, up: None, up_bias: None, residual: None, out }
     }
 }
 
@@ -124,6 +126,7 @@ struct SharedProduct<'a> {
     bias: Option<&'a [f32]>,
     activation: Option<Activation>,
     up: Option<Matrix<'a>>,
+    up_bias: Option<&'a [f32]>,
     residual: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
     /// Outputs for each token.
@@ -184,7 +187,8 @@ impl Kernels {
         let mut inputs: [Option<PreparedInput>; 2 * MAX_FUSED_MATMULS] = Default::default();
         let mut shared: [Option<SharedProduct>; MAX_FUSED_MATMULS] = Default::default();
         let mut tasks = 0;
-        for (index, Product { weight, bias, activation, up, residual, out }) in products.into_iter().enumerate() {
+        for (index, product) in products.into_iter().enumerate() {
+            let Product { weight, bias, activation, up, up_bias, residual, out } = product;
             let rows = weight.layout.rows;
             assert_eq!(out.len(), tokens * rows);
             for matrix in std::iter::once(weight).chain(up) {
@@ -205,6 +209,7 @@ impl Kernels {
                 bias,
                 activation,
                 up,
+                up_bias,
                 residual,
                 out: Disjoint::new(out),
                 rows,
@@ -230,7 +235,7 @@ impl Kernels {
                     out.fill([0.0; STRIP]);
                     kernel.multiply(&matrix.strip(strip_in_stack), input.x.tokens(first, len), out, scratch);
                 }
-                vectorized!(self.isa, |simd| product.finish(simd, strip, first, sums, ups));
+                vectorized!(self.isa, |simd| product.finish(simd, group.part as usize, strip, first, sums, ups));
             }
         });
     }
@@ -240,7 +245,15 @@ impl SharedProduct<'_> {
     /// Applies the fused ops to one strip's `sums`, and writes the outputs of the tokens from `first` on. `ups` has the
     /// products with `up`, if there is one.
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, strip: usize, first: usize, sums: &[[f32; STRIP]], ups: &[[f32; STRIP]]) {
+    fn finish<S: Simd>(
+        &self,
+        simd: S,
+        part: usize,
+        strip: usize,
+        first: usize,
+        sums: &[[f32; STRIP]],
+        ups: &[[f32; STRIP]],
+    ) {
         let rows = self.rows;
         let end = first + sums.len();
         for (token, (sums, ups)) in (first..).zip(sums.iter().zip(ups)) {
@@ -261,13 +274,17 @@ impl SharedProduct<'_> {
                 let len = LANES.min(rows - row);
                 let mut value = simd.load(at(sums, lane));
                 if let Some(bias) = self.bias {
-                    value = simd.add(value, load_some(simd, &bias[row..], 0.0));
+                    value = simd.add(value, load_some(simd, &bias[part * rows + row..], 0.0));
                 }
                 if let Some(activation) = self.activation {
                     value = activation.apply(simd, value);
-                }
-                if self.up.is_some() {
-                    value = simd.mul(value, simd.load(at(ups, lane)));
+                    if self.up.is_some() {
+                        let mut up = simd.load(at(ups, lane));
+                        if let Some(bias) = self.up_bias {
+                            up = simd.add(up, load_some(simd, &bias[part * rows + row..], 0.0));
+                        }
+                        value = simd.mul(value, activation.gated(simd, up));
+                    }
                 }
                 if let Some(residual) = self.residual {
                     value = simd.add(value, load_some(simd, &residual[place..], 0.0));

@@ -3,7 +3,7 @@
 use candle_core::quantized::QMatMul;
 use candle_core::{Module, Result, Tensor};
 use tallow_kernels::ops::ExpertChoice;
-use tallow_models::graph::{Activation, Routing};
+use tallow_models::graph::{Activation, ExpertBiases, Routing};
 
 pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     match activation {
@@ -11,6 +11,19 @@ pub(super) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
         Activation::Gelu => x.gelu(),
         Activation::ExactGelu => x.gelu_erf(),
         Activation::Sigmoid => candle_nn::ops::sigmoid(x),
+        Activation::ClampedSilu => {
+            let x = x.minimum(Activation::CLAMP_LIMIT)?;
+            candle_nn::ops::sigmoid(&(&x * f64::from(Activation::CLAMP_SLOPE))?)? * x
+        }
+    }
+}
+
+/// `activation(x) × up`.
+pub(super) fn activate_and_gate(x: &Tensor, activation: Activation, up: &Tensor) -> Result<Tensor> {
+    let activated = activate(x, activation)?;
+    match activation {
+        Activation::ClampedSilu => activated * (up.clamp(-Activation::CLAMP_LIMIT, Activation::CLAMP_LIMIT)? + 1.0)?,
+        _ => activated * up,
     }
 }
 
@@ -19,6 +32,7 @@ pub(super) struct Experts<'a> {
     pub gate: &'a [QMatMul],
     pub up: &'a [QMatMul],
     pub down: &'a [QMatMul],
+    pub projection_biases: Option<ExpertBiases<&'a Tensor>>,
     /// The router's biases and gains, as [`Routing::choose`] takes them.
     pub biases: Option<Vec<f32>>,
     pub gains: Option<Vec<f32>>,
@@ -32,7 +46,7 @@ pub(super) fn mixture_of_experts(
     activation: Activation,
     routing: Routing,
 ) -> Result<Tensor> {
-    let Experts { gate, up, down, biases, gains } = experts;
+    let Experts { gate, up, down, projection_biases, biases, gains } = experts;
     let mut groups = vec![Group::default(); routing.count];
     let mut choices = vec![ExpertChoice::default(); routing.used];
     for (token, scores) in (0u32..).zip(scores.to_vec2::<f32>()?) {
@@ -48,8 +62,16 @@ pub(super) fn mixture_of_experts(
         let tokens = Tensor::new(group.tokens, x.device())?;
         let weights = Tensor::new(group.weights, x.device())?.unsqueeze(1)?;
         let x = x.index_select(&tokens, 0)?;
-        let inner = (activate(&gate[expert].forward(&x)?, activation)? * up[expert].forward(&x)?)?;
-        out = out.index_add(&tokens, &down[expert].forward(&inner)?.broadcast_mul(&weights)?, 0)?;
+        let project = |x: &Tensor, stack: &[QMatMul], biases: Option<&Tensor>| {
+            let product = stack[expert].forward(x)?;
+            let Some(biases) = biases else { return Ok(product) };
+            product.broadcast_add(&biases.reshape((routing.count, ()))?.get(expert)?)
+        };
+        let gates = project(&x, gate, projection_biases.map(|biases| biases.gate))?;
+        let ups = project(&x, up, projection_biases.map(|biases| biases.up))?;
+        let inner = activate_and_gate(&gates, activation, &ups)?;
+        let results = project(&inner, down, projection_biases.map(|biases| biases.down))?;
+        out = out.index_add(&tokens, &results.broadcast_mul(&weights)?, 0)?;
     }
     Ok(out)
 }

@@ -3,10 +3,10 @@
 use candle_core::quantized::QMatMul;
 use candle_core::{D, DType, Module, Result, Tensor};
 use tallow_kernels::cuda::plain::{Mask, Projector};
-use tallow_models::graph::{Gates, Op, Pool, WeightId};
+use tallow_models::graph::{ExpertBiases, Gates, Op, Pool, WeightId};
 
 use super::attention::{Rotation, attend};
-use super::experts::{Experts, activate, mixture_of_experts};
+use super::experts::{Experts, activate, activate_and_gate, mixture_of_experts};
 use super::{CandleExecutor, Pass, recurrent};
 use crate::exec::Sequence;
 use crate::exec::program::{FusedMatMul, Stage};
@@ -45,10 +45,10 @@ impl CandleExecutor {
             out = out.broadcast_add(self.floats(bias)?)?;
         }
         if let Some(activation) = fused.activation {
-            out = activate(&out, activation)?;
-        }
-        if let Some(up) = fused.up {
-            out = (out * self.weights[up.0][0].forward(x)?)?;
+            out = match fused.up {
+                Some(up) => activate_and_gate(&out, activation, &self.weights[up.0][0].forward(x)?)?,
+                None => activate(&out, activation)?,
+            };
         }
         if let Some(residual) = fused.residual {
             out = (out + pass.value(residual))?;
@@ -152,18 +152,22 @@ impl CandleExecutor {
                 let b_parts = value(b).reshape((rows * parts, ()))?;
                 Tensor::cat(&[a_parts, b_parts], 1)?.reshape((rows, ()))
             }
-            Op::Activate { x, activation, up } => {
-                let activated = activate(value(x), activation)?;
-                match up {
-                    Some(up) => activated * value(up),
-                    None => Ok(activated),
-                }
-            }
-            Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
+            Op::Activate { x, activation, up: None } => activate(value(x), activation),
+            Op::Activate { x, activation, up: Some(up) } => activate_and_gate(value(x), activation, value(up)),
+            Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains } => {
+                let projection_biases = match projection_biases {
+                    Some(ids) => Some(ExpertBiases {
+                        gate: self.floats(ids.gate)?,
+                        up: self.floats(ids.up)?,
+                        down: self.floats(ids.down)?,
+                    }),
+                    None => None,
+                };
                 let experts = Experts {
                     gate: &self.weights[gate.0],
                     up: &self.weights[up.0],
                     down: &self.weights[down.0],
+                    projection_biases,
                     biases: self.host_vector(biases)?,
                     gains: self.host_vector(gains)?,
                 };

@@ -48,6 +48,7 @@ impl StageCall<'_> {
             bias: fused.bias.map(|id| weights.vector(id)),
             activation: fused.activation,
             up: fused.up.map(|id| weights.matrix(id)),
+            up_bias: None,
             residual: fused.residual.map(read),
             out,
         });
@@ -133,10 +134,11 @@ impl StageCall<'_> {
                 kernels.join(team, [a, b].map(read), [a, b].map(|value| program.width(value) / parts), out)
             }
             Op::Activate { x, activation, up } => kernels.activate(team, activation, read(x), up.map(read), out),
-            Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
+            Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains } => {
                 let [gate, up, down] = [gate, up, down].map(matrix);
                 let [biases, gains] = [biases, gains].map(|id| id.map(vector));
-                let experts = Experts { gate, up, down, activation, routing, biases, gains };
+                let projection_biases = projection_biases.map(|ids| ids.map(vector));
+                let experts = Experts { gate, up, down, projection_biases, activation, routing, biases, gains };
                 kernels.experts(team, read(x), read(scores), experts, workspace, out);
             }
             Op::Add { a, b } => kernels.add(team, read(a), read(b), out),

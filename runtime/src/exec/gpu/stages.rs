@@ -63,6 +63,7 @@ impl Runner {
             bias: fused.bias.map(|id| self.weights.vector(id)),
             activation: fused.activation,
             up: fused.up.map(|id| self.weights.matrix(id)),
+            up_bias: None,
             residual: fused.residual.map(|id| self.value(id).floats),
             out: self.output(fused.out),
         });
@@ -102,10 +103,11 @@ impl Runner {
             }
             Op::Delay { x, state } => recurrent::delay(&value(x), self.states(state), out),
             Op::Activate { x, activation, up } => rows::activate(&value(x), activation, up.map(value).as_ref(), out),
-            Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains } => {
+            Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains } => {
                 let [gate, up, down] = [gate, up, down].map(matrix);
                 let [biases, gains] = [biases, gains].map(|id| id.map(vector));
-                let experts = Experts { gate, up, down, activation, routing, biases, gains };
+                let projection_biases = projection_biases.map(|ids| ids.map(vector));
+                let experts = Experts { gate, up, down, projection_biases, activation, routing, biases, gains };
                 let operands = Operands {
                     x: value(x),
                     scores: value(scores),

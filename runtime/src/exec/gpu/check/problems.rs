@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tallow_kernels::formats::Format;
-use tallow_models::graph::{Activation, Delta, Graph, Layers, Op, Pairing, Pool, Rope, Routing};
+use tallow_models::graph::{Activation, Delta, ExpertBiases, Graph, Layers, Op, Pairing, Pool, Rope, Routing};
 
 use super::builder::{Builder, Problem, Step};
 use crate::CacheType;
@@ -33,7 +33,8 @@ pub(super) fn for_graph(graph: &Graph, cache_type: CacheType) -> Vec<Problem> {
 pub(super) fn all() -> Vec<Problem> {
     let routing = Routing { count: 6, used: 2, normalize: true, sigmoid: false, scale: 1.0 };
     let delta = Delta { key_heads: 1, heads: 2, key_width: 32, value_width: 32, tiled: false, fine: false };
-    let mut problems = vec![rows(96, 32), experts(Format::Q4_0, routing, 40), recurrent(delta)];
+    let mut problems = vec![rows(96, 32), recurrent(delta)];
+    problems.extend([Format::Q4_0, Format::MXFP4].map(|format| experts(format, routing, 40)));
     problems.extend([by_head(Format::Q8_0, 96), merge(false), merge(true)]);
     problems.extend(Format::all().map(usual_matmul));
     problems.extend([64, 128].map(|width| attention(&layers(2, width, width, None), deep_steps())));
@@ -115,8 +116,19 @@ pub(super) fn experts(format: Format, kind: Routing, inner_width: usize) -> Prob
     let down = b.matrix(down_format, routing.count * width, inner_width);
     let biases = routing.sigmoid.then(|| b.vector(routing.count, -0.1..0.1));
     let gains = Some(b.vector(routing.count, 0.5..1.5));
-    let activation = Activation::Gelu;
-    let out = b.push(Op::Experts { x, scores, gate, up, down, activation, routing, biases, gains }, width);
+    // gpt-oss has its experts in this format. The biases of gate and up reach beyond its activation's limit.
+    let is_clamped = format == Format::MXFP4;
+    let activation = if is_clamped { Activation::ClampedSilu } else { Activation::Gelu };
+    let projection_biases = is_clamped.then(|| ExpertBiases {
+        gate: b.vector(routing.count * inner_width, -8.0..8.0),
+        up: b.vector(routing.count * inner_width, -8.0..8.0),
+        down: b.vector(routing.count * width, -1.0..1.0),
+    });
+    let op = Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains };
+    let mut out = b.push(op, width);
+    if is_clamped {
+        out = b.push(Op::Scale { x: out, by: 0.05, weight: None }, width);
+    }
     let prepared = b.prepared(out);
     b.finish(format!("mixture of {} {format} experts", routing.count), &[out, prepared], Step::usual())
 }
