@@ -25,6 +25,8 @@ struct RouteArgs {
     const int* tokens;
     int count, used, normalize, by_sigmoid;
     float scale;
+    // `ExpertGroups` there, or 1 and 1.
+    int groups, used_groups;
     int max_jobs, tokens_in_job;
 };
 
@@ -34,12 +36,38 @@ DEVICE u32 ordered_bits(float value) {
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
+// A bit for each group of experts that a token keeps. A lane scores one group.
+template <typename Biased>
+DEVICE u32 best_groups(const RouteArgs& a, Biased biased) {
+    if (a.groups == 1) return 1;
+    const int group_len = a.count / a.groups;
+    float first = -3.4e38f;
+    float second = first;
+    for (int member = 0; member < group_len && WITHIN(lane() < a.groups); member++) {
+        const float score = biased(lane() * group_len + member);
+        second = fmaxf(second, fminf(first, score));
+        first = fmaxf(first, score);
+    }
+    const u32 own_bits = ordered_bits(a.by_sigmoid ? first + second : first);
+    u32 kept = 0;
+    for (int round = 0; round < a.used_groups; round++) {
+        const bool is_left = lane() < a.groups && (kept >> lane() & 1) == 0;
+        const u32 best_bits = __reduce_max_sync(ALL_LANES, is_left ? own_bits : 0u);
+        const u32 reversed_index = __reduce_max_sync(ALL_LANES, is_left && own_bits == best_bits ? u32(WARP - lane()) : 0u);
+        kept |= 1u << (WARP - reversed_index);
+    }
+    return kept;
+}
+
 // A warp chooses a token's experts, best first. Of equal scores the first wins.
 DEVICE void choose(const RouteArgs& a, int token) {
     const float* scores = a.scores + (long long)token * a.count;
     const auto biased = [&](int expert) { return (a.by_sigmoid ? sigmoid(scores[expert]) : scores[expert]) + (a.biases ? a.biases[expert] : 0); };
     float best_score = 0;
     const auto unnormalized = [&](int expert) { return a.by_sigmoid ? sigmoid(scores[expert]) : expf(scores[expert] - best_score); };
+
+    const u32 kept_groups = best_groups(a, biased);
+    const auto is_eligible = [&](int expert) { return a.groups == 1 || (kept_groups >> expert / (a.count / a.groups) & 1); };
 
     // An expert's key is its score and then its index reversed. Each round finds the greatest key below the last.
     unsigned long long last_key = ~0ull;
@@ -48,7 +76,7 @@ DEVICE void choose(const RouteArgs& a, int token) {
         unsigned long long own_best = 0;
         for (int expert = lane(); expert < a.count; expert += WARP) {
             const unsigned long long key = (unsigned long long)ordered_bits(biased(expert)) << 32 | (a.count - expert);
-            if (key < last_key && key > own_best) own_best = key;
+            if (is_eligible(expert) && key < last_key && key > own_best) own_best = key;
         }
         const u32 high = __reduce_max_sync(ALL_LANES, (u32)(own_best >> 32));
         const u32 low = __reduce_max_sync(ALL_LANES, own_best >> 32 == high ? (u32)own_best : 0u);

@@ -141,6 +141,23 @@ pub struct Routing {
     pub sigmoid: bool,
     /// Multiplies every weight.
     pub scale: f32,
+    /// If set, a token takes its experts from only some groups of them.
+    pub groups: Option<ExpertGroups>,
+}
+
+/// DeepSeek's groups of consecutive experts, of which a token keeps the best. A group's score is its best expert's. With
+/// sigmoid routing it is the sum of its best two, with their biases.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertGroups {
+    /// How many there are. It divides the number of experts, and is at most [`ExpertGroups::MAX`].
+    pub count: usize,
+    /// How many of them a token keeps.
+    pub used: usize,
+}
+
+impl ExpertGroups {
+    /// The most groups that the kernels take.
+    pub const MAX: usize = 32;
 }
 
 /// One of the experts that a token has chosen.
@@ -154,6 +171,11 @@ pub struct ExpertChoice {
 }
 
 impl Routing {
+    /// A softmax over the experts that are chosen.
+    pub const fn softmax(count: usize, used: usize) -> Routing {
+        Routing { count, used, normalize: true, sigmoid: false, scale: 1.0, groups: None }
+    }
+
     /// Writes a token's choices, best first, from its score for each expert. Of equal scores the first wins.
     ///
     /// An expert's bias counts in the choice and not in its weight. Its gain multiplies only the weight.
@@ -179,17 +201,45 @@ impl Routing {
 
     /// Fills `best` with the top experts by an insertion sort, and leaves each one's biased score as its weight.
     fn rank(&self, scores: &[f32], biases: Option<&[f32]>, best: &mut [ExpertChoice]) {
+        let biased = |expert: usize| {
+            let score = if self.sigmoid { sigmoid(scores[expert]) } else { scores[expert] };
+            score + biases.map_or(0.0, |biases| biases[expert])
+        };
+        let group_len = self.count / self.groups.map_or(1, |groups| groups.count);
+        let kept_groups = self.groups.map_or(1, |groups| self.best_groups(groups, biased));
+        let eligible = (0..self.count).filter(|expert| kept_groups >> (expert / group_len) & 1 == 1);
         let last = best.len() - 1;
-        for (expert, &score) in scores.iter().enumerate() {
-            let score = if self.sigmoid { sigmoid(score) } else { score };
-            let biased = score + biases.map_or(0.0, |biases| biases[expert]);
-            let filled = expert.min(best.len());
+        for (seen, expert) in eligible.enumerate() {
+            let biased = biased(expert);
+            let filled = seen.min(best.len());
             if filled < best.len() || biased > best[last].weight {
                 let place = best[..filled].partition_point(|choice| choice.weight >= biased);
                 best.copy_within(place..filled.min(last), place + 1);
                 best[place] = ExpertChoice { expert: expert as u32, weight: biased };
             }
         }
+    }
+
+    /// A bit for each group that a token keeps. Of equal scores the first wins.
+    fn best_groups(&self, groups: ExpertGroups, biased: impl Fn(usize) -> f32) -> u32 {
+        let group_len = self.count / groups.count;
+        let mut group_scores = [0.0; ExpertGroups::MAX];
+        for (group, group_score) in group_scores[..groups.count].iter_mut().enumerate() {
+            let mut first = f32::MIN;
+            let mut second = f32::MIN;
+            for score in (group * group_len..(group + 1) * group_len).map(&biased) {
+                second = second.max(first.min(score));
+                first = first.max(score);
+            }
+            *group_score = if self.sigmoid { first + second } else { first };
+        }
+        let mut kept = 0_u32;
+        for _ in 0..groups.used {
+            let left = (0..groups.count).filter(|group| kept >> group & 1 == 0);
+            let best = left.min_by(|&a, &b| group_scores[b].total_cmp(&group_scores[a]));
+            kept |= best.map_or(0, |group| 1 << group);
+        }
+        kept
     }
 }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
-pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, Gates, Routing};
+pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, ExpertGroups, Gates, Routing};
 
 /// The output of the node with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

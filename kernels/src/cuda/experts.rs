@@ -59,7 +59,7 @@ pub fn workspace_bytes(routing: Routing, down: Layout, tokens: usize) -> usize {
 pub fn mix(tiling: Tiling, experts: Experts, operands: Operands, out: &Value) -> [Launch; 4] {
     let Experts { gate, up, down, projection_biases, activation, routing, biases, gains } = experts;
     let Operands { x, scores, tokens, arrivals, workspace } = operands;
-    let Routing { count, used, normalize, sigmoid, scale } = routing;
+    let Routing { count, used, normalize, sigmoid, scale, groups } = routing;
     let choices = x.rows * used;
     let mut end = 0;
     let [chosen, weights, order, jobs, inner, prepared, results] =
@@ -89,6 +89,7 @@ pub fn mix(tiling: Tiling, experts: Experts, operands: Operands, out: &Value) ->
         .reads(tokens.words(0..1))
         .ints([count, used, normalize.into(), sigmoid.into()])
         .float(scale)
+        .ints(groups.map_or([1, 1], |groups| [groups.count, groups.used]))
         .ints([job_count, inner_tile.tokens]);
 
     let Layout { format, cols: inner_width, .. } = down.layout;

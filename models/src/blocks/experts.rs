@@ -53,11 +53,7 @@ impl Moe {
         let stored_size = b.shape(FIRST_GATES, "weight").and_then(|shape| shape.get(1).copied());
         let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, stored_size)?;
         b.record_sizes([(COUNT, count), (USED, used), (INTERMEDIATE_SIZE, intermediate_size)]);
-        Ok(Moe {
-            routing: Routing { count, used, normalize, sigmoid: false, scale: 1.0 },
-            intermediate_size,
-            shared: None,
-        })
+        Ok(Moe { routing: Routing { normalize, ..Routing::softmax(count, used) }, intermediate_size, shared: None })
     }
 
     /// Whether the layer being built has experts. A layer without a router is dense.

@@ -108,11 +108,14 @@ fn describe(op: &Op) -> Vec<usize> {
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],
         Op::Experts { gate, up, down, projection_biases, activation, routing, biases, gains, x: _, scores: _ } => {
-            let Routing { count, used, normalize, sigmoid, scale } = routing;
+            let Routing { count, used, normalize, sigmoid, scale, groups } = routing;
             let routing = [count, used, normalize.into(), sigmoid.into(), bits(scale), id(biases), id(gains)];
             let mut numbers = [&[11, gate.0, up.0, down.0, activation as usize], &routing[..]].concat();
             if let Some(biases) = projection_biases {
                 numbers.extend([biases.gate.0, biases.up.0, biases.down.0]);
+            }
+            if let Some(groups) = groups {
+                numbers.extend([groups.count, groups.used]);
             }
             numbers
         }

@@ -56,7 +56,7 @@ impl Weights {
         let (layout, data) = self.pack(kernels);
         let mut space = vec![0u32; Layout::prepared_bytes([&layout], x.len() / self.cols) / 4];
         let weight = Matrix { layout: &layout, data: &data };
-        let product = Product { weight, bias: None, activation: None, up: None, residual: None, out };
+        let product = Product::new(weight, out);
         kernels.matmul(team, x, self.cols, bytemuck::cast_slice_mut(&mut space), [product]);
     }
 
@@ -228,7 +228,7 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
             .map(|(rows, cols, seed)| Weights::random(format, count * rows, cols, seed));
         let x = values(4, tokens * width, 0.05);
         let scores = values(5, tokens * count, 2.0);
-        let routing = Routing { count, used: 2, normalize, sigmoid: false, scale: 1.0 };
+        let routing = Routing { normalize, ..Routing::softmax(count, 2) };
         let mix = |kernels: Kernels, team: &Team, batch: usize, out: &mut [f32]| {
             let packed = weights.each_ref().map(|weights| weights.pack_stack(kernels, count));
             let [gate, up, down] = packed.each_ref().map(|(layout, data)| Matrix { layout, data });

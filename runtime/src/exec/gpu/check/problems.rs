@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use tallow_kernels::formats::Format;
-use tallow_models::graph::{Activation, Delta, ExpertBiases, Graph, Layers, Op, Pairing, Pool, Rope, Routing};
+use tallow_models::graph::{
+    Activation, Delta, ExpertBiases, ExpertGroups, Graph, Layers, Op, Pairing, Pool, Rope, Routing,
+};
 
 use super::builder::{Builder, Problem, Step};
 use crate::CacheType;
@@ -31,7 +33,7 @@ pub(super) fn for_graph(graph: &Graph, cache_type: CacheType) -> Vec<Problem> {
 
 /// A problem for every kernel and format.
 pub(super) fn all() -> Vec<Problem> {
-    let routing = Routing { count: 6, used: 2, normalize: true, sigmoid: false, scale: 1.0 };
+    let routing = Routing::softmax(6, 2);
     let delta = Delta { key_heads: 1, heads: 2, key_width: 32, value_width: 32, tiled: false, fine: false };
     let mut problems = vec![rows(96, 32), recurrent(delta)];
     problems.extend([Format::Q4_0, Format::MXFP4].map(|format| experts(format, routing, 40)));
@@ -106,7 +108,9 @@ pub(super) fn attention(kind: &Layers, steps: Vec<Step>) -> Problem {
 
 /// A mixture with the routing of `kind`. Its scores are inputs, so both executors choose the same experts.
 pub(super) fn experts(format: Format, kind: Routing, inner_width: usize) -> Problem {
-    let routing = Routing { count: kind.count.min(40), used: kind.used.min(8), ..kind };
+    let groups = kind.groups.map(|_| ExpertGroups { count: 5, used: 2 });
+    let count = if groups.is_some() { 40 } else { kind.count.min(40) };
+    let routing = Routing { count, used: kind.used.min(8), groups, ..kind };
     let width = format.block_len().max(64);
     let mut b = Builder::new();
     let x = b.matmul_input(width);

@@ -80,8 +80,8 @@ fn candidates() -> [Problem; 2] {
 }
 
 fn other_ops() -> Vec<Problem> {
-    let softmax = Routing { count: 37, used: 5, normalize: false, sigmoid: false, scale: 1.0 };
-    let sigmoid = Routing { count: 3, used: 2, normalize: true, sigmoid: true, scale: 2.5 };
+    let softmax = Routing { normalize: false, ..Routing::softmax(37, 5) };
+    let sigmoid = Routing { sigmoid: true, scale: 2.5, ..Routing::softmax(3, 2) };
     let delta = Delta { key_heads: 1, heads: 2, key_width: 18, value_width: 64, tiled: true, fine: true };
     let mut all = vec![
         problems::rows(90, 18),
@@ -145,7 +145,7 @@ fn cuda_matmuls_match_the_cpus_closely_in_every_format_on_ragged_shapes() {
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
     const LEN: usize = 140;
-    let routing = Routing { count: 3, used: 2, normalize: true, sigmoid: false, scale: 1.0 };
+    let routing = Routing::softmax(3, 2);
     let delta = Delta { key_heads: 1, heads: 2, key_width: 32, value_width: 32, tiled: false, fine: false };
     let problems = [
         problems::matmul(Format::Q6_K, 40, 256 * 5),
@@ -193,7 +193,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
 fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
-    let routing = Routing { count: 37, used: 5, normalize: false, sigmoid: false, scale: 1.0 };
+    let routing = Routing { normalize: false, ..Routing::softmax(37, 5) };
     let matmuls = || vec![problems::matmul(Format::F32, 135, 32 * 21 + 5), problems::matmul(Format::Q4_0, 33, 32 * 75)];
     let delta = Delta { key_heads: 1, heads: 2, key_width: 24, value_width: 32, tiled: false, fine: false };
     let files: [(&str, Vec<Problem>); _] = [
