@@ -5,6 +5,7 @@
 //
 // A segment gives each row a *partial*: its greatest score, the sum of its weights, and its weighted values. A row's
 // result is its partials, folded from first to last. A segment that a row does not see leaves the fold as it is.
+// In a layer with attention sinks, the fold starts from the sink's partial.
 //
 // - `attention_whole`, for prefill, has a warp compute and fold all of a tile's segments.
 // - `attention_split`, for decode, gives each segment to another warp. The block that ends last folds the partials.
@@ -25,6 +26,9 @@ constexpr int WHOLE_PARTS = 2;
 constexpr int FOLDED_PITCH = WHOLE_PARTS * 32 + 4;
 // Floats in a stored partial after its values: its greatest score, the sum of its weights, and padding.
 constexpr int PARTIAL_TRAILER = 4;
+// `MAX_DISTANCE` in `kernels/src/ops.rs`.
+constexpr int MAX_DISTANCE = 128;
+constexpr float LOG2_E = 1.442695f;
 
 struct Tile {
     // A tile with no rows only pads the batch.
@@ -41,6 +45,9 @@ struct AttendArgs {
     const Token* tokens;
     const u32* tables;
     const Tile* tiles;
+    // The two kinds of `ScoreBias` in `kernels/src/ops.rs`. Either may be null.
+    const float* sinks;
+    const float* distance_biases;
     // Only `attention_split` has these. There is a count of arrivals for each tile and KV head.
     float* partials;
     u32* arrivals;
@@ -57,6 +64,12 @@ struct AttendArgs {
     DEVICE int query_head(int row) const { return blockIdx.y * group + row % group; }
 };
 
+// One of the two rows that a lane has in a tile. In place of one that the tile lacks, it is the tile's last.
+DEVICE int own_row(const Tile& tile, int half) {
+    const int own = quad() + 8 * half;
+    return tile.first_row + (WITHIN(own < tile.rows) ? own : tile.rows - 1);
+}
+
 // What a lane knows of its tile. Its own two rows are `quad()` and `quad() + 8`.
 struct TileView {
     const u32* table;
@@ -72,8 +85,7 @@ struct TileView {
         oldest = a.oldest(first.position);
         horizon = a.tokens[last_row / a.group].horizon;
         UNROLL for (int half = 0; half < 2; half++) {
-            const int own = quad() + 8 * half;
-            const int row = WITHIN(own < tile.rows) ? tile.first_row + own : last_row;
+            const int row = own_row(tile, half);
             const Token token = a.tokens[row / a.group];
             queries[half] = a.queries + ((long long)(row / a.group) * a.heads.count * a.group + a.query_head(row)) * a.heads.key_width;
             row_oldest[half] = a.oldest(token.position);
@@ -106,6 +118,22 @@ struct Softmax {
     float total = 0;
 };
 
+// A row's softmax before its first key.
+DEVICE Softmax initial_softmax(const AttendArgs& a, int row) { return a.sinks ? Softmax{a.sinks[a.query_head(row)] * LOG2_E, 1} : Softmax{}; }
+
+// Adds the relative position bias to a segment's scores, which are not yet scaled.
+DEVICE void add_distance_biases(const AttendArgs& a, const Tile& tile, int segment, float (&scores)[SEGMENT / 8][4]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        const int row = own_row(tile, half);
+        const float* at_no_distance = a.distance_biases + a.query_head(row) * (2 * MAX_DISTANCE + 1) + MAX_DISTANCE;
+        const int first_distance = segment * SEGMENT + 2 * in_quad() - a.tokens[row / a.group].position;
+        UNROLL for (int at = 0; at < SEGMENT / 4; at++) {
+            const int distance = max(-MAX_DISTANCE, min(MAX_DISTANCE, first_distance + at / 2 * 8 + at % 2));
+            scores[at / 2][2 * half + at % 2] += at_no_distance[distance] * (LOG2_E / a.scale);
+        }
+    }
+}
+
 // A segment's weights, as fragments in f16, and the softmax of the lane's two rows.
 struct Weights {
     u32 fragments[SEGMENT / 16][4];
@@ -113,7 +141,7 @@ struct Weights {
 };
 
 template <bool INT8>
-DEVICE Weights weigh(const AttendArgs& a, const TileView& view, const Pages<INT8>& pages, int segment) {
+DEVICE Weights weigh(const AttendArgs& a, const Tile& tile, const TileView& view, const Pages<INT8>& pages, int segment) {
     // A lane loads eight neighbours of a query and of a key. That is not the order of k that a fragment stands for, but
     // it is the same on both sides.
     const Records<INT8> records{a.heads};
@@ -130,6 +158,7 @@ DEVICE Weights weigh(const AttendArgs& a, const TileView& view, const Pages<INT8
             mma_f16(scores[n], {upper.at[2], lower.at[2], upper.at[3], lower.at[3]}, {key.at[2], key.at[3]});
         }
     }
+    if (a.distance_biases) add_distance_biases(a, tile, segment, scores);
 
     Weights weights;
     UNROLL for (int half = 0; half < 2; half++) {
@@ -222,10 +251,10 @@ DEVICE void attend_whole(const AttendArgs& a) {
     const int parts = min(WHOLE_PARTS, divide_up(a.heads.value_width - first_column, COLUMNS));
     Mixed* sums = reinterpret_cast<Mixed*>(memory + threadIdx.x * FOLDED_PITCH);
     NO_UNROLL for (int part = 0; part < parts; part++) sums[part] = {};
-    Softmax softmax[2];
+    Softmax softmax[2] = {initial_softmax(a, own_row(tile, 0)), initial_softmax(a, own_row(tile, 1))};
     NO_UNROLL for (int segment = view.first_segment(); segment * SEGMENT < view.horizon; segment++) {
         const Pages<INT8> pages(a, view, segment);
-        const Weights weights = weigh(a, view, pages, segment);
+        const Weights weights = weigh(a, tile, view, pages, segment);
         const Fold folds[2] = {fold_in(softmax[0], weights.softmax[0]), fold_in(softmax[1], weights.softmax[1])};
         NO_UNROLL for (int part = 0; part < parts; part++) {
             const Mixed mixed = mix(a, pages, weights, first_column + part * COLUMNS);
@@ -265,7 +294,7 @@ DEVICE void write_partials(const AttendArgs& a, const Tile& tile, const TileView
     const int segment = view.first_segment() + index;
     const Pages<INT8> pages(a, view, segment);
     prefetch_segment(a, pages);
-    const Weights weights = weigh(a, view, pages, segment);
+    const Weights weights = weigh(a, tile, view, pages, segment);
     NO_UNROLL for (int column = 0; column < width; column += COLUMNS) {
         const Mixed mixed = mix(a, pages, weights, column);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -283,7 +312,8 @@ DEVICE void write_partials(const AttendArgs& a, const Tile& tile, const TileView
 DEVICE void fold_partials(const AttendArgs& a, const Tile& tile, int row_in_tile, int segments, int first) {
     const int width = a.heads.value_width;
     const float* partial = partials_of(a, tile, row_in_tile, segments);
-    Softmax softmax;
+    const int row = tile.first_row + row_in_tile;
+    Softmax softmax = initial_softmax(a, row);
     float sums[4] = {};
     UNROLL_8 for (int segment = 0; segment < segments; segment++, partial += width + PARTIAL_TRAILER) {
         const Fold fold = fold_in(softmax, {__ldcg(partial + width), __ldcg(partial + width + 1)});
@@ -292,7 +322,6 @@ DEVICE void fold_partials(const AttendArgs& a, const Tile& tile, int row_in_tile
             fold.add(sums[group], __ldcg(partial + min(column, width - 1)));
         }
     }
-    const int row = tile.first_row + row_in_tile;
     const int head_start = a.query_head(row) * width;
     UNROLL for (int group = 0; group < 4; group++) {
         const int column = first + group * GROUP;

@@ -49,6 +49,9 @@ struct Token {
     // Where its stream's page table starts.
     int table;
     RopePosition rope;
+    // 1 if it takes LongRoPE's frequencies for long windows, which follow the usual ones in the table of `Rotary`.
+    int long_rope;
+    float query_gain;
 };
 
 struct Rope {

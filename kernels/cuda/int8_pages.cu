@@ -58,14 +58,14 @@ KERNEL(int8_pages_write, WriteArgs) {
     const int width = records.heads.key_width;
     float* head = memory + warp() * max(width, a.heads.value_width);
     u8* row = a.pool + records.row(a.tables + token.table, token.position);
-    const NormedHead source = own.source(a);
+    const NormedHead source = own.source(a, token);
 
     if (own.kind == VALUE) {
         for (int element = lane(); element < a.heads.value_width; element += WARP) head[element] = within_f16(source[element]);
         write_record(head, a.heads.value_width, row + records.value(own.head));
         return;
     }
-    rotate_into(head, source, a.heads.key_width, a.rope, a.rotaries, token.rope);
+    rotate_into(head, source, a.heads.key_width, a.rope, a.rotaries_of(token), token.rope);
     hadamard(head, width);
     if (own.kind == KEY) {
         write_record(head, width, row + records.key(own.head));

@@ -8,7 +8,7 @@ KERNEL(pages_write, WriteArgs) {
     if (!WITHIN(token.horizon > 0)) return;
     if (!WITHIN(own.exists)) return;
     f16* row = reinterpret_cast<f16*>(a.pool) + a.heads.row(a.tables + token.table, token.position);
-    const NormedHead source = own.source(a);
+    const NormedHead source = own.source(a, token);
 
     if (own.kind == VALUE) {
         f16* out = row + a.heads.value(own.head);
@@ -18,7 +18,7 @@ KERNEL(pages_write, WriteArgs) {
     const int width = a.heads.key_width;
     f16* out = own.kind == KEY ? row + a.heads.key(own.head) : a.queries + own.index * width;
     for (int element = lane(); element < width; element += WARP) {
-        out[element] = narrow(a.rope.turned(source, element, a.rotaries, token.rope));
+        out[element] = narrow(a.rope.turned(source, element, a.rotaries_of(token), token.rope));
     }
 }
 

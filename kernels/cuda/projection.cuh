@@ -24,6 +24,8 @@ struct WriteArgs {
     Rope rope;
     // Query heads for each KV head.
     int group;
+
+    DEVICE const Rotary* rotaries_of(const Token& token) const { return rotaries + token.long_rope * rope.pairs; }
 };
 
 // One head of one token, after its norm.
@@ -63,8 +65,10 @@ struct Assignment {
         exists = among_kv < (a.k.values ? 2 * a.heads.count : 0);
     }
 
-    DEVICE NormedHead source(const WriteArgs& a) const {
+    DEVICE NormedHead source(const WriteArgs& a, const Token& token) const {
         if (kind == VALUE) return normed(a.v, index, a.heads.value_width);
-        return normed(kind == KEY ? a.k : a.q, index, a.heads.key_width);
+        NormedHead head = normed(kind == KEY ? a.k : a.q, index, a.heads.key_width);
+        if (kind == QUERY) head.scale *= token.query_gain;
+        return head;
     }
 };

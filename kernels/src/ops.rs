@@ -80,10 +80,72 @@ pub struct AttentionSequence<'a> {
     pub len: usize,
     /// Its page table. Pages that lie wholly behind a sliding window are never looked at.
     pub pages: &'a [u32],
-    /// Whether its tokens see all of each other, and not only those before.
-    pub bidirectional: bool,
+    /// How many of the sequence's later tokens a token sees. It is 0 in causal attention.
+    pub lookahead: usize,
+    /// Whether RoPE takes the frequencies that LongRoPE has for long windows.
+    pub long_rope: bool,
+    /// How its queries grow with their position, if they do.
+    pub temperature: Option<Temperature>,
     /// The stream's images, if RoPE places their tokens on a grid.
     pub grids: &'a [Grid],
+}
+
+impl<'a> AttentionSequence<'a> {
+    /// Text whose tokens see only themselves and those before.
+    pub fn causal(slot: usize, position: usize, len: usize, pages: &'a [u32]) -> AttentionSequence<'a> {
+        AttentionSequence { slot, position, len, pages, lookahead: 0, long_rope: false, temperature: None, grids: &[] }
+    }
+
+    /// The position after the last key that the token at `position` sees.
+    pub fn horizon(&self, position: usize) -> usize {
+        (position + 1).saturating_add(self.lookahead).min(self.position + self.len)
+    }
+
+    /// What multiplies the query of the token at `position`.
+    pub fn query_gain(&self, position: usize) -> f32 {
+        let Some(Temperature { beta, period }) = self.temperature else { return 1.0 };
+        1.0 + beta * libm::logf((1 + position / period) as f32)
+    }
+}
+
+/// Llama 4's attention temperature, which multiplies a query by `1 + beta × ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Temperature {
+    pub beta: f32,
+    pub period: usize,
+}
+
+/// Learned numbers that enter attention's softmax beside the products of queries and keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScoreBias<T> {
+    /// Attention sinks: for each query head, the score of one more key, whose value is zero.
+    Sinks(T),
+    /// Relative position bias: for each query head, [`DISTANCES`] numbers, of which one is added to each score. The
+    /// key's position less the query's picks it.
+    Distances(T),
+}
+
+/// A relative position bias is the same for all keys that are at least this far from the query, on one side.
+pub const MAX_DISTANCE: usize = 128;
+
+/// The distances that have a bias of their own, from `−MAX_DISTANCE` to `MAX_DISTANCE`.
+pub const DISTANCES: usize = 2 * MAX_DISTANCE + 1;
+
+impl<T> ScoreBias<T> {
+    /// The same bias in another form.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> ScoreBias<U> {
+        match self {
+            ScoreBias::Sinks(numbers) => ScoreBias::Sinks(convert(numbers)),
+            ScoreBias::Distances(numbers) => ScoreBias::Distances(convert(numbers)),
+        }
+    }
+
+    /// Its numbers, of whichever kind.
+    pub fn into_inner(self) -> T {
+        let (ScoreBias::Sinks(numbers) | ScoreBias::Distances(numbers)) = self;
+        numbers
+    }
 }
 
 /// The consecutive tokens that one stream adds to a batch, as a recurrent layer sees them.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
-pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, ExpertGroups, Gates, Routing};
+pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, ExpertGroups, Gates, Routing, ScoreBias, Temperature};
 
 /// The output of the node with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +83,29 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// With M-RoPE, the axis of a [`RopePosition`](tallow_kernels::grid::RopePosition) that each pair follows.
     pub axes: Vec<u8>,
+    /// With LongRoPE, what takes the place of `frequencies` in a stream with a long window.
+    pub long: Option<LongRope>,
+}
+
+/// LongRoPE's second set of frequencies.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// A window is long if it has more tokens than this.
+    pub original_window: usize,
+    /// As many as the usual ones.
+    pub frequencies: Vec<f32>,
+}
+
+impl Rope {
+    /// A rotation by one position for each token, with one set of frequencies.
+    pub fn new(pairing: Pairing, frequencies: Vec<f32>) -> Rope {
+        Rope { pairing, frequencies, axes: Vec::new(), long: None }
+    }
+
+    /// The frequencies for long windows, which are none without LongRoPE.
+    pub fn long_frequencies(&self) -> &[f32] {
+        self.long.as_ref().map_or(&[], |long| &long.frequencies)
+    }
 }
 
 /// Where an attention layer keeps its keys and values.
@@ -114,11 +137,30 @@ pub struct Layers {
     pub value_width: usize,
     /// The rotation of queries and keys.
     pub rope: Rope,
-    /// The most keys that a token sees, its own included.
+    /// The most keys that a token sees up to itself, its own included.
     pub sliding_window: Option<usize>,
+    /// Whether a token that sees later ones sees only as far ahead as the sliding window reaches back.
+    pub window_is_symmetric: bool,
+    /// How queries grow with their position, if they do.
+    pub temperature: Option<Temperature>,
 }
 
 impl Layers {
+    /// Full attention with no RoPE, in a pool that has no layer yet.
+    pub fn new(heads: usize, group: usize, key_width: usize, value_width: usize) -> Layers {
+        Layers {
+            count: 0,
+            heads,
+            group,
+            key_width,
+            value_width,
+            rope: Rope::new(Pairing::Halves, Vec::new()),
+            sliding_window: None,
+            window_is_symmetric: false,
+            temperature: None,
+        }
+    }
+
     /// The pool that they belong in.
     pub fn pool(&self) -> Pool {
         if self.sliding_window.is_some() { Pool::Sliding } else { Pool::Full }
@@ -188,7 +230,14 @@ pub enum Op {
     ByHead { x: ValueId, weight: WeightId, heads: usize },
     /// Rotates `q` and the key, stores the key and value in a pool's layer, and attends with scores `scale × q · k`.
     /// Without `kv`, it reads what an earlier node stored.
-    Attention { q: ValueId, kv: Option<[ValueId; 2]>, pool: Pool, layer: usize, scale: f32 },
+    Attention {
+        q: ValueId,
+        kv: Option<[ValueId; 2]>,
+        pool: Pool,
+        layer: usize,
+        scale: f32,
+        bias: Option<ScoreBias<WeightId>>,
+    },
     /// SiLU of a causal convolution of each column, by its row of `weight`. `state` is the offset of the earlier inputs
     /// in a stream's recurrent state.
     Convolve { x: ValueId, weight: WeightId, state: usize },
@@ -288,7 +337,8 @@ impl Op {
                 let projection_biases = projection_biases.into_iter().flat_map(|of| [of.gate, of.up, of.down]);
                 [gate, up, down].into_iter().chain(projection_biases).chain(biases).chain(gains).collect()
             }
-            Op::Input | Op::Attention { .. } | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
+            Op::Attention { bias, .. } => bias.map(ScoreBias::into_inner).into_iter().collect(),
+            Op::Input | Op::Activate { .. } | Op::Weigh { .. } | Op::Cap { .. } => Vec::new(),
             Op::Slice { .. } | Op::Join { .. } | Op::Add { .. } | Op::Merge { .. } | Op::Select { .. } => Vec::new(),
             Op::AdapterGain { .. } | Op::Clamp { .. } | Op::ImagePart { .. } | Op::Delay { .. } => Vec::new(),
         }
@@ -389,6 +439,11 @@ impl Graph {
     /// Whether RoPE places an image's tokens on a grid (M-RoPE).
     pub fn has_rope_axes(&self) -> bool {
         self.cache.pools.iter().flatten().any(|layers| !layers.rope.axes.is_empty())
+    }
+
+    /// With LongRoPE, the longest window that takes the usual frequencies.
+    pub fn long_rope_above(&self) -> Option<usize> {
+        self.cache.pools.iter().flatten().find_map(|layers| Some(layers.rope.long.as_ref()?.original_window))
     }
 
     /// How many values it gives for a token: its logits, or the elements of its embedding.

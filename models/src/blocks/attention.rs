@@ -2,7 +2,7 @@
 
 use super::{Bias, Builder, Config, Decoder, MixerOutput, Module, Name, rope};
 use crate::error::Result;
-use crate::graph::{Activation, Layers, Op, Pairing, Rope, ValueId};
+use crate::graph::{Activation, Layers, Op, Pairing, ValueId};
 use crate::quant::Role;
 
 pub(crate) const HEADS: Name = Name("attention.head_count", "num_attention_heads");
@@ -83,17 +83,8 @@ impl Attention {
             let what = format_args!("heads of {} elements", key_width.max(value_width));
             return Err(config.unsupported(what, format_args!("The most is {MAX_HEAD_WIDTH}.")));
         }
-        let rope = Rope { pairing: Pairing::Halves, frequencies: Vec::new(), axes: Vec::new() };
         Ok(Attention {
-            layers: Layers {
-                count: 0,
-                heads: kv_heads,
-                group: heads / kv_heads,
-                key_width,
-                value_width,
-                rope,
-                sliding_window: None,
-            },
+            layers: Layers::new(kv_heads, heads / kv_heads, key_width, value_width),
             scale: (key_width as f32).sqrt().recip(),
             rotated_gain: 1.0,
             qkv_bias: Bias::Optional,

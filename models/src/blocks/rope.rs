@@ -77,7 +77,7 @@ pub(crate) fn axial(config: Config, base: f32, head_width: usize, axes: [u8; 2])
     }
     let half = Vec::from_iter(unscaled(config, base, head_width / 2, head_width)?.map(|frequency| frequency as f32));
     let axes = axes.iter().flat_map(|&axis| std::iter::repeat_n(axis, half.len())).collect();
-    Ok(Rope { pairing: Pairing::Halves, frequencies: half.repeat(2), axes })
+    Ok(Rope { axes, ..Rope::new(Pairing::Halves, half.repeat(2)) })
 }
 
 /// The axis of each of `pairs` in Qwen's interleaved M-RoPE. The axes take turns, until the row and the column have as

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Network, Vision};
 use crate::error::Result;
-use crate::graph::{Delta, Graph, Index, Layers, Map, Op, Routing, Transform, WeightId};
+use crate::graph::{Delta, Graph, Index, Layers, Map, Op, Routing, ScoreBias, Transform, WeightId};
 use crate::image::Bidirectional;
 
 const CHUNK_VALUES: usize = 1 << 20;
@@ -45,10 +45,8 @@ pub(super) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) ->
 fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
     let cache = &graph.cache;
     hash_list(hash, &[graph.nodes.len(), cache.state_len]);
-    for Layers { count, heads, group, key_width, value_width, rope, sliding_window } in cache.pools.iter().flatten() {
-        let sliding_window = sliding_window.unwrap_or(0);
-        hash_list(hash, &[*count, *heads, *group, *key_width, *value_width, sliding_window, rope.pairing as usize]);
-        hash_list(hash, &Vec::from_iter(rope.frequencies.iter().copied().map(bits)));
+    for layers in cache.pools.iter().flatten() {
+        hash_layers(hash, layers);
     }
     for node in &graph.nodes {
         hash_list(hash, &describe(&node.op));
@@ -86,6 +84,35 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
     Ok(())
 }
 
+fn hash_layers(hash: &mut Sha256, layers: &Layers) {
+    let Layers {
+        count,
+        heads,
+        group,
+        key_width,
+        value_width,
+        ref rope,
+        sliding_window,
+        window_is_symmetric,
+        temperature,
+    } = *layers;
+    let hash_floats =
+        |hash: &mut Sha256, floats: &[f32]| hash_list(hash, &Vec::from_iter(floats.iter().copied().map(bits)));
+    hash_list(hash, &[count, heads, group, key_width, value_width, sliding_window.unwrap_or(0), rope.pairing as usize]);
+    hash_floats(hash, &rope.frequencies);
+    if let Some(long) = &rope.long {
+        hash.update("long rope");
+        hash_floats(hash, &long.frequencies);
+    }
+    if window_is_symmetric {
+        hash.update("symmetric window");
+    }
+    if let Some(temperature) = temperature {
+        hash.update("temperature");
+        hash_list(hash, &[bits(temperature.beta), temperature.period]);
+    }
+}
+
 /// An op's tag and then its parameters. The patterns name every field, so that a new field cannot go unhashed by
 /// mistake.
 fn describe(op: &Op) -> Vec<usize> {
@@ -103,7 +130,14 @@ fn describe(op: &Op) -> Vec<usize> {
         Op::ImagePart { part } => vec![23, part],
         Op::RmsNorm { len, weight, epsilon, x: _ } => vec![1, len, id(weight), bits(epsilon)],
         Op::MatMul { weight, bias, x: _ } => vec![2, weight.0, id(bias)],
-        Op::Attention { pool, layer, scale, q: _, kv: _ } => vec![3, pool as usize, layer, bits(scale)],
+        Op::Attention { pool, layer, scale, bias, q: _, kv: _ } => {
+            let bias = match bias {
+                None => &[][..],
+                Some(ScoreBias::Sinks(sinks)) => &[0, sinks.0],
+                Some(ScoreBias::Distances(tables)) => &[1, tables.0],
+            };
+            [&[3, pool as usize, layer, bits(scale)], bias].concat()
+        }
         Op::Activate { activation, x: _, up: _ } => vec![4, activation as usize],
         Op::Add { a: _, b: _ } => vec![5],
         Op::Select { x: _ } => vec![6],

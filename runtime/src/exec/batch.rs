@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use tallow_kernels::grid::{Grid, RopePosition, rope_position};
 use tallow_kernels::ops::{AttentionSequence, RecurrentSequence};
-use tallow_models::graph::{Index, PATCH_LOOKUPS};
+use tallow_models::graph::{Index, Layers, PATCH_LOOKUPS};
 
-use super::{PageId, Pool};
+use super::PageId;
 
 /// The consecutive tokens that one stream adds to a batch: a chunk of its prompt, or its last token and any drafts.
 #[derive(Clone, Copy)]
@@ -15,15 +15,17 @@ pub(crate) struct Sequence<'a> {
     /// The position of its first token. The KV cache holds all earlier ones.
     pub position: usize,
     pub len: usize,
-    /// The stream's page table in each [`Pool`], long enough for `position + len` tokens. No other sequence writes the
+    /// The stream's page table in each [`Pool`](super::Pool), long enough for `position + len` tokens. No other sequence writes the
     /// pages that this one writes.
     pub pages: [&'a [PageId]; 2],
     /// The index of the stream's recurrent state.
     pub state: usize,
     /// The states that get a copy of that one after its first token, its second, and so on.
     pub snapshots: &'a [usize],
-    /// For each [`Pool`], whether its tokens see all of each other, as those of a BERT input or of some models' images do.
+    /// For each pool, whether its tokens see all of each other, as those of a BERT input or of some models' images do.
     pub bidirectional: [bool; 2],
+    /// Whether the stream's window is long enough for LongRoPE's second set of frequencies.
+    pub long_rope: bool,
     /// The stream's images, if RoPE places their tokens on a grid.
     pub grids: &'a [Grid],
     /// In a vision encoder, each patch's rows of the table of positions.
@@ -45,6 +47,7 @@ impl<'a> Sequence<'a> {
             state,
             snapshots: &[],
             bidirectional: [false; 2],
+            long_rope: false,
             grids: &[],
             patch_lookups: &[],
             second_segment: None,
@@ -60,17 +63,19 @@ impl<'a> Sequence<'a> {
         self.positions().map(|index| rope_position(self.grids, index))
     }
 
-    /// What the attention layers of one pool see of it.
-    pub(super) fn in_pool(self, pool: Pool) -> AttentionSequence<'a> {
-        let Sequence { slot, position, len, pages, bidirectional, grids, .. } = self;
-        AttentionSequence {
-            slot,
-            position,
-            len,
-            pages: pages[pool as usize],
-            bidirectional: bidirectional[pool as usize],
-            grids,
-        }
+    /// What some attention layers see of it.
+    pub(super) fn in_layers(self, layers: &Layers) -> AttentionSequence<'a> {
+        let Sequence { slot, position, len, pages, grids, .. } = self;
+        let pool = layers.pool() as usize;
+        let lookahead = match layers.sliding_window {
+            _ if !self.bidirectional[pool] => 0,
+            Some(keys) if layers.window_is_symmetric => keys - 1,
+            _ => usize::MAX,
+        };
+        // A draft model gets the same sequences as its model, and may have no LongRoPE.
+        let long_rope = self.long_rope && layers.rope.long.is_some();
+        let temperature = layers.temperature;
+        AttentionSequence { slot, position, len, pages: pages[pool], lookahead, long_rope, temperature, grids }
     }
 }
 

@@ -44,8 +44,8 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
         }
 
         // Each row masks the keys that it does not see, and turns its scores into weights.
-        for ((visible, scores), partial) in visible.iter().zip(scores.chunks_mut(STRIDE)).zip(partials.chunks_mut(len))
-        {
+        for (row, (scores, partial)) in scores.chunks_mut(STRIDE).zip(partials.chunks_mut(len)).take(rows).enumerate() {
+            let visible = &visible[row];
             let covered = pages.start * PAGE_TOKENS..pages.end.max(pages.start) * PAGE_TOKENS;
             partial[..VALUES].fill(0.0);
             if visible.is_empty() {
@@ -53,6 +53,7 @@ fn tiles<S: Simd>(simd: S, segment: &Segment, partials: &mut [f32], scores: &mut
                 scores[covered].fill(0.0);
                 continue;
             }
+            segment.add_biases(tile * tile_rows::<S>() + row, scores);
             scores[covered.start..visible.start].fill(f32::NEG_INFINITY);
             scores[visible.end..covered.end].fill(f32::NEG_INFINITY);
             softmax(simd, scores[covered].as_chunks_mut().0, partial);

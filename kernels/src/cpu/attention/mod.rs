@@ -39,11 +39,11 @@ use super::isa::{LANES, Simd, vectorized};
 use super::math::exp2;
 use super::memory::{Disjoint, at_mut, prefetch_items};
 use super::{Isa, Kernels, Team, Variant};
-use crate::ops::PAGE_TOKENS;
+use crate::ops::{DISTANCES, PAGE_TOKENS, ScoreBias};
 use block::Side;
 use queries::Queries;
 use schedule::{ScheduledSequence, Task};
-use segment::partial_len;
+use segment::{DistanceBiases, partial_len};
 
 /// Writes the partial of each of a segment's rows, `segment.partial_len()` apart. `scratch` is at least 24 KiB.
 pub type Attend = fn(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32]);
@@ -83,6 +83,8 @@ pub struct Layer<'a> {
     /// The keys and the values, or None if the layer's pages hold them already.
     pub kv: Option<[&'a [f32]; 2]>,
     pub scale: f32,
+    /// A bias by distance needs an f16 cache.
+    pub bias: Option<ScoreBias<&'a [f32]>>,
     /// If given, only these ascending tokens need an output. The keys and values of all are still stored.
     pub wanted: Option<&'a [usize]>,
 }
@@ -131,6 +133,7 @@ impl Kernels {
         assert!(layer.index < shape.layers && schedule.tasks.iter().all(|task| task.head < shape.heads));
         assert!(layer.q.len() == heads * group * shape.key_width && out.len() == heads * group * shape.value_width);
         assert!(layer.kv.is_none() || !schedule.only_reads);
+        assert!(shape.format == CacheFormat::F16 || !matches!(layer.bias, Some(ScoreBias::Distances(_))));
         slabs.pages.clear();
         slabs.pages.extend(schedule.table.iter().map(|&page| Address(pages.address(page))));
         slabs.partials.clear();
@@ -255,7 +258,9 @@ impl Work<'_> {
         let (merged, scratch) = scratch.split_at_mut(rows * len);
         let (partials, scratch) = scratch.split_at_mut(rows * len);
         self.prepare_queries(simd, sequence, task, &mut queries, scratch);
-        merged.chunks_exact_mut(len).for_each(clear);
+        for (row, merged) in task.rows.clone().zip(merged.chunks_exact_mut(len)) {
+            self.begin(task.head, row, merged);
+        }
 
         let pages = sequence.horizon(tokens.end).div_ceil(PAGE_TOKENS);
         for index in task.segments.clone() {
@@ -275,7 +280,9 @@ impl Work<'_> {
                 *block = unsafe { &*self.block(sequence, task.head, page) };
             }
             let next = self.next_blocks(sequence, task.head, first_page + SEGMENT_PAGES, pages);
-            let segment = Segment { shape: self.shape, blocks, visible: &visible[..rows], queries: &queries, next };
+            let biases = self.distance_biases(sequence, task, start);
+            let visible = &visible[..rows];
+            let segment = Segment { shape: self.shape, blocks, visible, queries: &queries, biases, next };
             if task.writes_slab {
                 // SAFETY: the slab is long enough and no other sequence has it. Only this task has this head and
                 // segment.
@@ -292,6 +299,28 @@ impl Work<'_> {
         }
     }
 
+    /// Makes a row's partial that of no keys, or that of its sink.
+    #[inline(always)]
+    fn begin(&self, head: usize, row: usize, partial: &mut [f32]) {
+        let group = self.schedule.group;
+        partial.fill(0.0);
+        partial[GREATEST] = f32::NEG_INFINITY;
+        if let Some(ScoreBias::Sinks(sinks)) = self.layer.bias {
+            partial[GREATEST] = sinks[head * group + row % group] * LOG2_E;
+            partial[WEIGHT_SUM] = 1.0;
+        }
+    }
+
+    /// Those of a task's rows, in the segment whose first key is at `start`.
+    #[inline(always)]
+    fn distance_biases(&self, sequence: &ScheduledSequence, task: &Task, start: usize) -> Option<DistanceBiases<'_>> {
+        let Some(ScoreBias::Distances(all)) = self.layer.bias else { return None };
+        let group = self.schedule.group;
+        let tables = &all.as_chunks::<DISTANCES>().0[task.head * group..][..group];
+        let first_position = sequence.position as isize - start as isize;
+        Some(DistanceBiases { tables, first_row: task.rows.start, first_position })
+    }
+
     /// Scales and rotates a task's queries. The scale includes log₂ e, so that the softmax can use `exp2`.
     #[inline(always)]
     fn prepare_queries<S: Simd>(
@@ -303,19 +332,20 @@ impl Work<'_> {
         scratch: &mut [f32],
     ) {
         let width = self.shape.key_width;
-        let scale = self.layer.scale * LOG2_E;
         let value_width = self.shape.value_width;
         // One head's tokens are too far apart for the hardware's prefetcher.
         for row in task.rows.clone() {
             prefetch_items(self.layer.q.as_ptr(), self.query_head(sequence, task.head, row) * width, width);
         }
         for (index, row) in task.rows.clone().enumerate() {
+            let token = sequence.token + row / self.schedule.group;
+            let scale = self.layer.scale * LOG2_E * self.schedule.query_gains[token];
             let from = &self.layer.q[self.query_head(sequence, task.head, row) * width..];
             let padded = &mut scratch.as_chunks_mut().0[..width.div_ceil(LANES)];
             padded[padded.len() - 1] = [0.0; LANES];
             let query = &mut padded.as_flattened_mut()[..width];
             query.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
-            self.rotation.apply(query, self.cos_sin(sequence.token + row / self.schedule.group));
+            self.rotation.apply(query, self.cos_sin(token));
             queries.set(simd, index, padded);
             if !task.writes_slab {
                 prefetch_items(self.out.as_ptr(), self.query_head(sequence, task.head, row) * value_width, value_width);
@@ -347,7 +377,7 @@ impl Work<'_> {
         }
         let merged = &mut [0.0; VALUES + MAX_WIDTH][..len];
         for row in 0..self.schedule.group {
-            clear(merged);
+            self.begin(head, row, merged);
             for segment in sequence.first_page * PAGE_TOKENS / SEGMENT..=sequence.position / SEGMENT {
                 // SAFETY: the slab is long enough, and the tasks that wrote it are done.
                 let partials = unsafe { &*self.partials(index, head, segment) };
@@ -373,13 +403,6 @@ impl Work<'_> {
         let out = unsafe { self.out.part(query_head * width, width) };
         out.iter_mut().zip(&merged[VALUES..]).for_each(|(out, value)| *out = value * scale);
     }
-}
-
-/// Makes the partial of no keys.
-#[inline(always)]
-fn clear(partial: &mut [f32]) {
-    partial.fill(0.0);
-    partial[GREATEST] = f32::NEG_INFINITY;
 }
 
 /// One step of the online softmax: rescales both partials to the greater of their greatest scores, and adds them.

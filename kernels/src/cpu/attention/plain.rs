@@ -14,6 +14,7 @@ pub(super) fn attend(isa: Isa, segment: &Segment, partials: &mut [f32], scratch:
             segment.read_key(isa, token, key);
             scores[token] = segment.query(row).zip(&*key).map(|(q, k)| q * k).sum();
         }
+        segment.add_biases(row, scores);
         partial.fill(0.0);
         partial[GREATEST] = visible.clone().map(|token| scores[token]).fold(f32::NEG_INFINITY, f32::max);
         for token in visible.clone() {

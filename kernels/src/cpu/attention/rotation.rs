@@ -7,6 +7,8 @@ pub struct Rotation {
     pub adjacent: bool,
     /// Radians per position of each pair.
     pub frequencies: Vec<f32>,
+    /// With LongRoPE, the same for a stream that has a long window.
+    pub long_frequencies: Vec<f32>,
     /// With M-RoPE, the axis of each pair.
     pub axes: Vec<u8>,
 }

@@ -17,13 +17,13 @@ pub(super) struct ScheduledSequence {
     pub table: usize,
     /// The first page that it sees, which is the one at `table`.
     pub first_page: usize,
-    pub bidirectional: bool,
+    pub lookahead: usize,
 }
 
 impl ScheduledSequence {
     /// The position after the last key that its first `tokens` see.
     pub fn horizon(&self, tokens: usize) -> usize {
-        self.position + if self.bidirectional { self.len } else { tokens }
+        self.position + tokens.saturating_add(self.lookahead).min(self.len)
     }
 }
 
@@ -58,6 +58,8 @@ pub struct Schedule {
     pub(super) table: Vec<u32>,
     /// For each token, the cosines and then the sines.
     pub(super) cos_sin: Vec<f32>,
+    /// For each token, what multiplies its query.
+    pub(super) query_gains: Vec<f32>,
     pub(super) stores: Vec<Store>,
     pub(super) tasks: Vec<Task>,
     /// The sequences whose tasks leave partials in their slabs.
@@ -92,6 +94,7 @@ impl Schedule {
         self.sequences.clear();
         self.table.clear();
         self.cos_sin.clear();
+        self.query_gains.clear();
         self.stores.clear();
         self.tasks.clear();
         self.merges.clear();
@@ -118,20 +121,22 @@ impl Schedule {
 
     /// Appends a sequence, the pages that it sees, and its tokens' cosines and sines.
     fn add_sequence(&mut self, sequence: AttentionSequence, rotation: &Rotation) {
-        let AttentionSequence { slot, position, len, pages, bidirectional, grids } = sequence;
+        let AttentionSequence { slot, position, len, pages, lookahead, long_rope, grids, .. } = sequence;
+        let frequencies = if long_rope { &rotation.long_frequencies } else { &rotation.frequencies };
         let end = position + len;
         let first_page = self.oldest_key(position) / PAGE_TOKENS;
         let token = self.tokens;
         let table = self.table.len();
-        self.sequences.push(ScheduledSequence { slot, position, len, token, table, first_page, bidirectional });
+        self.sequences.push(ScheduledSequence { slot, position, len, token, table, first_page, lookahead });
         self.table.extend(&pages[first_page..end.div_ceil(PAGE_TOKENS)]);
         self.tokens += len;
         for index in position..end {
             let position = rope_position(grids, index);
             // The angle is rounded to f32 first, as it is in training.
             let angle = |(pair, frequency)| frequency * position[axis_of(&rotation.axes, pair)] as f32;
-            let angles = rotation.frequencies.iter().enumerate().map(angle);
+            let angles = frequencies.iter().enumerate().map(angle);
             self.cos_sin.extend(angles.clone().map(libm::cosf).chain(angles.map(libm::sinf)));
+            self.query_gains.push(sequence.query_gain(index));
         }
     }
 

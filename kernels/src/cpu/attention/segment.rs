@@ -1,5 +1,6 @@
 //! What a variant of attention is given: some queries, and one segment of one KV head.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::super::Isa;
@@ -8,6 +9,7 @@ use super::super::isa::LANES;
 use super::block::Side;
 use super::queries::Queries;
 use super::{PAGE_TOKENS, Shape};
+use crate::ops::{DISTANCES, MAX_DISTANCE};
 
 /// Keys in a segment.
 pub const SEGMENT: usize = DEPTH;
@@ -29,6 +31,17 @@ pub(super) fn partial_len(shape: &Shape) -> usize {
     VALUES + shape.padded_value_width()
 }
 
+/// The relative position bias of a segment's rows.
+#[derive(Clone, Copy)]
+pub(super) struct DistanceBiases<'a> {
+    /// One for each query head of the KV head.
+    pub tables: &'a [[f32; DISTANCES]],
+    /// The index in its sequence of the segment's first row.
+    pub first_row: usize,
+    /// The position of the sequence's first token, counted from the segment's start.
+    pub first_position: isize,
+}
+
 /// Some queries and one segment of one KV head. Keys are counted from the segment's start.
 pub struct Segment<'a> {
     /// The layout of a block.
@@ -38,6 +51,7 @@ pub struct Segment<'a> {
     /// For each row, the keys that it sees. Neither end of the range decreases from one row to the next.
     pub visible: &'a [Range<usize>],
     pub(super) queries: &'a Queries<'a>,
+    pub(super) biases: Option<DistanceBiases<'a>>,
     /// The blocks that are likely to be needed next. They are only prefetched, and need not exist.
     pub(super) next: [*const u8; SEGMENT_PAGES],
 }
@@ -46,6 +60,23 @@ impl Segment<'_> {
     /// A row's query, rotated, and scaled so that its product with a key is an exponent of 2, and not of e.
     pub fn query(&self, row: usize) -> impl Iterator<Item = f32> {
         (0..self.shape.key_width).map(move |element| self.queries.floats(element / DEPTH, row)[element % DEPTH])
+    }
+
+    /// Adds a row's relative position bias, if the layer has one, to the scores of the keys that it sees.
+    #[inline(always)]
+    pub fn add_biases(&self, row: usize, scores: &mut [f32]) {
+        let Some(DistanceBiases { tables, first_row, first_position }) = self.biases else { return };
+        let table = &tables[(first_row + row) % tables.len()];
+        let position = first_position + ((first_row + row) / tables.len()) as isize;
+        let visible = self.visible[row].clone();
+        // The keys in `near` each have an entry of their own, and the others take that at one end of the table.
+        let first_entry_key = position - MAX_DISTANCE as isize;
+        let within_visible = |key: isize| key.clamp(visible.start as isize, visible.end as isize) as usize;
+        let near = within_visible(first_entry_key)..within_visible(first_entry_key + DISTANCES as isize);
+        let skipped = (near.start as isize - first_entry_key).clamp(0, DISTANCES as isize) as usize;
+        scores[visible.start..near.start].iter_mut().for_each(|score| *score += table[0] * LOG2_E);
+        scores[near.end..visible.end].iter_mut().for_each(|score| *score += table[DISTANCES - 1] * LOG2_E);
+        scores[near].iter_mut().zip(&table[skipped..]).for_each(|(score, bias)| *score += bias * LOG2_E);
     }
 
     /// Decodes a key, in any format.

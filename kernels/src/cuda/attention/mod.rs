@@ -11,7 +11,7 @@ pub(super) use work::{TOKEN_WORDS, token_entry};
 use super::rows::{self, Norm};
 use super::{Launch, Section, Span, Value, WARP, WORD};
 use crate::grid::axis_of;
-use crate::ops::CacheFormat;
+use crate::ops::{CacheFormat, DISTANCES, ScoreBias};
 
 /// The most elements in a head.
 pub const MAX_WIDTH: usize = 576;
@@ -58,8 +58,10 @@ impl Heads {
 /// A layer's RoPE.
 #[derive(Clone)]
 pub struct Rope {
-    /// What [`Rope::table`] gives.
+    /// What [`Rope::table`] gives. With LongRoPE, the table for long windows follows.
     pub rotaries: Span,
+    /// How many pairs of a head it rotates.
+    pub pairs: usize,
     /// Whether element `2i` is paired with `2i + 1`, and not `i` with `i + pairs`.
     pub adjacent: bool,
 }
@@ -72,9 +74,8 @@ impl Rope {
     }
 
     pub(super) fn append_to(&self, launch: Launch, heads: Heads) -> Launch {
-        let pairs = self.rotaries.size() / size_of::<[u32; 2]>();
-        assert!(2 * pairs <= heads.key_width);
-        launch.ints([pairs, self.adjacent.into()])
+        assert!(2 * self.pairs <= heads.key_width && self.pairs * size_of::<[u32; 2]>() <= self.rotaries.size());
+        launch.ints([self.pairs, self.adjacent.into()])
     }
 }
 
@@ -119,6 +120,7 @@ pub struct Attention<'a> {
     pub kv: Option<[Projection; 2]>,
     /// Multiplies each product of a query and a key.
     pub scale: f32,
+    pub bias: Option<ScoreBias<Span>>,
     pub work: Work,
     pub description: &'a Span,
     /// Where the page tables start in the description.
@@ -197,15 +199,23 @@ impl Attention<'_> {
             .ints([group])
     }
 
-    /// Appends the fields of `AttendArgs` up to `tiles`.
+    /// Appends the fields of `AttendArgs` up to `distance_biases`.
     fn with_inputs(&self, launch: Launch, tiles: Section, out: &Value) -> Launch {
-        assert_eq!(out.width, self.shape.query_heads() * self.shape.heads.value_width);
+        let query_heads = self.shape.query_heads();
+        assert_eq!(out.width, query_heads * self.shape.heads.value_width);
         out.append_to(launch)
             .reads(self.queries(out.rows))
             .reads(self.pool.clone())
             .reads(self.work.tokens.of(self.description))
             .reads(self.tables.onwards(self.description))
             .reads(tiles.of(self.description))
+            .with(|launch| match &self.bias {
+                None => launch.reads(None).reads(None),
+                Some(ScoreBias::Sinks(sinks)) => launch.reads(sinks.words(0..query_heads)).reads(None),
+                Some(ScoreBias::Distances(tables)) => {
+                    launch.reads(None).reads(tables.words(0..query_heads * DISTANCES))
+                }
+            })
     }
 
     /// Appends the fields of `AttendArgs` from `heads` on.

@@ -14,7 +14,7 @@ const TILE_ROWS: usize = 16;
 /// Floats in a partial after its values.
 const PARTIAL_TRAILER: usize = 4;
 /// Words in a `Token`, and in a `Tile`.
-pub(in crate::cuda) const TOKEN_WORDS: usize = 6;
+pub(in crate::cuda) const TOKEN_WORDS: usize = 8;
 pub(super) const TILE_WORDS: usize = 3;
 /// The most tokens in a sequence whose keys are split among blocks. That takes in a token and its drafts.
 const MAX_SPLIT_TOKENS: usize = 16;
@@ -134,7 +134,7 @@ impl Shape {
     fn partials(&self, sequence: &AttentionSequence, rows: Range<usize>) -> usize {
         let first_position = sequence.position + rows.start / self.group;
         let last_position = sequence.position + (rows.end - 1) / self.group;
-        self.heads.count * rows.len() * self.segments(first_position, horizon(sequence, last_position))
+        self.heads.count * rows.len() * self.segments(first_position, sequence.horizon(last_position))
     }
 }
 
@@ -145,10 +145,6 @@ pub(in crate::cuda) fn token_entry(
     table: usize,
 ) -> [usize; TOKEN_WORDS] {
     let [time, row, column] = rope_position(sequence.grids, position);
-    [position, horizon(sequence, position), table, time, row, column]
-}
-
-/// The position after the last key that a token sees.
-fn horizon(sequence: &AttentionSequence, position: usize) -> usize {
-    if sequence.bidirectional { sequence.position + sequence.len } else { position + 1 }
+    let query_gain = sequence.query_gain(position).to_bits() as usize;
+    [position, sequence.horizon(position), table, time, row, column, sequence.long_rope.into(), query_gain]
 }

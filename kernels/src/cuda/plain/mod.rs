@@ -30,7 +30,7 @@ pub fn rope(frequencies: &[f32], axes: &[u8], adjacent: bool, device: &Device) -
     let table = attention::Rope::table(frequencies, axes).into_flattened();
     // A device cannot allocate an empty buffer.
     let held = Tensor::new(if table.is_empty() { &[0] } else { &table[..] }, device)?;
-    Ok(attention::Rope { rotaries: Span::of(&held)?.words(0..table.len()), adjacent })
+    Ok(attention::Rope { rotaries: Span::of(&held)?.words(0..table.len()), pairs: frequencies.len(), adjacent })
 }
 
 /// Which keys a query sees, and how its scores are scaled.

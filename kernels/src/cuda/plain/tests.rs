@@ -181,7 +181,7 @@ impl Case {
             self.tokens().flat_map(|token| (0..count * self.group).map(move |head| (token, head / self.group)))
         {
             let query = turned(&self.rotation, &wide(queries.next().unwrap()), position as isize);
-            let end = if run.bidirectional { run.position + run.len } else { position + 1 };
+            let end = if run.lookahead > 0 { run.position + run.len } else { position + 1 };
             let seen = (position + 1).saturating_sub(self.mask.sliding_window.unwrap_or(usize::MAX))..end;
             let rows = Vec::from_iter(seen.map(|key| &pool[Case::row(run.pages, key) * self.heads.row_len()..]));
             let weights = Vec::from_iter(rows.iter().map(|row| {

@@ -14,7 +14,7 @@ pub(crate) use weights::{Bias, Module};
 
 use super::{Config, Name};
 use crate::error::{Error, Result, quoted};
-use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, ValueId, Weight};
+use crate::graph::{Activation, Cache, Graph, Layers, Node, Op, ScoreBias, ValueId, Weight, WeightId};
 use crate::quant::Quant;
 use crate::source::{Adapter, Tensors, Value};
 
@@ -169,6 +169,18 @@ impl<'a> Builder<'a> {
     /// Attention in a layer with the shape of `kind`. With `kv`, the layer is added to its pool of the KV cache.
     /// Without, it shares the keys and values of the pool's last layer.
     pub fn attend(&mut self, kind: &Layers, q: ValueId, kv: Option<[ValueId; 2]>, scale: f32) -> Result<ValueId> {
+        self.attend_with_bias(kind, q, kv, scale, None)
+    }
+
+    /// Like [`Builder::attend`], with sinks or a relative position bias.
+    pub fn attend_with_bias(
+        &mut self,
+        kind: &Layers,
+        q: ValueId,
+        kv: Option<[ValueId; 2]>,
+        scale: f32,
+        bias: Option<ScoreBias<WeightId>>,
+    ) -> Result<ValueId> {
         let pool = kind.pool();
         let layers = self.cache.pools[pool as usize].get_or_insert(Layers { count: 0, ..kind.clone() });
         if kv.is_some() {
@@ -178,7 +190,7 @@ impl<'a> Builder<'a> {
         if layers.count == 0 || !matches_pool {
             return Err(self.config.corrupt("a layer has no keys to share, or other heads than the rest of its kind"));
         }
-        let op = Op::Attention { q, kv, pool, layer: layers.count - 1, scale };
+        let op = Op::Attention { q, kv, pool, layer: layers.count - 1, scale, bias };
         Ok(self.push(op, kind.heads * kind.group * kind.value_width))
     }
 

@@ -117,7 +117,7 @@ impl CandleExecutor {
     fn upload(&self, sequences: &[Sequence]) -> candle_core::Result<[Option<Step>; 2]> {
         let [full, sliding] = Pool::ALL.map(|pool| {
             let pages = self.pools[pool as usize].as_ref()?;
-            let sequences = Vec::from_iter(sequences.iter().map(|sequence| sequence.in_pool(pool)));
+            let sequences = Vec::from_iter(sequences.iter().map(|sequence| sequence.in_layers(&pages.kind)));
             Some(Step::new(&sequences, pages.heads, pages.kind.group, &self.backend.device))
         });
         Ok([full.transpose()?, sliding.transpose()?])

@@ -10,7 +10,7 @@ use tallow_kernels::cuda::{Gpu, plain};
 use tallow_kernels::ops::AttentionSequence;
 use tallow_models::graph::{Layers, Pairing};
 
-use super::attention::Rotation;
+use super::attention::{RotatedAt, Rotation};
 use crate::exec::{PAGE_TOKENS, PageId, Place};
 
 /// Past its plan, the pool grows by this many pages at a time.
@@ -75,6 +75,11 @@ impl TensorPool {
         self.split(&Tensor::cat(&pieces, 0)?)
     }
 
+    /// Whether the plain path's CUDA kernels can attend in these layers. If not, Candle's general ops do.
+    pub fn suits_plain_kernels(&self) -> bool {
+        self.kind.rope.long.is_none() && self.kind.temperature.is_none()
+    }
+
     /// One layer, as the CUDA kernels take it.
     pub fn layer(&self, layer: usize) -> plain::Pages<'_> {
         plain::Pages { pool: &self.layers[layer], heads: self.heads, rope: &self.rope }
@@ -89,7 +94,8 @@ impl TensorPool {
                 continue;
             }
             let (keys, values) = self.split(&layer.narrow(0, from, len)?)?;
-            let rotation = Rotation::new(&self.kind.rope, [[shift as f64; 3]].into_iter(), layer.device())?;
+            let position = RotatedAt { position: [shift as f64; 3], long_rope: false };
+            let rotation = Rotation::new(&self.kind.rope, &[position], layer.device())?;
             let keys = if shift == 0 { keys } else { rotation.apply(&keys, self.heads.key_width)? };
             layer.slice_set(&join(&keys, &values)?, 0, to)?;
         }

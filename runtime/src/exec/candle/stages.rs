@@ -3,13 +3,20 @@
 use candle_core::quantized::QMatMul;
 use candle_core::{D, DType, Module, Result, Tensor};
 use tallow_kernels::cuda::plain::{Mask, Projector};
-use tallow_models::graph::{ExpertBiases, Gates, Op, Pool, WeightId};
+use tallow_models::graph::{ExpertBiases, Gates, Op, Pool, ScoreBias, WeightId};
 
-use super::attention::{Rotation, attend};
+use super::attention::{RotatedAt, Rotation, attend};
 use super::experts::{Experts, activate, activate_and_gate, mixture_of_experts};
 use super::{CandleExecutor, Pass, recurrent};
-use crate::exec::Sequence;
 use crate::exec::program::{FusedMatMul, Stage};
+
+/// The operands of [`Op::Attention`].
+struct AttentionInputs<'a> {
+    q: &'a Tensor,
+    kv: Option<[&'a Tensor; 2]>,
+    scale: f32,
+    bias: Option<ScoreBias<Tensor>>,
+}
 
 impl CandleExecutor {
     /// A weight that is held as f32: a vector, or a matrix that is not quantized.
@@ -101,8 +108,20 @@ impl CandleExecutor {
                 }
                 Tensor::cat(&outputs, 1)
             }
-            Op::Attention { q, kv, pool, layer, scale } => {
-                self.attention(pass, pool, layer, value(q), kv.map(|kv| kv.map(value)), scale)
+            Op::Attention { q, kv, pool, layer, scale, bias } => {
+                let bias = match bias {
+                    Some(bias) => {
+                        let numbers = self.floats(bias.into_inner())?.clone();
+                        Some(bias.map(|_| numbers))
+                    }
+                    None => None,
+                };
+                self.attention(
+                    pass,
+                    pool,
+                    layer,
+                    AttentionInputs { q: value(q), kv: kv.map(|kv| kv.map(value)), scale, bias },
+                )
             }
             Op::Convolve { x, weight, state } => match recurrent_kernels {
                 Some((gpu, sequences)) => {
@@ -193,34 +212,40 @@ impl CandleExecutor {
     }
 
     /// Stores the batch's keys and values, and attends to the pages. Without `kv`, it reads what another op has stored.
-    fn attention(
-        &self,
-        pass: &Pass,
-        pool: Pool,
-        layer: usize,
-        q: &Tensor,
-        kv: Option<[&Tensor; 2]>,
-        scale: f32,
-    ) -> Result<Tensor> {
+    fn attention(&self, pass: &Pass, pool: Pool, layer: usize, inputs: AttentionInputs) -> Result<Tensor> {
+        let AttentionInputs { q, kv, scale, bias } = inputs;
         let pages = self.pools[pool as usize].as_ref().expect("an op names only a pool that has layers");
         let heads = pages.heads;
         let sliding_window = pages.kind.sliding_window;
         if let Some(gpu) = &self.backend.gpu
             && let Some(step) = &pass.uploaded_sequences[pool as usize]
+            && bias.is_none()
+            && pages.suits_plain_kernels()
         {
             if let Some([k, v]) = kv {
                 gpu.store(pages.layer(layer), step, k, v)?;
             }
             return gpu.attend(pages.layer(layer), step, q, Mask { scale, sliding_window, cap: None });
         }
-        let sequences = Vec::from_iter(pass.sequences.iter().map(|sequence| sequence.in_pool(pool)));
-        let positions = pass.sequences.iter().flat_map(Sequence::rope_positions);
-        let rotation = Rotation::new(&pages.kind.rope, positions.map(|axes| axes.map(|at| at as f64)), q.device())?;
+        let mut sequences = Vec::new();
+        let mut rotated_at = Vec::new();
+        let mut query_scales = Vec::new();
+        for sequence in &pass.sequences {
+            let seen = sequence.in_layers(&pages.kind);
+            let long_rope = seen.long_rope;
+            rotated_at.extend(
+                sequence.rope_positions().map(|axes| RotatedAt { position: axes.map(|at| at as f64), long_rope }),
+            );
+            query_scales.extend(sequence.positions().map(|position| scale * seen.query_gain(position)));
+            sequences.push(seen);
+        }
+        let rotation = Rotation::new(&pages.kind.rope, &rotated_at, q.device())?;
         if let Some([k, v]) = kv {
             pages.store(layer, &sequences, &rotation.apply(k, heads.key_width)?, v)?;
         }
-        let queries = (rotation.apply(q, heads.key_width)? * f64::from(scale))?;
-        attend(pages, layer, &sequences, &queries, sliding_window)
+        let queries = rotation.apply(q, heads.key_width)?;
+        let queries = queries.broadcast_mul(&Tensor::new(query_scales, q.device())?.unsqueeze(1)?)?;
+        attend(pages, layer, &sequences, &queries, bias)
     }
 
     /// The graph's output, if the stages from `index` on are a vision projector that one CUDA kernel can run.

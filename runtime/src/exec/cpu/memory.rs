@@ -47,8 +47,9 @@ impl Memory {
         }
         let pages = |layers: &Layers| {
             let adjacent = layers.rope.pairing == Pairing::Adjacent;
+            let long_frequencies = layers.rope.long_frequencies().to_vec();
             let Rope { frequencies, axes, .. } = layers.rope.clone();
-            PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies, axes })
+            PagePool::new(shape(layers, cache_type), Rotation { adjacent, frequencies, long_frequencies, axes })
         };
         Ok(Memory {
             cache: cache.clone(),
@@ -84,9 +85,9 @@ impl Memory {
         let schedules = if self.only_reads { &mut self.reading_schedules } else { &mut self.schedules };
         for pool in Pool::ALL {
             let Some(pages) = &self.pages[pool as usize] else { continue };
-            let Layers { group, sliding_window, .. } = *self.cache.layers(pool);
-            let in_pool = sequences().map(|sequence| sequence.in_pool(pool));
-            schedules[pool as usize].plan(pages, group, sliding_window, in_pool);
+            let layers = self.cache.layers(pool);
+            let in_pool = sequences().map(|sequence| sequence.in_layers(layers));
+            schedules[pool as usize].plan(pages, layers.group, layers.sliding_window, in_pool);
         }
     }
 

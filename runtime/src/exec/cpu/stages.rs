@@ -99,10 +99,11 @@ impl StageCall<'_> {
             }
             Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
             Op::ByHead { x, weight, .. } => kernels.by_head(team, read(x), matrix(weight), workspace, out),
-            Op::Attention { q, kv, pool, layer, scale } => {
+            Op::Attention { q, kv, pool, layer, scale, bias } => {
+                let bias = bias.map(|bias| bias.map(vector));
                 let kv = kv.map(|kv| kv.map(read));
                 let wanted = only_wanted.then_some(batch.wanted);
-                memory.attend(kernels, team, pool, Layer { index: layer, q: read(q), kv, scale, wanted }, out);
+                memory.attend(kernels, team, pool, Layer { index: layer, q: read(q), kv, scale, bias, wanted }, out);
             }
             Op::Convolve { x, weight, state } => {
                 let taps = vector(weight).len() / program.width(x);

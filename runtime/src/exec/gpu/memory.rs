@@ -13,6 +13,11 @@ use crate::exec::{Capacity, PAGE_TOKENS, PageId, Place, Pool};
 /// Past its plan, a pool grows by this many pages at a time.
 const GROWTH_PAGES: usize = 16;
 
+/// What [`Rope::rotaries`] holds for these layers.
+pub(super) fn rope_table(Layers { rope, .. }: &Layers) -> Vec<[u32; 2]> {
+    [Rope::table(&rope.frequencies, &rope.axes), Rope::table(rope.long_frequencies(), &rope.axes)].concat()
+}
+
 /// The pages of one pool.
 pub(super) struct Pages {
     pub shape: Shape,
@@ -24,7 +29,7 @@ pub(super) struct Pages {
 
 impl Pages {
     fn new(gpu: &Gpu, layers: &Layers, format: CacheFormat, pages: usize) -> Result<Pages> {
-        let table = Rope::table(&layers.rope.frequencies, &layers.rope.axes);
+        let table = rope_table(layers);
         let rotaries = gpu.allocate(size_of_val(&table[..]))?;
         gpu.upload(bytemuck::cast_slice(&table), &rotaries)?;
         let shape = attention_shape(layers);
@@ -32,7 +37,11 @@ impl Pages {
         Ok(Pages {
             shape,
             format,
-            rope: Rope { rotaries, adjacent: layers.rope.pairing == Pairing::Adjacent },
+            rope: Rope {
+                rotaries,
+                pairs: layers.rope.frequencies.len(),
+                adjacent: layers.rope.pairing == Pairing::Adjacent,
+            },
             layers: (0..layers.count).map(|_| gpu.allocate(layer_bytes)).collect::<Result<_>>()?,
         })
     }

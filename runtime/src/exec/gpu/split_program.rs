@@ -1,10 +1,10 @@
 //! A model's program under a split, and the memory that it takes on each side.
 
 use tallow_kernels::cpu::Kernels;
-use tallow_kernels::cuda::attention::Rope;
 use tallow_models::graph::{Graph, Layers};
 
 use super::forms::Forms;
+use super::memory::rope_table;
 use super::scratch::Scratch;
 use super::split::{self, Part, Segment, Side, Split};
 use super::weights;
@@ -39,7 +39,7 @@ impl SplitProgram {
     /// The memory that it takes with `streams` of `window` tokens.
     pub fn footprints(&self, kernels: Kernels, options: &Options, streams: usize, window: usize) -> Footprints {
         let graph = &self.program.graph;
-        let rope_bytes = |layers: &Layers| size_of_val(&Rope::table(&layers.rope.frequencies, &layers.rope.axes)[..]);
+        let rope_bytes = |layers: &Layers| size_of_val(&rope_table(layers)[..]);
         let rope_bytes: usize = graph.cache.pools.iter().flatten().map(rope_bytes).sum();
         let device = Footprint {
             weights: weights::total_bytes(&weights::places(graph)),

@@ -90,8 +90,9 @@ impl Runner {
             }
             Op::MatMul { .. } => unreachable!("a matmul is lowered to a stage of its own kind"),
             Op::ByHead { x, weight, .. } => return self.by_head(x, weight, index, out),
-            Op::Attention { q, kv, pool, layer, scale } => {
-                return self.attention(q, kv, pool, layer, scale, index).launches(out);
+            Op::Attention { q, kv, pool, layer, scale, bias } => {
+                let bias = bias.map(|bias| bias.map(vector));
+                return Attention { bias, ..self.attention(q, kv, pool, layer, scale, index) }.launches(out);
             }
             Op::Convolve { x, weight, state } => {
                 recurrent::convolve(&value(x), &vector(weight), self.states(state), out)
@@ -180,6 +181,7 @@ impl Runner {
             q: projection(q),
             kv: kv.map(|kv| kv.map(projection)),
             scale,
+            bias: None,
             work: self.rows_of(q).attention[pool as usize].expect("its rows have been described"),
             description: &self.scratch.description,
             tables: self.layout.tables,

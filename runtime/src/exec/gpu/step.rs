@@ -140,7 +140,7 @@ impl Describer {
         let bucket = BUCKETS.into_iter().find(|&size| size >= count).map(|size| size.min(most));
         let attention = Pool::ALL.map(|pool| {
             let layers = program.graph.cache.pools[pool as usize].as_ref().filter(|_| !sequences.is_empty())?;
-            let in_pool = Vec::from_iter(sequences.iter().map(|sequence| sequence.in_pool(pool)));
+            let in_pool = Vec::from_iter(sequences.iter().map(|sequence| sequence.in_layers(layers)));
             Some(attention_shape(layers).describe(&in_pool, bucket, self.partials_bytes, &mut self.description))
         });
         let padded = bucket.unwrap_or(count);

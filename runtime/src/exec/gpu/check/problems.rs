@@ -48,8 +48,8 @@ pub(super) fn all() -> Vec<Problem> {
 pub(super) fn layers(group: usize, key_width: usize, value_width: usize, sliding_window: Option<usize>) -> Layers {
     let pairs = key_width / 2;
     let frequencies = (0..pairs).map(|pair| libm::powf(1e4, -(pair as f32) / pairs as f32)).collect();
-    let rope = Rope { pairing: Pairing::Halves, frequencies, axes: Vec::new() };
-    Layers { count: 1, heads: 2, group, key_width, value_width, rope, sliding_window }
+    let rope = Rope::new(Pairing::Halves, frequencies);
+    Layers { count: 1, rope, sliding_window, ..Layers::new(2, group, key_width, value_width) }
 }
 
 /// Steps whose decode is deep enough that several blocks share a token's keys. One of them copies a page.
@@ -83,7 +83,7 @@ pub(super) fn matmul(format: Format, rows: usize, cols: usize) -> Problem {
     b.finish(format!("{format} matmul"), &[gated, sum, looked_up, prepared], Step::usual())
 }
 
-/// One layer like `kind`, with norms of its heads, and one that shares its keys.
+/// One layer like `kind`, with norms of its heads, and one with sinks that shares its keys.
 pub(super) fn attention(kind: &Layers, steps: Vec<Step>) -> Problem {
     // The kernels are the same for more heads, so this has few.
     let layers = Layers { count: 1, heads: kind.heads.min(2), group: kind.group.min(17), ..kind.clone() };
@@ -97,9 +97,10 @@ pub(super) fn attention(kind: &Layers, steps: Vec<Step>) -> Problem {
     let v = b.push(Op::RmsNorm { x: v, len: value_width, weight: None, epsilon: 0.01 }, heads * value_width);
     let width = heads * group * value_width;
     let scale = 2.0 / (key_width as f32).sqrt();
-    let own = b.push(Op::Attention { q: normed_q, kv: Some([k, v]), pool, layer: 0, scale }, width);
+    let own = b.push(Op::Attention { q: normed_q, kv: Some([k, v]), pool, layer: 0, scale, bias: None }, width);
     let [own, q] = [own, q].map(|x| b.push(Op::Select { x }, b.width(x)));
-    let shared = b.push(Op::Attention { q, kv: None, pool, layer: 0, scale }, width);
+    let sinks = Some(ScoreBias::Sinks(b.vector(heads * group, -1.0..3.0)));
+    let shared = b.push(Op::Attention { q, kv: None, pool, layer: 0, scale, bias: sinks }, width);
     let prepared = b.prepared(shared);
     let name = format!("attention of {group} heads on keys of {key_width} and values of {value_width}");
     let name = sliding_window.map_or(name.clone(), |keys| format!("{name} in a window of {keys}"));

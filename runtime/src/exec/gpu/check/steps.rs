@@ -67,7 +67,8 @@ impl Sizes {
                 let sequence = Sequence::new(stream, positions[stream], len, [&tables[stream]; 2], stream);
                 tokens.extend(sequence.positions().map(|position| builder::token(stream, position)));
                 wanted.extend(tokens.len() - len.min(step.wanted)..tokens.len());
-                sequences.push(Sequence { bidirectional: [step.bidirectional; 2], grids: GRIDS, ..sequence });
+                let bidirectional = [step.bidirectional; 2];
+                sequences.push(Sequence { bidirectional, long_rope: stream == 1, grids: GRIDS, ..sequence });
                 positions[stream] += len;
             }
             outputs.step_start = outputs.candidates.len();

@@ -48,7 +48,7 @@ fn ragged_matmuls() -> Vec<Problem> {
 
 fn attentions() -> Vec<Problem> {
     let steps = || [&[150, 5, 20][..], &[1, 1, 1], &[16, 1, 19], &[2, 0, 1], &[1, 1, 1]].map(Step::of).to_vec();
-    let partly_rotated = Rope { pairing: Pairing::Adjacent, frequencies: vec![1.0, 0.1, 0.01], axes: vec![2, 0, 1] };
+    let partly_rotated = Rope { axes: vec![2, 0, 1], ..Rope::new(Pairing::Adjacent, vec![1.0, 0.1, 0.01]) };
     let image = Step { bidirectional: true, wanted: 1, ..Step::of(&[40, 7]) };
     vec![
         problems::attention(&Layers { rope: partly_rotated, ..problems::layers(3, 40, 48, None) }, steps()),
