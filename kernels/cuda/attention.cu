@@ -284,6 +284,7 @@ DEVICE void prefetch_segment(const AttendArgs& a, const Pages<INT8>& pages) {
     UNROLL for (int page = 0; page < SEGMENT_PAGES; page++) {
         const u8* row = pages.at[page] + lane() * records.row_bytes();
         NO_UNROLL for (int at = records.key(blockIdx.y); at < records.key(blockIdx.y + 1); at += 128) prefetch(row + at);
+        if (a.heads.latent) continue;
         NO_UNROLL for (int at = records.value(blockIdx.y); at < records.value(blockIdx.y + 1); at += 128) prefetch(row + at);
     }
 }

@@ -16,10 +16,12 @@ DEVICE u32 pair_of(float low, float high) { return nearest(low) | (u32)nearest(h
 // One layer's f16 pool is [page][32 tokens][every head's key, then every head's value].
 struct Heads {
     int count, key_width, value_width;
+    // Whether a value is the last elements of its key. A row then has only the keys.
+    int latent;
 
-    __device__ int row_len() const { return count * (key_width + value_width); }
+    __device__ int row_len() const { return count * (key_width + (latent ? 0 : value_width)); }
     __device__ int key(int head) const { return head * key_width; }
-    __device__ int value(int head) const { return count * key_width + head * value_width; }
+    __device__ int value(int head) const { return latent ? key(head + 1) - value_width : key(count) + head * value_width; }
     // Where the row of a stream's position starts.
     __device__ long long row(const u32* table, int position) const {
         return ((long long)table[position / PAGE] * PAGE + position % PAGE) * row_len();

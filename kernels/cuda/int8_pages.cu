@@ -10,7 +10,7 @@ constexpr float TINY = 1e-30f;
 
 DEVICE int padded(int key_width) { return divide_up(key_width, 16) * 16; }
 
-DEVICE Records<true> records_of(const Heads& heads) { return {{heads.count, padded(heads.key_width), heads.value_width}}; }
+DEVICE Records<true> records_of(const Heads& heads) { return {{heads.count, padded(heads.key_width), heads.value_width, false}}; }
 
 // How many elements the transform mixes: the largest power of two that divides `width`.
 DEVICE int order_of(int width) { return width & -width; }

@@ -38,7 +38,7 @@ KERNEL(pages_copy, CopyArgs) {
     const int at = blockIdx.y * blockDim.x + threadIdx.x, element = at % a.heads.key_width;
     const f16* from = a.pool + (long long)(a.from + blockIdx.x) * a.heads.row_len();
     f16* to = a.pool + (long long)(a.to + blockIdx.x) * a.heads.row_len();
-    if (a.shift != 0 && at < a.heads.value(0) && element < 2 * a.rope.pairs) {
+    if (a.shift != 0 && at < a.heads.key(a.heads.count) && element < 2 * a.rope.pairs) {
         to[at] = narrow(a.rope.turned(from + at - element, element, a.rotaries, RopePosition::on_all_axes(a.shift)));
     } else if (WITHIN(at < a.heads.row_len())) {
         to[at] = from[at];

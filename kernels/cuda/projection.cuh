@@ -5,7 +5,7 @@
 
 // Queries, keys or values, with the RMS norm that each of their heads takes first.
 struct Projection {
-    // Null in the keys and values of a layer that reads another's.
+    // Null in the keys and values of a layer that reads another's, and in the values of a latent one.
     const float* values;
     // Null if the norm has no weight.
     const float* weight;
@@ -62,7 +62,7 @@ struct Assignment {
         kind = among_kv < 0 ? QUERY : among_kv < a.heads.count ? KEY : VALUE;
         head = kind == QUERY ? among_all : kind == KEY ? among_kv : among_kv - a.heads.count;
         index = (long long)blockIdx.x * (kind == QUERY ? query_heads : a.heads.count) + head;
-        exists = among_kv < (a.k.values ? 2 * a.heads.count : 0);
+        exists = among_kv < (a.v.values ? 2 : a.k.values ? 1 : 0) * a.heads.count;
     }
 
     DEVICE NormedHead source(const WriteArgs& a, const Token& token) const {

@@ -5,7 +5,7 @@
 //   an 8-bit record   [a signed byte for each element][their scale, a float]
 //
 // Both are what the CPU exports. So an 8-bit key is padded to a multiple of 16 elements, and has been through the
-// Hadamard transform. `heads.key_width` is that padded width here.
+// Hadamard transform. `heads.key_width` is that padded width here. A latent cache is always f16.
 #pragma once
 
 #include "heads.cuh"
@@ -17,8 +17,8 @@ struct Records {
     static DEVICE int bytes(int width) { return INT8 ? width + 4 : 2 * width; }
 
     DEVICE int key(int head) const { return head * bytes(heads.key_width); }
-    DEVICE int value(int head) const { return key(heads.count) + head * bytes(heads.value_width); }
-    DEVICE int row_bytes() const { return value(heads.count); }
+    DEVICE int value(int head) const { return INT8 ? key(heads.count) + head * bytes(heads.value_width) : 2 * heads.value(head); }
+    DEVICE int row_bytes() const { return INT8 ? value(heads.count) : 2 * heads.row_len(); }
 
     // Where the row of a stream's position starts in the pool.
     DEVICE long long row(const u32* table, int position) const {

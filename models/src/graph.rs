@@ -135,6 +135,8 @@ pub struct Layers {
     pub key_width: usize,
     /// Elements in a value head.
     pub value_width: usize,
+    /// Whether a value is the last elements of its key, so that only keys are stored, as in multi-head latent attention.
+    pub latent: bool,
     /// The rotation of queries and keys.
     pub rope: Rope,
     /// The most keys that a token sees up to itself, its own included.
@@ -154,6 +156,7 @@ impl Layers {
             group,
             key_width,
             value_width,
+            latent: false,
             rope: Rope::new(Pairing::Halves, Vec::new()),
             sliding_window: None,
             window_is_symmetric: false,
@@ -168,7 +171,7 @@ impl Layers {
 
     /// Elements that one layer keeps of a token.
     pub fn row_len(&self) -> usize {
-        self.heads * (self.key_width + self.value_width)
+        self.heads * (self.key_width + if self.latent { 0 } else { self.value_width })
     }
 }
 
@@ -185,6 +188,11 @@ impl Cache {
     /// Bytes in a stream's recurrent state.
     pub fn state_bytes(&self) -> usize {
         self.state_len * size_of::<f32>()
+    }
+
+    /// Whether some layers store only a latent, which is always f16.
+    pub fn is_latent(&self) -> bool {
+        self.pools.iter().flatten().any(|layers| layers.latent)
     }
 
     /// The layers of a pool that an op names.
@@ -229,7 +237,7 @@ pub enum Op {
     /// A [`Op::MatMul`] of each of `heads` parts of `x` by its own part of the rows.
     ByHead { x: ValueId, weight: WeightId, heads: usize },
     /// Rotates `q` and the key, stores the key and value in a pool's layer, and attends with scores `scale × q · k`.
-    /// Without `kv`, it reads what an earlier node stored.
+    /// Without `kv`, it reads what an earlier node stored. In latent layers, both of `kv` are the key.
     Attention {
         q: ValueId,
         kv: Option<[ValueId; 2]>,

@@ -91,6 +91,7 @@ fn hash_layers(hash: &mut Sha256, layers: &Layers) {
         group,
         key_width,
         value_width,
+        latent,
         ref rope,
         sliding_window,
         window_is_symmetric,
@@ -103,6 +104,9 @@ fn hash_layers(hash: &mut Sha256, layers: &Layers) {
     if let Some(long) = &rope.long {
         hash.update("long rope");
         hash_floats(hash, &long.frequencies);
+    }
+    if latent {
+        hash.update("latent");
     }
     if window_is_symmetric {
         hash.update("symmetric window");

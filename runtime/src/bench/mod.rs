@@ -117,7 +117,7 @@ impl Machine {
             return Err(Error::Invalid(format!("attention cannot have {keys} keys of {width} elements.")));
         }
         let format = cache_shape::format(self.cache_type);
-        let layer = Shape { layers: 1, heads: KV_HEADS, key_width: width, value_width: width, format };
+        let layer = Shape { layers: 1, heads: KV_HEADS, key_width: width, value_width: width, latent: false, format };
         let time = kernels.time_attention(&self.team, layer, GROUP, tokens, depth).map_err(out_of_memory)?;
         let work = AttentionLayer { shape: layer, group: GROUP, sliding_window: None }.work(depth..keys, depth..keys);
         Ok((time, work))

@@ -19,7 +19,8 @@ pub(super) fn shape(layers: &Layers, cache_type: CacheType) -> Shape {
         heads: layers.heads,
         key_width: layers.key_width,
         value_width: layers.value_width,
-        format: format(cache_type),
+        latent: layers.latent,
+        format: if layers.latent { CacheFormat::F16 } else { format(cache_type) },
     }
 }
 
@@ -46,7 +47,7 @@ impl Conversion<'_> {
     /// Appends `tokens` of this pool to `out`, converted.
     pub fn append(&self, pool: Pool, tokens: &[u8], out: &mut Vec<u8>) {
         if let Some(layers) = &self.cache.pools[pool as usize] {
-            shape(layers, self.from).convert(tokens, format(self.to), out);
+            shape(layers, self.from).convert(tokens, shape(layers, self.to).format, out);
         }
     }
 }

@@ -79,6 +79,10 @@ pub(crate) fn usable_cache_type(definition: &Definition, options: &Options) -> C
         tracing::warn!("the KV cache is f16, since Candle's kernels have no {asked} cache");
         return CacheType::F16;
     }
+    if definition.text.graph.cache.is_latent() {
+        tracing::info!("the KV cache is f16 and not {asked}, since it holds only a latent, which is about as small");
+        return CacheType::F16;
+    }
     if definition.embedding.is_some_and(|kind| kind.bidirectional) {
         tracing::info!("attention uses f16 and not {asked}, since an encoder keeps no KV cache");
         return CacheType::F16;

@@ -117,7 +117,8 @@ mod tests {
 
     #[test]
     fn attention_counts_each_key_once_and_each_visible_pair() {
-        let shape = Shape { layers: 1, heads: 2, key_width: 16, value_width: 8, format: CacheFormat::F16 };
+        let shape =
+            Shape { layers: 1, heads: 2, key_width: 16, value_width: 8, latent: false, format: CacheFormat::F16 };
         let counted = |sliding_window| {
             let work = AttentionLayer { shape, group: 3, sliding_window }.work(10..13, 10..13);
             [work.bytes, work.macs]

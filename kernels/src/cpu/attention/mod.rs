@@ -64,9 +64,9 @@ fn tiled(isa: Isa, segment: &Segment, partials: &mut [f32], scratch: &mut [f32])
 /// The most rows in a task.
 const ROWS: usize = 48;
 
-/// The most rows in a task of this shape. Wide heads get fewer, to fit in a thread's scratch.
+/// The most rows in a task of this shape. Wide and latent heads get fewer, to fit in a thread's scratch.
 fn task_rows(shape: &Shape) -> usize {
-    if shape.key_width.max(shape.value_width) > DEPTH { ROWS / 2 } else { ROWS }
+    if shape.latent || shape.key_width.max(shape.value_width) > DEPTH { ROWS / 2 } else { ROWS }
 }
 
 /// Floats in the slab of a stream of `window` tokens.
@@ -80,7 +80,7 @@ pub fn slab_len(shape: &Shape, group: usize, window: usize) -> usize {
 pub struct Layer<'a> {
     pub index: usize,
     pub q: &'a [f32],
-    /// The keys and the values, or None if the layer's pages hold them already.
+    /// The keys and the values, or None if the layer's pages hold them already. A latent layer ignores the values.
     pub kv: Option<[&'a [f32]; 2]>,
     pub scale: f32,
     /// A bias by distance needs an f16 cache.
@@ -233,10 +233,12 @@ impl Work<'_> {
             let index = index_of(token);
             key.copy_from_slice(&keys[index * key_width..][..key_width]);
             self.rotation.apply(key, self.cos_sin(sequence.token + token));
-            let value = &values[index * value_width..][..value_width];
             let in_page = (sequence.position + token) % PAGE_TOKENS;
             layout.write(self.kernels.isa, &self.shape, block, Side::Key, in_page, key);
-            layout.write(self.kernels.isa, &self.shape, block, Side::Value, in_page, value);
+            if !self.shape.latent {
+                let value = &values[index * value_width..][..value_width];
+                layout.write(self.kernels.isa, &self.shape, block, Side::Value, in_page, value);
+            }
         }
     }
 

@@ -31,6 +31,9 @@ pub struct Shape {
     pub heads: usize,
     pub key_width: usize,
     pub value_width: usize,
+    /// Whether a value is the last elements of its key, and so is not stored again, as in multi-head latent attention.
+    /// It needs an f16 cache.
+    pub latent: bool,
     pub format: CacheFormat,
 }
 
@@ -44,6 +47,11 @@ struct Record {
 }
 
 impl Shape {
+    /// The sides that a block holds.
+    pub(super) fn stored_sides(&self) -> &'static [Side] {
+        if self.latent { &[Side::Key] } else { &[Side::Key, Side::Value] }
+    }
+
     pub(super) fn width(&self, side: Side) -> usize {
         match side {
             Side::Key => self.key_width,
@@ -70,7 +78,9 @@ impl Shape {
     /// Bytes in an exported token.
     pub fn token_bytes(&self) -> usize {
         let layout = self.format.layout();
-        self.layers * self.heads * (layout.record_bytes(self, Side::Key) + layout.record_bytes(self, Side::Value))
+        self.layers
+            * self.heads
+            * self.stored_sides().iter().map(|&side| layout.record_bytes(self, side)).sum::<usize>()
     }
 
     /// A token's keys and values, in the order in which they are exported.
@@ -79,7 +89,7 @@ impl Shape {
         let mut records = Vec::new();
         let mut start = 0;
         for layer in 0..self.layers {
-            for side in [Side::Key, Side::Value] {
+            for &side in self.stored_sides() {
                 let record_bytes = self.format.layout().record_bytes(self, side);
                 for block in layer * self.heads..(layer + 1) * self.heads {
                     let block = block * block_bytes..(block + 1) * block_bytes;
@@ -138,6 +148,7 @@ impl PagePool {
         assert!(
             shape.key_width.max(shape.value_width) <= MAX_WIDTH && 2 * rotation.frequencies.len() <= shape.key_width
         );
+        assert!(!shape.latent || (shape.format == CacheFormat::F16 && shape.value_width <= shape.key_width));
         let page_bytes = shape.page_bytes();
         PagePool {
             shape,

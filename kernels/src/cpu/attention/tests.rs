@@ -32,7 +32,14 @@ impl Case {
     ) -> Case {
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
         Case {
-            shape: Shape { layers: 2, heads, key_width: widths.0, value_width: widths.1, format: CacheFormat::F16 },
+            shape: Shape {
+                layers: 2,
+                heads,
+                key_width: widths.0,
+                value_width: widths.1,
+                latent: false,
+                format: CacheFormat::F16,
+            },
             rotation: Rotation { adjacent: group % 2 == 1, frequencies, axes: Vec::new() },
             q: values(1, tokens * heads * group * widths.0, if widths.0 > 64 { 0.3 } else { 2.0 }),
             k: values(2, tokens * heads * widths.0, 2.0),
@@ -203,14 +210,16 @@ fn an_outlier_among_a_keys_elements_leaves_the_others_their_precision() {
 #[test]
 fn an_8_bit_page_is_little_more_than_half_the_size() {
     for width in [64, 80, 128, 256] {
-        let bytes = |format| Shape { layers: 30, heads: 3, key_width: width, value_width: width, format }.page_bytes();
+        let bytes = |format| {
+            Shape { layers: 30, heads: 3, key_width: width, value_width: width, latent: false, format }.page_bytes()
+        };
         assert!(bytes(CacheFormat::Int8) as f64 <= 0.56 * bytes(CacheFormat::F16) as f64, "heads of {width}");
     }
 }
 
 #[test]
 fn an_8_bit_record_is_the_codes_and_then_their_scale() {
-    let shape = Shape { layers: 1, heads: 1, key_width: 2, value_width: 3, format: CacheFormat::F16 };
+    let shape = Shape { layers: 1, heads: 1, key_width: 2, value_width: 3, latent: false, format: CacheFormat::F16 };
     let token = [95.25, 31.75, 254.0, -127.0, 2.0].map(|value| f16::from_f32(value).to_le_bytes());
     let mut record = Vec::new();
     shape.convert(token.as_flattened(), CacheFormat::Int8, &mut record);
@@ -222,7 +231,7 @@ fn an_8_bit_record_is_the_codes_and_then_their_scale() {
 
 #[test]
 fn a_scale_that_no_block_can_hold_is_imported_as_zero() {
-    let shape = Shape { layers: 1, heads: 1, key_width: 16, value_width: 16, format: CacheFormat::Int8 };
+    let shape = Shape { layers: 1, heads: 1, key_width: 16, value_width: 16, latent: false, format: CacheFormat::Int8 };
     let mut pages = PagePool::new(shape, Rotation::default());
     pages.grow(1).unwrap();
     let token = |scale: f32| [&[7; 16][..], &scale.to_le_bytes()].concat().repeat(2);

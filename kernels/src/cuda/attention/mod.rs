@@ -34,12 +34,14 @@ pub struct Heads {
     pub count: usize,
     pub key_width: usize,
     pub value_width: usize,
+    /// Whether a value is the last elements of its key. A row then has only the keys, and is f16.
+    pub latent: bool,
 }
 
 impl Heads {
     /// Elements in a row of the pool, without any padding.
     pub fn row_len(&self) -> usize {
-        self.count * (self.key_width + self.value_width)
+        self.count * (self.key_width + if self.latent { 0 } else { self.value_width })
     }
 
     /// Whether the kernels take heads of these widths.
@@ -51,7 +53,7 @@ impl Heads {
 
     pub(super) fn append_to(&self, launch: Launch) -> Launch {
         assert!(self.are_supported());
-        launch.ints([self.count, self.key_width, self.value_width])
+        launch.ints([self.count, self.key_width, self.value_width, self.latent.into()])
     }
 }
 
@@ -175,9 +177,10 @@ impl Attention<'_> {
 
     fn write_pages(&self, tokens: usize) -> Launch {
         let Shape { heads, group, .. } = self.shape;
-        let Heads { count, key_width, value_width } = heads;
-        let [k, v] = [0, 1].map(|index| self.kv.as_ref().map(|kv| &kv[index]));
-        let all_heads = count * group + if self.kv.is_some() { 2 * count } else { 0 };
+        let Heads { count, key_width, value_width, latent } = heads;
+        let k = self.kv.as_ref().map(|[k, _]| k);
+        let v = self.kv.as_ref().map(|[_, v]| v).filter(|_| !latent);
+        let all_heads = count * (group + usize::from(k.is_some()) + usize::from(v.is_some()));
         let grid = [tokens, all_heads.div_ceil(WARPS), 1];
         let launch = match self.format {
             CacheFormat::F16 => Launch::new("pages_write", grid, WARP * WARPS),

@@ -30,7 +30,7 @@ impl Heads {
             let halves = row.as_chunks_mut().0.iter_mut();
             return halves.filter(|half| !f16::from_le_bytes(**half).is_finite()).for_each(|half| *half = [0; HALF]);
         }
-        let Heads { count, key_width, value_width } = self.as_stored(format);
+        let Heads { count, key_width, value_width, .. } = self.as_stored(format);
         for width in [key_width, value_width].into_iter().flat_map(|width| std::iter::repeat_n(width, count)) {
             let record = row.split_off_mut(..width + WORD).expect("the row is whole");
             let scale = record.last_chunk_mut().expect("a record ends with its scale");

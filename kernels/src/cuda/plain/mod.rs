@@ -104,7 +104,7 @@ impl Gpu {
 
     /// Rotates the batch's queries, and attends to the pages, which hold the batch's own keys already.
     pub fn attend(&self, pages: Pages, step: &Step, q: &Tensor, mask: Mask) -> Result<Tensor> {
-        let Heads { count, key_width, value_width } = pages.heads;
+        let Heads { count, key_width, value_width, .. } = pages.heads;
         let group = step.group;
         let queries = checked(q, DType::F32, step.tokens * count * group * key_width)?;
         let pool = pages.first_rows(step.pages * PAGE_TOKENS)?;

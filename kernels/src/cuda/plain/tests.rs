@@ -94,7 +94,7 @@ impl Case {
             [(40, 48), (32, 32), (64, 64), (72, 72), (128, 128), (256, 256), (576, 512)];
         let random = &mut StdRng::seed_from_u64(seed);
         let (key_width, value_width) = WIDTHS[seed as usize % WIDTHS.len()];
-        let heads = Heads { count: if key_width > 72 { 1 } else { 2 }, key_width, value_width };
+        let heads = Heads { count: if key_width > 72 { 1 } else { 2 }, key_width, value_width, latent: false };
         let group = if key_width > 128 { 2 } else { [3, 1, 11, 2, 4][seed as usize % 5] };
         let pairs = *[key_width / 2, key_width / 2, 8, 0].choose(random).unwrap();
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
@@ -157,7 +157,7 @@ impl Case {
     }
 
     fn stored(&self) -> Vec<f64> {
-        let Heads { count, key_width, value_width } = self.heads;
+        let Heads { count, key_width, value_width, .. } = self.heads;
         let [_, k, v] = &self.qkv;
         let mut pool = wide(&self.pool);
         for (((run, position), k), v) in
@@ -174,7 +174,7 @@ impl Case {
     }
 
     fn attended(&self, pool: &[f64]) -> Vec<f64> {
-        let Heads { count, key_width, value_width } = self.heads;
+        let Heads { count, key_width, value_width, .. } = self.heads;
         let mut queries = self.qkv[0].chunks(self.heads.key_width);
         let mut out = Vec::new();
         for ((run, position), head) in
@@ -200,9 +200,9 @@ impl Case {
     }
 
     fn on_the_cpu(&self) -> Vec<f32> {
-        let Heads { count: heads, key_width, value_width } = self.heads;
+        let Heads { count: heads, key_width, value_width, .. } = self.heads;
         let [q, k, v] = &self.qkv;
-        let shape = Shape { layers: 1, heads, key_width, value_width, format: CacheFormat::F16 };
+        let shape = Shape { layers: 1, heads, key_width, value_width, latent: false, format: CacheFormat::F16 };
         let mut pages = PagePool::new(shape, self.rotation.clone());
         let mut slabs = Slabs::default();
         let mut schedule = Schedule::default();

@@ -28,7 +28,8 @@ pub(super) struct TensorPool {
 impl TensorPool {
     /// On a GPU, the planned pages are allocated at once, so that no other process can have their memory.
     pub fn new(kind: &Layers, planned_pages: usize, device: &Device) -> Result<TensorPool> {
-        let heads = Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width };
+        let heads =
+            Heads { count: kind.heads, key_width: kind.key_width, value_width: kind.value_width, latent: kind.latent };
         let rope =
             plain::rope(&kind.rope.frequencies, &kind.rope.axes, kind.rope.pairing == Pairing::Adjacent, device)?;
         let initial_pages = if device.is_cpu() { 1 } else { planned_pages };
@@ -55,7 +56,7 @@ impl TensorPool {
 
     /// Writes one layer's keys and values, which have a row for each token of the batch.
     pub fn store(&self, layer: usize, sequences: &[AttentionSequence], keys: &Tensor, values: &Tensor) -> Result<()> {
-        let rows = join(keys, values)?;
+        let rows = self.join(keys, values)?;
         let mut row = 0;
         for sequence in sequences {
             for (place, len) in places(sequence.pages, sequence.position..sequence.position + sequence.len) {
@@ -77,7 +78,7 @@ impl TensorPool {
 
     /// Whether the plain path's CUDA kernels can attend in these layers. If not, Candle's general ops do.
     pub fn suits_plain_kernels(&self) -> bool {
-        self.kind.rope.long.is_none() && self.kind.temperature.is_none()
+        self.kind.rope.long.is_none() && self.kind.temperature.is_none() && !self.kind.latent
     }
 
     /// One layer, as the CUDA kernels take it.
@@ -97,7 +98,7 @@ impl TensorPool {
             let position = RotatedAt { position: [shift as f64; 3], long_rope: false };
             let rotation = Rotation::new(&self.kind.rope, &[position], layer.device())?;
             let keys = if shift == 0 { keys } else { rotation.apply(&keys, self.heads.key_width)? };
-            layer.slice_set(&join(&keys, &values)?, 0, to)?;
+            layer.slice_set(&self.join(&keys, &values)?, 0, to)?;
         }
         Ok(())
     }
@@ -125,19 +126,24 @@ impl TensorPool {
         Ok(())
     }
 
-    /// The reverse of [`join`].
+    /// Keys and values as the rows of a page.
+    fn join(&self, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
+        let rows = if self.heads.latent { keys.clone() } else { Tensor::cat(&[keys, values], 1)? };
+        rows.to_dtype(DType::F16)?.contiguous()
+    }
+
+    /// The reverse of [`TensorPool::join`].
     fn split(&self, rows: &Tensor) -> Result<(Tensor, Tensor)> {
+        let Heads { count, key_width, value_width, latent } = self.heads;
         let rows = rows.to_dtype(DType::F32)?;
-        let keys_len = self.heads.count * self.heads.key_width;
-        let keys = rows.narrow(1, 0, keys_len)?;
-        let values = rows.narrow(1, keys_len, self.heads.row_len() - keys_len)?;
+        let keys = rows.narrow(1, 0, count * key_width)?;
+        let values = if latent {
+            rows.reshape(((), count, key_width))?.narrow(2, key_width - value_width, value_width)?.flatten_from(1)?
+        } else {
+            rows.narrow(1, count * key_width, count * value_width)?
+        };
         Ok((keys, values))
     }
-}
-
-/// Keys and values as the rows of a page.
-fn join(keys: &Tensor, values: &Tensor) -> Result<Tensor> {
-    Tensor::cat(&[keys, values], 1)?.to_dtype(DType::F16)?.contiguous()
 }
 
 /// Where a stream's `positions` lie: the first place and the number of tokens in each page.

@@ -45,8 +45,8 @@ use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
 use crate::{CacheType, Error, Options, Result};
 
 fn attention_shape(layers: &Layers) -> Shape {
-    let Layers { heads, key_width, value_width, group, sliding_window, .. } = *layers;
-    Shape { heads: Heads { count: heads, key_width, value_width }, group, sliding_window }
+    let Layers { heads, key_width, value_width, latent, group, sliding_window, .. } = *layers;
+    Shape { heads: Heads { count: heads, key_width, value_width, latent }, group, sliding_window }
 }
 
 /// Fails unless the CUDA kernels take the heads of these layers.

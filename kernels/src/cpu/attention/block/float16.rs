@@ -7,6 +7,8 @@
 //!
 //! Both are laid out as the weights of `fma.rs` are, so that attention is two small matmuls. An exported record is a
 //! head's elements in order, little-endian.
+//!
+//! A latent block has only the keys. Attention turns their last elements into values as it goes.
 
 use std::ops::Range;
 
@@ -21,6 +23,9 @@ use super::super::super::memory::at_mut;
 use super::super::{PAGE_TOKENS, Rotation, Shape};
 use super::{BlockLayout, Side};
 
+/// Numbers in 32 elements of a block's values.
+pub(in super::super) const VALUE_GROUP: usize = PAGE_TOKENS * COLUMNS;
+
 const LARGEST: f32 = f16::MAX.to_f32_const();
 
 /// The index of one element of a token's key or value among a block's `f16` numbers.
@@ -28,10 +33,45 @@ const LARGEST: f32 = f16::MAX.to_f32_const();
 pub(in super::super) fn index_of(shape: &Shape, side: Side, token: usize, element: usize) -> usize {
     match side {
         Side::Key => element * PAGE_TOKENS + token,
+        Side::Value if shape.latent => (shape.key_width - shape.value_width + element) * PAGE_TOKENS + token,
         Side::Value => {
             let group_start = element / COLUMNS * COLUMNS;
             (shape.key_width + group_start) * PAGE_TOKENS + token * COLUMNS + element % COLUMNS
         }
+    }
+}
+
+/// The values of a latent block for 32 elements from `first` on, as any other block has them.
+#[inline(always)]
+pub(in super::super) fn latent_values<'a>(
+    shape: &Shape,
+    block: &[u16],
+    first: usize,
+    scratch: &'a mut [[u16; VALUE_GROUP]; 2],
+) -> &'a [u16] {
+    let keys = &block[index_of(shape, Side::Value, 0, first)..];
+    let [a, b] = scratch;
+    // Five perfect shuffles transpose 32 × 32 numbers, and each is a loop that compilers vectorize.
+    if let Some(whole) = keys.first_chunk() {
+        shuffle(whole, a);
+    } else {
+        b.fill(0);
+        b[..keys.len()].copy_from_slice(keys);
+        shuffle(b, a);
+    }
+    for _ in 0..2 {
+        shuffle(a, b);
+        shuffle(b, a);
+    }
+    a
+}
+
+/// Interleaves the two halves of `from`.
+#[inline(always)]
+fn shuffle(from: &[u16; VALUE_GROUP], to: &mut [u16; VALUE_GROUP]) {
+    let (low, high) = from.split_at(VALUE_GROUP / 2);
+    for (pair, (&low, &high)) in to.as_chunks_mut().0.iter_mut().zip(low.iter().zip(high)) {
+        *pair = [low, high];
     }
 }
 
@@ -65,7 +105,8 @@ pub(super) struct Float16;
 
 impl BlockLayout for Float16 {
     fn block_bytes(&self, shape: &Shape) -> usize {
-        (shape.key_width + shape.padded_value_width()) * PAGE_TOKENS * size_of::<f16>()
+        let value_width = if shape.latent { 0 } else { shape.padded_value_width() };
+        (shape.key_width + value_width) * PAGE_TOKENS * size_of::<f16>()
     }
 
     fn record_bytes(&self, shape: &Shape, side: Side) -> usize {
@@ -112,6 +153,9 @@ impl BlockLayout for Float16 {
         };
         for element in 0..shape.key_width {
             copy_run(Side::Key, element, tokens.len());
+        }
+        if shape.latent {
+            return;
         }
         for element in (0..shape.value_width).step_by(COLUMNS) {
             copy_run(Side::Value, element, tokens.len() * COLUMNS);
