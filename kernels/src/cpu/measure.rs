@@ -201,14 +201,7 @@ impl Kernels {
         table[1..].iter().for_each(|&page| pages.copy((0, 0), (page, 0), PAGE_TOKENS, 0));
         let mut slabs = Slabs::default();
         slabs.resize(0, slab_len(&shape, group, depth + tokens));
-        let sequence = AttentionSequence {
-            slot: 0,
-            position: depth,
-            len: tokens,
-            pages: &table,
-            bidirectional: false,
-            grids: &[],
-        };
+        let sequence = AttentionSequence::causal(0, depth, tokens, &table);
         let mut schedule = Schedule::default();
         schedule.plan(&pages, group, None, [sequence]);
         let q = noise(tokens * heads * group * width);
@@ -216,7 +209,8 @@ impl Kernels {
         let mut out = vec![0.0; q.len()];
         let scale = 1.0 / (width as f32).sqrt();
         Ok(median_time(|call| {
-            let layer = Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, wanted: None };
+            let layer =
+                Layer { index: call % shape.layers, q: &q, kv: Some([&kv, &kv]), scale, bias: None, wanted: None };
             self.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut out);
         }))
     }

@@ -16,6 +16,7 @@ struct Case {
     q: Vec<f32>,
     k: Vec<f32>,
     v: Vec<f32>,
+    bias: Option<ScoreBias<Vec<f32>>>,
 }
 
 const SCALE: f32 = 0.3;
@@ -40,10 +41,11 @@ impl Case {
                 latent: false,
                 format: CacheFormat::F16,
             },
-            rotation: Rotation { adjacent: group % 2 == 1, frequencies, axes: Vec::new() },
+            rotation: Rotation { adjacent: group % 2 == 1, frequencies, ..Rotation::default() },
             q: values(1, tokens * heads * group * widths.0, if widths.0 > 64 { 0.3 } else { 2.0 }),
             k: values(2, tokens * heads * widths.0, 2.0),
             v: values(3, tokens * heads * widths.1, 1.0),
+            bias: None,
             group,
             sliding_window,
             tokens,
@@ -54,9 +56,24 @@ impl Case {
         Case { shape: Shape { format, ..self.shape }, ..self }
     }
 
-    /// Each case, in each format.
+    /// Makes each value the end of its key.
+    fn latent(self) -> Case {
+        let Shape { key_width, value_width, .. } = self.shape;
+        let v = self.k.chunks(key_width).flat_map(|key| &key[key_width - value_width..]).copied().collect();
+        Case { shape: Shape { latent: true, ..self.shape }, v, ..self }
+    }
+
+    /// Each case, in each format that it can have.
     fn all() -> impl Iterator<Item = Case> {
-        FORMATS.into_iter().flat_map(|format| Case::in_f16().map(|case| case.in_format(format)))
+        let only_f16 = [
+            Case::new(1, 20, (88, 72), 8, None, 290).latent(),
+            Case::new(1, 30, (576, 512), 32, None, 35).latent(),
+            Case {
+                bias: Some(ScoreBias::Distances(values(4, 4 * DISTANCES, 2.0))),
+                ..Case::new(2, 2, (8, 8), 0, None, 400)
+            },
+        ];
+        FORMATS.into_iter().flat_map(|format| Case::in_f16().map(|case| case.in_format(format))).chain(only_f16)
     }
 
     fn in_f16() -> [Case; 7] {
@@ -66,7 +83,7 @@ impl Case {
             Case::new(3, 1, (64, 64), 32, None, 70),
             Case::new(1, 50, (8, 8), 4, None, 9),
             Case::new(1, 5, (576, 512), 160, None, 40),
-            Case::new(1, 2, (16, 16), 8, Some(300), 630),
+            Case { bias: Some(ScoreBias::Sinks(vec![4.0, 7.0])), ..Case::new(1, 2, (16, 16), 8, Some(300), 630) },
             Case::new(1, 4, (96, 80), 48, None, 50),
         ]
     }
@@ -93,6 +110,8 @@ impl Case {
         let mut slabs = Slabs::default();
         let mut schedule = Schedule::default();
         let tables = [0, 1].map(table);
+        let numbers = self.bias.clone().map(ScoreBias::into_inner).unwrap_or_default();
+        let bias = self.bias.clone().map(|bias| bias.map(|_| &numbers[..]));
         (0..2).for_each(|slot| slabs.resize(slot, slab_len(&self.shape, self.group, self.tokens)));
         for position in (0..self.tokens).step_by(chunk) {
             let len = chunk.min(self.tokens - position);
@@ -102,19 +121,12 @@ impl Case {
                 &pages,
                 self.group,
                 self.sliding_window,
-                (0..2).map(|slot| AttentionSequence {
-                    grids: &[],
-                    slot,
-                    position,
-                    len,
-                    pages: &tables[slot],
-                    bidirectional: false,
-                }),
+                (0..2).map(|slot| AttentionSequence::causal(slot, position, len, &tables[slot])),
             );
             let out = &mut out[rows(self.out_len())];
             let mut both = out.repeat(2);
             let wanted = Vec::from_iter(len..2 * len);
-            let layer = Layer { index: 1, q: &q, kv: Some([&k, &v]), scale: SCALE, wanted: Some(&wanted) };
+            let layer = Layer { index: 1, q: &q, kv: Some([&k, &v]), scale: SCALE, bias, wanted: Some(&wanted) };
             kernels.attention(team, &mut pages, &mut slabs, &schedule, layer, &mut both);
             out.copy_from_slice(&both[out.len()..]);
             kernels.attention(team, &mut pages, &mut slabs, &schedule, Layer { kv: None, ..layer }, &mut both);
@@ -147,8 +159,16 @@ impl Case {
             let query = self.rotated(query, token);
             let seen = (0..=token).rev().take(self.sliding_window.unwrap_or(usize::MAX)).map(|key| key * heads + head);
             let score = |key: usize| query.iter().zip(&keys[key]).map(|(q, k)| q * k).sum::<f64>() * f64::from(SCALE);
-            let weights: Vec<(usize, f64)> = seen.map(|key| (key, score(key).exp())).collect();
-            let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+            let query_head = index % (heads * self.group);
+            let bias = |key: usize| match &self.bias {
+                Some(ScoreBias::Distances(tables)) => tables[query_head * 257 + 128 - (token - key / heads).min(128)],
+                _ => 0.0,
+            };
+            let weights: Vec<(usize, f64)> = seen.map(|key| (key, (score(key) + f64::from(bias(key))).exp())).collect();
+            let mut total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+            if let Some(ScoreBias::Sinks(sinks)) = &self.bias {
+                total += f64::from(sinks[query_head]).exp();
+            }
             out.extend((0..value_width).map(|element| {
                 let value = |key: usize| half(self.v[key * value_width + element].into());
                 weights.iter().map(|&(key, weight)| weight / total * value(key)).sum::<f64>()
@@ -279,6 +299,7 @@ fn copied_tokens_export_with_their_keys_turned() {
             let mut halves = Vec::new();
             case.shape.convert(&bytes, CacheFormat::F16, &mut halves);
             let all: Vec<f32> = halves.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32()).collect();
+            let value_width = if case.shape.latent { 0 } else { value_width };
             assert_eq!(all.len(), 10 * 2 * heads * (key_width + value_width));
             for (token, layer) in (35..).zip(all.chunks(heads * (key_width + value_width)).skip(1).step_by(2)) {
                 let keys = case.k.chunks(key_width).skip(token * heads).take(heads);
@@ -297,9 +318,6 @@ fn copied_tokens_export_with_their_keys_turned() {
 #[test]
 #[should_panic(expected = "a page that one of them writes")]
 fn a_batch_may_not_read_a_page_that_another_run_writes() {
-    let runs = [
-        AttentionSequence { slot: 0, position: 5, len: 1, pages: &[3], bidirectional: false, grids: &[] },
-        AttentionSequence { slot: 1, position: 40, len: 1, pages: &[3, 4], bidirectional: false, grids: &[] },
-    ];
+    let runs = [AttentionSequence::causal(0, 5, 1, &[3]), AttentionSequence::causal(1, 40, 1, &[3, 4])];
     Schedule::default().plan(&Case::in_f16()[0].pool(), 3, None, runs);
 }

@@ -124,7 +124,7 @@ impl Case {
         Case {
             heads,
             group,
-            rotation: Rotation { adjacent: random.random(), frequencies, axes: Vec::new() },
+            rotation: Rotation { adjacent: random.random(), frequencies, ..Rotation::default() },
             mask,
             runs,
             pool,
@@ -139,12 +139,8 @@ impl Case {
     fn runs(&self) -> Vec<AttentionSequence<'_>> {
         let runs = self.runs.iter().enumerate();
         runs.map(|(slot, (position, len, pages, bidirectional))| AttentionSequence {
-            grids: &[],
-            slot,
-            position: *position,
-            len: *len,
-            pages,
-            bidirectional: *bidirectional,
+            lookahead: if *bidirectional { usize::MAX } else { 0 },
+            ..AttentionSequence::causal(slot, *position, *len, pages)
         })
         .collect()
     }
@@ -214,7 +210,7 @@ impl Case {
         schedule.plan(&pages, self.group, self.mask.sliding_window, self.runs());
         let mut out = vec![0.0; q.len() / key_width * value_width];
         let Mask { scale, .. } = self.mask;
-        let layer = Layer { index: 0, q, kv: Some([k, v]), scale, wanted: None };
+        let layer = Layer { index: 0, q, kv: Some([k, v]), scale, bias: None, wanted: None };
         Kernels::new(Isa::best()).attention(&Team::new(1), &mut pages, &mut slabs, &schedule, layer, &mut out);
         out
     }

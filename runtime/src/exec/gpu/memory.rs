@@ -8,7 +8,8 @@ use tallow_kernels::ops::CacheFormat;
 use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::attention_shape;
-use crate::exec::{Capacity, PAGE_TOKENS, PageId, Place, Pool};
+use crate::CacheType;
+use crate::exec::{Capacity, PAGE_TOKENS, PageId, Place, Pool, cache_shape};
 
 /// Past its plan, a pool grows by this many pages at a time.
 const GROWTH_PAGES: usize = 16;
@@ -28,7 +29,8 @@ pub(super) struct Pages {
 }
 
 impl Pages {
-    fn new(gpu: &Gpu, layers: &Layers, format: CacheFormat, pages: usize) -> Result<Pages> {
+    fn new(gpu: &Gpu, layers: &Layers, cache_type: CacheType, pages: usize) -> Result<Pages> {
+        let format = cache_shape::shape(layers, cache_type).format;
         let table = rope_table(layers);
         let rotaries = gpu.allocate(size_of_val(&table[..]))?;
         gpu.upload(bytemuck::cast_slice(&table), &rotaries)?;
@@ -126,10 +128,10 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(gpu: &Gpu, cache: &Cache, format: CacheFormat, capacity: Capacity) -> Result<Memory> {
+    pub fn new(gpu: &Gpu, cache: &Cache, cache_type: CacheType, capacity: Capacity) -> Result<Memory> {
         let [full, sliding] = Pool::ALL.map(|pool| {
             let layers = cache.pools[pool as usize].as_ref();
-            layers.map(|layers| Pages::new(gpu, layers, format, capacity.pages[pool as usize])).transpose()
+            layers.map(|layers| Pages::new(gpu, layers, cache_type, capacity.pages[pool as usize])).transpose()
         });
         let states = gpu.allocate(capacity.states * cache.state_bytes())?;
         Ok(Memory { pools: [full?, sliding?], states, state_bytes: cache.state_bytes() })

@@ -19,7 +19,7 @@ use super::weights::Weights;
 use crate::Options;
 use crate::exec::program::Program;
 use crate::exec::report::{Reporter, StageRun};
-use crate::exec::{Batch, Capacity, Pool, ReadRows, cache_shape};
+use crate::exec::{Batch, Capacity, Pool, ReadRows};
 
 /// The most kernels in all of a model's graphs together. Past that, the graphs are dropped and captured anew.
 const MAX_GRAPH_KERNELS: usize = 16 << 10;
@@ -60,8 +60,7 @@ impl Runner {
         let explain = |cause| connection.explain(cause);
         let sizes = Scratch::sizes(&program, capacity.streams, capacity.window);
         let scratch = sizes.allocate(gpu).map_err(explain)?;
-        let format = cache_shape::format(options.cache_type);
-        let memory = Memory::new(gpu, &program.graph.cache, format, capacity).map_err(explain)?;
+        let memory = Memory::new(gpu, &program.graph.cache, options.cache_type, capacity).map_err(explain)?;
         let weights = Weights::load(&program.graph, gpu, read, threads)?;
         // Another thread will run the steps.
         gpu.synchronize().map_err(explain)?;

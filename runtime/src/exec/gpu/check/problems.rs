@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tallow_kernels::formats::Format;
 use tallow_models::graph::{
-    Activation, Delta, ExpertBiases, ExpertGroups, Graph, Layers, Op, Pairing, Pool, Rope, Routing,
+    Activation, Delta, ExpertBiases, ExpertGroups, Graph, Layers, Op, Pairing, Pool, Rope, Routing, ScoreBias,
 };
 
 use super::builder::{Builder, Problem, Step};
