@@ -18,7 +18,7 @@ pub(crate) use bert::CLASSIFIER;
 use crate::blocks::{Builder, Config};
 use crate::error::{Error, Result, quoted};
 use crate::graph::Graph;
-use crate::source::{Metadata, Value};
+use crate::source::{Metadata, Value, quantized};
 
 type Build = fn(Builder) -> Result<Graph>;
 
@@ -129,9 +129,7 @@ pub(crate) fn gguf_name(architecture: &str) -> &str {
 /// The function that builds a model's graph. Finding it needs no weights, so a model that cannot run is refused before
 /// they are downloaded.
 pub(crate) fn find(config: Config) -> Result<Build> {
-    if config.metadata.keys().any(|key| key.starts_with("quantization_config.")) {
-        return Err(config.unsupported("quantized safetensors", "Use the model's unquantized or GGUF files."));
-    }
+    quantized::check_method(config.metadata)?;
     if let Some(architecture) = Architecture::named(config.architecture) {
         return Ok(architecture.build);
     }

@@ -64,7 +64,7 @@ impl Network {
         let mut digests = String::new();
         for tensor in &self.record.tensors {
             let weight = &self.graph.weights[tensor.weight.0];
-            let Piece { file, offset } = &self.stored(weight).pieces[0];
+            let Piece { file, offset, .. } = &self.stored(weight).pieces[0];
             digests += &digest(format!("{weight:?} {offset} {} {:?}", file.len(), file.modified()));
         }
         format!("{VERSION} {}", digest(digests))

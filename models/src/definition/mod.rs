@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use crate::blocks::{BuildRecord, Builder, CONTEXT_LENGTH, Config};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::source::{Adapter, Metadata, Source};
+use crate::source::{Adapter, Encoding, Metadata, Source};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pooling};
 use fingerprint::Fingerprints;
@@ -216,9 +216,12 @@ impl Definition {
         let mut last_converted = None;
         let mut requantizes = false;
         for matrix in self.text.graph.weights.iter().filter(|weight| weight.rows > 1) {
-            let stored = self.text.stored(matrix).format;
-            if stored != matrix.format {
-                last_converted = Some(stored);
+            let tensor = self.text.stored(matrix);
+            let stored = tensor.format;
+            if let Encoding::Fp8(_) = tensor.pieces[0].encoding {
+                last_converted = Some("FP8".to_owned());
+            } else if stored != matrix.format {
+                last_converted = Some(stored.to_string());
                 requantizes |= stored.block_len() > 1 && matrix.format.block_len() > 1;
             }
         }

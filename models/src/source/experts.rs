@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Piece, Tensor};
+use super::Tensor;
 use crate::error::{Error, Result, quoted};
 
 const EXPERTS: &str = ".experts.";
 
-/// A fused tensor that claims more experts is not split, since each would take a [`Piece`].
+/// A fused tensor that claims more experts is not split, since each would take a [`Piece`](super::Piece).
 const MAX_EXPERTS: usize = 4096;
 
 /// Stacks and splits the experts' tensors, and leaves the others alone. No data is read: only the pieces change.
@@ -65,11 +65,8 @@ fn split_gate_up(fused: &Tensor) -> Option<[Tensor; 2]> {
     if !rows.is_multiple_of(2) {
         return None;
     }
-    let Piece { file, offset } = &fused.pieces[0];
-    let half_bytes = fused.format.bytes(rows / 2 * cols);
     Some([0, 1].map(|half| {
-        let piece_of =
-            |expert: usize| Piece { file: file.clone(), offset: offset + ((2 * expert + half) * half_bytes) as u64 };
+        let piece_of = |expert: usize| fused.pieces[0].skipping(fused.format, (2 * expert + half) * (rows / 2) * cols);
         Tensor { pieces: (0..count).map(piece_of).collect(), shape: vec![count, rows / 2, cols], format: fused.format }
     }))
 }

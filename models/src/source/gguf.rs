@@ -19,7 +19,7 @@ use tallow_kernels::formats::Format;
 use super::file::{OpenFile, recognize};
 use super::metadata::{Metadata, Value};
 use super::names::Shard;
-use super::tensors::{Piece, Tensor, Tensors};
+use super::{Piece, Tensor, Tensors};
 use crate::error::{Error, Result, grouped, quoted};
 
 // Each limit is over ten times what any published model needs.
@@ -165,7 +165,7 @@ impl Header {
                 return Err(Error::corrupt(path, format_args!("tensor {name} is not aligned to {alignment} bytes")));
             }
             let offset = self.end.next_multiple_of(alignment).saturating_add(entry.offset);
-            let pieces = vec![Piece { file: self.file.clone(), offset }];
+            let pieces = vec![Piece::plain(self.file.clone(), offset)];
             tensors.push((entry.name.clone(), Tensor { pieces, shape: entry.shape.clone(), format }));
         }
         Ok(tensors)

@@ -11,6 +11,8 @@ mod locate;
 mod metadata;
 mod names;
 mod overrides;
+mod piece;
+pub(crate) mod quantized;
 pub(crate) mod quirks;
 #[cfg(feature = "hub")]
 mod registry;
@@ -31,10 +33,11 @@ pub use locate::{Download, Location, after_hub, is_hub_name, locate, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
 pub use overrides::{Overrides, RopeOverrides, Setting};
+pub(crate) use piece::{Encoding, Piece};
 #[cfg(feature = "hub")]
 pub use registry::Registry;
 pub use registry_name::RegistryName;
-pub(crate) use tensors::{Piece, Tensor, Tensors};
+pub(crate) use tensors::{Tensor, Tensors};
 
 use crate::error::{Error, Result};
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tallow_kernels::formats::Format;
 
 use super::file::{OpenFile, read_json, recognize};
-use super::tensors::{Piece, Tensor, Tensors};
+use super::{Encoding, Piece, Tensor, Tensors, quantized};
 use crate::error::{Error, Result, quoted};
 
 pub(super) const SINGLE: &str = "model.safetensors";
@@ -35,13 +35,13 @@ pub(super) fn tensors(folder: &Path) -> Result<Tensors> {
             folder.display()
         )));
     }
-    Ok(tensors)
+    quantized::join(tensors, folder)
 }
 
-pub(super) fn file(path: &Path) -> Result<Tensors> {
+pub(crate) fn file(path: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::default();
     tensors.add_file(read_header(path)?)?;
-    Ok(tensors)
+    quantized::check_no_bytes(tensors)
 }
 
 /// The files that an index names, which all lie beside it.
@@ -81,21 +81,23 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
         if name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") {
             continue;
         }
-        let format = match info.dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
-            Dtype::BF16 => Format::BF16,
+        let (format, encoding) = match info.dtype {
+            Dtype::F32 => (Format::F32, Encoding::Plain),
+            Dtype::F16 => (Format::F16, Encoding::Plain),
+            Dtype::BF16 => (Format::BF16, Encoding::Plain),
+            Dtype::F8_E4M3 => (Format::F32, Encoding::Fp8(None)),
+            Dtype::U8 => (Format::F32, Encoding::Bytes),
             // Older checkpoints of BERT store a list of the positions.
             Dtype::I64 if name.ends_with("position_ids") => continue,
             // Gemma 4's drafter can group its tokens, so as to skip most logits. Tallow computes them all.
             Dtype::I64 if name.ends_with("token_ordering") => continue,
             other => {
                 let what = format_args!("tensor type {other} (in {})", quoted(&name));
-                return Err(Error::unsupported(path, what, "Use F32, F16 or BF16 weights, or a GGUF file."));
+                return Err(Error::unsupported(path, what, quantized::WAY_OUT));
             }
         };
         let offset = (8 + len).saturating_add(info.data_offsets.0 as u64);
-        let pieces = vec![Piece { file: file.clone(), offset }];
+        let pieces = vec![Piece { file: file.clone(), offset, encoding }];
         tensors.push((name, Tensor { pieces, shape: info.shape.clone(), format }));
     }
     Ok(tensors)

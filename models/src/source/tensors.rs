@@ -3,19 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
 
-use super::file::OpenFile;
+use super::Piece;
 use crate::error::{Error, Result, grouped, quoted};
-
-/// Where a run of a tensor's bytes starts.
-#[derive(Clone, Debug)]
-pub(crate) struct Piece {
-    pub file: Arc<OpenFile>,
-    pub offset: u64,
-}
 
 /// A tensor that lies wholly inside its files.
 #[derive(Clone, Debug)]
@@ -36,7 +28,8 @@ impl Tensor {
     /// The range of its file's bytes that it takes. The arithmetic saturates, because the shape is not yet trusted.
     fn extent(&self) -> Range<u128> {
         let values = self.shape.iter().fold(1u128, |product, &axis| product.saturating_mul(axis as u128));
-        let bytes = (values / self.format.block_len() as u128).saturating_mul(self.format.block_bytes() as u128);
+        let block_bytes = self.pieces[0].block_bytes(self.format);
+        let bytes = (values / self.format.block_len() as u128).saturating_mul(block_bytes as u128);
         let start = u128::from(self.pieces[0].offset);
         start..bytes.saturating_add(start)
     }
@@ -45,7 +38,7 @@ impl Tensor {
         self.shape.last().copied().unwrap_or(1)
     }
 
-    /// Appends a range of its values, in whole blocks, as the file stores them.
+    /// Appends a range of its values, in whole blocks of its format.
     pub fn read(&self, values: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         let piece_len = self.shape.iter().product::<usize>() / self.pieces.len();
         let mut next = values.start;
@@ -55,7 +48,7 @@ impl Tensor {
             let len = (piece_len - first_in_piece).min(values.end - next);
             let out_start = out.len();
             out.resize(out_start + self.format.bytes(len), 0);
-            piece.file.read_at(piece.offset + self.format.bytes(first_in_piece) as u64, &mut out[out_start..])?;
+            piece.read(self.format, first_in_piece, &mut out[out_start..])?;
             next += len;
         }
         Ok(())
@@ -133,13 +126,8 @@ impl Tensors {
         if !(1..=MAX_PLANES).contains(&planes) || !planes.is_multiple_of(3) {
             return;
         }
-        let Piece { file, offset } = &both.pieces[0];
-        let plane_bytes = both.format.bytes(height * width);
         for (frame, name) in [name.to_owned(), format!("{name}.1")].into_iter().enumerate() {
-            let piece = |plane: usize| Piece {
-                file: file.clone(),
-                offset: offset + ((2 * plane + frame) * plane_bytes) as u64,
-            };
+            let piece = |plane: usize| both.pieces[0].skipping(both.format, (2 * plane + frame) * height * width);
             let shape = vec![planes / 3, 3, height, width];
             self.0.insert(name, Tensor { pieces: (0..planes).map(piece).collect(), shape, format: both.format });
         }
@@ -153,9 +141,8 @@ impl Tensors {
         for (name, both) in matrices {
             let [rows, cols] = [both.shape[0], both.shape[1]];
             let first_rows = rows.saturating_sub(second_rows(rows));
-            let Piece { file, offset } = &both.pieces[0];
             for (part, rows) in parts.into_iter().zip([0..first_rows, first_rows..rows]) {
-                let piece = Piece { file: file.clone(), offset: offset + both.format.bytes(rows.start * cols) as u64 };
+                let piece = both.pieces[0].skipping(both.format, rows.start * cols);
                 let tensor = Tensor { pieces: vec![piece], shape: vec![rows.len(), cols], format: both.format };
                 self.0.insert(name.replace(fused, part), tensor);
             }
