@@ -49,6 +49,8 @@ pub struct Transform {
     pub transposed: Option<usize>,
     /// In a transposed matrix, the stored column that gives its first row.
     pub first_col: usize,
+    /// If set, only every second row is kept, from this one on.
+    pub alternate_rows: Option<usize>,
     /// The function that is applied to each value.
     pub map: Map,
 }

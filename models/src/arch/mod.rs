@@ -5,6 +5,7 @@ pub(crate) mod encoders;
 mod gemma3;
 mod gemma4;
 mod gpt2;
+mod gpt_oss;
 pub(crate) mod heads;
 mod kimi;
 mod llama;
@@ -26,7 +27,7 @@ type Build = fn(Builder) -> Result<Graph>;
 type Defaults = &'static [(&'static str, Value)];
 
 struct Architecture {
-    /// GGUF's `general.architecture` comes first. transformers' `model_type` may be any of them.
+    /// GGUF's `general.architecture` comes first. transformers' `model_type`, or Ollama's name, may be any of them.
     names: &'static [&'static str],
     build: Build,
     defaults: Defaults,
@@ -63,6 +64,7 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["kimi-linear", "kimi_linear"], kimi::build),
     Architecture::new(&["gemma3", "gemma3_text"], gemma3::build).with_defaults(gemma3::DEFAULTS),
     Architecture::new(&["gemma4", "gemma4_text"], gemma4::build).with_defaults(gemma4::DEFAULTS),
+    Architecture::new(&["gpt-oss", "gpt_oss", "gptoss"], gpt_oss::build).with_defaults(gpt_oss::DEFAULTS),
     Architecture::new(&["gpt2"], gpt2::build),
     Architecture::new(&["bert"], bert::build),
     Architecture::new(&["nomic-bert"], bert::build),

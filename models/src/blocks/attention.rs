@@ -2,7 +2,7 @@
 
 use super::{Bias, Builder, Config, Decoder, MixerOutput, Module, Name, rope};
 use crate::error::Result;
-use crate::graph::{Activation, Layers, Op, Pairing, ValueId};
+use crate::graph::{Activation, Layers, Op, Pairing, ScoreBias, ValueId};
 use crate::quant::Role;
 
 pub(crate) const HEADS: Name = Name("attention.head_count", "num_attention_heads");
@@ -15,6 +15,7 @@ pub(super) const QUERY: Name = Name("attn_q", "self_attn.q_proj");
 pub(super) const KEY: Name = Name("attn_k", "self_attn.k_proj");
 pub(super) const VALUE: Name = Name("attn_v", "self_attn.v_proj");
 pub(super) const OUTPUT: Name = Name("attn_output", "self_attn.o_proj");
+const SINKS: Name = Name("attn_sinks.weight", "self_attn.sinks");
 const QUERY_NORM: Name = Name("attn_q_norm", "self_attn.q_norm");
 const KEY_NORM: Name = Name("attn_k_norm", "self_attn.k_norm");
 
@@ -48,6 +49,8 @@ pub(crate) struct Attention {
     pub keys_are_values: bool,
     /// Whether each head of Q comes with a gate for its output.
     pub gated: bool,
+    /// Whether each query head has an attention sink.
+    pub has_sinks: bool,
 }
 
 impl Attention {
@@ -93,6 +96,7 @@ impl Attention {
             value_norm: false,
             keys_are_values: false,
             gated: false,
+            has_sinks: false,
         })
     }
 
@@ -148,7 +152,8 @@ impl Attention {
             let rest = b.slice(q, heads, rotated_width..self.layers.key_width);
             q = b.join(rotated, rest, heads);
         }
-        b.attend(&self.layers, q, kv, self.scale)
+        let sinks = if self.has_sinks { Some(b.f32_weight(SINKS, "", &[heads])?) } else { None };
+        b.attend_with_bias(&self.layers, q, kv, self.scale, sinks.map(ScoreBias::Sinks))
     }
 
     /// Everything from a layer's normed input up to its output projection.

@@ -1,8 +1,8 @@
 //! A feed-forward block that is a mixture of experts.
 
-use super::{Bias, Builder, Name, feed_forward};
+use super::{Bias, Builder, Interleaved, Name, feed_forward};
 use crate::error::Result;
-use crate::graph::{Activation, Op, Routing, ValueId, WeightId};
+use crate::graph::{Activation, ExpertBiases, Op, Routing, ValueId, WeightId};
 use crate::quant::Role;
 
 const COUNT: Name = Name("expert_count", "num_experts");
@@ -31,6 +31,8 @@ pub(crate) struct Moe {
     pub routing: Routing,
     pub intermediate_size: usize,
     pub shared: Option<SharedExpert>,
+    /// Whether the experts are stored as gpt-oss's are, with a bias for each projection.
+    pub is_gpt_oss: bool,
 }
 
 /// An expert that every token takes, besides the routed ones.
@@ -43,6 +45,11 @@ pub(crate) struct SharedExpert {
 
 impl Moe {
     pub fn read(b: &mut Builder, normalize: bool) -> Result<Moe> {
+        Moe::read_with_size(b, normalize, INTERMEDIATE_SIZE.transformers())
+    }
+
+    /// Like [`Moe::read`], for a `config.json` that has the experts' size under `size_key`.
+    pub fn read_with_size(b: &mut Builder, normalize: bool, size_key: &'static str) -> Result<Moe> {
         let config = b.config;
         let count = config.size(COUNT, None)?;
         let used = config.size(USED, None)?;
@@ -51,7 +58,7 @@ impl Moe {
         }
         // Ollama's files of Qwen3-VL leave the size out.
         let stored_size = b.shape(FIRST_GATES, "weight").and_then(|shape| shape.get(1).copied());
-        let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, stored_size)?;
+        let intermediate_size = config.size_in_layer(Name(INTERMEDIATE_SIZE.gguf(), size_key), 0, stored_size)?;
         b.record_sizes([(COUNT, count), (USED, used), (INTERMEDIATE_SIZE, intermediate_size)]);
         Ok(Moe { routing: Routing { normalize, ..Routing::softmax(count, used) }, intermediate_size, shared: None })
     }
@@ -95,7 +102,9 @@ impl Moe {
         let biases = if routing.sigmoid { Some(b.f32_weight(BIASES, "", &[routing.count])?) } else { None };
         let inward = [routing.count, intermediate_size, width];
         let outward = [routing.count, width, intermediate_size];
-        let [gate, up, down] = if !b.config.is_gguf && b.shape(TRANSPOSED_GATES, "weight").is_some() {
+        let [gate, up, down] = if !b.config.is_gguf && self.is_gpt_oss {
+            interleaved_stacks(b, inward, outward)?
+        } else if !b.config.is_gguf && b.shape(TRANSPOSED_GATES, "weight").is_some() {
             [
                 b.transposed_experts(TRANSPOSED_GATES, Role::Other, inward, 0)?,
                 b.transposed_experts(TRANSPOSED_UPS, Role::Other, inward, intermediate_size)?,
@@ -109,8 +118,36 @@ impl Moe {
             ]
         };
         Ok(b.push(
-            Op::Experts { x, scores, gate, up, down, projection_biases: None, activation, routing, biases, gains },
+            Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains },
             width,
         ))
     }
+}
+
+/// The gate, up and down projections in a folder of gpt-oss. They are MXFP4 blocks, or else floats with a row for each
+/// input.
+fn interleaved_stacks(b: &mut Builder, inward: [usize; 3], outward: [usize; 3]) -> Result<[WeightId; 3]> {
+    const DOWN_BLOCKS: Name = Name("ffn_down_exps.weight", "mlp.experts.down_proj_blocks");
+    let is_transposed = b.shape(DOWN_BLOCKS, "").is_none();
+    let both = if is_transposed { "mlp.experts.gate_up_proj.weight" } else { "mlp.experts.gate_up_proj_blocks" };
+    let gate = b.interleaved_experts(Name("ffn_gate_exps.weight", both), Interleaved::Gate, inward, is_transposed)?;
+    let up = b.interleaved_experts(Name("ffn_up_exps.weight", both), Interleaved::Up, inward, is_transposed)?;
+    let down = match is_transposed {
+        true => b.transposed_experts(DOWNS, Role::Down, outward, 0)?,
+        false => b.matrix_named(DOWN_BLOCKS, "", Role::Down, &outward, 1)?,
+    };
+    Ok([gate, up, down])
+}
+
+fn projection_biases(b: &mut Builder, [count, intermediate_size, width]: [usize; 3]) -> Result<ExpertBiases<WeightId>> {
+    let mut inward = |gguf_name, half| {
+        let name = Name(gguf_name, "mlp.experts.gate_up_proj_bias");
+        let shape = [count, intermediate_size];
+        if b.config.is_gguf { b.f32_weight(name, "", &shape) } else { b.interleaved_biases(name, half, shape) }
+    };
+    Ok(ExpertBiases {
+        gate: inward("ffn_gate_exps.bias", Interleaved::Gate)?,
+        up: inward("ffn_up_exps.bias", Interleaved::Up)?,
+        down: b.f32_weight(Name("ffn_down_exps.bias", "mlp.experts.down_proj_bias"), "", &[count, width])?,
+    })
 }

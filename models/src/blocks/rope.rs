@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::{Builder, Config, Name};
+use crate::arch;
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Pairing, Rope};
 use crate::source::Value;
@@ -183,7 +184,8 @@ fn from_gguf(b: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
                 original_context: number("rope.scaling.original_context_length", None)?,
                 beta_fast: number("rope.scaling.yarn_beta_fast", Some(32.0))?,
                 beta_slow: number("rope.scaling.yarn_beta_slow", Some(1.0))?,
-                truncate: true,
+                // GGUF has no key for this, and gpt-oss is the one family that does not truncate.
+                truncate: arch::gguf_name(config.architecture) != "gpt-oss",
             };
             let attention_factor = yarn.attention_factor(1.0) * number("rope.scaling.attn_factor", Some(1.0))?;
             return Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor });
@@ -294,6 +296,8 @@ fn from_json(
                 truncate: settings.get(&key("truncate"))? != Some(false),
             };
             b.record_setting(Name::gguf_only("rope.scaling.original_context_length"), yarn.original_context as usize);
+            b.record_setting(Name::gguf_only("rope.scaling.yarn_beta_fast"), yarn.beta_fast as f32);
+            b.record_setting(Name::gguf_only("rope.scaling.yarn_beta_slow"), yarn.beta_slow as f32);
             let default_factor = match (given("mscale")?, given("mscale_all_dim")?) {
                 (Some(mscale), Some(all_dim)) => yarn.attention_factor(mscale) / yarn.attention_factor(all_dim),
                 _ => yarn.attention_factor(1.0),

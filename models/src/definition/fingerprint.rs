@@ -58,7 +58,7 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
         let values = tensor.shape.iter().product();
         let stored_format = tensor.format.gguf_id() as usize;
         let format = weight.format.gguf_id() as usize;
-        let Transform { rows, cols, transposed, first_col, map } = &weight.transform;
+        let Transform { rows, cols, transposed, first_col, alternate_rows, map } = &weight.transform;
         let map = match *map {
             Map::Same => [0, 0],
             Map::PlusOne => [1, 0],
@@ -70,6 +70,9 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
         hash_list(hash, cols.as_deref().unwrap_or_default());
         if *first_col > 0 {
             hash_list(hash, &[*first_col]);
+        }
+        if let Some(first) = *alternate_rows {
+            hash_list(hash, &[0, first]);
         }
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();

@@ -51,6 +51,19 @@ impl Network {
         if let Some(copy) = self.copied(weight) {
             return copy.read(rows.start * cols..rows.end * cols, out);
         }
+        if let Some(first) = weight.transform.alternate_rows {
+            let transform = Transform { alternate_rows: None, ..weight.transform.clone() };
+            let mut both = Vec::new();
+            self.read_rows(
+                &Weight { rows: 2 * weight.rows, transform, ..weight.clone() },
+                2 * rows.start..2 * rows.end,
+                &mut both,
+            )?;
+            for row in both.chunks_exact(weight.format.bytes(cols)).skip(first).step_by(2) {
+                out.extend_from_slice(row);
+            }
+            return Ok(());
+        }
         // If rows are at most picked and reordered, their bytes need no decoding.
         if let Transform { rows: picked, cols: None, transposed: None, map: Map::Same, .. } = &weight.transform
             && tensor.format == weight.format

@@ -39,8 +39,10 @@ const PARTS: [(&str, &str, Part); 21] = [
 
 /// Pieces of names as some publishers spell them, and as the blocks do. The replacements are made in order, so a pair
 /// of rows can first undo a spelling and then apply it to all.
-const SPELLINGS: [(&str, &str); 11] = [
+const SPELLINGS: [(&str, &str); 12] = [
     ("projection_weight", "projection.weight"),
+    // gpt-oss.
+    (".mlp.router.", ".mlp.gate."),
     // Gemma 4.
     (".router.proj.", ".mlp.gate."),
     (".mlp.experts.", ".experts."),

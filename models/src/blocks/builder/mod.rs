@@ -3,6 +3,7 @@
 mod head;
 mod lora;
 mod record;
+mod stacks;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
@@ -10,6 +11,7 @@ use std::path::Path;
 
 pub(crate) use head::{HEAD_PREFIX, Target};
 pub(crate) use record::{BuildRecord, GgufTensor};
+pub(crate) use stacks::Interleaved;
 pub(crate) use weights::{Bias, Module};
 
 use super::{Config, Name};

@@ -10,7 +10,7 @@ use tallow_kernels::formats::Format;
 use super::{Builder, CurrentLayer, GgufTensor, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Map, Op, Transform, ValueId, Weight, WeightId};
-use crate::quant::Role;
+use crate::quant::{Quant, Role};
 use crate::source::Tensor;
 
 /// Whether a projection's bias must be in the files. One that is there is always used.
@@ -157,25 +157,6 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::ByHead { x, weight, heads }, heads * rows))
     }
 
-    /// A stack of experts, of `shape` in GGUF, that transformers has with a row for each input. The stored tensor may
-    /// have several projections side by side, and then this one starts at `first_col`.
-    pub fn transposed_experts(
-        &mut self,
-        module: Name,
-        role: Role,
-        shape: [usize; 3],
-        first_col: usize,
-    ) -> Result<WeightId> {
-        let [count, rows, cols] = shape;
-        let stored_cols =
-            self.shape(module, "weight").and_then(<[usize]>::last).map_or(0, |&last| last.max(first_col + rows));
-        let stored = self.checked_weight(&module.into(), "weight", &[count, cols, stored_cols], 1)?;
-        let mut weight = transpose(Weight { cols: rows, ..stored }, count);
-        weight.transform.first_col = first_col;
-        weight.format = self.running_format(weight.format, role, cols);
-        Ok(self.add_model_weight(weight, module, "weight", &shape))
-    }
-
     /// A matrix that both kinds of file have with a row for each input.
     pub fn transposed(&mut self, module: Name, rows: usize, cols: usize) -> Result<WeightId> {
         let mut weight = transpose(self.checked_weight(&module.into(), "weight", &[cols, rows], 1)?, 1);
@@ -186,8 +167,12 @@ impl<'a> Builder<'a> {
     }
 
     /// The format that a matrix runs in: the file's, unless the model is quantized on load.
-    fn running_format(&self, stored: Format, role: Role, cols: usize) -> Format {
+    pub(super) fn running_format(&self, stored: Format, role: Role, cols: usize) -> Format {
         let Some(quant) = self.quant else { return stored };
+        // A model that is published in MXFP4 was trained for it, and any other format would only be larger.
+        if stored == Format::MXFP4 && !self.config.is_gguf && quant != Quant::F32 {
+            return stored;
+        }
         let layer = self.layer.unwrap_or(CurrentLayer { index: 0, transformers_index: 0, count: 1 });
         quant.format(role, cols, layer.index, layer.count)
     }
@@ -330,7 +315,13 @@ impl<'a> Builder<'a> {
 
     /// Checks that a tensor has the shape that the settings call for, and marks it as used. Axes of length 1 are
     /// ignored, because writers differ in which of them they keep.
-    fn checked_weight(&mut self, module: &Module, part: &str, shape: &[usize], input_axes: usize) -> Result<Weight> {
+    pub(super) fn checked_weight(
+        &mut self,
+        module: &Module,
+        part: &str,
+        shape: &[usize],
+        input_axes: usize,
+    ) -> Result<Weight> {
         let StoredName { name, has_gguf_layout } = self.locate(module, part);
         let tensor = self.tensor(&name)?;
         let (row_axes, col_axes) = shape.split_at(shape.len() - input_axes);
@@ -354,7 +345,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds one of the model's own weights to the graph, and records its name and shape in GGUF.
-    fn add_model_weight(&mut self, weight: Weight, module: Name, part: &str, shape: &[usize]) -> WeightId {
+    pub(super) fn add_model_weight(&mut self, weight: Weight, module: Name, part: &str, shape: &[usize]) -> WeightId {
         if let Some(known) = self.known_head_weight(&weight) {
             return known;
         }
@@ -375,7 +366,7 @@ fn squeezed(shape: &[usize]) -> Vec<usize> {
 }
 
 /// Takes the weight's rows as `parts` matrices in turn, and transposes each.
-fn transpose(weight: Weight, parts: usize) -> Weight {
+pub(super) fn transpose(weight: Weight, parts: usize) -> Weight {
     // A quantized block runs along a row, so the transposed matrix would have to be quantized anew.
     let format = if weight.format.block_len() > 1 { Format::F16 } else { weight.format };
     let transform = Transform { transposed: Some(parts), ..weight.transform };
