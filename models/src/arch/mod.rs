@@ -53,6 +53,7 @@ impl Architecture {
 
 const TABLE: &[Architecture] = &[
     Architecture::new(&["llama", "mistral"], llama::build),
+    Architecture::new(&["mistral3", "ministral3"], llama::build).with_defaults(llama::MINISTRAL_DEFAULTS),
     Architecture::new(&["qwen2"], qwen2::build),
     Architecture::new(&["qwen3"], qwen3::dense).with_defaults(&[("head_dim", Value::Integer(128))]),
     Architecture::new(&["qwen3moe", "qwen3_moe"], qwen3::experts),

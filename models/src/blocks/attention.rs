@@ -103,9 +103,9 @@ impl Attention {
     /// YaRN lengthens the rotated part of both queries and keys. That is the same as applying the gain of both to that
     /// part of the queries alone, or to the scores if the whole head rotates.
     pub fn with_rope(mut self, b: &mut Builder, kind: rope::Kind) -> Result<Attention> {
-        let (frequencies, gain) = rope::read(b, self.layers.key_width, kind)?;
-        let rotates_whole_head = 2 * frequencies.len() == self.layers.key_width;
-        self.layers.rope.frequencies = frequencies;
+        let rope::ScaledRope { rope, rotated_gain: gain, .. } = rope::read(b, self.layers.key_width, kind)?;
+        let rotates_whole_head = 2 * rope.frequencies.len() == self.layers.key_width;
+        self.layers.rope = rope;
         if rotates_whole_head || b.as_release_0_1_0 {
             self.scale *= gain;
         } else if gain != 1.0 {

@@ -57,7 +57,12 @@ impl<'a> Config<'a> {
 
     /// A count or width. `default` is the value that the file's format defines for a missing key, if it has one.
     pub fn size(&self, name: Name, default: Option<usize>) -> Result<usize> {
-        self.checked(&self.key(name), default, |size| (1..=MAX_SIZE).contains(size))
+        self.size_at(&self.key(name), default)
+    }
+
+    /// Like [`Config::size`], for a full key.
+    pub fn size_at(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        self.checked(key, default, |size| (1..=MAX_SIZE).contains(size))
     }
 
     /// A size in one layer. GGUF has either one value for all layers, or a list with a value for each.

@@ -25,6 +25,9 @@ const DIVISORS: Name = Name::gguf_only("rope_freqs");
 /// The divisor of a pair that is not rotated. It makes the frequency as good as zero.
 const UNROTATED_DIVISOR: f32 = 1e30;
 
+/// YaRN's `mscale_all_dim` in Mistral's files, and a tenth of that in DeepSeek's.
+const LOG_MULTIPLIER: Name = Name::gguf_only("rope.scaling.yarn_log_multiplier");
+
 /// Which of a model's layers a rotation is for, and its base where the settings give none.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
@@ -38,13 +41,27 @@ pub(crate) enum Kind {
     Sliding { base: f32 },
 }
 
-/// The frequencies of one kind of layer, and what their scaling multiplies the rotated part of an attention score by.
-pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<(Vec<f32>, f32)> {
+/// The RoPE of one kind of layer, and what its scaling does to attention's scores.
+pub(super) struct ScaledRope {
+    pub rope: Rope,
+    /// Multiplies the rotated part of a score.
+    pub rotated_gain: f32,
+    /// Multiplies a whole score.
+    pub score_gain: f32,
+}
+
+/// The section of a `config.json` with the RoPE of a model whose layers all have the same. transformers 5 writes
+/// `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
+pub(crate) fn common_section(config: Config) -> &'static str {
+    let has_rope_scaling = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
+    if has_rope_scaling { "rope_scaling" } else { "rope_parameters" }
+}
+
+pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<ScaledRope> {
     let config = b.config;
     let has_section = |section: &str| config.metadata.value(section).is_some();
-    // transformers 5 writes `rope_parameters`; 4 wrote `rope_scaling`, which wins in a file that has both.
-    let has_rope_scaling = config.metadata.keys().any(|key| key.starts_with("rope_scaling."));
-    let common_section = if has_rope_scaling { "rope_scaling" } else { "rope_parameters" };
+    let common_section = common_section(config);
+    let has_rope_scaling = common_section == "rope_scaling";
     let scaled = match kind {
         Kind::Sliding { base } if has_section(SLIDING) => from_json(b, head_width, SLIDING, base, None)?,
         Kind::Sliding { base } => {
@@ -60,11 +77,19 @@ pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<(Ve
         Kind::Uniform => from_json(b, head_width, common_section, DEFAULT_BASE, None)?,
         Kind::Partial { rotary_factor } => from_json(b, head_width, common_section, DEFAULT_BASE, Some(rotary_factor))?,
     };
-    let frequencies: Vec<f32> = scaled.frequencies.into_iter().map(|frequency| frequency as f32).collect();
+    Ok(ScaledRope {
+        rope: Rope::new(Pairing::Halves, checked(config, scaled.frequencies)?),
+        rotated_gain: (scaled.attention_factor * scaled.attention_factor) as f32,
+        score_gain: (scaled.score_factor * scaled.score_factor) as f32,
+    })
+}
+
+pub(super) fn checked(config: Config, frequencies: impl IntoIterator<Item = f64>) -> Result<Vec<f32>> {
+    let frequencies = Vec::from_iter(frequencies.into_iter().map(|frequency| frequency as f32));
     if !frequencies.iter().all(|&frequency| frequency.is_finite() && frequency >= 0.0) {
         return Err(config.corrupt("its RoPE settings give a negative or infinite frequency"));
     }
-    Ok((frequencies, (scaled.attention_factor * scaled.attention_factor) as f32))
+    Ok(frequencies)
 }
 
 /// The axes of a position on an image's grid, after time.
@@ -106,11 +131,13 @@ struct Scaled {
     frequencies: Vec<f64>,
     /// Multiplies the rotated part of both queries and keys.
     attention_factor: f64,
+    /// Multiplies the whole of both.
+    score_factor: f64,
 }
 
 impl Scaled {
     fn without_factor(frequencies: impl Iterator<Item = f64>) -> Scaled {
-        Scaled { frequencies: frequencies.collect(), attention_factor: 1.0 }
+        Scaled { frequencies: frequencies.collect(), attention_factor: 1.0, score_factor: 1.0 }
     }
 }
 
@@ -130,6 +157,11 @@ impl Yarn {
     /// transformers' `get_mscale`.
     fn attention_factor(&self, mscale: f64) -> f64 {
         0.1 * mscale * libm::log(self.factor.max(1.0)) + 1.0
+    }
+
+    /// DeepSeek's factor for whole queries and keys, from its `yarn_log_multiplier`.
+    fn score_factor(&self, log_multiplier: f32) -> f64 {
+        self.attention_factor(10.0 * f64::from(log_multiplier))
     }
 
     fn scale(&self, frequencies: impl Iterator<Item = f64>, width: usize) -> Vec<f64> {
@@ -154,7 +186,12 @@ impl Yarn {
     }
 }
 
-fn unscaled(config: Config, base: f32, rotated: usize, head_width: usize) -> Result<impl Iterator<Item = f64> + use<>> {
+pub(super) fn unscaled(
+    config: Config,
+    base: f32,
+    rotated: usize,
+    head_width: usize,
+) -> Result<impl Iterator<Item = f64> + use<>> {
     if !rotated.is_multiple_of(2) || rotated > head_width {
         return Err(config.corrupt(format_args!("RoPE cannot turn {rotated} elements of a head of {head_width}")));
     }
@@ -187,8 +224,20 @@ fn from_gguf(b: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
                 // GGUF has no key for this, and gpt-oss is the one family that does not truncate.
                 truncate: arch::gguf_name(config.architecture) != "gpt-oss",
             };
-            let attention_factor = yarn.attention_factor(1.0) * number("rope.scaling.attn_factor", Some(1.0))?;
-            return Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor });
+            let mut attention_factor = yarn.attention_factor(1.0);
+            let mut score_factor = 1.0;
+            let log_multiplier = config.get::<f32>(LOG_MULTIPLIER)?.filter(|&multiplier| multiplier > 0.0);
+            match (arch::gguf_name(config.architecture), log_multiplier) {
+                ("mistral3", Some(all_dim)) => attention_factor /= yarn.attention_factor(all_dim.into()),
+                // GGUF has no key for `mscale`, which equals `mscale_all_dim` in these models.
+                ("deepseek2", Some(multiplier)) => {
+                    attention_factor = 1.0;
+                    score_factor = yarn.score_factor(multiplier);
+                }
+                _ => {}
+            }
+            attention_factor *= number("rope.scaling.attn_factor", Some(1.0))?;
+            return Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor, score_factor });
         }
         Some(other) => return Err(unsupported(config, other)),
     };
@@ -280,7 +329,7 @@ fn from_json(
                 divisors.push((frequency / slowed) as f32);
             }
             record_divisors(b, section, &divisors);
-            Ok(Scaled { frequencies: scaled, attention_factor: 1.0 })
+            Ok(Scaled::without_factor(scaled.into_iter()))
         }
         Some("yarn") => {
             // A value of 0 counts as absent.
@@ -303,7 +352,17 @@ fn from_json(
                 _ => yarn.attention_factor(1.0),
             };
             let attention_factor = given("attention_factor")?.unwrap_or(default_factor);
-            Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor })
+            let mut score_factor = 1.0;
+            match (arch::gguf_name(config.architecture), given("mscale_all_dim")?) {
+                ("mistral3", Some(all_dim)) => b.record_setting(LOG_MULTIPLIER, all_dim as f32),
+                ("deepseek2", Some(all_dim)) => {
+                    let multiplier = (0.1 * all_dim) as f32;
+                    b.record_setting(LOG_MULTIPLIER, multiplier);
+                    score_factor = yarn.score_factor(multiplier);
+                }
+                _ => {}
+            }
+            Ok(Scaled { frequencies: yarn.scale(frequencies, rotated), attention_factor, score_factor })
         }
         Some(other) => Err(unsupported(config, other)),
     }
