@@ -17,6 +17,10 @@ use crate::source::Value::{self, Bool, Integer};
 pub(super) const DEFAULTS: &[(&str, Value)] =
     &[("head_dim", Integer(256)), ("hidden_size_per_layer_input", Integer(256)), ("tie_word_embeddings", Bool(true))];
 
+/// The unified models have no embeddings for each layer.
+pub(super) const UNIFIED_DEFAULTS: &[(&str, Value)] =
+    &[("head_dim", Integer(256)), ("hidden_size_per_layer_input", Integer(0)), ("tie_word_embeddings", Bool(true))];
+
 pub(super) const KV_SHARED_LAYERS: Name = Name("attention.shared_kv_layers", "num_kv_shared_layers");
 const SLIDING_KEY_WIDTH: Name = Name("attention.key_length_swa", "head_dim");
 const SLIDING_VALUE_WIDTH: Name = Name::gguf_only("attention.value_length_swa");

@@ -65,6 +65,8 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["kimi-linear", "kimi_linear"], kimi::build),
     Architecture::new(&["gemma3", "gemma3_text"], gemma3::build).with_defaults(gemma3::DEFAULTS),
     Architecture::new(&["gemma4", "gemma4_text"], gemma4::build).with_defaults(gemma4::DEFAULTS),
+    Architecture::new(&["gemma4", "gemma4_unified", "gemma4_unified_text"], gemma4::build)
+        .with_defaults(gemma4::UNIFIED_DEFAULTS),
     Architecture::new(&["gpt-oss", "gpt_oss", "gptoss"], gpt_oss::build).with_defaults(gpt_oss::DEFAULTS),
     Architecture::new(&["gpt2"], gpt2::build),
     Architecture::new(&["bert"], bert::build),
@@ -148,7 +150,9 @@ pub(crate) fn find(config: Config) -> Result<Build> {
 }
 
 fn those_it_runs() -> String {
-    format!("Tallow runs {}.", Vec::from_iter(TABLE.iter().map(Architecture::gguf_name)).join(", "))
+    let mut names = Vec::from_iter(TABLE.iter().map(Architecture::gguf_name));
+    names.dedup();
+    format!("Tallow runs {}.", names.join(", "))
 }
 
 /// Fails if Tallow does not run the architecture with this name.

@@ -12,7 +12,7 @@ enum Part {
 
 /// For a multimodal model: a prefix of tensors' names, what replaces it, and the part that those tensors belong to. The
 /// first match counts.
-const PARTS: [(&str, &str, Part); 21] = [
+const PARTS: [(&str, &str, Part); 22] = [
     ("text_model.", "model.", Part::Text),
     ("language_model.model.", "model.", Part::Text),
     ("language_model.lm_head.", "lm_head.", Part::Text),
@@ -26,6 +26,7 @@ const PARTS: [(&str, &str, Part); 21] = [
     ("mm.", "mm.", Part::Vision),
     ("visual.", "visual.", Part::Vision),
     ("embed_vision.", "embed_vision.", Part::Vision),
+    ("vision_embedder.", "vision_embedder.", Part::Vision),
     ("audio_tower.", "a.", Part::Vision),
     ("embed_audio.", "embed_audio.", Part::Vision),
     ("a.", "a.", Part::Vision),
