@@ -1,6 +1,7 @@
 //! The architectures. Each is a function from a model's settings to its graph.
 
 mod bert;
+mod deepseek;
 pub(crate) mod encoders;
 mod gemma3;
 mod gemma4;
@@ -62,6 +63,7 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["qwen35", "qwen3_5", "qwen3_5_text"], qwen35::dense),
     Architecture::new(&["qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text"], qwen35::experts),
     Architecture::new(&["qwen3next", "qwen3_next"], qwen35::next),
+    Architecture::new(&["deepseek2", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "glm4moelite"], deepseek::build),
     Architecture::new(&["kimi-linear", "kimi_linear"], kimi::build),
     Architecture::new(&["gemma3", "gemma3_text"], gemma3::build).with_defaults(gemma3::DEFAULTS),
     Architecture::new(&["gemma4", "gemma4_text"], gemma4::build).with_defaults(gemma4::DEFAULTS),
@@ -74,8 +76,9 @@ const TABLE: &[Architecture] = &[
 ];
 
 /// A setting's usual key, and another that some `config.json`s have for it.
-const SYNONYMS: [(&str, &str); 15] = [
+const SYNONYMS: [(&str, &str); 16] = [
     ("num_experts", "num_local_experts"),
+    ("num_experts", "n_routed_experts"),
     ("num_experts_per_tok", "num_experts_per_token"),
     ("num_experts_per_tok", "top_k_experts"),
     ("num_shared_experts", "n_shared_experts"),

@@ -94,6 +94,17 @@ impl<'a> Config<'a> {
         Ok(types.iter().map(|listed| listed == layer_type).collect())
     }
 
+    /// Fails if a setting is there, and is none of the `supported` words.
+    pub fn check_choice(&self, name: Name, supported: &[&str]) -> Result<()> {
+        match self.get::<&str>(name)? {
+            Some(found) if !supported.contains(&found) => {
+                let what = format_args!("{} {}", self.key(name), quoted(found));
+                Err(self.unsupported(what, format_args!("It runs {}.", supported.join(" and "))))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// A number above zero.
     pub fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
         self.checked(key, default, |&number| number > 0.0)

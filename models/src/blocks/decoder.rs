@@ -174,7 +174,8 @@ impl Decoder {
             x = b.in_layer(index, self.layers, |b| build_layer(b, index, x))?;
         }
         // The files may hold MTP layers after those that run. An empty name stands for all of a layer's tensors.
-        let stored_layers = b.config.size(LAYERS, None)?.min(MAX_LAYERS);
+        let uncounted_layers = b.config.get(Name::transformers_only("num_nextn_predict_layers"))?.unwrap_or(0);
+        let stored_layers = b.config.size(LAYERS, None)?.saturating_add(uncounted_layers).min(MAX_LAYERS);
         for index in self.layers..stored_layers {
             b.in_layer(index, self.layers, |b| b.allow_unused(Name("", "")));
         }

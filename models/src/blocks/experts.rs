@@ -68,6 +68,11 @@ impl Moe {
         b.shape(ROUTER, "weight").is_some()
     }
 
+    /// Whether the router of the layer being built has biases that count only in the choice.
+    pub fn has_router_biases(b: &Builder) -> bool {
+        b.shape(BIASES, "").is_some()
+    }
+
     pub fn build(&self, b: &mut Builder, activation: Activation, x: ValueId) -> Result<ValueId> {
         let scores = self.scores(b, x)?;
         let out = self.routed_experts(b, activation, x, scores, None)?;

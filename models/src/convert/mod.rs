@@ -17,7 +17,7 @@ use crate::arch::heads::GEMMA4_GGUF_NAME;
 use crate::blocks::{BuildRecord, GgufTensor};
 use crate::definition::HeadFiles;
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Transform, Weight};
+use crate::graph::{Graph, Layers, Rope, Transform, Weight};
 use crate::pending::PendingFile;
 use crate::source::{Source, Value};
 use crate::{Definition, Generation, Network, Quant};
@@ -90,14 +90,15 @@ fn sampling_settings(generation: &Generation) -> Vec<(String, Value)> {
 /// Whether two graphs compute the same. RoPE's frequencies may differ by rounding, since GGUF has their scaling as
 /// `f32`.
 fn are_alike(a: &Graph, b: &Graph) -> bool {
-    let frequencies = |graph: &Graph| {
-        Vec::from_iter(graph.cache.pools.iter().flatten().flat_map(|layers| layers.rope.frequencies.clone()))
-    };
-    let sliding_windows =
-        |graph: &Graph| graph.cache.pools.each_ref().map(|layers| layers.as_ref().map(|layers| layers.sliding_window));
-    a.nodes == b.nodes
-        && sliding_windows(a) == sliding_windows(b)
-        && frequencies(a).iter().zip(frequencies(b)).all(|(a, b)| (a - b).abs() <= 1e-6 * a)
+    let is_close = |a: &[f32], b: &[f32]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-6 * a);
+    let pools_are_alike = a.cache.pools.iter().zip(&b.cache.pools).all(|pools| match pools {
+        (Some(a), Some(b)) => {
+            let rope = Rope { frequencies: b.rope.frequencies.clone(), ..a.rope.clone() };
+            is_close(&a.rope.frequencies, &b.rope.frequencies) && Layers { rope, ..a.clone() } == *b
+        }
+        (a, b) => a.is_none() && b.is_none(),
+    });
+    a.nodes == b.nodes && pools_are_alike
 }
 
 /// Converts a transformers folder to the GGUF file `out`, with its vision projector beside it, and returns the paths
