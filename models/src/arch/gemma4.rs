@@ -7,7 +7,7 @@
 
 use super::gemma3::{SLIDING_PATTERN, SLIDING_ROPE_BASE};
 use crate::blocks::{
-    AFTER_FEED_FORWARD, Attention, BEFORE_FEED_FORWARD, Bias, Builder, Config, Decoder, FeedForward, INTERMEDIATE_SIZE,
+    AFTER_FEED_FORWARD, Attention, BEFORE_FEED_FORWARD, Builder, Config, Decoder, FeedForward, INTERMEDIATE_SIZE,
     KEY_WIDTH, KV_HEADS, KvSource, Moe, Name, PerLayerInput, SLIDING_WINDOW, VALUE_WIDTH, rope,
 };
 use crate::error::Result;
@@ -51,7 +51,7 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
         let x = decoder.mixer_block(b, layer, x, |b, x| attention.of(layer).build(b, &decoder, x, kv_source))?;
 
         let normed = decoder.norm(b, BEFORE_FEED_FORWARD, x)?;
-        let dense = FeedForward { intermediate_size: intermediate_sizes[layer], bias: Bias::Optional, moe: None };
+        let dense = FeedForward::dense(intermediate_sizes[layer]);
         let mut out = dense.build(b, decoder.activation, normed)?;
         if let Some(moe) = moe {
             out = add_experts(b, &decoder, moe, x, out)?;

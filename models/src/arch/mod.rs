@@ -10,6 +10,7 @@ mod gpt_oss;
 pub(crate) mod heads;
 mod kimi;
 mod llama;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -70,6 +71,7 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["gemma4", "gemma4_unified", "gemma4_unified_text"], gemma4::build)
         .with_defaults(gemma4::UNIFIED_DEFAULTS),
     Architecture::new(&["gpt-oss", "gpt_oss", "gptoss"], gpt_oss::build).with_defaults(gpt_oss::DEFAULTS),
+    Architecture::new(&["phi3"], phi3::build),
     Architecture::new(&["gpt2"], gpt2::build),
     Architecture::new(&["bert"], bert::build),
     Architecture::new(&["nomic-bert"], bert::build),

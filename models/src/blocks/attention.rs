@@ -15,6 +15,7 @@ pub(super) const QUERY: Name = Name("attn_q", "self_attn.q_proj");
 pub(super) const KEY: Name = Name("attn_k", "self_attn.k_proj");
 pub(super) const VALUE: Name = Name("attn_v", "self_attn.v_proj");
 pub(super) const OUTPUT: Name = Name("attn_output", "self_attn.o_proj");
+const FUSED_QKV: Name = Name("attn_qkv", "self_attn.qkv_proj");
 const SINKS: Name = Name("attn_sinks.weight", "self_attn.sinks");
 const QUERY_NORM: Name = Name("attn_q_norm", "self_attn.q_norm");
 const KEY_NORM: Name = Name("attn_k_norm", "self_attn.k_norm");
@@ -29,6 +30,13 @@ pub(crate) enum KvSource {
     Own,
     /// The layer reads those of the last layer in its pool that has its own.
     Shared,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Projection {
+    Query,
+    Key,
+    Value,
 }
 
 /// The attention of one kind of layer, and the choices that an architecture may change.
@@ -51,6 +59,8 @@ pub(crate) struct Attention {
     pub gated: bool,
     /// Whether each query head has an attention sink.
     pub has_sinks: bool,
+    /// Whether one matrix holds the projections of Q, K and V.
+    pub fused_qkv: bool,
 }
 
 impl Attention {
@@ -97,6 +107,7 @@ impl Attention {
             keys_are_values: false,
             gated: false,
             has_sinks: false,
+            fused_qkv: false,
         })
     }
 
@@ -141,6 +152,24 @@ impl Attention {
         name.with_rows(heads * width, (0..heads * width).map(stored_row))
     }
 
+    fn project(&self, b: &mut Builder, projection: Projection, x: ValueId, width: usize) -> Result<ValueId> {
+        let Layers { heads: kv_heads, group, key_width, value_width, .. } = self.layers;
+        let keys_start = kv_heads * group * key_width;
+        let values_start = keys_start + kv_heads * key_width;
+        let fused = |start: usize| FUSED_QKV.fused_part(values_start + kv_heads * value_width, start..start + width);
+        let module = match projection {
+            Projection::Query if self.fused_qkv => fused(0),
+            Projection::Key if self.fused_qkv => fused(keys_start),
+            Projection::Value if self.fused_qkv => fused(values_start),
+            Projection::Query => self.permuted_for_rope(QUERY, kv_heads * group),
+            Projection::Key => self.permuted_for_rope(KEY, kv_heads),
+            Projection::Value => VALUE.into(),
+        };
+        // The parts of one matrix must have one format.
+        let role = if self.fused_qkv || projection == Projection::Value { Role::Value } else { Role::Other };
+        b.linear_with(module, role, self.qkv_bias, x, width)
+    }
+
     /// The attention itself, between the projections. Without `kv`, it shares the keys and values of the last layer in
     /// its pool that stored some.
     pub fn attend(&self, b: &mut Builder, mut q: ValueId, kv: Option<[ValueId; 2]>) -> Result<ValueId> {
@@ -162,8 +191,7 @@ impl Attention {
         let heads = kv_heads * group;
         // With an output gate, each head of this projection is a query and then its gate.
         let projected_width = heads * key_width * if self.gated { 2 } else { 1 };
-        let query = self.permuted_for_rope(QUERY, heads);
-        let projected = b.linear_with(query, Role::Other, self.qkv_bias, x, projected_width)?;
+        let projected = self.project(b, Projection::Query, x, projected_width)?;
         let kv = match kv_source {
             KvSource::Own => Some(self.keys_and_values(b, decoder, x)?),
             KvSource::Shared => {
@@ -208,13 +236,9 @@ impl Attention {
 
     fn keys_and_values(&self, b: &mut Builder, decoder: &Decoder, x: ValueId) -> Result<[ValueId; 2]> {
         let Layers { heads: kv_heads, key_width, value_width, .. } = self.layers;
-        let k =
-            b.linear_with(self.permuted_for_rope(KEY, kv_heads), Role::Other, self.qkv_bias, x, kv_heads * key_width)?;
-        let mut v = if self.keys_are_values {
-            k
-        } else {
-            b.linear_with(VALUE, Role::Value, self.qkv_bias, x, kv_heads * value_width)?
-        };
+        let k = self.project(b, Projection::Key, x, kv_heads * key_width)?;
+        let mut v =
+            if self.keys_are_values { k } else { self.project(b, Projection::Value, x, kv_heads * value_width)? };
         let k = self.head_norm(b, decoder, KEY_NORM, k)?;
         if self.value_norm {
             v = b.push(Op::RmsNorm { x: v, len: value_width, weight: None, epsilon: decoder.epsilon }, b.width(v));

@@ -1,6 +1,6 @@
 //! The gated feed-forward block, or a mixture of them.
 
-use super::{Bias, Builder, Moe, Name};
+use super::{Bias, Builder, Module, Moe, Name};
 use crate::error::Result;
 use crate::graph::{Activation, ValueId};
 use crate::quant::Role;
@@ -11,14 +11,23 @@ const EXPERT_COUNT: Name = Name("expert_count", "num_local_experts");
 const DENSE: [Name; 3] =
     [Name("ffn_gate", "mlp.gate_proj"), Name("ffn_up", "mlp.up_proj"), Name("ffn_down", "mlp.down_proj")];
 
+/// In Phi's files, the gate's rows and then those of the up projection.
+const FUSED_GATE_UP: Name = Name("ffn_up", "mlp.gate_up_proj");
+
 pub(crate) struct FeedForward {
     pub intermediate_size: usize,
     pub bias: Bias,
     /// The experts that replace the dense block in the layers that have a router.
     pub moe: Option<Moe>,
+    /// Whether one matrix holds the gate and the up projection.
+    pub fused_gate_up: bool,
 }
 
 impl FeedForward {
+    pub fn dense(intermediate_size: usize) -> FeedForward {
+        FeedForward { intermediate_size, bias: Bias::Optional, moe: None, fused_gate_up: false }
+    }
+
     pub fn read(b: &mut Builder, moe: Option<Moe>) -> Result<FeedForward> {
         if moe.is_none() && b.config.get::<usize>(EXPERT_COUNT)?.unwrap_or(0) > 0 {
             return Err(b.config.unsupported("a mixture of experts", "Use a dense model of this architecture."));
@@ -29,12 +38,17 @@ impl FeedForward {
             _ => b.config.size(INTERMEDIATE_SIZE, None)?,
         };
         b.record_setting(INTERMEDIATE_SIZE, intermediate_size);
-        Ok(FeedForward { intermediate_size, bias: Bias::Optional, moe })
+        Ok(FeedForward { moe, ..FeedForward::dense(intermediate_size) })
     }
 
     pub fn build(&self, b: &mut Builder, activation: Activation, x: ValueId) -> Result<ValueId> {
         match &self.moe {
             Some(moe) if Moe::is_in_layer(b) => moe.build(b, activation, x),
+            _ if self.fused_gate_up => {
+                let size = self.intermediate_size;
+                let [gate, up] = [0..size, size..2 * size].map(|rows| FUSED_GATE_UP.fused_part(2 * size, rows));
+                gated(b, [gate, up, DENSE[2].into()], size, self.bias, activation, x)
+            }
             _ => gated(b, DENSE, self.intermediate_size, self.bias, activation, x),
         }
     }
@@ -43,7 +57,7 @@ impl FeedForward {
 /// `down(activation(gate(x)) × up(x))`.
 pub(super) fn gated(
     b: &mut Builder,
-    [gate, up, down]: [Name; 3],
+    [gate, up, down]: [impl Into<Module>; 3],
     intermediate_size: usize,
     bias: Bias,
     activation: Activation,

@@ -12,11 +12,14 @@ mod delta;
 mod experts;
 mod feed_forward;
 mod latent;
+mod long_rope;
 mod per_layer;
 pub(crate) mod rope;
 
 pub(crate) use attention::{Attention, HEADS, KEY_WIDTH, KV_HEADS, KvSource, SLIDING_WINDOW, VALUE_WIDTH};
-pub(crate) use builder::{Bias, BuildRecord, Builder, GgufTensor, HEAD_PREFIX, Interleaved, Module, Target};
+pub(crate) use builder::{
+    Bias, BuildRecord, Builder, GgufTensor, HEAD_PREFIX, Interleaved, Module, Target, whole_shape,
+};
 pub(crate) use config::{Config, Name};
 pub(crate) use decoder::{
     AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, CONTEXT_LENGTH, Decoder, EMBEDDING, EPSILON, HIDDEN_SIZE, LAYERS,

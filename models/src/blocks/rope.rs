@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::{Builder, Config, Name};
+use super::{Builder, Config, Name, long_rope};
 use crate::arch;
 use crate::error::{Error, Result, quoted};
 use crate::graph::{Pairing, Rope};
@@ -35,6 +35,8 @@ pub(crate) enum Kind {
     Uniform,
     /// All layers rotate only this fraction of a head, unless the settings name another.
     Partial { rotary_factor: f32 },
+    /// Like [`Kind::Uniform`], but the settings may ask for LongRoPE, or name a fraction of a head.
+    MaybeLong,
     /// The full attention layers of a model that has sliding ones too.
     Full { base: f32 },
     /// The sliding-window layers. Their RoPE is not scaled, unless it has settings of its own.
@@ -63,6 +65,8 @@ pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<Sca
     let common_section = common_section(config);
     let has_rope_scaling = common_section == "rope_scaling";
     let scaled = match kind {
+        Kind::MaybeLong if long_rope::is_used(b) => return long_rope::read(b, head_width),
+        Kind::MaybeLong => return read(b, head_width, Kind::Partial { rotary_factor: 1.0 }),
         Kind::Sliding { base } if has_section(SLIDING) => from_json(b, head_width, SLIDING, base, None)?,
         Kind::Sliding { base } => {
             b.record_setting(Name::gguf_only("rope.freq_base_swa"), base);

@@ -9,10 +9,10 @@ use rayon::ThreadPool;
 use sha2::{Digest, Sha256};
 
 use super::{commit, items, settings, writer};
-use crate::blocks::GgufTensor;
+use crate::blocks::whole_shape;
 use crate::definition::CopiedWeight;
 use crate::error::{Error, Result};
-use crate::source::{Piece, Source, Value};
+use crate::source::{Piece, Source, Tensor, Value};
 use crate::{Definition, Network, Quant};
 
 const STAMP_KEY: &str = "tallow.copy_of";
@@ -101,14 +101,21 @@ impl Network {
             return Err(Error::corrupt(path, "it is a copy of other weights"));
         }
         let tensors = source.tensors()?;
-        for GgufTensor { weight, name, shape } in &self.record.tensors {
-            let weight = &self.graph.weights[weight.0];
-            let Some(tensor) = tensors.get(name) else { continue };
-            let is_quantized = weight.format.block_len() > 1;
-            let fits = tensor.format == weight.format && tensor.shape == *shape && tensor.cols() == weight.cols;
-            if is_quantized && fits {
-                let copy = CopiedWeight { transform: weight.transform.clone(), tensor: tensor.clone() };
-                self.copy.entry(weight.name.clone()).or_default().push(copy);
+        for parts in self.record.whole_tensors() {
+            let Some(whole) = tensors.get(&parts[0].name).filter(|whole| whole.shape == whole_shape(parts)) else {
+                continue;
+            };
+            let mut values_before = 0;
+            for part in parts {
+                let weight = &self.graph.weights[part.weight.0];
+                let is_quantized = weight.format.block_len() > 1;
+                if is_quantized && whole.format == weight.format && whole.cols() == weight.cols {
+                    let pieces = vec![whole.pieces[0].skipping(whole.format, values_before)];
+                    let tensor = Tensor { pieces, shape: part.shape.clone(), format: whole.format };
+                    let copy = CopiedWeight { transform: weight.transform.clone(), tensor };
+                    self.copy.entry(weight.name.clone()).or_default().push(copy);
+                }
+                values_before += weight.rows * weight.cols;
             }
         }
         Ok(())

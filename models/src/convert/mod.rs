@@ -14,7 +14,7 @@ use tallow_kernels::formats::Format;
 use writer::Item;
 
 use crate::arch::heads::GEMMA4_GGUF_NAME;
-use crate::blocks::{BuildRecord, GgufTensor};
+use crate::blocks::{BuildRecord, GgufTensor, whole_shape};
 use crate::definition::HeadFiles;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layers, Rope, Transform, Weight};
@@ -42,19 +42,25 @@ fn items(network: &Network) -> Vec<Item<'_>> {
 /// The tensors that were recorded while `graph` was built over the weights of `network`.
 fn recorded_items<'a>(network: &'a Network, graph: &Graph, record: &'a BuildRecord) -> Vec<Item<'a>> {
     let mut items = Vec::new();
-    for GgufTensor { weight: id, name, shape } in &record.tensors {
-        let mut weight = graph.weights[id.0].clone();
-        if record.transposed_in_gguf.contains(id) {
-            // llama.cpp transposes this matrix as it runs, which it cannot do to quantized blocks.
-            let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
-            weight = Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
-        }
-        items.push(Item::Weight { name, shape, network, weight });
+    for parts in record.whole_tensors() {
+        let weights = parts.iter().map(|part| as_written(part, graph, record)).collect();
+        items.push(Item::Weight { name: &parts[0].name, shape: whole_shape(parts), network, weights });
     }
     for (name, values) in &record.constants {
         items.push(Item::Constant { name, values });
     }
     items
+}
+
+/// A weight in the layout and format that llama.cpp needs.
+fn as_written(tensor: &GgufTensor, graph: &Graph, record: &BuildRecord) -> Weight {
+    let weight = graph.weights[tensor.weight.0].clone();
+    if record.transposed_in_gguf.contains(&tensor.weight) {
+        // llama.cpp transposes this matrix as it runs, which it cannot do to quantized blocks.
+        let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
+        return Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
+    }
+    weight
 }
 
 fn settings(architecture: &str, network: &Network, quant: Quant) -> Vec<(String, Value)> {

@@ -28,9 +28,9 @@ const ARRAY: u32 = 9;
 /// Values that each thread converts at a time.
 const PIECE_VALUES: usize = 1 << 20;
 
-/// A tensor to write: a weight of the graph, or a vector that GGUF has in place of settings.
+/// A tensor to write: some weights of the graph, one below the other, or a vector that GGUF has in place of settings.
 pub(super) enum Item<'a> {
-    Weight { name: &'a str, shape: &'a [usize], network: &'a Network, weight: Weight },
+    Weight { name: &'a str, shape: Vec<usize>, network: &'a Network, weights: Vec<Weight> },
     Constant { name: &'a str, values: &'a [f32] },
 }
 
@@ -43,39 +43,27 @@ impl Item<'_> {
 
     fn shape(&self) -> Vec<usize> {
         match self {
-            Item::Weight { shape, .. } => shape.to_vec(),
+            Item::Weight { shape, .. } => shape.clone(),
             Item::Constant { values, .. } => vec![values.len()],
         }
     }
 
     fn format(&self) -> Format {
         match self {
-            Item::Weight { weight, .. } => weight.format,
+            Item::Weight { weights, .. } => weights[0].format,
             Item::Constant { .. } => Format::F32,
         }
     }
 
     fn write(&self, pool: &ThreadPool, out: &mut Output) -> Result<()> {
-        let (network, weight) = match self {
-            Item::Weight { network, weight, .. } => (network, weight),
-            Item::Constant { values, .. } => {
-                return out.write(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
+        match self {
+            Item::Weight { network, weights, .. } => {
+                weights.iter().try_for_each(|weight| out.write_weight(network, weight, pool))
             }
-        };
-        let piece_rows = PIECE_VALUES.div_ceil(weight.cols);
-        let convert = |&first: &usize| {
-            let mut bytes = Vec::new();
-            network.read_rows(weight, first..weight.rows.min(first + piece_rows), &mut bytes).map(|()| bytes)
-        };
-        let first_rows = Vec::from_iter((0..weight.rows).step_by(piece_rows));
-        // One piece for each thread at a time bounds the memory.
-        for round in first_rows.chunks(pool.current_num_threads()) {
-            let pieces: Vec<Vec<u8>> = pool.install(|| round.par_iter().map(convert).collect::<Result<_>>())?;
-            for bytes in &pieces {
-                out.write(bytes)?;
+            Item::Constant { values, .. } => {
+                out.write(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())))
             }
         }
-        Ok(())
     }
 }
 
@@ -162,6 +150,23 @@ impl Output<'_> {
         self.written += bytes.len();
         (self.progress)(self.path, self.written as u64, self.total as u64);
         self.file.write_all(bytes).map_err(|cause| write_error(self.path, cause))
+    }
+
+    fn write_weight(&mut self, network: &Network, weight: &Weight, pool: &ThreadPool) -> Result<()> {
+        let piece_rows = PIECE_VALUES.div_ceil(weight.cols);
+        let convert = |&first: &usize| {
+            let mut bytes = Vec::new();
+            network.read_rows(weight, first..weight.rows.min(first + piece_rows), &mut bytes).map(|()| bytes)
+        };
+        let first_rows = Vec::from_iter((0..weight.rows).step_by(piece_rows));
+        // One piece for each thread at a time bounds the memory.
+        for round in first_rows.chunks(pool.current_num_threads()) {
+            let pieces: Vec<Vec<u8>> = pool.install(|| round.par_iter().map(convert).collect::<Result<_>>())?;
+            for bytes in &pieces {
+                self.write(bytes)?;
+            }
+        }
+        Ok(())
     }
 
     fn align(&mut self) -> Result<()> {

@@ -5,8 +5,8 @@ use tallow_kernels::formats::Format;
 
 use crate::arch::gemma4::{Attentions, KV_SHARED_LAYERS, scale_layer_output};
 use crate::blocks::{
-    Bias, Builder, CONTEXT_LENGTH, Config, Decoder, EMBEDDING, EPSILON, FeedForward, HIDDEN_SIZE, INTERMEDIATE_SIZE,
-    LAYERS, MTP_LAYERS, Name, OUTPUT_NORM, Target,
+    Builder, CONTEXT_LENGTH, Config, Decoder, EMBEDDING, EPSILON, FeedForward, HIDDEN_SIZE, INTERMEDIATE_SIZE, LAYERS,
+    MTP_LAYERS, Name, OUTPUT_NORM, Target,
 };
 use crate::error::Result;
 use crate::graph::{Activation, Cache, Graph, Head, Index, Layers, Node, Op, Transform, Weight, WeightId};
@@ -38,7 +38,7 @@ pub(super) fn build(mut builder: Builder, target: Target) -> Result<Graph> {
     b.check_sizes(target, model_width, EMBEDDING)?;
     let attention = Attentions::read(b, layers)?;
     let intermediate_size = config.size_in_layer(INTERMEDIATE_SIZE, 0, None)?;
-    let feed_forward = FeedForward { intermediate_size, bias: Bias::Optional, moe: None };
+    let feed_forward = FeedForward::dense(intermediate_size);
     b.record_sizes([(LAYERS, layers), (MTP_LAYERS, layers), (KV_SHARED_LAYERS, layers)]);
     b.record_sizes([(HIDDEN_SIZE, decoder.width), (MODEL_WIDTH, model_width), (INTERMEDIATE_SIZE, intermediate_size)]);
     b.record_setting(CONTEXT_LENGTH, config.size(CONTEXT_LENGTH, None)?);

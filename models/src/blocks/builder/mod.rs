@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 pub(crate) use head::{HEAD_PREFIX, Target};
-pub(crate) use record::{BuildRecord, GgufTensor};
+pub(crate) use record::{BuildRecord, GgufTensor, whole_shape};
 pub(crate) use stacks::Interleaved;
 pub(crate) use weights::{Bias, Module};
 

@@ -22,6 +22,22 @@ pub(crate) struct BuildRecord {
     pub differs_from_0_1_0: bool,
 }
 
+impl BuildRecord {
+    /// The parts of each of GGUF's tensors. Only a fused matrix has more than one.
+    pub fn whole_tensors(&self) -> impl Iterator<Item = &[GgufTensor]> {
+        self.tensors.chunk_by(|a, b| a.name == b.name)
+    }
+}
+
+/// The shape of the tensor that these parts make.
+pub(crate) fn whole_shape(parts: &[GgufTensor]) -> Vec<usize> {
+    let mut shape = parts[0].shape.clone();
+    for part in &parts[1..] {
+        shape[0] += part.shape[0];
+    }
+    shape
+}
+
 /// A weight of the graph, with the name and shape that it has in GGUF.
 #[derive(Debug)]
 pub(crate) struct GgufTensor {

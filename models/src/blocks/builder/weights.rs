@@ -31,6 +31,8 @@ pub(crate) struct Module {
     map: Map,
     /// Whether transformers has a row for each input of its matrix, where GGUF has one for each output.
     stored_transposed: bool,
+    /// Whether GGUF too has it as some rows of a larger matrix.
+    is_fused_in_gguf: bool,
     /// The module's name in older GGUF files. Under that name, it has transformers' layout.
     legacy_name: Option<&'static str>,
 }
@@ -52,7 +54,15 @@ struct StoredName {
 
 impl From<Name> for Module {
     fn from(name: Name) -> Module {
-        Module { name, outputs: None, inputs: None, map: Map::Same, stored_transposed: false, legacy_name: None }
+        Module {
+            name,
+            outputs: None,
+            inputs: None,
+            map: Map::Same,
+            stored_transposed: false,
+            is_fused_in_gguf: false,
+            legacy_name: None,
+        }
     }
 }
 
@@ -60,6 +70,12 @@ impl Name {
     /// A module whose rows in GGUF are these `rows` of the `stored_rows` that transformers has.
     pub fn with_rows(self, stored_rows: usize, rows: impl IntoIterator<Item = usize>) -> Module {
         Module { outputs: Some(RowOrder { stored_rows, rows: rows.into_iter().collect() }), ..self.into() }
+    }
+
+    /// A module that is these `rows` of a matrix with `stored_rows`, in both kinds of file. The parts of such a matrix must
+    /// be added one after another, in order.
+    pub fn fused_part(self, stored_rows: usize, rows: std::ops::Range<usize>) -> Module {
+        Module { is_fused_in_gguf: true, ..self.with_rows(stored_rows, rows) }
     }
 
     /// A module whose columns in GGUF are these of transformers'.
@@ -83,7 +99,7 @@ impl Module {
 
     /// For a matrix that runs with `rows` rows: how many the file has, and what turns its tensor into that matrix.
     pub(super) fn layout(&self, has_gguf_layout: bool, rows: usize) -> (usize, Transform) {
-        if has_gguf_layout {
+        if has_gguf_layout && !self.is_fused_in_gguf {
             return (rows, Transform::default());
         }
         let stored_rows = self.outputs.as_ref().map_or(rows, |order| order.stored_rows);
