@@ -3,10 +3,10 @@
 //! Only ids and counts are kept here. The contents are on the device, so a method that moves them borrows its
 //! [`KvStorage`].
 
-mod adapters;
 mod draft;
 mod pages;
 mod reuse;
+mod salt;
 pub(crate) mod saved;
 pub(crate) mod shift;
 mod slots;
@@ -15,10 +15,10 @@ mod table;
 
 use std::sync::Arc;
 
-pub(crate) use adapters::{AdapterGains, AdapterKey};
 use pages::{Owner, PageAllocator};
 pub(crate) use pages::{Prefix, common_len, image_token, is_image};
 pub(crate) use reuse::{Reuse, Sharing};
+pub(crate) use salt::{AdapterGains, AdapterKey, Salt};
 use states::StatePool;
 pub(crate) use table::PageTable;
 
@@ -32,12 +32,12 @@ pub(crate) struct History {
     pub tokens: Vec<u32>,
     /// The first position whose keys and values are approximate.
     pub shifted_at: Option<usize>,
-    pub adapters: AdapterKey,
+    pub salt: Salt,
 }
 
 /// The owner of the page or checkpoint whose tokens end at `end`. It includes the slot if any of them is approximate.
-fn owner(slot: usize, shifted_at: Option<usize>, adapters: AdapterKey, end: usize) -> Owner {
-    Owner { slot: shifted_at.is_some_and(|at| at < end).then_some(slot), adapters }
+fn owner(slot: usize, shifted_at: Option<usize>, salt: Salt, end: usize) -> Owner {
+    Owner { slot: shifted_at.is_some_and(|at| at < end).then_some(slot), salt }
 }
 
 /// How the pool's pages are used.
@@ -183,7 +183,7 @@ impl KvCache {
             self.states.add_checkpoint(state, tokens, table.owner(tokens.len()), None);
         }
         self.states.confirm_checkpoints(table.slot);
-        self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at, adapters: table.adapters };
+        self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at, salt: table.salt };
     }
 
     /// Ends a table, and keeps nothing that its stream computed or that only its slot could use.

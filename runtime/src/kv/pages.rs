@@ -9,7 +9,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use super::AdapterKey;
+use super::Salt;
 use crate::exec::{PAGE_TOKENS, PageId};
 
 /// Who may use a page or a checkpoint.
@@ -18,7 +18,7 @@ pub(super) struct Owner {
     /// The slot that alone may, because the contents are approximate. None if they are exact.
     pub slot: Option<usize>,
     /// Only streams with these LoRA scales may.
-    pub adapters: AdapterKey,
+    pub salt: Salt,
 }
 
 #[derive(Default)]

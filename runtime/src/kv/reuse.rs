@@ -12,7 +12,7 @@
 
 use super::shift::{self, Chunk};
 use super::states::State;
-use super::{AdapterKey, KvCache, Owner, PageTable, Prefix, common_len};
+use super::{KvCache, Owner, PageTable, Prefix, Salt, common_len};
 use crate::Result;
 use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Place, Pool, pages_for};
 
@@ -29,7 +29,7 @@ pub(crate) enum Sharing {
 /// What a stream can take from the cache. It holds no page, so it is good only until the cache next changes.
 #[derive(Default)]
 pub(crate) struct Reuse {
-    adapters: AdapterKey,
+    salt: Salt,
     prefix: Prefix,
     /// Where the prefix turns approximate, if it does.
     shifted_at: Option<usize>,
@@ -45,8 +45,8 @@ pub(crate) struct Reuse {
 
 impl Reuse {
     /// For a stream that takes nothing from the cache.
-    pub fn nothing(adapters: AdapterKey) -> Reuse {
-        Reuse { adapters, ..Reuse::default() }
+    pub fn nothing(salt: Salt) -> Reuse {
+        Reuse { salt, ..Reuse::default() }
     }
 
     /// How many leading tokens need no computing.
@@ -78,14 +78,14 @@ impl Reuse {
 
 impl KvCache {
     /// The longest exact prefix of `tokens` in the tree.
-    pub fn find_exact(&self, tokens: &[u32], adapters: AdapterKey) -> Reuse {
-        Reuse { prefix: self.pages.find(tokens, |_| Owner { slot: None, adapters }), ..Reuse::nothing(adapters) }
+    pub fn find_exact(&self, tokens: &[u32], salt: Salt) -> Reuse {
+        Reuse { prefix: self.pages.find(tokens, |_| Owner { slot: None, salt }), ..Reuse::nothing(salt) }
     }
 
     /// Adds what only `slot` may use of the first `limit` of `tokens`: its history's prefix, even where that is
     /// approximate, and with `min_chunk`, chunks of at least so many tokens that have moved.
     pub fn find_in_slot(&self, reuse: &mut Reuse, slot: usize, tokens: &[u32], limit: usize, min_chunk: Option<usize>) {
-        if self.histories[slot].adapters != reuse.adapters {
+        if self.histories[slot].salt != reuse.salt {
             return;
         }
         let cached = self.cached_history(slot);
@@ -119,7 +119,7 @@ impl KvCache {
     ) {
         let branch_point = reuse.prefix.len;
         // Only a prefix that is approximate already may use this slot's approximate checkpoints.
-        let owner = Owner { slot: reuse.shifted_at.map(|_| slot), adapters: reuse.adapters };
+        let owner = Owner { slot: reuse.shifted_at.map(|_| slot), salt: reuse.salt };
         let furthest = self.states.resume_points(&tokens[..branch_point], owner, round_down).first().copied();
         reuse.truncate(furthest.map_or(0, |point| point.len));
         reuse.checkpoint = furthest.map(|point| point.state);
@@ -159,7 +159,7 @@ impl KvCache {
             published_pages: shared.len(),
             inherited_pages: shared.len(),
             shifted_at: reuse.shifted_at,
-            adapters: reuse.adapters,
+            salt: reuse.salt,
             sharing,
             checkpoints_due: reuse.checkpoints_due.iter().copied().collect(),
             stops_at_checkpoints: self.states.layout.is_recurrent(),

@@ -3,7 +3,7 @@
 //! ```text
 //!  8  "TALLOWKV"
 //!  4  version
-//! 32  the model's fingerprint
+//! 32  the model's fingerprint; with LongRoPE's long frequencies, the SHA-256 of that and "long rope"
 //!  8  the arithmetic: start of the SHA-256 of the rounding's name, the device and the kernels chosen
 //!  4  n, the number of tokens
 //!  4  how many leading tokens are exact
@@ -24,7 +24,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::History;
+use super::{History, Salt};
 use crate::exec::cache_shape::Conversion;
 use crate::exec::{PAGE_TOKENS, Pool, StateLayout};
 use crate::memory::Bytes;
@@ -75,6 +75,15 @@ impl Identity {
         Identity { model, arithmetic, cache_type, sizes: CACHE_TYPES.map(sizes) }
     }
 
+    /// What a file has for the model, which tells the two sets of LongRoPE's frequencies apart.
+    fn model_in_file(&self, long_rope: bool) -> [u8; 32] {
+        if long_rope {
+            Sha256::new_with_prefix(self.model).chain_update("long rope").finalize().into()
+        } else {
+            self.model
+        }
+    }
+
     /// The sizes in the model's own cache type.
     pub fn sizes(&self) -> Sizes {
         self.sizes[index_of(self.cache_type)]
@@ -121,13 +130,14 @@ pub(crate) struct Opened {
 impl Saved {
     /// Replaces `path` whole or not at all, and returns its size.
     pub fn write(&self, path: &Path, identity: &Identity) -> Result<u64> {
-        let History { tokens, shifted_at, .. } = &self.history;
+        let History { tokens, shifted_at, salt } = &self.history;
+        let model = identity.model_in_file(salt.long_rope);
         let version: u32 = if identity.cache_type == CacheType::F16 { 1 } else { 2 };
         let mut numbers = vec![tokens.len() as u32, shifted_at.unwrap_or(tokens.len()) as u32];
         if version >= 2 {
             numbers.push(index_of(identity.cache_type) as u32);
         }
-        let mut head = [&MAGIC[..], &version.to_le_bytes(), &identity.model, &identity.arithmetic].concat();
+        let mut head = [&MAGIC[..], &version.to_le_bytes(), &model, &identity.arithmetic].concat();
         head.extend(numbers.iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
         let counts = Vec::from_iter(
             self.checkpoints
@@ -156,7 +166,8 @@ impl Saved {
     ) -> Result<Opened> {
         let mut file = Reader::open(path)?;
         let header = file.header()?;
-        let is_current_model = header.model == identity.model;
+        let long_rope = header.model == identity.model_in_file(true);
+        let is_current_model = header.model == identity.model_in_file(long_rope);
         if !is_current_model && !former_models()?.contains(&header.model) {
             return Err(refusal(path, "was saved from another model, or another quantization of it"));
         }
@@ -175,7 +186,8 @@ impl Saved {
         let is_rounded_alike = header.arithmetic == identity.arithmetic && header.cache_type == identity.cache_type;
         let exact = if is_current_model && is_rounded_alike { header.exact_tokens } else { 0 };
         let tokens = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-        let history = History { tokens, shifted_at: (exact < len).then_some(exact), ..History::default() };
+        let salt = Salt { long_rope, ..Salt::default() };
+        let history = History { tokens, shifted_at: (exact < len).then_some(exact), salt };
         Ok(Opened { saved: Saved { history, pages, checkpoints }, cache_type: header.cache_type, file_bytes: file.len })
     }
 

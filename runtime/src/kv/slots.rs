@@ -8,8 +8,8 @@ use crate::{Error, Result};
 impl KvCache {
     /// The part of a slot's history that has not been evicted.
     pub(super) fn cached_history(&self, slot: usize) -> Prefix {
-        let History { tokens, shifted_at, adapters } = &self.histories[slot];
-        self.pages.find(tokens, |end| owner(slot, *shifted_at, *adapters, end))
+        let History { tokens, shifted_at, salt } = &self.histories[slot];
+        self.pages.find(tokens, |end| owner(slot, *shifted_at, *salt, end))
     }
 
     /// Drops a slot's history, and with it the approximate pages and checkpoints that no other slot may use.
@@ -24,16 +24,15 @@ impl KvCache {
 
     /// The first `len` tokens of a slot's history, without their keys and values.
     fn describe(&self, slot: usize, len: usize) -> Saved {
-        let &History { ref tokens, shifted_at, adapters } = &self.histories[slot];
-        let history =
-            History { tokens: tokens[..len].to_vec(), shifted_at: shifted_at.filter(|&at| at < len), adapters };
+        let &History { ref tokens, shifted_at, salt } = &self.histories[slot];
+        let history = History { tokens: tokens[..len].to_vec(), shifted_at: shifted_at.filter(|&at| at < len), salt };
         Saved { history, ..Saved::default() }
     }
 
     /// Copies an idle slot out. Each token's keys and values take `token_bytes`.
     pub fn export(&self, storage: &dyn KvStorage, slot: usize, token_bytes: usize) -> Result<Saved> {
         // A file's fingerprint stands for the scales that the model was loaded with.
-        if self.histories[slot].adapters != AdapterKey::default() {
+        if self.histories[slot].salt.adapters != AdapterKey::default() {
             return Err(Error::Invalid(format!(
                 "slot {slot} last ran with other LoRA scales than the model was loaded with, so it cannot be saved. \
                  Load the model with those scales."
@@ -45,7 +44,7 @@ impl KvCache {
         for (&page, tokens) in cached.pages.iter().zip(saved.history.tokens.chunks(PAGE_TOKENS)) {
             storage.export(Pool::Full, page, tokens.len(), &mut saved.pages)?;
         }
-        let owner = owner(slot, saved.history.shifted_at, saved.history.adapters, usize::MAX);
+        let owner = owner(slot, saved.history.shifted_at, saved.history.salt, usize::MAX);
         let mut points = self.states.resume_points(&saved.history.tokens, owner, |len| len);
         points.dedup_by_key(|point| point.len);
         // The furthest are kept. They are written last, so that a restore leaves them the most recently used.
@@ -57,8 +56,8 @@ impl KvCache {
 
     /// Makes `saved` an idle slot's history. Its pages must be [`available`](KvCache::available).
     pub fn import(&mut self, storage: &mut dyn KvStorage, slot: usize, saved: &Saved) -> Result<()> {
-        let History { tokens, shifted_at, adapters } = &saved.history;
-        let mut table = PageTable { len: tokens.len(), shifted_at: *shifted_at, ..PageTable::new(slot) };
+        let History { tokens, shifted_at, salt } = &saved.history;
+        let mut table = PageTable { len: tokens.len(), shifted_at: *shifted_at, salt: *salt, ..PageTable::new(slot) };
         if let Err(error) = self.import_pages(storage, &mut table, &saved.pages) {
             self.release(&table);
             return Err(error);
@@ -66,7 +65,7 @@ impl KvCache {
         self.forget_history(slot);
         self.close(table, tokens);
         for checkpoint in &saved.checkpoints {
-            self.states.import(storage, checkpoint, tokens, owner(slot, *shifted_at, *adapters, usize::MAX))?;
+            self.states.import(storage, checkpoint, tokens, owner(slot, *shifted_at, *salt, usize::MAX))?;
         }
         Ok(())
     }

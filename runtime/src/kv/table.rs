@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::states::State;
-use super::{AdapterKey, Owner, Prefix, Sharing, owner};
+use super::{Owner, Prefix, Salt, Sharing, owner};
 use crate::exec::{PAGE_TOKENS, PageId, pages_for};
 
 /// A stream's pages. It must end in [`KvCache::close`](super::KvCache::close) or
@@ -12,7 +12,7 @@ use crate::exec::{PAGE_TOKENS, PageId, pages_for};
 #[derive(Default)]
 pub(crate) struct PageTable {
     pub(super) slot: usize,
-    pub(super) adapters: AdapterKey,
+    pub(super) salt: Salt,
     /// Its pages in the pool of the layers that see every token.
     pub(super) pages: Vec<PageId>,
     /// Its pages in the sliding-window pool. The same few come round again and again.
@@ -46,7 +46,7 @@ impl PageTable {
 
     /// The owner of its page or checkpoint whose tokens end at `end`.
     pub(super) fn owner(&self, end: usize) -> Owner {
-        owner(self.slot, self.shifted_at, self.adapters, end)
+        owner(self.slot, self.shifted_at, self.salt, end)
     }
 
     /// Its pages in each [`Pool`](crate::exec::Pool).

@@ -170,6 +170,7 @@ impl Embeddings {
             let output = Output::new(&[], false);
             let (mut job, events) = Job::new(tokens, self.model.plan().window, &request, output, ticket);
             job.adapters = self.adapters.clone();
+            job.long_rope = self.model.takes_long_rope(self.model.plan().window);
             job.pool(Pooled { kind: self.kind, second_segment, sum: Vec::new() });
             self.running.push_back(Stream::new(events, job.unread(), Arc::default(), self.model.clone()));
             self.model.inner.engine.submit(Submission::Generate(Box::new(job)));

@@ -112,6 +112,7 @@ impl Model {
             let (mut job, events) = Job::new(shared.tokens.clone(), window, &request, output, ticket);
             job.images.clone_from(&tiles);
             job.adapters = adapters.clone();
+            job.long_rope = self.takes_long_rope(window);
             job.sampler.set_breakers(Arc::clone(&breakers));
             job.constraint = constraint.as_ref().map(Constraint::fork).transpose()?;
             job.chat_reader = reader.clone();
@@ -215,12 +216,13 @@ impl Model {
         if request.cache_reuse.is_none() && options.cache_reuse > 0 {
             request.cache_reuse = Some(options.cache_reuse);
         }
-        let can_shift = self.plan().state_bytes == 0 && !self.inner.definition.text.graph.learns_positions();
+        let graph = self.graph();
+        let can_shift = self.plan().state_bytes == 0 && !graph.learns_positions() && graph.long_rope_above().is_none();
         if request.cache_reuse.is_some_and(|min_chunk| min_chunk > 0) && !can_shift {
             self.inner.cannot_shift_warning.call_once(|| {
                 tracing::warn!(
-                    "sliding-window and recurrent layers, and learned positions, cannot be shifted, so cache reuse \
-                     takes only the exact prefix"
+                    "sliding-window and recurrent layers, learned positions and LongRoPE cannot be shifted, so cache \
+                     reuse takes only the exact prefix"
                 );
             });
             request.cache_reuse = request.slot.is_none().then_some(0);

@@ -38,6 +38,11 @@ impl Model {
         Ok(self.inner.window.swap(window, Relaxed) != window)
     }
 
+    /// Whether a stream with this window takes LongRoPE's second set of frequencies.
+    pub(super) fn takes_long_rope(&self, window: usize) -> bool {
+        self.graph().long_rope_above().is_some_and(|original_window| window > original_window)
+    }
+
     /// The window that a request gets. One that asks for none gets at least the plan's, so that a client who asks for a
     /// small window does not shorten those of other clients.
     pub(super) fn window_for(&self, asked: Option<usize>) -> usize {

@@ -92,13 +92,13 @@ impl Allocator<'_> {
         // takes a table away.
         let was_preempted = stream.cached_tokens.is_some();
         if job.is_bidirectional() || (!job.cache_prompt && !was_preempted) {
-            return Some(Reuse::nothing(job.adapters.key));
+            return Some(Reuse::nothing(job.salt()));
         }
         // The tokens from `next_output` on must be computed, because their outputs are needed.
         let reusable = &job.tokens[..job.next_output];
-        let mut reuse = self.kv.find_exact(reusable, job.adapters.key);
+        let mut reuse = self.kv.find_exact(reusable, job.salt());
         let mut being_computed = 0;
-        for (_, other) in self.slots.running().filter(|(_, other)| other.job.adapters.key == job.adapters.key) {
+        for (_, other) in self.slots.running().filter(|(_, other)| other.job.salt() == job.salt()) {
             let Some(table) = &other.table else { continue };
             let common = job.round_down_to_tile(common_len(&other.job.tokens, reusable).min(table.shareable()));
             reuse.offer(table.prefix(common));

@@ -59,7 +59,7 @@ impl<'a> BatchBuilder<'a> {
     /// Adds a stream's scheduled tokens and its drafts.
     pub fn add(&mut self, slot: usize, stream: &'a mut ActiveStream) {
         let ActiveStream { job, table: Some(table), drafts, scheduled, .. } = stream else { return };
-        let Job { tokens, images, sampler, constraint, pooled, adapters, .. } = job;
+        let Job { tokens, images, sampler, constraint, pooled, adapters, long_rope, .. } = job;
         let drafts = &drafts.tokens;
         let start = table.position();
         let end = start + *scheduled;
@@ -72,6 +72,7 @@ impl<'a> BatchBuilder<'a> {
         self.add_images(&chunk, &images.tiles);
         let mut sequence = Sequence::new(slot, start, chunk.positions.len(), table.pages(), table.state_id());
         sequence.adapter_gains = &adapters.gains;
+        sequence.long_rope = *long_rope;
         sequence.snapshots = table.snapshots();
         sequence.grids = &images.grids;
         if let Some(tile) = images.tiles.iter().find(|tile| tile.positions.contains(&start)) {

@@ -76,7 +76,8 @@ impl DraftNetwork {
                 // It stands one place back, so as to see only keys that are stored. RoPE is moved forward again.
                 NetworkKind::ReadingHead => (table.position() - 1, ONE_POSITION_ON),
             };
-            sequences.push(Sequence { grids, ..Sequence::new(slot, position, 1, table.pages(), table.state_id()) });
+            let sequence = Sequence::new(slot, position, 1, table.pages(), table.state_id());
+            sequences.push(Sequence { grids, long_rope: job.long_rope, ..sequence });
             sink.streams.push(Guessing {
                 sampler: &mut job.sampler,
                 tokens: &job.tokens,

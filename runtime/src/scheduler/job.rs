@@ -10,7 +10,7 @@ use super::admission::Ticket;
 use super::reasoning::ChatReader;
 use super::tiles::PromptImages;
 use crate::constraint::Constraint;
-use crate::kv::AdapterGains;
+use crate::kv::{AdapterGains, Salt};
 use crate::output::{LineLimits, Output};
 use crate::request::Charge;
 use crate::sample::Sampler;
@@ -120,6 +120,8 @@ pub(crate) struct Job {
     pub(super) cache_prompt: bool,
     pub(super) approximate_reuse: ApproximateReuse,
     pub adapters: AdapterGains,
+    /// Whether its window is long enough for LongRoPE's second set of frequencies.
+    pub long_rope: bool,
     pub sampler: Sampler,
     pub constraint: Option<Constraint>,
     output: Output,
@@ -169,6 +171,7 @@ impl Job {
             cache_prompt: request.cache_prompt,
             approximate_reuse: ApproximateReuse::of(request),
             adapters: AdapterGains::default(),
+            long_rope: false,
             sampler: Sampler::new(&request.sampling),
             constraint: None,
             chat_reader: None,
@@ -188,6 +191,10 @@ impl Job {
     /// The charge for its unread events, which its reader shares.
     pub fn unread(&self) -> Arc<Charge> {
         Arc::clone(&self.outbox.unread)
+    }
+
+    pub(super) fn salt(&self) -> Salt {
+        Salt { adapters: self.adapters.key, long_rope: self.long_rope }
     }
 
     /// Makes it an input to embed.

@@ -1,8 +1,16 @@
-//! The LoRA scales that a stream runs with. They change its keys and values, so the cache keeps them apart.
+//! What decides a stream's keys and values besides its tokens: its LoRA scales, and which frequencies of LongRoPE it has.
 
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
+
+/// Streams share cached pages only if they have the same salt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Salt {
+    pub adapters: AdapterKey,
+    /// Whether its window is long enough for LongRoPE's second set of frequencies.
+    pub long_rope: bool,
+}
 
 /// Stands for one choice of scales. The default is that with which the model was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
