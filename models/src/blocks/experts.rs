@@ -60,7 +60,12 @@ impl Moe {
         let stored_size = b.shape(FIRST_GATES, "weight").and_then(|shape| shape.get(1).copied());
         let intermediate_size = config.size_in_layer(Name(INTERMEDIATE_SIZE.gguf(), size_key), 0, stored_size)?;
         b.record_sizes([(COUNT, count), (USED, used), (INTERMEDIATE_SIZE, intermediate_size)]);
-        Ok(Moe { routing: Routing { normalize, ..Routing::softmax(count, used) }, intermediate_size, shared: None })
+        Ok(Moe {
+            routing: Routing { normalize, ..Routing::softmax(count, used) },
+            intermediate_size,
+            shared: None,
+            is_gpt_oss: false,
+        })
     }
 
     /// Whether the layer being built has experts. A layer without a router is dense.
@@ -122,6 +127,7 @@ impl Moe {
                 b.matrix(DOWNS, Role::Down, &outward, 1)?,
             ]
         };
+        let projection_biases = if self.is_gpt_oss { Some(projection_biases(b, inward)?) } else { None };
         Ok(b.push(
             Op::Experts { x, scores, gate, up, down, projection_biases, activation, routing, biases, gains },
             width,

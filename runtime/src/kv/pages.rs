@@ -17,7 +17,7 @@ use crate::exec::{PAGE_TOKENS, PageId};
 pub(super) struct Owner {
     /// The slot that alone may, because the contents are approximate. None if they are exact.
     pub slot: Option<usize>,
-    /// Only streams with these LoRA scales may.
+    /// Only streams with the same salt may.
     pub salt: Salt,
 }
 
