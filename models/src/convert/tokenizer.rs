@@ -24,7 +24,7 @@ pub(super) fn settings(source: &Source, architecture: &str, vocabulary_size: usi
     let text = Text::load(source, None)?;
     let template =
         text.template_source().map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
-    if let Some(header) = Text::tiktoken(source.path(), vocabulary_size)? {
+    if let Some(header) = Text::ranked_vocabulary(source.path(), vocabulary_size)? {
         return Ok(header.into_settings().into_iter().chain(template).collect());
     }
     let unsupported =

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 /// The small files of a transformers model that are read if they are there.
-pub(super) const COMPANIONS: [&str; 12] = [
+pub(super) const COMPANIONS: [&str; 13] = [
+    "tekken.json",
     "tiktoken.model",
     "modules.json",
     "1_Pooling/config.json",

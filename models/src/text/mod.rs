@@ -31,6 +31,7 @@ pub use template::GoTemplate;
 use template::Template;
 pub use template::builtin::{built_in_template, built_in_template_names};
 pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
+use tokenizer::tekken::Tekken;
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
 use tokenizer::{TokenVariable, Tokenizer, folder, gguf, tiktoken};
 pub use tools::{
@@ -63,6 +64,10 @@ impl Text {
         }
         let settings = folder::Settings::read(source.path())?;
         let model_template = template::find::in_folder(source.path(), &settings.tokenizer)?;
+        if let Some(tekken) = Tekken::read(source.path())? {
+            let gguf::GgufTokenizer { tokenizer, variables } = tekken.tokenizer()?;
+            return Self::new(tokenizer, &variables, model_template.or(tekken.template).as_deref(), template_override);
+        }
         let tokenizer = match tiktoken::read(source.path(), &settings, None)? {
             Some(header) => gguf::read(&header)?.tokenizer,
             None => folder::read(source.path(), &settings)?,
@@ -70,8 +75,12 @@ impl Text {
         Self::new(tokenizer, &settings.variables(), model_template.as_deref(), template_override)
     }
 
-    /// If a folder's tokenizer is a `tiktoken.model`, the GGUF metadata for it, with a vocabulary of `count` tokens.
-    pub(crate) fn tiktoken(folder: &std::path::Path, count: usize) -> Result<Option<Metadata>> {
+    /// If a folder's tokenizer is a `tekken.json` or a `tiktoken.model`, the GGUF metadata for it. The model has `count`
+    /// tokens.
+    pub(crate) fn ranked_vocabulary(folder: &std::path::Path, count: usize) -> Result<Option<Metadata>> {
+        if let Some(tekken) = Tekken::read(folder)? {
+            return Ok(Some(tekken.header));
+        }
         tiktoken::read(folder, &folder::Settings::read(folder)?, Some(count))
     }
 

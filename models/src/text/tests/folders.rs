@@ -204,7 +204,7 @@ fn tiktoken_joins_the_pair_that_spells_the_lowest_rank() {
     assert_eq!((text.encode("abcd[EOS]", true, true), text.eos()), (vec![259, 100, 261], Some(261)));
     let folder = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
-    let converted = Text::tiktoken(folder.path(), 300).unwrap().unwrap();
+    let converted = Text::ranked_vocabulary(folder.path(), 300).unwrap().unwrap();
     assert_eq!(Text::from_gguf(&converted, None).unwrap().len(), 300);
     files[0].1 = "YQ== 1".into();
     assert_fails(load(&files), "rank");

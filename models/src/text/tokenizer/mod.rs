@@ -17,6 +17,7 @@ mod matcher;
 mod pre;
 mod split;
 mod steps;
+pub mod tekken;
 pub mod tiktoken;
 mod vocabulary;
 mod wordpiece;

@@ -29,34 +29,44 @@ pub fn read(folder: &Path, settings: &Settings, count: Option<usize>) -> Result<
     }
     let merges = derive_merges(&tokens);
     let ordinary = tokens.len();
-    let mut kinds = vec![Kind::Normal.number(); ordinary];
+    let mut kinds = vec![Kind::Normal; ordinary];
     for id in ordinary..count.unwrap_or(ordinary + RESERVED) {
         let token = &settings.tokenizer["added_tokens_decoder"][id.to_string()];
         tokens.push(token["content"].as_str().map_or(format!("<|reserved_token_{id}|>"), str::to_owned));
         let kind = if token["special"] == false { Kind::Added } else { Kind::Control };
-        kinds.push(kind.number());
+        kinds.push(kind);
     }
     let id = |name| {
         let by_spelling = settings.spelling(name).and_then(|wanted| tokens.iter().position(|token| token == wanted));
         let from_config = settings.ids(&format!("{name}_id")).next().map(|id| id as usize);
         by_spelling.or(from_config).map_or(Value::Null, Value::from)
     };
-    let bos = id("bos_token");
-    let eos = id("eos_token");
-    let text = |text: &str| Value::Text(text.into());
-    let header = [
-        ("model", text("gpt2")),
-        ("pre", text("kimi-k2")),
-        ("tokens", Value::Texts(tokens)),
-        ("token_type", Value::Integers(kinds)),
-        ("merges", Value::Texts(merges)),
-        ("bos_token_id", bos),
-        ("eos_token_id", eos),
+    let settings = [
+        ("bos_token_id", id("bos_token")),
+        ("eos_token_id", id("eos_token")),
         ("eos_token_ids", Value::Integers(settings.ids("eos_token_id").map(i64::from).collect())),
     ];
-    let present = header.into_iter().filter(|(_, value)| *value != Value::Null);
-    let prefixed = present.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
-    Ok(Some(Metadata::new(&path, prefixed.collect())))
+    Ok(Some(byte_level_header(&path, "kimi-k2", tokens, kinds, merges, settings)))
+}
+
+/// GGUF's metadata for a byte-level BPE. `settings` have keys without their prefix, and those that are null are left out.
+pub(super) fn byte_level_header(
+    path: &Path,
+    pre: &str,
+    tokens: Vec<String>,
+    kinds: Vec<Kind>,
+    merges: Vec<String>,
+    settings: impl IntoIterator<Item = (&'static str, Value)>,
+) -> Metadata {
+    let vocabulary = [
+        ("model", Value::Text("gpt2".into())),
+        ("pre", Value::Text(pre.into())),
+        ("tokens", Value::Texts(tokens)),
+        ("token_type", Value::Integers(kinds.into_iter().map(Kind::number).collect())),
+        ("merges", Value::Texts(merges)),
+    ];
+    let present = vocabulary.into_iter().chain(settings).filter(|(_, value)| *value != Value::Null);
+    Metadata::new(path, present.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect())
 }
 
 /// The token on a line, in GPT-2's byte-level alphabet. Returns None if the line is malformed or has another rank.
@@ -65,13 +75,18 @@ fn parse_line(line: &str, rank: usize) -> Option<String> {
     if stated_rank.parse() != Ok(rank) {
         return None;
     }
+    spelling_of(encoded)
+}
+
+/// The token whose bytes are this in base64, in GPT-2's byte-level alphabet.
+pub(super) fn spelling_of(encoded: &str) -> Option<String> {
     let bytes = base64::prelude::BASE64_STANDARD.decode(encoded).ok()?;
     Some(bytes.into_iter().map(char_of).collect())
 }
 
 /// tiktoken has no list of merges: any two tokens that together spell a third merge, with the rank of the third.
 /// Merges that make the same token are ordered by the ranks of their halves.
-fn derive_merges(tokens: &[String]) -> Vec<String> {
+pub(super) fn derive_merges(tokens: &[String]) -> Vec<String> {
     let ranks = HashMap::<&str, usize>::from_iter(tokens.iter().map(String::as_str).zip(0..));
     let mut merges = Vec::new();
     for token in tokens {
