@@ -18,6 +18,7 @@ const VERSION: u32 = 3;
 const ALIGNMENT: usize = 32;
 
 // GGUF's ids for the types of a setting.
+const UINT8: u32 = 0;
 const UINT32: u32 = 4;
 const INT32: u32 = 5;
 const FLOAT32: u32 = 6;
@@ -112,6 +113,10 @@ impl Header {
             Value::Bools(flags) => {
                 self.begin_array(BOOL, flags.len());
                 self.0.extend(flags.iter().map(|&flag| u8::from(flag)));
+            }
+            Value::Bytes(bytes) => {
+                self.begin_array(UINT8, bytes.len());
+                self.0.extend(bytes);
             }
             Value::Integers(numbers) => {
                 self.begin_array(INT32, numbers.len());

@@ -16,6 +16,8 @@ pub enum Value {
     Text(String),
     /// This is only for writing GGUF. A list of booleans is read as [`Value::Integers`].
     Bools(Vec<bool>),
+    /// So is this.
+    Bytes(Vec<u8>),
     Integers(Vec<i64>),
     Floats(Vec<f32>),
     Texts(Vec<String>),

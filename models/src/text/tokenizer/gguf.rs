@@ -6,6 +6,7 @@ use super::{
     pre,
     split::Splitter,
     steps::{PrependScheme, Step},
+    unigram,
     vocabulary::{Alphabet, Entry, Kind, SPACE_MARK, Vocabulary, spelled_byte},
     wordpiece::{self, BertTokens, Normalization},
 };
@@ -27,7 +28,7 @@ pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
     let is_gemma4 = model == "gemma4";
     // Only byte-level BPE has a pre-tokenizer.
     let pre = match model {
-        "llama" | "gemma4" | "bert" => None,
+        "llama" | "gemma4" | "bert" | "t5" => None,
         "gpt2" => Some(pre_tokenizer(header)?),
         other => return Err(Error::unsupported(path, format_args!("the tokenizer {}", quoted(other)), WAY_OUT)),
     };
@@ -90,6 +91,11 @@ pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
     let alphabet = if pre.is_some() { Alphabet::Bytes } else { Alphabet::Characters };
     let vocabulary = Vocabulary::new(&entries, alphabet);
     let corrupt = |cause| Error::corrupt(path, cause);
+    if model == "t5" {
+        let model = unigram::model(header, &entries, unknown)?;
+        let tokenizer = Tokenizer::new(&entries, vocabulary, special_tokens, unigram::steps(header)?, model);
+        return Ok(GgufTokenizer { tokenizer: tokenizer.map_err(corrupt)?, variables });
+    }
     let mut steps = Vec::new();
     let ranks = if let Some(pre) = pre {
         for expression in pre.expressions {
@@ -153,7 +159,7 @@ fn entries(header: &Metadata) -> Result<Vec<Entry<'_>>> {
 }
 
 /// A list that, if it is there, has one item for each token.
-fn per_token<'a, T>(header: &'a Metadata, key: &str, tokens: usize) -> Result<Option<&'a [T]>>
+pub(super) fn per_token<'a, T>(header: &'a Metadata, key: &str, tokens: usize) -> Result<Option<&'a [T]>>
 where
     &'a [T]: crate::source::FromValue<'a>,
 {

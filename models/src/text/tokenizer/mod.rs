@@ -19,6 +19,7 @@ mod split;
 mod steps;
 pub mod tekken;
 pub mod tiktoken;
+mod unigram;
 mod vocabulary;
 mod wordpiece;
 

@@ -88,11 +88,14 @@ impl Settings {
     fn special_tokens(&self, entries: &[Entry], post_processor: &Value) -> SpecialTokens {
         let find = |spelling: &str| Some(entries.iter().position(|entry| entry.spelling == spelling)? as u32);
         let named = |name| self.spelling(name).and_then(find);
-        // A `TemplateProcessing` stage lists under `single` what it puts around one sequence.
+        // A `TemplateProcessing` stage lists under `single` what it puts around one sequence. The stages of BERT and
+        // RoBERTa name those tokens `cls` and `sep`.
         let processors = stages(post_processor, "processors");
         let special_token = |piece: &Value| find(piece["SpecialToken"]["id"].as_str()?);
-        let opening = processors.iter().find_map(|stage| special_token(&stage["single"][0]));
-        let closing = processors.iter().find_map(|stage| special_token(stage["single"].as_array()?.last()?));
+        let named_in = |stage: &Value, name: &str| find(stage[name][0].as_str()?);
+        let opening = processors.iter().find_map(|stage| special_token(&stage["single"][0]).or(named_in(stage, "cls")));
+        let last_piece = |stage: &Value| special_token(stage["single"].as_array()?.last()?);
+        let closing = processors.iter().find_map(|stage| last_piece(stage).or(named_in(stage, "sep")));
         SpecialTokens {
             infill: Default::default(),
             closing,
@@ -108,7 +111,7 @@ pub fn read(folder: &Path, settings: &Settings) -> Result<Tokenizer> {
     let path = &folder.join("tokenizer.json");
     if !path.exists() {
         let way_out = "Save its tokenizer again with transformers' save_pretrained, or use a GGUF file of the model.";
-        return Err(Error::NotFound(format!("{} has no tokenizer.json. {way_out}", folder.display())));
+        return Err(Error::NotFound(format!("{} has no tokenizer.json or tekken.json. {way_out}", folder.display())));
     }
     let text = read_text(path)?;
     match serde_json::from_str::<File<BpeModel>>(&text) {
