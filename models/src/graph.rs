@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use tallow_kernels::formats::Format;
-pub use tallow_kernels::ops::{Activation, Delta, ExpertBiases, ExpertGroups, Gates, Routing, ScoreBias, Temperature};
+pub use tallow_kernels::ops::{
+    Activation, DISTANCES, Delta, ExpertBiases, ExpertGroups, Gates, MAX_DISTANCE, Routing, ScoreBias, Temperature,
+};
 
 /// The output of the node with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -17,6 +17,6 @@ pub mod source;
 pub mod text;
 
 pub use arch::check_architecture;
-pub use definition::{Definition, Embedding, Generation, HeadNetwork, Network, Pooling, Vision};
+pub use definition::{Definition, Embedding, Generation, HeadNetwork, Network, Pair, Pooling, Vision};
 pub use error::{Error, Result};
 pub use quant::{Quant, UnknownQuant};

@@ -1,4 +1,5 @@
 //! Gemma 3's text model: norms around each block and on each head, and five sliding layers for each full one.
+//! EmbeddingGemma is the same, with attention both ways.
 
 use crate::blocks::{Attention, Builder, Decoder, FeedForward, Name, SLIDING_WINDOW, rope};
 use crate::error::Result;
@@ -26,9 +27,6 @@ pub(super) const SLIDING_ROPE_BASE: Name = Name("rope.freq_base_swa", "rope_loca
 pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let config = builder.config;
     let b = &mut builder;
-    if config.get(Name::transformers_only("use_bidirectional_attention"))? == Some(true) {
-        return Err(config.unsupported("attention both ways", "Use a Gemma 3 chat model."));
-    }
     let mut decoder = Decoder::read(config, Activation::Gelu)?.with_post_norms();
     let feed_forward = FeedForward::read(b, None)?;
     decoder.zero_centered_norms = true;
@@ -52,6 +50,13 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     b.record_setting(SLIDING_PATTERN, first_full + 1);
     let base = config.positive(&config.key(SLIDING_ROPE_BASE), Some(1e4))?;
     let full = attention.clone().with_rope(b, rope::Kind::Full { base: 1e6 })?;
-    let sliding = attention.with_rope(b, rope::Kind::Sliding { base })?.with_sliding_window(b, Some(sliding_window));
+    let mut sliding =
+        attention.with_rope(b, rope::Kind::Sliding { base })?.with_sliding_window(b, Some(sliding_window));
+    if super::is_bidirectional(config) {
+        b.keep_no_cache();
+        // The setting counts the keys on both sides of a token.
+        sliding.layers.sliding_window = Some(sliding_window / 2 + 1);
+        sliding.layers.window_is_symmetric = true;
+    }
     decoder.build_with_attention(builder, &feed_forward, |layer| if is_sliding[layer] { &sliding } else { &full })
 }

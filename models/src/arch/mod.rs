@@ -1,6 +1,6 @@
 //! The architectures. Each is a function from a model's settings to its graph.
 
-mod bert;
+pub(crate) mod bert;
 mod deepseek;
 pub(crate) mod encoders;
 mod gemma3;
@@ -16,9 +16,7 @@ mod qwen3;
 mod qwen35;
 mod qwen3vl;
 
-pub(crate) use bert::CLASSIFIER;
-
-use crate::blocks::{Builder, Config};
+use crate::blocks::{Builder, Config, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::Graph;
 use crate::source::{Metadata, Value, quantized};
@@ -33,15 +31,21 @@ struct Architecture {
     names: &'static [&'static str],
     build: Build,
     defaults: Defaults,
+    /// Rewrites the settings of a `config.json` that mean something else than in other architectures.
+    adjust: fn(&mut Metadata) -> Result<()>,
 }
 
 impl Architecture {
     const fn new(names: &'static [&'static str], build: Build) -> Architecture {
-        Architecture { names, build, defaults: &[] }
+        Architecture { names, build, defaults: &[], adjust: |_| Ok(()) }
     }
 
     const fn with_defaults(self, defaults: Defaults) -> Architecture {
         Architecture { defaults, ..self }
+    }
+
+    const fn adjusted_by(self, adjust: fn(&mut Metadata) -> Result<()>) -> Architecture {
+        Architecture { adjust, ..self }
     }
 
     fn named(name: &str) -> Option<&'static Architecture> {
@@ -53,6 +57,12 @@ impl Architecture {
     }
 }
 
+/// GGUF's name for a Gemma 3 with attention both ways.
+const GEMMA_EMBEDDING: &str = "gemma-embedding";
+
+pub(crate) const CAUSAL: Name = Name("attention.causal", "is_causal");
+
+/// The first row with a name counts. So a row whose GGUF name is in an earlier one serves only for folders.
 const TABLE: &[Architecture] = &[
     Architecture::new(&["llama", "mistral"], llama::build),
     Architecture::new(&["mistral3", "ministral3"], llama::build).with_defaults(llama::MINISTRAL_DEFAULTS),
@@ -67,6 +77,7 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["deepseek2", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "glm4moelite"], deepseek::build),
     Architecture::new(&["kimi-linear", "kimi_linear"], kimi::build),
     Architecture::new(&["gemma3", "gemma3_text"], gemma3::build).with_defaults(gemma3::DEFAULTS),
+    Architecture::new(&[GEMMA_EMBEDDING], gemma3::build),
     Architecture::new(&["gemma4", "gemma4_text"], gemma4::build).with_defaults(gemma4::DEFAULTS),
     Architecture::new(&["gemma4", "gemma4_unified", "gemma4_unified_text"], gemma4::build)
         .with_defaults(gemma4::UNIFIED_DEFAULTS),
@@ -74,6 +85,9 @@ const TABLE: &[Architecture] = &[
     Architecture::new(&["phi3"], phi3::build),
     Architecture::new(&["gpt2"], gpt2::build),
     Architecture::new(&["bert"], bert::build),
+    Architecture::new(&["bert", "roberta", "xlm-roberta", "camembert"], bert::build)
+        .adjusted_by(bert::offset_positions),
+    Architecture::new(&["mpnet"], bert::build).adjusted_by(bert::offset_positions),
     Architecture::new(&["nomic-bert"], bert::build),
 ];
 
@@ -122,13 +136,36 @@ pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
         for (key, value) in architecture.defaults {
             text.default_to(key, value);
         }
+        (architecture.adjust)(&mut text)?;
     }
     Ok(text)
 }
 
-/// Whether an architecture has bidirectional attention, so that it can embed but not generate.
-pub(crate) fn is_encoder(architecture: &str) -> bool {
-    architecture.ends_with("bert")
+/// Whether an architecture is BERT or one of its kin.
+pub(crate) fn is_bert(architecture: &str) -> bool {
+    matches!(gguf_name(architecture), "bert" | "mpnet" | "nomic-bert")
+}
+
+fn denies_being_causal(config: Config) -> bool {
+    config.metadata.value(&config.key(CAUSAL)) == Some(&Value::Bool(false))
+        || config.metadata.value("use_bidirectional_attention") == Some(&Value::Bool(true))
+}
+
+/// Whether a model has bidirectional attention, so that it can embed but not generate.
+pub(crate) fn is_bidirectional(config: Config) -> bool {
+    match gguf_name(config.architecture) {
+        GEMMA_EMBEDDING => true,
+        "gemma3" => denies_being_causal(config),
+        other => is_bert(other),
+    }
+}
+
+/// The architecture of the GGUF file that a model is converted to.
+pub(crate) fn converted_name(architecture: &str, is_bidirectional: bool) -> &str {
+    match gguf_name(architecture) {
+        "gemma3" if is_bidirectional => GEMMA_EMBEDDING,
+        other => other,
+    }
 }
 
 /// GGUF's name for an architecture.
@@ -141,6 +178,10 @@ pub(crate) fn gguf_name(architecture: &str) -> &str {
 pub(crate) fn find(config: Config) -> Result<Build> {
     quantized::check_method(config.metadata)?;
     if let Some(architecture) = Architecture::named(config.architecture) {
+        if denies_being_causal(config) && !is_bidirectional(config) {
+            let what = format_args!("attention both ways in {}", quoted(config.architecture));
+            return Err(config.unsupported(what, "Use a causal model, or an encoder such as BERT or EmbeddingGemma."));
+        }
         return Ok(architecture.build);
     }
     if config.architecture == heads::GEMMA4_GGUF_NAME {

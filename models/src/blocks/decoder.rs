@@ -3,7 +3,7 @@
 //! Executors fuse neighbours, so the order of nodes matters: Q, K and V follow each other, as do gate, up and their
 //! product, and a projection is followed at once by its residual sum.
 
-use super::{Attention, Bias, Builder, Config, FeedForward, KvSource, Module, Name};
+use super::{Attention, Bias, Builder, Config, FeedForward, KvSource, Module, Name, pooling};
 use crate::error::{Result, quoted};
 use crate::graph::{Activation, Graph, Index, Op, ValueId, WeightId};
 use crate::quant::Role;
@@ -181,6 +181,7 @@ impl Decoder {
         }
         let x = self.norm(b, OUTPUT_NORM, x)?;
         if b.is_embedder {
+            pooling::end_decoder(b, x)?;
             return builder.finish();
         }
         b.record.hidden = Some(x);

@@ -14,6 +14,7 @@ mod feed_forward;
 mod latent;
 mod long_rope;
 mod per_layer;
+pub(crate) mod pooling;
 pub(crate) mod rope;
 
 pub(crate) use attention::{Attention, HEADS, KEY_WIDTH, KV_HEADS, KvSource, SLIDING_WINDOW, VALUE_WIDTH};

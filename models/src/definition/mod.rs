@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::source::{Adapter, Encoding, Metadata, Source};
 use crate::{Quant, arch};
-pub use embedding::{Embedding, Pooling};
+pub use embedding::{Embedding, Pair, Pooling};
 use fingerprint::Fingerprints;
 pub use generation::Generation;
 pub(crate) use head::HeadFiles;
@@ -46,6 +46,8 @@ pub struct Definition {
     pub(crate) head: Option<HeadNetwork>,
     /// How it embeds, if it is an embedding or reranking model. Such a model generates nothing.
     pub embedding: Option<Embedding>,
+    /// Whether it generates, and yet ranks too, as [`Embedding::QUESTION`] says.
+    pub also_ranks: bool,
     /// The context length that the model was trained with.
     pub trained_window: usize,
     /// The model's own sampling defaults.
@@ -139,6 +141,9 @@ impl Definition {
             let mut builder = Builder::new(config, source.path(), &tensors, quant, record);
             builder.record_setting(CONTEXT_LENGTH, config.size(CONTEXT_LENGTH, None)?);
             builder.is_embedder = embedding.is_some();
+            if let Some(embedding) = embedding {
+                embedding.record(&mut builder);
+            }
             builder.as_release_0_1_0 = purpose == Purpose::FormerFingerprint;
             builder.fixes_adapters = purpose != Purpose::Running;
             build(builder.with_adapters(&adapters)?)
@@ -167,6 +172,7 @@ impl Definition {
             unused_vision: None,
             head: None,
             embedding,
+            also_ranks: embedding.is_none() && embedding::is_named_reranker(source, config),
             trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
             quant,

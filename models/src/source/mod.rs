@@ -17,7 +17,7 @@ pub(crate) mod quirks;
 #[cfg(feature = "hub")]
 mod registry;
 mod registry_name;
-mod safetensors;
+pub(crate) mod safetensors;
 mod spellings;
 mod tensors;
 #[cfg(feature = "hub")]

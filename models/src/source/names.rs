@@ -4,11 +4,13 @@ use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 /// The small files of a transformers model that are read if they are there.
-pub(super) const COMPANIONS: [&str; 13] = [
+pub(super) const COMPANIONS: [&str; 15] = [
     "tekken.json",
     "tiktoken.model",
     "modules.json",
     "1_Pooling/config.json",
+    "2_Dense/config.json",
+    "3_Dense/config.json",
     "sentence_bert_config.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -19,6 +21,9 @@ pub(super) const COMPANIONS: [&str; 13] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
+
+/// The weights of sentence-transformers' `Dense` modules, which a model may have beside its own.
+pub(super) const DENSE_WEIGHTS: [&str; 2] = ["2_Dense/model.safetensors", "3_Dense/model.safetensors"];
 
 /// The parts of a name such as `model-00002-of-00003.gguf`.
 pub(super) struct Shard<'a> {
@@ -125,7 +130,7 @@ pub fn model_files(model: &Path) -> Vec<PathBuf> {
     files.sort();
     if model.is_dir() {
         files.push(model.join("config.json"));
-        files.extend(COMPANIONS.map(|name| model.join(name)));
+        files.extend(COMPANIONS.iter().chain(&DENSE_WEIGHTS).map(|name| model.join(name)));
     }
     files
 }

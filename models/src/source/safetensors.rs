@@ -12,7 +12,7 @@ use super::file::{OpenFile, read_json, recognize};
 use super::{Encoding, Piece, Tensor, Tensors, quantized};
 use crate::error::{Error, Result, quoted};
 
-pub(super) const SINGLE: &str = "model.safetensors";
+pub(crate) const SINGLE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// The format's own limit.

@@ -5,9 +5,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use tallow_models::Embedding;
+use tallow_models::{Embedding, Pair};
 
 use super::Model;
+use super::pairs::{Frame, Verdicts};
 use super::tokenizer::check_ids;
 use crate::kv::AdapterGains;
 use crate::output::Output;
@@ -61,6 +62,7 @@ pub struct Embeddings {
     tokens: usize,
     dimensions: usize,
     normalize: bool,
+    verdicts: Option<Verdicts>,
 }
 
 impl Model {
@@ -80,26 +82,24 @@ impl Model {
         if !(1..=width).contains(&dimensions) {
             return Err(Error::Invalid(format!("dimensions is {dimensions}, but must be from 1 to {width}.")));
         }
-        // Without a query, the head is only the BOS token, if the model wants one.
         let text = &self.tokenizer().text;
-        let mut head = text.encode(inputs.query.as_deref().unwrap_or_default(), true, false);
-        if kind.ranks {
-            head.extend(text.closing());
-        }
-        check_ids(&head, self.info().vocabulary)?;
+        let frame = Frame::new(text, kind.ranks, inputs.query.as_deref().unwrap_or_default());
+        let verdicts = (kind.ranks == Some(Pair::Question)).then(|| Verdicts::find(text, width)).transpose()?;
+        check_ids(&frame.head, self.info().vocabulary)?;
         let mut waiting = VecDeque::new();
         for (index, input) in inputs.texts.iter().enumerate() {
             let tokens = match inputs.token_ids.get(&index) {
                 Some(ids) => {
-                    let ids = ids.strip_prefix(&head[..]).unwrap_or(ids);
-                    ids.strip_suffix(text.closing().as_slice()).unwrap_or(ids).to_vec()
+                    let ids = ids.strip_prefix(&frame.head[..]).unwrap_or(ids);
+                    ids.strip_suffix(&frame.tail[..]).unwrap_or(ids).to_vec()
                 }
-                None => text.encode(input, false, false),
+                None => text.encode(&[frame.text_prefix, input].concat(), false, false),
             };
-            waiting.push_back(self.fit_input(tokens, head.len(), inputs.truncate)?);
+            waiting.push_back(self.fit_input(tokens, &frame, inputs.truncate)?);
         }
+        let head = frame.head;
         let tokens = waiting.iter().map(|rest| head.len() + rest.len()).sum();
-        let normalize = inputs.normalize && !kind.ranks;
+        let normalize = inputs.normalize && kind.ranks.is_none();
         Ok(Embeddings {
             model: self.clone(),
             kind,
@@ -110,6 +110,7 @@ impl Model {
             tokens,
             dimensions,
             normalize,
+            verdicts,
         })
     }
 
@@ -117,19 +118,20 @@ impl Model {
     fn embedding_kind(&self, has_query: bool) -> Result<Embedding> {
         let name = &self.info().name;
         match self.inner.definition.embedding {
-            Some(kind) if kind.ranks == has_query => Ok(kind),
+            Some(kind) if kind.ranks.is_some() == has_query => Ok(kind),
+            None if has_query && self.inner.definition.also_ranks => Ok(Embedding::QUESTION),
             _ if has_query => Err(Error::Invalid(format!("{name} is not made to rank. Use a cross-encoder."))),
             _ => Err(Error::Invalid(format!("{name} is not made to embed. Use an embedding model."))),
         }
     }
 
-    /// The tokens of one input that follow a head of `head_len`, with the model's closing token at their end.
-    fn fit_input(&self, mut tokens: Vec<u32>, head_len: usize, truncate: bool) -> Result<Vec<u32>> {
-        let text = &self.tokenizer().text;
+    /// The tokens of one input that follow the frame's head, with its tail at their end.
+    fn fit_input(&self, mut tokens: Vec<u32>, frame: &Frame, truncate: bool) -> Result<Vec<u32>> {
         let window = self.plan().window;
-        let total_len = head_len + tokens.len() + usize::from(text.closing().is_some());
-        // Only the input's own text is cut, so truncating cannot help if the head leaves no room for it.
-        let can_truncate = truncate && head_len + 1 < window;
+        let frame_len = frame.head.len() + frame.tail.len();
+        let total_len = frame_len + tokens.len();
+        // Only the input's own text is cut, so truncating cannot help if the frame leaves no room for it.
+        let can_truncate = truncate && frame_len < window;
         if total_len > window && !can_truncate {
             return Err(Error::PromptTooLong { tokens: total_len, window });
         }
@@ -138,7 +140,7 @@ impl Model {
         }
         let excess = total_len.saturating_sub(window);
         tokens.truncate(tokens.len() - excess);
-        tokens.extend(text.closing());
+        tokens.extend(&frame.tail);
         tokens.shrink_to_fit();
         check_ids(&tokens, self.info().vocabulary)?;
         Ok(tokens)
@@ -165,7 +167,7 @@ impl Embeddings {
             };
             let tokens = [&self.head[..], &rest[..]].concat();
             self.waiting.pop_front();
-            let second_segment = self.kind.ranks.then_some(self.head.len());
+            let second_segment = (self.kind.ranks == Some(Pair::Segments)).then_some(self.head.len());
             let request = Request { max_tokens: Some(0), buffered: true, ..Request::tokens([]) };
             let output = Output::new(&[], false);
             let (mut job, events) = Job::new(tokens, self.model.plan().window, &request, output, ticket);
@@ -209,6 +211,9 @@ impl Embeddings {
                 return Err(error);
             }
         };
+        if let Some(verdicts) = self.verdicts {
+            return Ok(vec![verdicts.score(&vector)]);
+        }
         vector.truncate(self.dimensions);
         vector.shrink_to_fit();
         if self.normalize {

@@ -54,7 +54,7 @@ impl Info {
         let graph = &definition.text.graph;
         let task = match definition.embedding {
             None => Task::Generate,
-            Some(embedding) if embedding.ranks => Task::Rank,
+            Some(embedding) if embedding.ranks.is_some() => Task::Rank,
             Some(_) => Task::Embed,
         };
         // Each layer has one op that mixes tokens: attention, or the delta rule.

@@ -8,6 +8,7 @@ mod generate;
 mod info;
 mod load;
 mod loras;
+mod pairs;
 mod prompt;
 mod slots;
 mod speculation;

@@ -160,7 +160,7 @@ fn attend(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f32) -> R
     let k = b.rms_norm(Name("attn_k_norm", "self_attn.k_norm"), k, head_width, epsilon, false)?;
     let [q, k] = [q, k].map(|heads| pair_halves(b, heads, head_width));
     let v = b.push(Op::RmsNorm { x: v, len: head_width, weight: None, epsilon }, kv_width);
-    b.reset_cache();
+    b.keep_no_cache();
     let attended = b.attend(&attention.layers, q, Some([k, v]), 1.0)?;
     clipped_linear(b, Name("attn_out", "self_attn.o_proj"), attended, b.width(x))
 }

@@ -142,7 +142,7 @@ fn encoder_layer(b: &mut Builder, x: ValueId, attention: &Attention) -> Result<V
     let width = b.width(x);
     let normed = b.layer_norm(Name("ln1", "norm1"), x, EPSILON)?;
     let [q, k, v] = project_qkv(b, normed)?;
-    b.reset_cache();
+    b.keep_no_cache();
     let attended = b.attend(&attention.layers, q, Some([k, v]), attention.scale)?;
     let out = b.linear_with(Name("attn_out", "attn.proj"), Role::Other, Bias::Required, attended, width)?;
     let x = b.add(x, out);

@@ -140,7 +140,7 @@ fn encoder_layer(b: &mut Builder, x: ValueId, attention: &Attention, epsilon: f3
     let q = b.linear_with(QUERY, Role::Other, Bias::Required, normed, width)?;
     let k = b.linear_with(KEY, Role::Other, Bias::Required, normed, width)?;
     let v = b.linear_with(VALUE, Role::Other, Bias::Required, normed, width)?;
-    b.reset_cache();
+    b.keep_no_cache();
     let attended = b.attend(&attention.layers, q, Some([k, v]), attention.scale)?;
     let out = b.linear_with(ATTENTION_OUTPUT, Role::Other, Bias::Required, attended, width)?;
     let x = b.add(x, out);

@@ -53,6 +53,7 @@ pub(crate) struct Builder<'a> {
     nodes: Vec<Node>,
     weights: Vec<Weight>,
     cache: Cache,
+    keeps_cache: bool,
     /// The `Select` of each value that has one.
     selected: HashMap<ValueId, ValueId>,
     /// While a head is added to a model's graph, the number of weights that are the model's.
@@ -83,6 +84,7 @@ impl<'a> Builder<'a> {
             nodes: vec![],
             weights: vec![],
             cache: Cache::default(),
+            keeps_cache: true,
             selected: HashMap::new(),
             model_weights: None,
         }
@@ -186,7 +188,7 @@ impl<'a> Builder<'a> {
         let pool = kind.pool();
         let layers = self.cache.pools[pool as usize].get_or_insert(Layers { count: 0, ..kind.clone() });
         if kv.is_some() {
-            layers.count += 1;
+            layers.count = if self.keeps_cache { layers.count + 1 } else { 1 };
         }
         let matches_pool = *layers == Layers { count: layers.count, ..kind.clone() };
         if layers.count == 0 || !matches_pool {
@@ -196,10 +198,10 @@ impl<'a> Builder<'a> {
         Ok(self.push(op, kind.heads * kind.group * kind.value_width))
     }
 
-    /// Lets the next layer's keys and values overwrite the last layer's. An encoder gets its whole input in one step,
-    /// so it needs a KV cache of only one layer.
-    pub fn reset_cache(&mut self) {
-        self.cache = Cache::default();
+    /// Lets each layer's keys and values overwrite those of the layer before. An encoder gets its whole input in one step,
+    /// so each pool of its KV cache needs only one layer.
+    pub fn keep_no_cache(&mut self) {
+        self.keeps_cache = false;
     }
 
     /// Adds `len` floats to a stream's recurrent state, and returns their offset in it.

@@ -213,6 +213,13 @@ impl<'a> Builder<'a> {
         Ok(self.add_model_weight(Weight { format: Format::F32, ..weight }, module.name, part, shape))
     }
 
+    /// Like [`Builder::f32_weight`], for a matrix that transformers may have transposed.
+    pub fn f32_matrix(&mut self, module: Module, shape: [usize; 2]) -> Result<WeightId> {
+        let id = self.matrix(module, Role::Other, &shape, 1)?;
+        self.weights[id.0].format = Format::F32;
+        Ok(id)
+    }
+
     /// Reads a small vector that shapes the graph itself.
     pub fn read_vector(&mut self, module: Name, len: usize) -> Result<Vec<f32>> {
         let name = self.checked_weight(&module.into(), "weight", &[len], 1)?.name;

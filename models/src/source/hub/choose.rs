@@ -6,7 +6,7 @@ use crate::arch;
 use crate::blocks::Config;
 use crate::error::{Error, Result, quoted};
 use crate::source::locate::HubName;
-use crate::source::names::{COMPANIONS, Shard, begins_model, best_projector};
+use crate::source::names::{COMPANIONS, DENSE_WEIGHTS, Shard, begins_model, best_projector};
 use crate::source::safetensors::{INDEX, SINGLE, shard_names};
 use crate::source::{Location, Metadata};
 
@@ -68,7 +68,7 @@ pub(super) fn choose(
     let settings = arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?;
     arch::find(Config::new(&settings, false)?)?;
     // The weights come last, so a snapshot that has them is whole.
-    for file in COMPANIONS {
+    for file in COMPANIONS.into_iter().chain(DENSE_WEIGHTS) {
         if has(file) {
             fetch(file)?;
         }
