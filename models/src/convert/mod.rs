@@ -4,6 +4,7 @@
 //! the model, and nothing is written.
 
 mod copy;
+mod encoder_tokenizer;
 mod tokenizer;
 mod writer;
 
@@ -11,10 +12,12 @@ use std::path::{Path, PathBuf};
 
 use rayon::ThreadPool;
 use tallow_kernels::formats::Format;
+use tokenizer::ModelFacts;
 use writer::Item;
 
 use crate::arch::heads::GEMMA4_GGUF_NAME;
-use crate::blocks::{BuildRecord, GgufTensor, whole_shape};
+use crate::arch::{self, bert};
+use crate::blocks::{BuildRecord, GgufTensor, Name, whole_shape};
 use crate::definition::HeadFiles;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layers, Rope, Transform, Weight};
@@ -60,7 +63,15 @@ fn as_written(tensor: &GgufTensor, graph: &Graph, record: &BuildRecord) -> Weigh
         let format = if weight.format == Format::F32 { Format::F32 } else { Format::F16 };
         return Weight { rows: weight.cols, cols: weight.rows, format, transform: Transform::default(), ..weight };
     }
+    // llama.cpp adds rows of these tables to floats as they are.
+    if is_weight_of(tensor, bert::TOKEN_TYPES) || is_weight_of(tensor, bert::POSITIONS) {
+        return Weight { format: Format::F32, ..weight };
+    }
     weight
+}
+
+fn is_weight_of(tensor: &GgufTensor, module: Name) -> bool {
+    tensor.name.strip_suffix(".weight") == Some(module.gguf())
 }
 
 fn settings(architecture: &str, network: &Network, quant: Quant) -> Vec<(String, Value)> {
@@ -91,6 +102,22 @@ fn sampling_settings(generation: &Generation) -> Vec<(String, Value)> {
         }
     }
     settings
+}
+
+/// The whole header of a model's file.
+fn model_settings(source: &Source, definition: &Definition, quant: Quant) -> Result<Vec<(String, Value)>> {
+    let is_bidirectional = definition.embedding.is_some_and(|embedding| embedding.bidirectional);
+    let architecture = arch::converted_name(&definition.architecture, is_bidirectional);
+    let mut header = settings(architecture, &definition.text, quant);
+    header.push(("general.name".into(), Value::Text(definition.name.clone())));
+    header.extend(sampling_settings(&definition.generation));
+    let vocabulary_size = definition.text.graph.vocabulary();
+    let is_embedder = definition.embedding.is_some();
+    header.extend(tokenizer::settings(source, ModelFacts { architecture, vocabulary_size, is_embedder })?);
+    if let Some(types) = definition.text.record.tensors.iter().find(|tensor| is_weight_of(tensor, bert::TOKEN_TYPES)) {
+        header.push(("tokenizer.ggml.token_type_count".into(), types.shape[0].into()));
+    }
+    Ok(header)
 }
 
 /// Whether two graphs compute the same. RoPE's frequencies may differ by rounding, since GGUF has their scaling as
@@ -126,23 +153,21 @@ pub fn convert(
     if head_files.is_head_alone()? {
         let drafter = head_files.build_alone(quant)?;
         let mut header = settings(GEMMA4_GGUF_NAME, &drafter, quant);
-        header.extend(tokenizer::settings(source, GEMMA4_GGUF_NAME, drafter.graph.vocabulary())?);
+        let vocabulary_size = drafter.graph.vocabulary();
+        header.extend(tokenizer::settings(
+            source,
+            ModelFacts { architecture: GEMMA4_GGUF_NAME, vocabulary_size, is_embedder: false },
+        )?);
         return Ok(vec![commit(writer::write(out, &header, &items(&drafter), pool, progress)?)?]);
     }
     let mut definition = Definition::read(source, Some(quant))?;
-    if definition.embedding.is_some() {
-        return Err(Error::unsupported(folder, "pooling, in a conversion", "Run the model from its folder."));
-    }
     if let Err(cause) = definition.add_head(source, Some(quant)) {
         tracing::warn!("the MTP head is left out: {cause}");
     }
     if let Some(head) = &definition.head {
         definition.text.record.settings.extend(head.record.settings.clone());
     }
-    let mut header = settings(crate::arch::gguf_name(&definition.architecture), &definition.text, quant);
-    header.push(("general.name".into(), Value::Text(definition.name.clone())));
-    header.extend(sampling_settings(&definition.generation));
-    header.extend(tokenizer::settings(source, &definition.architecture, definition.text.graph.vocabulary())?);
+    let header = model_settings(source, &definition, quant)?;
     let mut model_items = items(&definition.text);
     if let Some(head) = &definition.head {
         model_items.extend(recorded_items(&definition.text, &head.graph, &head.record));

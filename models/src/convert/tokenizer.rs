@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::encoder_tokenizer;
 use crate::error::{Error, Result};
 use crate::source::{Metadata, Source, Value, read_text};
 use crate::text::{BpeModel, Kind, Text, TokenizerFile, pre_names, spelled_byte};
@@ -19,7 +20,18 @@ const LIKELIEST_PRE_TOKENIZERS: [&str; 6] = ["llama-bpe", "qwen2", "qwen35", "sm
 /// The score of a token that no merge makes.
 const UNMERGED_SCORE: f32 = -1e9;
 
-pub(super) fn settings(source: &Source, architecture: &str, vocabulary_size: usize) -> Result<Vec<(String, Value)>> {
+/// What the tokenizer's settings depend on in its model.
+#[derive(Clone, Copy)]
+pub(super) struct ModelFacts<'a> {
+    pub architecture: &'a str,
+    /// The rows of the embedding table.
+    pub vocabulary_size: usize,
+    /// Only an embedding model's inputs get the closing token.
+    pub is_embedder: bool,
+}
+
+pub(super) fn settings(source: &Source, model: ModelFacts) -> Result<Vec<(String, Value)>> {
+    let ModelFacts { architecture, vocabulary_size, is_embedder } = model;
     let path = source.path().join("tokenizer.json");
     let text = Text::load(source, None)?;
     let template =
@@ -30,13 +42,27 @@ pub(super) fn settings(source: &Source, architecture: &str, vocabulary_size: usi
     let unsupported =
         || Error::unsupported(&path, "a tokenizer that GGUF has no name for", "Run the model from its folder.");
     let json = read_text(&path)?;
-    let file: TokenizerFile<BpeModel> = serde_json::from_str(&json).map_err(|_| unsupported())?;
+    let mut header = Metadata::new(&path, template.into_iter().collect());
+    set_special_tokens(&mut header, &text, is_embedder);
+    let gives_the_same_ids = |header: &Metadata, probe: &str| {
+        Text::from_gguf(header, None)
+            .is_ok_and(|converted| converted.encode(probe, false, true) == text.encode(probe, false, true))
+    };
+    let Ok(file) = serde_json::from_str::<TokenizerFile<BpeModel>>(&json) else {
+        let file = serde_json::from_str(&json).map_err(|_| unsupported())?;
+        encoder_tokenizer::settings(&file, &text, vocabulary_size, &mut header).ok_or_else(unsupported)?;
+        // SentencePiece drops the spaces at a text's end, which some of its copies in `tokenizer.json` keep.
+        return if gives_the_same_ids(&header, PROBE.trim_end()) {
+            Ok(header.into_settings())
+        } else {
+            Err(unsupported())
+        };
+    };
     // Byte fallback marks a SentencePiece-style tokenizer. The others are byte-level.
     let byte_fallback = file.model.byte_fallback == Some(true);
     let Vocabulary { tokens, kinds } = Vocabulary::read(&file, &text, vocabulary_size, byte_fallback);
     let merges = Vec::from_iter(file.model.merges.iter().map(|merge| <[&str; 2]>::from(merge.halves())));
 
-    let mut header = Metadata::new(&path, template.into_iter().collect());
     let mut set = |key: &str, value: Value| header.set(&format!("tokenizer.ggml.{key}"), &value);
     let joined_merges = || Value::Texts(merges.iter().map(|pair| pair.join(" ")).collect());
     // One setting cannot be read from the file, and is found by trying its candidates.
@@ -61,23 +87,31 @@ pub(super) fn settings(source: &Source, architecture: &str, vocabulary_size: usi
     }
     set("tokens", Value::Texts(tokens));
     set("token_type", Value::Integers(kinds.into_iter().map(Kind::number).collect()));
-    if let Some(bos) = text.bos() {
-        set("bos_token_id", Value::Integer(bos.into()));
-    }
-    if let Some(eos) = text.eos() {
-        set("eos_token_id", Value::Integer(eos.into()));
-    }
-    set("eos_token_ids", Value::Integers(text.ends().iter().map(|&end| end.into()).collect()));
-    set("add_bos_token", Value::Bool(text.adds_bos()));
 
-    let expected = text.encode(PROBE, false, true);
     for candidate in candidates {
         header.set(unknown_key, &candidate);
-        if Text::from_gguf(&header, None).is_ok_and(|text| text.encode(PROBE, false, true) == expected) {
+        if gives_the_same_ids(&header, PROBE) {
             return Ok(header.into_settings());
         }
     }
     Err(unsupported())
+}
+
+fn set_special_tokens(header: &mut Metadata, text: &Text, is_embedder: bool) {
+    let mut set = |key: &str, value: Value| header.set(&format!("tokenizer.ggml.{key}"), &value);
+    // GGUF can close an input only with its EOS.
+    let closing = text.closing().filter(|_| is_embedder);
+    if let Some(bos) = text.bos() {
+        set("bos_token_id", Value::Integer(bos.into()));
+    }
+    if let Some(eos) = closing.or(text.eos()) {
+        set("eos_token_id", Value::Integer(eos.into()));
+    }
+    set("eos_token_ids", Value::Integers(text.ends().iter().map(|&end| end.into()).collect()));
+    set("add_bos_token", Value::Bool(text.adds_bos()));
+    if is_embedder {
+        set("add_eos_token", Value::Bool(closing.is_some()));
+    }
 }
 
 /// Each token's spelling and type, by id.

@@ -30,7 +30,7 @@ pub use repair::Repairs;
 pub use template::GoTemplate;
 use template::Template;
 pub use template::builtin::{built_in_template, built_in_template_names};
-pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile};
+pub(crate) use tokenizer::folder::file::{BpeModel, File as TokenizerFile, stages as tokenizer_stages};
 use tokenizer::tekken::Tekken;
 pub(crate) use tokenizer::{Kind, pre_names, spelled_byte};
 use tokenizer::{TokenVariable, Tokenizer, folder, gguf, tiktoken};
