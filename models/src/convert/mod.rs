@@ -18,7 +18,7 @@ use writer::Item;
 use crate::arch::heads::GEMMA4_GGUF_NAME;
 use crate::arch::{self, bert};
 use crate::blocks::{BuildRecord, GgufTensor, Name, whole_shape};
-use crate::definition::HeadFiles;
+use crate::definition::{HeadFiles, SUPPRESSED_IN_GGUF};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layers, Rope, Transform, Weight};
 use crate::pending::PendingFile;
@@ -100,6 +100,9 @@ fn sampling_settings(generation: &Generation) -> Vec<(String, Value)> {
         if let Some(value) = value {
             settings.push((format!("general.sampling.{key}"), value));
         }
+    }
+    if !generation.suppressed.is_empty() {
+        settings.push((SUPPRESSED_IN_GGUF.into(), generation.suppressed.iter().map(|&id| id as usize).collect()));
     }
     settings
 }

@@ -16,12 +16,22 @@ pub struct Generation {
     pub repeat_penalty: Option<f32>,
     /// How many tokens the penalty looks back; -1 for all.
     pub repeat_last_n: Option<i64>,
+    /// The tokens that it must never generate, such as the markers of images and audio.
+    pub suppressed: Vec<u32>,
+}
+
+pub(crate) const SUPPRESSED_IN_GGUF: &str = "tokenizer.ggml.suppress_tokens";
+
+fn token_ids(settings: &Metadata, key: &str) -> Result<Vec<u32>> {
+    let ids = settings.get::<&[i64]>(key)?.unwrap_or_default();
+    Ok(ids.iter().filter_map(|&id| id.try_into().ok()).collect())
 }
 
 impl Generation {
     pub(crate) fn read(source: &Source) -> Result<Generation> {
         if let Some(settings) = source.gguf() {
-            return Generation::read_keys(settings, "general.sampling.", "temp", "penalty_repeat");
+            let generation = Generation::read_keys(settings, "general.sampling.", "temp", "penalty_repeat")?;
+            return Ok(Generation { suppressed: token_ids(settings, SUPPRESSED_IN_GGUF)?, ..generation });
         }
         let path = source.path().join("generation_config.json");
         if !path.exists() {
@@ -29,6 +39,7 @@ impl Generation {
         }
         let settings = Metadata::read_json(&path)?;
         let mut generation = Generation::read_keys(&settings, "", "temperature", "repetition_penalty")?;
+        generation.suppressed = token_ids(&settings, "suppress_tokens")?;
         if settings.get("do_sample")? == Some(false) {
             generation.temperature = Some(0.0);
         }
@@ -45,6 +56,7 @@ impl Generation {
             min_p: settings.get(&key("min_p"))?,
             repeat_penalty: settings.get(&key(penalty_key))?,
             repeat_last_n: settings.get(&key("penalty_last_n"))?,
+            suppressed: Vec::new(),
         })
     }
 }

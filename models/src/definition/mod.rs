@@ -21,6 +21,7 @@ use crate::{Quant, arch};
 pub use embedding::{Embedding, Pair, Pooling};
 use fingerprint::Fingerprints;
 pub use generation::Generation;
+pub(crate) use generation::SUPPRESSED_IN_GGUF;
 pub(crate) use head::HeadFiles;
 pub use head::HeadNetwork;
 pub(crate) use network::CopiedWeight;

@@ -73,6 +73,9 @@ impl Model {
         if request.ignore_eos {
             request.sampling.logit_bias.extend(text.ends().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
+        let suppressed =
+            self.inner.definition.generation.suppressed.iter().filter(|&&id| (id as usize) < self.info().vocabulary);
+        request.sampling.logit_bias.extend(suppressed.map(|&id| (id, f32::NEG_INFINITY)));
         request.sampling.sum_biases();
         request.stop_tokens.retain(|&id| (id as usize) < self.info().vocabulary);
         request.stop_tokens.sort_unstable();

@@ -79,7 +79,7 @@ impl Info {
 
 /// The sampling that a model recommends, if it is usable.
 fn recommended(generation: &Generation) -> Sampling {
-    let Generation { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n } = *generation;
+    let Generation { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, .. } = *generation;
     let repeat_last_n = repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX));
     let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, ..Sampling::default() };
     // The vocabulary's size matters only for logit biases, and there are none.
