@@ -19,6 +19,7 @@ use tallow_kernels::formats::Format;
 use super::file::{OpenFile, recognize};
 use super::metadata::{Metadata, Value};
 use super::names::Shard;
+use super::quirks::TensorFacts;
 use super::{Piece, Tensor, Tensors};
 use crate::error::{Error, Result, grouped, quoted};
 
@@ -105,9 +106,12 @@ impl Header {
         Err(Error::NotFound(format!("{} is not its model's first shard. Give {first}.", self.file.path.display())))
     }
 
-    /// The rows of the table of token embeddings, if this file has that.
-    pub fn embedding_rows(&self) -> Option<usize> {
-        self.entries.iter().find(|entry| entry.name == "token_embd.weight")?.shape.first().copied()
+    pub fn tensor_facts(&self) -> TensorFacts {
+        let entry = |name: &str| self.entries.iter().find(|entry| entry.name == name);
+        TensorFacts {
+            embedding_rows: entry("token_embd.weight").and_then(|table| table.shape.first().copied()),
+            has_dense_modules: entry("dense.0.weight").is_some(),
+        }
     }
 
     /// The tensors of this file and of the shards that follow it.

@@ -67,13 +67,13 @@ impl Source {
         } else {
             let mut header = gguf::Header::read(path)?;
             header.check_first()?;
-            let embedding_rows = header.embedding_rows();
+            let tensor_facts = header.tensor_facts();
             let settings = &mut header.metadata;
             if quirks::gemma3::is_ollamas(settings) && *overrides == Overrides::default() {
                 unrepaired = Some(settings.without_tokenizer());
             }
             overrides.fill_in_template(settings);
-            quirks::repair_settings(settings, embedding_rows);
+            quirks::repair_settings(settings, tensor_facts);
             overrides.apply_to_gguf(settings);
             Some(header)
         };
@@ -119,7 +119,10 @@ impl Source {
     /// Reads the header of every shard, and checks that each tensor is whole.
     pub(crate) fn tensors(&self) -> Result<Tensors> {
         match &self.header {
-            Some(header) => Ok(header.tensors()?.renamed(quirks::tensor_name).unfused(&header.metadata)),
+            Some(header) => {
+                let tensors = header.tensors()?.renamed(|name| quirks::tensor_name(&header.metadata, name));
+                Ok(tensors.unfused(&header.metadata))
+            }
             None => safetensors::tensors(&self.path),
         }
     }
