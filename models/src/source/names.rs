@@ -61,6 +61,25 @@ pub fn begins_model(file: &str) -> bool {
     file.ends_with(".gguf") && !is_auxiliary && Shard::parse(file).is_none_or(|shard| shard.sibling(1) == *file)
 }
 
+/// The words that mark the kinds of drafter which are published beside their models.
+#[cfg(feature = "hub")]
+const DRAFTER_WORDS: [&str; 4] = ["mtp", "eagle3", "dflash", "dspark"];
+
+/// Whether a file is named as a drafter is: by its folder, its first word or its last. Such a word in the middle of a name
+/// marks a whole model that has its head inside.
+#[cfg(feature = "hub")]
+pub(super) fn is_drafter(file: &str) -> bool {
+    let name = model_name(Path::new(file)).to_lowercase();
+    let words = Vec::from_iter(name.split(['-', '.', '_']));
+    let folder = file.rsplit('/').nth(1).map(str::to_lowercase);
+    [words.first().copied(), words.last().copied(), folder.as_deref()].into_iter().flatten().any(is_drafter_word)
+}
+
+#[cfg(feature = "hub")]
+pub(super) fn is_drafter_word(word: &str) -> bool {
+    DRAFTER_WORDS.iter().any(|own| own.eq_ignore_ascii_case(word))
+}
+
 /// A file's name without shard number and extension, or a folder's name.
 pub fn model_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();

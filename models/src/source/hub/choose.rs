@@ -6,7 +6,9 @@ use crate::arch;
 use crate::blocks::Config;
 use crate::error::{Error, Result, quoted};
 use crate::source::locate::HubName;
-use crate::source::names::{COMPANIONS, DENSE_WEIGHTS, Shard, begins_model, best_projector};
+use crate::source::names::{
+    COMPANIONS, DENSE_WEIGHTS, Shard, begins_model, best_projector, is_drafter, is_drafter_word,
+};
 use crate::source::safetensors::{INDEX, SINGLE, shard_names};
 use crate::source::{Location, Metadata};
 
@@ -25,8 +27,13 @@ pub(super) fn choose(
         Some(file) => Err(Error::NotFound(format!("{name} lacks the shard {}. Use another model.", quoted(file)))),
         None => wanted.iter().try_for_each(|file| fetch(file)),
     };
-    let models = gguf_models(files);
     let has_safetensors = has("config.json") && (has(SINGLE) || has(INDEX));
+    let mut models = gguf_models(files);
+    // A drafter is taken only if the tag asks for one, or if the repository has nothing else.
+    let wants_drafter = name.tag.is_some_and(|tag| tag.split(['-', '.', '_']).any(is_drafter_word));
+    if !wants_drafter && (has_safetensors || !models.iter().all(|file| is_drafter(file))) {
+        models.retain(|file| !is_drafter(file));
+    }
     let tagged = |tag: &str| models.iter().find(|file| has_tag(file, tag));
     let gguf = match name.tag {
         Some(tag) => tagged(tag),
