@@ -333,7 +333,23 @@ impl<'a> Builder<'a> {
     }
 
     fn tensor(&self, name: &str) -> Result<&'a Tensor> {
-        self.tensors.get(name).ok_or_else(|| Error::corrupt(self.path, format_args!("tensor {name} is missing")))
+        if self.tensors.names().next().is_none() {
+            return Err(Error::NotFound(format!(
+                "{} has no weights. Give the model's full file.",
+                self.path.display()
+            )));
+        }
+        self.tensors.get(name).ok_or_else(|| self.unknown_variant(format_args!("tensor {name} is missing")))
+    }
+
+    /// The error for tensors that are not what the architecture calls for. Their files have been found whole, so
+    /// downloading them again would not help.
+    fn unknown_variant(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Unsupported(format!(
+            "{} is not a kind of {} that Tallow supports: {cause}. Check that its settings and weights belong together.",
+            self.path.display(),
+            self.config.architecture
+        ))
     }
 
     /// Checks that a tensor has the shape that the settings call for, and marks it as used. Axes of length 1 are
@@ -356,12 +372,12 @@ impl<'a> Builder<'a> {
         if squeezed(&tensor.shape) != squeezed(&expected) {
             let cause =
                 format_args!("tensor {name} has shape {:?}, but its settings call for {expected:?}", tensor.shape);
-            return Err(Error::corrupt(self.path, cause));
+            return Err(self.unknown_variant(cause));
         }
         // Rows are read one at a time, so each must be whole blocks. A vector that keeps its order is read at once.
         let is_plain_vector = input_axes == 0 && transform.rows.is_none();
         if !is_plain_vector && !cols.is_multiple_of(tensor.format.block_len()) {
-            return Err(Error::corrupt(self.path, format_args!("tensor {name} cannot be {}", tensor.format)));
+            return Err(self.unknown_variant(format_args!("tensor {name} cannot be {}", tensor.format)));
         }
         self.used.insert(name.clone());
         Ok(Weight { name, rows, cols, format: tensor.format, transform })
