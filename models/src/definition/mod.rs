@@ -6,6 +6,8 @@ mod generation;
 mod head;
 mod network;
 mod precision;
+#[cfg(feature = "hub")]
+pub(crate) mod preflight;
 #[cfg(test)]
 mod tests;
 mod vision;

@@ -71,8 +71,28 @@ pub(super) struct Header {
 impl Header {
     pub fn read(path: &Path) -> Result<Header> {
         let file = OpenFile::open(path)?;
-        check_magic(&file)?;
         let mut reader = Reader::new(&file)?;
+        let mut values = HashMap::new();
+        let tensors = Header::read_settings(&mut reader, &mut values)?;
+        let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
+        let end = reader.position;
+        Ok(Header { metadata: Metadata::new(path, values), file: Arc::new(file), entries, end })
+    }
+
+    /// The settings that are whole in the first bytes of a file, which are all that `start` holds. Errors will name `path`.
+    #[cfg(feature = "hub")]
+    pub fn leading_settings(start: &Path, path: &Path) -> Result<Metadata> {
+        let mut values = HashMap::new();
+        Header::read_settings(&mut Reader::new(&OpenFile::open(start)?)?, &mut values).ok();
+        let mut settings = Metadata::new(path, values);
+        super::quirks::repair_settings(&mut settings, TensorFacts::default());
+        Ok(settings)
+    }
+
+    /// Reads up to the list of tensors, and returns their number.
+    fn read_settings(reader: &mut Reader, values: &mut HashMap<String, Value>) -> Result<usize> {
+        let path = &reader.file.path;
+        check_magic(reader.file)?;
         let _magic = reader.array::<4>()?;
         match reader.u32()? {
             2 | 3 => {}
@@ -82,7 +102,6 @@ impl Header {
             other => return Err(Error::unsupported(path, format_args!("GGUF version {other}"), "Use version 2 or 3.")),
         }
         let tensors = reader.count("tensors", MAX_ENTRIES)?;
-        let mut values = HashMap::new();
         for _ in 0..reader.count("settings", MAX_ENTRIES)? {
             let key = reader.string(MAX_NAME_BYTES)?;
             let kind = reader.u32()?;
@@ -91,9 +110,7 @@ impl Header {
             }
             values.insert(key, reader.value(kind, 0)?);
         }
-        let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-        let end = reader.position;
-        Ok(Header { metadata: Metadata::new(path, values), file: Arc::new(file), entries, end })
+        Ok(tensors)
     }
 
     /// Fails if this is a shard other than the first, which alone has the model's settings.

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use crate::arch;
-use crate::blocks::Config;
+use crate::definition::preflight;
 use crate::error::{Error, Result, quoted};
 use crate::source::locate::HubName;
 use crate::source::names::{
@@ -15,13 +14,18 @@ use crate::source::{Location, Metadata};
 /// What a name without a tag means, best first.
 const DEFAULT_TAGS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "FP16"];
 
-/// Picks those of a repository's `files` that the model needs, and calls `fetch` to bring each into `snapshot`.
-pub(super) fn choose(
-    name: &HubName,
-    snapshot: &Path,
-    files: &[String],
-    fetch: &dyn Fn(&str) -> Result<()>,
-) -> Result<Location> {
+/// A repository's files, and how to get at them.
+pub(super) struct Files<'a> {
+    pub names: &'a [String],
+    /// Brings one into the snapshot.
+    pub fetch: &'a dyn Fn(&str) -> Result<()>,
+    /// Reads the first settings of a GGUF file.
+    pub peek: &'a dyn Fn(&str) -> Option<Metadata>,
+}
+
+/// Picks the files that the model needs, and fetches them into `snapshot`. A model that Tallow cannot run is refused before
+/// its weights are downloaded.
+pub(super) fn choose(name: &HubName, snapshot: &Path, Files { names: files, fetch, peek }: Files) -> Result<Location> {
     let has = |file: &str| files.iter().any(|listed| listed == file);
     let fetch_all = |wanted: &[String]| match wanted.iter().find(|file| !has(file)) {
         Some(file) => Err(Error::NotFound(format!("{name} lacks the shard {}. Use another model.", quoted(file)))),
@@ -43,6 +47,11 @@ pub(super) fn choose(
         }
     };
     if let Some(&first) = gguf {
+        if !snapshot.join(first).exists()
+            && let Some(settings) = peek(first)
+        {
+            preflight::check_leading_settings(&settings)?;
+        }
         let projector = best_projector(first, files.iter().map(String::as_str));
         if let Some(projector) = projector {
             fetch(projector)?;
@@ -71,15 +80,14 @@ pub(super) fn choose(
         .transpose()
         .map_err(|cause: crate::UnknownQuant| Error::Unsupported(cause.to_string()))?;
     fetch("config.json")?;
-    // A model that Tallow cannot run is refused before its weights are downloaded.
-    let settings = arch::text_settings(&Metadata::read_json(&snapshot.join("config.json"))?)?;
-    arch::find(Config::new(&settings, false)?)?;
-    // The weights come last, so a snapshot that has them is whole.
-    for file in COMPANIONS.into_iter().chain(DENSE_WEIGHTS) {
-        if has(file) {
-            fetch(file)?;
-        }
+    let is_needed = |file: &&str| has(file) && (*file != "tekken.json" || !has("tokenizer.json"));
+    COMPANIONS.into_iter().filter(is_needed).try_for_each(fetch)?;
+    // A snapshot that has either of these has passed the check before.
+    if ![SINGLE, INDEX].iter().any(|file| snapshot.join(file).exists()) {
+        preflight::check_folder(snapshot)?;
     }
+    // The model's own weights come last, so a snapshot that has them is whole.
+    DENSE_WEIGHTS.into_iter().filter(is_needed).try_for_each(fetch)?;
     if has(SINGLE) {
         fetch(SINGLE)?;
     } else {

@@ -1,5 +1,6 @@
 //! Bringing one file into the cache. It gets its name there only once its hash is right.
 
+use std::io::Read;
 use std::path::Path;
 use std::{fs, io};
 
@@ -9,8 +10,24 @@ use ureq::http::Response;
 use super::cache::{Cache, unwritable};
 use super::client::{Client, RemoteFile};
 use crate::error::{Error, Result, quoted};
-use crate::source::Download;
+use crate::source::gguf::Header;
 use crate::source::transfer::{Checksum, Failure, Remote, Transfer};
+use crate::source::{Download, Metadata};
+
+/// A GGUF file has its architecture's settings before its vocabulary, and they take far less than this.
+const LEADING_BYTES: u64 = 64 << 10;
+
+/// The first settings of a GGUF file, without its weights. None if the file is so small that it may as well be
+/// downloaded, or if anything fails, which the download will then report.
+pub(super) fn peek(client: &Client, commit: &str, file: &RemoteFile) -> Option<Metadata> {
+    if file.size <= LEADING_BYTES {
+        return None;
+    }
+    let mut body = client.open(commit, &file.path, 0).ok()?.into_body().into_reader().take(LEADING_BYTES);
+    let mut start = tempfile::NamedTempFile::new().ok()?;
+    io::copy(&mut body, &mut start).ok()?;
+    Header::leading_settings(start.path(), &Path::new(client.repository).join(&file.path)).ok()
+}
 
 pub(super) fn fetch(
     client: &Client,

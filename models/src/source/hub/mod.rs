@@ -17,7 +17,7 @@ use super::locate::HubName;
 use super::{Download, Location, read_text};
 use crate::error::{Error, Result};
 use cache::Cache;
-use choose::choose;
+use choose::{Files, choose};
 use client::Client;
 
 /// Where the hub and its cache are, as the environment says.
@@ -62,10 +62,10 @@ impl Hub {
     /// The newest version of a model or, when the hub does not give it, the cached one.
     pub fn locate(&self, name: &HubName, progress: &dyn Fn(Download)) -> Result<Location> {
         let cache = Cache::new(&self.cache, name.repository);
-        let cached = cache
-            .snapshots()
-            .into_iter()
-            .find_map(|snapshot| choose(name, &snapshot, &cache::files_in(&snapshot), &|_| Ok(())).ok());
+        let cached = cache.snapshots().into_iter().find_map(|snapshot| {
+            let files = Files { names: &cache::files_in(&snapshot), fetch: &|_| Ok(()), peek: &|_| None };
+            choose(name, &snapshot, files).ok()
+        });
         if self.offline {
             return cached.ok_or_else(|| {
                 let cache = self.cache.display();
@@ -88,7 +88,9 @@ impl Hub {
         let listing = client.list()?;
         let names: Vec<_> = listing.files.keys().cloned().collect();
         let fetch = |file: &str| download::fetch(&client, cache, &listing.commit, &listing.files[file], progress);
-        let location = choose(name, &cache.snapshot(&listing.commit), &names, &fetch)?;
+        let peek = |file: &str| download::peek(&client, &listing.commit, &listing.files[file]);
+        let location =
+            choose(name, &cache.snapshot(&listing.commit), Files { names: &names, fetch: &fetch, peek: &peek })?;
         cache.set_main(&listing.commit)?;
         Ok(location)
     }
