@@ -129,7 +129,7 @@ impl Source {
 }
 
 fn check_folder(folder: &Path) -> Result<()> {
-    if ["config.json", "tokenizer.json"].iter().any(|name| folder.join(name).exists()) {
+    if ["config.json", "tokenizer.json", "tekken.json"].iter().any(|name| folder.join(name).exists()) {
         return Ok(());
     }
     let paths = folder.read_dir().map_err(|cause| Error::io(folder, cause))?.flatten().map(|entry| entry.path());

@@ -209,3 +209,26 @@ fn tiktoken_joins_the_pair_that_spells_the_lowest_rank() {
     files[0].1 = "YQ== 1".into();
     assert_fails(load(&files), "rank");
 }
+
+#[test]
+fn tekken_puts_its_ranked_tokens_after_the_control_tokens() {
+    use base64::Engine;
+
+    // The last is beyond the size that the model has.
+    let tokens = (0..=255).map(|byte| vec![byte]).chain(["bc", "ab", "abc", "12", "abcd"].map(Vec::from));
+    let ranked = |(token, rank)| json!({"rank": rank, "token_bytes": base64::prelude::BASE64_STANDARD.encode(token)});
+    let mut file = json!({
+        "config": {"pattern": r"\p{L}+|\p{N}|\s+", "default_vocab_size": 30 + 260, "default_num_special_tokens": 30},
+        "vocab": Vec::from_iter(tokens.zip(0..).map(ranked)),
+    });
+    let text = load(&[("tekken.json", file.to_string())]).unwrap();
+    let [abc, d, one, two] = [258, 100, 49, 50].map(|rank| 30 + rank);
+    assert_eq!(text.encode("[INST]abcd12</s>", true, true), [1, 3, abc, d, one, two, 2]);
+    assert!(text.is_end(2) && text.len() == 290);
+    assert!(text.render(&Chat::new([Message::user("Hi")])).unwrap().text.ends_with("[INST]Hi[/INST]"));
+
+    file["special_tokens"] = json!([{"rank": 7, "token_str": "[THINK]"}]);
+    assert_eq!(load(&[("tekken.json", file.to_string())]).unwrap().encode("[THINK]", false, true), [7]);
+    file["vocab"][5]["rank"] = 6.into();
+    assert_fails(load(&[("tekken.json", file.to_string())]), "rank 5");
+}
