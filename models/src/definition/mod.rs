@@ -9,7 +9,7 @@ mod precision;
 #[cfg(feature = "hub")]
 pub(crate) mod preflight;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod vision;
 
 use std::path::Path;

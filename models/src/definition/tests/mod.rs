@@ -1,5 +1,5 @@
 mod bad_files;
-mod sample;
+pub(crate) mod sample;
 
 use std::fmt::Debug;
 use std::fs;

@@ -67,7 +67,7 @@ pub struct Mock {
 }
 
 impl Mock {
-    /// Each file holds [`content`], but for `config.json`.
+    /// Each file holds [`content`].
     pub fn serving(files: &[&str]) -> Mock {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let files = files.iter().map(|&file| (file.to_owned(), content(file))).collect();
@@ -91,6 +91,7 @@ impl Mock {
 pub fn content(file: &str) -> Vec<u8> {
     match file {
         "config.json" => br#"{"model_type": "llama"}"#.to_vec(),
+        "tokenizer.json" => br#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}"#.to_vec(),
         _ => (0..).flat_map(|line| format!("{file} {line}\n").into_bytes()).take(1000).collect(),
     }
 }

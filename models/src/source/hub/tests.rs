@@ -3,11 +3,13 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::mock::{Mock, Refusal, content, sha256};
 use super::*;
 use crate::Quant;
+use crate::definition::tests::sample::Sample;
 
 const MODEL: &str = "m-Q4_K_M.gguf";
 
@@ -110,19 +112,61 @@ fn a_tag_picks_one_gguf_model_with_its_shards_and_its_projector() {
 
 #[test]
 fn sharded_safetensors_follow_their_index() {
-    let world = World::new(&["config.json", "a.safetensors", "b.safetensors", "consolidated.safetensors"]);
+    let world =
+        World::new(&["config.json", "a.safetensors", "b.safetensors", "consolidated.safetensors", "tokenizer.json"]);
     let index = br#"{"weight_map": {"x": "b.safetensors", "y": "a.safetensors", "z": "a.safetensors"}}"#;
     world.mock.state().files.insert("model.safetensors.index.json".into(), index.to_vec());
     world.locate("owner/name").unwrap();
-    assert_eq!(world.downloaded(), ["config.json", "model.safetensors.index.json", "a.safetensors", "b.safetensors"]);
+    assert_eq!(
+        world.downloaded(),
+        ["config.json", "tokenizer.json", "model.safetensors.index.json", "a.safetensors", "b.safetensors"]
+    );
 }
 
 #[test]
 fn a_model_that_cannot_run_is_refused_before_its_weights_are_fetched() {
-    let world = World::new(&["model.safetensors"]);
-    world.mock.state().files.insert("config.json".into(), br#"{"model_type": "mamba"}"#.to_vec());
-    assert_fails(world.locate("owner/name"), "the architecture \"mamba\"");
+    let llama = |setting: serde_json::Value| Sample::folder().with(setting).settings.to_string();
+    for (config, words) in [
+        (r#"{"model_type": "mamba"}"#.to_owned(), "the architecture \"mamba\""),
+        (llama(json!({"hidden_act": "mish"})), "mish"),
+        (llama(json!({"rope_scaling": {"type": "dynamic", "factor": 2}})), "dynamic"),
+        (llama(json!({"quantization_config": {"quant_method": "gptq"}})), "gptq"),
+    ] {
+        let world = World::new(&["model.safetensors", "tokenizer.json"]);
+        world.mock.state().files.insert("config.json".into(), config.into());
+        assert_fails(world.locate("owner/name"), words);
+        assert_eq!(world.downloaded(), ["config.json", "tokenizer.json"]);
+    }
+}
+
+#[test]
+fn a_repository_with_no_tokenizer_is_refused_before_its_weights_are_fetched() {
+    let world = World::new(&["config.json", "model.safetensors", "vocab.txt"]);
+    assert_fails(world.locate("owner/name"), "tokenizer.json");
     assert_eq!(world.downloaded(), ["config.json"]);
+}
+
+#[test]
+fn a_gguf_file_that_cannot_run_is_refused_by_its_first_bytes() {
+    for (setting, words) in
+        [(json!({"general.architecture": "mamba"}), "mamba"), (json!({"llama.rope.scaling.type": "odd"}), "odd")]
+    {
+        let world = World::new(&[]);
+        world.mock.state().files.insert(MODEL.into(), Sample::gguf().with(setting).bytes());
+        assert_fails(world.locate("owner/name"), words);
+        assert_eq!(cache::files_in(&world.cached("")), [""; 0]);
+    }
+}
+
+#[test]
+fn a_drafter_is_taken_for_the_model_only_if_the_tag_names_it() {
+    let drafters = ["MTP/m-Q4_0-MTP.gguf", "mtp-m-Q4_0.gguf", "eagle3-m-Q4_K_M.gguf", "dflash-m-Q4_0.gguf"];
+    // This one is a whole model with its head inside.
+    let model = "a-longer-name-MTP-Q8_0.gguf";
+    let world = World::new(&[&drafters[..], &[model]].concat());
+    assert_eq!(world.read(), content(model));
+    assert_fails(world.locate("owner/name:Q4_0"), "has no Q4_0 file");
+    assert_eq!(fs::read(world.locate("owner/name:Q4_0-MTP").unwrap().path).unwrap(), content(drafters[0]));
 }
 
 #[test]
@@ -276,10 +320,11 @@ fn a_new_commit_fetches_only_what_changed() {
     world.locate("owner/name").unwrap();
     world.mock.downloads();
     world.mock.state().commit = "b".repeat(40);
-    world.mock.state().files.insert("tokenizer.json".into(), b"{}".to_vec());
+    let changed = [content("tokenizer.json"), b"\n".to_vec()].concat();
+    world.mock.state().files.insert("tokenizer.json".into(), changed.clone());
     let location = world.locate("owner/name").unwrap();
     assert_eq!(world.downloaded(), ["tokenizer.json"]);
-    assert_eq!(fs::read(location.path.join("tokenizer.json")).unwrap(), b"{}");
+    assert_eq!(fs::read(location.path.join("tokenizer.json")).unwrap(), changed);
     assert_eq!(world.locate_with("owner/name", &[("HF_HUB_OFFLINE", "1")]).unwrap(), location);
 }
 
