@@ -37,6 +37,8 @@ pub(super) fn all() -> Vec<Problem> {
     let delta = Delta { key_heads: 1, heads: 2, key_width: 32, value_width: 32, tiled: false, fine: false };
     let mut problems = vec![rows(96, 32), recurrent(delta)];
     problems.extend([Format::Q4_0, Format::MXFP4].map(|format| experts(format, routing, 40)));
+    let groups = Some(ExpertGroups { count: 3, used: 1 });
+    problems.extend([false, true].map(|sigmoid| experts(Format::Q8_0, Routing { groups, sigmoid, ..routing }, 40)));
     problems.extend([by_head(Format::Q8_0, 96), merge(false), merge(true)]);
     problems.extend(Format::all().map(usual_matmul));
     problems.extend([64, 128].map(|width| attention(&layers(2, width, width, None), deep_steps())));

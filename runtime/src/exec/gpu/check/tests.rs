@@ -194,6 +194,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
 #[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
 fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
     let routing = Routing { normalize: false, ..Routing::softmax(37, 5) };
+    let in_groups = Routing { groups: Some(tallow_models::graph::ExpertGroups { count: 5, used: 2 }), ..routing };
     let matmuls = || vec![problems::matmul(Format::F32, 135, 32 * 21 + 5), problems::matmul(Format::Q4_0, 33, 32 * 75)];
     let delta = Delta { key_heads: 1, heads: 2, key_width: 24, value_width: 32, tiled: false, fine: false };
     let files: [(&str, Vec<Problem>); _] = [
@@ -201,7 +202,7 @@ fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
         ("embed.cu", matmuls()),
         ("output.cuh", vec![problems::rows(150, 30)]),
         ("rows.cu", vec![problems::rows(1200, 600)]),
-        ("experts.cu", vec![problems::experts(Format::Q4_0, routing, 32)]),
+        ("experts.cu", [routing, in_groups].map(|routing| problems::experts(Format::Q4_0, routing, 32)).into()),
         ("common.cuh", vec![problems::experts(Format::Q4_0, routing, 32)]),
         ("attention.cu", attentions()),
         ("pages.cu", attentions()),
