@@ -76,6 +76,26 @@ HYBRID = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
+LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+# Heads of 32 with this rotary factor have 12 pairs. A prompt is longer than the original window.
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 8 for pair in range(12)],
+    "long_factor": [1.5 + pair for pair in range(12)],
+}
 # By a model type's start: the end of a tensor's name, and a factor and an offset for its values. The first match counts.
 # A state must outlast a few tokens, and unscaled attention must not amplify the rounding of keys.
 SLOW_DECAY = ("A_log", 1, -4)
@@ -85,6 +105,10 @@ CHANGES: dict[str, list[tuple[str, float, float]]] = {
     "qwen3_5": FROM_ONE,
     "qwen3_next": FROM_ONE,
     "kimi": [SLOW_DECAY],
+    # Some gates must reach the clamp, and a sink must outweigh a few keys.
+    "gpt_oss": [("gate_up_proj", 4, 0), ("down_proj", 1 / 16, 0), ("sinks", 3, 0)],
+    "deepseek": [],
+    "glm4": [],
 }
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2-48": (
@@ -166,6 +190,45 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
             }
         },
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"intermediate_size": 64, "rope_parameters": YARN | {"truncate": False}},
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": YARN
+            | {"factor": 256.0, "original_max_position_embeddings": 32, "beta_fast": 4.0, "beta_slow": 1.0}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 32, "global_head_dim": 64}
+        | {"sliding_window": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "deepseek2": (
+        "deepseek_v2",
+        LATENT
+        | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+        | {"num_experts_per_tok": 3, "routed_scaling_factor": 2.0}
+        | {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "deepseek3": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": 32, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "glm-flash": ("glm4_moe_lite", LATENT | {"q_lora_rank": 32, "v_head_dim": 64}),
+    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 24}),
+    "phi4": (
+        "phi3",
+        {"pad_token_id": 0, "hidden_size": 128, "tie_word_embeddings": True}
+        | {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE},
+    ),
     "llama-1": ("llama", {"num_hidden_layers": 1, "tie_word_embeddings": True}),
     "gpt2": ("gpt2", {}),
     "gpt2-unusual": (
@@ -233,6 +296,23 @@ def changed_weights(shapes: dict[str, list[int]], changes: list[tuple[str, float
     return tensors
 
 
+def stored_weights(recipe: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The tensors of a recipe's file. Those that have `codes` are random bytes."""
+    layers = range(recipe["config"].get("num_hidden_layers", 1))
+    shapes = {name.replace(".N.", f".{layer}."): shape for name, shape in recipe["shapes"].items() for layer in layers}
+    damping = [(f"{name}.weight", recipe["damping"], 0) for name in ["o_proj", "down_proj"]]
+    # Gemma 3 stores its norms less one.
+    less_one = [("norm.weight", 1, -1)] if recipe["config"]["model_type"].startswith("gemma3") else []
+    tensors = changed_weights(shapes, recipe.get("changes", []) + damping + less_one)
+    for name, shape in shapes.items():
+        for codes in recipe.get("codes", []):
+            if name.endswith(codes["ending"]):
+                noise = (weight(name, [int(np.prod(shape))]) * 256).astype(np.int64)
+                stored = torch.from_numpy(noise & codes["random_bits"] | codes["set_bits"]).to(torch.uint8)
+                tensors[name] = stored.reshape(shape).view(torch.float8_e4m3fn if codes["is_fp8"] else torch.uint8)
+    return tensors
+
+
 def republish(model: Any, changes: list[tuple[str, float, float]]) -> tuple[Any, dict[str, list[int]]]:
     """Like `randomize`, for layers that differ: it sets the tensors of the saved file, and loads that."""
     with tempfile.TemporaryDirectory() as folder:
@@ -243,12 +323,42 @@ def republish(model: Any, changes: list[tuple[str, float, float]]) -> tuple[Any,
         return type(model).from_pretrained(folder, attn_implementation="eager").eval(), shapes
 
 
-def margin(router: Any, scores: torch.Tensor) -> float:
-    """The least by which a token's last chosen expert beats the next."""
-    if hasattr(router, "e_score_correction_bias"):
-        scores = 4 * (scores.sigmoid() + router.e_score_correction_bias)
-    best = (scores.log() if hasattr(router, "per_expert_scale") else scores).topk(3).values
+def lead(scores: torch.Tensor, chosen: int) -> float:
+    """The least by which the last of the `chosen` best scores of a row beats the next."""
+    best = scores.topk(chosen + 1).values
     return float((best[:, -2] - best[:, -1]).min())
+
+
+def margin(router: Any, scores: torch.Tensor) -> float:
+    """The least by which a token's last chosen expert, or group of experts, beats the next."""
+    has_sigmoid = hasattr(router, "e_score_correction_bias")
+    if has_sigmoid:
+        scores = 4 * (scores.sigmoid() + router.e_score_correction_bias)
+    if hasattr(router, "per_expert_scale"):
+        scores = scores.log()
+    chosen = getattr(router, "top_k", 2)
+    if (getattr(router, "num_group", None) or 1) == 1:
+        return lead(scores, chosen)
+    groups = scores.unflatten(-1, (router.num_group, -1))
+    group_scores = groups.topk(2 if has_sigmoid else 1).values.sum(-1)
+    best_groups = groups.take_along_dim(group_scores.topk(router.topk_group).indices[..., None], dim=1)
+    return min(lead(group_scores, router.topk_group), lead(best_groups.flatten(1), chosen))
+
+
+def find_case(model: Any, stride: int = 9, steps: int = 8) -> dict[str, Any]:
+    """Takes the first prompt on whose greedy continuation rounding cannot change a pick, of a token or of an expert."""
+    margins: list[float] = []
+    for router in (module for name, module in model.named_modules() if name.endswith(("mlp.gate", "router"))):
+        router.register_forward_hook(lambda router, _, out: margins.append(margin(router, out[0])))
+    for seed in range(1000):
+        prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
+        margins.clear()
+        case = continuation(model, prompt, stride, steps)
+        if min(margins, default=1) > 0.004 and all(
+            top[0][1] - top[1][1] > 0.02 and top[0][0] != model.config.eos_token_id for top in case["generated"]
+        ):
+            return case
+    raise SystemExit(f"every prompt of {model.config.model_type} ends in a near tie")
 
 
 def make_recipe(model_type: str, settings: dict[str, Any], stride: int = 9, steps: int = 8) -> dict[str, Any]:
@@ -257,22 +367,14 @@ def make_recipe(model_type: str, settings: dict[str, Any], stride: int = 9, step
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     # Undamped, a deep stack of random layers amplifies the rounding of keys and values.
     damping = 0.25 if config.num_hidden_layers > 8 else 1.0
-    changes = next((changes for start, changes in CHANGES.items() if model_type.startswith(start)), [])
-    model, shapes = republish(model, changes) if changes else (model, randomize(model, damping))
-    margins: list[float] = []
-    for router in (module for name, module in model.named_modules() if name.endswith(("mlp.gate", "router"))):
-        router.register_forward_hook(lambda router, _, out: margins.append(margin(router, out[0])))
-    # Take the first prompt on whose greedy continuation rounding cannot change a pick, of a token or of an expert.
-    for seed in range(1000):
-        prompt = np.random.default_rng(seed).integers(3, VOCABULARY, PROMPT_TOKENS).tolist()
-        margins.clear()
-        case = continuation(model, prompt, stride, steps)
-        if min(margins, default=1) > 0.004 and all(
-            top[0][1] - top[1][1] > 0.02 and top[0][0] != config.eos_token_id for top in case["generated"]
-        ):
-            recipe = {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
-            return recipe | ({"changes": changes} if changes else {})
-    raise SystemExit(f"every prompt of {model_type} ends in a near tie")
+    changes = next((changes for start, changes in CHANGES.items() if model_type.startswith(start)), None)
+    model, shapes = (model, randomize(model, damping)) if changes is None else republish(model, changes)
+    case = find_case(model, stride, steps)
+    recipe = {"config": json.loads(config.to_json_string()), "shapes": shapes, "damping": damping, "case": case}
+    if "long_factor" in settings.get("rope_parameters", {}):
+        # This one stays within the original window, so it has the short factors.
+        recipe["short_case"] = continuation(model, case["prompt"][:60], stride, steps=1)
+    return recipe | ({"changes": changes} if changes else {})
 
 
 def main(*names: str) -> None:

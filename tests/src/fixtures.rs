@@ -14,6 +14,12 @@
 //! | `gemma4-moe` | Experts beside the feed-forward block, and keys that are values too |
 //! | `qwen35`, `qwen35-moe`, `qwen3-next` | The delta rule, gated attention, and in the last two a gated shared expert |
 //! | `kimi` | A finely gated delta rule, latent attention, and experts chosen by a sigmoid |
+//! | `gpt-oss` | Attention sinks, and experts with biases and a clamped SwiGLU |
+//! | `ministral3` | Queries that grow with their position |
+//! | `gemma4-unified` | Gemma 4 under its other name, with that one's defaults |
+//! | `deepseek2`, `deepseek3`, `glm-flash` | Latent attention with RoPE, and in the first two groups of experts |
+//! | `phi3`, `phi4` | Fused projections. The first has a window of 24, and the second LongRoPE beyond 64 tokens |
+//! | `deepseek3-fp8`, `gpt-oss-mxfp4` | Quantized safetensors, from `tests/oracles/quantized_models.py` |
 //! | `gemma3-vision`, `idefics3` | An encoder and each projector, from `tests/oracles/vision.py` |
 //! | `qwen3-vl`, `qwen3-vl-moe`, `qwen35-vision` | Images of any size with M-RoPE, and in the first two DeepStack, from `tests/oracles/vision_any_size.py` |
 //! | `gemma4-vision`, `gemma4-vision-large` | Likewise. The first has clamped projections, and the second a standardized output and images that see both ways |
@@ -27,6 +33,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Deserialize;
@@ -37,25 +44,21 @@ use tallow::{Image, Model, Prompt};
 
 use crate::library;
 
-/// Every tiny model without an encoder.
-pub const NAMES: [&str; 16] = [
-    "qwen2-48",
-    "qwen2-sliding",
-    "llama3",
-    "llama-biased",
-    "mistral",
-    "qwen3",
-    "qwen3-moe",
-    "gemma3",
-    "gemma4",
-    "gemma4-moe",
-    "qwen35",
-    "qwen35-moe",
-    "qwen3-next",
-    "kimi",
-    "llama-1",
-    "gpt2",
-];
+/// The names of the recipes in a folder of `tests/fixtures`.
+pub fn recipes_in(folder: &str) -> Vec<String> {
+    let files = path(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut names = Vec::from_iter(files.map(|file| file.file_stem().unwrap().to_str().unwrap().to_owned()));
+    names.retain(|name| read::<Value>(&format!("{folder}/{name}.json")).get("shapes").is_some());
+    names.sort();
+    assert!(!names.is_empty(), "{folder} has no recipes");
+    names
+}
+
+/// Every tiny model without an encoder. A new recipe joins the tests that use this by being in the folder.
+pub fn names() -> impl Iterator<Item = &'static str> + Clone {
+    static ALL: LazyLock<Vec<String>> = LazyLock::new(|| recipes_in("tiny"));
+    ALL.iter().map(String::as_str).filter(|&name| vision_names().all(|seeing| seeing != name))
+}
 
 /// The tiny models whose encoder takes square tiles.
 pub const SQUARE_TILE_NAMES: [&str; 2] = ["gemma3-vision", "idefics3"];
@@ -80,7 +83,7 @@ pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ 
 pub type Top = Vec<(u32, f32)>;
 
 /// What transformers computed for one prompt.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Case {
     /// Token ids.
     pub prompt: Vec<u32>,
@@ -99,7 +102,10 @@ pub struct Recipe {
     /// Its `config.json`.
     pub config: Value,
     /// What transformers computed with it.
+    #[serde(default)]
     pub case: Case,
+    /// With LongRoPE, a case that has the short factors.
+    pub short_case: Option<Case>,
     /// By tensor name, with `N` for the layer.
     pub shapes: BTreeMap<String, Vec<usize>>,
     /// Scales what each layer adds to the residual stream.
@@ -108,6 +114,8 @@ pub struct Recipe {
     #[serde(default)]
     pub changes: Vec<(String, f32, f32)>,
     seeing: Option<Seeing>,
+    #[serde(default)]
+    codes: Vec<Codes>,
     /// Parts of its tensors' names, and what to write instead.
     #[serde(skip)]
     pub renamed: Vec<(&'static str, &'static str)>,
@@ -120,6 +128,15 @@ pub struct Recipe {
     /// Whether to write stacks of experts with a row for each input, as Qwen3-VL's published files have them.
     #[serde(skip)]
     pub experts_transposed: bool,
+}
+
+/// The tensors whose names have some ending are quantized, and their codes are random bytes.
+#[derive(Deserialize)]
+struct Codes {
+    ending: String,
+    random_bits: u8,
+    set_bits: u8,
+    is_fp8: bool,
 }
 
 /// What a model with an encoder has besides.
@@ -139,7 +156,7 @@ pub fn picture(name: &str) -> Image {
 }
 
 impl Recipe {
-    /// One of [`NAMES`].
+    /// One of [`names`] or [`vision_names`].
     pub fn of(name: &str) -> Recipe {
         read(&format!("tiny/{name}.json"))
     }
@@ -185,6 +202,16 @@ impl Recipe {
             }
         }
         tensors
+    }
+
+    /// A tensor's type and bytes in its file.
+    fn stored(&self, name: &str, values: &[f32]) -> (Dtype, Vec<u8>) {
+        let Some(codes) = self.codes.iter().find(|codes| name.ends_with(&codes.ending)) else {
+            return (Dtype::F32, bytemuck::cast_slice(values).to_vec());
+        };
+        let noise = weight(name, &[values.len()]).into_iter().map(|value| (value * 256.0) as u32 as u8);
+        let bytes = noise.map(|byte| byte & codes.random_bits | codes.set_bits).collect();
+        (if codes.is_fp8 { Dtype::F8_E4M3 } else { Dtype::U8 }, bytes)
     }
 
     /// Gives each axis of one size another.
@@ -236,9 +263,13 @@ impl Recipe {
                 1 => "model.safetensors".to_owned(),
                 _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
             };
-            let views = tensors.iter().skip(shard).step_by(shards).map(|(name, (shape, values))| {
+            let stored = tensors.iter().skip(shard).step_by(shards).map(|(name, (shape, values))| {
                 index.insert(name, file.clone());
-                (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+                (name, shape, self.stored(name, values))
+            });
+            let stored = Vec::from_iter(stored);
+            let views = stored.iter().map(|&(name, shape, (dtype, ref bytes))| {
+                (name, TensorView::new(dtype, shape.clone(), bytes).unwrap())
             });
             fs::write(folder.join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
         }
@@ -296,7 +327,7 @@ pub fn weight(name: &str, shape: &[usize]) -> Vec<f32> {
             state = (state ^ (state >> shift)).wrapping_mul(factor);
         }
         let uniform = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
-        match &shape[if name.contains("experts") { shape.len() - 2 } else { 0 }..] {
+        match &shape[if name.contains("experts") { shape.len().saturating_sub(2) } else { 0 }..] {
             [_, cols @ ..] if !cols.is_empty() => uniform * (3.0 / cols.iter().product::<usize>() as f32).sqrt(),
             _ if name.ends_with("bias") => uniform / 8.0,
             _ => uniform / 2.0 + 1.0,

@@ -9,6 +9,9 @@ use tallow_tests::fixtures::{self, Recipe};
 use tallow_tests::library::{answer, load, request};
 use tallow_tests::{smol_or_copy, with};
 
+/// GGUF has no keys for some settings of these.
+const NOT_CONVERTED: [&str; 2] = ["qwen2-sliding", "gpt2-unusual"];
+
 fn convert(model: impl AsRef<Path>, out: &Path, quant: &str) -> Outcome {
     run(&["convert", model.as_ref().to_str().unwrap(), out.to_str().unwrap(), "--quant", quant], "")
 }
@@ -19,9 +22,8 @@ fn each_converted_model_matches_transformers() {
     let scratch = tempfile::tempdir().unwrap();
     let kept = std::env::var_os("TALLOW_TEST_CONVERTED");
     let folder = kept.as_ref().map_or(scratch.path(), Path::new);
-    for name in fixtures::NAMES
-        .into_iter()
-        .filter(|name| *name != "qwen2-sliding")
+    for name in fixtures::names()
+        .filter(|name| !NOT_CONVERTED.contains(name))
         .chain(["idefics3"])
         .chain(fixtures::ANY_SIZE_NAMES)
     {

@@ -129,3 +129,21 @@ fn a_saved_slot_that_is_foreign_missing_or_too_long_changes_nothing() {
     assert!(kinds, "{errors:?}");
     assert_eq!([model.erase_slot(0), model.erase_slot(0)], [Ok(40), Ok(0)]);
 }
+
+#[test]
+fn suppressed_tokens_are_never_generated_from_a_folder_or_its_conversion() {
+    let recipe = fixtures::Recipe::of("llama3");
+    let [likeliest, second] = [0, 1].map(|rank| recipe.case.generated[0][rank].0);
+    let folder = tempfile::tempdir().unwrap();
+    recipe.write(folder.path(), 1);
+    // An id beyond the vocabulary is ignored.
+    let settings = format!(r#"{{"suppress_tokens": [{likeliest}, 258883]}}"#);
+    std::fs::write(folder.path().join("generation_config.json"), settings).unwrap();
+    let file = folder.path().join("m.gguf");
+    let [from, to] = [folder.path(), &file].map(|path| path.to_str().unwrap());
+    tallow_tests::command::run(&["convert", from, to, "--quant", "f32"], "").success();
+    for model in [from, to] {
+        let model = load(model, |options| options.quant = Some(tallow::Quant::F32));
+        assert_eq!(answer(&model, recipe.request()).0[0].id, second);
+    }
+}

@@ -22,6 +22,7 @@ mod library;
 mod llama;
 mod llama_settings;
 mod long_drafts;
+mod long_rope;
 mod mtp;
 mod num_ctx;
 mod openai;

@@ -12,7 +12,7 @@ const SMOL_TOLERANCE: f32 = 0.02;
 
 #[test]
 fn tiny_models_match_transformers() {
-    for name in fixtures::NAMES {
+    for name in fixtures::names() {
         assert_matches(fixtures::model(name), Some(Quant::F32), &[Recipe::of(name).case], TINY_TOLERANCE);
     }
 }

@@ -14,30 +14,12 @@ fn cold(model: &Model, mut request: Request) -> Vec<Token> {
 
 #[test]
 fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread_count() {
-    // The longest is deep enough that threads share out one token's attention.
-    let requests = [1100, 1, 31, 32, 33, 70, 129, 300].map(|len| {
-        let mut request = request(&prompt(len as u64, len), 12);
-        request.score_from = Some(len.saturating_sub(40));
-        request
-    });
-    let models = [
-        ("llama3", Quant::F32),
-        ("mistral", Quant::F16),
-        ("qwen2-sliding", Quant::Q8_0),
-        ("llama3", Quant::Q4_0),
-        ("qwen3", Quant::BF16),
-        ("qwen3-moe", Quant::Q8_0),
-        ("gemma3", Quant::Q8_0),
-        ("gemma4", Quant::Q8_0),
-        ("gemma4-moe", Quant::F16),
-        ("qwen35", Quant::Q8_0),
-        ("qwen35-moe", Quant::Q4_0),
-        ("qwen3-next", Quant::F32),
-        ("kimi", Quant::Q8_0),
-    ];
-    let in_f16 = models.map(|(name, quant)| (name, quant, CacheType::F16));
-    let in_8_bits = ["llama3", "qwen2-48", "gemma4", "qwen35", "kimi"].map(|name| (name, Quant::Q8_0, CacheType::Q8_0));
-    for (name, quant, cache_type) in in_f16.into_iter().chain(in_8_bits) {
+    let quants = [Quant::Q8_0, Quant::F32, Quant::Q4_0, Quant::F16, Quant::Q8_0, Quant::BF16].into_iter().cycle();
+    let in_f16 = fixtures::names().zip(quants).map(|(name, quant)| (name, quant, CacheType::F16));
+    let in_8_bits = ["llama3", "gpt-oss", "gemma4", "qwen35", "kimi"].map(|name| (name, Quant::Q8_0, CacheType::Q8_0));
+    // Each model takes the next three of these.
+    let mut settings = [(1, 2), (7, 3), (33, 1), (64, 5), (2048, 2)].into_iter().cycle();
+    for (name, quant, cache_type) in in_f16.chain(in_8_bits) {
         let model = |batch_size, threads| {
             load(fixtures::model(name), |options| {
                 (options.quant, options.parallel) = (Some(quant), 8);
@@ -46,9 +28,16 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
             })
         };
         let lone = model(512, 1);
+        // The longest is deep enough that threads share out one token's attention.
+        let requests = [1100, 1, 31, 32, 33, 70, 129, 300].map(|len: usize| {
+            let len = len.min(lone.info().window - 12);
+            let mut request = request(&prompt(len as u64, len), 12);
+            request.score_from = Some(len.saturating_sub(40));
+            request
+        });
         let alone = requests.clone().map(|request| cold(&lone, request));
         assert!(alone.iter().all(|tokens| tokens.len() >= 12 && tokens[0].top.len() == lone.info().vocabulary));
-        for (batch_size, threads) in [(1, 2), (7, 3), (33, 1), (64, 5), (2048, 2)] {
+        for (batch_size, threads) in settings.by_ref().take(3) {
             let model = model(batch_size, threads);
             let together =
                 requests.clone().map(|request| model.generate(request).unwrap()).map(|stream| finish(stream).0);
@@ -66,9 +55,9 @@ fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size_and_thread
 fn random_arrivals_prefixes_and_cancellations_in_a_starved_pool_change_nothing() {
     let mut preemptions = 0;
     let mut cached = 0;
-    for (seed, name) in (0..3 * fixtures::NAMES.len() as u64).zip(fixtures::NAMES.iter().cycle()) {
+    let runs = fixtures::names().flat_map(|name| [(name, CacheType::F16), (name, CacheType::Q8_0)]);
+    for (seed, (name, cache_type)) in (0..).zip(runs) {
         let folder = fixtures::model(name);
-        let cache_type = if seed < 2 * fixtures::NAMES.len() as u64 { CacheType::F16 } else { CacheType::Q8_0 };
         let lone = load(&folder, |options| {
             options.window = Some(192);
             options.cache_type = cache_type;
@@ -95,7 +84,7 @@ fn random_arrivals_prefixes_and_cancellations_in_a_starved_pool_change_nothing()
             }
         }
         for (request, stream) in streams {
-            assert!(finish(stream).0 == cold(&lone, request), "seed {seed}");
+            assert!(finish(stream).0 == cold(&lone, request), "{name} with seed {seed}");
         }
         tallow_tests::server::wait_until("every stream has ended", || model.snapshot().running == 0);
         // Only if no page was lost can one stream have a whole window.

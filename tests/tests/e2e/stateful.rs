@@ -2,11 +2,16 @@
 
 use serde_json::json;
 use tallow::{Device, Message, Model, Options, Plan, Quant, Request, Role};
-use tallow_tests::fixtures::{self, NAMES};
+use tallow_tests::fixtures;
 use tallow_tests::library::{answer, load, prompt, request};
 use tallow_tests::server::Server;
 
-const STATEFUL: [&str; 6] = ["mistral", "gemma3", "gemma4", "qwen35", "qwen3-next", "kimi"];
+/// The tiny models that have such layers.
+fn stateful() -> Vec<&'static str> {
+    let names = Vec::from_iter(fixtures::names().filter(|name| plan(name, 1, 256).state_bytes > 0));
+    assert!(["mistral", "gemma4", "qwen35"].iter().all(|name| names.contains(name)));
+    names
+}
 
 /// Returns the tokens that came from the cache, and those of the prompt.
 #[track_caller]
@@ -28,7 +33,7 @@ fn chat(turns: &[&str]) -> Request {
 
 #[test]
 fn repeating_extending_and_editing_a_chat_reuse_the_cache_past_the_window() {
-    for name in STATEFUL {
+    for name in stateful() {
         let [model, cold] = [0; 2].map(|_| load(fixtures::model(name), |options| options.batch_size = 40));
         let ask = |turns: &[&str]| assert_same_as_cold(&model, &cold, chat(turns));
         let (_, first) = ask(&["1"]);
@@ -46,7 +51,7 @@ fn a_restored_slot_continues_bit_for_bit() {
     let folder = tempfile::tempdir().unwrap();
     let tokens = prompt(1, 300);
     let file = folder.path().join("slot");
-    for name in STATEFUL {
+    for name in stateful() {
         // A ring's length follows the batch size.
         let [first, second] = [64, 16].map(|size| load(fixtures::model(name), |options| options.batch_size = size));
         answer(&first, request(&tokens[..280], 0));
@@ -58,7 +63,7 @@ fn a_restored_slot_continues_bit_for_bit() {
 
 #[test]
 fn candle_resumes_from_checkpoints_too() {
-    for name in STATEFUL {
+    for name in stateful() {
         let model = load(fixtures::model(name), |options| {
             (options.device, options.quant, options.batch_size) = (Device::CandleCpu, Some(Quant::F32), 40);
         });
@@ -87,15 +92,15 @@ fn plan(name: &str, parallel: usize, window: usize) -> Plan {
 
 #[test]
 fn the_graph_is_the_same_for_any_number_of_streams() {
-    for name in NAMES {
-        let nodes = [1, 2, 4].map(|parallel| plan(name, parallel, 1024).nodes);
+    for name in fixtures::names() {
+        let nodes = [1, 2, 4].map(|parallel| plan(name, parallel, 256).nodes);
         assert!(nodes[0] > 10 && nodes == [nodes[0]; 3], "{name}: {nodes:?}");
     }
 }
 
 #[test]
 fn only_layers_that_see_everything_grow_with_the_window() {
-    for name in STATEFUL {
+    for name in stateful() {
         let [short, long] = [1024, 8192].map(|window| plan(name, 1, window));
         assert!(short.state_bytes > 0 && short.state_bytes == long.state_bytes, "{name}");
     }
@@ -106,4 +111,10 @@ fn only_layers_that_see_everything_grow_with_the_window() {
     assert_eq!(plan.kv_bytes_per_stream, 8192 * token);
     assert!(plan.state_bytes <= 5 * token * (24 + 32 + 2 * plan.page_tokens as u64));
     assert!(plan.to_string().contains("state"), "{plan}");
+}
+
+#[test]
+fn latent_attention_stores_only_the_latent_and_the_shared_part_of_the_key() {
+    // Three layers have a latent of 64 and a rotated part of 16, in f16.
+    assert_eq!(plan("deepseek3", 1, 1024).kv_bytes_per_stream, 1024 * 3 * (64 + 16) * 2);
 }

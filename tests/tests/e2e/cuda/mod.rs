@@ -17,13 +17,31 @@ use tallow_tests::library::{answer, load};
 use tallow_tests::shapes::Qwen3;
 
 /// The tiny models that have no op or shape which another lacks. The emulator is too slow to run those too.
-const ALIKE: [&str; 9] =
-    ["qwen2-48", "llama3", "mistral", "qwen35-moe", "llama-1", "qwen3-vl-moe", "qwen35-vision", "gemma3", "gemma4"];
+const ALIKE: [&str; 18] = [
+    "deepseek2",
+    "deepseek3-fp8",
+    "gemma3",
+    "gemma4",
+    "gemma4-unified",
+    "glm-flash",
+    "gpt-oss",
+    "llama-1",
+    "llama3",
+    "mistral",
+    "phi3",
+    "qwen2-48",
+    "qwen2-sliding",
+    "qwen3",
+    "qwen3-vl-moe",
+    "qwen35",
+    "qwen35-moe",
+    "qwen35-vision",
+];
 
 /// Every tiny model on a real GPU, and one of each kind on the emulator.
 fn kinds() -> impl Iterator<Item = &'static str> {
     let is_left_out = |name: &str| emulator().is_some() && ALIKE.contains(&name);
-    fixtures::NAMES.into_iter().chain(fixtures::vision_names()).filter(move |name| !is_left_out(name))
+    fixtures::names().chain(fixtures::vision_names()).filter(move |name| !is_left_out(name))
 }
 
 /// None on a real GPU.

@@ -10,7 +10,7 @@ use tallow_tests::shapes::{Qwen3, TINY_QWEN3_MOE};
 use super::{cold, emulator, file_of, load_on_gpu};
 
 /// Between them they have every kernel.
-const NAMES: [&str; 4] = ["qwen3-moe", "gemma4", "qwen35", "kimi"];
+const NAMES: [&str; 4] = ["gpt-oss", "gemma4", "qwen35", "deepseek3"];
 
 fn assert_same_alone_and_together(model: &Path, set: impl Fn(&mut Options)) {
     // The longest goes past a segment of attention while it decodes.
@@ -42,7 +42,9 @@ fn assert_same_alone_and_together(model: &Path, set: impl Fn(&mut Options)) {
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
 fn logits_are_the_same_alone_and_among_seven_others_at_any_batch_size() {
-    for (name, quant) in NAMES.into_iter().zip([Quant::Q4_0, Quant::Q8_0, Quant::F16, Quant::Q8_0]) {
+    let names = if emulator().is_some() { Vec::from(NAMES) } else { Vec::from_iter(fixtures::names()) };
+    let quants = [Quant::Q4_0, Quant::Q8_0, Quant::F16, Quant::Q8_0].into_iter().cycle();
+    for (name, quant) in names.into_iter().zip(quants) {
         assert_same_alone_and_together(&fixtures::model(name), |options| options.quant = Some(quant));
     }
 }
