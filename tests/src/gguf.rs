@@ -1,5 +1,6 @@
 //! A tiny model as an F32 GGUF file, laid out as llama.cpp's converter would and written by Candle.
 
+use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -149,6 +150,25 @@ pub fn write_gpt2(recipe: &Recipe, path: &Path) {
         tensors.push((GPT2.iter().fold(name, |name, (from, to)| name.replace(from, to)), tensor));
     }
     save(path, &settings, &tensors);
+}
+
+/// The settings of a GGUF file, and its tensors as floats.
+pub struct Contents {
+    /// By their keys.
+    pub settings: BTreeMap<String, Value>,
+    /// By their names.
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+/// Reads a file, and writes it again as `change` leaves it.
+pub fn edit(path: &Path, change: impl FnOnce(&mut Contents)) {
+    let mut file = File::open(path).unwrap();
+    let header = gguf_file::Content::read(&mut file).unwrap();
+    let mut read = |name: &str| header.tensor(&mut file, name, &Device::Cpu)?.dequantize(&Device::Cpu);
+    let tensors = header.tensor_infos.keys().map(|name| (name.clone(), read(name).unwrap())).collect();
+    let mut contents = Contents { settings: header.metadata.into_iter().collect(), tensors };
+    change(&mut contents);
+    save(path, &Vec::from_iter(contents.settings), &Vec::from_iter(contents.tensors));
 }
 
 fn save(path: &Path, settings: &[(String, Value)], tensors: &[(String, Tensor)]) {

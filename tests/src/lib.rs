@@ -6,6 +6,7 @@ pub mod gguf;
 pub mod heads;
 pub mod hub;
 pub mod library;
+pub mod retrieval;
 pub mod server;
 pub mod shapes;
 

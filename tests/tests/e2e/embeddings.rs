@@ -1,106 +1,143 @@
-//! Embeddings and reranking, against what `tests/oracles/embeddings.py` had sentence-transformers compute, and
-//! `tests/oracles/tiny_bert.py` transformers.
+//! Embeddings and reranking, against what `tests/oracles/embeddings.py` and `tests/oracles/retrieval_models.py` had
+//! sentence-transformers compute.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
+use candle_core::quantized::gguf_file;
 use serde_json::{Value, json};
-use tallow::{Device, Inputs, Quant};
+use tallow::{Device, Quant};
+use tallow_tests::command::run;
 use tallow_tests::fixtures::{self, Recipe};
-use tallow_tests::library::load;
+use tallow_tests::library::{answer, load, request};
+use tallow_tests::retrieval::{Retriever, distance, embed, inputs};
 use tallow_tests::server::Server;
-use tallow_tests::{items, with};
-use tempfile::TempDir;
-
-const EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
-const RERANKER: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
+use tallow_tests::{gguf, items, with};
 
 fn expected<T: serde::de::DeserializeOwned>(key: &str) -> T {
     serde_json::from_value(fixtures::read::<Value>("embeddings.json")[key].take()).unwrap()
 }
 
-fn of_tiny_bert<T: serde::de::DeserializeOwned>(key: &str) -> T {
-    serde_json::from_value(fixtures::read::<Value>("tiny-bert.json")[key].take()).unwrap()
-}
-
-/// A random BERT in a folder of its own. `kind` is `embedder` or `reranker`.
-fn tiny_bert(kind: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    of_tiny_bert::<Recipe>(kind).write(folder.path(), 1);
-    write_json(folder.path(), "tokenizer.json", of_tiny_bert("tokenizer"));
-    write_json(folder.path(), "tokenizer_config.json", json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}));
-    if kind == "embedder" {
-        write_pooling(folder.path(), "mean_tokens");
-        write_json(folder.path(), "sentence_bert_config.json", json!({"max_seq_length": 256}));
-    }
-    folder
-}
-
-fn write_json(folder: &Path, name: &str, json: Value) {
-    std::fs::write(folder.join(name), json.to_string()).unwrap();
-}
-
 /// Makes a model's folder one of sentence-transformers.
 fn write_pooling(folder: &Path, pooling: &str) {
+    let write = |name: &str, json: Value| std::fs::write(folder.join(name), json.to_string()).unwrap();
     std::fs::create_dir(folder.join("1_Pooling")).unwrap();
-    write_json(folder, "modules.json", json!([{"type": "models.Transformer"}, {"type": "models.Pooling"}]));
-    let modes = json!({format!("pooling_mode_{pooling}"): true, "pooling_mode_cls_token": false});
-    write_json(folder, "1_Pooling/config.json", modes);
-}
-
-fn inputs() -> Inputs {
-    let mut inputs = Inputs::new(expected::<Vec<String>>("texts"));
-    inputs.truncate = true;
-    inputs
+    write("modules.json", json!([{"type": "models.Transformer"}, {"type": "models.Pooling"}]));
+    write("1_Pooling/config.json", json!({format!("pooling_mode_{pooling}"): true, "pooling_mode_cls_token": false}));
 }
 
 #[track_caller]
 fn assert_close(ours: &[Vec<f32>], theirs: Vec<Vec<f32>>) {
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let cosines = Vec::from_iter(ours.iter().zip(&theirs).map(|(a, b)| dot(a, b) / dot(b, b).sqrt()));
-    println!("{cosines:?}");
-    assert!(ours.len() == theirs.len() && cosines.iter().all(|cosine| (cosine - 1.0).abs() < 1e-4), "{cosines:?}");
+    let distance = distance(ours, &theirs);
+    println!("a cosine is {distance} from 1");
+    assert!(distance < 1e-4, "a cosine is {distance} from 1");
 }
 
-/// Embeds and ranks the texts on each executor. A score may be off by `tolerance`.
-fn assert_embeds_and_ranks(embedder: &Path, vectors: Vec<Vec<f32>>, reranker: &Path, scores: Vec<f32>, tolerance: f32) {
-    for device in [Device::Cpu, Device::CandleCpu] {
-        let run = |name, inputs| {
-            Vec::from_iter(load(name, |options| options.device = device).embed(inputs).unwrap().map(Result::unwrap))
-        };
-        assert_close(&run(embedder, inputs()), vectors.clone());
-        let mut pairs = inputs();
-        pairs.query = Some(expected("query"));
-        let ours = run(reranker, pairs).concat();
-        println!("{device}: {ours:?}, {scores:?}");
-        assert_eq!(ours.len(), scores.len());
-        assert!(ours.iter().zip(&scores).all(|(a, b)| (a - b).abs() < tolerance), "{ours:?}");
+#[test]
+fn tiny_models_embed_and_rank_as_sentence_transformers_does() {
+    for retriever in Retriever::all() {
+        for device in [Device::Cpu, Device::CandleCpu] {
+            retriever.assert_matches(&load(&retriever.folder, |options| {
+                options.device = device;
+                options.quant = Some(Quant::F32);
+            }));
+        }
+    }
+}
+
+fn converted(retriever: &Retriever) -> PathBuf {
+    let file = retriever.folder.with_extension("gguf");
+    run(&["convert", retriever.folder.to_str().unwrap(), file.to_str().unwrap(), "--quant", "f32"], "").success();
+    file
+}
+
+#[test]
+fn they_do_so_when_converted_too() {
+    for retriever in Retriever::all() {
+        retriever.assert_matches(&load(converted(&retriever), |_| ()));
     }
 }
 
 #[test]
-fn a_tiny_bert_embeds_and_ranks_as_transformers_does() {
-    let [embedder, reranker] = ["embedder", "reranker"].map(tiny_bert);
-    assert_embeds_and_ranks(embedder.path(), of_tiny_bert("vectors"), reranker.path(), of_tiny_bert("scores"), 0.001);
+fn ollamas_embedding_gemma_declares_gemma3_and_still_sees_both_ways() {
+    let retriever = Retriever::named("embedding-gemma");
+    let file = converted(&retriever);
+    gguf::edit(&file, |gguf::Contents { settings, tensors }| {
+        settings.remove("gemma-embedding.attention.causal").unwrap();
+        *settings =
+            settings.iter().map(|(key, value)| (key.replace("gemma-embedding", "gemma3"), value.clone())).collect();
+        settings.insert("general.architecture".into(), gguf_file::Value::String("gemma3".into()));
+        for (usual, ollamas) in [("dense_2.weight", "dense.0.weight"), ("dense_3.weight", "dense.1.weight")] {
+            let tensor = tensors.remove(usual).unwrap();
+            tensors.insert(ollamas.into(), tensor);
+        }
+    });
+    retriever.assert_matches(&load(file, |_| ()));
+}
+
+#[test]
+fn an_early_qwen3_embedding_pools_the_end_token_that_it_does_not_ask_for() {
+    let retriever = Retriever::named("qwen3-embedding");
+    let file = converted(&retriever);
+    gguf::edit(&file, |contents| {
+        contents.settings.remove("tokenizer.ggml.add_eos_token").unwrap();
+        contents.settings.insert("tokenizer.ggml.eos_token_id".into(), gguf_file::Value::U32(2));
+    });
+    retriever.assert_matches(&load(file, |_| ()));
+}
+
+#[test]
+fn an_input_has_the_same_bits_alone_among_others_and_again() {
+    for retriever in Retriever::all() {
+        let [lone, shared] = [1, 3].map(|threads| {
+            load(&retriever.folder, |options| {
+                options.quant = Some(Quant::Q8_0);
+                options.threads = Some(threads);
+            })
+        });
+        let mut alone = Vec::new();
+        for text in retriever.inputs().texts {
+            let mut one = retriever.inputs();
+            one.texts = vec![text];
+            alone.extend(embed(&lone, one));
+        }
+        for _ in 0..2 {
+            assert!(embed(&shared, retriever.inputs()) == alone, "{:?}", retriever.folder);
+        }
+    }
+}
+
+#[test]
+fn a_qwen3_reranker_still_generates() {
+    let reranker = Retriever::named("qwen3-reranker");
+    assert_eq!(answer(&load(&reranker.folder, |_| ()), request(&[5, 6, 7], 3)).0.len(), 3);
 }
 
 #[test]
 #[ignore = "needs TALLOW_TEST_CUDA"]
-fn on_cuda_a_tiny_bert_embeds_as_transformers_does_whole_and_split() {
-    let embedder = tiny_bert("embedder");
-    for gpu_layers in [None, Some(2)] {
-        let model = load(embedder.path(), |options| {
+fn on_cuda_tiny_models_embed_as_sentence_transformers_does() {
+    // Between them they have every kernel, and the last is split.
+    for (name, gpu_layers) in [("mpnet", None), ("embedding-gemma", None), ("bert", Some(2))] {
+        let retriever = Retriever::named(name);
+        retriever.assert_matches(&load(&retriever.folder, |options| {
             crate::cuda::on_gpu(options);
+            options.quant = Some(Quant::F32);
             options.gpu_layers = gpu_layers;
-        });
-        assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), of_tiny_bert("vectors"));
+        }));
     }
 }
 
 #[test]
 #[ignore = "needs all-MiniLM-L6-v2 and ms-marco-MiniLM-L6-v2 from the hub"]
 fn minilm_embeds_and_ranks_as_sentence_transformers_does() {
-    assert_embeds_and_ranks(EMBEDDER.as_ref(), expected("minilm"), RERANKER.as_ref(), expected("scores"), 0.01);
+    let scores = Vec::from_iter(expected::<Vec<f32>>("scores").into_iter().map(|score| vec![score]));
+    for device in [Device::Cpu, Device::CandleCpu] {
+        let embedder = load("sentence-transformers/all-MiniLM-L6-v2", |options| options.device = device);
+        assert_close(&embed(&embedder, inputs(false)), expected("minilm"));
+        let reranker = load("cross-encoder/ms-marco-MiniLM-L6-v2", |options| options.device = device);
+        // These scores are logits, which reach 10.
+        assert!(distance(&embed(&reranker, inputs(true)), &scores) < 1e-3);
+    }
 }
 
 #[test]
@@ -115,9 +152,9 @@ fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() 
             let model = load(&folder, |options| {
                 (options.quant, options.batch_size, options.device) = (Some(Quant::F32), 50, device)
             });
-            (0..2).for_each(|_| {
-                assert_close(&Vec::from_iter(model.embed(inputs()).unwrap().map(Result::unwrap)), expected(pooling))
-            });
+            for _ in 0..2 {
+                assert_close(&embed(&model, inputs(false)), expected(pooling));
+            }
         }
     }
 }
@@ -125,14 +162,14 @@ fn a_decoder_embeds_by_its_last_token_or_the_mean_in_steps_and_from_the_cache() 
 #[test]
 fn each_route_embeds_cuts_and_refuses_as_its_api_says() {
     let tiny = fixtures::model("llama-1");
-    let [embedder, reranker] = ["embedder", "reranker"].map(tiny_bert);
-    let others = ["-m", reranker.path().to_str().unwrap(), "-a", "r", "-m", tiny.to_str().unwrap(), "-a", "chat"];
-    let server = Server::start(embedder.path(), &[&["-a", "e", "--max-queue", "40"], &others[..]].concat());
+    let [embedder, reranker] = ["bert", "bert-reranker"].map(Retriever::named);
+    let others = ["-m", reranker.folder.to_str().unwrap(), "-a", "r", "-m", tiny.to_str().unwrap(), "-a", "chat"];
+    let server = Server::start(&embedder.folder, &[&["-a", "e", "--max-queue", "40"], &others[..]].concat());
     let texts = expected::<Vec<String>>("texts");
     let floats = |vector: &Value| serde_json::from_value::<Vec<f32>>(vector.clone()).unwrap();
     let ollama = server.ok("/api/embed", &json!({"model": "e", "input": texts}));
     let vectors = Vec::from_iter(items(&ollama["embeddings"]).iter().map(floats));
-    assert_close(&vectors, of_tiny_bert("vectors"));
+    assert_close(&vectors, embedder.outputs.clone());
 
     // Among many others, and beside a chat, an input has the bits that it has alone.
     let ask = json!({"model": "e", "input": texts[0]});
