@@ -22,8 +22,17 @@ fn key(b: &Builder, name: Name) -> String {
 
 pub(super) fn is_used(b: &Builder) -> bool {
     match b.config.is_gguf {
-        true => b.shape(LONG_FACTORS, "weight").is_some(),
+        true => b.stored_rows(LONG_FACTORS).is_some_and(|factors| factors > 0),
         false => b.config.metadata.value(&key(b, LONG_FACTORS)).is_some(),
+    }
+}
+
+/// Ollama writes both lists of factors, empty, for a model that has none.
+pub(super) fn allow_empty_factors(b: &mut Builder) {
+    for factors in [SHORT_FACTORS, LONG_FACTORS] {
+        if b.stored_rows(factors) == Some(0) {
+            b.allow_unused(factors);
+        }
     }
 }
 

@@ -66,7 +66,10 @@ pub(super) fn read(b: &mut Builder, head_width: usize, kind: Kind) -> Result<Sca
     let has_rope_scaling = common_section == "rope_scaling";
     let scaled = match kind {
         Kind::MaybeLong if long_rope::is_used(b) => return long_rope::read(b, head_width),
-        Kind::MaybeLong => return read(b, head_width, Kind::Partial { rotary_factor: 1.0 }),
+        Kind::MaybeLong => {
+            long_rope::allow_empty_factors(b);
+            return read(b, head_width, Kind::Partial { rotary_factor: 1.0 });
+        }
         Kind::Sliding { base } if has_section(SLIDING) => from_json(b, head_width, SLIDING, base, None)?,
         Kind::Sliding { base } => {
             b.record_setting(Name::gguf_only("rope.freq_base_swa"), base);

@@ -1,7 +1,10 @@
 //! LongRoPE's two sets of factors. The tiny Phi-4 has the short ones in a window of up to 64 tokens.
 
+use candle_core::{DType, Tensor};
 use tallow::{Device, Model, Quant, Request};
+use tallow_tests::command::run;
 use tallow_tests::fixtures::{self, Recipe};
+use tallow_tests::gguf;
 use tallow_tests::library::{TINY_TOLERANCE, answer, distance, finish, load, prompt, request};
 
 const SHORT: usize = 64;
@@ -60,4 +63,16 @@ fn a_saved_slot_serves_only_streams_with_its_set() {
             assert_eq!(summary.cached_tokens, if window == saved_window { 40 } else { 0 });
         }
     }
+}
+
+#[test]
+fn empty_lists_of_factors_are_none_as_in_ollamas_files() {
+    let file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
+    run(&["convert", fixtures::model("phi3").to_str().unwrap(), file.to_str().unwrap(), "--quant", "f32"], "")
+        .success();
+    gguf::edit(&file, |contents| {
+        let empty = Tensor::zeros(0, DType::F32, &candle_core::Device::Cpu).unwrap();
+        contents.tensors.extend(["short", "long"].map(|set| (format!("rope_factors_{set}.weight"), empty.clone())));
+    });
+    assert!(distance(&load(&file, |_| ()), &Recipe::of("phi3").case) < TINY_TOLERANCE);
 }
