@@ -41,7 +41,8 @@ SMOLLM2 = {
     "1.7B-Q4_K_M": Llama(layers=24, width=2048, inner_width=8192, heads=32, kv_heads=32, quant="Q4_K_M"),
 }
 WIDE = {"hidden_size": 2048, "intermediate_size": 6144}
-# These are Q4_K_M files of about 1 GB. The vocabulary or the layers are cut where the whole model would be larger.
+# These are files of about 1 GB: gpt-oss in MXFP4 and Q8_0, as it is published, and the others in Q4_K_M.
+# The vocabulary or the layers are cut where the whole model would be larger.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "Qwen3-1.7B": {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 28, "head_dim": 128}
     | {"num_attention_heads": 16, "num_key_value_heads": 8, **WIDE},
@@ -54,10 +55,14 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 5, "final_logit_softcapping": 30.0},
     "Qwen3.5-2B": {"model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 24, "head_dim": 256}
     | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, **WIDE},
+    # transformers' defaults are the sizes of these two.
+    "GLM-4.7-Flash": {"model_type": "glm4_moe_lite", "vocab_size": 49152, "num_hidden_layers": 3},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 49152, "num_hidden_layers": 2, "num_local_experts": 32},
 }
 ARCHITECTURES["Qwen3.5-2B-MTP"] = ARCHITECTURES["Qwen3.5-2B"] | {"mtp_num_hidden_layers": 1}
 # Where a block has its 16-bit factors, and values that centre its weights on zero.
 FACTORS = {"Q4_K": {0: 8e-5, 2: 6e-4}, "Q6_K": {208: 1.5e-5}, "Q5_0": {0: 2e-3}, "Q8_0": {0: 3e-4}}
+MXFP4_EXPONENT = 127 - 7
 
 
 def llama_tensors(llama: Llama) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -130,8 +135,10 @@ def write_folder(settings: dict[str, Any], folder: Path) -> None:
     import torch
     import transformers
 
+    # The peers do not take these two with a tied output.
+    is_tied = settings["model_type"] not in ["gpt_oss", "glm4_moe_lite"]
     config = transformers.AutoConfig.for_model(
-        **settings, tie_word_embeddings=True, eos_token_id=random_tokenizer.END_OF_TURN
+        **settings, tie_word_embeddings=is_tied, eos_token_id=random_tokenizer.END_OF_TURN
     )
     config.save_pretrained(folder)
     kind = (
@@ -139,7 +146,13 @@ def write_folder(settings: dict[str, Any], folder: Path) -> None:
     )
     with torch.device("meta"):
         tensors = kind.from_config(config).state_dict()
-    del tensors["lm_head.weight"]
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    if settings["model_type"] == "gpt_oss":
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            tensors[f"{name}_scales"] = torch.empty(experts, outputs, inputs // 32, dtype=torch.uint8, device="meta")
+            tensors[f"{name}_blocks"] = tensors[f"{name}_scales"].unsqueeze(-1).expand(-1, -1, -1, 16)
     if "mtp_num_hidden_layers" in settings:
         # transformers has no head. It is a layer like the last, after a projection of two normed inputs.
         last = f"model.layers.{config.num_hidden_layers - 1}."
@@ -149,8 +162,9 @@ def write_folder(settings: dict[str, Any], folder: Path) -> None:
         tensors["mtp.fc.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size, device="meta")
     header, end = {}, 0
     for name, tensor in tensors.items():
-        start, end = end, end + 2 * tensor.numel()
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+        dtype, size = ("U8", 1) if tensor.dtype == torch.uint8 else ("BF16", 2)
+        start, end = end, end + size * tensor.numel()
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
@@ -168,6 +182,10 @@ def randomize(file: Path) -> None:
             blocks[:] = np.frombuffer(random.bytes(blocks.size), np.uint8).reshape(blocks.shape)
             for offset, factor in FACTORS[kind.name].items():
                 blocks[:, offset : offset + 2] = np.array([factor], np.float16).view(np.uint8)
+        elif kind.name == "MXFP4":
+            blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+            blocks[:] = np.frombuffer(random.bytes(blocks.size), np.uint8).reshape(blocks.shape)
+            blocks[:, 0] = MXFP4_EXPONENT
         elif data.ndim > 1:
             data[:] = random.normal(0, 0.02, data.shape)
         elif not data.any():
@@ -183,7 +201,8 @@ def write_random(name: str, file: Path) -> None:
             write_llama(SMOLLM2[name], draft)
         else:
             write_folder(ARCHITECTURES[name], Path(scratch))
-            command = [TALLOW, "convert", scratch, str(draft), "--quant", "q4_k_m"]
+            quant = "q8_0" if name.startswith("gpt-oss") else "q4_k_m"
+            command = [TALLOW, "convert", scratch, str(draft), "--quant", quant]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         randomize(draft)
         draft.rename(file)

@@ -63,7 +63,7 @@ ROWS = [
 ]
 ARCHITECTURES = [
     row
-    for model in ["Qwen3-1.7B", "Qwen3-30B-A3B", "Gemma-4-E2B", "Qwen3.5-2B"]
+    for model in ["Qwen3-1.7B", "Qwen3-30B-A3B", "Gemma-4-E2B", "Qwen3.5-2B", "gpt-oss-20b", "GLM-4.7-Flash"]
     for row in [Row("Prefill, 512 tokens", model, prompt=512), Row("Decode, 64 tokens", model, generated=64)]
 ]
 
