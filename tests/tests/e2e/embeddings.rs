@@ -76,6 +76,14 @@ fn ollamas_embedding_gemma_declares_gemma3_and_still_sees_both_ways() {
 }
 
 #[test]
+fn xlm_roberta_finds_its_unknown_token_where_the_file_does_not_name_it() {
+    let retriever = Retriever::named("xlm-roberta");
+    let file = converted(&retriever);
+    gguf::edit(&file, |contents| assert!(contents.settings.remove("tokenizer.ggml.unknown_token_id").is_some()));
+    retriever.assert_matches(&load(file, |_| ()));
+}
+
+#[test]
 fn an_early_qwen3_embedding_pools_the_end_token_that_it_does_not_ask_for() {
     let retriever = Retriever::named("qwen3-embedding");
     let file = converted(&retriever);

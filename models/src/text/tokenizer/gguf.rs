@@ -58,7 +58,9 @@ pub fn read(header: &Metadata) -> Result<GgufTokenizer> {
             wordpiece::read(&entries, tokens, normalization).map_err(|cause| Error::corrupt(path, cause))?;
         return Ok(GgufTokenizer { tokenizer, variables: Vec::new() });
     }
-    let unknown = id("unknown", Some(0))?;
+    // llama.cpp's converter may not name XLM-RoBERTa's, which is not the first token.
+    let spelled_unknown = entries.iter().position(|entry| entry.spelling == "<unk>").filter(|_| model == "t5");
+    let unknown = id("unknown", Some(spelled_unknown.unwrap_or(0) as u32))?;
     let bos = id("bos", Some(1))?;
     let eos = id("eos", Some(2))?;
     let padding = id("padding", None)?;
