@@ -13,9 +13,10 @@ sys.path.append(str(Path(__file__).parents[1] / "bench"))
 from harness import llama_server
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
-# llama.cpp ignores a llama's sliding window, so `mistral` is not among them.
+# llama.cpp ignores a llama's sliding window, and rounds the ends of gpt-oss's YaRN blend. So those are not here.
 NAMES = ["llama3", "llama-biased", "qwen2-48", "qwen3", "qwen3-moe", "gemma3"]
 NAMES += ["gemma4", "gemma4-moe", "qwen35", "qwen35-moe", "qwen3-next", "kimi", "gpt2"]
+NAMES += ["ministral3", "gemma4-unified", "deepseek3", "glm-flash", "phi4"]
 
 
 def distance(binary: str, file: Path) -> float:
@@ -34,7 +35,7 @@ def distance(binary: str, file: Path) -> float:
 def main(binary: str, folder: str) -> None:
     distances = {name: distance(binary, Path(folder, f"{name}.gguf")) for name in NAMES}
     print(distances)
-    if not all(value < 0.02 for value in distances.values()):
+    if not all(value < 0.005 for value in distances.values()):
         raise SystemExit("llama-server reads another model from one of the files")
 
 

@@ -186,8 +186,9 @@ impl Decoder {
         }
         b.record.hidden = Some(x);
         let x = b.linear_using(OUTPUT, embeddings.output, Bias::Optional, x, embeddings.vocabulary)?;
+        // Without this key, llama.cpp caps Gemma 4's logits at 30.
+        b.record_setting(SOFT_CAP, self.soft_cap.unwrap_or(0.0));
         if let Some(cap) = self.soft_cap {
-            b.record_setting(SOFT_CAP, cap);
             b.push(Op::Cap { x, cap }, embeddings.vocabulary);
         }
         builder.finish()
