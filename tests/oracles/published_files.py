@@ -1,98 +1,85 @@
 #!/usr/bin/env python3
-"""Check that Tallow gives transformers' logprobs on what other converters write of the tiny vision models.
+"""Check that Tallow computes what transformers does from the GGUF files that other converters write of the tiny models.
 
-    pip install torch transformers sentencepiece pytest
+    pip install torch sentence-transformers sentencepiece protobuf pytest
     TALLOW_TEST_OLLAMA=PROGRAM tests/oracles/published_files.py LLAMA_CPP_SOURCE [NAME…]
 
-`ollama create` writes one file, with the encoder inside it. llama.cpp's converter writes a model and its projector.
+It takes every recipe of a text model, an embedder or a reranker. published_vision.py has the models that see.
 """
 
-import base64
-import copy
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import tokenizers
-from tiny_models import OUT, changed_weights
+import converters
+import numpy as np
+import retrieval_models
+import transformers
+from sentencepiece import sentencepiece_model_pb2
+from tiny_models import OUT
 
-sys.path += [str(OUT.parents[1] / "bench"), str(OUT.parents[1] / "clients")]
-import real_ollama
+sys.path.append(str(OUT.parents[1] / "bench"))
 from harness import serve
 
-NAMES = ["qwen3-vl", "qwen3-vl-moe", "qwen35-vision", "gemma4-vision", "gemma4-vision-large"]
-# Ollama does not write M-RoPE's sections, and this model's are not the usual ones.
-NOT_FOR_OLLAMA = {"qwen3-vl"}
+# The largest error of a logprob or a score, or a hundred times that of a cosine.
 TOLERANCE = 0.02
-# The converter knows a vocabulary by its hash, and takes Gemma's to be SentencePiece's. This one is made up.
-CONVERTER = """
-import runpy, sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-from conversion import base, gemma
-base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-gemma.Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
-sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-CLASSES = {"qwen3_vl": "Qwen3VL", "qwen3_vl_moe": "Qwen3VLMoe", "qwen3_5": "Qwen3_5", "gemma4": "Gemma4"}
+# llama.cpp's converter refuses these, or leaves a part of them out.
+NOT_FOR_LLAMA_CPP = {
+    "mpnet": "it has no MPNet",
+    "bert-reranker": "it drops the pooler",
+    "qwen2-sliding": "it drops the sliding window",
+    "mistral": "it drops the sliding window",
+    "gpt2-unusual": "it has only GPT-2's own sizes and activation",
+}
+# The families whose files from Ollama's converter have a form of their own.
+FOR_OLLAMA = {"gpt-oss-mxfp4", "deepseek3", "glm-flash", "phi3"}
 
 
-def write_folder(recipe: dict[str, Any], folder: Path) -> None:
-    """Writes a model as its family is published."""
-    tensors = changed_weights(recipe["shapes"], recipe["changes"])
-    tensors |= {name: stack.transpose(1, 2).contiguous() for name, stack in tensors.items() if ".experts." in name}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-    config = copy.deepcopy(recipe["config"])
-    config["architectures"] = [CLASSES[config["model_type"]] + "ForConditionalGeneration"]
-    # Ollama knows these settings only by the names that the published models have for them.
-    text = config["text_config"]
-    if config["model_type"].startswith("qwen3_vl"):
-        text["rope_scaling"] = text.pop("rope_parameters")
-        text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
-    if "num_local_experts" in text:
-        text["num_experts"] = text.pop("num_local_experts")
-    if "per_layer_config" in text:
-        text["global_head_dim"] = text.pop("per_layer_config")["1"]["head_dim"]
-    tokenizer = tokenizers.Tokenizer.from_file(str(OUT / "tokenizer.json"))
-    tokenizer.add_special_tokens(recipe["seeing"]["controls"])
-    if config["model_type"] == "gemma4":
-        # llama.cpp's converter drops those of Gemma's embeddings that have no token.
-        missing = text["vocab_size"] - tokenizer.get_vocab_size()
-        tokenizer.add_special_tokens([f"<unused{index}>" for index in range(missing)])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    files = {
-        "config.json": config,
-        "preprocessor_config.json": recipe["seeing"]["processor"],
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"},
-    }
-    for name, settings in files.items():
-        (folder / name).write_text(json.dumps(settings))
+def as_published(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The converters know some settings only by the names that published models have for them."""
+    config = recipe["config"]
+    if "files" not in recipe:
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[config["model_type"]]]
+        config["architectures"] = [kind.__name__.replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration")]
+        settings = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|im_end|>"}
+        tokenizer = json.loads((OUT / "tokenizer.json").read_text())
+        recipe["files"] = {"tokenizer.json": tokenizer, "tokenizer_config.json": settings}
+    if "rope_theta" in config.get("rope_parameters", {}):
+        config["rope_theta"] = config["rope_parameters"]["rope_theta"]
+        if config["rope_parameters"]["rope_type"] != "default":
+            config["rope_scaling"] = config["rope_parameters"] | {"type": config["rope_parameters"]["rope_type"]}
+    if "per_layer_config" in config:
+        wide_layer = config.pop("per_layer_config")["1"]
+        config["global_head_dim"] = wide_layer["head_dim"]
+        config["num_global_key_value_heads"] = wide_layer.get("num_key_value_heads")
+    if config["model_type"] == "kimi_linear":
+        recipe["renamed"] = {"layers.0.block_sparse_moe.": "layers.0.mlp."}
+        config["first_k_dense_replace"] = 1
+    if config["model_type"] == "gpt_oss":
+        config["experts_per_token"] = config["num_experts_per_tok"]
+        config["initial_context_length"] = config["rope_scaling"]["original_max_position_embeddings"]
+    if config["model_type"] == "gpt2":
+        config["n_ctx"] = config["n_positions"]
+    return recipe
 
 
-def distance(recipe: dict[str, Any], model: Path, *flags: object) -> float:
-    seeing, case = recipe["seeing"], recipe["case"]
-    # llama.cpp's converter writes no limits on an image's tokens.
-    processor = seeing["processor"]
-    if "max_soft_tokens" in processor:
-        limits = [1, processor["max_soft_tokens"]]
-    else:
-        limits = [
-            processor["size"][key] // (2 * processor["patch_size"]) ** 2 for key in ["shortest_edge", "longest_edge"]
-        ]
-    pictures = [(OUT.parent / "pictures" / f"{name}.png").read_bytes() for name in seeing["pictures"]]
-    prompt = {
-        "prompt_string": seeing["text"],
-        "multimodal_data": [base64.b64encode(file).decode() for file in pictures],
-    }
-    with serve(model, "--image-min-tokens", limits[0], "--image-max-tokens", limits[1], *flags) as server:
-        answer = server.complete(prompt, len(case["generated"]), n_probs=20, ignore_eos=False)[1]
-    if answer["tokens_evaluated"] != len(case["prompt"]):
-        raise SystemExit(f"{model} has {answer['tokens_evaluated']} tokens in its prompt, not {len(case['prompt'])}")
+def write_sentencepiece(recipe: dict[str, Any], file: Path) -> None:
+    """XLM-RoBERTa's own file, whose first three pieces stand for four control tokens, and which has no mask."""
+    model = sentencepiece_model_pb2.ModelProto()
+    model.normalizer_spec.precompiled_charsmap = retrieval_models.charsmap()
+    kinds = model.SentencePiece.Type
+    for piece, kind in [("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL)]:
+        model.pieces.add(piece=piece, type=kind)
+    for piece, score in recipe["files"]["tokenizer.json"]["model"]["vocab"][4:-1]:
+        model.pieces.add(piece=piece, score=score)
+    file.write_bytes(model.SerializeToString())
+
+
+def logprob_distance(case: dict[str, Any], file: Path, *flags: str) -> float:
+    with serve(file, "--quant", "f32", *flags) as server:
+        answer = server.complete(case["prompt"], len(case["generated"]), n_probs=20, ignore_eos=False)[1]
     worst = 0.0
     for step, expected in zip(answer["completion_probabilities"], case["generated"], strict=True):
         top = {entry["id"]: entry["logprob"] for entry in step["top_logprobs"]}
@@ -100,42 +87,59 @@ def distance(recipe: dict[str, Any], model: Path, *flags: object) -> float:
     return worst
 
 
-def from_llama_cpp(source: str, recipe: dict[str, Any], folder: Path) -> float:
-    model, projector = folder / "model.gguf", folder / "mmproj.gguf"
-    command = [sys.executable, "-c", CONVERTER, source, str(folder), "--outtype", "f32"]
-    head = ["--no-mtp"] if recipe["config"]["model_type"] == "qwen3_5" else []
-    for flags in [["--outfile", str(model), *head], ["--outfile", str(projector), "--mmproj"]]:
-        done = subprocess.run(command + flags, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise SystemExit(done.stderr[-2000:])
-    return distance(recipe, model, "--mmproj", projector)
+def retrieval_distance(name: str, outputs: list[list[float]], file: Path) -> float:
+    # GGUF has no key for where sentence-transformers cuts a text, so the long one is left out.
+    texts, expected = retrieval_models.INPUTS["texts"][:-1], np.array(outputs[:-1])
+    with serve(file) as server:
+        if not name.endswith("reranker"):
+            items = server.timed("/v1/embeddings", {"input": texts})[1]["data"]
+            cosines = (np.array([item["embedding"] for item in items]) * expected).sum(axis=1)
+            return 100 * float(abs(cosines - 1).max())
+        results = server.timed("/v1/rerank", {"query": retrieval_models.INPUTS["query"], "documents": texts})[1]
+    scores = np.array([one["relevance_score"] for one in sorted(results["results"], key=lambda one: one["index"])])
+    if name != "qwen3-reranker":
+        # From such a file Tallow gives the logit, as llama.cpp does.
+        scores = 1 / (1 + np.exp(-scores))
+    return float(abs(scores - expected[:, 0]).max())
 
 
-def from_ollama(recipe: dict[str, Any], folder: Path) -> float:
-    home = folder / "home"
-    home.mkdir()
-    (home / "Modelfile").write_text(f"FROM {folder}\n")
-    with real_ollama.serve(home) as server:
-        real_ollama.command(server, home, "create", "model")
-    blobs = sorted((home / "models" / "blobs").iterdir(), key=lambda blob: blob.stat().st_size)
-    model = next(blob for blob in reversed(blobs) if blob.read_bytes().startswith(b"GGUF"))
-    # Ollama too takes Gemma's vocabulary to be SentencePiece's.
-    vocabulary = ["--override-kv", "tokenizer.ggml.model=str:gpt2", "--override-kv", "tokenizer.ggml.pre=str:gpt-2"]
-    return distance(recipe, model, *vocabulary)
+def distances(source: str, name: str, recipe: dict[str, Any], folder: Path) -> dict[str, float]:
+    """By the converter's name."""
+    model_type = recipe["config"]["model_type"]
+    retrieval_models.write_folder(as_published(recipe), folder)
+    if model_type == "xlm-roberta":
+        write_sentencepiece(recipe, folder / "sentencepiece.bpe.model")
+    flags = ["--no-mtp"] * model_type.startswith(("qwen3_5", "qwen3_next"))
+    flags += ["--sentence-transformers-dense-modules"] * (name == "embedding-gemma")
+    files = {}
+    if name not in NOT_FOR_LLAMA_CPP:
+        files["llama.cpp"] = converters.llama_cpp(source, folder, folder.with_suffix(".gguf"), *flags)
+    if name in FOR_OLLAMA:
+        files["Ollama"] = converters.ollama(folder)
+    if "outputs" in recipe:
+        return {who: retrieval_distance(name, recipe["outputs"], file) for who, file in files.items()}
+    overrides = converters.BYTE_LEVEL
+    if name == "deepseek3":
+        # Ollama writes no groups of experts, and runs the model without them.
+        for key, setting in [("expert_group_count", "n_group"), ("expert_group_used_count", "topk_group")]:
+            overrides = [*overrides, "--override-kv", f"deepseek2.{key}=int:{recipe['config'][setting]}"]
+    return {who: logprob_distance(recipe["case"], file, *overrides) for who, file in files.items()}
 
 
 def main(source: str, *names: str) -> None:
-    distances = {}
-    for name in names or NAMES:
-        recipe = json.loads((OUT / f"{name}.json").read_text())
-        with tempfile.TemporaryDirectory() as folder:
-            write_folder(recipe, Path(folder))
-            distances[name] = [from_llama_cpp(source, recipe, Path(folder))]
-            if name not in NOT_FOR_OLLAMA:
-                distances[name].append(from_ollama(recipe, Path(folder)))
-        print(name, distances[name], flush=True)
-    if not all(max(both) < TOLERANCE for both in distances.values()):
-        raise SystemExit("Tallow reads another model from one of the files")
+    wrong = []
+    for file in sorted([*OUT.glob("*.json"), *retrieval_models.FOLDER.glob("*.json")]):
+        name, recipe = file.stem, json.loads(file.read_text())
+        if "shapes" not in recipe or "seeing" in recipe or (names and name not in names):
+            continue
+        with tempfile.TemporaryDirectory() as parent:
+            folder = Path(parent, name)
+            folder.mkdir()
+            found = distances(source, name, recipe, folder)
+        print(name, found or f"is not for llama.cpp's converter: {NOT_FOR_LLAMA_CPP[name]}", flush=True)
+        wrong += [f"{who}'s {name}" for who, distance in found.items() if not distance < TOLERANCE]
+    if wrong:
+        raise SystemExit(f"Tallow reads another model from {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -143,7 +143,10 @@ MODELS: dict[str, Callable[[], dict[str, Any]]] = {
 
 
 def write_folder(recipe: dict[str, Any], folder: Path) -> None:
-    safetensors.torch.save_file(stored_weights(recipe), folder / "model.safetensors", {"format": "pt"})
+    tensors = stored_weights(recipe)
+    for before, after in recipe.get("renamed", {}).items():
+        tensors = {name.replace(before, after): tensor for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     for name, settings in (recipe["files"] | {"config.json": recipe["config"]}).items():
         file = folder / name
         file.parent.mkdir(exist_ok=True)

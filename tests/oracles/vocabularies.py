@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Check that each kind of GGUF tokenizer gives its folder's ids, on a text made of the whole vocabulary.
 
-    pip install torch transformers sentencepiece protobuf
+    pip install torch transformers sentencepiece protobuf mistral-common
     tests/oracles/vocabularies.py TALLOW LLAMA_CPP
 
 LLAMA_CPP is llama.cpp's source folder. Its converter writes the GGUF files, and the `tokenizers` library gives the
@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import mistral_common
 import tokenizers
 import transformers
 from huggingface_hub import snapshot_download
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from sentencepiece import sentencepiece_model_pb2
 
 # The converter takes these for the architectures that it knows.
@@ -120,9 +122,23 @@ def agrees(tallow: str, name: str, folder: Path, file: Path) -> bool:
     return all_agree
 
 
+def tekken_agrees(tallow: str, folder: Path) -> bool:
+    """Mistral's own library has a real tekken.json, and gives the expected ids."""
+    file = Path(mistral_common.__file__).with_name("data") / "tekken_240911.json"
+    (folder / "tekken.json").write_bytes(file.read_bytes())
+    reference = Tekkenizer.from_file(file)
+    words = (reference.decode([token]) for token in range(reference.num_special_tokens, reference.n_words))
+    text = "see " + " ".join(f"{word} x{word}" for word in words)
+    expected = reference.encode(text, bos=False, eos=False)
+    is_same = tokenize(tallow, folder, text) == expected
+    print(f"Tekken: {'the same' if is_same else 'not the same'} {len(expected)} ids")
+    return is_same
+
+
 def main(tallow: str, llama_cpp: str) -> None:
     source = Path(llama_cpp).resolve()
-    outcomes = []
+    with tempfile.TemporaryDirectory() as path:
+        outcomes = [tekken_agrees(tallow, Path(path))]
     for name in [*HUB_MODELS, "Llama 2", "Gemma 4"]:
         with tempfile.TemporaryDirectory() as path:
             folder = Path(path)
