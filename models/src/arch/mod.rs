@@ -16,7 +16,7 @@ mod qwen3;
 mod qwen35;
 mod qwen3vl;
 
-use crate::blocks::{Builder, Config, Name};
+use crate::blocks::{Builder, Config, MAY_BE_UNTIED, Name};
 use crate::error::{Error, Result, quoted};
 use crate::graph::Graph;
 use crate::source::{Metadata, Value, quantized};
@@ -126,6 +126,9 @@ pub(crate) fn text_settings(whole: &Metadata) -> Result<Metadata> {
     }
     if let Some(model_type) = whole.value("model_type") {
         text.default_to("model_type", model_type);
+    }
+    if whole.get("model_type")? == Some("mistral3") {
+        text.set(MAY_BE_UNTIED, &Value::Bool(true));
     }
     for (usual, synonym) in SYNONYMS {
         if let Some(value) = text.value(synonym).cloned() {

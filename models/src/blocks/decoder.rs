@@ -21,6 +21,8 @@ const ACTIVATIONS: [Name; 2] = [Name("hidden_activation", "hidden_act"), Name::t
 pub(crate) const EMBEDDING: Name = Name("token_embd", "model.embed_tokens");
 pub(crate) const MIXER_NORM: Name = Name("attn_norm", "input_layernorm");
 pub(crate) const OUTPUT_NORM: Name = Name("output_norm", "model.norm");
+/// The key of a setting that is there if `tie_word_embeddings` counts only for a model without an output matrix.
+pub(crate) const MAY_BE_UNTIED: &str = "may_be_untied";
 const OUTPUT: Name = Name("output", "lm_head");
 // In a model with norms on both sides of a block.
 const AFTER_MIXER: Name = Name("post_attention_norm", "post_attention_layernorm");
@@ -149,6 +151,8 @@ impl Decoder {
         let tied = match b.config.is_gguf {
             _ if b.is_embedder => true,
             true => b.shape(OUTPUT, "weight").is_none(),
+            // Mistral 3's outer settings say by default that it is tied, also where it has a head of its own.
+            false if b.config.metadata.value(MAY_BE_UNTIED).is_some() && b.shape(OUTPUT, "weight").is_some() => false,
             false => b.config.metadata.get("tie_word_embeddings")?.unwrap_or(false),
         };
         b.record_sizes([(LAYERS, self.layers), (HIDDEN_SIZE, self.width), (VOCABULARY, vocabulary)]);

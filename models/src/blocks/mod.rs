@@ -24,7 +24,7 @@ pub(crate) use builder::{
 pub(crate) use config::{Config, Name};
 pub(crate) use decoder::{
     AFTER_FEED_FORWARD, BEFORE_FEED_FORWARD, CONTEXT_LENGTH, Decoder, EMBEDDING, EPSILON, HIDDEN_SIZE, LAYERS,
-    MAX_LAYERS, MIXER_NORM, MTP_LAYERS, MixerOutput, OUTPUT_NORM, check_activation,
+    MAX_LAYERS, MAY_BE_UNTIED, MIXER_NORM, MTP_LAYERS, MixerOutput, OUTPUT_NORM, check_activation,
 };
 pub(crate) use delta::{GatedDelta, KimiDelta};
 pub(crate) use experts::{Moe, SharedExpert};

@@ -69,6 +69,17 @@ fn text_models_inside_larger_ones_match_too() {
 }
 
 #[test]
+fn mistral_3_keeps_its_own_head_although_its_outer_settings_tie_it() {
+    let mut recipe = Recipe::of("ministral3");
+    let folder = TempDir::new().unwrap();
+    recipe.renamed = vec![("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
+    recipe.write(folder.path(), 1);
+    let config = json!({"model_type": "mistral3", "tie_word_embeddings": true, "text_config": recipe.config});
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    assert_matches(folder.path(), Some(Quant::F32), &[recipe.case], TINY_TOLERANCE);
+}
+
+#[test]
 fn a_setting_that_is_not_implemented_or_a_missing_tensor_is_named() {
     let refusal = |name, change: &dyn Fn(&mut Recipe)| {
         let mut recipe = Recipe::of(name);
