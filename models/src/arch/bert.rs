@@ -140,7 +140,8 @@ fn embed(b: &mut Builder, width: usize, has_positions: bool) -> Result<ValueId> 
     let context_length = b.config.size(CONTEXT_LENGTH, None)?;
     let positions = match b.config.get::<usize>(POSITION_OFFSET)? {
         None => look_up(b, POSITIONS.into(), rows_of(b, POSITIONS).unwrap_or(0).max(context_length), Index::Position)?,
-        Some(offset) => {
+        Some(_) => {
+            let offset = b.config.size(POSITION_OFFSET, None)?;
             let stored_rows = offset + context_length;
             look_up(b, POSITIONS.with_rows(stored_rows, offset..stored_rows), context_length, Index::Position)?
         }
@@ -191,6 +192,10 @@ fn classifier_head(b: &mut Builder, mut x: ValueId) -> Result<()> {
         x = b.linear(POOLER, x, b.width(x))?;
         // A soft cap of 1 is the pooler's tanh.
         x = b.push(Op::Cap { x, cap: 1.0 }, b.width(x));
+    } else {
+        tracing::warn!(
+            "this file lacks the reranker's pooler, so its scores are not the model's. Use the model's folder"
+        );
     }
     let x = b.linear(pooling::CLASSIFIER, x, 1)?;
     let activation = config.metadata.get::<&str>("sentence_transformers.activation_fn")?;

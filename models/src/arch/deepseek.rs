@@ -27,6 +27,10 @@ pub(super) struct Gating {
 pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     let config = builder.config;
     let b = &mut builder;
+    // llama.cpp's converter writes Mistral Large 3 as this architecture.
+    if config.get::<f32>(Name::gguf_only("attention.temperature_scale"))?.is_some_and(|scale| scale != 0.0) {
+        return Err(config.unsupported("attention.temperature_scale with latent attention", "Use another model."));
+    }
     let decoder = Decoder::read(config, Activation::Silu)?;
     let attention = LatentAttention::read(b)?.with_rope(b)?;
     b.record_setting(KV_HEADS, 1);
