@@ -228,7 +228,7 @@ fn from_gguf(b: &mut Builder, head_width: usize, base: f32) -> Result<Scaled> {
                 original_context: number("rope.scaling.original_context_length", None)?,
                 beta_fast: number("rope.scaling.yarn_beta_fast", Some(32.0))?,
                 beta_slow: number("rope.scaling.yarn_beta_slow", Some(1.0))?,
-                // GGUF has no key for this, and gpt-oss is the one family that does not truncate.
+                // llama.cpp reads no key for this, and gpt-oss is the one family that does not truncate.
                 truncate: arch::gguf_name(config.architecture) != "gpt-oss",
             };
             let mut attention_factor = yarn.attention_factor(1.0);

@@ -84,6 +84,21 @@ fn xlm_roberta_finds_its_unknown_token_where_the_file_does_not_name_it() {
 }
 
 #[test]
+fn a_damaged_map_of_characters_is_refused() {
+    let retriever = Retriever::named("xlm-roberta");
+    // These are in the trie's length, and in the offset of its root.
+    for byte in [0, 7] {
+        let file = converted(&retriever);
+        gguf::edit(&file, |contents| {
+            let map = contents.settings.get_mut("tokenizer.ggml.precompiled_charsmap");
+            let Some(gguf_file::Value::Array(map)) = map else { panic!("there is no map") };
+            map[byte] = gguf_file::Value::U8(0x7F);
+        });
+        run(&["tokenize", file.to_str().unwrap()], "Hi").assert_failure(&["precompiled_charsmap is damaged"]);
+    }
+}
+
+#[test]
 fn an_early_qwen3_embedding_pools_the_end_token_that_it_does_not_ask_for() {
     let retriever = Retriever::named("qwen3-embedding");
     let file = converted(&retriever);

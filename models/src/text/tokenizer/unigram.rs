@@ -55,10 +55,30 @@ fn character_map(header: &Metadata) -> Result<Option<Precompiled>> {
     if bytes.is_empty() {
         return Ok(None);
     }
-    // The table begins with its trie's length, which the library allocates unchecked.
-    let trie_bytes = bytes.first_chunk().map(|&len| u32::from_le_bytes(len) as usize);
-    if trie_bytes.is_none_or(|len| len == 0 || len > bytes.len()) {
+    if !is_sound(&bytes) {
         return Err(damaged());
     }
     Precompiled::from(&bytes).map(Some).map_err(|_| damaged())
+}
+
+/// Whether every lookup in a character map stays inside it, which the library does not check.
+///
+/// The map is its trie's length in bytes, a darts-clone double array, and then the replacements.
+fn is_sound(map: &[u8]) -> bool {
+    const IS_VALUE: u32 = 1 << 31;
+    const HAS_WIDE_OFFSET: u32 = 1 << 9;
+    const HAS_LEAF: u32 = 1 << 8;
+    let Some((&trie_len, rest)) = map.split_first_chunk() else { return false };
+    let Some((trie, replacements)) = rest.split_at_checked(u32::from_le_bytes(trie_len) as usize) else { return false };
+    let (Ok(replacements), (units, [])) = (str::from_utf8(replacements), trie.as_chunks()) else { return false };
+    let units = Vec::from_iter(units.iter().map(|&unit| u32::from_le_bytes(unit)));
+    let is_sound_node = |(index, &unit): (usize, &u32)| {
+        let offset = if unit & HAS_WIDE_OFFSET == 0 { unit >> 10 } else { unit >> 10 << 8 };
+        // Its child for a byte is at this index, exclusive-or that byte.
+        let children = index ^ offset as usize;
+        let has_sound_leaf = || replacements.is_char_boundary((units[children] & !IS_VALUE) as usize);
+        (children | 0xFF) < units.len() && (unit & HAS_LEAF == 0 || has_sound_leaf())
+    };
+    let mut nodes = units.iter().enumerate().filter(|&(index, unit)| index == 0 || unit & IS_VALUE == 0);
+    !units.is_empty() && nodes.all(is_sound_node)
 }
