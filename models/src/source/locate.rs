@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use super::Overrides;
 use crate::Quant;
 use crate::error::{Error, Result};
 
@@ -31,12 +32,13 @@ pub struct Location {
 }
 
 /// Finds a GGUF file or transformers folder. If no such path exists, `owner/name[:quant]` is taken from the hub's
-/// cache, and unless `offline`, downloaded to it first if need be.
-pub fn locate(model: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
+/// cache, and unless `offline`, downloaded to it first if need be. Its settings are checked before its weights are
+/// downloaded, unless there are `overrides`, which may mend them.
+pub fn locate(model: &str, offline: bool, overrides: &Overrides, progress: &dyn Fn(Download)) -> Result<Location> {
     let path = Path::new(model);
     match (path.metadata(), HubName::parse(model)) {
         (Ok(_), _) => Ok(Location { path: path.to_owned(), projector: None, quant: None }),
-        (Err(_), Some(name)) => from_hub(&name, offline, progress),
+        (Err(_), Some(name)) => from_hub(&name, offline, *overrides == Overrides::default(), progress),
         (Err(cause), None) if cause.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
             "{model} does not exist. Give a GGUF file, a transformers folder, or a hub name as owner/name[:quant]."
         ))),
@@ -47,18 +49,19 @@ pub fn locate(model: &str, offline: bool, progress: &dyn Fn(Download)) -> Result
 /// Like [`locate`], but never takes `name` for a path.
 pub fn pull(name: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
     let not_a_hub_name = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));
-    from_hub(&HubName::parse(name).ok_or_else(not_a_hub_name)?, offline, progress)
+    from_hub(&HubName::parse(name).ok_or_else(not_a_hub_name)?, offline, true, progress)
 }
 
 #[cfg(feature = "hub")]
-fn from_hub(name: &HubName, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
+fn from_hub(name: &HubName, offline: bool, checks_first: bool, progress: &dyn Fn(Download)) -> Result<Location> {
     let mut hub = super::hub::Hub::new(|key| std::env::var_os(key))?;
     hub.offline |= offline;
+    hub.checks_first = checks_first;
     hub.locate(name, progress)
 }
 
 #[cfg(not(feature = "hub"))]
-fn from_hub(name: &HubName, _: bool, _: &dyn Fn(Download)) -> Result<Location> {
+fn from_hub(name: &HubName, _: bool, _: bool, _: &dyn Fn(Download)) -> Result<Location> {
     Err(Error::NotFound(format!("{name} does not exist here, and downloads need Tallow's `hub` feature.")))
 }
 

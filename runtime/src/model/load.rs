@@ -23,7 +23,7 @@ const ENCODER_SLOTS: usize = 16;
 
 /// Finds or downloads a model's files.
 pub(crate) fn find(model: &str, options: &Options) -> Result<Location> {
-    Ok(locate(model, options.offline, &|download| options.progress.report(download))?)
+    Ok(locate(model, options.offline, &options.overrides, &|download| options.progress.report(download))?)
 }
 
 impl Plan {

@@ -21,11 +21,13 @@ pub(super) struct Files<'a> {
     pub fetch: &'a dyn Fn(&str) -> Result<()>,
     /// Reads the first settings of a GGUF file.
     pub peek: &'a dyn Fn(&str) -> Option<Metadata>,
+    /// Whether a model that cannot run is refused before its weights are fetched.
+    pub checks_first: bool,
 }
 
-/// Picks the files that the model needs, and fetches them into `snapshot`. A model that Tallow cannot run is refused before
-/// its weights are downloaded.
-pub(super) fn choose(name: &HubName, snapshot: &Path, Files { names: files, fetch, peek }: Files) -> Result<Location> {
+/// Picks the files that the model needs, and fetches them into `snapshot`.
+pub(super) fn choose(name: &HubName, snapshot: &Path, files: Files) -> Result<Location> {
+    let Files { names: files, fetch, peek, checks_first } = files;
     let has = |file: &str| files.iter().any(|listed| listed == file);
     let fetch_all = |wanted: &[String]| match wanted.iter().find(|file| !has(file)) {
         Some(file) => Err(Error::NotFound(format!("{name} lacks the shard {}. Use another model.", quoted(file)))),
@@ -47,7 +49,8 @@ pub(super) fn choose(name: &HubName, snapshot: &Path, Files { names: files, fetc
         }
     };
     if let Some(&first) = gguf {
-        if !snapshot.join(first).exists()
+        if checks_first
+            && !snapshot.join(first).exists()
             && let Some(settings) = peek(first)
         {
             preflight::check_leading_settings(&settings)?;
@@ -72,7 +75,7 @@ pub(super) fn choose(name: &HubName, snapshot: &Path, Files { names: files, fetc
         });
     }
     if !has_safetensors {
-        return Err(nothing_matches(name, &models));
+        return Err(nothing_matches(name, &gguf_models(files)));
     }
     let quant = name
         .tag
@@ -83,7 +86,7 @@ pub(super) fn choose(name: &HubName, snapshot: &Path, Files { names: files, fetc
     let is_needed = |file: &&str| has(file) && (*file != "tekken.json" || !has("tokenizer.json"));
     COMPANIONS.into_iter().filter(is_needed).try_for_each(fetch)?;
     // A snapshot that has either of these has passed the check before.
-    if ![SINGLE, INDEX].iter().any(|file| snapshot.join(file).exists()) {
+    if checks_first && ![SINGLE, INDEX].iter().any(|file| snapshot.join(file).exists()) {
         preflight::check_folder(snapshot)?;
     }
     // The model's own weights come last, so a snapshot that has them is whole.

@@ -26,6 +26,8 @@ pub(super) struct Hub {
     token: Option<String>,
     cache: PathBuf,
     pub offline: bool,
+    /// Whether a model that cannot run is refused before its weights are downloaded.
+    pub checks_first: bool,
 }
 
 impl Hub {
@@ -51,6 +53,7 @@ impl Hub {
         };
         let no_home = || Error::Download("there is no home folder to keep downloads in. Set HF_HOME.".into());
         Ok(Hub {
+            checks_first: true,
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             token: text("HF_TOKEN").or_else(stored_token).filter(|token| !token.is_empty()),
             cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).or(in_home("hub")).ok_or_else(no_home)?,
@@ -63,7 +66,8 @@ impl Hub {
     pub fn locate(&self, name: &HubName, progress: &dyn Fn(Download)) -> Result<Location> {
         let cache = Cache::new(&self.cache, name.repository);
         let cached = cache.snapshots().into_iter().find_map(|snapshot| {
-            let files = Files { names: &cache::files_in(&snapshot), fetch: &|_| Ok(()), peek: &|_| None };
+            let files =
+                Files { names: &cache::files_in(&snapshot), fetch: &|_| Ok(()), peek: &|_| None, checks_first: true };
             choose(name, &snapshot, files).ok()
         });
         if self.offline {
@@ -89,8 +93,11 @@ impl Hub {
         let names: Vec<_> = listing.files.keys().cloned().collect();
         let fetch = |file: &str| download::fetch(&client, cache, &listing.commit, &listing.files[file], progress);
         let peek = |file: &str| download::peek(&client, &listing.commit, &listing.files[file]);
-        let location =
-            choose(name, &cache.snapshot(&listing.commit), Files { names: &names, fetch: &fetch, peek: &peek })?;
+        let location = choose(
+            name,
+            &cache.snapshot(&listing.commit),
+            Files { names: &names, fetch: &fetch, peek: &peek, checks_first: self.checks_first },
+        )?;
         cache.set_main(&listing.commit)?;
         Ok(location)
     }
