@@ -16,7 +16,7 @@ pub enum Value {
     Text(String),
     /// This is only for writing GGUF. A list of booleans is read as [`Value::Integers`].
     Bools(Vec<bool>),
-    /// So is this.
+    /// This is only for writing GGUF. A list of bytes is read as [`Value::Integers`].
     Bytes(Vec<u8>),
     Integers(Vec<i64>),
     Floats(Vec<f32>),

@@ -108,7 +108,7 @@ fn join_fp8(tensors: &mut Tensors, name: &str, block_size: Option<[usize; 2]>) -
     let Some(factors) = SCALE_ENDINGS.iter().find_map(|ending| tensors.0.remove(&format!("{name}{ending}"))) else {
         return Ok(());
     };
-    // It may have been taken as the scales of another tensor, which was then refused.
+    // It is gone if it was the scales of another tensor.
     let Some(codes) = tensors.0.get_mut(name) else { return Ok(()) };
     let are_floats = matches!(factors.pieces[0].encoding, Encoding::Plain);
     let (&[ref stack @ .., rows @ 1..=usize::MAX, cols @ 1..=usize::MAX], true) = (&codes.shape[..], are_floats) else {
