@@ -68,6 +68,18 @@ impl Place {
     }
 }
 
+/// A whole page, or a recurrent state.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum KvPart {
+    Page(Pool, PageId),
+    State(usize),
+}
+
+/// Takes `len` bytes off the front of `bytes`.
+pub(crate) fn take_front<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8]> {
+    bytes.split_off(..len).ok_or_else(|| crate::Error::Corrupt("a cached page or state is too short.".into()))
+}
+
 /// Appends a range of a weight's rows to the buffer, in the weight's format. It is called from many threads.
 type ReadRows<'a> = dyn Fn(&Weight, Range<usize>, &mut Vec<u8>) -> Result<()> + Sync + 'a;
 
@@ -99,6 +111,16 @@ pub(crate) trait KvStorage {
 
     /// The reverse of [`KvStorage::export_state`].
     fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Appends a part to `out` as the device holds it. That is a plain copy, which suits only an executor like this one.
+    fn copy_out(&self, _part: KvPart, _out: &mut Vec<u8>) -> Result<()> {
+        Err(crate::Error::Engine("this device cannot copy whole pages.".into()))
+    }
+
+    /// The reverse of [`KvStorage::copy_out`]. It takes the part's bytes off the front of `bytes`.
+    fn copy_in(&mut self, _part: KvPart, _bytes: &mut &[u8]) -> Result<()> {
+        Err(crate::Error::Engine("this device cannot copy whole pages.".into()))
+    }
 }
 
 /// The half of a device that runs forward passes. The scheduler owns it, and lends the KV cache its [`KvStorage`].

@@ -5,7 +5,7 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, KvStorage, LogitsSink, PageId, Place, Pool, Sequence};
+use super::{Batch, Executor, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, Sequence};
 use crate::Result;
 
 pub(super) struct WithDraft {
@@ -69,5 +69,15 @@ impl KvStorage for WithDraft {
 
     fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
         self.main.import_state(state, bytes)
+    }
+
+    fn copy_out(&self, part: KvPart, out: &mut Vec<u8>) -> Result<()> {
+        self.main.copy_out(part, out)?;
+        self.draft.copy_out(part, out)
+    }
+
+    fn copy_in(&mut self, part: KvPart, bytes: &mut &[u8]) -> Result<()> {
+        self.main.copy_in(part, bytes)?;
+        self.draft.copy_in(part, bytes)
     }
 }

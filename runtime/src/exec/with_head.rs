@@ -5,7 +5,7 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, KvStorage, LogitsSink, PageId, Place, Pool};
+use super::{Batch, Executor, KvPart, KvStorage, LogitsSink, PageId, Place, Pool};
 use crate::Result;
 
 /// The bytes of something exported.
@@ -92,5 +92,13 @@ impl KvStorage for WithHead {
 
     fn import_state(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
         self.inner.import_state(state, &self.state.with_zeros_for_head(bytes))
+    }
+
+    fn copy_out(&self, part: KvPart, out: &mut Vec<u8>) -> Result<()> {
+        self.inner.copy_out(part, out)
+    }
+
+    fn copy_in(&mut self, part: KvPart, bytes: &mut &[u8]) -> Result<()> {
+        self.inner.copy_in(part, bytes)
     }
 }

@@ -167,13 +167,15 @@ impl PagePool {
         Ok(())
     }
 
-    fn page(&self, page: u32) -> &[u8] {
+    /// A page's bytes, as the kernels lay them out.
+    pub fn page(&self, page: u32) -> &[u8] {
         let page = page as usize;
         &self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..]
             [..self.page_bytes]
     }
 
-    fn page_mut(&mut self, page: u32) -> &mut [u8] {
+    /// The same, to write.
+    pub fn page_mut(&mut self, page: u32) -> &mut [u8] {
         let page = page as usize;
         &mut self.mappings[page / self.pages_per_mapping][page % self.pages_per_mapping * self.page_bytes..]
             [..self.page_bytes]

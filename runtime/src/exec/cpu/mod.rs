@@ -16,7 +16,9 @@ use tallow_models::graph::{Cache, Graph, Head, ValueId};
 use super::cache_shape::shape;
 use super::program::{MaxRows, Program, Stage};
 use super::report::{Reporter, StageRun};
-use super::{Batch, Executor, Footprint, KvStorage, LogitsSink, PageId, Place, Pool, ReadRows, pages_for};
+use super::{
+    Batch, Executor, Footprint, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, ReadRows, pages_for, take_front,
+};
 use crate::{Error, Options, Result};
 pub(super) use encoder::CpuEncoder;
 use memory::Memory;
@@ -220,6 +222,26 @@ impl KvStorage for CpuExecutor {
         for (element, float) in self.memory.state_mut(state).iter_mut().zip(super::floats(bytes)) {
             *element = float;
         }
+        Ok(())
+    }
+
+    fn copy_out(&self, part: KvPart, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(match part {
+            KvPart::Page(pool, page) => self.memory.pages[pool as usize].as_ref().map_or(&[], |pages| pages.page(page)),
+            KvPart::State(state) => bytemuck::cast_slice(self.memory.state(state)),
+        });
+        Ok(())
+    }
+
+    fn copy_in(&mut self, part: KvPart, bytes: &mut &[u8]) -> Result<()> {
+        let own = match part {
+            KvPart::Page(pool, page) => match &mut self.memory.pages[pool as usize] {
+                Some(pages) => pages.page_mut(page),
+                None => return Ok(()),
+            },
+            KvPart::State(state) => bytemuck::cast_slice_mut(self.memory.state_mut(state)),
+        };
+        own.copy_from_slice(take_front(bytes, own.len())?);
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use tallow_models::graph::{Cache, Layers, Pairing};
 
 use super::attention_shape;
 use crate::CacheType;
-use crate::exec::{Capacity, PAGE_TOKENS, PageId, Place, Pool, cache_shape};
+use crate::exec::{Capacity, KvPart, PAGE_TOKENS, PageId, Place, Pool, cache_shape};
 
 /// Past its plan, a pool grows by this many pages at a time.
 const GROWTH_PAGES: usize = 16;
@@ -140,5 +140,16 @@ impl Memory {
     /// None if no layer on the GPU is recurrent.
     pub fn state(&self, state: usize) -> Option<Span> {
         (self.state_bytes > 0).then(|| self.states.part(state * self.state_bytes..(state + 1) * self.state_bytes))
+    }
+
+    /// All the memory that holds a part: a page has a span in each layer.
+    pub fn spans(&self, part: KvPart) -> Vec<Span> {
+        match part {
+            KvPart::Page(pool, page) => {
+                let Some(pages) = &self.pools[pool as usize] else { return Vec::new() };
+                pages.layers.iter().map(|layer| pages.page_of(layer, page)).collect()
+            }
+            KvPart::State(state) => Vec::from_iter(self.state(state)),
+        }
     }
 }

@@ -5,7 +5,7 @@
 use super::GpuExecutor;
 use super::memory::Pages;
 use crate::Result;
-use crate::exec::{KvStorage, PageId, Place, Pool};
+use crate::exec::{KvPart, KvStorage, PageId, Place, Pool, take_front};
 
 impl GpuExecutor {
     /// Has `work` use the GPU's pages of a pool, if it has any.
@@ -79,5 +79,23 @@ impl KvStorage for GpuExecutor {
         self.cpu.iter_mut().try_for_each(|cpu| cpu.import_state(state, for_cpu))?;
         let Some(own) = self.runner.memory.state(state) else { return Ok(()) };
         self.runner.gpu().upload(for_gpu, &own).map_err(|cause| self.explain(cause))
+    }
+
+    fn copy_out(&self, part: KvPart, out: &mut Vec<u8>) -> Result<()> {
+        self.cpu.iter().try_for_each(|cpu| cpu.copy_out(part, out))?;
+        for span in self.runner.memory.spans(part) {
+            let start = out.len();
+            out.resize(start + span.size(), 0);
+            self.runner.gpu().download(&span, &mut out[start..]).map_err(|cause| self.explain(cause))?;
+        }
+        Ok(())
+    }
+
+    fn copy_in(&mut self, part: KvPart, bytes: &mut &[u8]) -> Result<()> {
+        self.cpu.iter_mut().try_for_each(|cpu| cpu.copy_in(part, bytes))?;
+        for span in self.runner.memory.spans(part) {
+            self.runner.gpu().upload(take_front(bytes, span.size())?, &span).map_err(|cause| self.explain(cause))?;
+        }
+        Ok(())
     }
 }
