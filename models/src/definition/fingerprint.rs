@@ -21,13 +21,26 @@ pub(super) struct Fingerprints {
     pub whole: [u8; 32],
 }
 
+/// What stands for a weight's values in a hash.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Weights {
+    Bytes,
+    /// Their place in their file, and that file's size and dates. Nothing has to be read for these.
+    Files,
+}
+
 /// `graph` is a graph over the weights of `text`.
-pub(super) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) -> Result<Fingerprints> {
+pub(super) fn compute(
+    graph: &Graph,
+    text: &Network,
+    vision: Option<&Vision>,
+    weights: Weights,
+) -> Result<Fingerprints> {
     let mut hash = Sha256::new_with_prefix("tallow model 1");
-    hash_network(&mut hash, graph, text)?;
+    hash_network(&mut hash, graph, text, weights)?;
     let text = hash.clone().finalize().into();
     if let Some(Vision { encoder, processor }) = vision {
-        hash_network(&mut hash, &encoder.graph, encoder)?;
+        hash_network(&mut hash, &encoder.graph, encoder, weights)?;
         // A tile's own hash covers everything that is done to an image before it is normalized.
         hash_list(&mut hash, &processor.mean.map(bits));
         hash_list(&mut hash, &processor.deviation.map(bits));
@@ -42,7 +55,7 @@ pub(super) fn compute(graph: &Graph, text: &Network, vision: Option<&Vision>) ->
     Ok(Fingerprints { text, whole: hash.finalize().into() })
 }
 
-fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<()> {
+fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network, weights: Weights) -> Result<()> {
     let cache = &graph.cache;
     hash_list(hash, &[graph.nodes.len(), cache.state_len]);
     for layers in cache.pools.iter().flatten() {
@@ -73,6 +86,12 @@ fn hash_network(hash: &mut Sha256, graph: &Graph, network: &Network) -> Result<(
         }
         if let Some(first) = *alternate_rows {
             hash_list(hash, &[0, first]);
+        }
+        if weights == Weights::Files {
+            for piece in &tensor.pieces {
+                hash.update(format!("{} {}", piece.offset, piece.file.stamp()));
+            }
+            continue;
         }
         for start in (0..values).step_by(CHUNK_VALUES) {
             bytes.clear();

@@ -21,7 +21,7 @@ use crate::graph::Graph;
 use crate::source::{Adapter, Encoding, Metadata, Source};
 use crate::{Quant, arch};
 pub use embedding::{Embedding, Pair, Pooling};
-use fingerprint::Fingerprints;
+use fingerprint::{Fingerprints, Weights};
 pub use generation::Generation;
 pub(crate) use generation::SUPPRESSED_IN_GGUF;
 pub(crate) use head::HeadFiles;
@@ -215,8 +215,26 @@ impl Definition {
         if let Some(known) = known.get() {
             return Ok(*known);
         }
-        let computed = fingerprint::compute(graph, &self.text, self.vision.as_ref().or(self.unused_vision.as_ref()))?;
+        let computed = self.hash(graph, Weights::Bytes)?;
         Ok(*known.get_or_init(|| computed))
+    }
+
+    fn hash(&self, graph: &Graph, weights: Weights) -> Result<Fingerprints> {
+        fingerprint::compute(graph, &self.text, self.vision.as_ref().or(self.unused_vision.as_ref()), weights)
+    }
+
+    /// Like [`Definition::fingerprint`], but it covers every adapter, also one that was loaded with a scale of 0.
+    pub fn fingerprint_for_any_scales(&self) -> Result<[u8; 32]> {
+        match self.fixed_graph {
+            Some(_) => Ok(self.hash(&self.text.graph, Weights::Bytes)?.whole),
+            None => self.fingerprint(),
+        }
+    }
+
+    /// A hash of the running graph, and of the sizes and dates of its files. It reads no weight. Models with the same
+    /// stamp have the same fingerprint, but a copy of a model has another stamp.
+    pub fn stamp(&self) -> Result<[u8; 32]> {
+        Ok(self.hash(self.running_graph(), Weights::Files)?.whole)
     }
 
     /// Logs which conversion the weights get on load. `asked` is whether the user chose it.

@@ -39,6 +39,18 @@ impl OpenFile {
         self.opened.modified().ok()
     }
 
+    /// Text that differs once the file has been written to or replaced, even by one with the same size and date.
+    pub fn stamp(&self) -> String {
+        #[cfg(unix)]
+        let changed = {
+            use std::os::unix::fs::MetadataExt;
+            [self.opened.ctime(), self.opened.ctime_nsec()]
+        };
+        #[cfg(not(unix))]
+        let changed = self.opened.created().ok();
+        format!("{:?} {} {:?} {changed:?}", self.path.canonicalize().ok(), self.len(), self.modified())
+    }
+
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         read_exact_at(&self.file, offset, out).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => {
