@@ -19,6 +19,7 @@
 pub mod bench;
 mod catalog;
 mod constraint;
+mod disk;
 mod engine;
 mod error;
 mod exec;
@@ -52,6 +53,11 @@ pub use tallow_models::{
     text::{EditorContext, FORMATS as CALL_FORMATS, Snippet, built_in_template, built_in_template_names},
 };
 pub use tallow_models::{Quant, UnknownQuant};
+
+/// Looking into the prefix cache of [`Options::cache_dir`], and emptying it.
+pub mod disk_cache {
+    pub use crate::disk::{CachedModel, clear, list};
+}
 
 /// What the server needs for Ollama's API. Like all that is hidden from the docs, it is no part of the library's promise.
 #[doc(hidden)]
