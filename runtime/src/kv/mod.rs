@@ -3,6 +3,7 @@
 //! Only ids and counts are kept here. The contents are on the device, so a method that moves them borrows its
 //! [`KvStorage`].
 
+pub(crate) mod disk;
 mod draft;
 mod pages;
 mod reuse;
@@ -55,6 +56,8 @@ pub(crate) struct KvCache {
     states: StatePool,
     /// One per slot. A slot owns no pages but those of its history or its running stream.
     histories: Vec<History>,
+    /// With a cache on disk, what has yet to be offered to that.
+    notes: Option<Vec<disk::Note>>,
 }
 
 impl KvCache {
@@ -65,6 +68,7 @@ impl KvCache {
             pages: PageAllocator::default(),
             states: StatePool::new(layout, states),
             histories: vec![History::default(); slots],
+            notes: None,
         }
     }
 
@@ -141,15 +145,21 @@ impl KvCache {
             let in_full_pages = table.len / PAGE_TOKENS * PAGE_TOKENS;
             self.publish(table, &tokens[..in_full_pages]);
         }
+        self.save_due_checkpoints(storage, table, tokens);
+        self.note(table, tokens);
+    }
+
+    fn save_due_checkpoints(&mut self, storage: &mut dyn KvStorage, table: &mut PageTable, tokens: &[u32]) {
         let owner = table.owner(table.len);
-        let Some(state) = &mut table.state else { return };
-        *state = self.states.after_writing(*state, table.len);
+        table.state = table.state.map(|state| self.states.after_writing(state, table.len));
+        let Some(state) = table.state else { return };
         while let Some(position) = table.checkpoints_due.pop_front_if(|position| *position <= table.len) {
+            table.unnoted_checkpoints.push(position);
             if self.states.touch_checkpoint_for(&tokens[..position], owner) {
                 continue;
             }
             // A copy that fails costs only a later cache hit. If the device is lost, the next step reports it.
-            if let Ok(Some(copy)) = self.states.copy(storage, *state, table.len) {
+            if let Ok(Some(copy)) = self.states.copy(storage, state, table.len) {
                 self.states.add_checkpoint(copy, &tokens[..table.len], owner, Some(table.slot));
             }
         }
@@ -180,8 +190,10 @@ impl KvCache {
         self.release(&table);
         let shifted_at = table.shifted_at.filter(|&at| at < tokens.len());
         if let Some(state) = table.state {
+            table.unnoted_checkpoints.push(tokens.len());
             self.states.add_checkpoint(state, tokens, table.owner(tokens.len()), None);
         }
+        self.note(&mut table, tokens);
         self.states.confirm_checkpoints(table.slot);
         self.histories[table.slot] = History { tokens: tokens.to_vec(), shifted_at, salt: table.salt };
     }

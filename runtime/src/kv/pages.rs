@@ -60,6 +60,15 @@ pub(crate) fn is_image(token: &u32) -> bool {
     token >> 31 == 1
 }
 
+/// So many of an image's tokens hold enough of its hash to tell it from any other.
+pub(super) const IDENTIFYING_IMAGE_TOKENS: usize = 3;
+
+/// Whether its own tokens tell a page from all others after the same prefix. They do not if they end just inside an image.
+pub(super) fn is_identified(page_tokens: &[u32]) -> bool {
+    let image_tokens_at_end = page_tokens.iter().rev().take_while(|token| is_image(token)).count();
+    !(1..IDENTIFYING_IMAGE_TOKENS).contains(&image_tokens_at_end)
+}
+
 /// How many leading tokens are the same.
 pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
@@ -173,9 +182,7 @@ impl PageAllocator {
     /// returns the page that is now held.
     pub fn insert(&mut self, id: PageId, parent: Option<PageId>, tokens: &[u32], owner: Owner) -> PageId {
         let mut siblings = self.children(parent).iter().copied().filter(|&sibling| self.page(sibling).owner == owner);
-        // A page that ends on an image's first token or two holds too little of its hash to be told from another's.
-        let image_tokens_at_end = tokens.iter().rev().take_while(|token| is_image(token)).count();
-        let is_identified = !(1..3).contains(&image_tokens_at_end);
+        let is_identified = is_identified(tokens);
         if let Some(twin) =
             siblings.clone().find(|&sibling| is_identified && self.page(sibling).tokens.starts_with(tokens))
         {

@@ -161,6 +161,8 @@ impl KvCache {
             shifted_at: reuse.shifted_at,
             salt: reuse.salt,
             sharing,
+            // The checkpoint that it resumes from counts as used.
+            unnoted_checkpoints: Vec::from_iter(reuse.checkpoint.map(|_| reuse.prefix.len)),
             checkpoints_due: reuse.checkpoints_due.iter().copied().collect(),
             stops_at_checkpoints: self.states.layout.is_recurrent(),
             ..PageTable::new(slot)
@@ -196,6 +198,7 @@ impl KvCache {
             table.published_pages = 0;
             table.inherited_pages = 0;
             table.shifted_at = None;
+            table.unnoted_checkpoints.clear();
             checkpoint = None;
         }
         table.state = match checkpoint {

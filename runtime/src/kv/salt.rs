@@ -12,6 +12,13 @@ pub(crate) struct Salt {
     pub long_rope: bool,
 }
 
+impl Salt {
+    /// The key that a chain of pages on disk starts from.
+    pub(super) fn root(self) -> crate::disk::Key {
+        crate::disk::Key::of(&[&self.adapters.0[..], &[self.long_rope.into()]].concat())
+    }
+}
+
 /// Stands for one choice of scales. The default is that with which the model was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct AdapterKey([u8; 16]);

@@ -14,7 +14,7 @@ use super::common_len;
 use super::pages::Owner;
 use super::saved::{self, SavedState};
 use crate::Result;
-use crate::exec::{KvStorage, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
+use crate::exec::{KvPart, KvStorage, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct State {
@@ -234,6 +234,35 @@ impl StatePool {
                 checkpoint.unconfirmed_in = None;
             }
         }
+    }
+
+    /// The least of a state that lets a stream resume after `len` tokens.
+    fn without_unseen_pages(&self, state: State, len: usize) -> State {
+        let oldest_seen = (len + 1).saturating_sub(self.layout.sliding_window);
+        State { overwritten_pages: if self.layout.ring_pages > 0 { oldest_seen / PAGE_TOKENS } else { 0 }, ..state }
+    }
+
+    /// The parts of a state that a stream needs to resume after `len` tokens. They are the same for any size of ring.
+    pub fn needed_parts(&self, state: State, len: usize) -> Vec<KvPart> {
+        let ring = self.ring_contents(self.without_unseen_pages(state, len), len);
+        let ring = ring.map(|page| KvPart::Page(Pool::Sliding, self.ring_page(state, page.index)));
+        ring.chain([KvPart::State(state.id)]).collect()
+    }
+
+    /// Makes a checkpoint after `tokens` from the `bytes` of its [`StatePool::needed_parts`], unless streams hold every state.
+    pub fn copy_in(
+        &mut self,
+        storage: &mut dyn KvStorage,
+        bytes: &mut &[u8],
+        tokens: &[u32],
+        owner: Owner,
+    ) -> Result<()> {
+        let Some(state) = self.allocate(storage)? else { return Ok(()) };
+        let copied =
+            self.needed_parts(state, tokens.len()).into_iter().try_for_each(|part| storage.copy_in(part, bytes));
+        copied.inspect_err(|_| self.release(state.id))?;
+        self.add_checkpoint(self.without_unseen_pages(state, tokens.len()), tokens, owner, None);
+        Ok(())
     }
 
     /// Copies a checkpoint out for a saved slot: its recurrent state, and then its ring from the oldest page on.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::SystemTime;
 
 use super::states::State;
 use super::{Owner, Prefix, Salt, Sharing, owner};
@@ -37,6 +38,12 @@ pub(crate) struct PageTable {
     pub(super) checkpoints_due: VecDeque<usize>,
     /// Whether a step must end exactly at each of those, as a recurrent state cannot be cut back afterwards.
     pub(super) stops_at_checkpoints: bool,
+    /// How many leading pages have been noted for the disk.
+    pub(super) noted_pages: usize,
+    /// The lengths of the checkpoints that it has saved, and that are to be noted once the pages up to them are in the tree.
+    pub(super) unnoted_checkpoints: Vec<usize>,
+    /// When its first note was made.
+    pub(super) first_noted_at: Option<SystemTime>,
 }
 
 impl PageTable {
