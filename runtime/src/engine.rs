@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tallow_kernels::cpu::Team;
 
@@ -15,6 +15,12 @@ use crate::{Error, Options, Result};
 
 /// How often the engine checks whether a slow reader has caught up, when it has nothing else to do.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The same for the disk's replies.
+const DISK_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How long a model that was dropped may stay, to write its last pages to the disk.
+const MAX_TIME_TO_LEAVE: Duration = Duration::from_secs(30);
 
 /// Tells apart the models on one engine.
 type ModelId = u64;
@@ -108,28 +114,50 @@ impl Drop for Attached {
 struct RunningModel {
     id: ModelId,
     scheduler: Box<Scheduler>,
+    /// When its handle was dropped.
+    detached_at: Option<Instant>,
+}
+
+impl RunningModel {
+    fn may_leave(&self) -> bool {
+        self.detached_at.is_some_and(|at| !self.scheduler.has_unwritten_pages() || at.elapsed() > MAX_TIME_TO_LEAVE)
+    }
 }
 
 fn run(team: &Team, inbox: &flume::Receiver<Command>) {
     let mut models: Vec<RunningModel> = Vec::new();
     let mut pace = Pace::Idle;
+    let mut fences = Vec::new();
+    let mut is_stopping = false;
     loop {
         let first = match pace {
             Pace::Idle => Some(inbox.recv().unwrap_or(Command::Stop)),
             Pace::Waiting => inbox.recv_timeout(POLL_INTERVAL).ok(),
+            Pace::AwaitsDisk => inbox.recv_timeout(DISK_POLL_INTERVAL).ok(),
             Pace::Busy => None,
         };
         for command in first.into_iter().chain(inbox.try_iter()) {
             match command {
-                Command::Attach(id, scheduler) => models.push(RunningModel { id, scheduler }),
+                Command::Attach(id, scheduler) => models.push(RunningModel { id, scheduler, detached_at: None }),
                 Command::Submit(id, submission) => {
                     if let Some(model) = models.iter_mut().find(|model| model.id == id) {
                         model.scheduler.submit(submission);
                     }
                 }
-                Command::Detach(id) => models.retain(|model| model.id != id),
-                Command::Fence(fence) => drop(fence),
-                Command::Stop => return,
+                Command::Detach(id) => {
+                    if let Some(model) = models.iter_mut().find(|model| model.id == id) {
+                        model.detached_at = Some(Instant::now());
+                    }
+                }
+                Command::Fence(fence) => fences.push(fence),
+                Command::Stop => is_stopping = true,
+            }
+        }
+        models.retain(|model| !model.may_leave());
+        if models.iter().all(|model| model.detached_at.is_none()) {
+            fences.clear();
+            if is_stopping {
+                return;
             }
         }
         // The busiest model decides how long the thread may wait for the next command.

@@ -117,7 +117,7 @@ impl KvCache {
         let Loaded { tokens, salt, pages, checkpoint } = loaded;
         let earlier_pages = tokens.len() / PAGE_TOKENS - pages.len();
         let earlier = self.exact_prefix(&tokens[..earlier_pages * PAGE_TOKENS], salt);
-        if earlier.len < earlier_pages * PAGE_TOKENS {
+        if earlier.len < earlier_pages * PAGE_TOKENS || identified_pages(tokens, earlier_pages) < earlier_pages {
             return Ok(false);
         }
         for &page in &earlier.pages {

@@ -18,6 +18,8 @@ pub struct Snapshot {
     pub pages_cached: usize,
     /// The rest of the pool.
     pub pages_free: usize,
+    /// Pages and checkpoints that are on their way to the cache on disk.
+    pub disk_backlog: usize,
     /// Whether a request has failed with [`Error::DeviceLost`](crate::Error::DeviceLost).
     pub device_lost: bool,
     /// Steps run.
@@ -40,6 +42,16 @@ pub struct Snapshot {
     pub cached_tokens: u64,
     /// Those of them that were shifted to new positions.
     pub shifted_tokens: u64,
+    /// Times that a stream got some of its prefix from the cache on disk.
+    pub disk_hits: u64,
+    /// The tokens that came from there.
+    pub disk_tokens: u64,
+    /// Bytes read from it.
+    pub disk_read_bytes: u64,
+    /// Bytes written to it.
+    pub disk_written_bytes: u64,
+    /// Its files that turned out to be damaged or gone.
+    pub disk_failed_reads: u64,
     /// Tiles of images that the vision encoder computed.
     pub encoded_tiles: u64,
     /// Tiles that were taken from its earlier outputs instead.
@@ -76,6 +88,8 @@ pub struct Snapshot {
     pub inter_token_time: Histogram,
     /// From a request's arrival to its getting a slot.
     pub queue_time: Histogram,
+    /// How long each hit on the disk made its stream wait.
+    pub disk_load_time: Histogram,
 }
 
 macro_rules! add {
@@ -85,7 +99,7 @@ macro_rules! add {
 impl Snapshot {
     /// Adds all of another model's figures but its slots.
     pub(crate) fn add(&mut self, other: &Snapshot) {
-        add!(self, other: running queued pages_used pages_cached pages_free);
+        add!(self, other: running queued pages_used pages_cached pages_free disk_backlog);
         self.add_totals(other);
     }
 
@@ -95,6 +109,8 @@ impl Snapshot {
         add!(self, other: cache_hits cached_tokens shifted_tokens preemptions finished cancelled failed refused);
         add!(self, other: reloads merged_chats folded_chats reshaped_chats encoded_tiles cached_tiles);
         add!(self, other: drafts drafted_tokens accepted_tokens);
+        add!(self, other: disk_hits disk_tokens disk_read_bytes disk_written_bytes disk_failed_reads);
+        self.disk_load_time.add(&other.disk_load_time);
         self.device_lost |= other.device_lost;
         self.longest_stream = self.longest_stream.max(other.longest_stream);
         self.time_to_first_token.add(&other.time_to_first_token);

@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use super::disk::{DiskCache, DiskWait};
 use super::job::{ApproximateReuse, Job, Vocabulary};
 use super::slots::{Ending, Slots};
 use super::stream::ActiveStream;
@@ -21,13 +22,14 @@ pub(super) struct Allocator<'a> {
     pub slots: &'a mut Slots,
     pub stats: &'a mut Snapshot,
     pub vocabulary: &'a dyn Vocabulary,
+    pub disk: Option<&'a DiskCache>,
 }
 
 /// What came of trying to give a stream its page table.
 #[derive(PartialEq, Eq)]
 enum Opening {
     Opened,
-    /// Another stream is computing a prefix that this one will share.
+    /// Its prefix is being read from the disk, or another stream is computing it.
     AwaitsPrefix,
     OutOfPages,
 }
@@ -58,7 +60,11 @@ impl Allocator<'_> {
                 None => return Ok(Opening::OutOfPages),
             }
         };
+        if self.disk.is_some_and(|disk| disk.holds_up(slot, reuse.prefix_len(), self.kv, self.slots)) {
+            return Ok(Opening::AwaitsPrefix);
+        }
         let stream = self.slots.get_mut(slot).expect("only running streams are opened");
+        stream.disk = DiskWait::NotAsked;
         let tokens = &stream.job.tokens;
         let is_first_table = stream.cached_tokens.is_none();
         let sharing = if stream.job.cache_prompt { Sharing::WhileRunning } else { Sharing::AfterClosing };
@@ -88,10 +94,7 @@ impl Allocator<'_> {
     /// What the stream can take from the cache and from other streams. None if it does better to wait for one of them.
     fn find_reuse(&self, slot: usize, stream: &ActiveStream) -> Option<Reuse> {
         let job = &stream.job;
-        // `cached_tokens` is set when a stream gets its first table, and only preemption or a context shift
-        // takes a table away.
-        let was_preempted = stream.cached_tokens.is_some();
-        if job.is_bidirectional() || (!job.cache_prompt && !was_preempted) {
+        if !stream.takes_from_cache() {
             return Some(Reuse::nothing(job.salt()));
         }
         // The tokens from `next_output` on must be computed, because their outputs are needed.
@@ -108,7 +111,7 @@ impl Allocator<'_> {
             }
         }
         // After a preemption the slot's history is the stream's own, and nothing in it has moved.
-        let approximate = if was_preempted { ApproximateReuse::SlotPrefix } else { job.approximate_reuse };
+        let approximate = if stream.was_preempted() { ApproximateReuse::SlotPrefix } else { job.approximate_reuse };
         if approximate != ApproximateReuse::Never {
             self.kv.find_in_slot(&mut reuse, slot, &job.tokens, reusable.len(), approximate.min_chunk());
         }

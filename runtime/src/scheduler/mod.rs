@@ -7,6 +7,7 @@ mod admission;
 mod allocation;
 mod batch;
 mod chunking;
+mod disk;
 mod draft;
 mod draft_network;
 mod job;
@@ -29,6 +30,7 @@ pub(crate) use admission::AdmissionControl;
 use allocation::Allocator;
 use chunking::ChunkPolicy;
 pub(crate) use chunking::PrefillCost;
+use disk::DiskCache;
 pub(crate) use draft::Drafter;
 pub(crate) use draft_network::{DraftNetwork, NetworkKind};
 pub(crate) use job::{Job, Pooled, Vocabulary};
@@ -53,6 +55,8 @@ pub(crate) enum Pace {
     Idle,
     /// Soon, because it is waiting for a reader to catch up.
     Waiting,
+    /// Very soon, because it is waiting for the disk.
+    AwaitsDisk,
     /// At once.
     Busy,
 }
@@ -67,6 +71,8 @@ pub(crate) struct ModelParts {
     pub vision: Option<Vision>,
     /// For speculative decoding.
     pub drafter: Option<Drafter>,
+    /// For a prefix cache on disk.
+    pub disk: Option<crate::disk::Link>,
 }
 
 pub(crate) struct Scheduler {
@@ -75,6 +81,7 @@ pub(crate) struct Scheduler {
     vocabulary: Arc<dyn Vocabulary>,
     vision: Option<Vision>,
     drafter: Option<Drafter>,
+    disk: Option<DiskCache>,
     chunking: ChunkPolicy,
     queue: WaitQueue,
     slots: Slots,
@@ -86,7 +93,10 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub fn new(model: ModelParts, admission: Arc<AdmissionControl>, options: &Options) -> Scheduler {
-        let ModelParts { executor, kv, vocabulary, prefill_cost, vision, drafter } = model;
+        let ModelParts { executor, mut kv, vocabulary, prefill_cost, vision, drafter, disk } = model;
+        if disk.is_some() {
+            kv.start_noting();
+        }
         let idle_slots = (0..options.parallel).map(|id| Slot { id, ..Slot::default() }).collect();
         let mut scheduler = Scheduler {
             executor,
@@ -94,6 +104,7 @@ impl Scheduler {
             vocabulary,
             vision,
             drafter,
+            disk: disk.map(DiskCache::new),
             chunking: ChunkPolicy { batch_size: options.batch_size, cost: prefill_cost },
             queue: WaitQueue::default(),
             slots: Slots::new(options.parallel),
@@ -111,8 +122,11 @@ impl Scheduler {
 
     /// Runs at most one step, and at most one time slice of the vision encoder.
     pub fn turn(&mut self, team: &Team) -> Pace {
-        if self.queue.is_empty() && self.slots.running().next().is_none() {
+        if !self.has_requests() && self.disk_backlog() == 0 {
             return Pace::Idle;
+        }
+        if let Some(disk) = &mut self.disk {
+            disk.advance(&mut self.kv, &mut *self.executor, &mut self.slots, &mut self.stats);
         }
         self.check_readers();
         self.admit();
@@ -123,7 +137,13 @@ impl Scheduler {
         self.allocator().reserve_pages();
         self.report();
         if !any_ready {
-            return if is_encoding { Pace::Busy } else { Pace::Waiting };
+            let awaits_disk =
+                self.disk_backlog() > 0 || self.slots.running().any(|(_, stream)| stream.disk.is_fetching());
+            return match (is_encoding, awaits_disk) {
+                (true, _) => Pace::Busy,
+                (false, true) => Pace::AwaitsDisk,
+                (false, false) => Pace::Waiting,
+            };
         }
         let mut step = Step {
             team,
@@ -139,6 +159,19 @@ impl Scheduler {
         step.run();
         self.report();
         Pace::Busy
+    }
+
+    fn has_requests(&self) -> bool {
+        !self.queue.is_empty() || self.slots.running().next().is_some()
+    }
+
+    fn disk_backlog(&self) -> usize {
+        self.disk.as_ref().map_or(0, |disk| disk.backlog(&self.kv))
+    }
+
+    /// Whether dropping it now would lose pages that are meant for the disk.
+    pub fn has_unwritten_pages(&self) -> bool {
+        self.disk.is_some() && (self.has_requests() || self.disk_backlog() > 0)
     }
 
     /// Fails every running stream and empties the cache, after a panic that may have left them in any state.
@@ -232,6 +265,7 @@ impl Scheduler {
             slots: &mut self.slots,
             stats: &mut self.stats,
             vocabulary: &*self.vocabulary,
+            disk: self.disk.as_ref(),
         }
     }
 
@@ -256,6 +290,7 @@ impl Scheduler {
         self.stats.pages_used = pages.held;
         self.stats.pages_cached = pages.cached;
         self.stats.pages_free = pages.free;
+        self.stats.disk_backlog = self.disk_backlog();
         self.admission.publish(&self.stats);
         self.slots.send_events();
     }

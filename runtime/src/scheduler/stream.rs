@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::disk::DiskWait;
 use super::draft::Drafts;
 use super::job::Job;
 use super::tiles::PromptTile;
@@ -10,8 +11,9 @@ use crate::{Event, Finish, Prefill, Result, Slot, Snapshot, Summary};
 
 pub(super) struct ActiveStream {
     pub job: Job,
-    /// None while it waits for pages, or for another stream to compute a prefix that they share.
+    /// None while it waits for pages, for the disk, or for another stream to compute a prefix that they share.
     pub table: Option<PageTable>,
+    pub disk: DiskWait,
     /// The tokens of its prompt that came from the cache. None until it first has a table.
     pub cached_tokens: Option<usize>,
     /// How many of its tokens are in the coming step, drafts aside.
@@ -32,6 +34,7 @@ impl ActiveStream {
         ActiveStream {
             job,
             table: None,
+            disk: DiskWait::NotAsked,
             cached_tokens: None,
             scheduled: 0,
             skipped_steps: 0,
@@ -57,6 +60,16 @@ impl ActiveStream {
     /// Whether all that it has to compute is the token that it generated last.
     pub fn is_decoding(&self) -> bool {
         self.job.generated() > 0 && self.position() + 1 == self.job.tokens.len()
+    }
+
+    /// Whether it has had a page table before, which only a preemption or a context shift takes away.
+    pub fn was_preempted(&self) -> bool {
+        self.cached_tokens.is_some()
+    }
+
+    /// Whether its next page table may start with what is cached.
+    pub fn takes_from_cache(&self) -> bool {
+        !self.job.is_bidirectional() && (self.job.cache_prompt || self.was_preempted())
     }
 
     pub fn is_paused(&self) -> bool {

@@ -5,7 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
 
-use crate::exec::{Batch, Executor, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for};
+use crate::exec::{
+    Batch, Executor, KvPart, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for,
+    take_front,
+};
 use crate::kv::saved::Saved;
 use crate::kv::{AdapterGains, KvCache};
 use crate::memory::{Allowance, Budget};
@@ -211,6 +214,20 @@ impl KvStorage for Fake {
         bytemuck::bytes_of_mut(&mut self.states[state])[..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
+
+    fn copy_out(&self, part: KvPart, out: &mut Vec<u8>) -> Result<()> {
+        match part {
+            KvPart::Page(pool, page) => self.export(pool, page, PAGE_TOKENS, out),
+            KvPart::State(state) => self.export_state(state, out),
+        }
+    }
+
+    fn copy_in(&mut self, part: KvPart, bytes: &mut &[u8]) -> Result<()> {
+        match part {
+            KvPart::Page(pool, page) => self.import(pool, page, take_front(bytes, PAGE_TOKENS * size_of::<Cell>())?),
+            KvPart::State(state) => self.import_state(state, take_front(bytes, self.layout.recurrent_bytes)?),
+        }
+    }
 }
 
 struct Letters;
@@ -328,8 +345,15 @@ impl Rig {
         let kv = KvCache::new(Allowance::new(budget.clone(), 0, 1, pages), parallel, layout, states);
         let cost = PrefillCost { per_token: 1000.0, per_key: 1.0 };
         let vocabulary = Arc::new(Letters);
-        let parts =
-            ModelParts { executor: Box::new(fake), kv, vocabulary, prefill_cost: cost, vision: None, drafter: None };
+        let parts = ModelParts {
+            executor: Box::new(fake),
+            kv,
+            vocabulary,
+            prefill_cost: cost,
+            vision: None,
+            drafter: None,
+            disk: None,
+        };
         let scheduler = Scheduler::new(parts, admission.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);
         Rig { scheduler, probe, budget, admission, team: Team::new(1), window, pages, deep }
