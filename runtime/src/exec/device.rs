@@ -15,7 +15,7 @@ use super::{
     ENCODER_CACHE_BYTES, Encoder, Executor, Footprint, Footprints, Pool, ReadRows, StateLayout, cache_shape, candle,
     cpu, pages_for,
 };
-use crate::{CacheType, Device, Options, Result};
+use crate::{CacheType, Device, Options, Result, disk};
 
 /// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
 /// hide the reading of the output weights.
@@ -150,6 +150,9 @@ pub(crate) fn footprints(
         total.device.add_encoder(encoder.device, pages_for(patches));
         total.host.add_encoder(encoder.host, pages_for(patches));
         host_bytes += ENCODER_CACHE_BYTES;
+    }
+    if options.cache_dir.is_some() {
+        host_bytes += disk::READ_BUFFER_BYTES + disk::WRITE_BUFFER_BYTES;
     }
     let host = if options.is_for_gpu() { &mut total.host } else { &mut total.device };
     host.shared += host_bytes;

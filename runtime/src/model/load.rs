@@ -8,7 +8,7 @@ use tallow_models::Definition;
 use tallow_models::source::{Location, Source, locate};
 
 use super::draft::DraftModel;
-use super::{Info, Inner, Model, ModelVocabulary, speculation, window};
+use super::{Info, Inner, Model, ModelVocabulary, disk_cache, speculation, window};
 use crate::engine::Engine;
 use crate::exec::{Capacity, Placement, Split};
 use crate::kv::KvCache;
@@ -242,6 +242,7 @@ impl ModelSpec {
             None => None,
         };
 
+        let definition = Arc::new(definition);
         let parts = ModelParts {
             executor,
             kv: KvCache::new(allowance.clone(), plan.parallel, layout, plan.states),
@@ -249,6 +250,7 @@ impl ModelSpec {
             prefill_cost: PrefillCost::of(definition.running_graph(), options.cache_type),
             vision,
             drafter,
+            disk: disk_cache::start(&definition, draft_definition, &options, &plan),
         };
         let admission = AdmissionControl::new(&options);
         let scheduler = Scheduler::new(parts, admission.clone(), &options);

@@ -2,6 +2,7 @@
 
 mod answer_format;
 mod convert;
+mod disk_cache;
 mod draft;
 mod embed;
 mod generate;
@@ -55,7 +56,7 @@ struct Inner {
     admission: Arc<AdmissionControl>,
     allowance: Arc<Allowance>,
     vocabulary: Arc<ModelVocabulary>,
-    definition: Definition,
+    definition: Arc<Definition>,
     info: Info,
     plan: Plan,
     options: Options,

@@ -8,7 +8,7 @@ use crate::exec::cache_shape::{Conversion, token_bytes};
 use crate::exec::{Placement, Pool, StateLayout};
 use crate::kv::saved::{Identity, Opened, Saved, Sizes};
 use crate::scheduler::{SlotAction, SlotTask, Submission};
-use crate::{Error, Result, exec};
+use crate::{Error, Options, Plan, Result, exec};
 
 /// The version of the arithmetic that computes keys, values and states. A slot that was saved under another version is
 /// restored as approximate.
@@ -16,6 +16,17 @@ use crate::{Error, Result, exec};
 /// It does not follow the crate's version. Change it only when the same model, device and kernels give other bits,
 /// which the test `slots_of_the_present_rounding_are_exact_and_have_this_builds_bits` notices.
 const ROUNDING_VERSION: &str = "2";
+
+/// All that decides how a model's keys, values and states are rounded, but for the cache's type.
+pub(super) fn arithmetic(options: &Options, plan: &Plan) -> String {
+    let arithmetic = format!("{ROUNDING_VERSION} {} {}", options.device, options.kernels.join(" "));
+    // A GPU and a CPU round differently.
+    match plan.placement {
+        Placement::Gpu(split) => format!("{arithmetic} {split}"),
+        Placement::Cpu if options.is_for_gpu() => format!("{arithmetic} on the CPU"),
+        _ => arithmetic,
+    }
+}
 
 /// What was written to, or read from, a saved slot's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,13 +105,7 @@ impl Model {
     /// What a saved slot's file is checked against: the model, its arithmetic and the layout of its cache.
     fn identity(&self) -> Result<Identity> {
         let Inner { definition, options, plan, .. } = &*self.inner;
-        let mut arithmetic = format!("{ROUNDING_VERSION} {} {}", options.device, options.kernels.join(" "));
-        // A GPU and a CPU round differently.
-        match plan.placement {
-            Placement::Gpu(split) => arithmetic += &format!(" {split}"),
-            Placement::Cpu if options.is_for_gpu() => arithmetic += " on the CPU",
-            _ => {}
-        }
+        let arithmetic = arithmetic(options, plan);
         let cache = &definition.text.graph.cache;
         let layout = exec::state_layout(definition, options);
         let sizes = |cache_type| Sizes {

@@ -87,6 +87,11 @@ pub struct Options {
     /// How many checkpoints to keep for each slot, as far as memory allows. A model with sliding-window or recurrent
     /// layers can use its cache only from one. Default 4.
     pub checkpoints: usize,
+    /// A folder in which the prefix cache is kept too, so that it outlasts evictions and restarts. Several processes may
+    /// share one. By default there is none, since it holds what can be read as the users' text.
+    pub cache_dir: Option<std::path::PathBuf>,
+    /// The most bytes in that folder, for all models together. Default 16 GiB.
+    pub cache_disk: u64,
     /// Requests that may wait for a slot before the next gets [`Error::Busy`]. Default 512.
     pub max_queue: usize,
     /// Bytes that waiting requests may hold before the next gets [`Error::Busy`]. Default 256 MiB.
@@ -134,6 +139,8 @@ impl Default for Options {
             kv_memory: None,
             cache_type: CacheType::F16,
             checkpoints: 4,
+            cache_dir: None,
+            cache_disk: 16 << 30,
             max_queue: 512,
             max_queued_bytes: 256 << 20,
             cache_reuse: 0,
