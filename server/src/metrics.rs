@@ -42,6 +42,11 @@ impl Metrics {
             ("tallow_cache_hits_total", "Requests that found part of their prompt cached.", now.cache_hits as f64),
             ("tallow_cached_tokens_total", "Prompt tokens taken from the cache.", now.cached_tokens as f64),
             ("tallow_shifted_tokens_total", "Cached tokens shifted to new positions.", now.shifted_tokens as f64),
+            ("tallow_disk_cache_hits_total", "Prefixes loaded from the cache on disk.", now.disk_hits as f64),
+            ("tallow_disk_cache_tokens_total", "Tokens in those.", now.disk_tokens as f64),
+            ("tallow_disk_cache_read_bytes_total", "Bytes read from it.", now.disk_read_bytes as f64),
+            ("tallow_disk_cache_written_bytes_total", "Bytes written to it.", now.disk_written_bytes as f64),
+            ("tallow_disk_cache_failed_reads_total", "Files that were damaged or gone.", now.disk_failed_reads as f64),
             ("tallow_image_tiles_encoded_total", "Tiles that the encoder computed.", now.encoded_tiles as f64),
             ("tallow_image_tiles_cached_total", "Tiles taken from its earlier outputs.", now.cached_tiles as f64),
             ("tallow_preemptions_total", "Times that a stream gave up its pages.", now.preemptions as f64),
@@ -55,6 +60,7 @@ impl Metrics {
             ("tallow_kv_pages_used", "KV pages that running streams hold.", now.pages_used as f64),
             ("tallow_kv_pages_cached", "KV pages that only the cache holds.", now.pages_cached as f64),
             ("tallow_kv_pages_free", "The rest of the pool of KV pages.", now.pages_free as f64),
+            ("tallow_disk_cache_backlog", "Pages and checkpoints on their way to the disk.", now.disk_backlog as f64),
         ];
         for (kind, series) in [("counter", &counters[..]), ("gauge", &gauges[..])] {
             for (name, help, value) in series {
@@ -88,6 +94,7 @@ impl Metrics {
             ("tallow_time_to_first_token_seconds", "From arrival to the first token.", &self.0.time_to_first_token),
             ("tallow_inter_token_time_seconds", "From each generated token to the next.", &self.0.inter_token_time),
             ("tallow_queue_time_seconds", "From arrival to getting a slot.", &self.0.queue_time),
+            ("tallow_disk_cache_load_seconds", "How long each prefix took to load from disk.", &self.0.disk_load_time),
         ] {
             describe(f, name, "histogram", help)?;
             let mut so_far = 0;

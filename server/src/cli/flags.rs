@@ -6,6 +6,7 @@ use anyhow::Result;
 use tallow::{Device, Lora, Options, Quant, Speculation};
 
 use super::cache_flags::CacheFlags;
+use super::disk_cache::DiskCacheFlags;
 use super::override_flags::OverrideFlags;
 use super::progress;
 use super::split_flags::SplitFlags;
@@ -64,6 +65,8 @@ pub struct LoadFlags {
     compute: ComputeFlags,
     #[command(flatten)]
     overrides: OverrideFlags,
+    #[command(flatten)]
+    disk_cache: DiskCacheFlags,
 }
 
 #[derive(Clone, PartialEq, clap::ValueEnum)]
@@ -150,6 +153,7 @@ impl LoadFlags {
         options.draft_max = self.draft_max;
         self.compute.apply(&mut options);
         self.overrides.apply(&mut options);
+        self.disk_cache.apply(&mut options);
         options
     }
 

@@ -5,6 +5,7 @@ mod bench;
 mod cache_flags;
 mod connections;
 mod convert;
+mod disk_cache;
 mod doctor;
 mod dump;
 mod flags;
@@ -89,6 +90,8 @@ enum Command {
     Ps(running::Server),
     /// Have a running server unload a model
     Stop(running::Stop),
+    /// Show or clear the prefix cache on disk
+    Cache(disk_cache::Args),
     /// Write a transformers model as GGUF
     Convert(convert::Args),
     /// Show the memory that serving a model would take, from its header alone
@@ -172,6 +175,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Show(args) => store::show(args)?,
         Command::Rm(args) => store::remove(args)?,
         Command::Bench(args) => bench::run(args)?,
+        Command::Cache(args) => disk_cache::run(args)?,
         Command::Convert(args) => convert::run(args)?,
         Command::Plan(args) => plan::run(args)?,
         Command::Tokenize(args) => tokenize::run(args)?,

@@ -233,9 +233,22 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
         let router = api::router(Arc::clone(&app), guard);
         tokio::select! {
             Err(error) = open(&app, settings) => Err(error),
-            () = connections::serve(listener, router, timeouts, signals) => Ok(()),
+            () = connections::serve(listener, router, timeouts, signals) => {
+                finish_writing_cache(&app).await;
+                Ok(())
+            }
         }
     })
+}
+
+/// Gives the last pages a few seconds to reach the cache on disk.
+async fn finish_writing_cache(app: &App) {
+    let written = async {
+        while app.catalog().is_ok_and(|catalog| catalog.snapshot().disk_backlog > 0) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(5), written).await.ok();
 }
 
 #[cfg(test)]
