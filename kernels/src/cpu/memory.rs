@@ -1,10 +1,11 @@
-//! Large buffers, and sharing one among a run's tasks.
+//! Large buffers, mapped files, and sharing one among a run's tasks.
 
+use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use memmap2::MmapMut;
+use memmap2::{Mmap, MmapMut};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -38,6 +39,47 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.map[self.start..][..self.len]
+    }
+}
+
+/// A file's bytes, which the system reads as they are used, and shares between processes.
+pub struct MappedFile(Mmap);
+
+impl MappedFile {
+    /// Maps one of Tallow's own files, which is only ever replaced and never written again. If another program cut it short,
+    /// reading it would end the process. So no file of the user's may be mapped.
+    pub fn new(file: &File) -> io::Result<MappedFile> {
+        // SAFETY: the mapping is read-only, and Tallow changes no such file once it has its name.
+        let map = unsafe { Mmap::map(file) }?;
+        Ok(MappedFile(map))
+    }
+
+    /// Reads and maps all of it now, on huge pages if the file system has those. That is quicker than a fault at a time.
+    pub fn populate(&self) {
+        #[cfg(target_os = "linux")]
+        for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateRead] {
+            // An older kernel lacks these, which costs only time.
+            self.0.advise(advice).ok();
+        }
+    }
+
+    /// Has the system start to read `part` of it, and returns at once.
+    pub fn read_ahead(&self, part: &[u8]) {
+        // Linux reads no more for one call than the device's readahead, which is at least this by default.
+        const MAX_CALL_BYTES: usize = 128 << 10;
+        for chunk in part.chunks(MAX_CALL_BYTES) {
+            let _offset = chunk.as_ptr().addr() - self.0.as_ptr().addr();
+            #[cfg(unix)]
+            self.0.advise_range(memmap2::Advice::WillNeed, _offset, chunk.len()).ok();
+        }
+    }
+}
+
+impl Deref for MappedFile {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) mod testing;
 pub use cores::performance_cores;
 pub use isa::Isa;
 pub use measure::Peaks;
-pub use memory::Buffer;
+pub use memory::{Buffer, MappedFile};
 pub use team::{BusySpan, SCRATCH_BYTES, Team};
 
 /// A kernel or instruction set that does not exist, or that this processor lacks.

@@ -5,7 +5,7 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::super::{Kernels, Team};
+use super::super::{Kernels, MappedFile, Team};
 use super::{Layout, Matrix, Product, TokenGroup};
 use crate::ops::{Activation, ExpertBiases, ExpertChoice, Routing};
 
@@ -22,6 +22,8 @@ pub struct Experts<'a> {
     pub routing: Routing,
     pub biases: Option<&'a [f32]>,
     pub gains: Option<&'a [f32]>,
+    /// The file that the matrices are in, if they may not be in memory.
+    pub on_disk: Option<&'a MappedFile>,
 }
 
 /// The parts of a mixture's workspace.
@@ -93,6 +95,17 @@ fn sort_by_expert<'a>(choices: &[ExpertChoice], row_of: &mut [u32], groups: &'a 
     &groups[..groups.partition_point(|group| group.len > 0)]
 }
 
+/// Asks for exactly the chosen experts, all at once. Page faults would wait for one run at a time, and read its neighbours too.
+fn read_ahead(file: &MappedFile, stacks: &[Matrix], chosen: &[TokenGroup]) {
+    for group in chosen {
+        for Matrix { layout, data } in stacks {
+            for run in layout.runs_of(layout.strips_of_part(group.part as usize)) {
+                file.read_ahead(&data[run]);
+            }
+        }
+    }
+}
+
 impl Kernels {
     /// Writes each token's mixture.
     pub fn experts(
@@ -104,7 +117,7 @@ impl Kernels {
         workspace: &mut [f32],
         out: &mut [f32],
     ) {
-        let Experts { gate, up, down, projection_biases, activation, routing, biases, gains } = experts;
+        let Experts { gate, up, down, projection_biases, activation, routing, biases, gains, on_disk } = experts;
         let Routing { count, used, .. } = routing;
         let width = gate.layout.cols;
         let lens = Workspace::lens(routing, [gate.layout, up.layout, down.layout], x.len() / width);
@@ -114,6 +127,10 @@ impl Kernels {
             routing.choose(&scores[token * count..][..count], biases, gains, choices);
         });
         let chosen = sort_by_expert(choices, row_of, groups);
+        if let Some(file) = on_disk {
+            read_ahead(file, &[gate, up], chosen);
+            read_ahead(file, &[down], chosen);
+        }
         for (index, &row) in row_of.iter().enumerate() {
             let token = index / used;
             rows[row as usize * width..][..width].copy_from_slice(&x[token * width..][..width]);

@@ -56,7 +56,7 @@ impl Layout {
     }
 
     /// The rows that each strip holds, counted through all the parts of a stack.
-    fn strip_rows(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub fn strip_rows(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let Layout { parts, rows, .. } = *self;
         (0..parts).flat_map(move |part| {
             let end = (part + 1) * rows;
@@ -69,6 +69,18 @@ impl Layout {
         let cut = |from: &mut &'a mut [u8], len: usize| from.split_off_mut(..len).expect("`data` holds the matrix");
         let mut runs: StripMut = std::array::from_fn(|run| cut(&mut data, self.starts[run + 1] - self.starts[run]));
         self.strip_rows().map(move |rows| (rows, std::array::from_fn(|run| cut(&mut runs[run], self.pieces[run]))))
+    }
+
+    /// The bytes that some consecutive strips have in each run.
+    pub fn runs_of(&self, strips: Range<usize>) -> [Range<usize>; PIECES] {
+        let at = |run: usize, strip: usize| self.starts[run] + strip * self.pieces[run];
+        std::array::from_fn(|run| at(run, strips.start)..at(run, strips.end))
+    }
+
+    /// The strips of one part of a stack.
+    pub(super) fn strips_of_part(&self, part: usize) -> Range<usize> {
+        let each = self.rows.div_ceil(STRIP);
+        part * each..(part + 1) * each
     }
 
     /// See [`Kernel::pack`].

@@ -252,6 +252,7 @@ fn a_mixture_matches_its_formula_and_gives_a_token_the_same_bits_alone() {
                         routing,
                         biases: None,
                         gains: None,
+                        on_disk: None,
                     },
                     &mut space,
                     out,
