@@ -1,5 +1,6 @@
-//! Where Tallow keeps its own files, and how it writes them.
+//! Where Tallow keeps its own files, how it writes them, and how it shows their sizes.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -22,4 +23,19 @@ pub(crate) fn write_whole<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [
         pending.file().write_all(part)?;
     }
     pending.commit()
+}
+
+/// Displays a number of bytes in binary units, such as `1.5 GiB`.
+pub(crate) struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0.max(1).ilog2() / 10).min(4) {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+                write!(f, "{:.1} {unit}", self.0 as f64 / (1u64 << (10 * power)) as f64)
+            }
+        }
+    }
 }

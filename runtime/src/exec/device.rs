@@ -1,9 +1,13 @@
 //! Chooses a device's executor, and works out how much memory it takes.
 
+use std::path::Path;
+
 use rayon::ThreadPool;
+use sha2::{Digest, Sha256};
 use tallow_kernels::cpu::Kernels;
 use tallow_models::graph::Graph;
 use tallow_models::image::Bidirectional;
+use tallow_models::source::hex;
 use tallow_models::{Definition, Network, Vision};
 
 use super::gpu::connection::Connection;
@@ -12,10 +16,10 @@ use super::program::MaxRows;
 use super::with_draft::WithDraft;
 use super::with_head::{ExportedBytes, WithHead};
 use super::{
-    ENCODER_CACHE_BYTES, Encoder, Executor, Footprint, Footprints, Pool, ReadRows, StateLayout, cache_shape, candle,
-    cpu, pages_for,
+    ENCODER_CACHE_BYTES, Encoder, Executor, Footprint, Footprints, PackedCopy, Pool, ReadRows, StateLayout,
+    WeightSource, cache_shape, candle, cpu, pages_for,
 };
-use crate::{CacheType, Device, Options, Result, disk};
+use crate::{CacheType, Device, Error, Options, Result, disk};
 
 /// The rows that go through a model's tail at once on the CPU. This bounds the logits in the arena, and is enough to
 /// hide the reading of the output weights.
@@ -137,6 +141,10 @@ pub(crate) fn footprints(
     };
     let rows = model_rows(definition, options);
     let mut total = of(definition.running_graph(), placement, options, rows, window);
+    if options.maps_weights() && placement != Placement::Candle {
+        let on_cpu = if options.is_for_gpu() { &mut total.host } else { &mut total.device };
+        on_cpu.mapped = std::mem::take(&mut on_cpu.weights);
+    }
     if let Some(draft) = draft {
         let draft = of(&draft.text.graph, placement.of_helpers(), options, rows, window);
         total.device.add_draft(draft.device);
@@ -163,8 +171,45 @@ fn weight_reader(network: &Network) -> Box<ReadRows<'_>> {
     Box::new(|weight, rows, out| Ok(network.read_rows(weight, rows, out)?))
 }
 
+/// Maps the packed copy of the weights that run on the CPU, and writes that first if need be. None if there are no such
+/// weights. `model_path` tells models of one name apart.
+pub(crate) fn map_weights(
+    definition: &Definition,
+    model_path: &Path,
+    placement: Placement,
+    fits_memory: bool,
+    threads: &ThreadPool,
+    options: &Options,
+) -> Result<Option<PackedCopy>> {
+    let whole = definition.running_graph();
+    let on_cpu = match placement {
+        Placement::Cpu => Some(whole.clone()),
+        Placement::Gpu(split) => SplitProgram::new(whole, split, options, model_rows(definition, options)).cpu_graph,
+        Placement::Candle => None,
+    };
+    let Some(graph) = &on_cpu else { return Ok(None) };
+    let no_folder = || Error::Io("there is no folder for a packed copy of the weights. Set TALLOW_HOME".into());
+    let folder = options.packed_copies.as_ref().ok_or_else(no_folder)?;
+    let kernels = options.chosen_kernels()?;
+    // Each way to run a model has a copy of its own, which is replaced when the model's files change.
+    let way = format!(
+        "{:?} {} {:?} {placement:?} {:?}",
+        model_path.canonicalize().ok(),
+        kernels.isa(),
+        options.kernels,
+        graph.weights
+    );
+    let name = definition.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let path = folder.join(format!("{name}-{}.packed", hex(&Sha256::digest(way)[..8])));
+    let original =
+        cpu::Original { graph, read: &*weight_reader(&definition.text), kernels, stamp: definition.stamp()? };
+    PackedCopy::open(&path, original, fits_memory, threads).map(Some)
+}
+
+/// `packed_copy` is the model's, from [`map_weights`].
 pub(crate) fn load(
     definition: &Definition,
+    packed_copy: Option<PackedCopy>,
     draft: Option<&Definition>,
     placement: Placement,
     threads: &ThreadPool,
@@ -175,24 +220,27 @@ pub(crate) fn load(
         cpu::log_kernels(options.chosen_kernels()?);
     }
     let rows = model_rows(definition, options);
-    let load = |definition: &Definition, placement| -> Result<Box<dyn Executor>> {
+    let load = |definition: &Definition, packed_copy, placement| -> Result<Box<dyn Executor>> {
         let graph = definition.running_graph();
         let read = &*weight_reader(&definition.text);
+        let weights = WeightSource { read, packed_copy };
         Ok(match placement {
-            Placement::Cpu => Box::new(cpu::CpuExecutor::load(graph, read, threads, options, rows, capacity.states)?),
+            Placement::Cpu => {
+                Box::new(cpu::CpuExecutor::load(graph, weights, threads, options, rows, capacity.states)?)
+            }
             Placement::Candle => Box::new(candle::CandleExecutor::load(graph, read, options, rows, capacity)?),
             Placement::Gpu(split) => {
                 let connection = Connection::open(options)?;
                 connection.warn_without_graphs();
                 let program = SplitProgram::new(graph, split, options, rows);
-                Box::new(GpuExecutor::load(connection, program, read, threads, options, capacity)?)
+                Box::new(GpuExecutor::load(connection, program, weights, threads, options, capacity)?)
             }
         })
     };
-    let main = load(definition, placement)?;
+    let main = load(definition, packed_copy, placement)?;
     if let Some(draft) = draft {
         let draft_vocabulary = draft.text.graph.vocabulary();
-        let draft = load(draft, placement.of_helpers())?;
+        let draft = load(draft, None, placement.of_helpers())?;
         return Ok(Box::new(WithDraft { main, draft, draft_vocabulary, tokens: Vec::new() }));
     }
     let [plain, running] = [&definition.text.graph, definition.running_graph()].map(|graph| &graph.cache);
@@ -221,7 +269,7 @@ pub(crate) fn load_encoder(
     let capacity = Capacity { pages: [pages_for(rows.body), 0], states: 0, streams: 1, window: rows.body };
     Ok(match placement.of_helpers() {
         Placement::Cpu => {
-            let executor = cpu::CpuExecutor::load(graph, read, threads, options, rows, 0)?;
+            let executor = cpu::CpuExecutor::load(graph, WeightSource::unmapped(read), threads, options, rows, 0)?;
             Box::new(cpu::CpuEncoder::new(executor, rows.body)?)
         }
         Placement::Candle => {
@@ -230,7 +278,14 @@ pub(crate) fn load_encoder(
         }
         Placement::Gpu(split) => {
             let program = SplitProgram::new(graph, split, options, rows);
-            let executor = GpuExecutor::load(Connection::open(options)?, program, read, threads, options, capacity)?;
+            let executor = GpuExecutor::load(
+                Connection::open(options)?,
+                program,
+                WeightSource::unmapped(read),
+                threads,
+                options,
+                capacity,
+            )?;
             Box::new(GpuEncoder::new(executor))
         }
     })

@@ -3,7 +3,10 @@
 /// What it takes of one device.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Footprint {
+    /// Those that are resident.
     pub weights: usize,
+    /// Those in a packed copy, which the system may drop from memory and read again.
+    pub mapped: usize,
     /// The activations of one batch.
     pub shared: usize,
     /// One stream's slab of the arena.

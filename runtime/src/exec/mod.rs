@@ -28,8 +28,9 @@ use std::time::Duration;
 
 pub(crate) use batch::{Batch, ImageRows, Sequence};
 pub(crate) use candle::Backend;
+pub(crate) use cpu::PackedCopy;
 pub(crate) use device::{
-    Capacity, MAX_HEAD_STREAMS, Placement, footprints, load, load_encoder, state_layout, usable_cache_type,
+    Capacity, MAX_HEAD_STREAMS, Placement, footprints, load, load_encoder, map_weights, state_layout, usable_cache_type,
 };
 pub(crate) use footprint::{Footprint, Footprints};
 pub(crate) use gpu::Split;
@@ -82,6 +83,19 @@ pub(crate) fn take_front<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8
 
 /// Appends a range of a weight's rows to the buffer, in the weight's format. It is called from many threads.
 type ReadRows<'a> = dyn Fn(&Weight, Range<usize>, &mut Vec<u8>) -> Result<()> + Sync + 'a;
+
+/// Where an executor gets its weights.
+struct WeightSource<'a> {
+    read: &'a ReadRows<'a>,
+    /// With `--mmap`, those that run on the CPU.
+    packed_copy: Option<PackedCopy>,
+}
+
+impl<'a> WeightSource<'a> {
+    fn unmapped(read: &'a ReadRows<'a>) -> WeightSource<'a> {
+        WeightSource { read, packed_copy: None }
+    }
+}
 
 /// The half of a device that holds the contents of KV pages and recurrent states. The KV cache decides which page or
 /// state serves which stream, and calls this to move their contents.

@@ -27,7 +27,7 @@ use sha2::{Digest, Sha256};
 use super::{History, Salt};
 use crate::exec::cache_shape::Conversion;
 use crate::exec::{PAGE_TOKENS, Pool, StateLayout};
-use crate::memory::Bytes;
+use crate::files::Bytes;
 use crate::memory::host;
 use crate::{CacheType, Error, Result};
 

@@ -10,5 +10,4 @@ mod threads;
 
 pub(crate) use budget::{Allowance, Budget, Room};
 pub use machine::Machine;
-pub(crate) use plan::Bytes;
 pub use plan::Plan;

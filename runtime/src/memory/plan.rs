@@ -9,11 +9,15 @@ use super::fit::{MIN_FITTED_WINDOW, MIN_WINDOW_OF_ASKED_SPLIT, Placements, Split
 use super::host;
 use super::planner::Planner;
 use crate::exec::{self, Placement, Split};
+use crate::files::Bytes;
 use crate::{Device, Error, Options, Result};
+
+/// The window is not cut below this to keep mapped weights in memory.
+const MIN_WINDOW_BESIDE_MAPPED: usize = 4096;
 
 /// The memory that a model takes with given options. [`Display`](fmt::Display) gives it in one line.
 ///
-/// On a GPU, every size but `host_bytes` is of the GPU's memory.
+/// On a GPU, every size but `host_bytes` and `mapped_bytes` is of the GPU's memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -29,8 +33,10 @@ pub struct Plan {
     pub threads: usize,
     /// Nodes in the graph, whatever the number of streams.
     pub nodes: usize,
-    /// The weights, as they are held.
+    /// The weights that are resident, as they are held.
     pub weights_bytes: u64,
+    /// The weights that are [mapped](Options::mmap) on the host. The system keeps as many of them in memory as it can.
+    pub mapped_bytes: u64,
     /// The activations of one batch.
     pub arena_shared_bytes: u64,
     /// One stream's slab of the arena.
@@ -60,6 +66,8 @@ pub struct Plan {
     /// On a GPU, the most that the model takes of the host's memory too. 0 on other devices.
     pub host_bytes: u64,
     pub(crate) placement: Placement,
+    /// Whether memory has room for all the mapped weights besides.
+    pub(crate) holds_mapped: bool,
 }
 
 impl Plan {
@@ -70,6 +78,33 @@ impl Plan {
         draft: Option<&Definition>,
         options: &Options,
     ) -> Result<Plan> {
+        let in_all_of_room = Plan::filling(room, definition, draft, options)?;
+        let mapped_bytes = in_all_of_room.mapped_bytes;
+        if mapped_bytes == 0 {
+            return Ok(in_all_of_room);
+        }
+        // Mapped weights need memory too, or each step would read them from the disk. They are left all that they can use, or
+        // else most of it, as long as that leaves a useful window.
+        let host_room = if options.is_for_gpu() { room.host } else { room.memory };
+        let min_window = in_all_of_room.window.min(MIN_WINDOW_BESIDE_MAPPED);
+        for left in [mapped_bytes, host_room / 4 * 3] {
+            let rest = host_room.saturating_sub(left);
+            let room = if options.is_for_gpu() { Room { host: rest, ..room } } else { Room { memory: rest, ..room } };
+            if let Ok(plan) = Plan::filling(room, definition, draft, options)
+                && plan.window >= min_window
+            {
+                return Ok(Plan { holds_mapped: left >= mapped_bytes, ..plan });
+            }
+        }
+        Ok(Plan { holds_mapped: in_all_of_room.resident_host_bytes() + mapped_bytes <= host_room, ..in_all_of_room })
+    }
+
+    fn resident_host_bytes(&self) -> u64 {
+        if matches!(self.device, Device::Cuda(_)) { self.host_bytes } else { self.total_bytes }
+    }
+
+    /// The plan that may take all of `room`, and leaves none for mapped weights.
+    fn filling(room: Room, definition: &Definition, draft: Option<&Definition>, options: &Options) -> Result<Plan> {
         let threads = host::threads(options);
         let kernels = options.chosen_kernels()?;
         let options = &Options { kv_memory: room.kv, ..options.clone() };
@@ -163,21 +198,9 @@ impl fmt::Display for Plan {
         if self.host_bytes > 0 {
             write!(f, " on {}, and {} on the host", self.device, Bytes(self.host_bytes))?;
         }
-        Ok(())
-    }
-}
-
-/// Displays a number of bytes in binary units, such as `1.5 GiB`.
-pub(crate) struct Bytes(pub u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.0.max(1).ilog2() / 10).min(4) {
-            0 => write!(f, "{} B", self.0),
-            power => {
-                let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
-                write!(f, "{:.1} {unit}", self.0 as f64 / (1u64 << (10 * power)) as f64)
-            }
+        if self.mapped_bytes > 0 {
+            write!(f, ", and {} of mapped weights", Bytes(self.mapped_bytes))?;
         }
+        Ok(())
     }
 }

@@ -1,12 +1,14 @@
 //! Sharing out memory between a model's parts, once it is known where they run.
 
-use super::{Bytes, Plan, Room};
+use super::{Plan, Room};
 use crate::exec::{Footprint, Footprints, MAX_SNAPSHOTS, PAGE_TOKENS, Placement, StateLayout, pages_for};
+use crate::files::Bytes;
 use crate::{Error, Options, Result, Speculation};
 
 /// The bytes of each part of a model in one memory, at one context length.
 struct Sizes {
     weights: u64,
+    mapped: u64,
     arena_shared: u64,
     arena_per_stream: u64,
     page: u64,
@@ -21,6 +23,7 @@ impl Sizes {
         let [full_page, sliding_page] = footprint.pages;
         Sizes {
             weights: footprint.weights as u64,
+            mapped: footprint.mapped as u64,
             arena_shared: footprint.shared as u64,
             arena_per_stream: footprint.per_stream as u64,
             page: full_page as u64,
@@ -194,6 +197,8 @@ impl Planner<'_> {
             batch_size,
             device,
             weights_bytes: sizes.weights,
+            mapped_bytes: sizes.mapped + host.mapped,
+            holds_mapped: true,
             arena_shared_bytes: sizes.arena_shared,
             arena_per_stream_bytes: sizes.arena_per_stream,
             arena_bytes: sizes.arena(parallel),
@@ -223,8 +228,14 @@ mod tests {
 
     /// A model trained on 4,096 tokens: 100 MiB of weights, 10 shared, 1 per stream and 1 per page.
     fn plan(memory: u64, options: Options) -> Result<Plan> {
-        let device =
-            Footprint { state: 0, weights: 100 << 20, shared: 10 << 20, per_stream: 1 << 20, pages: [1 << 20, 0] };
+        let device = Footprint {
+            state: 0,
+            mapped: 0,
+            weights: 100 << 20,
+            shared: 10 << 20,
+            per_stream: 1 << 20,
+            pages: [1 << 20, 0],
+        };
         let planner = Planner {
             name: "m",
             options: &options,

@@ -10,7 +10,8 @@ use tallow_models::source::{Location, Source, locate};
 use super::draft::DraftModel;
 use super::{Info, Inner, Model, ModelVocabulary, disk_cache, speculation, window};
 use crate::engine::Engine;
-use crate::exec::{Capacity, Placement, Split};
+use crate::exec::{Capacity, PackedCopy, Placement, Split};
+use crate::files::Bytes;
 use crate::kv::KvCache;
 use crate::memory::host;
 use crate::memory::{Allowance, Room};
@@ -106,6 +107,9 @@ impl ModelSpec {
     /// MTP head gets only the room that is left.
     fn shrink_to(&mut self, room: Room) {
         let head = self.definition.take_head();
+        if self.options.mmap.is_none() {
+            self.map_weights_if_too_large(room);
+        }
         if self.definition.vision.is_some() && self.options.projector.is_none() {
             self.weigh_encoder(room);
         }
@@ -115,6 +119,23 @@ impl ModelSpec {
         if let Some(reason) = speculation::reason_against_head(&self.plan_within(room), &without_head, &self.options) {
             self.leave_out_head(&reason);
         }
+    }
+
+    /// Turns mapping on if the model does not fit without it, even with no encoder and the shortest window.
+    fn map_weights_if_too_large(&mut self, room: Room) {
+        let vision = self.definition.vision.take();
+        let plan_with = |mmap| {
+            let options = Options { mmap: Some(mmap), window: None, ..self.options.clone() };
+            Plan::within(room, &self.definition, self.draft(), &options)
+        };
+        if let Err(Error::OutOfMemory(_)) = plan_with(false)
+            && let Ok(plan) = plan_with(true)
+        {
+            let size = Bytes(plan.mapped_bytes);
+            tracing::info!("the weights are mapped, as with --mmap, since their {size} do not fit in memory");
+            self.options.mmap = Some(true);
+        }
+        self.definition.vision = vision;
     }
 
     fn leave_out_head(&mut self, reason: &str) {
@@ -195,17 +216,36 @@ impl ModelSpec {
         self.plan(engine)
     }
 
+    /// The packed copy that `plan` counts on. If the disk cannot take that, the plan changes to one with resident weights.
+    fn packed_copy(&mut self, plan: &mut Plan, engine: &Engine, pool: &ThreadPool) -> Result<Option<PackedCopy>> {
+        if plan.mapped_bytes == 0 {
+            return Ok(None);
+        }
+        let ModelSpec { definition, source, options, .. } = &*self;
+        let cause = match exec::map_weights(definition, source.path(), plan.placement, plan.holds_mapped, pool, options)
+        {
+            Err(Error::Io(cause)) => cause,
+            other => return other,
+        };
+        self.options.mmap = Some(false);
+        *plan = self.plan(engine).map_err(|lack| Error::OutOfMemory(format!("{cause}. And without it, {lack}")))?;
+        tracing::warn!("the weights are loaded into memory, and not mapped: {cause}");
+        Ok(None)
+    }
+
     pub fn load(self, engine: Arc<Engine>) -> Result<Model> {
         host::with_thread_pool(&self.options.clone(), |pool| self.load_on(engine, pool))
     }
 
     fn load_on(mut self, engine: Arc<Engine>, pool: &ThreadPool) -> Result<Model> {
         self.shrink_to(self.room(&engine)?);
-        let plan = self.checked_plan(&engine, pool)?;
+        let mut plan = self.checked_plan(&engine, pool)?;
+        let packed_copy = self.packed_copy(&mut plan, &engine, pool)?;
         self.log(&plan);
         let drafter = speculation::drafter(&self.definition, self.draft(), &plan, &self.options);
         let ModelSpec { source, mut definition, draft, options, .. } = self;
-        if let Some(folder) = &options.quantized_copies {
+        // A packed copy is quantized already.
+        if let Some(folder) = options.quantized_copies.as_ref().filter(|_| packed_copy.is_none()) {
             definition.keep_copy(&source, folder, pool);
         }
         let pages = (plan.kv_bytes / plan.page_bytes) as usize;
@@ -234,7 +274,8 @@ impl ModelSpec {
         let capacity =
             Capacity { pages: [pages, ring_pages], states: plan.states, streams: plan.parallel, window: plan.window };
         let draft_definition = draft.as_ref().map(|draft| &draft.definition);
-        let executor = exec::load(&definition, draft_definition, plan.placement, pool, &options, capacity)?;
+        let executor =
+            exec::load(&definition, packed_copy, draft_definition, plan.placement, pool, &options, capacity)?;
         let vision = match &definition.vision {
             Some(vision) => {
                 Some(Vision::new(exec::load_encoder(vision, plan.placement, pool, &options)?, vision.processor.clone()))
@@ -280,10 +321,12 @@ fn reserve_memory(engine: &Engine, plan: &Plan, pages: usize) -> Result<Arc<Allo
     // The plan has a slab of the arena for every slot, even if the pool has no room for so many streams. Those slabs
     // are never all in use, so they must not take the memory that the pool needs.
     let room_beside_pool = engine.budget.room().memory.saturating_sub(plan.kv_bytes);
-    let fixed_bytes = (plan.total_bytes - plan.kv_bytes).min(room_beside_pool);
+    let on_gpu = matches!(plan.device, Device::Cuda(_));
+    // Mapped weights count too, so that other models do not push them out of memory.
+    let mapped_bytes = if on_gpu { 0 } else { plan.mapped_bytes };
+    let fixed_bytes = (plan.total_bytes - plan.kv_bytes + mapped_bytes).min(room_beside_pool);
     let allowance = Allowance::new(engine.budget.clone(), fixed_bytes, plan.page_bytes, pages);
     // A GPU allocates its whole pool at once. Elsewhere the pool grows on demand, so one window is enough for now.
-    let on_gpu = matches!(plan.device, Device::Cuda(_));
     let tokens = if on_gpu { pages * plan.page_tokens } else { plan.window };
     window::claim_pages(&allowance, tokens)?;
     Ok(allowance)

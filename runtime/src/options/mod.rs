@@ -32,6 +32,11 @@ pub struct Options {
     /// The folder in which weights that are quantized on load are kept for the next start. By default `quantized` in
     /// `TALLOW_HOME`, or in `~/.tallow`.
     pub quantized_copies: Option<std::path::PathBuf>,
+    /// Whether the weights on the CPU run from a packed copy that is mapped read-only. A second start is then immediate,
+    /// processes share the memory, and a model may be larger than memory. By default they do only if they do not fit.
+    pub mmap: Option<bool>,
+    /// The folder of those copies. By default `packed` in `TALLOW_HOME`, or in `~/.tallow`.
+    pub packed_copies: Option<std::path::PathBuf>,
     /// A GGUF file with the model's vision encoder and projector. A transformers folder has its own, and a hub
     /// repository's is found.
     pub projector: Option<std::path::PathBuf>,
@@ -116,6 +121,8 @@ impl Default for Options {
             threads: None,
             quant: None,
             quantized_copies: crate::files::home().map(|home| home.join("quantized")),
+            mmap: None,
+            packed_copies: crate::files::home().map(|home| home.join("packed")),
             projector: None,
             text_only: false,
             image_min_tokens: None,
@@ -154,6 +161,10 @@ impl Default for Options {
 impl Options {
     pub(crate) fn is_for_gpu(&self) -> bool {
         matches!(self.device, Device::Cuda(_))
+    }
+
+    pub(crate) fn maps_weights(&self) -> bool {
+        self.mmap == Some(true)
     }
 
     /// An observer of tensors wants every node's output, and fusion would leave some out.

@@ -53,6 +53,7 @@ pub(in crate::exec) fn footprint(graph: &Graph, options: &Options, rows: MaxRows
         }
     };
     Footprint {
+        mapped: 0,
         state: graph.cache.state_bytes(),
         weights: weights::total_bytes(graph, on_gpu),
         shared: program(graph, options, rows).arena_bytes() + if on_gpu { LIBRARY_BYTES } else { 0 },

@@ -3,6 +3,7 @@
 mod arena;
 mod encoder;
 mod memory;
+mod packed_copy;
 mod packing;
 mod stages;
 mod weights;
@@ -17,11 +18,13 @@ use super::cache_shape::shape;
 use super::program::{MaxRows, Program, Stage};
 use super::report::{Reporter, StageRun};
 use super::{
-    Batch, Executor, Footprint, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, ReadRows, pages_for, take_front,
+    Batch, Executor, Footprint, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, WeightSource, pages_for, take_front,
 };
 use crate::{Error, Options, Result};
 pub(super) use encoder::CpuEncoder;
 use memory::Memory;
+pub(super) use packed_copy::Original;
+pub(crate) use packed_copy::PackedCopy;
 use packing::Packing;
 use stages::StageCall;
 use weights::Weights;
@@ -36,6 +39,7 @@ pub(super) fn footprint(graph: &Graph, kernels: Kernels, options: &Options, rows
     Footprint {
         state: graph.cache.state_bytes(),
         weights: packing.total_bytes(),
+        mapped: 0,
         shared: program.arena_bytes(),
         per_stream: size_of::<f32>() * memory::slab_len(&graph.cache, window) + page_table,
         pages: graph.cache.pools.each_ref().map(page_bytes),
@@ -67,7 +71,7 @@ pub(crate) struct CpuExecutor {
 impl CpuExecutor {
     pub(super) fn load(
         graph: &Graph,
-        read: &ReadRows,
+        WeightSource { read, packed_copy }: WeightSource,
         threads: &ThreadPool,
         options: &Options,
         rows: MaxRows,
@@ -80,7 +84,10 @@ impl CpuExecutor {
             kernels,
             reporter: Reporter::new(&program, options, |id| packing.weights[id.0].bytes.len()),
             memory: Memory::new(&graph.cache, options.cache_type, states)?,
-            weights: Weights::load(graph, packing, read, threads)?,
+            weights: match packed_copy {
+                Some(copy) => Weights::mapped(packing, copy),
+                None => Weights::load(graph, packing, read, threads)?,
+            },
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
             program,
         })

@@ -139,7 +139,9 @@ impl StageCall<'_> {
                 let [gate, up, down] = [gate, up, down].map(matrix);
                 let [biases, gains] = [biases, gains].map(|id| id.map(vector));
                 let projection_biases = projection_biases.map(|ids| ids.map(vector));
-                let experts = Experts { gate, up, down, projection_biases, activation, routing, biases, gains };
+                let on_disk = weights.on_disk();
+                let experts =
+                    Experts { gate, up, down, projection_biases, activation, routing, biases, gains, on_disk };
                 kernels.experts(team, read(x), read(scores), experts, workspace, out);
             }
             Op::Add { a, b } => kernels.add(team, read(a), read(b), out),

@@ -1,13 +1,14 @@
-//! Reading a model's weights into their packed form. The file is never mapped, so only the packed copy takes memory.
+//! Reading a model's weights into their packed form. The model's own files are never mapped, so only that form takes memory.
 
 use std::ops::Range;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use tallow_kernels::cpu::Buffer;
 use tallow_kernels::cpu::matmul::{Layout, Matrix, StripMut};
+use tallow_kernels::cpu::{Buffer, MappedFile};
 use tallow_models::graph::{Graph, Weight, WeightId};
 
+use super::packed_copy::PackedCopy;
 use super::packing::Packing;
 use super::unmappable;
 use crate::Result;
@@ -18,7 +19,12 @@ const TASK_STRIPS: usize = 16;
 
 pub(super) struct Weights {
     pub packing: Packing,
-    buffer: Buffer,
+    bytes: Bytes,
+}
+
+enum Bytes {
+    Resident(Buffer),
+    Mapped(PackedCopy),
 }
 
 /// Some rows of a matrix that are still to be read and packed.
@@ -48,11 +54,28 @@ impl Weights {
             }
         }
         threads.install(|| pending.par_chunks_mut(TASK_STRIPS).try_for_each(|strips| read_and_pack(strips, read)))?;
-        Ok(Weights { packing, buffer })
+        Ok(Weights { packing, bytes: Bytes::Resident(buffer) })
+    }
+
+    /// `copy` must be of this packing.
+    pub fn mapped(packing: Packing, copy: PackedCopy) -> Weights {
+        Weights { packing, bytes: Bytes::Mapped(copy) }
+    }
+
+    /// Their file, if memory cannot hold all of that.
+    pub fn on_disk(&self) -> Option<&MappedFile> {
+        match &self.bytes {
+            Bytes::Mapped(copy) if !copy.fits_memory => Some(&copy.file),
+            _ => None,
+        }
     }
 
     fn bytes(&self, id: WeightId) -> &[u8] {
-        &self.buffer[self.packing.weights[id.0].bytes.clone()]
+        let all: &[u8] = match &self.bytes {
+            Bytes::Resident(buffer) => buffer,
+            Bytes::Mapped(copy) => &copy.file,
+        };
+        &all[self.packing.weights[id.0].bytes.clone()]
     }
 
     pub fn matrix(&self, id: WeightId) -> Matrix<'_> {

@@ -41,7 +41,7 @@ use tallow_kernels::ops::Candidates;
 use tallow_models::graph::{Layers, ValueId};
 
 use super::cpu::CpuExecutor;
-use super::{Batch, Capacity, Executor, LogitsSink, Need, ReadRows};
+use super::{Batch, Capacity, Executor, LogitsSink, Need, WeightSource};
 use crate::{CacheType, Error, Options, Result};
 
 fn attention_shape(layers: &Layers) -> Shape {
@@ -77,7 +77,7 @@ impl GpuExecutor {
     pub(super) fn load(
         connection: Connection,
         split_program: SplitProgram,
-        read: &ReadRows,
+        weights: WeightSource,
         threads: &ThreadPool,
         options: &Options,
         capacity: Capacity,
@@ -85,8 +85,8 @@ impl GpuExecutor {
         let SplitProgram { program, forms, cpu_graph, segments } = split_program;
         program.graph.cache.pools.iter().flatten().try_for_each(check_heads)?;
         let rows = program.max_rows;
-        let runner = Runner::load(connection, forms, program, read, threads, options, capacity)?;
-        let load_cpu = |graph| CpuExecutor::load(&graph, read, threads, options, rows, capacity.states);
+        let runner = Runner::load(connection, forms, program, weights.read, threads, options, capacity)?;
+        let load_cpu = |graph| CpuExecutor::load(&graph, weights, threads, options, rows, capacity.states);
         let cpu = cpu_graph.map(load_cpu).transpose()?;
         Ok(GpuExecutor {
             runner,

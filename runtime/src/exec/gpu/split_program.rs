@@ -18,7 +18,7 @@ pub(in crate::exec) struct SplitProgram {
     pub(super) program: Program,
     pub(super) forms: Forms,
     /// None if no stage is on the CPU.
-    pub(super) cpu_graph: Option<Graph>,
+    pub cpu_graph: Option<Graph>,
     pub(super) segments: Vec<Segment>,
 }
 
@@ -44,6 +44,7 @@ impl SplitProgram {
         let device = Footprint {
             weights: weights::total_bytes(&weights::places(graph)),
             shared: Scratch::sizes(&self.program, streams, window).total() + rope_bytes,
+            mapped: 0,
             per_stream: 0,
             pages: Pool::ALL.map(|pool| PAGE_TOKENS * cache_shape::token_bytes(&graph.cache, pool, options.cache_type)),
             state: graph.cache.state_bytes(),

@@ -19,6 +19,7 @@ use tallow_models::graph::{Graph, Weight};
 
 use super::connection::Connection;
 use super::{GpuExecutor, Split, SplitProgram};
+use crate::exec::WeightSource;
 use crate::exec::cpu::CpuExecutor;
 use crate::options::CANDLE_MATMUL;
 use crate::{CacheType, Error, Options, Result};
@@ -117,8 +118,14 @@ impl Checker<'_> {
         let read = |weight: &Weight, rows, out: &mut Vec<u8>| problem.read(weight, rows, out);
         let sizes = Sizes::of(&problem.steps);
         let options = &Options { cache_type: problem.cache_type, ..Options::default() };
-        let executor =
-            CpuExecutor::load(&problem.graph, &read, self.threads, options, sizes.rows, sizes.capacity.states)?;
+        let executor = CpuExecutor::load(
+            &problem.graph,
+            WeightSource::unmapped(&read),
+            self.threads,
+            options,
+            sizes.rows,
+            sizes.capacity.states,
+        )?;
         sizes.run(executor, &problem.graph, &problem.steps)
     }
 
@@ -127,8 +134,14 @@ impl Checker<'_> {
         let sizes = Sizes::of(steps);
         let options = &Options { cache_type: problem.cache_type, ..Options::default() };
         let program = SplitProgram::new(&problem.graph, Split::NONE, options, sizes.rows);
-        let executor =
-            GpuExecutor::load(self.connection.clone(), program, &read, self.threads, options, sizes.capacity)?;
+        let executor = GpuExecutor::load(
+            self.connection.clone(),
+            program,
+            WeightSource::unmapped(&read),
+            self.threads,
+            options,
+            sizes.capacity,
+        )?;
         sizes.run(executor, &problem.graph, steps)
     }
 }
