@@ -7,6 +7,7 @@ use tallow::{Device, Lora, Options, Quant, Speculation};
 
 use super::cache_flags::CacheFlags;
 use super::disk_cache::DiskCacheFlags;
+use super::mmap_flags::MmapFlags;
 use super::override_flags::OverrideFlags;
 use super::progress;
 use super::split_flags::SplitFlags;
@@ -110,6 +111,8 @@ pub struct ComputeFlags {
     #[command(flatten)]
     cache: CacheFlags,
     #[command(flatten)]
+    mmap: MmapFlags,
+    #[command(flatten)]
     split: SplitFlags,
 }
 
@@ -120,6 +123,7 @@ impl ComputeFlags {
         if self.no_quant_cache {
             options.quantized_copies = None;
         }
+        options.mmap = self.mmap.mmap();
         options.device = self.device;
         options.cuda_emulator.clone_from(&self.cuda_emulator);
         options.kernels.clone_from(&self.kernel);

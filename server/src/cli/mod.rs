@@ -12,6 +12,7 @@ mod flags;
 mod listen;
 mod llama_flags;
 mod logging;
+mod mmap_flags;
 mod ollama_env;
 mod override_flags;
 mod perplexity;
@@ -35,6 +36,7 @@ use anyhow::{Context, Result};
 use cache_flags::CacheFlags;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use logging::LogFormat;
+use mmap_flags::MmapFlags;
 use request_flags::ToleratedFlags;
 use split_flags::SplitFlags;
 use terminal::{note, print, read_stdin};
@@ -149,7 +151,7 @@ fn dispatch() -> Result<ExitCode> {
         .unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::UnknownArgument, format!("{cause}\n")).exit());
     let parser = Cli::command().mut_subcommands(|command| command.allow_negative_numbers(true));
     let parser = parser.mut_subcommands(tolerating::<CacheFlags>).mut_subcommands(tolerating::<SplitFlags>);
-    let mut parser = parser.mut_subcommands(tolerating::<ToleratedFlags>);
+    let mut parser = parser.mut_subcommands(tolerating::<ToleratedFlags>).mut_subcommands(tolerating::<MmapFlags>);
     parser = parser.mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     // These find the server by the variables that it was started with.
     for name in ["ps", "stop"] {

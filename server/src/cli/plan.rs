@@ -46,6 +46,9 @@ pub fn run(args: Args) -> Result<()> {
         ("states", plan.states as u64),
         ("total_bytes", plan.total_bytes),
     ];
+    if plan.mapped_bytes > 0 {
+        figures.push(("mapped_bytes", plan.mapped_bytes));
+    }
     if let Device::Cuda(_) = plan.device {
         figures.extend([
             ("layers", plan.layers as u64),

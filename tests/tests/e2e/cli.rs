@@ -203,7 +203,7 @@ fn a_llama_server_command_line_starts_as_it_is() {
                 --temp 0.5 --top-k 7 -s -1 -a mine,other --host 127.0.0.1";
     let mut server = Server::spawn(tallow().args(["serve", "-hf", &tiny()]).args(line.split(' ')));
     server.wait_until_loaded();
-    assert!(server.logged("ignoring").ends_with(": -ub -fa --jinja --metrics --no-mmap"));
+    assert!(server.logged("ignoring").ends_with(": -ub -fa --jinja --metrics"));
     let props = server.get("/props").json(200);
     assert_eq!((&props["total_slots"], &props["model_alias"]), (&json!(2), &json!("mine")));
     assert_eq!((&props["chat_template"], &props["eos_token"]), (&json!(fixtures::TEMPLATE), &json!("<|im_end|>")));

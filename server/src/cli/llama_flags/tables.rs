@@ -28,7 +28,7 @@ pub const RENAMED: [(&str, &str); 23] = [
 ];
 
 /// Flags without a value that change no answer, or that ask for what Tallow does anyway.
-pub const IGNORED_SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props --mmap --no-mmap --mlock \
+pub const IGNORED_SWITCHES: &str = "--jinja --no-jinja --metrics --slots --no-slots --props --mlock \
     --warmup --no-warmup -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified -kvo \
     --kv-offload -nkvo --no-kv-offload --repack -nr --no-repack --op-offload --no-op-offload -dio --direct-io -ndio \
     --no-direct-io --no-host --swa-full --cache-idle-slots --no-cache-idle-slots --webui --no-webui --ui --no-ui \
