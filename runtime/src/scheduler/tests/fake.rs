@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tallow_kernels::cpu::Team;
 
+use super::disk::SimulatedDisk;
 use crate::exec::{
     Batch, Executor, KvPart, KvStorage, LogitsSink, PAGE_TOKENS, PageId, Place, Pool, StateLayout, pages_for,
     take_front,
@@ -299,6 +300,7 @@ pub struct Rig {
     pub probe: Arc<Mutex<Probe>>,
     /// It has one byte for each page.
     pub budget: Arc<Budget>,
+    pub disk: Option<SimulatedDisk>,
     admission: Arc<AdmissionControl>,
     team: Team,
     window: usize,
@@ -356,7 +358,7 @@ impl Rig {
         };
         let scheduler = Scheduler::new(parts, admission.clone(), &options);
         let window = options.window.unwrap_or(pages * PAGE_TOKENS);
-        Rig { scheduler, probe, budget, admission, team: Team::new(1), window, pages, deep }
+        Rig { scheduler, probe, budget, disk: None, admission, team: Team::new(1), window, pages, deep }
     }
 
     pub fn submit(&mut self, request: Request) -> Reader {
@@ -396,6 +398,7 @@ impl Rig {
 
     /// One turn, after which every page must be accounted for.
     pub fn turn(&mut self) -> Pace {
+        self.disk.iter_mut().for_each(SimulatedDisk::serve);
         let pace = self.scheduler.turn(&self.team);
         self.scheduler.kv.audit(self.scheduler.slots.running().filter_map(|(_, stream)| stream.table.as_ref()));
         let Snapshot { pages_used, pages_cached, pages_free, .. } = self.snapshot();
@@ -403,9 +406,9 @@ impl Rig {
         pace
     }
 
-    /// Turns until there is nothing to step.
+    /// Turns until there is nothing to step, and nothing to wait for from the disk.
     pub fn settle(&mut self) {
-        assert!((0..100_000).any(|_| self.turn() != Pace::Busy), "the scheduler makes no progress");
+        assert!((0..100_000).any(|_| self.turn() < Pace::AwaitsDisk), "the scheduler makes no progress");
     }
 
     /// Runs a request to its end.

@@ -1,6 +1,7 @@
 //! The scheduler, turned by hand over a fake executor.
 
 mod cache;
+mod disk;
 mod engine;
 mod fake;
 mod random;

@@ -1,5 +1,8 @@
 //! Random arrivals, shared prefixes, cancellations, shifts, saved slots, adapters and drafts of any length, in a starved pool
-//! whose executor sometimes fails halfway through a change to a table.
+//! whose executor sometimes fails halfway through a change to a table. Some runs have a disk that is late, and whose
+//! files are harmed.
+
+use std::path::Path;
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -49,7 +52,7 @@ fn random_request(rng: &mut StdRng, tokens: &[u32], slots: usize) -> Request {
     request
 }
 
-fn simulate(seed: u64) -> Snapshot {
+fn simulate(seed: u64, disk: Option<&Path>) -> Snapshot {
     let rng = &mut StdRng::seed_from_u64(seed);
     let slots = rng.random_range(1..=6);
     let window = rng.random_range(40..=200usize);
@@ -66,6 +69,11 @@ fn simulate(seed: u64) -> Snapshot {
     let max_len = *[6, 3 * PAGE_TOKENS].choose(rng).unwrap();
     let token_cost = *[0.0, 0.01].choose(rng).unwrap();
     rig.scheduler.drafter = Some(Drafter { uses_ngrams: rng.random(), network, max_len, token_cost });
+    if let Some(folder) = disk {
+        let disk = rig.attach_disk(folder, *[40 << 12, u64::MAX, u64::MAX].choose(rng).unwrap(), seed);
+        disk.promptness = *[0.2, 0.7, 1.0].choose(rng).unwrap();
+        disk.harm = *[0.0, 0.1].choose(rng).unwrap();
+    }
     let memory_is_scarce = rng.random_bool(0.2);
     let mut refusals = 0;
     let mut readers = Vec::<Reader>::new();
@@ -130,10 +138,27 @@ fn simulate(seed: u64) -> Snapshot {
 
 #[test]
 fn every_finished_stream_equals_its_cold_run_and_no_page_is_lost() {
-    let runs: Vec<Snapshot> = (0..900).map(simulate).collect();
+    let runs: Vec<Snapshot> = (0..900).map(|seed| simulate(seed, None)).collect();
     let met = |count: fn(&Snapshot) -> u64| runs.iter().filter(|run| count(run) > 0).count();
     let met = [met(|run| run.preemptions), met(|run| run.cancelled), met(|run| run.shifted_tokens)];
     assert!(met.iter().all(|&runs| runs > 100), "too few runs met preemption, cancelling or shifting: {met:?}");
     let refused = runs.iter().filter(|run| run.failed > 0).count();
     assert!(refused > 20, "only {refused} runs met an executor that failed");
+}
+
+#[test]
+fn so_it_is_with_a_disk_that_is_late_and_whose_files_are_harmed() {
+    let after_a_restart = |seed| {
+        let folder = tempfile::tempdir().unwrap();
+        simulate(seed, Some(folder.path()));
+        simulate(seed, Some(folder.path()))
+    };
+    let runs = Vec::from_iter((0..120).map(after_a_restart));
+    // The seeds go through the kinds of layer in twelves, and the last six of each have states.
+    let met = |count: fn(&Snapshot) -> u64| {
+        [0..6, 6..12]
+            .map(|kinds| (0..120).filter(|seed| kinds.contains(&(seed % 12)) && count(&runs[*seed]) > 0).count())
+    };
+    let [hits, failures] = [met(|run| run.disk_hits), met(|run| run.disk_failed_reads)];
+    assert!(hits.iter().all(|&runs| runs > 25) && failures.iter().all(|&runs| runs > 5), "{hits:?}, {failures:?}");
 }
