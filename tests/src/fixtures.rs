@@ -161,13 +161,16 @@ impl Recipe {
         read(&format!("tiny/{name}.json"))
     }
 
-    /// Its weights, by transformers' names.
-    pub fn tensors(&self) -> BTreeMap<String, Tensor> {
+    fn named_shapes(&self) -> impl Iterator<Item = (String, &Vec<usize>)> {
         let layers = self.config["num_hidden_layers"].as_u64().unwrap_or(1);
-        let names = self.shapes.iter().flat_map(|(name, shape)| {
+        self.shapes.iter().flat_map(move |(name, shape)| {
             (0..if name.contains(".N.") { layers } else { 1 })
                 .map(move |layer| (name.replace(".N.", &format!(".{layer}.")), shape))
-        });
+        })
+    }
+
+    /// Its weights, by transformers' names.
+    pub fn tensors(&self) -> BTreeMap<String, Tensor> {
         let tensor = |(name, shape): (String, &Vec<usize>)| {
             let scale = if name.contains("o_proj") || name.contains("down_proj") { self.damping } else { 1.0 };
             // Gemma stores its own norms less one.
@@ -178,7 +181,7 @@ impl Recipe {
             let values = weight(&name, shape).iter().map(|value| value * scale - offset).collect();
             (self.renamed.iter().fold(name, |name, (from, to)| name.replace(from, to)), (shape.clone(), values))
         };
-        names.map(tensor).chain(self.replaced.clone()).collect()
+        self.named_shapes().map(tensor).chain(self.replaced.clone()).collect()
     }
 
     /// Its tensors as published models have them, with one for each expert and projection.
@@ -238,6 +241,22 @@ impl Recipe {
             expected.iter().map(move |&(id, expected)| (logprob(id) - expected).abs())
         });
         (distances.max_by(f32::total_cmp).unwrap(), summary.cached_tokens)
+    }
+
+    /// Replaces the settings and weights in `folder` with its own. The weights are F16 zeros, which take no disk.
+    pub fn write_zeros(&self, folder: &Path) {
+        fs::write(folder.join("config.json"), self.config.to_string()).unwrap();
+        let mut header = serde_json::Map::new();
+        let mut end = 0;
+        for (name, shape) in self.named_shapes() {
+            let start = end;
+            end += 2 * shape.iter().product::<usize>();
+            header.insert(name, json!({"dtype": "F16", "shape": shape, "data_offsets": [start, end]}));
+        }
+        let header = serde_json::to_vec(&header).unwrap();
+        let path = folder.join("model.safetensors");
+        fs::write(&path, [&(header.len() as u64).to_le_bytes(), &header[..]].concat()).unwrap();
+        fs::File::options().write(true).open(path).unwrap().set_len((8 + header.len() + end) as u64).unwrap();
     }
 
     /// Writes it into `folder` as transformers would, with its weights in this many files.

@@ -3,12 +3,10 @@
 //! A limit on the size of files has the system kill the process at a known byte, with no chance to clean up.
 #![cfg(unix)]
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::{Map, json};
 use tallow_tests::command::{Outcome, tallow};
 use tallow_tests::fixtures::{self, Recipe};
 use tempfile::TempDir;
@@ -56,19 +54,7 @@ fn write_large_model(folder: &Path) {
     recipe.config["vocab_size"] = VOCABULARY.into();
     recipe.write(folder, 1);
     recipe.resize([(320, VOCABULARY)]);
-    let mut header = Map::new();
-    let mut end = 0;
-    for (name, shape) in &recipe.shapes {
-        let start = end;
-        end += 2 * shape.iter().product::<usize>();
-        header
-            .insert(name.replace(".N.", ".0."), json!({"dtype": "F16", "shape": shape, "data_offsets": [start, end]}));
-    }
-    let header = serde_json::to_vec(&header).unwrap();
-    let mut file = File::create(folder.join("model.safetensors")).unwrap();
-    file.write_all(&(header.len() as u64).to_le_bytes()).unwrap();
-    file.write_all(&header).unwrap();
-    file.set_len((8 + header.len() + end) as u64).unwrap();
+    recipe.write_zeros(folder);
 }
 
 #[test]
