@@ -54,13 +54,18 @@ impl MappedFile {
         Ok(MappedFile(map))
     }
 
-    /// Reads and maps all of it now, on huge pages if the file system has those. That is quicker than a fault at a time.
+    /// Asks for huge pages, if the file system has those. It holds only for what is not in the page cache yet, and makes each
+    /// fault read 2 MB. So it suits a file that will be read whole, and must come before the first use.
+    pub fn prefer_huge_pages(&self) {
+        // An older kernel lacks this, which costs only time.
+        #[cfg(target_os = "linux")]
+        self.0.advise(memmap2::Advice::HugePage).ok();
+    }
+
+    /// Reads and maps all of it now, which is quicker than a fault at a time.
     pub fn populate(&self) {
         #[cfg(target_os = "linux")]
-        for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateRead] {
-            // An older kernel lacks these, which costs only time.
-            self.0.advise(advice).ok();
-        }
+        self.0.advise(memmap2::Advice::PopulateRead).ok();
     }
 
     /// Has the system start to read `part` of it, and returns at once.

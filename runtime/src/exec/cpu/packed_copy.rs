@@ -60,7 +60,7 @@ impl PackedCopy {
     ) -> Result<PackedCopy> {
         let Original { graph, read, kernels, stamp } = original;
         let trailer = [&MAGIC[..], &VERSION.to_le_bytes(), &stamp].concat();
-        let packer = Packer { path, graph, read, packing: Packing::new(graph, kernels), trailer };
+        let packer = Packer { path, graph, read, packing: Packing::new(graph, kernels), trailer, fits_memory };
         let file = match packer.map_if_current()? {
             Some(file) => file,
             None => packer.write_and_map(threads)?,
@@ -78,6 +78,7 @@ struct Packer<'a> {
     read: &'a ReadRows<'a>,
     packing: Packing,
     trailer: Vec<u8>,
+    fits_memory: bool,
 }
 
 impl Packer<'_> {
@@ -92,6 +93,9 @@ impl Packer<'_> {
 
     fn map_if_current(&self) -> Result<Option<MappedFile>> {
         let Ok(file) = File::open(self.path).and_then(|file| MappedFile::new(&file)) else { return Ok(None) };
+        if self.fits_memory {
+            file.prefer_huge_pages();
+        }
         if file.len() != self.file_len() || !file.ends_with(&self.trailer) {
             return Ok(None);
         }
@@ -147,6 +151,10 @@ impl Packer<'_> {
         tracing::info!("writing a packed copy of the weights to {}", self.path.display());
         let pending = PendingFile::create(self.path, Readers::Usual).map_err(failed)?;
         self.write(pending.file(), threads)?;
+        // Writing has left small pages in the page cache. Once they are gone, the mapping reads huge ones.
+        pending.file().sync_all().map_err(failed)?;
+        #[cfg(target_os = "linux")]
+        rustix::fs::fadvise(pending.file(), 0, None, rustix::fs::Advice::DontNeed).ok();
         pending.commit().map_err(failed)?;
         self.map_if_current()?.ok_or_else(|| failed(io::Error::other("another process has replaced it")))
     }
