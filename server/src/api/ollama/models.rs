@@ -58,7 +58,7 @@ pub async fn running(State(app): State<Arc<App>>) -> Result<Json<Value>, Error> 
         let kv_bytes = (snapshot.pages_used + snapshot.pages_cached) as u64 * plan.page_bytes;
         let size = plan.weights_bytes + plan.arena_bytes + kv_bytes;
         let size_vram = if matches!(plan.device, tallow::Device::Cuda(_)) { size } else { 0 };
-        item["size"] = (size + plan.host_bytes).into();
+        item["size"] = (size + plan.host_bytes + plan.mapped_bytes).into();
         item["size_vram"] = size_vram.into();
         item["expires_at"] = timestamp(expires).into();
         item["context_length"] = model.window().into();
