@@ -46,6 +46,18 @@ pub fn locate(model: &str, offline: bool, overrides: &Overrides, progress: &dyn 
     }
 }
 
+/// Like [`locate`], but never takes `path` for a hub name.
+pub fn locate_path(path: &Path) -> Result<Location> {
+    match path.metadata() {
+        Ok(_) => Ok(Location { path: path.to_owned(), projector: None, quant: None }),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
+            "{} does not exist. Give a GGUF file or a transformers folder.",
+            path.display()
+        ))),
+        Err(cause) => Err(Error::io(path, cause)),
+    }
+}
+
 /// Like [`locate`], but never takes `name` for a path.
 pub fn pull(name: &str, offline: bool, progress: &dyn Fn(Download)) -> Result<Location> {
     let not_a_hub_name = || Error::NotFound(format!("{name} is not a hub name. Write hf.co/owner/name[:quant]."));

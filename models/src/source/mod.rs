@@ -29,7 +29,7 @@ pub(crate) use adapter::Adapter;
 pub use adapter::scale_in_weights;
 pub use file::{read_json, read_text};
 pub(crate) use inner_encoder::InnerEncoder;
-pub use locate::{Download, Location, after_hub, is_hub_name, locate, pull};
+pub use locate::{Download, Location, after_hub, is_hub_name, locate, locate_path, pull};
 pub(crate) use metadata::{FromValue, Metadata, Value};
 pub use names::{begins_model, model_files, model_name, projector_beside, weight_files};
 pub use overrides::{Overrides, RopeOverrides, Setting};

@@ -9,6 +9,7 @@ mod generate;
 mod info;
 mod load;
 mod loras;
+mod open;
 mod pairs;
 mod prompt;
 mod slots;
@@ -31,7 +32,7 @@ pub use stream::Stream;
 use tallow_models::Definition;
 pub use tokenizer::Tokenizer;
 
-use crate::engine::{Attached, Engine};
+use crate::engine::Attached;
 use crate::memory::Allowance;
 use crate::scheduler::{AdmissionControl, Vocabulary};
 use crate::{Options, Plan, Preset, Result, Snapshot};
@@ -100,15 +101,6 @@ impl Vocabulary for ModelVocabulary {
 }
 
 impl Model {
-    /// Loads a GGUF file, a transformers folder, or `owner/name[:quant]` from the hub. The [`Plan`] is checked against
-    /// memory before anything is allocated.
-    pub fn load(model: &str, options: Options) -> Result<Model> {
-        options.validate()?;
-        let engine = Engine::for_host(&options)?;
-        let location = find(model, &options)?;
-        ModelSpec::read(&location, options)?.load(engine)
-    }
-
     pub(crate) fn leased(&self, lease: impl Lease + 'static) -> Model {
         Model { inner: self.inner.clone(), lease: Some(Arc::new(lease)) }
     }
