@@ -98,7 +98,7 @@ pub enum Finish {
     ToolCalls,
     /// This stop string came up.
     Stop(String),
-    /// A limit on tokens, indentation or time was reached, or the window is full.
+    /// A limit on tokens, indentation or time was reached, or the window is full: see [`Summary::window_full`].
     Length,
 }
 
@@ -108,6 +108,8 @@ pub enum Finish {
 pub struct Summary {
     /// Why it ended.
     pub finish: Finish,
+    /// Whether it ended with [`Finish::Length`] because its window was full, before any limit of the request was reached.
+    pub window_full: bool,
     /// Tokens in the whole prompt, cached ones included.
     pub prompt_tokens: usize,
     /// Prompt tokens that came from the cache.

@@ -112,6 +112,8 @@ pub(crate) struct Job {
     /// The tokens before it may come from the cache. It only rises, so recomputing never repeats an event.
     pub(super) next_output: usize,
     pub(super) max_tokens: usize,
+    /// Whether that is the room in its window, and less than the request allows.
+    window_is_limit: bool,
     pub(super) window: usize,
     pub(super) logprobs: Option<usize>,
     pub(super) logprobs_after_sampling: bool,
@@ -163,6 +165,7 @@ impl Job {
             images: PromptImages::default(),
             next_output: first_reported - 1,
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(room),
+            window_is_limit: room < request.max_tokens.unwrap_or(usize::MAX),
             window,
             logprobs: request.logprobs,
             logprobs_after_sampling: request.logprobs_after_sampling,
@@ -211,6 +214,10 @@ impl Job {
 
     pub(super) fn generated(&self) -> usize {
         self.generated
+    }
+
+    pub(super) fn has_filled_window(&self) -> bool {
+        self.window_is_limit && self.generated == self.max_tokens && self.pooled.is_none()
     }
 
     /// The most tokens that its next step may generate.

@@ -132,6 +132,7 @@ impl ActiveStream {
     pub fn summary(&mut self, slot: usize, finish: Finish, now: Instant) -> Summary {
         let first_token_at = self.first_token_at.unwrap_or(now);
         Summary {
+            window_full: finish == Finish::Length && self.job.has_filled_window(),
             finish,
             prompt_tokens: self.job.whole_prompt_len,
             cached_tokens: self.cached_tokens.unwrap_or(0),
