@@ -42,7 +42,10 @@ pub use memory::{Machine, Plan};
 pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokenizer, convert};
 pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
-pub use request::{Event, Finish, Format, Image, Meter, Prefill, Preset, Prompt, Request, Summary, Token};
+pub use request::{
+    Event, Finish, Format, Image, LogitsContext, LogitsProcessor, Meter, Prefill, Preset, Prompt, Request, Summary,
+    Token,
+};
 pub use sample::{Sampling, SamplingStep};
 pub use tallow_models::source::Download;
 pub use tallow_models::text::{Chat, Infill, Message, Role, Tool, ToolCall, ToolChoice};

@@ -5,6 +5,7 @@ mod image;
 mod meter;
 pub mod ollama;
 mod preset;
+mod processor;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ pub use image::Image;
 pub(crate) use meter::Charge;
 pub use meter::Meter;
 pub use preset::Preset;
+pub use processor::{LogitsContext, LogitsProcessor};
 
 use crate::{Chat, Infill, Message, Sampling};
 
@@ -53,6 +55,8 @@ pub struct Request {
     pub prompt: Prompt,
     /// What is unset here comes from [`Options::sampling`](crate::Options::sampling), then from the model.
     pub sampling: Sampling,
+    /// Changes the logits before those settings see them.
+    pub logits_processor: Option<LogitsProcessor>,
     /// The most tokens to generate, cut to what the window has room for. With 0, the prompt is only prefilled.
     pub max_tokens: Option<usize>,
     /// The answer ends before the first of these. They do not count in reasoning or in a tool call.
@@ -119,6 +123,7 @@ impl Request {
         Request {
             prompt,
             sampling: Sampling::default(),
+            logits_processor: None,
             max_tokens: None,
             stop: Vec::new(),
             stop_tokens: Vec::new(),

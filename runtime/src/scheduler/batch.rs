@@ -91,6 +91,7 @@ impl<'a> BatchBuilder<'a> {
                 let context = Context { tokens, drafts, prompt_len: job.prompt_len };
                 let purpose = Purpose::Sample(Sample {
                     sampler,
+                    processor: job.logits_processor.as_ref(),
                     constraint: constraint.as_mut(),
                     context,
                     forced: job.chat_reader.as_ref().and_then(ChatReader::forced_token),

@@ -14,7 +14,7 @@ use crate::kv::{AdapterGains, Salt};
 use crate::output::{LineLimits, Output};
 use crate::request::Charge;
 use crate::sample::Sampler;
-use crate::{Event, Finish, Request, Result, Token};
+use crate::{Event, Finish, LogitsProcessor, Request, Result, Token};
 
 /// Unread events at which a stream pauses. This bounds what a reader that has stopped can pile up.
 pub(super) const BACKLOG: usize = 1024;
@@ -125,6 +125,7 @@ pub(crate) struct Job {
     /// Whether its window is long enough for LongRoPE's second set of frequencies.
     pub long_rope: bool,
     pub sampler: Sampler,
+    pub(super) logits_processor: Option<LogitsProcessor>,
     pub constraint: Option<Constraint>,
     output: Output,
     /// In ascending order.
@@ -176,6 +177,7 @@ impl Job {
             adapters: AdapterGains::default(),
             long_rope: false,
             sampler: Sampler::new(&request.sampling),
+            logits_processor: request.logits_processor.clone(),
             constraint: None,
             chat_reader: None,
             reasoning_tokens: 0,
@@ -222,6 +224,10 @@ impl Job {
 
     /// The most tokens that its next step may generate.
     pub(super) fn room(&self) -> usize {
+        // The caller's processor may have state, so it must see no token that the answer does not keep.
+        if self.logits_processor.is_some() {
+            return 1;
+        }
         let in_budget = self.chat_reader.as_ref().map_or(usize::MAX, ChatReader::room);
         (self.max_tokens - self.generated).min(self.window - self.tokens.len()).min(in_budget)
     }

@@ -8,7 +8,7 @@ use tallow_kernels::ops::Candidates;
 use crate::constraint::Constraint;
 use crate::exec::{LogitsSink, Need};
 use crate::sample::{self, Context, Sampler};
-use crate::{Error, Result, Token};
+use crate::{Error, LogitsContext, LogitsProcessor, Result, Token};
 
 pub(super) enum Purpose<'a> {
     /// Gives the logprob of a token of the prompt.
@@ -21,6 +21,8 @@ pub(super) enum Purpose<'a> {
 
 pub(super) struct Sample<'a> {
     pub sampler: &'a mut Sampler,
+    /// There are no drafts with it.
+    pub processor: Option<&'a LogitsProcessor>,
     pub constraint: Option<&'a mut Constraint>,
     pub context: Context<'a>,
     /// The token to take whatever the logits say. There are no drafts with it.
@@ -32,6 +34,9 @@ impl Sample<'_> {
     /// The token of a row, after `confirmed` drafts.
     fn token(&mut self, row: &mut [f32], confirmed: usize, top_logprobs: Option<usize>) -> Result<Token> {
         let context = Context { drafts: &self.context.drafts[..confirmed], ..self.context };
+        let for_processor = LogitsContext { tokens: context.tokens, prompt_len: context.prompt_len };
+        let mut processed = self.processor.map(|processor| processor.apply(for_processor, row)).transpose()?;
+        let logits = processed.as_deref_mut().unwrap_or(&mut *row);
         let mut distribution = None;
         let mut pick = |logits: &mut [f32]| {
             if self.logprobs_after_sampling {
@@ -40,8 +45,8 @@ impl Sample<'_> {
             self.forced.unwrap_or_else(|| self.sampler.pick(logits, context))
         };
         let id = match &mut self.constraint {
-            Some(constraint) => constraint.pick(row, pick)?,
-            None => pick(row),
+            Some(constraint) => constraint.pick(logits, pick)?,
+            None => pick(logits),
         };
         let Some(distribution) = distribution else { return Ok(with_logprobs(id, row, top_logprobs)) };
         let logprobs = distribution.into_iter().map(|(id, probability)| (id, libm::logf(probability).max(f32::MIN)));
@@ -84,7 +89,12 @@ impl<'a> Consumer<'a> {
     pub fn new(slot: usize, rows: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) -> Consumer<'a> {
         let tries_candidates = match &purpose {
             Purpose::Sample(Sample {
-                sampler, constraint: None, forced: None, logprobs_after_sampling: false, ..
+                sampler,
+                processor: None,
+                constraint: None,
+                forced: None,
+                logprobs_after_sampling: false,
+                ..
             }) => sampler.may_pick_among_candidates() && top_logprobs.unwrap_or(0) <= Candidates::FEWEST,
             _ => false,
         };
