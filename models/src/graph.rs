@@ -412,6 +412,8 @@ pub struct Graph {
     pub weights: Vec<Weight>,
     /// The shape of the KV cache.
     pub cache: Cache,
+    /// In a model that generates, the output of the final norm, from which the logits are made.
+    pub hidden: Option<ValueId>,
     /// Its MTP head, if it runs with one.
     pub head: Option<Head>,
 }

@@ -43,8 +43,8 @@ pub use model::{Embeddings, Info, Inputs, Model, SlotFile, Stream, Task, Tokeniz
 pub use monitor::{Histogram, Observer, OpRun, Slot, Snapshot};
 pub use options::{CacheType, Device, Lora, Options, Progress, Speculation};
 pub use request::{
-    Event, Finish, Format, Image, LogitsContext, LogitsProcessor, Meter, Prefill, Preset, Prompt, Request, Summary,
-    Token,
+    Event, Finish, Format, Image, LogitsContext, LogitsProcessor, Meter, Prefill, Preset, Prompt, Request, Row, Rows,
+    Summary, Token,
 };
 pub use sample::{Sampling, SamplingStep};
 pub use tallow_models::source::Download;

@@ -65,6 +65,7 @@ pub(super) fn build(mut builder: Builder) -> Result<Graph> {
     }
     let x = b.layer_norm(OUTPUT_NORM, x, model.epsilon)?;
     if !b.is_embedder {
+        b.hidden = Some(x);
         b.linear_using(OUTPUT, output, Bias::Optional, x, vocabulary)?;
     }
     builder.finish()

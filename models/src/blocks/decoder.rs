@@ -188,7 +188,7 @@ impl Decoder {
             pooling::end_decoder(b, x)?;
             return builder.finish();
         }
-        b.record.hidden = Some(x);
+        b.hidden = Some(x);
         let x = b.linear_using(OUTPUT, embeddings.output, Bias::Optional, x, embeddings.vocabulary)?;
         // Without this key, llama.cpp caps Gemma 4's logits at 30.
         b.record_setting(SOFT_CAP, self.soft_cap.unwrap_or(0.0));

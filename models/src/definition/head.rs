@@ -82,7 +82,7 @@ impl Definition {
         if !heads::has_head(files.settings.config()?, &files.tensors) {
             return Ok(());
         }
-        let Some(hidden) = self.text.record.hidden else {
+        let Some(hidden) = self.text.graph.hidden else {
             let path = source.path().display();
             return Err(Error::Unsupported(format!(
                 "{path} cannot draft for {}, which is of another family.",

@@ -32,7 +32,11 @@ pub(crate) trait LogitsSink {
     /// There are candidates for each row from `first_row` on, whatever its need.
     fn take_candidates(&mut self, _first_row: usize, _candidates: &[Candidates]) {}
 
-    /// In a model with an MTP head, it also gets the hidden states behind `rows`, end to end.
+    fn wants_hidden(&self) -> bool {
+        false
+    }
+
+    /// If it wants them or the model has an MTP head, it first gets the final hidden states behind `rows`, end to end.
     fn take_hidden(&mut self, _rows: Range<usize>, _hidden: &[f32]) {}
 }
 

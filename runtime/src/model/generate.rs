@@ -66,6 +66,7 @@ impl Model {
     pub fn generate_choices(&self, mut request: Request, count: usize) -> Result<Vec<Stream>> {
         self.fill_in(&mut request);
         self.validate(&request)?;
+        request.rows.iter_mut().for_each(|rows| rows.positions.sort_unstable());
         let adapters = self.adapter_gains(request.lora_scales.as_deref())?;
         let window = self.window_for(request.window);
         let PreparedPrompt { mut shared, tiles, tile_bytes, new_turn } = self.prepare_prompt(&mut request, window)?;
@@ -183,6 +184,9 @@ impl Model {
         if request.score_from.is_some() {
             return Err(Error::Invalid("a prompt with an image cannot be scored. Leave out echo or the image.".into()));
         }
+        if request.rows.as_ref().is_some_and(|rows| rows.has_any(0..tokens.len() - 1)) {
+            return Err(Error::Invalid("a prompt with an image has rows only from its last token on.".into()));
+        }
         // A prompt with images is never shifted, so cache reuse takes only its exact prefix.
         request.cache_reuse = request.cache_reuse.map(|_| 0);
         request.context_shift = false;
@@ -240,6 +244,9 @@ impl Model {
         request.sampling.validate(self.info().vocabulary).map_err(Error::Invalid)?;
         if let Some(slot) = request.slot {
             self.check_slot(slot)?;
+        }
+        if request.rows.as_ref().is_some_and(|rows| rows.hidden) && self.graph().hidden.is_none() {
+            return Err(Error::Unsupported(format!("{} has no final hidden state to report.", self.info().name)));
         }
         let stops = request.stop.len();
         if stops > MAX_STOPS {

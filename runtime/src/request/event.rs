@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::Row;
 use super::meter::json_bytes;
 use crate::ToolCall;
 
@@ -14,6 +15,8 @@ pub enum Event {
     Scored(Token),
     /// How far the prompt has come, if [`Request::report_prefill`](crate::Request::report_prefill) asked.
     Prefill(Prefill),
+    /// A row that [`Request::rows`](crate::Request::rows) asked for. It comes before the token that it is about.
+    Row(Row),
     /// A generated token.
     Token(Token),
     /// The last event.
@@ -25,7 +28,7 @@ impl Event {
     pub fn text(&self) -> &str {
         match self {
             Event::Token(token) => &token.text,
-            Event::Scored(_) | Event::Prefill(_) | Event::Done(_) => "",
+            Event::Scored(_) | Event::Prefill(_) | Event::Row(_) | Event::Done(_) => "",
         }
     }
 
@@ -34,6 +37,7 @@ impl Event {
         match self {
             Event::Scored(token) | Event::Token(token) => size_of::<Event>() - size_of::<Token>() + token.memory(),
             Event::Prefill(_) => size_of::<Event>(),
+            Event::Row(row) => size_of::<Event>() + size_of_val(&*row.logits) + size_of_val(&*row.hidden),
             Event::Done(_) => 0,
         }
     }

@@ -6,6 +6,7 @@ mod meter;
 pub mod ollama;
 mod preset;
 mod processor;
+mod rows;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ pub(crate) use meter::Charge;
 pub use meter::Meter;
 pub use preset::Preset;
 pub use processor::{LogitsContext, LogitsProcessor};
+pub use rows::{Row, Rows};
 
 use crate::{Chat, Infill, Message, Sampling};
 
@@ -87,6 +89,8 @@ pub struct Request {
     /// Report an [`Event::Scored`](crate::Event::Scored) for each prompt token from this index on. The first token
     /// has no logprob, so 0 means 1.
     pub score_from: Option<usize>,
+    /// Report an [`Event::Row`] with the whole logits or the hidden state at each of some positions.
+    pub rows: Option<Rows>,
     /// Never pick a token that ends the turn.
     pub ignore_eos: bool,
     /// A scale for each of [`Model::loras`](crate::Model::loras), in place of those. Streams with different scales share
@@ -138,6 +142,7 @@ impl Request {
             logprobs_after_sampling: false,
             report_prefill: false,
             score_from: None,
+            rows: None,
             ignore_eos: false,
             lora_scales: None,
             cache_prompt: true,

@@ -5,10 +5,11 @@ use std::ops::Range;
 use tallow_models::Pooling;
 
 use super::job::{Job, Pooled};
-use super::outputs::{Consumer, Purpose, Sample};
+use super::outputs::{Capture, Consumer, Purpose, Sample};
 use super::reasoning::ChatReader;
 use super::stream::ActiveStream;
 use super::tiles::PromptTile;
+use crate::Rows;
 use crate::exec::{Batch, ImageRows, Pool, Sequence};
 use crate::kv::is_image;
 use crate::sample::Context;
@@ -29,15 +30,17 @@ impl BatchInputs<'_> {
 }
 
 /// Where one stream's tokens are, in the stream and in the batch.
-struct Chunk {
+struct Chunk<'a> {
     slot: usize,
     /// Those of its scheduled tokens and then its drafts.
     positions: Range<usize>,
     /// The index in the batch of the first.
     first_token: usize,
+    /// The rows that its request wants whole.
+    rows: Option<&'a Rows>,
 }
 
-impl Chunk {
+impl Chunk<'_> {
     fn index_in_batch(&self, position: usize) -> usize {
         self.first_token + position - self.positions.start
     }
@@ -63,7 +66,8 @@ impl<'a> BatchBuilder<'a> {
         let drafts = &drafts.tokens;
         let start = table.position();
         let end = start + *scheduled;
-        let chunk = Chunk { slot, positions: start..end + drafts.len(), first_token: self.inputs.tokens.len() };
+        let first_token = self.inputs.tokens.len();
+        let chunk = Chunk { slot, positions: start..end + drafts.len(), first_token, rows: job.rows.as_ref() };
 
         // An image's ids are no rows of the embedding table. Its embeddings replace whatever is looked up.
         let ids = tokens[start..end].iter().map(|token| if is_image(token) { 0 } else { *token });
@@ -99,6 +103,8 @@ impl<'a> BatchBuilder<'a> {
                 });
                 // The last token's logits give the next token, and each draft's give the one after that draft.
                 self.want(&chunk, end - 1..chunk.positions.end, purpose, job.logprobs);
+            } else if end == tokens.len() && chunk.rows.is_some_and(|rows| rows.has_any(end - 1..end)) {
+                self.want(&chunk, end - 1..end, Purpose::Capture, None);
             }
         }
         self.inputs.sequences.push(sequence);
@@ -120,7 +126,7 @@ impl<'a> BatchBuilder<'a> {
     }
 
     /// Asks for the logprobs of the prompt's own tokens. The logits at one position are about the token at the next.
-    fn want_scored(&mut self, chunk: &Chunk, first: usize, prompt: &[u32], top_logprobs: Option<usize>) {
+    fn want_scored(&mut self, chunk: &Chunk<'a>, first: usize, prompt: &[u32], top_logprobs: Option<usize>) {
         for position in chunk.overlap(first..prompt.len() - 1) {
             let purpose = Purpose::Score { token: prompt[position + 1] };
             self.want(chunk, position..position + 1, purpose, Some(top_logprobs.unwrap_or(0)));
@@ -128,7 +134,7 @@ impl<'a> BatchBuilder<'a> {
     }
 
     /// Asks for the outputs that make up an input's embedding, from position `first` on.
-    fn want_pooled(&mut self, chunk: &Chunk, first: usize, input_len: usize, pooled: &'a mut Pooled) {
+    fn want_pooled(&mut self, chunk: &Chunk<'a>, first: usize, input_len: usize, pooled: &'a mut Pooled) {
         let all = match pooled.kind.pooling {
             Pooling::First => 0..1,
             Pooling::Mean => 0..input_len,
@@ -141,10 +147,12 @@ impl<'a> BatchBuilder<'a> {
         }
     }
 
-    fn want(&mut self, chunk: &Chunk, positions: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) {
+    fn want(&mut self, chunk: &Chunk<'a>, positions: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) {
         let first_row = self.inputs.wanted.len();
         let rows = first_row..first_row + positions.len();
+        let capture = chunk.rows.filter(|wanted| wanted.has_any(positions.clone()));
+        let capture = capture.map(|wanted| Capture { wanted, first_position: positions.start });
         self.inputs.wanted.extend(positions.map(|position| chunk.index_in_batch(position)));
-        self.consumers.push(Consumer::new(chunk.slot, rows, purpose, top_logprobs));
+        self.consumers.push(Consumer::new(chunk.slot, rows, purpose, top_logprobs, capture));
     }
 }

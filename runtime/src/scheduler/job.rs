@@ -14,7 +14,7 @@ use crate::kv::{AdapterGains, Salt};
 use crate::output::{LineLimits, Output};
 use crate::request::Charge;
 use crate::sample::Sampler;
-use crate::{Event, Finish, LogitsProcessor, Request, Result, Token};
+use crate::{Event, Finish, LogitsProcessor, Request, Result, Rows, Token};
 
 /// Unread events at which a stream pauses. This bounds what a reader that has stopped can pile up.
 pub(super) const BACKLOG: usize = 1024;
@@ -111,6 +111,10 @@ pub(crate) struct Job {
     /// The first position whose output row is still to be used: to score or sample the token after it, or for pooling.
     /// The tokens before it may come from the cache. It only rises, so recomputing never repeats an event.
     pub(super) next_output: usize,
+    /// The first token of the prompt whose logprob is reported. Earlier ones may be scored too, on the way to `rows`.
+    first_reported: usize,
+    /// Its positions are sorted.
+    pub(super) rows: Option<Rows>,
     pub(super) max_tokens: usize,
     /// Whether that is the room in its window, and less than the request allows.
     window_is_limit: bool,
@@ -155,7 +159,8 @@ impl Job {
         let unread = Arc::new(Charge::new(request.meter.clone()));
         let prompt_len = tokens.len();
         let first_reported = request.score_from.map_or(prompt_len, |from| from.clamp(1, prompt_len));
-        let shifts = request.context_shift && prompt_len < window;
+        let first_row = request.rows.as_ref().and_then(|rows| rows.positions.first().copied());
+        let shifts = request.context_shift && prompt_len < window && first_row.is_none();
         let room = if shifts { usize::MAX } else { window - prompt_len };
         let job = Job {
             tokens,
@@ -164,7 +169,9 @@ impl Job {
             generated: 0,
             kept_by_shift: shifts.then_some(request.keep.min(prompt_len).min(window / 2)),
             images: PromptImages::default(),
-            next_output: first_reported - 1,
+            next_output: first_row.unwrap_or(usize::MAX).min(first_reported - 1),
+            first_reported,
+            rows: request.rows.clone(),
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(room),
             window_is_limit: room < request.max_tokens.unwrap_or(usize::MAX),
             window,
@@ -255,7 +262,9 @@ impl Job {
     pub(super) fn accept(&mut self, mut token: Token, vocabulary: &dyn Vocabulary) -> Result<Option<Finish>> {
         self.next_output += 1;
         if self.next_output < self.prompt_len {
-            self.outbox.push(Event::Scored(token))?;
+            if self.next_output >= self.first_reported {
+                self.outbox.push(Event::Scored(token))?;
+            }
             return Ok(None);
         }
         self.tokens.push(token.id);

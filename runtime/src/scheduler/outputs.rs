@@ -8,7 +8,7 @@ use tallow_kernels::ops::Candidates;
 use crate::constraint::Constraint;
 use crate::exec::{LogitsSink, Need};
 use crate::sample::{self, Context, Sampler};
-use crate::{Error, LogitsContext, LogitsProcessor, Result, Token};
+use crate::{Error, LogitsContext, LogitsProcessor, Result, Row, Rows, Token};
 
 pub(super) enum Purpose<'a> {
     /// Gives the logprob of a token of the prompt.
@@ -17,6 +17,16 @@ pub(super) enum Purpose<'a> {
     Sample(Sample<'a>),
     /// Adds each row, times `weight`, to an embedding.
     Pool { sum: &'a mut Vec<f32>, weight: f32 },
+    /// Does nothing with the row but what the consumer's [`Capture`] says.
+    Capture,
+}
+
+/// The rows that a consumer copies for its request, whatever else it does with them.
+#[derive(Clone, Copy)]
+pub(super) struct Capture<'a> {
+    pub wanted: &'a Rows,
+    /// The position in the stream of the consumer's first row.
+    pub first_position: usize,
 }
 
 pub(super) struct Sample<'a> {
@@ -72,7 +82,9 @@ pub(super) struct Consumer<'a> {
     top_logprobs: Option<usize>,
     /// Whether to try a row's candidates before asking for the row.
     tries_candidates: bool,
+    capture: Option<Capture<'a>>,
     tokens: Vec<Token>,
+    captured: Vec<Row>,
     hidden: Vec<Vec<f32>>,
     failure: Option<Error>,
 }
@@ -81,12 +93,19 @@ pub(super) struct Consumer<'a> {
 pub(super) struct Outcome {
     pub slot: usize,
     pub tokens: Result<Vec<Token>>,
-    /// In a model with an MTP head, the hidden state of each row that was there to be sampled.
+    pub captured: Vec<Row>,
+    /// The hidden state of each row that was there to be sampled or captured, if the step gave hidden states.
     pub hidden: Vec<Vec<f32>>,
 }
 
 impl<'a> Consumer<'a> {
-    pub fn new(slot: usize, rows: Range<usize>, purpose: Purpose<'a>, top_logprobs: Option<usize>) -> Consumer<'a> {
+    pub fn new(
+        slot: usize,
+        rows: Range<usize>,
+        purpose: Purpose<'a>,
+        top_logprobs: Option<usize>,
+        capture: Option<Capture<'a>>,
+    ) -> Consumer<'a> {
         let tries_candidates = match &purpose {
             Purpose::Sample(Sample {
                 sampler,
@@ -104,15 +123,22 @@ impl<'a> Consumer<'a> {
             rows,
             purpose,
             top_logprobs,
-            tries_candidates,
+            tries_candidates: tries_candidates && capture.is_none(),
+            capture,
             tokens: Vec::new(),
+            captured: Vec::new(),
             hidden: Vec::new(),
             failure: None,
         }
     }
 
     pub fn into_outcome(self) -> Outcome {
-        Outcome { slot: self.slot, tokens: self.failure.map_or(Ok(self.tokens), Err), hidden: self.hidden }
+        Outcome {
+            slot: self.slot,
+            tokens: self.failure.map_or(Ok(self.tokens), Err),
+            captured: self.captured,
+            hidden: self.hidden,
+        }
     }
 
     /// After a failure or a rejected draft, the remaining rows are of no use.
@@ -149,13 +175,31 @@ impl<'a> Consumer<'a> {
         self.next_row += 1;
     }
 
+    fn wants_hidden(&self) -> bool {
+        self.capture.is_some_and(|capture| capture.wanted.hidden)
+    }
+
+    /// Copies its next row, if that is wanted.
+    fn capture_row(&mut self, logits: &[f32]) {
+        let Some(Capture { wanted, first_position }) = self.capture else { return };
+        let index = self.next_row - self.rows.start;
+        let position = first_position + index;
+        if wanted.has_any(position..position + 1) {
+            let logits = if wanted.logits { logits.to_vec() } else { Vec::new() };
+            let hidden = if wanted.hidden { self.hidden[index].clone() } else { Vec::new() };
+            self.captured.push(Row { position, logits, hidden });
+        }
+    }
+
     fn consume(&mut self, row: &mut [f32]) -> Result<()> {
         // Unlike `any`, a fold with no early exit is vectorized.
         if row.iter().fold(false, |found, value| found | !value.is_finite()) {
             let cause = "the model gave a value that is not finite. Its weights may be damaged, or quantized too far.";
             return Err(Error::Engine(cause.into()));
         }
+        self.capture_row(row);
         let token = match &mut self.purpose {
+            Purpose::Capture => return Ok(()),
             Purpose::Score { token } => with_logprobs(*token, row, self.top_logprobs),
             // Each token that was sampled so far has confirmed one draft.
             Purpose::Sample(sample) => sample.token(row, self.tokens.len(), self.top_logprobs)?,
@@ -208,9 +252,15 @@ impl LogitsSink for Consumers<'_> {
         });
     }
 
+    fn wants_hidden(&self) -> bool {
+        self.all.iter().any(Consumer::wants_hidden)
+    }
+
     fn take_hidden(&mut self, rows: Range<usize>, hidden: &[f32]) {
         for (row, hidden) in rows.clone().zip(hidden.chunks_exact(hidden.len() / rows.len())) {
-            if let [consumer @ Consumer { purpose: Purpose::Sample(_), .. }] = having(&mut self.all, row..row + 1) {
+            if let [consumer] = having(&mut self.all, row..row + 1)
+                && (matches!(consumer.purpose, Purpose::Sample(_)) || consumer.wants_hidden())
+            {
                 consumer.hidden.push(hidden.to_vec());
             }
         }

@@ -15,7 +15,7 @@ use super::stream::ActiveStream;
 use crate::error::catch_panic;
 use crate::exec::Executor;
 use crate::kv::KvCache;
-use crate::{Finish, Result, Snapshot};
+use crate::{Event, Finish, Result, Snapshot};
 
 /// What a step works with. Each scheduled stream has the pages that it will write.
 pub(super) struct Step<'a> {
@@ -103,11 +103,15 @@ impl Step<'_> {
         let mut finish = None;
         for outcome in outcomes {
             let mut hidden = outcome.hidden.into_iter();
-            for token in outcome.tokens? {
-                if finish.is_none() {
-                    finish = job.accept(token, self.vocabulary)?;
-                    stream.drafts.hidden = hidden.next().unwrap_or_default();
+            let mut captured = outcome.captured.into_iter().peekable();
+            let mut tokens = outcome.tokens?.into_iter();
+            while finish.is_none() {
+                if let Some(row) = captured.next_if(|row| row.position == job.next_output) {
+                    job.outbox.push(Event::Row(row))?;
                 }
+                let Some(token) = tokens.next() else { break };
+                finish = job.accept(token, self.vocabulary)?;
+                stream.drafts.hidden = hidden.next().unwrap_or_default();
             }
         }
         let generated = job.tokens.len() - len_before;

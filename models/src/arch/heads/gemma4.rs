@@ -79,5 +79,5 @@ pub(crate) fn stand_in_model(mut builder: Builder) -> Result<Graph> {
     let rows = b.stored_rows(EMBEDDING).unwrap_or(1);
     let table = Weight { name: String::new(), rows, cols: width, format: Format::F32, transform: Transform::default() };
     let embed = Node { op: Op::Embed { table: WeightId(0), scale: 1.0, by: Index::Token }, width, layer: None };
-    Ok(Graph { nodes: vec![embed], weights: vec![table], cache, head: None })
+    Ok(Graph { nodes: vec![embed], weights: vec![table], cache, hidden: None, head: None })
 }

@@ -144,6 +144,12 @@ impl Builder<'_> {
         self.push(Op::MatMul { x, weight: output, bias: None }, self.weights[output.0].rows);
         // Where a model is split, the head goes with its output.
         self.nodes[head.input.0..].iter_mut().for_each(|node| node.layer = None);
-        Graph { nodes: self.nodes, weights: self.weights, cache: self.cache, head: Some(head) }
+        Graph {
+            nodes: self.nodes,
+            weights: self.weights,
+            cache: self.cache,
+            hidden: Some(head.model_hidden),
+            head: Some(head),
+        }
     }
 }

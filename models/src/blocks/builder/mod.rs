@@ -41,6 +41,8 @@ pub(crate) struct Builder<'a> {
     /// Whether the adapters keep the scales that they are loaded with, and take no gain from each stream. Such a graph
     /// is never run either: it gives the model's fingerprint.
     pub fixes_adapters: bool,
+    /// See [`Graph::hidden`].
+    pub hidden: Option<ValueId>,
     path: &'a Path,
     tensors: &'a Tensors,
     adapters: &'a [Adapter],
@@ -72,6 +74,7 @@ impl<'a> Builder<'a> {
             config,
             record,
             adapters: &[],
+            hidden: None,
             is_embedder: false,
             as_release_0_1_0: false,
             fixes_adapters: false,
@@ -223,7 +226,7 @@ impl<'a> Builder<'a> {
             let what = format_args!("tensor {} in a {} model of its size", quoted(name), self.config.architecture);
             return Err(Error::unsupported(self.path, what, "Check that its settings and weights belong together."));
         }
-        Ok(Graph { nodes: self.nodes, weights: self.weights, cache: self.cache, head: None })
+        Ok(Graph { nodes: self.nodes, weights: self.weights, cache: self.cache, hidden: self.hidden, head: None })
     }
 }
 

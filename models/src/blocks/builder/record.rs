@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::{ValueId, WeightId};
+use crate::graph::WeightId;
 use crate::source::Value;
 
 /// What was recorded of a network while its graph was built: above all, its settings and tensors as GGUF has them.
@@ -16,8 +16,6 @@ pub(crate) struct BuildRecord {
     pub transposed_in_gguf: Vec<WeightId>,
     /// Vectors that GGUF has in place of settings.
     pub constants: Vec<(String, Vec<f32>)>,
-    /// In a decoder, the output of the final norm.
-    pub hidden: Option<ValueId>,
     /// Whether release 0.1.0 built another graph of the same files.
     pub differs_from_0_1_0: bool,
 }

@@ -166,7 +166,11 @@ impl CandleExecutor {
             for index in self.program.tail() {
                 self.run_stage(index, &mut pass)?;
             }
-            sink.take_rows(tail_pass * tail_rows, &mut self.take_output(&mut pass)?);
+            let first_row = tail_pass * tail_rows;
+            if let Some(hidden) = self.program.hidden_for(sink) {
+                sink.take_hidden(first_row..first_row + selected.len(), &pass.value(hidden).flatten_all()?.to_vec1()?);
+            }
+            sink.take_rows(first_row, &mut self.take_output(&mut pass)?);
         }
         // A launch that fails must fail its own step, and not the next.
         self.backend.device.synchronize()

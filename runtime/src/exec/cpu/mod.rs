@@ -166,8 +166,8 @@ impl Executor for CpuExecutor {
                 self.run_stage(team, index, batch, selected);
             }
             let first_row = pass * tail_rows;
-            if let Some(head) = self.program.graph.head {
-                sink.take_hidden(first_row..first_row + selected.len(), self.value(head.model_hidden, selected.len()));
+            if let Some(hidden) = self.program.hidden_for(sink) {
+                sink.take_hidden(first_row..first_row + selected.len(), self.value(hidden, selected.len()));
             }
             sink.take_rows(first_row, self.output(selected.len()));
         }

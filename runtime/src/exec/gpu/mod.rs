@@ -131,9 +131,12 @@ impl GpuExecutor {
                 self.run_segment(segment, team, batch, selected)?;
             }
             let first_row = pass * tail_rows;
-            if let Some(head) = self.runner.program.graph.head {
+            if let Some(hidden) = self.runner.program.hidden_for(sink) {
                 let rows = first_row..first_row + selected.len();
-                sink.take_hidden(rows, self.download(head.model_hidden, 0..selected.len())?);
+                match (self.output_side(), &mut self.cpu) {
+                    (Side::Cpu, Some(cpu)) => sink.take_hidden(rows, cpu.value(hidden, selected.len())),
+                    _ => sink.take_hidden(rows, self.download(hidden, 0..selected.len())?),
+                }
             }
             self.deliver(first_row, selected.len(), sink)?;
         }

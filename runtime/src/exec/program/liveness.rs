@@ -34,8 +34,10 @@ pub(super) fn lifetimes(
     // The results of the tail and of the head are read after the last stage of each.
     let mut keep = |value: usize, last| lifetimes[value].stages = *lifetimes[value].stages.start()..=last;
     keep(graph.model_nodes().len() - 1, tail.end);
+    if let Some(hidden) = graph.hidden {
+        keep(hidden.0, tail.end);
+    }
     if let Some(head) = graph.head {
-        keep(head.model_hidden.0, tail.end);
         keep(head.next_hidden.0, stages.len());
         keep(graph.nodes.len() - 1, stages.len());
     }

@@ -18,6 +18,7 @@ use placement::{Lifetime, Placement};
 pub(super) use stages::{FusedMatMul, Stage, lower};
 use tallow_models::graph::{Graph, ValueId};
 
+use super::LogitsSink;
 use crate::Options;
 
 /// The most rows that the stages get at once.
@@ -100,6 +101,11 @@ impl Program {
     /// The logits, or an encoder's embeddings.
     pub fn output(&self) -> ValueId {
         ValueId(self.graph.model_nodes().len() - 1)
+    }
+
+    /// The final hidden state, if the model's head needs it or `sink` asks for it.
+    pub fn hidden_for(&self, sink: &dyn LogitsSink) -> Option<ValueId> {
+        self.graph.hidden.filter(|_| self.graph.head.is_some() || sink.wants_hidden())
     }
 
     /// The head's logits.

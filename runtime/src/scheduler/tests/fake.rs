@@ -278,6 +278,7 @@ impl Reader {
                     self.text += &token.text;
                 }
                 Ok(Event::Prefill(prefill)) => self.prefills.push(prefill),
+                Ok(Event::Row(_)) => panic!("no simulated request asks for rows"),
                 Ok(Event::Done(summary)) => self.end = Some(Ok(summary)),
                 Err(error) => self.end = Some(Err(error)),
             }

@@ -78,7 +78,7 @@ pub(super) struct Builder {
 
 impl Builder {
     pub fn new() -> Builder {
-        let graph = Graph { nodes: Vec::new(), weights: Vec::new(), cache: Cache::default(), head: None };
+        let graph = Graph { nodes: Vec::new(), weights: Vec::new(), cache: Cache::default(), hidden: None, head: None };
         Builder { graph, weights: Vec::new(), random: StdRng::seed_from_u64(0) }
     }
 
