@@ -14,6 +14,7 @@ mod cpu;
 mod device;
 mod footprint;
 mod gpu;
+mod graph_change;
 mod program;
 mod report;
 mod sink;
@@ -36,6 +37,7 @@ pub(crate) use footprint::{Footprint, Footprints};
 pub(crate) use gpu::Split;
 pub(crate) use gpu::check::{check_all_kernels, check_kernels};
 pub(crate) use gpu::connection::free_memory;
+pub(crate) use graph_change::{GraphChange, NewWeight};
 pub(crate) use sink::{LogitsSink, Need};
 pub(crate) use state_layout::StateLayout;
 use tallow_kernels::cpu::Team;
@@ -146,6 +148,12 @@ pub(crate) trait Executor: KvStorage + Send {
     /// Runs the model over a batch. That writes every token's keys and values to its page, advances the recurrent
     /// states, and gives `sink` the wanted logits.
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()>;
+
+    /// Runs another graph from the next step on. After an error, it is as it was.
+    fn change_graph(&mut self, _change: GraphChange) -> Result<()> {
+        let cause = "Candle's kernels take only the adapters that a model is loaded with. Use Options::loras.";
+        Err(crate::Error::Unsupported(cause.into()))
+    }
 
     /// Like [`Executor::step`], but runs only the draft model of speculative decoding.
     fn draft(&mut self, _team: &Team, _batch: &Batch, _sink: &mut dyn LogitsSink) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, Sequence};
+use super::{Batch, Executor, GraphChange, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, Sequence};
 use crate::Result;
 
 pub(super) struct WithDraft {
@@ -30,6 +30,10 @@ impl Executor for WithDraft {
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         self.main.step(team, batch, sink)?;
         self.draft(team, &Batch { wanted: &[], ..*batch }, &mut |_, _: &mut [f32]| ())
+    }
+
+    fn change_graph(&mut self, change: GraphChange) -> Result<()> {
+        self.main.change_graph(change)
     }
 
     fn draft(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use tallow_kernels::cpu::Team;
 
-use super::{Batch, Executor, KvPart, KvStorage, LogitsSink, PageId, Place, Pool};
+use super::{Batch, Executor, GraphChange, KvPart, KvStorage, LogitsSink, PageId, Place, Pool};
 use crate::Result;
 
 /// The bytes of something exported.
@@ -46,6 +46,10 @@ impl Executor for WithHead {
 
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         self.inner.step(team, batch, sink)
+    }
+
+    fn change_graph(&mut self, change: GraphChange) -> Result<()> {
+        self.inner.change_graph(change)
     }
 
     fn run_head(&mut self, team: &Team, batch: &Batch, hidden: &[f32], sink: &mut dyn LogitsSink) -> Result<()> {

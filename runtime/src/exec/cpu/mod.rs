@@ -18,7 +18,8 @@ use super::cache_shape::shape;
 use super::program::{MaxRows, Program, Stage};
 use super::report::{Reporter, StageRun};
 use super::{
-    Batch, Executor, Footprint, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, WeightSource, pages_for, take_front,
+    Batch, Executor, Footprint, GraphChange, KvPart, KvStorage, LogitsSink, PageId, Place, Pool, WeightSource,
+    pages_for, take_front,
 };
 use crate::{Error, Options, Result};
 pub(super) use encoder::CpuEncoder;
@@ -68,6 +69,14 @@ pub(crate) struct CpuExecutor {
     reporter: Option<Reporter>,
 }
 
+/// All that a [`CpuExecutor`] needs to run another graph.
+pub(super) struct Replacement {
+    program: Program,
+    weights: Weights,
+    arena: Buffer,
+    reporter: Option<Reporter>,
+}
+
 impl CpuExecutor {
     pub(super) fn load(
         graph: &Graph,
@@ -91,6 +100,23 @@ impl CpuExecutor {
             arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
             program,
         })
+    }
+
+    /// The half of [`Executor::change_graph`] that can fail.
+    pub(super) fn prepare_change(&self, change: GraphChange) -> Result<Replacement> {
+        let weights = self.weights.changed(&self.program.graph, change, self.kernels)?;
+        let program = Program::new(change.graph, change.options, self.program.max_rows, &weights.packing);
+        Ok(Replacement {
+            reporter: Reporter::new(&program, change.options, |id| weights.packing.weights[id.0].bytes.len()),
+            arena: Buffer::new(program.arena_bytes()).map_err(unmappable("the arena"))?,
+            program,
+            weights,
+        })
+    }
+
+    pub(super) fn finish_change(&mut self, replacement: Replacement) {
+        Replacement { program: self.program, weights: self.weights, arena: self.arena, reporter: self.reporter } =
+            replacement;
     }
 
     pub(super) fn cache(&self) -> &Cache {
@@ -171,6 +197,11 @@ impl Executor for CpuExecutor {
             }
             sink.take_rows(first_row, self.output(selected.len()));
         }
+        Ok(())
+    }
+
+    fn change_graph(&mut self, change: GraphChange) -> Result<()> {
+        self.finish_change(self.prepare_change(change)?);
         Ok(())
     }
 

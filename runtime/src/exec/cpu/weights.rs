@@ -1,25 +1,34 @@
 //! Reading a model's weights into their packed form. The model's own files are never mapped, so only that form takes memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
 use tallow_kernels::cpu::matmul::{Layout, Matrix, StripMut};
-use tallow_kernels::cpu::{Buffer, MappedFile};
+use tallow_kernels::cpu::{Buffer, Kernels, MappedFile};
 use tallow_models::graph::{Graph, Weight, WeightId};
 
 use super::packed_copy::PackedCopy;
 use super::packing::Packing;
 use super::unmappable;
 use crate::Result;
-use crate::exec::ReadRows;
+use crate::exec::graph_change::WeightReuse;
+use crate::exec::{GraphChange, ReadRows};
 
 /// Strips in a task. They are read through one buffer.
 const TASK_STRIPS: usize = 16;
 
 pub(super) struct Weights {
     pub packing: Packing,
-    bytes: Bytes,
+    /// One for each weight. They share one allocation, but for those of adapters that were loaded later.
+    spans: Vec<Span>,
+}
+
+#[derive(Clone)]
+struct Span {
+    all: Arc<Bytes>,
+    range: Range<usize>,
 }
 
 enum Bytes {
@@ -54,28 +63,48 @@ impl Weights {
             }
         }
         threads.install(|| pending.par_chunks_mut(TASK_STRIPS).try_for_each(|strips| read_and_pack(strips, read)))?;
-        Ok(Weights { packing, bytes: Bytes::Resident(buffer) })
+        Ok(Weights::new(packing, Bytes::Resident(buffer)))
+    }
+
+    fn new(packing: Packing, bytes: Bytes) -> Weights {
+        let all = Arc::new(bytes);
+        let spans = packing.weights.iter().map(|weight| Span { all: Arc::clone(&all), range: weight.bytes.clone() });
+        Weights { spans: spans.collect(), packing }
+    }
+
+    /// The weights of the changed graph. These are those of `old`, and what both have is shared.
+    pub fn changed(&self, old: &Graph, change: GraphChange, kernels: Kernels) -> Result<Weights> {
+        let reuse = WeightReuse::between(old, change.graph);
+        let packing = Packing::new(&reuse.missing, kernels);
+        let loaded = Weights::load(
+            &reuse.missing,
+            packing,
+            &|weight, rows, out| change.read(weight, rows, out),
+            change.threads,
+        )?;
+        Ok(Weights { packing: Packing::new(change.graph, kernels), spans: reuse.merge(&self.spans, loaded.spans) })
     }
 
     /// `copy` must be of this packing.
     pub fn mapped(packing: Packing, copy: PackedCopy) -> Weights {
-        Weights { packing, bytes: Bytes::Mapped(copy) }
+        Weights::new(packing, Bytes::Mapped(copy))
     }
 
     /// Their file, if memory cannot hold all of that.
     pub fn on_disk(&self) -> Option<&MappedFile> {
-        match &self.bytes {
+        match &*self.spans.first()?.all {
             Bytes::Mapped(copy) if !copy.fits_memory => Some(&copy.file),
             _ => None,
         }
     }
 
     fn bytes(&self, id: WeightId) -> &[u8] {
-        let all: &[u8] = match &self.bytes {
+        let span = &self.spans[id.0];
+        let all: &[u8] = match &*span.all {
             Bytes::Resident(buffer) => buffer,
             Bytes::Mapped(copy) => &copy.file,
         };
-        &all[self.packing.weights[id.0].bytes.clone()]
+        &all[span.range.clone()]
     }
 
     pub fn matrix(&self, id: WeightId) -> Matrix<'_> {

@@ -41,7 +41,7 @@ use tallow_kernels::ops::Candidates;
 use tallow_models::graph::{Layers, ValueId};
 
 use super::cpu::CpuExecutor;
-use super::{Batch, Capacity, Executor, LogitsSink, Need, WeightSource};
+use super::{Batch, Capacity, Executor, GraphChange, LogitsSink, Need, WeightSource};
 use crate::{CacheType, Error, Options, Result};
 
 fn attention_shape(layers: &Layers) -> Shape {
@@ -64,6 +64,7 @@ pub(super) fn check_heads(layers: &Layers) -> Result<()> {
 pub(crate) struct GpuExecutor {
     runner: Runner,
     cpu: Option<CpuExecutor>,
+    split: Split,
     segments: Vec<Segment>,
     cache_type: CacheType,
     /// What the sink needs of each row of the tail's present run.
@@ -82,7 +83,7 @@ impl GpuExecutor {
         options: &Options,
         capacity: Capacity,
     ) -> Result<GpuExecutor> {
-        let SplitProgram { program, forms, cpu_graph, segments } = split_program;
+        let SplitProgram { program, forms, cpu_graph, segments, split } = split_program;
         program.graph.cache.pools.iter().flatten().try_for_each(check_heads)?;
         let rows = program.max_rows;
         let runner = Runner::load(connection, forms, program, weights.read, threads, options, capacity)?;
@@ -91,6 +92,7 @@ impl GpuExecutor {
         Ok(GpuExecutor {
             runner,
             cpu,
+            split,
             segments,
             cache_type: options.cache_type,
             needs: Vec::new(),
@@ -253,6 +255,19 @@ impl Executor for GpuExecutor {
 
     fn step(&mut self, team: &Team, batch: &Batch, sink: &mut dyn LogitsSink) -> Result<()> {
         self.forward(team, batch, sink).map_err(|cause| self.explain(cause))
+    }
+
+    fn change_graph(&mut self, change: GraphChange) -> Result<()> {
+        let SplitProgram { program, forms, cpu_graph, segments, .. } =
+            SplitProgram::new(change.graph, self.split, change.options, self.runner.program.max_rows);
+        let cpu_side = self.cpu.as_ref().zip(cpu_graph.as_ref());
+        let for_cpu = cpu_side.map(|(cpu, graph)| cpu.prepare_change(GraphChange { graph, ..change })).transpose()?;
+        self.runner.change_program(program, forms, change)?;
+        if let Some((cpu, replacement)) = self.cpu.as_mut().zip(for_cpu) {
+            cpu.finish_change(replacement);
+        }
+        self.segments = segments;
+        Ok(())
     }
 
     fn run_head(&mut self, team: &Team, batch: &Batch, hidden: &[f32], sink: &mut dyn LogitsSink) -> Result<()> {

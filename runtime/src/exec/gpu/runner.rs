@@ -19,7 +19,7 @@ use super::weights::Weights;
 use crate::Options;
 use crate::exec::program::Program;
 use crate::exec::report::{Reporter, StageRun};
-use crate::exec::{Batch, Capacity, Pool, ReadRows};
+use crate::exec::{Batch, Capacity, GraphChange, Pool, ReadRows};
 
 /// The most kernels in all of a model's graphs together. Past that, the graphs are dropped and captured anew.
 const MAX_GRAPH_KERNELS: usize = 16 << 10;
@@ -40,6 +40,7 @@ pub(super) struct Runner {
     pub scratch: Scratch<Span>,
     /// That of the description which is on the device.
     pub layout: StepLayout,
+    capacity: Capacity,
     describer: Describer,
     graphs: HashMap<GraphKey, Graph>,
     graph_kernels: usize,
@@ -70,6 +71,7 @@ impl Runner {
             layout: StepLayout::default(),
             graphs: HashMap::new(),
             graph_kernels: 0,
+            capacity,
             connection,
             program,
             forms,
@@ -77,6 +79,25 @@ impl Runner {
             memory,
             scratch,
         })
+    }
+
+    /// Runs `program` from now on. After an error, it is as it was.
+    pub fn change_program(&mut self, program: Program, forms: Forms, change: GraphChange) -> crate::Result<()> {
+        let explain = |cause| self.connection.explain(cause);
+        let change = GraphChange { graph: &program.graph, ..change };
+        let weights = self.weights.changed(&self.program.graph, change, self.gpu())?;
+        let sizes = Scratch::sizes(&program, self.capacity.streams, self.capacity.window);
+        let scratch = sizes.allocate(self.gpu()).map_err(explain)?;
+        self.gpu().synchronize().map_err(explain)?;
+
+        self.drop_graphs();
+        self.reporter = Reporter::new(&program, change.options, |id| weights.places[id.0].bytes.len());
+        self.describer = Describer::new(&program, sizes.partials);
+        self.program = program;
+        self.forms = forms;
+        self.weights = weights;
+        self.scratch = scratch;
+        Ok(())
     }
 
     pub fn gpu(&self) -> &Gpu {

@@ -20,6 +20,7 @@ pub(in crate::exec) struct SplitProgram {
     /// None if no stage is on the CPU.
     pub cpu_graph: Option<Graph>,
     pub(super) segments: Vec<Segment>,
+    pub(super) split: Split,
 }
 
 impl SplitProgram {
@@ -33,6 +34,7 @@ impl SplitProgram {
             segments: split::segments(&stages, &sides, program.tail()),
             program,
             forms,
+            split,
         }
     }
 

@@ -10,7 +10,8 @@ use tallow_models::graph::{Graph, Weight, WeightId};
 
 use super::connection::explain;
 use crate::Result;
-use crate::exec::ReadRows;
+use crate::exec::graph_change::WeightReuse;
+use crate::exec::{GraphChange, ReadRows};
 
 /// Each weight starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -47,7 +48,8 @@ pub(super) fn total_bytes(places: &[PackedWeight]) -> usize {
 
 pub(super) struct Weights {
     pub places: Vec<PackedWeight>,
-    all: Span,
+    /// One for each weight. They share one allocation, but for those of adapters that were loaded later.
+    spans: Vec<Span>,
 }
 
 /// A vector, or some strips of a matrix, that are still to be uploaded.
@@ -81,11 +83,19 @@ impl Weights {
                 uploaded.and_then(|()| gpu.synchronize()).map_err(|cause| explain(gpu, cause))
             })
         })?;
-        Ok(Weights { places, all })
+        Ok(Weights { spans: places.iter().map(|place| all.part(place.bytes.clone())).collect(), places })
+    }
+
+    /// The weights of the changed graph. These are those of `old`, and what both have is shared.
+    pub fn changed(&self, old: &Graph, change: GraphChange, gpu: &Gpu) -> Result<Weights> {
+        let reuse = WeightReuse::between(old, change.graph);
+        let loaded =
+            Weights::load(&reuse.missing, gpu, &|weight, rows, out| change.read(weight, rows, out), change.threads)?;
+        Ok(Weights { places: places(change.graph), spans: reuse.merge(&self.spans, loaded.spans) })
     }
 
     pub fn vector(&self, id: WeightId) -> Span {
-        self.all.part(self.places[id.0].bytes.clone())
+        self.spans[id.0].clone()
     }
 
     pub fn matrix(&self, id: WeightId) -> Matrix {
