@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tallow_kernels::cpu::Team;
 
 use crate::error::catch_panic;
+use crate::exec::Executor;
 use crate::memory::host;
 use crate::memory::{Budget, Room};
 use crate::scheduler::{Pace, Scheduler, Submission};
@@ -25,9 +26,12 @@ const MAX_TIME_TO_LEAVE: Duration = Duration::from_secs(30);
 /// Tells apart the models on one engine.
 type ModelId = u64;
 
+type ExecutorTask = Box<dyn FnOnce(&mut dyn Executor) + Send>;
+
 enum Command {
     Attach(ModelId, Box<Scheduler>),
     Submit(ModelId, Submission),
+    WithExecutor(ModelId, ExecutorTask),
     Detach(ModelId),
     /// The sender is dropped once all earlier commands are done, which wakes its receiver.
     Fence(flume::Sender<()>),
@@ -102,6 +106,18 @@ impl Attached {
     pub fn submit(&self, submission: Submission) {
         self.engine.send(Command::Submit(self.id, submission));
     }
+
+    pub fn budget(&self) -> Arc<Budget> {
+        Arc::clone(&self.engine.budget)
+    }
+
+    /// Has `work` use the model's executor between two steps, and waits for that.
+    pub fn with_executor(&self, work: impl FnOnce(&mut dyn Executor) -> Result<()> + Send + 'static) -> Result<()> {
+        let (reply, done) = flume::bounded(1);
+        let task = move |executor: &mut dyn Executor| drop(reply.send(catch_panic(|| work(executor))));
+        self.engine.send(Command::WithExecutor(self.id, Box::new(task)));
+        done.recv().map_err(|_| Error::engine_gone())?
+    }
 }
 
 impl Drop for Attached {
@@ -142,6 +158,11 @@ fn run(team: &Team, inbox: &flume::Receiver<Command>) {
                 Command::Submit(id, submission) => {
                     if let Some(model) = models.iter_mut().find(|model| model.id == id) {
                         model.scheduler.submit(submission);
+                    }
+                }
+                Command::WithExecutor(id, task) => {
+                    if let Some(model) = models.iter_mut().find(|model| model.id == id) {
+                        task(model.scheduler.executor());
                     }
                 }
                 Command::Detach(id) => {

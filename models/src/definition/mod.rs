@@ -57,6 +57,8 @@ pub struct Definition {
     pub generation: Generation,
     /// What its matrices are converted to on load; `None` for a GGUF file that runs as it is.
     pub quant: Option<Quant>,
+    /// Its LoRA adapters, in the order in which they are applied.
+    pub adapters: Vec<Adapter>,
     /// With adapters, the graph at their loaded scales. Only what was computed at those can be saved.
     fixed_graph: Option<Graph>,
     /// The graph that release 0.1.0 built of the same weights, if that was wrong.
@@ -110,6 +112,12 @@ impl Definition {
 
     /// Like [`Definition::read`], with LoRA adapters, each at a strength.
     pub fn adapted(source: &Source, quant: Option<Quant>, loras: &[(&Path, f32)]) -> Result<Definition> {
+        let read = |(index, &(path, strength))| Adapter::read(path, strength, index, index);
+        Definition::with_adapters(source, quant, loras.iter().enumerate().map(read).collect::<Result<_>>()?)
+    }
+
+    /// Like [`Definition::adapted`], with adapters whose headers have been read.
+    pub fn with_adapters(source: &Source, quant: Option<Quant>, adapters: Vec<Adapter>) -> Result<Definition> {
         let settings = Settings::read(source)?;
         let config = settings.config()?;
         let build = arch::find(config)?;
@@ -132,9 +140,8 @@ impl Definition {
             None => Some(Quant::Q8_0),
         };
         let max_input_tokens = embedding.and_then(|embedding| embedding.longest).unwrap_or(usize::MAX).max(4);
-        let mut adapters = Vec::new();
-        for (index, &(path, strength)) in loras.iter().enumerate() {
-            adapters.push(Adapter::read(path, strength, index, &mut tensors)?);
+        for adapter in &adapters {
+            tensors.extend(adapter.tensors.clone());
         }
         let build_graph = |record: &mut BuildRecord, purpose: Purpose| {
             let config = match (&source.unrepaired, purpose) {
@@ -179,6 +186,7 @@ impl Definition {
             trained_window: config.size(CONTEXT_LENGTH, None)?.min(max_input_tokens),
             generation: Generation::read(source)?,
             quant,
+            adapters,
             fixed_graph,
             former_graph,
             fingerprint: OnceLock::new(),

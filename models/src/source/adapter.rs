@@ -19,39 +19,48 @@ pub fn scale_in_weights(strength: f32) -> f32 {
 }
 
 /// An adapter's pairs of matrices. A module's output gains `scale × B · A · x`.
-pub(crate) struct Adapter {
-    pub path: PathBuf,
-    pub is_gguf: bool,
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub(crate) path: PathBuf,
+    pub(crate) is_gguf: bool,
     /// The architecture that a GGUF file says it is for.
-    pub architecture: Option<String>,
+    pub(crate) architecture: Option<String>,
     /// What its tensors' names begin with, once they have been added to the model's.
-    pub prefix: String,
-    /// Its place among the model's adapters.
+    pub(crate) prefix: String,
+    /// Which of a stream's gains is this adapter's.
     pub index: usize,
     /// The scale that the user gave it.
-    pub strength: f32,
+    pub(crate) strength: f32,
     alpha: Option<f32>,
     /// Whether this is rank-stabilized LoRA, which divides `alpha` by the root of the rank and not by the rank.
     use_rslora: bool,
+    pub(crate) tensors: Tensors,
 }
 
 impl Adapter {
-    /// Reads the adapter that is number `index` of a model, and adds its tensors to `tensors`.
-    pub fn read(path: &Path, strength: f32, index: usize, tensors: &mut Tensors) -> Result<Adapter> {
+    /// Reads an adapter's header. `serial` tells it from all others that its model has ever had, while `index` may be that
+    /// of one which was dropped.
+    pub fn read(path: &Path, strength: f32, index: usize, serial: usize) -> Result<Adapter> {
         let folder = if path.ends_with(WEIGHTS) { path.parent().unwrap_or(path) } else { path };
         let mut adapter = Adapter {
             path: path.to_owned(),
             is_gguf: folder == path && !path.is_dir(),
             architecture: None,
-            prefix: format!("adapter {index}: "),
+            prefix: format!("adapter {serial}: "),
             index,
             strength,
             alpha: None,
             use_rslora: false,
+            tensors: Tensors::default(),
         };
         let adapter_tensors = if adapter.is_gguf { adapter.read_gguf()? } else { adapter.read_peft(folder)? };
-        tensors.extend(adapter_tensors.renamed(|name| format!("{}{name}", adapter.prefix)));
+        adapter.tensors = adapter_tensors.renamed(|name| format!("{}{name}", adapter.prefix));
         Ok(adapter)
+    }
+
+    /// If a weight of a graph is this adapter's, the name that it has in the adapter's file.
+    pub fn own_name<'a>(&self, weight: &'a str) -> Option<&'a str> {
+        weight.strip_prefix(&self.prefix)
     }
 
     /// Takes the settings from a GGUF file, and returns its tensors.
@@ -97,18 +106,18 @@ impl Adapter {
     }
 
     /// The names of A and B for a module.
-    pub fn names(&self, module: &str) -> [String; 2] {
+    pub(crate) fn names(&self, module: &str) -> [String; 2] {
         let parts = if self.is_gguf { ["weight.lora_a", "weight.lora_b"] } else { ["lora_A.weight", "lora_B.weight"] };
         parts.map(|part| format!("{}{module}.{part}", self.prefix))
     }
 
     /// What the adapter's own settings multiply its output by.
-    pub fn own_scale(&self, rank: usize) -> f32 {
+    pub(crate) fn own_scale(&self, rank: usize) -> f32 {
         let rank = if self.use_rslora { (rank as f32).sqrt() } else { rank as f32 };
         self.alpha.map_or(1.0, |alpha| alpha / rank)
     }
 
-    pub fn mismatch(&self, cause: impl std::fmt::Display) -> Error {
+    pub(crate) fn mismatch(&self, cause: impl std::fmt::Display) -> Error {
         Error::Corrupt(format!(
             "{} is an adapter for another model: {cause}. Use it with its own.",
             self.path.display()

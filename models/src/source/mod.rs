@@ -25,8 +25,7 @@ mod transfer;
 
 use std::path::{Component, Path, PathBuf};
 
-pub(crate) use adapter::Adapter;
-pub use adapter::scale_in_weights;
+pub use adapter::{Adapter, scale_in_weights};
 pub use file::{read_json, read_text};
 pub(crate) use inner_encoder::InnerEncoder;
 pub use locate::{Download, Location, after_hub, is_hub_name, locate, locate_path, pull};

@@ -65,7 +65,7 @@ impl Tensor {
 }
 
 /// A model's tensors by name.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Tensors(pub(super) BTreeMap<String, Tensor>);
 
 impl Tensors {

@@ -32,7 +32,8 @@ pub(crate) struct Sequence<'a> {
     pub patch_lookups: &'a [[u32; PATCH_LOOKUPS]],
     /// In a reranker's input, the position at which the document follows the query. BERT calls that segment 1.
     pub second_segment: Option<usize>,
-    /// The stream's gain for each of the model's LoRA adapters. One that is missing is 1.
+    /// The stream's gain for each of the model's LoRA adapters. One that was loaded after the stream began has none, which
+    /// counts as 0.
     pub adapter_gains: &'a [f32],
 }
 
@@ -140,7 +141,7 @@ impl<'a> Batch<'a> {
     /// An adapter's gain for the token with this index in the batch.
     pub(super) fn adapter_gain(&self, adapter: usize, token: usize) -> f32 {
         let own = self.indexed_sequences().find(|(first_token, sequence)| token < first_token + sequence.len);
-        own.and_then(|(_, sequence)| sequence.adapter_gains.get(adapter).copied()).unwrap_or(1.0)
+        own.and_then(|(_, sequence)| sequence.adapter_gains.get(adapter).copied()).unwrap_or(0.0)
     }
 
     /// The sequences as the recurrent layers see them, in a model whose state is `state_len` floats.

@@ -23,11 +23,20 @@ impl Salt {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct AdapterKey([u8; 16]);
 
+impl AdapterKey {
+    fn of(bytes: &[u8]) -> AdapterKey {
+        let digest = Sha256::digest(bytes);
+        AdapterKey(std::array::from_fn(|index| digest[index]))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct AdapterGains {
     /// For each adapter, what [`Op::AdapterGain`](tallow_models::graph::Op::AdapterGain) multiplies by.
-    pub gains: Arc<[f32]>,
+    pub gains: Vec<f32>,
     pub key: AdapterKey,
+    /// A token of each adapter that it uses. A dropped adapter stays in the graph for as long as someone has its token.
+    pub in_use: Vec<Arc<()>>,
 }
 
 impl AdapterGains {
@@ -35,9 +44,16 @@ impl AdapterGains {
     pub fn new(gains: &[f32], as_loaded: &[f32]) -> AdapterGains {
         let mut key = AdapterKey::default();
         if gains != as_loaded {
-            let digest = Sha256::digest(bytemuck::cast_slice::<f32, u8>(gains));
-            key = AdapterKey(std::array::from_fn(|index| digest[index]));
+            key = AdapterKey::of(bytemuck::cast_slice(gains));
         }
-        AdapterGains { gains: gains.into(), key }
+        AdapterGains { gains: gains.to_vec(), key, in_use: Vec::new() }
+    }
+
+    /// Turns on an adapter that the model was not loaded with. Others may have had its index, so the key takes the
+    /// `digest` of its weights.
+    pub fn add(&mut self, index: usize, gain: f32, digest: &[u8; 32]) {
+        self.gains.resize(self.gains.len().max(index + 1), 0.0);
+        self.gains[index] = gain;
+        self.key = AdapterKey::of(&[&self.key.0[..], digest, &gain.to_le_bytes()].concat());
     }
 }

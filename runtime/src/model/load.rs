@@ -8,6 +8,7 @@ use tallow_models::Definition;
 use tallow_models::source::{Location, Source, locate};
 
 use super::draft::DraftModel;
+use super::loras::{Loras, Origin};
 use super::{Info, Inner, Model, ModelVocabulary, disk_cache, speculation, window};
 use crate::engine::Engine;
 use crate::exec::{Capacity, PackedCopy, Placement, Split};
@@ -17,7 +18,7 @@ use crate::memory::host;
 use crate::memory::{Allowance, Room};
 use crate::options::CANDLE_MATMUL;
 use crate::scheduler::{AdmissionControl, ModelParts, PrefillCost, Scheduler, Vision};
-use crate::{CacheType, Device, Error, Options, Plan, Result, Tokenizer, exec};
+use crate::{CacheType, Device, Error, Options, Plan, Quant, Result, Tokenizer, exec};
 
 /// The fewest slots that an encoder gets. Its inputs are short and keep no KV cache, so it takes many to fill a step.
 const ENCODER_SLOTS: usize = 16;
@@ -50,8 +51,8 @@ pub(crate) struct ModelSpec {
     pub definition: Definition,
     draft: Option<DraftModel>,
     pub options: Options,
-    /// Whether the user chose its quantization.
-    quant_asked: bool,
+    /// The quantization that the user chose.
+    quant: Option<Quant>,
 }
 
 impl ModelSpec {
@@ -85,7 +86,7 @@ impl ModelSpec {
         }
         options.cache_type = exec::usable_cache_type(&definition, &options);
         let draft = speculation::add_head_or_read_model(&mut definition, &source, quant, &options)?;
-        Ok(ModelSpec { source, definition, draft, options, quant_asked: quant.is_some() })
+        Ok(ModelSpec { source, definition, draft, options, quant })
     }
 
     pub fn draft(&self) -> Option<&Definition> {
@@ -94,7 +95,7 @@ impl ModelSpec {
 
     /// Logs how its weights would be converted, where they would run, and whether the context length is the trained one.
     pub fn log(&self, plan: &Plan) {
-        self.definition.log_conversion(self.quant_asked);
+        self.definition.log_conversion(self.quant.is_some());
         plan.log_placement();
         plan.log_window(&self.definition, &self.options);
     }
@@ -243,7 +244,7 @@ impl ModelSpec {
         let packed_copy = self.packed_copy(&mut plan, &engine, pool)?;
         self.log(&plan);
         let drafter = speculation::drafter(&self.definition, self.draft(), &plan, &self.options);
-        let ModelSpec { source, mut definition, draft, options, .. } = self;
+        let ModelSpec { source, mut definition, draft, options, quant } = self;
         // A packed copy is quantized already.
         if let Some(folder) = options.quantized_copies.as_ref().filter(|_| packed_copy.is_none()) {
             definition.keep_copy(&source, folder, pool);
@@ -267,6 +268,7 @@ impl ModelSpec {
             draft.check_vocabulary(&definition, &tokenizer.text)?;
         }
         let vocabulary = Arc::new(ModelVocabulary { tokenizer, output_width: graph.outputs() });
+        let origin = Origin { path: std::path::absolute(source.path()).unwrap_or(source.path().to_owned()), quant };
         drop(source);
 
         let layout = exec::state_layout(&definition, &options);
@@ -299,7 +301,7 @@ impl ModelSpec {
             engine: engine.attach(scheduler),
             transfer_locks: (0..plan.parallel).map(|_| Mutex::new(())).collect(),
             window: plan.window.into(),
-            lora_scales: Mutex::new(options.loras.iter().map(|lora| lora.scale).collect()),
+            loras: Loras::new(&definition, &options, origin),
             reloads: 0.into(),
             cannot_shift_warning: Once::new(),
             own_template_notice: Once::new(),

@@ -61,8 +61,7 @@ struct Inner {
     info: Info,
     plan: Plan,
     options: Options,
-    /// See [`Model::loras`].
-    lora_scales: Mutex<Vec<f32>>,
+    loras: loras::Loras,
     /// See [`Model::window`].
     window: AtomicUsize,
     /// How often the window has changed.

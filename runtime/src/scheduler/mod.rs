@@ -116,6 +116,10 @@ impl Scheduler {
         scheduler
     }
 
+    pub fn executor(&mut self) -> &mut dyn Executor {
+        &mut *self.executor
+    }
+
     pub fn submit(&mut self, task: Submission) {
         self.queue.push(task);
     }
