@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tallow::{Prefill, Prompt, Summary, Token, ToolCall};
 
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
+use super::token_ids::{PromptIds, ids_of};
 use super::{Conversation, Error};
 use crate::api::App;
 use crate::api::body::Body;
@@ -28,6 +29,8 @@ struct Fields {
     top_logprobs: Option<usize>,
     stream_options: Option<StreamOptions>,
     modalities: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "tallow::ollama::lenient")]
+    return_token_ids: Option<bool>,
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
@@ -42,8 +45,10 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let as_probabilities = settings.request.logprobs_after_sampling;
 
     let chat = app.compute(settings.charges.lane, move || conversation.into_chat()).await?;
+    let choices = settings.choices_per_prompt;
     let generation = settings.start(&app, vec![Prompt::Chat(chat)]).await?;
-    let format = ChatCompletion { envelope, calls: vec![0; generation.streams().len()], logprobs, as_probabilities };
+    let prompt_ids = PromptIds::keep(fields.return_token_ids, &generation, choices)?;
+    let format = ChatCompletion { envelope, calls: vec![0; choices], logprobs, as_probabilities, prompt_ids };
     Ok(respond(generation, format).await?)
 }
 
@@ -54,6 +59,8 @@ struct Choice<'a> {
     message: MessageOrDelta,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Serialize)]
@@ -104,9 +111,15 @@ struct ChatCompletion {
     calls: Vec<usize>,
     logprobs: bool,
     as_probabilities: bool,
+    /// If the request asked for token ids.
+    prompt_ids: Option<PromptIds>,
 }
 
 impl ChatCompletion {
+    fn prompt_ids(&self) -> Option<&[u32]> {
+        self.prompt_ids.as_ref().map(|ids| ids.of(0))
+    }
+
     fn choice<'a>(
         &'a self,
         index: usize,
@@ -118,7 +131,8 @@ impl ChatCompletion {
         let listed =
             |tokens| Logprobs { content: LogprobList { tokenizer, tokens, as_probabilities: self.as_probabilities } };
         let logprobs = tokens.filter(|_| self.logprobs).map(listed);
-        Choice { index, message, logprobs, finish_reason: summary.map(finish_reason) }
+        let token_ids = tokens.filter(|_| self.prompt_ids.is_some()).map(ids_of);
+        Choice { index, message, logprobs, finish_reason: summary.map(finish_reason), token_ids }
     }
 
     fn chunk(
@@ -137,11 +151,12 @@ impl ResponseFormat for ChatCompletion {
         let choices = answers.iter().enumerate().map(|(index, Answer { tokens, summary })| {
             self.choice(index, MessageOrDelta::Message(AssistantMessage::opening(tokens)), Some(tokens), Some(summary))
         });
-        self.envelope.non_streaming(Each(choices), answers, account)
+        self.envelope.non_streaming(Each(choices), answers, self.prompt_ids(), account)
     }
 
     fn open(&mut self) -> Vec<Event> {
-        (0..self.calls.len()).map(|choice| self.chunk(choice, AssistantMessage::opening(&[]), None, None)).collect()
+        let opening = |index| self.choice(index, MessageOrDelta::Delta(AssistantMessage::opening(&[])), None, None);
+        (0..self.calls.len()).map(|index| self.envelope.opening(opening(index), self.prompt_ids())).collect()
     }
 
     fn prefill(&mut self, choice: usize, prefill: &Prefill) -> Vec<Event> {
@@ -152,7 +167,7 @@ impl ResponseFormat for ChatCompletion {
     fn token(&mut self, choice: usize, token: Token) -> Vec<Event> {
         let calls_before = self.calls[choice];
         self.calls[choice] += token.calls.len();
-        if !has_output(&token) {
+        if !has_output(&token) && self.prompt_ids.is_none() {
             return Vec::new();
         }
         let tokens = std::slice::from_ref(&token);

@@ -11,6 +11,7 @@ use tallow::{Infill, Model, Prefill, Prompt, Summary, Token, Tokenizer};
 
 use super::Error;
 use super::envelope::{Envelope, Names, StreamOptions, finish_reason};
+use super::token_ids::{PromptIds, generated_ids, ids_of};
 use crate::api::App;
 use crate::api::body::Body;
 use crate::api::completion::Prompts;
@@ -31,6 +32,8 @@ struct Fields {
     stream_options: Option<StreamOptions>,
     suffix: Option<String>,
     best_of: Option<usize>,
+    #[serde(default, deserialize_with = "tallow::ollama::lenient")]
+    return_token_ids: Option<bool>,
 }
 
 pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
@@ -61,9 +64,11 @@ pub async fn complete(State(app): State<Arc<App>>, body: Body) -> Result<Respons
     let choices_per_prompt = settings.choices_per_prompt;
     let generation = settings.start(&app, prompts).await?;
     let format = TextCompletion {
+        prompt_ids: PromptIds::keep(fields.return_token_ids, &generation, choices_per_prompt)?,
         envelope,
         transcripts: transcripts.into_iter().flat_map(|first| std::iter::repeat_n(first, choices_per_prompt)).collect(),
         logprobs: fields.logprobs.is_some(),
+        scores_prompt: echo && fields.logprobs.is_some(),
         _echoes: hold,
     };
     Ok(respond(generation, format).await?)
@@ -109,7 +114,7 @@ impl PreparedPrompts {
             let chars_in_tokens: isize = ids.iter().map(|&id| char_count(tokenizer, id)).sum();
             let offset = text.chars().count() as isize - chars_in_tokens;
             let echo = Echo { text: text.into(), first_token: ids.first().copied() };
-            prepared.transcripts.push(Transcript { unsent_echo: Some(echo), offset });
+            prepared.transcripts.push(Transcript { unsent_echo: Some(echo), offset, ..Transcript::default() });
             prepared.prompts.push(Prompt::Tokens(ids));
         }
         Ok(prepared)
@@ -122,6 +127,10 @@ struct Choice<'a> {
     text: String,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 /// Four arrays with an item for each token. Items are far larger than tokens, so each is made as it is written.
@@ -203,19 +212,25 @@ struct Transcript {
     /// Where in the choice's text the next token begins, in characters. It starts below 0 where the tokenizer put a BOS
     /// or a space before the prompt.
     offset: isize,
+    /// How many tokens have been sent, scored ones included.
+    tokens: usize,
 }
 
 struct TextCompletion {
     envelope: Envelope,
     transcripts: Vec<Transcript>,
     logprobs: bool,
+    /// Whether the prompt's tokens but the first come before the generated ones.
+    scores_prompt: bool,
+    /// If the request asked for token ids.
+    prompt_ids: Option<PromptIds>,
     _echoes: Hold,
 }
 
 impl TextCompletion {
     /// The next part of a choice: its echo, if that is still to be sent, and `tokens`.
     fn choice<'a>(&'a self, index: usize, tokens: &'a [Token], summary: Option<&Summary>) -> Choice<'a> {
-        let Transcript { unsent_echo, offset } = self.transcripts[index].clone();
+        let Transcript { unsent_echo, offset, tokens: sent } = self.transcripts[index].clone();
         let Echo { text, first_token } = unsent_echo.unwrap_or_default();
         let logprobs = Logprobs { tokenizer: self.envelope.tokenizer(), first_token, tokens, offset };
         Choice {
@@ -223,28 +238,37 @@ impl TextCompletion {
             text: format!("{text}{}", text_of(tokens)),
             logprobs: self.logprobs.then_some(logprobs),
             finish_reason: summary.map(finish_reason),
+            prompt_token_ids: self.prompt_ids.as_ref().filter(|_| sent == 0).map(|ids| ids.of(index)),
+            token_ids: None,
         }
     }
 
     /// The chunk with the next part of a streamed choice, or nothing if that chunk would be empty.
     fn advance(&mut self, index: usize, tokens: &[Token], summary: Option<&Summary>) -> Vec<Event> {
-        let choice = self.choice(index, tokens, summary);
+        let mut choice = self.choice(index, tokens, summary);
+        if let Some(prompt_ids) = &self.prompt_ids {
+            let scored = if self.scores_prompt { prompt_ids.of(index).len() - 1 } else { 0 };
+            choice.token_ids = Some(if self.transcripts[index].tokens < scored { Vec::new() } else { ids_of(tokens) });
+        }
         let ids = choice.logprobs.iter().flat_map(Logprobs::ids);
         let passed: isize = ids.map(|id| char_count(self.envelope.tokenizer(), id)).sum();
-        let has_output = self.logprobs || summary.is_some() || !choice.text.is_empty();
+        let has_output = self.logprobs || self.prompt_ids.is_some() || summary.is_some() || !choice.text.is_empty();
         let chunk = has_output.then(|| self.envelope.chunk(choice, summary));
         let transcript = &mut self.transcripts[index];
         transcript.unsent_echo = None;
         transcript.offset += passed;
+        transcript.tokens += tokens.len();
         Vec::from_iter(chunk)
     }
 }
 
 impl ResponseFormat for TextCompletion {
     fn non_streaming(self, answers: &[Answer], account: &Arc<Account>) -> Result<Response, Failure> {
-        let choices =
-            answers.iter().enumerate().map(|(index, answer)| self.choice(index, &answer.tokens, Some(&answer.summary)));
-        self.envelope.non_streaming(Each(choices), answers, account)
+        let choices = answers.iter().enumerate().map(|(index, answer)| Choice {
+            token_ids: self.prompt_ids.is_some().then(|| generated_ids(answer)),
+            ..self.choice(index, &answer.tokens, Some(&answer.summary))
+        });
+        self.envelope.non_streaming(Each(choices), answers, None, account)
     }
 
     fn prefill(&mut self, index: usize, prefill: &Prefill) -> Vec<Event> {

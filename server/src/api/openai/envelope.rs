@@ -42,6 +42,9 @@ struct CompletionBody<'a, C> {
     timings: Option<Timings>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_progress: Option<PromptProgress>,
+    /// Only a chat has them here. A text completion has them in each choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
 }
 
 pub fn finish_reason(summary: &Summary) -> &'static str {
@@ -88,6 +91,7 @@ impl Envelope {
             choices,
             usage,
             prompt_progress: None,
+            prompt_token_ids: None,
             timings: timed.map(Timings::from),
         }
     }
@@ -112,15 +116,23 @@ impl Envelope {
         &self,
         choices: impl Serialize,
         answers: &[Answer],
+        prompt_token_ids: Option<&[u32]>,
         account: &Arc<Account>,
     ) -> Result<Response, Failure> {
         let summaries = Vec::from_iter(answers.iter().map(|answer| &answer.summary));
-        json::respond(account, &self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied()))
+        let body = self.wrap(choices, Some(self.usage(&summaries)), summaries.first().copied());
+        json::respond(account, &CompletionBody { prompt_token_ids, ..body })
     }
 
     /// A chunk of one choice. `summary` is given only for the choice's last chunk.
     pub fn chunk(&self, choice: impl Serialize, summary: Option<&Summary>) -> Event {
         event(self.wrap([choice], self.include_usage.then_some(Value::Null), summary))
+    }
+
+    /// The first chunk of a chat's choice.
+    pub fn opening(&self, choice: impl Serialize, prompt_token_ids: Option<&[u32]>) -> Event {
+        let chunk = self.wrap([choice], self.include_usage.then_some(Value::Null), None);
+        event(CompletionBody { prompt_token_ids, ..chunk })
     }
 
     /// A chunk whose choice is empty, and that tells how much of its prompt is computed.

@@ -9,6 +9,7 @@ mod models;
 mod rerank;
 mod responses;
 mod token_counts;
+mod token_ids;
 
 use std::sync::Arc;
 
