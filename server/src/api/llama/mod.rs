@@ -28,6 +28,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/embedding", post(embedding::embed))
         .route("/tokenize", post(text::tokenize))
         .route("/detokenize", post(text::detokenize))
+        .route("/tokenizer_info", get(text::tokenizer_info))
         .route("/apply-template", post(text::apply_template))
         .route("/lora-adapters", get(loras::list).post(loras::set))
         .route("/health", get(monitoring::health))

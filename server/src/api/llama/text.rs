@@ -1,23 +1,32 @@
-//! `/tokenize`, `/detokenize` and `/apply-template`.
+//! `/tokenize`, `/detokenize`, `/tokenizer_info` and `/apply-template`. The first three also serve vLLM's clients, such as
+//! lm-eval's remote tokenizer.
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::monitoring::{ModelQuery, name};
 use super::{Error, named_model};
 use crate::api::App;
 use crate::api::body::Body;
+use crate::api::failure::Failure;
 use crate::api::generation::detokenized_len;
 use crate::api::json::{self, Each};
 use crate::api::openai::Conversation;
 
 #[derive(Deserialize)]
 struct Tokenize {
-    content: String,
+    content: Option<String>,
     add_special: Option<bool>,
+    /// vLLM's names for those two. They count only without `content`.
+    #[serde(default, deserialize_with = "tallow::ollama::lenient")]
+    prompt: Option<String>,
+    #[serde(default, deserialize_with = "tallow::ollama::lenient")]
+    add_special_tokens: Option<bool>,
     parse_special: Option<bool>,
     with_pieces: Option<bool>,
 }
@@ -28,8 +37,10 @@ struct Tokens<T> {
 }
 
 #[derive(Serialize)]
-struct Detokenized {
-    content: String,
+struct Detokenized<'a> {
+    content: &'a str,
+    /// vLLM's name for the same.
+    prompt: &'a str,
 }
 
 #[derive(Serialize)]
@@ -47,14 +58,18 @@ enum Piece<'a> {
 
 pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
     let fields: Tokenize = body.parse().await?;
+    let (text, add_special) = match (fields.content, fields.prompt) {
+        (Some(content), _) => (content, fields.add_special == Some(true)),
+        (None, Some(prompt)) => (prompt, fields.add_special_tokens != Some(false)),
+        (None, None) => return Err(Failure::invalid("the body has no `content`. Give it the text to tokenize.").into()),
+    };
     let served = named_model(&app, &body).await?;
     let charges = body.into_charges();
     let account = Arc::clone(&charges.account);
     let work = move || {
         let tokenizer = served.model.tokenizer();
-        let add_special = fields.add_special == Some(true);
         let parse_special = fields.parse_special != Some(false);
-        let tokens = tokenizer.tokenize(&fields.content, add_special, parse_special);
+        let tokens = tokenizer.tokenize(&text, add_special, parse_special);
         if fields.with_pieces != Some(true) {
             return json::respond(&account, &Tokens { tokens });
         }
@@ -77,9 +92,23 @@ pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Respo
         account.begin_answer();
         let mut text = account.hold();
         text.grow(detokenized_len(tokenizer, &tokens))?;
-        json::respond(&account, &Detokenized { content: tokenizer.detokenize(&tokens)? })
+        let content = &tokenizer.detokenize(&tokens)?;
+        json::respond(&account, &Detokenized { content, prompt: content })
     };
     Ok(app.compute(charges.lane, work).await?)
+}
+
+pub async fn tokenizer_info(State(app): State<Arc<App>>, query: ModelQuery) -> Result<Json<Value>, Error> {
+    let served = app.resolve(name(&query)).await?;
+    let tokenizer = served.model.tokenizer();
+    let text = |id: Option<u32>| Some(String::from_utf8_lossy(tokenizer.token_bytes(id?)?));
+    Ok(Json(json!({
+        "bos_token": text(tokenizer.bos()),
+        "eos_token": text(tokenizer.eos()),
+        "pad_token": null,
+        "chat_template": tokenizer.chat_template(),
+        "model_max_length": served.model.default_window(),
+    })))
 }
 
 pub async fn apply_template(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
