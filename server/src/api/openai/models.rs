@@ -9,7 +9,7 @@ use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use tallow::{Catalog, Entry};
+use tallow::{Catalog, Entry, Task};
 
 use super::Error;
 use crate::api::failure::Failure;
@@ -26,6 +26,8 @@ fn describe(catalog: &Catalog, entry: &Entry) -> Value {
             "n_ctx_train": info.trained_window,
             "n_params": info.parameters,
             "size": entry.bytes,
+            "generates": info.task == Task::Generate,
+            "vision": info.vision,
         })
     });
     json!({
