@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use profile::Profile;
 use serde_json::{Value, json};
 use tallow::bench::{Ceilings, Machine, Work};
-use tallow::{Model, Options};
+use tallow::{Model, Options, Task};
 use trials::Test;
 
 use super::flags::ComputeFlags;
@@ -19,12 +19,15 @@ use super::{note, print, progress};
 #[derive(clap::Args)]
 pub struct Args {
     /// A GGUF file, a transformers folder, or owner/name[:quant]
-    #[arg(required_unless_present = "op", conflicts_with = "op")]
+    #[arg(required_unless_present_any = ["op", "model_flag"], conflicts_with = "op")]
     model: Option<String>,
+    /// The same, as llama-bench takes it
+    #[arg(short = 'm', long = "model", value_name = "MODEL", conflicts_with_all = ["op", "model"])]
+    model_flag: Option<String>,
     /// Prompt lengths to prefill; 0 is none
     #[arg(short = 'p', long, value_name = "N,…", value_delimiter = ',', default_value = "512")]
     n_prompt: Vec<u32>,
-    /// Answer lengths to decode; 0 is none
+    /// Answer lengths to decode; 0 is none. An embedder has only prefill
     #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', default_value = "128")]
     n_gen: Vec<u32>,
     /// Tokens that come before each test
@@ -140,7 +143,7 @@ impl Args {
         ceilings: &Ceilings,
         profile: &Profile,
     ) -> Result<Vec<Value>> {
-        let tests = self.tests();
+        let mut tests = self.tests();
         ensure!(!tests.is_empty(), "there is nothing to measure. Give -p or -n a length above 0.");
         options.window = tests.iter().map(|test| test.depth + test.tokens + 2).max();
         options.parallel = tests.iter().map(|test| test.streams).max().unwrap_or(1);
@@ -148,6 +151,10 @@ impl Args {
             options.observer = Some(profile.observer(self.trace.is_some()));
         }
         let model = Model::load(name, options)?;
+        if model.info().task != Task::Generate {
+            tests.retain(|test| !test.decode && test.depth == 0);
+            ensure!(!tests.is_empty(), "{name} only embeds or ranks, so it needs a -p above 0 and a -d of 0.");
+        }
         let mut results = Vec::new();
         for test in tests {
             let speeds = test.run(&model, self.repetitions.get(), profile)?;
@@ -207,12 +214,14 @@ pub fn run(args: Args) -> Result<()> {
         args.print_row(format_args!(
             "{isa}, {threads} threads: {bytes:.1} GB/s, {integer:.0} int8 GMAC/s, {float:.0} f32 GMAC/s\n"
         ))?;
-        let results = match (&args.op, &args.model) {
-            (Some(op), _) => args.time_op(op, &machine, &ceilings)?,
-            (None, model) => args.time_model(model.as_deref().unwrap_or_default(), options, &ceilings, &profile)?,
+        let model = args.model.as_deref().or(args.model_flag.as_deref()).unwrap_or_default();
+        let results = match &args.op {
+            Some(op) => args.time_op(op, &machine, &ceilings)?,
+            None => args.time_model(model, options, &ceilings, &profile)?,
         };
         if let Some(path) = &args.roofline {
-            write(path, &roofline::draw(&ceilings, &results))?;
+            let name = std::path::Path::new(model).file_name().unwrap_or(model.as_ref()).display();
+            write(path, &roofline::draw(&format!("{name} on {isa}, {threads} threads"), &ceilings, &results))?;
         }
         let ceilings = json!({ "gb_per_second": bytes, "int8_gmac_per_second": integer, "f32_gmac_per_second": float });
         reports.push(json!({ "isa": isa, "threads": threads, "ceilings": ceilings, "results": results }));

@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use rand::Rng;
 use tallow::bench::Ceilings;
-use tallow::{Model, Request, Sampling, Stream};
+use tallow::{Inputs, Model, Request, Sampling, Stream, Task};
 
 use super::profile::Profile;
 
@@ -27,8 +27,23 @@ impl fmt::Display for Test {
     }
 }
 
-/// Runs the prompts together, and generates `tokens` tokens for each.
+/// Embeds or ranks the prompts together. The model's own first and last tokens are added to each, and count as prefill.
+fn embed(model: &Model, prompts: &[Vec<u32>]) -> Result<()> {
+    let mut inputs = Inputs::new(prompts.iter().map(|_| ""));
+    inputs.token_ids = prompts.iter().cloned().enumerate().collect();
+    inputs.query = (model.info().task == Task::Rank).then(|| "a".to_owned());
+    inputs.truncate = true;
+    for vector in model.embed(inputs)? {
+        vector?;
+    }
+    Ok(())
+}
+
+/// Runs the prompts together, and generates `tokens` tokens for each if the model generates.
 fn complete(model: &Model, prompts: &[Vec<u32>], tokens: usize, cached: bool) -> Result<()> {
+    if model.info().task != Task::Generate {
+        return embed(model, prompts);
+    }
     let mut streams: Vec<Stream> = Vec::new();
     for prompt in prompts {
         let mut request = Request::tokens(prompt.clone());
