@@ -15,6 +15,7 @@ mod cuda;
 mod dialects;
 mod disk_cache;
 mod embeddings;
+mod examples;
 mod faults;
 mod gpt2;
 mod guard;
