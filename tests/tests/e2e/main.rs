@@ -33,6 +33,7 @@ mod oracles;
 mod program;
 mod releases;
 mod request_memory;
+mod research;
 mod rope;
 mod same_bits;
 mod slot_files;
