@@ -161,6 +161,112 @@ fn streams_with_different_adapters_share_a_batch_on_cuda_too() {
     assert_each_stream_has_its_own_adapters(crate::cuda::on_gpu);
 }
 
+/// A training loop's use: each new adapter is written over the last, and swapped in while a stream runs.
+fn assert_adapters_come_and_go(place: fn(&mut Options)) {
+    let Expected { adapters, .. } = fixtures::read("tiny/adapters.json");
+    let folder = TempDir::new().unwrap();
+    let loras = both_adapters(folder.path());
+    let load_with = |loras: &[Lora]| {
+        load(fixtures::model("llama3"), |options| {
+            place(options);
+            options.window = Some(128);
+            options.loras = loras.to_vec();
+        })
+    };
+    let asked = request(&prompt(1, 40), 4);
+    let [neither, first, second, both] =
+        [&[], &loras[..1], &loras[1..], &loras].map(|own| answer(&load_with(own), asked.clone()).0);
+    let model = load_with(&[]);
+    let assert_answer = |expected: &[tallow::Token], cached_tokens: usize| {
+        let (tokens, summary) = answer(&model, asked.clone());
+        assert!(tokens == expected);
+        assert_eq!(summary.cached_tokens, cached_tokens);
+    };
+    let checkpoint = folder.path().join("checkpoint");
+    let load_checkpoint = |index: usize| {
+        let loaded = model.load_lora(adapters[index].as_peft(&checkpoint)).unwrap();
+        fs::remove_dir_all(&checkpoint).unwrap();
+        loaded
+    };
+    // This stream is slow until it is released, so that the changes fall between its steps.
+    let start_held = || {
+        let (permit, permits) = std::sync::mpsc::channel::<()>();
+        let permits = std::sync::Mutex::new(permits);
+        let mut held = asked.clone();
+        held.logits_processor = Some(tallow::LogitsProcessor::new(move |_, _| {
+            permits.lock().unwrap().recv_timeout(std::time::Duration::from_millis(50)).ok();
+        }));
+        (model.generate(held).unwrap(), permit)
+    };
+
+    let (without, release) = start_held();
+    assert_eq!(load_checkpoint(0), 0);
+    drop(release);
+    assert!(finish(without).0 == neither);
+    assert_answer(&first, 0);
+
+    let (with_first, release) = start_held();
+    model.drop_lora(0).unwrap();
+    assert_eq!(load_checkpoint(1), 0);
+    drop(release);
+    assert!(finish(with_first).0 == first);
+    assert_answer(&second, 0);
+
+    // The first comes back in the place that the second had.
+    model.drop_lora(0).unwrap();
+    load_checkpoint(0);
+    assert!(answer(&model, asked.clone()).0 == first);
+    assert_eq!(load_checkpoint(1), 1);
+    assert_answer(&both, 0);
+    model.drop_lora(0).unwrap();
+    model.drop_lora(0).unwrap();
+    assert!(answer(&model, asked.clone()).0 == neither);
+    assert!(matches!(model.drop_lora(0), Err(Error::Invalid(_))));
+
+    let loaded_with_both = load_with(&loras);
+    answer(&loaded_with_both, asked.clone());
+    loaded_with_both.drop_lora(0).unwrap();
+    assert!(answer(&loaded_with_both, asked).0 == second);
+}
+
+#[test]
+fn adapters_that_come_and_go_while_serving_give_the_bits_of_a_model_loaded_with_them() {
+    assert_adapters_come_and_go(|options| options.device = Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs TALLOW_TEST_CUDA"]
+fn adapters_come_and_go_on_a_model_that_is_split_with_a_gpu() {
+    assert_adapters_come_and_go(|options| {
+        crate::cuda::on_gpu(options);
+        options.gpu_layers = Some(2);
+    });
+}
+
+#[test]
+fn an_adapter_that_cannot_be_loaded_while_serving_changes_nothing() {
+    let Expected { mut adapters, .. } = fixtures::read("tiny/adapters.json");
+    let folder = TempDir::new().unwrap();
+    let model = load(fixtures::model("llama3"), |_| {});
+    let asked = request(&prompt(1, 10), 2);
+    let before = answer(&model, asked.clone()).0;
+
+    let diverged = adapters[0].as_peft(&folder.path().join("diverged"));
+    let with_nan = adapters[0].tensors().map(|(name, tensor)| {
+        let factor = if name.contains("lora_A") { f64::NAN } else { 1.0 };
+        (name, (tensor * factor).unwrap())
+    });
+    candle_core::safetensors::save(&with_nan.collect(), diverged.path.join("adapter_model.safetensors")).unwrap();
+    adapters[0].shapes.insert("base_model.model.model.layers.7.mlp.up_proj.lora_A.weight".into(), vec![4, 128]);
+    let foreign = adapters[0].as_peft(&folder.path().join("foreign"));
+    let absent = Lora::new(folder.path().join("absent"), 1.0);
+    for (lora, words) in [(diverged, "NaN"), (foreign, "another model"), (absent, "absent")] {
+        let refusal = model.load_lora(lora).unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    assert!(model.loras().is_empty() && answer(&model, asked).0 == before);
+}
+
 #[test]
 fn adapters_that_are_loaded_at_other_scales_can_be_set_to_match_peft() {
     let folder = TempDir::new().unwrap();
