@@ -42,5 +42,6 @@ mod smolvlm;
 mod speculation;
 mod stateful;
 mod streams;
+mod token_ids;
 mod vision;
 mod vision_any_size;
