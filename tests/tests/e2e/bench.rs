@@ -6,6 +6,7 @@ use std::fs;
 use safetensors::SafeTensors;
 use serde_json::Value;
 use tallow_tests::command::run;
+use tallow_tests::retrieval::Retriever;
 use tallow_tests::{fixtures, items};
 
 fn bench(line: &str) -> Value {
@@ -33,7 +34,20 @@ fn a_benchmark_counts_every_op_and_writes_its_trace_and_roofline() {
         )
     };
     assert!(tracks("X").contains(&Some(1)) && tracks("X") == tracks("M"));
-    assert!(fs::read_to_string(chart).unwrap().contains("<title>matmul Q8_0"));
+    let chart = fs::read_to_string(chart).unwrap();
+    assert!(chart.contains("<title>matmul Q8_0") && chart.contains(">llama3 on "));
+    let ops: usize = items(&results).iter().map(|result| items(&result["ops"]).len()).sum();
+    assert_eq!(chart.matches("of the time</text>").count(), ops);
+}
+
+#[test]
+fn an_embedder_is_named_as_in_llama_bench_and_has_only_prefill() {
+    for name in ["mpnet", "xlm-roberta-reranker"] {
+        let retriever = Retriever::named(name);
+        let results = bench(&format!("-m {} -p 24 -r 1 -t 1 --streams 2", retriever.folder.display()));
+        assert_eq!((items(&results).len(), &results[0]["test"]), (1, &"pp24 x2".into()));
+        assert!(results[0]["tokens_per_second"].as_f64().unwrap() > 0.0);
+    }
 }
 
 #[test]
