@@ -24,16 +24,18 @@ from typing import Any, Self
 RELEASES = Path(__file__).parent.parent / "fixtures" / "releases"
 
 VARIABLES = """TALLOW_HOME TALLOW_ISA TALLOW_LOG OLLAMA_MODELS HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE XDG_CACHE_HOME
-    HF_HUB_OFFLINE HF_ENDPOINT HF_TOKEN HF_TOKEN_PATH"""
+    HF_HUB_OFFLINE HF_ENDPOINT HF_TOKEN HF_TOKEN_PATH TALLOW_REGISTRY OLLAMA_KEEP_ALIVE OLLAMA_ORIGINS
+    OLLAMA_CONTEXT_LENGTH OLLAMA_NUM_PARALLEL"""
 
 # Spellings that --help does not show. Each is recorded for the commands that take it.
 HIDDEN_FLAGS = """--hf-repo=x --models-max=2 --spec-draft-model=x --draft=2 --draft-n=2 --spec-draft-n-max=2
     --swa-checkpoints=2 --predict=2 --max-tokens=2 --temperature=2 --cache-prompt -md=x -hfd=x -mm=x -ctxcp=2 -np=2
     -hf=x -hfr=x -hff=x -to=2 --spec-type=none --spec-type=draft-simple --spec-type=ngram-simple --spec-type=ngram-mod
-    --spec-type=ngram-cache --spec-type=ngram-map-k --spec-type=ngram-map-k4v --log-format=text"""
+    --spec-type=ngram-cache --spec-type=ngram-map-k --spec-type=ngram-map-k4v --log-format=text
+    --spec-type=auto --spec-type=draft-mtp -ngl=2 -cmoe -ncmoe=2 -ctk=q8_0 -ctv=q8_0 -dev=cpu -rea=on -jf=x -hfrd=x"""
 
 # The first of these that a flag takes is recorded as its value.
-VALUES = ["2", "cpu", "q8_0", "ngram", "json", "x:0.5", "2+1.5"]
+VALUES = ["2", "cpu", "q8_0", "ngram", "json", "x:0.5", "2+1.5", "on", "none", "mean", "a=int:2", "{}", "top_k"]
 
 SERVE = "serve -t 1 -m from-ollama -m embedder --temp 0 -n 4 --ignore-eos --slot-save-path slots"
 
@@ -122,7 +124,7 @@ def write(path: Path, data: bytes) -> None:
 
 
 def store_models(binary: Binary, text_model: Path, vision_model: Path) -> None:
-    """Has the binary convert two models, pull one, and copy both."""
+    """Has the binary convert two models, pull one, copy both, and create one with a Modelfile's line."""
     root = binary.root
     binary.run("convert", str(text_model), "text.gguf", "--quant", "f16")
     layers = []
@@ -139,6 +141,8 @@ def store_models(binary: Binary, text_model: Path, vision_model: Path) -> None:
     with Server(binary, "serve") as server:
         for source, copy in [("hf.co/owner/name:F16", "copied"), ("stored", "from-ollama")]:
             assert server.send("POST", "/api/copy", {"source": source, "destination": copy})[0] == 200
+        created = {"model": "created", "from": "from-ollama", "system": "Be kind.", "stream": False}
+        assert server.send("POST", "/api/create", created)[0] == 200
 
 
 def write_embedder(text_model: Path, folder: Path) -> None:
@@ -149,10 +153,10 @@ def write_embedder(text_model: Path, folder: Path) -> None:
 
 def llama_server_flags() -> list[str]:
     """The flags that Tallow accepts and ignores, from the tables in the source."""
-    source = (RELEASES.parents[2] / "server/src/cli/llama_flags.rs").read_text()
+    source = (RELEASES.parents[2] / "server/src/cli/llama_flags/tables.rs").read_text()
     flags = []
     for table, value in [("SWITCHES", ""), ("WITH_VALUE", " 2"), ("WITH_STATE", " on")]:
-        found = re.search(rf'const {table}: &str = "([^"]*)"', source)
+        found = re.search(rf'const IGNORED_{table}: &str = "([^"]*)"', source)
         assert found, table
         flags += [flag + value for flag in found[1].replace("\\", "").split()]
     return flags
@@ -169,7 +173,8 @@ def record_flags(binary: Binary) -> dict[str, list[str]]:
             if long == "--help":
                 continue
             values = VALUES if takes_value else [""]
-            value = next(value for value in values if binary.accepts(f"{command} {long} {value}"))
+            value = next((value for value in values if binary.accepts(f"{command} {long} {value}")), None)
+            assert value is not None, f"add a value for {long} to VALUES"
             flags += [f"{spelling} {value}".strip() for spelling in (short, long) if spelling]
         hidden = [flag.replace("=", " ") for flag in HIDDEN_FLAGS.split()]
         hidden += llama_server_flags() if command == "serve" else []
@@ -194,8 +199,8 @@ def requests() -> Iterator[tuple[str, str, Any]]:
     contents = {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}
     generating: list[tuple[str, dict[str, Any]]] = [
         ("/v1/chat/completions", chat | {"logprobs": True, "top_logprobs": 2}),
-        ("/chat/completions", chat),
-        ("/v1/completions", raw),
+        ("/chat/completions", chat | {"return_token_ids": True}),
+        ("/v1/completions", raw | {"return_token_ids": True, "return_progress": True}),
         ("/v1/responses", model | {"input": "Hi"}),
         ("/responses", model | {"input": "Hi"}),
         ("/v1/messages", chat | {"max_tokens": 4}),
@@ -211,28 +216,35 @@ def requests() -> Iterator[tuple[str, str, Any]]:
         yield "POST", f"/v1beta/models/from-ollama:{action}", contents
     yield "POST", "/v1/models/from-ollama:generateContent", contents
     yield "POST", "/v1/messages/count_tokens", chat
+    yield "POST", "/v1/chat/completions/input_tokens", chat
+    yield "POST", "/v1/responses/input_tokens", model | {"input": "Hi"}
     yield "POST", "/apply-template", chat
+    yield "POST", "/tokenize", model | {"prompt": "Hi", "add_special_tokens": False}
     yield "POST", "/tokenize", model | {"content": "Hi", "with_pieces": True}
     yield "POST", "/detokenize", model | {"tokens": [77]}
     for action in ["save", "restore", "erase"]:
         yield "POST", f"/slots/0?action={action}&model=from-ollama", model | {"filename": "slot"}
     for path in ["/", "/ui", "/health", "/v1/health", "/metrics", "/api/version", "/api/tags", "/api/ps", "/models"]:
         yield "GET", path, None
-    for path in ["/props", "/slots"]:
+    for path in ["/props", "/slots", "/tokenizer_info", "/lora-adapters"]:
         yield "GET", f"{path}?model=from-ollama", None
     for path in ["/v1/models", "/v1/models/copied", "/v1beta/models", "/v1beta/models/copied"]:
         yield "GET", path, None
     for path in ["/v1/embeddings", "/embeddings", "/api/embed"]:
         yield "POST", path, {"model": "embedder", "input": ["Hi"]}
     yield "POST", "/api/embeddings", {"model": "embedder", "prompt": "Hi"}
-    # There is no tiny cross-encoder, so these record the refusal.
-    for path in ["/v1/rerank", "/rerank"]:
+    yield "POST", "/embedding", {"model": "embedder", "content": "Hi"}
+    yield "POST", "/lora-adapters?model=from-ollama", []
+    # These models can neither fill in the middle nor rank, so these record the refusal.
+    yield "POST", "/infill", model | {"input_prefix": "a", "input_suffix": "b"}
+    for path in ["/v1/rerank", "/rerank", "/v1/reranking", "/reranking", "/v2/rerank"]:
         yield "POST", path, {"model": "embedder", "query": "Hi", "documents": ["Ho"]}
     yield "POST", "/api/show", model
     yield "POST", "/api/generate", model | {"keep_alive": 0}
     yield "POST", "/api/pull", {"model": "hf.co/owner/name:F16", "stream": False}
     yield "POST", "/api/copy", {"source": "copied", "destination": "again"}
     yield "DELETE", "/api/delete", {"model": "again"}
+    yield "POST", "/api/create", {"model": "made", "from": "from-ollama", "system": "Hi", "stream": False}
     for path in ["/v1/chat/completions", "/v1/messages", "/api/chat", "/apply-template"]:
         yield "POST", path, chat | {"model": "absent", "max_tokens": 4}
     yield "POST", "/v1beta/models/absent:generateContent", contents
