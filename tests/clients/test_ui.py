@@ -363,6 +363,40 @@ def test_retry_and_edit_replace_what_follows(scripted):
     expect(scripted.get_by_label("Message")).to_have_value("A draft")
 
 
+def test_an_edit_outlasts_a_reload_and_stopping_it_early_keeps_the_old_messages(page):
+    send(page, "One")
+    button(page, "Edit").click()
+    page.get_by_label("Message").fill("Uno")
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("Uno")
+    expect(page.locator("option")).to_have_count(2)
+    page.evaluate(SCRIPTED_ROUTE)
+    button(page, "Send").click()
+    expect(page.locator(".user .text")).to_have_text(["Uno"])
+    button(page, "Stop").click()
+    expect(page.locator(".user .text")).to_have_text(["One"])
+    expect(page.get_by_label("Message")).to_have_value("Uno")
+
+
+def test_a_chat_with_only_a_draft_is_listed(page):
+    page.get_by_label("Message").fill("Unsent")
+    button(page, "New chat").click()
+    expect(page.get_by_label("Message")).to_have_value("")
+    page.get_by_role("link", name="Unsent").click()
+    expect(page.get_by_label("Message")).to_have_value("Unsent")
+
+
+def test_two_tabs_add_to_one_chat(page):
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator("option")).to_have_count(2)
+    send(page, "One")
+    expect(other.locator(".mark")).to_contain_text("Cut off")
+    send(other, "Two")
+    page.reload()
+    expect(page.locator(".user .text")).to_have_text(["One", "Two"])
+
+
 def test_settings_reach_the_request_and_progress_is_shown(scripted):
     scripted.get_by_label("System prompt").fill("Be brief.")
     scripted.get_by_label("Temperature").fill("0")

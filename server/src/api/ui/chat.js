@@ -11,7 +11,7 @@ let editing = null;
 function showChat() {
   const view = (message, index) => {
     if (message === running?.growing.answer) return running.growing.view;
-    const action = (label, act) => button(label, () => act(index), { disabled: Boolean(running) });
+    const action = (label, act) => button(label, () => act(index), { disabled: Boolean(running || editing) });
     if (message.role === "user") return questionView(message, action("Edit", beginEdit));
     return answerView(message, index === chat.messages.length - 1 && action("Retry", retry));
   };
@@ -29,11 +29,12 @@ async function showChatList() {
   $("chat-list").replaceChildren(...(await listChats()).map(item));
 }
 
-/** The draft that was set aside for an edit is the one to keep. */
+/** The next message, which during an edit is not the one in the composer. */
 const ownDraft = () => editing?.setAside ?? composer.draft;
 
 function saveDraftText() {
   remember(`draft.${chat.id}`, ownDraft().text);
+  remember(`edit.${chat.id}`, editing && { index: editing.index, text: composer.draft.text });
 }
 
 async function save() {
@@ -91,7 +92,7 @@ function objection(question) {
   return `${model.id} cannot see pictures. Remove the picture, or choose a model that sees.`;
 }
 
-/** Makes `messages` the chat, and gets an answer to the last. If that fails before any text, it calls `undo`. */
+/** Makes `messages` the chat, and gets an answer to the last. If that comes to nothing, the chat is put back, and `undo` is called. */
 function ask(messages, undo = () => {}) {
   const model = chosenModel();
   const before = chat.messages;
@@ -110,14 +111,14 @@ function ask(messages, undo = () => {}) {
         answer.figures += ". It cannot see this chat's pictures.";
       }
     } catch (error) {
-      if (running.controller.signal.aborted) {
-        answer.mark = "stopped";
-      } else {
-        showMessage("notice", error.message);
-        if (!answer.text && !answer.reasoning) {
-          chat.messages = before;
-          undo();
-        }
+      const wasStopped = running.controller.signal.aborted;
+      if (wasStopped) answer.mark = "stopped";
+      else showMessage("notice", error.message);
+      // A new question stays when it is stopped. But an empty answer must not replace what was there.
+      const replacesOld = messages.length <= before.length;
+      if (!answer.text && !answer.reasoning && (replacesOld || !wasStopped)) {
+        chat.messages = before;
+        undo();
       }
     }
     running = null;
@@ -152,23 +153,24 @@ async function send() {
 }
 
 function retry(index) {
-  cancelEdit();
   const messages = chat.messages.slice(0, index);
   showMessage("notice", objection(messages.at(-1)));
   if (!objection(messages.at(-1))) ask(messages);
 }
 
-function beginEdit(index) {
-  editing = { index, setAside: ownDraft() };
-  composer.show(chat.messages[index]);
-  $("editing").hidden = false;
+function beginEdit(index, text = chat.messages[index].text) {
+  editing = { index, setAside: composer.draft };
+  composer.show({ text, images: chat.messages[index].images });
+  saveDraftText();
+  showChat();
   $("text").focus();
 }
 
 function cancelEdit() {
   composer.show(ownDraft());
   editing = null;
-  $("editing").hidden = true;
+  saveDraftText();
+  showChat();
 }
 
 async function stop() {
@@ -180,6 +182,7 @@ const newChatId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 async function openChat() {
   await stop();
+  if (chat.id && !chat.messages.length) await save();
   const id = location.hash.slice(1);
   const loaded = await loadChat(id);
   // The user may have moved on while it was read.
@@ -189,6 +192,8 @@ async function openChat() {
   editing = null;
   remember("chat", id);
   composer.show({ text: typedEarly || (recall(`draft.${id}`) ?? ""), images: chat.attachments });
+  const edit = recall(`edit.${id}`);
+  if (chat.messages[edit?.index]?.role === "user") beginEdit(edit.index, edit.text);
   showMessage("notice", "");
   showChat();
   scrollToEnd();
@@ -203,12 +208,26 @@ function startNewChat() {
 
 async function removeChat(id, title) {
   if (!confirm(`Delete “${title}”?`)) return;
-  if (id === chat.id) await stop();
+  if (id === chat.id) {
+    await stop();
+    editing = null;
+    chat.messages = [];
+    composer.show({ text: "", images: [] });
+  }
   await deleteChat(id);
   if (id === chat.id) startNewChat();
   else await showChatList();
 }
 
+/** Without this, a tab would write its old copy of a chat over what another has added. */
+otherTabs.onmessage = async ({ data: id }) => {
+  showChatList();
+  if (id !== chat.id) return;
+  const { messages } = await loadChat(id);
+  if (id !== chat.id || running) return;
+  chat.messages = messages;
+  showChat();
+};
 composer.onTextChange = saveDraftText;
 composer.onImagesChange = save;
 $("ask").onsubmit = (event) => {

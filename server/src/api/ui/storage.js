@@ -62,19 +62,27 @@ async function listChats() {
   return all.sort((a, b) => b.updated - a.updated);
 }
 
-function saveChat(chat) {
-  return transact("readwrite", (summaries, chats) => {
+/** Each tab tells the others the id of any chat that it has changed. */
+const otherTabs = new BroadcastChannel("tallow");
+
+/** A chat with no messages is kept for as long as it has a draft. */
+async function saveChat(chat) {
+  const draft = recall(`draft.${chat.id}`) ?? "";
+  if (!chat.messages.length && !chat.attachments.length && !draft.trim()) return deleteChat(chat.id);
+  const title = (chat.messages[0]?.text ?? draft).trim().slice(0, 80) || "A picture";
+  await transact("readwrite", (summaries, chats) => {
     chats.put(chat);
-    if (!chat.messages.length) return summaries.delete(chat.id);
-    const title = chat.messages[0].text.trim().slice(0, 80) || "A picture";
-    return summaries.put({ id: chat.id, title, updated: Date.now() });
+    summaries.put({ id: chat.id, title, updated: Date.now() });
   });
+  otherTabs.postMessage(chat.id);
 }
 
-function deleteChat(id) {
+async function deleteChat(id) {
   remember(`draft.${id}`, "");
-  return transact("readwrite", (summaries, chats) => {
+  remember(`edit.${id}`, "");
+  await transact("readwrite", (summaries, chats) => {
     summaries.delete(id);
     chats.delete(id);
   });
+  otherTabs.postMessage(id);
 }

@@ -31,16 +31,21 @@ function questionView({ text, images }, actions) {
   return element("article", { className: "user" }, pictures, body, element("div", { className: "actions" }, actions));
 }
 
-function reasoningView(reasoning) {
-  const summary = element("summary", {}, "Reasoning");
-  return element("details", { className: "reasoning", hidden: !reasoning }, summary, element("div", {}, reasoning));
+/** The answers whose reasoning the user has opened. */
+const unfolded = new WeakSet();
+
+function reasoningView(answer) {
+  const ontoggle = ({ target }) => (target.open ? unfolded.add(answer) : unfolded.delete(answer));
+  const properties = { className: "reasoning", hidden: !answer.reasoning, open: unfolded.has(answer), ontoggle };
+  return element("details", properties, element("summary", {}, "Reasoning"), element("div", {}, answer.reasoning));
 }
 
-function answerView({ text, reasoning, mark, figures }, actions) {
+function answerView(answer, actions) {
+  const { text, mark, figures } = answer;
   return element(
     "article",
     { className: "assistant" },
-    reasoningView(reasoning),
+    reasoningView(answer),
     element("div", { className: "markdown" }, renderMarkdown(text)),
     mark && element("p", { className: "mark" }, MARKS[mark]),
     element("div", { className: "actions" }, text && copyButton(text), actions, element("small", {}, figures)),
@@ -51,7 +56,7 @@ function answerView({ text, reasoning, mark, figures }, actions) {
 class GrowingAnswer {
   constructor(answer) {
     this.answer = answer;
-    this.reasoning = reasoningView("");
+    this.reasoning = reasoningView(answer);
     this.body = element("div", { className: "markdown" });
     this.status = element("div", { className: "status" }, "Waiting for the model…");
     this.view = element("article", { className: "assistant", ariaBusy: "true" }, this.reasoning, this.body, this.status);
