@@ -21,7 +21,8 @@ type Process = dyn Fn(LogitsContext, &mut [f32]) + Send + Sync;
 /// A function that changes the logits before each token is sampled, as a `LogitsProcessor` of transformers does.
 ///
 /// It comes before the grammar, the logit biases and the samplers. To ban a token, set its logit to negative infinity; to
-/// pick one yourself, ban all others. Reported logprobs stay the model's own.
+/// pick one yourself, ban all others. If those later steps leave none of your tokens, the request fails. Only a reasoning
+/// budget overrides a ban. Reported logprobs stay the model's own.
 ///
 /// It is called once for each generated token, in order, so its stream gets no speculative drafts. It runs on a compute
 /// thread, and every stream of the step waits for it. A panic in it fails only its own request.

@@ -58,6 +58,10 @@ impl Sample<'_> {
             Some(constraint) => constraint.pick(logits, pick)?,
             None => pick(logits),
         };
+        if self.forced.is_none() && processed.is_some_and(|logits| logits[id as usize] == f32::NEG_INFINITY) {
+            let cause = "the request's logits processor banned every token that its grammar and biases allow.";
+            return Err(Error::Invalid(cause.into()));
+        }
         let Some(distribution) = distribution else { return Ok(with_logprobs(id, row, top_logprobs)) };
         let logprobs = distribution.into_iter().map(|(id, probability)| (id, libm::logf(probability).max(f32::MIN)));
         let own = logprobs.clone().find(|entry| entry.0 == id).map_or(f32::MIN, |entry| entry.1);

@@ -130,6 +130,20 @@ fn a_faulty_logits_processor_fails_only_its_own_request() {
 }
 
 #[test]
+fn a_grammar_does_not_bring_back_a_token_that_the_processor_banned() {
+    let model = load(fixtures::model("llama3"), |_| {});
+    let letter = model.tokenizer().tokenize("x", false, false)[0] as usize;
+    let mut digits = request(&prompt(1, 10), 2);
+    digits.format = Some(tallow::Format::Regex("[0-9]+".into()));
+    digits.logits_processor = Some(LogitsProcessor::new(move |_, logits| {
+        logits.fill(f32::NEG_INFINITY);
+        logits[letter] = 0.0;
+    }));
+    let answered = model.generate(digits).unwrap().text();
+    assert!(matches!(&answered, Err(Error::Invalid(cause)) if cause.contains("grammar")), "{answered:?}");
+}
+
+#[test]
 fn a_summary_tells_a_full_window_from_the_token_limit() {
     let model = load(fixtures::model("llama3"), |options| options.window = Some(32));
     for (prompt_len, limit, window_full) in
