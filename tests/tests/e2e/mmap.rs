@@ -72,11 +72,20 @@ fn a_second_start_maps_the_same_copy_and_a_stale_or_cut_one_is_written_again() {
     let written_at = copy.metadata().unwrap().modified().unwrap();
     assert!(start() == expected && copy.metadata().unwrap().modified().unwrap() == written_at);
 
+    // The file ends with 8 bytes of its time, and 44 of its header.
+    let weights = ..whole.len() - 52;
     let mut otherwise_packed = whole.clone();
-    otherwise_packed[..whole.len() - 44].reverse();
-    for damaged in [&whole[..whole.len() / 2], &[], &otherwise_packed] {
+    otherwise_packed[weights].reverse();
+    let mut touched = whole.clone();
+    touched[weights.end / 2] ^= 1;
+    for (damaged, keeps_its_time) in
+        [(&whole[..whole.len() / 2], true), (&[], true), (&otherwise_packed, true), (&touched, false)]
+    {
         fs::write(&copy, damaged).unwrap();
-        assert!(start() == expected && fs::read(&copy).unwrap() == whole);
+        if keeps_its_time {
+            File::options().write(true).open(&copy).unwrap().set_modified(written_at).unwrap();
+        }
+        assert!(start() == expected && fs::read(&copy).unwrap()[weights] == whole[weights]);
     }
 
     // The model's own file is not mapped, and a running model keeps the copy that it has.

@@ -2,12 +2,14 @@
 //!
 //! ```text
 //!  …  the weights, exactly as they would lie in memory
+//!  8  the time that the file was given as its last change, in seconds since 1970, little-endian
 //!  8  "TALLOWPK"
 //!  4  version, little-endian
 //! 32  the stamp of the model's files
 //! ```
 //!
-//! The header comes last, so that the weights start on a page. A file that does not end so is written anew.
+//! The header comes last, so that the weights start on a page. A file that does not end so is written anew, and so
+//! is one that has been changed since. There is no checksum, since a start must not read the whole file.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -15,6 +17,7 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
@@ -72,6 +75,10 @@ impl PackedCopy {
     }
 }
 
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
 struct Packer<'a> {
     path: &'a Path,
     graph: &'a Graph,
@@ -83,7 +90,7 @@ struct Packer<'a> {
 
 impl Packer<'_> {
     fn file_len(&self) -> usize {
-        self.packing.total_bytes() + self.trailer.len()
+        self.packing.total_bytes() + size_of::<u64>() + self.trailer.len()
     }
 
     fn disk_error(&self, cause: io::Error) -> Error {
@@ -92,11 +99,15 @@ impl Packer<'_> {
     }
 
     fn map_if_current(&self) -> Result<Option<MappedFile>> {
-        let Ok(file) = File::open(self.path).and_then(|file| MappedFile::new(&file)) else { return Ok(None) };
+        let open = |file: File| Ok((MappedFile::new(&file)?, file.metadata()?.modified()?));
+        let Ok((file, modified)) = File::open(self.path).and_then(open) else { return Ok(None) };
         if self.fits_memory {
             file.prefer_huge_pages();
         }
         if file.len() != self.file_len() || !file.ends_with(&self.trailer) {
+            return Ok(None);
+        }
+        if !file[self.packing.total_bytes()..].starts_with(&unix_seconds(modified).to_le_bytes()) {
             return Ok(None);
         }
         // Another build may pack otherwise. So one strip of each kind is packed again, and compared.
@@ -186,6 +197,10 @@ impl Packer<'_> {
             };
             threads.install(|| strips.par_chunks(task_strips).enumerate().try_for_each(write_task))?;
         }
-        write_at(self.packing.total_bytes(), &self.trailer)
+        // The time is in the past, so that even a change right after this one is noticed. FAT has only even seconds.
+        let modified = unix_seconds(SystemTime::now()).saturating_sub(4) & !1;
+        write_at(self.packing.total_bytes(), &[&modified.to_le_bytes()[..], &self.trailer].concat())?;
+        let file = file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.set_modified(UNIX_EPOCH + Duration::from_secs(modified)).map_err(|cause| self.disk_error(cause))
     }
 }
