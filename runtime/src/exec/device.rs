@@ -193,8 +193,10 @@ pub(crate) fn map_weights(
     let kernels = options.chosen_kernels()?;
     // Each way to run a model has a copy of its own, which is replaced when the model's files change.
     let way = format!(
-        "{:?} {} {:?} {placement:?} {:?}",
+        "{:?} {:?} {:?} {} {:?} {placement:?} {:?}",
         model_path.canonicalize().ok(),
+        options.loras,
+        options.overrides,
         kernels.isa(),
         options.kernels,
         graph.weights
