@@ -229,6 +229,7 @@ impl ModelSpec {
             other => return other,
         };
         self.options.mmap = Some(false);
+        self.shrink_to(self.room(engine)?);
         *plan = self.plan(engine).map_err(|lack| Error::OutOfMemory(format!("{cause}. And without it, {lack}")))?;
         tracing::warn!("the weights are loaded into memory, and not mapped: {cause}");
         Ok(None)
