@@ -86,6 +86,9 @@ impl Model {
     }
 }
 
+/// Unix's error for a failed device, for which the standard library has no kind.
+const EIO: i32 = 5;
+
 pub(crate) struct Store {
     own_folder: PathBuf,
     limit: u64,
@@ -157,9 +160,18 @@ impl Store {
             return ReadReply::Loaded(contents, start.elapsed());
         };
         // Other errors, such as a lack of file descriptors, say nothing of the file.
-        if matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof) {
-            tracing::warn!("{} is damaged, so it is dropped and computed again", path.display());
-            fs::remove_file(path).ok();
+        let is_bad_sector = cfg!(unix) && cause.raw_os_error() == Some(EIO);
+        if is_bad_sector
+            || matches!(
+                cause.kind(),
+                io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::PermissionDenied
+            )
+        {
+            match fs::remove_file(&path) {
+                Ok(()) => tracing::warn!("{} is damaged, so it is dropped and computed again", path.display()),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+                Err(cause) => self.warn_once(cause),
+            }
         }
         ReadReply::Failed
     }
