@@ -35,7 +35,7 @@ HIDDEN_FLAGS = """--hf-repo=x --models-max=2 --spec-draft-model=x --draft=2 --dr
     --spec-type=auto --spec-type=draft-mtp -ngl=2 -cmoe -ncmoe=2 -ctk=q8_0 -ctv=q8_0 -dev=cpu -rea=on -jf=x -hfrd=x"""
 
 # The first of these that a flag takes is recorded as its value.
-VALUES = ["2", "cpu", "q8_0", "ngram", "json", "x:0.5", "2+1.5", "on", "none", "mean", "a=int:2", "{}", "top_k"]
+VALUES = ["2", "cpu", "q8_0", "ngram", "json", "x:0.5", "2+1.5", "on", "none", "mean", "a=int:2", "{}", "top_k", "chatml"]
 
 SERVE = "serve -t 1 -m from-ollama -m embedder --temp 0 -n 4 --ignore-eos --slot-save-path slots"
 
@@ -170,7 +170,7 @@ def record_flags(binary: Binary) -> dict[str, list[str]]:
         flags = [""]
         shown = re.findall(r"^ +(?:(-\w), )?(--[\w-]+)( <)?", binary.run(command, "--help"), re.MULTILINE)
         for short, long, takes_value in shown:
-            if long == "--help":
+            if long in ("--help", "--version"):
                 continue
             values = VALUES if takes_value else [""]
             value = next((value for value in values if binary.accepts(f"{command} {long} {value}")), None)
@@ -294,7 +294,7 @@ def main() -> None:
         store_models(binary, text_model, vision_model)
         # The links in the cache become files, so that the folder can be checked out on any system.
         shutil.copytree(root / "hub", out / "hub", ignore=shutil.ignore_patterns("blobs", ".locks"))
-        shutil.copytree(root / "home", out / "home", ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(root / "home", out / "home", ignore=shutil.ignore_patterns(".*", "incoming"))
         shutil.copytree(root / "ollama", out / "ollama")
         write_embedder(text_model, root / "embedder")
         with Server(binary, SERVE) as server:

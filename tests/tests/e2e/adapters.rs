@@ -111,7 +111,7 @@ fn an_adapter_counts_in_the_plan_and_the_fingerprint() {
 }
 
 /// Both adapters as PEFT folders, at their own strengths.
-fn both_adapters(folder: &Path) -> Vec<Lora> {
+pub(crate) fn both_adapters(folder: &Path) -> Vec<Lora> {
     let Expected { adapters, .. } = fixtures::read("tiny/adapters.json");
     vec![adapters[0].as_peft(&folder.join("0")), adapters[1].as_peft(&folder.join("1"))]
 }

@@ -24,12 +24,24 @@ use tempfile::TempDir;
 #[allow(warnings, clippy::all)]
 #[path = "../../fixtures/releases/0.1.0/library.rs"]
 mod library_0_1_0;
+#[rustfmt::skip]
+#[allow(warnings, clippy::all)]
+#[path = "../../fixtures/releases/0.2.0/library.rs"]
+mod library_0_2_0;
 
 /// Each release, and the [`tree_digest`] of its folder. A line is added at each release, and none is ever changed.
-const RELEASES: [(&str, &str); 1] = [("0.1.0", "1339fe026129773e03f734afa5713f9e012039c2a2ced2bd668d87817dc8a677")];
+const RELEASES: [(&str, &str); 2] = [
+    ("0.1.0", "1339fe026129773e03f734afa5713f9e012039c2a2ced2bd668d87817dc8a677"),
+    ("0.2.0", "7a30e0382ba2419722c3505ce8c4252b1fb03ce6aa9ad47e06721e8ab966b6cb"),
+];
 
 fn tiny_model(name: &str) -> PathBuf {
     fixtures::model(name)
+}
+
+/// A PEFT folder with an adapter for the tiny `llama3`.
+fn tiny_adapter(parent: &Path) -> PathBuf {
+    crate::adapters::both_adapters(parent).remove(0).path
 }
 
 fn picture() -> PathBuf {
@@ -232,6 +244,11 @@ fn has_effect(variable: &str, root: &Path) -> bool {
             fs::write(root.join("token"), "made-up").unwrap();
             first_request(fetch.env(variable, "token"), "HF_ENDPOINT").contains("Bearer made-up")
         }
+        "TALLOW_REGISTRY" => first_request(&mut bare("pull absent:1b"), variable).contains("/absent/manifests/1b"),
+        "OLLAMA_KEEP_ALIVE" | "OLLAMA_ORIGINS" | "OLLAMA_CONTEXT_LENGTH" | "OLLAMA_NUM_PARALLEL" => {
+            let server = Server::spawn(bare("serve -t 1").env(variable, "64"));
+            server.logged(variable).contains(&format!("using {variable}="))
+        }
         _ => panic!("there is no check for {variable}. Add one."),
     }
 }
@@ -337,6 +354,12 @@ fn released_records_lead_to_converted_models_that_answer_as_transformers_does() 
             assert_eq!(model.tokenizer().chat_template(), Some(fixtures::TEMPLATE));
         }
         assert_eq!(catalog.find("from-ollama").unwrap().preset.system.as_deref(), Some("Be brief."));
+
+        // Release 0.1.0 could not create models.
+        if !release.folder.ends_with("0.1.0") {
+            assert_eq!(catalog.find("created").unwrap().preset.system.as_deref(), Some("Be kind."));
+            assert!(Recipe::of("llama-1").distance(&acquire(&catalog, "created")).0 < 0.02);
+        }
 
         // The pull's record lists what it downloaded, which goes with the last name that uses it.
         let weights = catalog.find("copied").unwrap().path.clone();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tallow::{Quant, Token};
+use tallow::{CacheType, Quant, Token};
 use tallow_tests::fixtures;
 use tallow_tests::library::{answer, fingerprint, load, prompt, request};
 
@@ -72,12 +72,30 @@ fn slots_of_release_0_1_0_continue_in_their_own_slot_and_serve_no_other() {
     }
 }
 
+/// They have what that release added: format 2, which is for an 8-bit cache, latent attention, and sinks.
 #[test]
-fn models_have_the_fingerprints_that_0_1_0_gave_them() {
-    let released: BTreeMap<String, String> = fixtures::read("slots/0.1.0-fingerprints.json");
-    assert_eq!(released.len(), 17);
-    for (name, released) in released {
-        assert_eq!(fingerprint(&load(fixtures::model(&name), |_| {})), released, "{name}");
+fn slots_of_release_0_2_0_continue_as_a_cold_run_does() {
+    for (name, cache_type) in [("llama3", CacheType::Q8_0), ("deepseek3", CacheType::F16), ("gpt-oss", CacheType::F16)]
+    {
+        let model = || load(fixtures::model(name), |options| options.cache_type = cache_type);
+        let restored = model();
+        restored.restore_slot(0, fixtures::path(&format!("slots/0.2.0-{name}"))).unwrap();
+        let mut asked = request(&Vec::from_iter(3..12), 1);
+        asked.slot = Some(0);
+        let (resumed, summary) = answer(&restored, asked.clone());
+        assert_eq!(summary.cached_tokens, 6, "{name}");
+        assert!(distance(&resumed[0], &answer(&model(), asked).0[0]) < 0.005, "{name}");
+    }
+}
+
+#[test]
+fn models_have_the_fingerprints_that_their_first_release_gave_them() {
+    for (release, count) in [("0.1.0", 17), ("0.2.0", 17)] {
+        let released: BTreeMap<String, String> = fixtures::read(&format!("slots/{release}-fingerprints.json"));
+        assert_eq!(released.len(), count);
+        for (name, released) in released {
+            assert_eq!(fingerprint(&load(fixtures::model(&name), |_| {})), released, "{name}");
+        }
     }
 }
 
