@@ -172,7 +172,9 @@ def test_chats_are_listed_reopened_and_deleted(page):
 def test_markdown_is_rendered_and_code_is_monospaced_and_can_be_copied(scripted):
     code = "if a < b:\n    print('**not bold**')"
     text = "## Steps\n1. **Mix** the `flour`\n   - *gently*, in snake_case_style\n2. Bake\n\n"
-    text += f"| a | b |\n|---|---|\n| 1 | 2 |\n\n> 2 * 3 * 4\n\n```python\n{code}\n```\n[More](https://example.com/a_(b))"
+    text += (
+        f"| a | b |\n|---|---|\n| 1 | 2 |\n\n> 2 * 3 * 4\n\n```python\n{code}\n```\n[More](https://example.com/a_(b))"
+    )
     exchange(scripted, "Hi", text)
     answer = scripted.locator(".markdown")
     for selector, expected in [

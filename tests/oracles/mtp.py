@@ -15,10 +15,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import converters
 import safetensors.torch
 import torch
 import transformers
-from published_files import CONVERTER
 from tiny_models import OUT, changed_weights, republish
 
 REPEATED = 70
@@ -59,8 +59,7 @@ def qwen(name: str, source: str, program: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
         write_model(recipe, recipe["shapes"] | shapes, Path(folder))
-        convert = [sys.executable, "-c", CONVERTER, source, folder, "--outtype", "f32", "--outfile", str(file)]
-        subprocess.run(convert, check=True)
+        converters.llama_cpp(source, Path(folder), file)
         lines = subprocess.check_output(
             [str(part) for part in [program, file, len(prompt), GUESSES, *tokens]], text=True
         )

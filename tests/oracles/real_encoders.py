@@ -26,7 +26,7 @@ MODELS = ["sentence-transformers/all-mpnet-base-v2", "FacebookAI/xlm-roberta-bas
 TEXTS = [
     "A cat sat on the mat.",
     "Naïve CAFÉS don't serve unpronounceable 北京 🦙.",
-    "Привет, мир!  Ｆｕｌｌ width,\ttabs and\nlines. नमस्ते",  # noqa: RUF001
+    "Привет, мир!  Ｆｕｌｌ width,\ttabs and\nlines. नमस्ते",
     # Its tokens are further apart than MPNet's widest bucket.
     (ROOT / "LICENSE-MIT").read_text().strip(),
 ]

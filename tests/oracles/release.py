@@ -35,7 +35,22 @@ HIDDEN_FLAGS = """--hf-repo=x --models-max=2 --spec-draft-model=x --draft=2 --dr
     --spec-type=auto --spec-type=draft-mtp -ngl=2 -cmoe -ncmoe=2 -ctk=q8_0 -ctv=q8_0 -dev=cpu -rea=on -jf=x -hfrd=x"""
 
 # The first of these that a flag takes is recorded as its value.
-VALUES = ["2", "cpu", "q8_0", "ngram", "json", "x:0.5", "2+1.5", "on", "none", "mean", "a=int:2", "{}", "top_k", "chatml"]
+VALUES = [
+    "2",
+    "cpu",
+    "q8_0",
+    "ngram",
+    "json",
+    "x:0.5",
+    "2+1.5",
+    "on",
+    "none",
+    "mean",
+    "a=int:2",
+    "{}",
+    "top_k",
+    "chatml",
+]
 
 SERVE = "serve -t 1 -m from-ollama -m embedder --temp 0 -n 4 --ignore-eos --slot-save-path slots"
 

@@ -161,10 +161,14 @@ def ask_whether_it_fits(folder: str, document: str) -> float:
     """Qwen3-Reranker's score, by the steps on its model card."""
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     parts = [
-        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n',
-        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
-        f"<Query>: {INPUTS['query']}\n<Document>: {document}",
+        (
+            "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+        ),
+        (
+            "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+            f"<Query>: {INPUTS['query']}\n<Document>: {document}"
+        ),
         "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
     ]
     tokens = [token for part in parts for token in tokenizer.encode(part).ids]
