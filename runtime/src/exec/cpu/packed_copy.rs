@@ -113,7 +113,9 @@ impl Packer<'_> {
         // Another build may pack otherwise. So one strip of each kind is packed again, and compared.
         let mut kinds = HashSet::new();
         for (weight, packed) in self.graph.weights.iter().zip(&self.packing.weights) {
+            // A weight that is on the GPU has no rows here.
             if let Some(layout) = &packed.layout
+                && weight.rows > 0
                 && kinds.insert((weight.format, weight.cols))
             {
                 let first_rows = Vec::from_iter(layout.strip_rows().take(1));
