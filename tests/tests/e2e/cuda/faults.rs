@@ -59,7 +59,7 @@ fn a_faulty_kernel_or_capture_is_named_and_avoided() {
 }
 
 #[test]
-#[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
+#[ignore = "needs TALLOW_TEST_CUDA to name the emulator, and a long run"]
 fn doctor_runs_the_same_check() {
     let doctor = |fault: &str| {
         let (_folder, emulator) = emulator_with(fault);

@@ -191,7 +191,7 @@ fn cuda_gives_a_token_the_same_bits_in_any_batch_and_with_any_variant() {
 }
 
 #[test]
-#[ignore = "needs TALLOW_TEST_CUDA to name the emulator"]
+#[ignore = "needs TALLOW_TEST_CUDA to name the emulator, and a long run"]
 fn leaving_out_any_cuda_barrier_or_index_check_fails_a_problem() {
     let routing = Routing { normalize: false, ..Routing::softmax(37, 5) };
     let in_groups = Routing { groups: Some(tallow_models::graph::ExpertGroups { count: 5, used: 2 }), ..routing };
