@@ -116,28 +116,30 @@ pub(crate) fn both_adapters(folder: &Path) -> Vec<Lora> {
     vec![adapters[0].as_peft(&folder.join("0")), adapters[1].as_peft(&folder.join("1"))]
 }
 
+/// The tiny model with these adapters. `place` chooses the device.
+fn load_with(place: fn(&mut Options), loras: &[Lora]) -> Model {
+    load(fixtures::model("llama3"), |options| {
+        place(options);
+        options.window = Some(128);
+        options.loras = loras.to_vec();
+    })
+}
+
 /// Streams with one adapter, the other, both and neither run together on one prompt. `place` chooses the device.
 fn assert_each_stream_has_its_own_adapters(place: fn(&mut Options)) {
     let folder = TempDir::new().unwrap();
     let loras = both_adapters(folder.path());
-    let load_with = |loras: &[Lora]| {
-        load(fixtures::model("llama3"), |options| {
-            place(options);
-            options.window = Some(128);
-            options.loras = loras.to_vec();
-        })
-    };
     let asked = request(&prompt(1, 40), 3);
     let [first, second] = [loras[0].scale, loras[1].scale];
     let choices =
         [([first, 0.0], &loras[..1]), ([0.0, second], &loras[1..]), ([first, second], &loras), ([0.0; 2], &[])];
-    let shared = load_with(&loras);
+    let shared = load_with(place, &loras);
     let start = |scales: [f32; 2]| {
         let mut asked = asked.clone();
         asked.lora_scales = Some(scales.into());
         shared.generate(asked).unwrap()
     };
-    let alone = choices.map(|(_, own)| answer(&load_with(own), asked.clone()).0);
+    let alone = choices.map(|(_, own)| answer(&load_with(place, own), asked.clone()).0);
     assert!(alone[0] != alone[1] && alone[0] != alone[2] && alone[0] != alone[3]);
     for cached_tokens in [0, 39] {
         for (stream, alone) in choices.map(|(scales, _)| start(scales)).into_iter().zip(&alone) {
@@ -166,17 +168,10 @@ fn assert_adapters_come_and_go(place: fn(&mut Options)) {
     let Expected { adapters, .. } = fixtures::read("tiny/adapters.json");
     let folder = TempDir::new().unwrap();
     let loras = both_adapters(folder.path());
-    let load_with = |loras: &[Lora]| {
-        load(fixtures::model("llama3"), |options| {
-            place(options);
-            options.window = Some(128);
-            options.loras = loras.to_vec();
-        })
-    };
     let asked = request(&prompt(1, 40), 4);
     let [neither, first, second, both] =
-        [&[], &loras[..1], &loras[1..], &loras].map(|own| answer(&load_with(own), asked.clone()).0);
-    let model = load_with(&[]);
+        [&[], &loras[..1], &loras[1..], &loras].map(|own| answer(&load_with(place, own), asked.clone()).0);
+    let model = load_with(place, &[]);
     let assert_answer = |expected: &[tallow::Token], cached_tokens: usize| {
         let (tokens, summary) = answer(&model, asked.clone());
         assert!(tokens == expected);
@@ -223,7 +218,7 @@ fn assert_adapters_come_and_go(place: fn(&mut Options)) {
     assert!(answer(&model, asked.clone()).0 == neither);
     assert!(matches!(model.drop_lora(0), Err(Error::Invalid(_))));
 
-    let loaded_with_both = load_with(&loras);
+    let loaded_with_both = load_with(place, &loras);
     answer(&loaded_with_both, asked.clone());
     loaded_with_both.drop_lora(0).unwrap();
     assert!(answer(&loaded_with_both, asked).0 == second);
