@@ -86,8 +86,15 @@ impl Model {
     }
 }
 
-/// Unix's error for a failed device, for which the standard library has no kind.
-const EIO: i32 = 5;
+/// Other errors of a read, such as a lack of file descriptors, say nothing of the file.
+fn is_the_files_fault(cause: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, PermissionDenied, UnexpectedEof};
+    /// Unix's error for a failed device, for which the standard library has no kind.
+    const EIO: i32 = 5;
+
+    let is_bad_sector = cfg!(unix) && cause.raw_os_error() == Some(EIO);
+    is_bad_sector || matches!(cause.kind(), InvalidData | UnexpectedEof | PermissionDenied)
+}
 
 pub(crate) struct Store {
     own_folder: PathBuf,
@@ -159,14 +166,7 @@ impl Store {
         let Err(cause) = record::read(&path, model.file_key(entry), &mut contents) else {
             return ReadReply::Loaded(contents, start.elapsed());
         };
-        // Other errors, such as a lack of file descriptors, say nothing of the file.
-        let is_bad_sector = cfg!(unix) && cause.raw_os_error() == Some(EIO);
-        if is_bad_sector
-            || matches!(
-                cause.kind(),
-                io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::PermissionDenied
-            )
-        {
+        if is_the_files_fault(&cause) {
             match fs::remove_file(&path) {
                 Ok(()) => tracing::warn!("{} is damaged, so it is dropped and computed again", path.display()),
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
