@@ -67,6 +67,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn files_changed() -> Error {
+        Error::Corrupt("the model's files have changed since it was loaded. Load it again.".into())
+    }
+
     pub(crate) fn engine_gone() -> Error {
         Error::Engine("the engine dropped the request after an internal fault. The log says more.".into())
     }

@@ -42,7 +42,7 @@ impl GraphChange<'_> {
     /// Appends some rows of a new weight to `out`.
     pub(super) fn read(&self, weight: &Weight, rows: std::ops::Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         let Some(new) = self.new_weights.iter().find(|new| new.weight == *weight) else {
-            return Err(Error::Corrupt("the model's files have changed since it was loaded. Load it again.".into()));
+            return Err(Error::files_changed());
         };
         let row_bytes = weight.format.bytes(weight.cols);
         out.extend_from_slice(&new.bytes[rows.start * row_bytes..rows.end * row_bytes]);

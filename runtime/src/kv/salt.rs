@@ -35,7 +35,7 @@ pub(crate) struct AdapterGains {
     /// For each adapter, what [`Op::AdapterGain`](tallow_models::graph::Op::AdapterGain) multiplies by.
     pub gains: Vec<f32>,
     pub key: AdapterKey,
-    /// A token of each adapter that it uses. A dropped adapter stays in the graph for as long as someone has its token.
+    /// A counted reference to each adapter that it uses. A dropped adapter stays in the graph until the last is gone.
     pub in_use: Vec<Arc<()>>,
 }
 

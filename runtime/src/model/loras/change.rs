@@ -28,7 +28,7 @@ pub(in crate::model) struct Origin {
 struct InGraph {
     adapter: Adapter,
     /// The list of adapters has a clone of it, and so has each stream that uses the adapter.
-    token: Arc<()>,
+    refcount: Arc<()>,
     /// Its share of the engine's memory, unless the model's plan counts it.
     _memory: Option<Arc<Allowance>>,
 }
@@ -43,17 +43,17 @@ impl Changer {
     pub fn new(definition: &Definition, origin: Origin) -> Changer {
         let adapters = definition.adapters.iter().cloned();
         let in_graph =
-            Vec::from_iter(adapters.map(|adapter| InGraph { adapter, token: Arc::default(), _memory: None }));
+            Vec::from_iter(adapters.map(|adapter| InGraph { adapter, refcount: Arc::default(), _memory: None }));
         Changer { origin, next_serial: in_graph.len(), in_graph }
     }
 
-    pub fn tokens(&self) -> impl Iterator<Item = Arc<()>> {
-        self.in_graph.iter().map(|own| Arc::clone(&own.token))
+    pub fn refcounts(&self) -> impl Iterator<Item = Arc<()>> {
+        self.in_graph.iter().map(|own| Arc::clone(&own.refcount))
     }
 
     /// Those that are listed, or that a stream still uses.
     fn needed(&self) -> Vec<InGraph> {
-        self.in_graph.iter().filter(|own| Arc::strong_count(&own.token) > 1).cloned().collect()
+        self.in_graph.iter().filter(|own| Arc::strong_count(&own.refcount) > 1).cloned().collect()
     }
 }
 
@@ -91,11 +91,11 @@ impl Model {
         let memory = self.reserve_for_adapter(bytes)?;
         self.change_graph(&definition, new_weights)?;
 
-        let token = Arc::new(());
-        in_graph.push(InGraph { adapter, token: Arc::clone(&token), _memory: Some(memory) });
+        let refcount = Arc::new(());
+        in_graph.push(InGraph { adapter, refcount: Arc::clone(&refcount), _memory: Some(memory) });
         changer.in_graph = in_graph;
         let mut listed = self.inner.loras.listed();
-        listed.push(Listed { loaded_scale: lora.scale, lora, index, digest: Some(digest.finalize().into()), token });
+        listed.push(Listed { loaded_scale: lora.scale, lora, index, digest: Some(digest.finalize().into()), refcount });
         Ok(listed.len() - 1)
     }
 
@@ -143,7 +143,7 @@ impl Model {
             speculation::add_head_or_read_model(&mut definition, &source, origin.quant, options)?;
         }
         if definition.running_graph().cache != running.cache {
-            return Err(Error::Corrupt("the model's files have changed since it was loaded. Load it again.".into()));
+            return Err(Error::files_changed());
         }
         Ok(definition)
     }

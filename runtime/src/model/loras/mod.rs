@@ -27,7 +27,7 @@ struct Listed {
     /// A hash of its weights, unless the model was loaded with it.
     digest: Option<[u8; 32]>,
     /// See [`AdapterGains::in_use`].
-    token: Arc<()>,
+    refcount: Arc<()>,
 }
 
 pub(super) struct Loras {
@@ -40,8 +40,8 @@ impl Loras {
     pub fn new(definition: &Definition, options: &Options, origin: Origin) -> Loras {
         let changer = Changer::new(definition, origin);
         let mut listed = Vec::new();
-        for (index, (lora, token)) in options.loras.iter().zip(changer.tokens()).enumerate() {
-            listed.push(Listed { lora: lora.clone(), loaded_scale: lora.scale, index, digest: None, token });
+        for (index, (lora, refcount)) in options.loras.iter().zip(changer.refcounts()).enumerate() {
+            listed.push(Listed { lora: lora.clone(), loaded_scale: lora.scale, index, digest: None, refcount });
         }
         Loras { listed: Mutex::new(listed), changer: Mutex::new(changer) }
     }
@@ -98,7 +98,7 @@ impl Model {
             if let Some(digest) = &listed.digest {
                 gains.add(listed.index, gain, digest);
             }
-            gains.in_use.push(Arc::clone(&listed.token));
+            gains.in_use.push(Arc::clone(&listed.refcount));
         }
         Ok(gains)
     }
